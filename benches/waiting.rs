@@ -22,9 +22,16 @@ fn cpu_time_of_this_thread() -> Duration {
     Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
-/// Times from the release of a stalled kernel, one to two milliseconds into the wait, to the waiter
-/// waking. Every contender pays the same few microseconds for the kernel to see its release.
-fn bench_wake<W: FnOnce()>(group: &mut Group<'_>, name: &str, stream: &Stream, record: impl Fn() -> W) {
+/// One wait for a stalled kernel, which another thread releases one to two milliseconds later.
+struct Wake {
+    /// From the release. Every contender pays the same few microseconds for the kernel to see it.
+    latency: Duration,
+    waited: Duration,
+    busy: Duration,
+}
+
+/// `record` marks the stream behind the stall, and returns the wait for that mark.
+fn waker<W: FnOnce()>(stream: &Stream, record: impl Fn() -> W) -> impl Fn() -> Wake {
     let ((stalls, to_release), (released, release_times)) = (mpsc::channel::<Stall>(), mpsc::channel());
     thread::spawn(move || {
         for stall in to_release {
@@ -34,16 +41,41 @@ fn bench_wake<W: FnOnce()>(group: &mut Group<'_>, name: &str, stream: &Stream, r
             released.send(now).unwrap();
         }
     });
-    let (mut waited, mut busy) = (Duration::ZERO, Duration::ZERO);
-    timed(group, name, 1, || {
+    move || {
         let (stall, wait) = (stream.stall(BOUND).unwrap(), record());
         stalls.send(stall).unwrap();
         let (start, cpu) = (Instant::now(), cpu_time_of_this_thread());
         wait();
-        let woken = Instant::now();
-        (waited, busy) = (waited + (woken - start), busy + (cpu_time_of_this_thread() - cpu));
-        let latency = woken - release_times.recv().unwrap();
-        stream.synchronize().map(|()| latency).unwrap()
+        let (woken, busy) = (Instant::now(), cpu_time_of_this_thread() - cpu);
+        stream.synchronize().unwrap();
+        Wake { latency: woken - release_times.recv().unwrap(), waited: woken - start, busy }
+    }
+}
+
+fn layer_waker(stream: &Stream, mode: WaitMode) -> impl Fn() -> Wake {
+    waker(stream, move || {
+        mode.set_for_this_thread();
+        let (mut recorder, progress) = ContextProgress::pair(stream.device(), 1);
+        recorder.record(0, stream).unwrap();
+        move || progress.wait(0).unwrap()
+    })
+}
+
+fn event_waker(stream: &Stream, event: &DriverEvent) -> impl Fn() -> Wake {
+    waker(stream, || {
+        let raw = stream.borrow_raw(|scope| Ok::<_, Error>(scope.stream())).unwrap();
+        // SAFETY: the stream is alive.
+        unsafe { event.record(raw.as_ptr().cast()) };
+        || event.synchronize()
+    })
+}
+
+fn bench_wake(group: &mut Group<'_>, name: &str, wake: impl Fn() -> Wake) {
+    let (mut waited, mut busy) = (Duration::ZERO, Duration::ZERO);
+    timed(group, name, 1, || {
+        let wake = wake();
+        (waited, busy) = (waited + wake.waited, busy + wake.busy);
+        wake.latency
     });
     if !waited.is_zero() {
         println!("wake/{name}: {:.1}% of a core while waiting", 100.0 * busy.div_duration_f64(waited));
@@ -52,25 +84,20 @@ fn bench_wake<W: FnOnce()>(group: &mut Group<'_>, name: &str, stream: &Stream, r
 
 fn wake(criterion: &mut Criterion, device: &Device) {
     let (mut group, stream) = (group(criterion, device, "wake"), device.stream().unwrap());
-    for (name, mode) in [("tidegate, spinning", WaitMode::Spin), ("tidegate, default", WaitMode::default())] {
-        mode.set_for_this_thread();
-        bench_wake(&mut group, name, &stream, || {
-            let (mut recorder, progress) = ContextProgress::pair(device, 1);
-            recorder.record(0, &stream).unwrap();
-            move || progress.wait(0).unwrap()
-        });
-    }
-    for (name, blocking) in [("spinning event", false), ("blocking event", true)] {
+    for (name, mode, peer) in
+        [("spinning", WaitMode::Spin, "spinning event"), ("default", WaitMode::default(), "blocking event")]
+    {
+        let ours = layer_waker(&stream, mode);
+        bench_wake(&mut group, &format!("tidegate, {name}"), &ours);
         if !device.id().is_simulated() {
-            let event = DriverEvent::create(blocking);
-            bench_wake(&mut group, name, &stream, || {
-                // SAFETY: the stream is alive inside the scope.
-                stream
-                    .borrow_raw(|scope| Ok::<_, Error>(scope.stream()))
-                    .map(|raw| unsafe { event.record(raw.as_ptr().cast()) })
-                    .unwrap();
-                || event.synchronize()
-            });
+            let event = DriverEvent::create(mode != WaitMode::Spin);
+            let theirs = event_waker(&stream, &event);
+            bench_wake(&mut group, peer, &theirs);
+            print_paired_ratio(
+                &format!("wake: tidegate, {name}, over a {peer}"),
+                || ours().latency,
+                || theirs().latency,
+            );
         }
     }
 }

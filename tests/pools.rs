@@ -157,6 +157,23 @@ fn trim_reaches_what_was_freed_on_streams_that_have_gone() {
 }
 
 #[test]
+fn a_pool_free_after_a_stream_has_gone_does_not_wait_for_running_work() {
+    on_device(|device| {
+        // It is made first, or it would take over the timeline of the stream that goes.
+        let stalled = device.stream()?;
+        let buffer = from_pool(&stalled, MIB)?;
+        drop(from_pool(&device.stream()?, MIB)?);
+        device.synchronize()?;
+
+        let (_stall, before) = (stalled.stall(LONG)?, device.driver_calls());
+        drop(buffer);
+        assert_eq!(device.driver_calls().since(&before).of(DriverCall::Other), 1, "the earlier free is acknowledged");
+        assert!(!stalled.query()?);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_pool_buffer_in_use_elsewhere_does_not_hold_up_its_own_stream() {
     on_device(|device| {
         let (own, other) = (device.stream()?, device.stream()?);

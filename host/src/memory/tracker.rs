@@ -2,7 +2,7 @@
 
 use crate::driver::Access;
 use crate::error::Result;
-use crate::primitives::QuickMutex;
+use crate::primitives::{QuickGuard, QuickMutex};
 use crate::timeline::{Point, Points, Queue};
 
 /// Locked, because readers on several threads note their uses through `&`.
@@ -49,23 +49,25 @@ impl Tracker {
     /// Makes `queue` wait for whatever an access must come after and it does not follow yet.
     #[inline(always)]
     pub fn order(&self, queue: &Queue, access: Access) -> Result<()> {
-        let is_in_order = self.0.lock().before(access).are_all_beside(queue.start());
-        if is_in_order { Ok(()) } else { self.order_across_streams(queue, access) }
+        let uses = self.0.lock();
+        let is_in_order = uses.before(access).are_all_beside(queue.start());
+        if is_in_order { Ok(()) } else { Self::order_across_streams(uses, queue, access) }
     }
 
     #[inline(never)]
-    fn order_across_streams(&self, queue: &Queue, access: Access) -> Result<()> {
+    fn order_across_streams(uses: QuickGuard<'_, Uses>, queue: &Queue, access: Access) -> Result<()> {
         let mut missing = Points::default();
-        for point in self.0.lock().before(access).iter() {
+        for point in uses.before(access).iter() {
             if !queue.follows(point) {
                 missing.insert(point);
             }
         }
+        drop(uses);
         queue.follow_all(&missing)
     }
 
     /// Notes an access that was ordered, and then queued at `point`.
-    #[inline]
+    #[inline(always)]
     pub fn note(&self, point: Point, access: Access) {
         let Uses { writes, all, .. } = &mut *self.0.lock();
         match access {

@@ -59,6 +59,7 @@ enum Tenant {
 }
 
 impl Tenant {
+    #[inline]
     fn handle(&self) -> Result<&Handle> {
         match self {
             Self::Open(handle) => Ok(handle),
@@ -228,7 +229,8 @@ impl Timeline {
     pub fn learn(&self, mark: &Mark) {
         let follows = &mut self.state.lock().follows;
         follows.forget_finished();
-        follows.extend(mark.proves().filter(|point| !std::ptr::eq(self, point.line)));
+        follows.insert(mark.point);
+        follows.extend(mark.follows.iter().filter(|point| !std::ptr::eq(self, point.line) && !point.is_finished()));
     }
 
     /// The earliest mark that covers `tick`, recorded now if there is none. `None` if the tick is
@@ -305,8 +307,10 @@ impl Timeline {
             marks.swap_remove_front(1);
         }
         // Only another thread that recorded meanwhile can have left a later one.
-        let later = marks.iter().rev().take_while(|kept| kept.point.tick > mark.point.tick).count();
-        marks.insert(marks.len() - later, mark.clone());
+        match marks.iter().rev().take_while(|kept| kept.point.tick > mark.point.tick).count() {
+            0 => marks.push_back(mark.clone()),
+            later => marks.insert(marks.len() - later, mark.clone()),
+        }
         mark
     }
 
@@ -322,13 +326,15 @@ impl Handle {
     }
 
     /// Only a stream whose handle is known outside can be under capture, and never the default one.
-    #[inline]
+    #[inline(always)]
     pub fn refuse_capture(&self, exposed: bool) -> Result<()> {
+        if exposed && self.raw != RawStream::DEFAULT { self.ask_about_capture() } else { Ok(()) }
+    }
+
+    fn ask_about_capture(&self) -> Result<()> {
         // SAFETY: the stream is held, or this is a call that names it.
-        if exposed && self.raw != RawStream::DEFAULT && unsafe { self.events.driver.is_capturing(self.raw) }? {
-            return Err(Error::Capturing { stream: self.raw });
-        }
-        Ok(())
+        let is_capturing = unsafe { self.events.driver.is_capturing(self.raw) }?;
+        if is_capturing { Err(Error::Capturing { stream: self.raw }) } else { Ok(()) }
     }
 }
 
@@ -367,13 +373,8 @@ impl Mark {
         Ok(finished)
     }
 
-    /// The points that come before it, and are not yet known to have finished.
-    fn proves(&self) -> impl Iterator<Item = Point> {
-        self.follows.iter().chain([self.point]).filter(|point| !point.is_finished())
-    }
-
     pub(super) fn note_finished(&self) {
-        for point in self.proves() {
+        for point in self.follows.iter().chain([self.point]).filter(|point| !point.is_finished()) {
             point.line.finished.0.fetch_max(point.tick.0, SeqCst);
         }
     }

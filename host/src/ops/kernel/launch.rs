@@ -3,10 +3,9 @@
 use std::fmt;
 use std::sync::Arc;
 
-use smallvec::SmallVec;
-
 use super::module::Module;
-use super::signature::{Arguments, MAX_VALUES, Signature};
+use super::parameter::Pointers;
+use super::signature::{Arguments, Signature};
 use crate::driver::{Function, Hold, Launch, LaunchConfig, Model};
 use crate::error::{Error, Result};
 use crate::memory::submit;
@@ -127,8 +126,8 @@ impl Stream {
             return Ok(());
         }
 
-        let mut parameters = SmallVec::<[_; MAX_VALUES]>::new();
-        S::point_at(&raw, &mut |value| parameters.push(value));
+        let mut parameters = Pointers::new();
+        S::point_at(&raw, &mut parameters);
         let model = || {
             let body = kernel.body.clone()?;
             let mut accesses = Vec::new();

@@ -5,11 +5,15 @@ use std::marker::PhantomData;
 use std::{iter, ptr, slice};
 
 use bytemuck::Pod;
+use smallvec::SmallVec;
 
 use crate::driver::sim::host_address;
 use crate::error::Result;
 use crate::id::DeviceAddress;
 use crate::memory::{Operand, Readable, Region, Writable};
+
+/// Where the driver finds each value of a launch. There is room for 24 parameters of two values each.
+pub type Pointers = SmallVec<[*const c_void; 48]>;
 
 /// One parameter in a kernel's [`Signature`](crate::Signature).
 ///
@@ -36,7 +40,7 @@ pub trait Argument<P: Parameter>: sealed::Passes<P> {}
 impl<P: Parameter, A: sealed::Passes<P>> Argument<P> for A {}
 
 pub(super) mod sealed {
-    use super::{Operand, Parameter, Result, c_void};
+    use super::{Operand, Parameter, Pointers, Result};
 
     pub trait Passed {
         /// The values that the driver is given.
@@ -45,7 +49,7 @@ pub(super) mod sealed {
         /// The size of each of them.
         const SIZES: &[usize];
 
-        fn point_at(raw: &Self::Raw, each: &mut impl FnMut(*const c_void));
+        fn point_at(raw: &Self::Raw, pointers: &mut Pointers);
     }
 
     #[diagnostic::on_unimplemented(
@@ -63,8 +67,8 @@ impl<T: Pod + Send> sealed::Passed for T {
     const SIZES: &[usize] = &[size_of::<T>()];
 
     #[inline(always)]
-    fn point_at(raw: &T, each: &mut impl FnMut(*const c_void)) {
-        each(ptr::from_ref(raw).cast());
+    fn point_at(raw: &T, pointers: &mut Pointers) {
+        pointers.push(ptr::from_ref(raw).cast());
     }
 }
 
@@ -105,9 +109,9 @@ macro_rules! memory_parameter {
             const SIZES: &[usize] = &[size_of::<u64>(); $words];
 
             #[inline(always)]
-            fn point_at(raw: &[u64; 2], each: &mut impl FnMut(*const c_void)) {
+            fn point_at(raw: &[u64; 2], pointers: &mut Pointers) {
                 for word in &raw[..$words] {
-                    each(ptr::from_ref(word).cast());
+                    pointers.push(ptr::from_ref(word).cast());
                 }
             }
         }

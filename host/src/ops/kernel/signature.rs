@@ -1,13 +1,8 @@
 //! Tuples of parameters, and the tuples of arguments that suit them.
 
-use std::ffi::c_void;
-
-use super::parameter::{Argument, Parameter};
+use super::parameter::{Argument, Parameter, Pointers};
 use crate::error::Result;
 use crate::memory::{Operand, Operands};
-
-/// The most values that a signature gives the driver: 24 parameters of two each.
-pub const MAX_VALUES: usize = 48;
 
 /// A kernel's parameters: a tuple of up to 24 [`Parameter`]s, such as `(In<f32>, Out<f32>, f32)`.
 pub trait Signature: sealed::Passed + 'static {
@@ -27,14 +22,14 @@ impl<S: Signature, A: sealed::Passes<S>> Arguments<S> for A {}
 
 /// The traits of `parameter::sealed`, for a whole tuple.
 pub(super) mod sealed {
-    use super::{Operands, Result, Signature, c_void};
+    use super::{Operands, Pointers, Result, Signature};
 
     pub trait Passed {
         type Raw: Copy + Send + 'static;
 
         fn sizes() -> Vec<usize>;
 
-        fn point_at(raw: &Self::Raw, each: &mut impl FnMut(*const c_void));
+        fn point_at(raw: &Self::Raw, pointers: &mut Pointers);
     }
 
     pub trait Passes<S: Signature>: Operands<S> {
@@ -54,8 +49,8 @@ macro_rules! tuples {
             }
 
             #[inline(always)]
-            fn point_at(raw: &Self::Raw, each: &mut impl FnMut(*const c_void)) {
-                $($P::point_at(&raw.$i, each);)*
+            fn point_at(raw: &Self::Raw, pointers: &mut Pointers) {
+                $($P::point_at(&raw.$i, pointers);)*
             }
         }
 

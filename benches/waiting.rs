@@ -31,7 +31,7 @@ struct Wake {
 }
 
 /// `record` marks the stream behind the stall, and returns the wait for that mark.
-fn waker<W: FnOnce()>(stream: &Stream, record: impl Fn() -> W) -> impl Fn() -> Wake {
+fn waker<W: Fn()>(stream: &Stream, record: impl Fn() -> W) -> impl Fn() -> Wake {
     let ((stalls, to_release), (released, release_times)) = (mpsc::channel::<Stall>(), mpsc::channel());
     thread::spawn(move || {
         for stall in to_release {

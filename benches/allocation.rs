@@ -18,19 +18,19 @@ const MIB: usize = 1 << 20;
 /// An allocator, as one of its streams.
 trait Allocator: Send {
     const NAME: &str;
-    type Block: Send;
+    type Allocation: Send;
 
     fn new(device: &Device) -> Self;
-    fn alloc(&self, bytes: usize) -> Self::Block;
+    fn alloc(&self, bytes: usize) -> Self::Allocation;
 
-    fn free(&self, block: Self::Block) {
+    fn free(&self, block: Self::Allocation) {
         drop(block);
     }
 }
 
 impl Allocator for Stream {
     const NAME: &str = "tidegate";
-    type Block = Buffer<u8>;
+    type Allocation = Buffer<u8>;
 
     fn new(device: &Device) -> Self {
         device.stream().unwrap()
@@ -43,19 +43,19 @@ impl Allocator for Stream {
 
 impl Allocator for DriverStream {
     const NAME: &str = "cuMemAllocAsync";
-    type Block = sys::CUdeviceptr;
+    type Allocation = sys::CUdeviceptr;
 
     fn new(device: &Device) -> Self {
         set_release_threshold(device, u64::MAX);
         Self::create()
     }
 
-    fn alloc(&self, bytes: usize) -> Self::Block {
+    fn alloc(&self, bytes: usize) -> Self::Allocation {
         // SAFETY: the stream is alive, and the memory is never read.
         unsafe { cudarc::driver::result::malloc_async(self.raw(), bytes) }.unwrap()
     }
 
-    fn free(&self, block: Self::Block) {
+    fn free(&self, block: Self::Allocation) {
         // SAFETY: no work uses the block.
         unsafe { cudarc::driver::result::free_async(block, self.raw()) }.unwrap();
     }
@@ -63,7 +63,7 @@ impl Allocator for DriverStream {
 
 impl Allocator for Arc<CudaStream> {
     const NAME: &str = "cudarc";
-    type Block = CudaSlice<u8>;
+    type Allocation = CudaSlice<u8>;
 
     fn new(device: &Device) -> Self {
         set_release_threshold(device, u64::MAX);
@@ -93,7 +93,7 @@ fn set_release_threshold(device: &Device, mut bytes: u64) {
 struct Player<'a, A: Allocator> {
     steps: &'a [Step],
     streams: Vec<A>,
-    slots: Vec<Option<A::Block>>,
+    slots: Vec<Option<A::Allocation>>,
 }
 
 impl<'a, A: Allocator> Player<'a, A> {

@@ -3,7 +3,7 @@
 # requires that the tests notice.
 #
 #   scripts/mutants.sh        faults for the property tests to find, with the race checker and without
-#   scripts/mutants.sh loom   faults that only some interleavings show, for the loom models to find
+#   scripts/mutants.sh loom   faults that only some interleavings show, for the loom tests to find
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -38,7 +38,7 @@ properties() {
     done
 }
 
-model() {
+loom_test() {
     must_fail "$1" scripts/loom.sh
 }
 
@@ -61,28 +61,28 @@ case "${1:-}" in
         'queue.follow_all(&missing)' 'Ok(drop(missing))' properties
     mutant "a write does not wait for reads" memory/tracker.rs \
         'Access::Write => &self.all,' 'Access::Write => &self.writes,' properties
-    mutant "the caching allocator reuses a block at once" allocator/caching/arena.rs \
-        'let mut state = arena.state.lock();' 'let (mut state, after, lane) = (arena.state.lock(), Points::default(), Lane::OPEN);' properties
+    mutant "the caching allocator reuses a piece at once" allocator/caching/arena.rs \
+        'let mut state = arena.state.lock();' 'let (mut state, after, free_list) = (arena.state.lock(), Points::default(), FreeList::OPEN);' properties
     mutant "the pinned pool reuses a buffer at once" allocator/pinned.rs \
         'after.are_finished()' 'true' properties
     ;;
 loom)
     mutant "a stream is said to follow a point before its wait is queued" timeline/queue.rs \
         'unsafe { self.context.driver().wait_event(' 'self.line.learn(mark); unsafe { self.context.driver().wait_event(' \
-        model a_thread_skips_a_wait_only_once_another_has_queued_it
+        loom_test a_thread_skips_a_wait_only_once_another_has_queued_it
     mutant "the count is read after the event is recorded" timeline/line.rs \
         'Point { line: self, tick }, follows' 'self.tail(), follows' \
-        model an_event_covers_no_tick_whose_work_was_queued_behind_it
+        loom_test an_event_covers_no_tick_whose_work_was_queued_behind_it
     mutant "a change wakes nobody" timeline/signal.rs \
         'self.rung.notify_all();' '' \
-        model a_recorded_layer_succeeds_and_a_later_one_is_abandoned
+        loom_test a_recorded_layer_succeeds_and_a_later_one_is_abandoned
     mutant "the limit is checked and charged in two steps" allocator/ledger.rs \
         'self.held.fetch_update(SeqCst, SeqCst, within_limit)' \
         'within_limit(self.held.load(SeqCst)).map(|_| self.held.fetch_add(bytes, SeqCst)).ok_or(())' \
-        model two_sources_that_race_for_the_last_page_do_not_both_get_it
+        loom_test two_sources_that_race_for_the_last_page_do_not_both_get_it
     mutant "a waiter gives up while work beside still has the memory" allocator/pressure.rs \
         'Ok(found.is_some() || !may_wait)' 'Ok(true)' \
-        model a_waiter_gets_the_memory_of_work_that_frees_it_and_ends
+        loom_test a_waiter_gets_the_memory_of_work_that_frees_it_and_ends
     ;;
 *)
     echo "usage: $0 [loom]" >&2

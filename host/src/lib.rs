@@ -55,7 +55,7 @@ mod simulation;
 mod worker_pool;
 
 #[cfg(all(test, loom))]
-mod models;
+mod loom_tests;
 
 pub use allocator::{HostAccessibleBackend, MemoryStats, PinnedPool, PinnedStats, Role, Source, WorkBeside, WorkGuard};
 /// What a buffer's elements and a kernel's plain arguments must be. Derive it with `bytemuck`.

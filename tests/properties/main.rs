@@ -3,7 +3,7 @@
 //!
 //! `TIDEGATE_CASES` is how many programs each test runs, and `TIDEGATE_SEED` picks which.
 
-mod model;
+mod oracle;
 mod player;
 mod program;
 #[path = "../support/mod.rs"]

@@ -1,7 +1,7 @@
-//! Runs a program's steps on a device, and checks every read against the model.
+//! Runs a program's steps on a device, and checks every read against the oracle.
 //!
 //! Threads run side by side. A step holds its slots' locks as the borrow rules demand, shared for a read
-//! and alone for a write, and updates the model under them. So the model has the order that the threads
+//! and alone for a write, and updates the oracle under them. So the oracle has the order that the threads
 //! really took.
 
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -11,14 +11,14 @@ use std::time::Duration;
 
 use tidegate::{AllocOptions, Device, Error, Event, HostAccessibleAllocator, Result, Stall, Stream, Verification};
 
-use crate::model::{LiveBlocks, Memory, Modelled, WORDS};
+use crate::oracle::{CheckedBuffer, LiveBlocks, Memory, WORDS};
 use crate::program::{Cell, Kind, Program, Reader, SLOTS, STREAMS, Shape, Step, StreamKind, Writer};
 
 /// Longer than the steps behind a stall take to queue. It is short because a thread, or the driver
 /// itself, can come to wait for a stall that nobody is about to release.
 const STALL_BOUND: Duration = Duration::from_millis(2);
 
-type Slot = Option<Modelled>;
+type Slot = Option<CheckedBuffer>;
 
 pub struct Player<'a> {
     program: &'a Program,
@@ -95,7 +95,7 @@ impl<'a> Player<'a> {
     fn run(&self, steps: &[(usize, Step)]) -> Result<()> {
         for &(number, step) in steps {
             match self.step(number, step) {
-                // A step that fails must have changed nothing, so the model stands.
+                // A step that fails must have changed nothing, so the oracle stands.
                 Err(Error::Driver { .. }) if self.expects_failures => {}
                 Err(Error::OutOfMemory { .. }) if self.program.limit.is_some() => {}
                 Err(Error::WrongDevice { .. }) if self.has_peer => {}
@@ -112,7 +112,7 @@ impl<'a> Player<'a> {
         match step {
             Step::Allocate { slot, kind, shape } => {
                 drop(self.slots[slot].write().unwrap().take());
-                let mut buffer = Modelled::new(self.allocate(stream, kind, shape)?, shape, &self.live)?;
+                let mut buffer = CheckedBuffer::new(self.allocate(stream, kind, shape)?, shape, &self.live)?;
                 self.write(stream, &mut buffer, 0, Writer::Fill)?;
                 *self.slots[slot].write().unwrap() = Some(buffer);
             }
@@ -198,7 +198,7 @@ impl<'a> Player<'a> {
         buffer.map(Memory::Device)
     }
 
-    fn write(&self, stream: &Stream, buffer: &mut Modelled, cell: usize, writer: Writer) -> Result<()> {
+    fn write(&self, stream: &Stream, buffer: &mut CheckedBuffer, cell: usize, writer: Writer) -> Result<()> {
         let (value, words) = (fresh_value(), buffer.words(cell));
         if let (Writer::Host, Memory::Pinned(pinned)) = (writer, &mut buffer.memory) {
             self.release_stalls();

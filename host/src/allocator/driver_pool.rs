@@ -202,7 +202,7 @@ impl Usage {
     }
 
     fn note_free(&mut self, free: Arc<Mark>, bytes: usize) {
-        match self.frees.iter_mut().find(|(noted, _)| noted.point().lane() == free.point().lane()) {
+        match self.frees.iter_mut().find(|(noted, _)| noted.point().timeline() == free.point().timeline()) {
             // Two threads that free on one stream may get here in either order.
             Some((noted, freed)) if noted.point().covers(free.point()) => *freed += bytes,
             Some(entry) => *entry = (free, entry.1 + bytes),

@@ -18,12 +18,12 @@ mod unfinished;
 use std::sync::{Arc, Weak};
 
 pub use beside::{Role, WorkBeside, WorkGuard};
-pub use host_accessible::{Holder, HostAccessibleBackend, HostAccessibleBlock, HostAccessibleHeap, HostView};
+pub use host_accessible::{Holder, HostAccessibleBackend, HostAccessibleHeap, HostAccessiblePiece, HostView};
 pub use ledger::MemoryStats;
 pub use pinned::{PinnedPool, PinnedStats};
 pub use placement::ALIGNMENT;
 
-use self::caching::{Block, Caching, Taken};
+use self::caching::{CachedPiece, Caching, Taken};
 use self::driver_pool::DriverPools;
 use self::ledger::Ledger;
 use crate::driver::Extent;
@@ -64,7 +64,7 @@ pub trait Storage: Send + Sync {
 /// What keeps some memory allocated.
 pub enum Owner {
     /// The common case, which needs no box.
-    Cached(Block),
+    Cached(CachedPiece),
     Other(Box<dyn Storage>),
 }
 
@@ -73,7 +73,7 @@ impl Owner {
     #[inline(always)]
     pub fn release(self, memory: Extent, after: Points) {
         match self {
-            Self::Cached(block) => block.release(memory, after),
+            Self::Cached(piece) => piece.release(memory, after),
             Self::Other(storage) => storage.release(after),
         }
     }
@@ -94,8 +94,8 @@ pub struct Allocation {
 
 impl From<Taken> for Allocation {
     #[inline]
-    fn from(Taken { block, start, inherited }: Taken) -> Self {
-        Self { start, inherited, owner: Owner::Cached(block) }
+    fn from(Taken { piece, start, inherited }: Taken) -> Self {
+        Self { start, inherited, owner: Owner::Cached(piece) }
     }
 }
 
@@ -124,7 +124,7 @@ impl Allocators {
         }
     }
 
-    /// A cached block that is known to serve `queue` at once. This calls no driver.
+    /// A cached piece that is known to serve `queue` at once. This calls no driver.
     #[inline(always)]
     pub fn take_cached(&self, queue: &Queue, bytes: usize) -> Option<Allocation> {
         if !self.context.process().is_current() {

@@ -14,7 +14,7 @@ use crate::timeline::{Context, Deadline, Points, poll_until};
 
 const PAGE: usize = 4 * KIB;
 
-/// How long a request that the driver refused waits for the kept blocks to be unpinned.
+/// How long a request that the driver refused waits for the kept pieces to be unpinned.
 const EVICTION_WAIT: Duration = Duration::from_secs(5);
 
 /// A device's pool of pinned host memory, from [`Device::pinned_pool`](crate::Device::pinned_pool).
@@ -70,7 +70,7 @@ struct Class {
 }
 
 /// Memory out of the pool.
-pub struct PinnedBlock {
+pub struct PinnedPiece {
     pool: PinnedPool,
     class: Class,
     pub mapping: HostMapping,
@@ -106,7 +106,7 @@ impl PinnedPool {
     }
 
     /// At least `bytes`, which is not zero, of memory that no work uses.
-    pub(crate) fn take(&self, bytes: usize, caching: HostCaching) -> Result<PinnedBlock> {
+    pub(crate) fn take(&self, bytes: usize, caching: HostCaching) -> Result<PinnedPiece> {
         self.0.context.process().check()?;
         let mut state = self.0.state.lock();
         let class = Class { bytes: rounded(bytes, state.stats.buffer_cap_bytes), caching };
@@ -116,7 +116,7 @@ impl PinnedPool {
             Some(mapping) => mapping,
             None => self.0.take_slowly(class)?.ok_or_else(|| self.out_of_memory(bytes))?,
         };
-        Ok(PinnedBlock { pool: self.clone(), class, mapping })
+        Ok(PinnedPiece { pool: self.clone(), class, mapping })
     }
 
     pub(crate) fn out_of_memory(&self, requested: usize) -> Error {
@@ -168,16 +168,16 @@ impl Shared {
         Ok(mapping.inspect(|_| self.state.lock().stats.in_use_bytes += class.bytes))
     }
 
-    /// Unpins the kept blocks that are `unwanted`, and returns their bytes.
+    /// Unpins the kept pieces that are `unwanted`, and returns their bytes.
     fn evict(&self, unwanted: impl Fn(Class, &PinnedStats) -> bool) -> usize {
         let mut evicted = Vec::new();
         let mut state = self.state.lock();
         let State { stats, kept } = &mut *state;
         let before = stats.kept_bytes;
-        for (&class, blocks) in kept {
-            while let Some(block) = blocks.pop_if(|_| unwanted(class, stats)) {
+        for (&class, pieces) in kept {
+            while let Some(piece) = pieces.pop_if(|_| unwanted(class, stats)) {
                 stats.kept_bytes -= class.bytes;
-                evicted.push(block);
+                evicted.push(piece);
             }
         }
         let bytes = before - stats.kept_bytes;
@@ -188,7 +188,7 @@ impl Shared {
 
     fn unpin(&self, mapping: HostMapping, after: Points) {
         let driver = self.context.driver().clone();
-        // SAFETY: the block has left the pool, has no buffer, and `after` is all the work on it.
+        // SAFETY: the piece has left the pool, has no buffer, and `after` is all the work on it.
         self.context.janitor().after(after, move || unsafe { driver.free_host(mapping.host) });
     }
 }
@@ -201,13 +201,13 @@ impl Drop for Shared {
     }
 }
 
-impl PinnedBlock {
+impl PinnedPiece {
     pub fn bytes(&self) -> usize {
         self.class.bytes
     }
 }
 
-impl Storage for PinnedBlock {
+impl Storage for PinnedPiece {
     fn release(self: Box<Self>, after: Points) {
         let Self { pool: PinnedPool(shared), class, mapping } = *self;
         if !shared.context.process().is_current() {

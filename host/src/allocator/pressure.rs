@@ -1,7 +1,7 @@
 //! The one out-of-memory sequence, for every source of device memory.
 //!
-//! An attempt does all that needs no waiting: it collects finished blocks, moves pages out of holes,
-//! and lets a stream wait for blocks that other streams still use. Between attempts, caches are given
+//! An attempt does all that needs no waiting: it collects finished pieces, moves pages out of holes,
+//! and lets a stream wait for pieces that other streams still use. Between attempts, caches are given
 //! back. Attempts go on while frees are pending or work beside may end, and then the error has the
 //! numbers. It polls, so a free has nobody to wake, and memory freed by other programs is seen too.
 

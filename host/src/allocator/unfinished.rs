@@ -1,7 +1,7 @@
-//! Where placement meets timelines: a free block's unfinished work is a set of points.
+//! Where placement meets timelines: a free piece's unfinished work is a set of points.
 
-use super::placement::{Heap, Lane, Pending};
-use crate::timeline::Points;
+use super::placement::{FreeList, Heap, Pending};
+use crate::timeline::{Points, TimelineIndex};
 
 impl Pending for Points {
     #[inline]
@@ -15,15 +15,22 @@ impl Pending for Points {
     }
 }
 
-impl Heap<Points> {
-    /// The work on free blocks that is not known to have finished.
-    pub fn unfinished(&self) -> Points {
-        self.free_blocks().flat_map(|(.., pending)| pending.iter()).filter(|point| !point.is_over()).collect()
+impl From<TimelineIndex> for FreeList {
+    #[inline(always)]
+    fn from(timeline: TimelineIndex) -> Self {
+        Self::of_stream(timeline.get())
     }
 }
 
-/// The verdict of a review that opens the blocks whose work is known to have finished.
-pub fn open_if_finished(pending: &mut Points) -> Option<Lane> {
+impl Heap<Points> {
+    /// The work on free pieces that is not known to have finished.
+    pub fn unfinished(&self) -> Points {
+        self.free_pieces().flat_map(|(.., pending)| pending.iter()).filter(|point| !point.is_over()).collect()
+    }
+}
+
+/// The verdict of a review that opens the pieces whose work is known to have finished.
+pub fn open_if_finished(pending: &mut Points) -> Option<FreeList> {
     pending.retain(|point| !point.is_over());
-    pending.is_empty().then_some(Lane::OPEN)
+    pending.is_empty().then_some(FreeList::OPEN)
 }

@@ -103,18 +103,18 @@ impl LaunchConfig {
     }
 }
 
-#[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "the simulator runs the model instead"))]
+#[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "the simulator runs a `SimWork` instead"))]
 pub struct Launch<'a> {
     pub function: &'a Function,
     pub config: LaunchConfig,
     /// A pointer to the value of each parameter.
     pub parameters: &'a [*const c_void],
     /// Describes the same launch to the simulator. It is a function so that CUDA pays nothing for it.
-    pub model: &'a dyn Fn() -> Option<Model>,
+    pub model: &'a dyn Fn() -> Option<SimWork>,
 }
 
 /// Work as the simulated device runs it: a hold, and then a body.
-pub struct Model {
+pub struct SimWork {
     pub hold: Hold,
     pub accesses: Vec<(Extent, Access)>,
     pub body: Box<dyn FnOnce() + Send>,

@@ -11,7 +11,7 @@ use super::access::within;
 use super::alloc::bytes_of;
 use super::buffer::{Buffer, Memory, Sealed};
 use super::span::Span;
-use crate::allocator::{Allocation, Holder, HostAccessibleBackend, HostAccessibleBlock, HostAccessibleHeap, HostView};
+use crate::allocator::{Allocation, Holder, HostAccessibleBackend, HostAccessibleHeap, HostAccessiblePiece, HostView};
 use crate::driver::{Access, Place, Process};
 use crate::error::{Error, Result};
 use crate::id::{DeviceAddress, HostAddress};
@@ -124,7 +124,7 @@ impl HostAccessibleAllocator {
         }
         let view = self.heap.allocate(self.device.allocators(), bytes, Holder::Buffer, deadline)?;
         let start = view.mapping.device;
-        let owner = Box::new(HostAccessibleBlock { heap: self.heap.clone(), address: start }).into();
+        let owner = Box::new(HostAccessiblePiece { heap: self.heap.clone(), address: start }).into();
         let span = Span::new(Allocation { start, inherited: Points::default(), owner }, bytes, place, None);
         Ok(Buffer::new(span, HostAccessible { view: Some(view), process }))
     }

@@ -72,20 +72,20 @@ impl Device {
         }
     }
 
-    /// With `whole_block`, the buffer is as long as the pool's size class allows.
+    /// With `whole_piece`, the buffer is as long as the pool's size class allows.
     pub(super) fn pinned_from_pool<T: Pod>(
         &self,
         len: usize,
         caching: HostCaching,
-        whole_block: bool,
+        whole_piece: bool,
     ) -> Result<PinnedBuffer<T>> {
         let bytes = bytes_of::<T>(len)?;
         if bytes == 0 {
             return Ok(self.empty_pinned());
         }
-        let block = self.pinned_pool().take(bytes, caching)?;
-        let bytes = if whole_block { block.bytes() / size_of::<T>() * size_of::<T>() } else { bytes };
-        Ok(self.pinned_over(block.mapping, bytes, block))
+        let piece = self.pinned_pool().take(bytes, caching)?;
+        let bytes = if whole_piece { piece.bytes() / size_of::<T>() * size_of::<T>() } else { bytes };
+        Ok(self.pinned_over(piece.mapping, bytes, piece))
     }
 
     pub(super) fn empty_pinned<T: Pod>(&self) -> PinnedBuffer<T> {

@@ -3,7 +3,7 @@
 //!
 //! The locks ignore poisoning, because `Drop` must not panic and no user code runs under them.
 
-#[cfg_attr(loom, path = "modelled.rs")]
+#[cfg_attr(loom, path = "under_loom.rs")]
 #[cfg_attr(not(loom), path = "real.rs")]
 mod chosen;
 

@@ -28,7 +28,8 @@ impl Beacon {
     pub fn light(queue: &Queue) -> Result<Self> {
         let mark = queue.mark(EventKind::Plain)?;
         // SAFETY: the queue keeps its stream alive.
-        let word = unsafe { queue.context().driver().announce(queue.raw(), queue.lane(), mark.point().tick.0) }?;
+        let word =
+            unsafe { queue.context().driver().announce(queue.raw(), queue.timeline().get(), mark.point().tick.0) }?;
         Ok(Self { mark, word })
     }
 

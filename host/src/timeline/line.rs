@@ -28,11 +28,22 @@ struct Spares {
 
 global!(static SPARES: Mutex<Spares>);
 
+/// A timeline's place among all that there are. They are recycled, so it is small enough to index a table.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct TimelineIndex(usize);
+
+impl TimelineIndex {
+    #[inline]
+    pub fn get(self) -> usize {
+        self.0
+    }
+}
+
 /// Aligned so that streams on different threads share no cache line.
 #[derive(Default)]
 #[repr(align(128))]
 pub struct Timeline {
-    index: usize,
+    index: TimelineIndex,
     /// The last tick taken.
     queued: AtomicU64,
     /// Every tick up to this one is known to have finished. Waiters write it, so it is kept apart from
@@ -111,7 +122,7 @@ impl Timeline {
         let mut spares = SPARES.lock();
         let line = spares.idle.pop().unwrap_or_else(|| {
             spares.made += 1;
-            Box::leak(Box::new(Self { index: spares.made - 1, ..Self::default() }))
+            Box::leak(Box::new(Self { index: TimelineIndex(spares.made - 1), ..Self::default() }))
         });
         drop(spares);
         *line.tenant.write() = Tenant::Open(handle);
@@ -169,7 +180,7 @@ impl Timeline {
     }
 
     #[inline]
-    pub fn index(&self) -> usize {
+    pub fn index(&self) -> TimelineIndex {
         self.index
     }
 

@@ -1,7 +1,7 @@
 //! What is known about the progress of each stream: the one mechanism under everything else.
 //!
 //! Each stream counts the work queued on it, and a [`Point`] is a place in that count. Buffers, free
-//! blocks and layers remember points. To order something after a point, compare it with what is
+//! pieces and layers remember points. To order something after a point, compare it with what is
 //! already known; only if that falls short, record an event (a [`Mark`]) and wait on it. So one
 //! stream on its own makes no driver call but its work.
 //!
@@ -28,7 +28,7 @@ mod wait;
 pub use beacon::Beacon;
 pub use context::Context;
 pub use janitor::Receipt;
-pub use line::Mark;
+pub use line::{Mark, TimelineIndex};
 pub use point::Point;
 pub use points::Points;
 pub use queue::Queue;

@@ -2,7 +2,7 @@
 
 use std::{fmt, ptr};
 
-use super::line::Timeline;
+use super::line::{Timeline, TimelineIndex};
 use crate::error::{Error, Result};
 
 /// A count of the work queued on a stream.
@@ -17,9 +17,9 @@ pub struct Point {
 }
 
 impl Point {
-    /// A small number that only points of the same stream share.
+    /// Which timeline it is on.
     #[inline]
-    pub fn lane(self) -> usize {
+    pub fn timeline(self) -> TimelineIndex {
         self.line.index()
     }
 
@@ -79,6 +79,6 @@ impl Point {
 
 impl fmt::Debug for Point {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}@{}", self.lane(), self.tick.0)
+        write!(f, "{}@{}", self.timeline().get(), self.tick.0)
     }
 }

@@ -8,7 +8,7 @@ use crate::error::Result;
 
 /// The latest of some points on each stream.
 ///
-/// It is nearly always empty or a single point, and every buffer and block has some, so it is two
+/// It is nearly always empty or a single point, and every buffer and piece has some, so it is two
 /// words and those cases take no loop.
 #[derive(Clone)]
 pub struct Points(Set);
@@ -140,7 +140,7 @@ impl Points {
         }
     }
 
-    /// Blocks until all have finished.
+    /// Pieces until all have finished.
     pub fn wait(&self, deadline: Deadline) -> Result<()> {
         let is_done = || if matches!(deadline, Deadline::Known) { Ok(self.are_finished()) } else { self.poll() };
         poll_until(deadline, "GPU work to finish", is_done)

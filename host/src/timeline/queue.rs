@@ -4,7 +4,7 @@ use std::panic::Location;
 use std::sync::Arc;
 
 use super::context::Context;
-use super::line::{Handle, Mark, Tenure, Timeline};
+use super::line::{Handle, Mark, Tenure, Timeline, TimelineIndex};
 use super::point::Point;
 use super::points::Points;
 use crate::driver::{EventKind, Origin, Priority, RawStream};
@@ -97,9 +97,9 @@ impl Queue {
         self.line.origin()
     }
 
-    /// The lane of this stream's points.
+    /// Which timeline this stream's points are on.
     #[inline]
-    pub fn lane(&self) -> usize {
+    pub fn timeline(&self) -> TimelineIndex {
         self.line.index()
     }
 

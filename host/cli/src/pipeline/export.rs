@@ -7,7 +7,7 @@ use std::{fmt, panic, thread};
 use tidegate::{Buffer, ContextProgress, Device, PinnedBuffer, Result, Stream};
 
 use super::Error;
-use super::timing::{Lanes, Timed};
+use super::timing::{Timed, Tracks};
 use crate::units::{Bytes, count};
 
 /// What both ends hold before a run. No layer writes it, so a copy that is early or missing shows.
@@ -75,16 +75,16 @@ impl Rig {
     }
 
     /// Exports the cache once, and checks every byte of it.
-    pub fn run(&mut self, schedule: Schedule) -> Result<Lanes, Error> {
+    pub fn run(&mut self, schedule: Schedule) -> Result<Tracks, Error> {
         self.poison()?;
-        let lanes = match schedule {
+        let tracks = match schedule {
             Schedule::Overlapped => self.overlapped(self.workload.compute),
             Schedule::Serial => self.serial(self.workload.compute),
         }?;
-        self.check(schedule).map(|()| lanes)
+        self.check(schedule).map(|()| tracks)
     }
 
-    fn overlapped(&mut self, compute: Duration) -> Result<Lanes> {
+    fn overlapped(&mut self, compute: Duration) -> Result<Tracks> {
         let Self { compute_stream, copy_stream, cache, exported, .. } = self;
         let (mut recorder, progress) = ContextProgress::pair(compute_stream.device(), cache.len());
         // The channel lends each layer to the exporter; `progress` says when the GPU has written it.
@@ -116,17 +116,17 @@ impl Rig {
             let exporter = scope.spawn(export);
             (launch(), exporter.join().unwrap_or_else(|cause| panic::resume_unwind(cause)))
         });
-        Lanes::measure(&kernels?, &copies?)
+        Tracks::measure(&kernels?, &copies?)
     }
 
-    fn serial(&mut self, compute: Duration) -> Result<Lanes> {
+    fn serial(&mut self, compute: Duration) -> Result<Tracks> {
         let stream = &self.compute_stream;
         let (mut kernels, mut copies) = (Vec::new(), Vec::new());
         for (layer, (part, to)) in self.cache.iter_mut().zip(&mut self.exported).enumerate() {
             kernels.push(Timed::on(stream, || stream.fake_attention(part, value_of(layer), compute))?);
             copies.push(Timed::on(stream, || stream.copy(part, to))?);
         }
-        Lanes::measure(&kernels, &copies)
+        Tracks::measure(&kernels, &copies)
     }
 
     fn poison(&mut self) -> Result<()> {

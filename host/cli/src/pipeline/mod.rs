@@ -41,7 +41,7 @@ pub struct Options {
     #[arg(long)]
     json: bool,
 
-    /// Also draw the lanes in a self-contained page
+    /// Also draw the tracks in a self-contained page
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
 }

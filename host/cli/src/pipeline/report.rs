@@ -1,4 +1,4 @@
-//! What the pipeline reports, as text with its lanes and as JSON.
+//! What the pipeline reports, as text with its tracks and as JSON.
 
 use std::fmt;
 use std::time::Duration;
@@ -7,20 +7,20 @@ use serde::Serialize;
 use tidegate::Device;
 
 use super::export::{Schedule, Workload};
-use super::timing::{Lane, Lanes};
+use super::timing::{Track, Tracks};
 use crate::output::row;
 use crate::units::Millis;
 
-/// With their labels, the lanes fit a terminal of 80 columns.
-const LANE_COLUMNS: usize = 64;
+/// With their labels, the tracks fit a terminal of 80 columns.
+const TRACK_COLUMNS: usize = 64;
 /// From idle to busy.
 const SHADES: [char; 5] = ['·', '░', '▒', '▓', '█'];
 
 pub struct Report {
     pub device: Device,
     pub workload: Workload,
-    pub overlapped: Lanes,
-    pub serial: Lanes,
+    pub overlapped: Tracks,
+    pub serial: Tracks,
 }
 
 /// Scripts rely on these keys, so none may change its name or its meaning.
@@ -34,7 +34,7 @@ pub struct Json {
     ideal_ms: Millis,
 }
 
-/// The least that overlap could take: all of the slower lane, and one layer of the other.
+/// The least that overlap could take: all of the slower track, and one layer of the other.
 pub struct Ideal {
     pub time: Duration,
     pub formula: &'static str,
@@ -54,7 +54,7 @@ impl Report {
 
     /// It is measured in the serial run, so that whatever overlap slows down counts against overlap.
     pub fn ideal(&self) -> Ideal {
-        let Lanes { compute, copy } = &self.serial;
+        let Tracks { compute, copy } = &self.serial;
         if compute.busy() >= copy.busy() {
             Ideal { time: compute.busy() + copy.mean(), formula: "all the compute and one layer's copy" }
         } else {
@@ -62,7 +62,7 @@ impl Report {
         }
     }
 
-    pub fn runs(&self) -> [(Schedule, &Lanes); 2] {
+    pub fn runs(&self) -> [(Schedule, &Tracks); 2] {
         [(Schedule::Overlapped, &self.overlapped), (Schedule::Serial, &self.serial)]
     }
 
@@ -87,13 +87,13 @@ impl Report {
 
     /// Prints as `1.010 ms of compute and 0.610 ms of copy`.
     pub fn each_layer(&self) -> String {
-        let [compute, copy] = self.serial.named().map(|(_, lane)| Millis::from(lane.mean()));
+        let [compute, copy] = self.serial.named().map(|(_, track)| Millis::from(track.mean()));
         format!("{compute} of compute and {copy} of copy")
     }
 
-    fn draw(&self, lane: &Lane) -> String {
+    fn draw(&self, track: &Track) -> String {
         let shade = |load: f64| SHADES[(load.clamp(0.0, 1.0) * (SHADES.len() - 1) as f64).round() as usize];
-        lane.load(self.longest(), LANE_COLUMNS).into_iter().map(shade).collect()
+        track.load(self.longest(), TRACK_COLUMNS).into_iter().map(shade).collect()
     }
 }
 
@@ -105,15 +105,15 @@ impl fmt::Display for Report {
         row(f, "each layer", format_args!("{}, as measured", self.each_layer()))?;
         row(f, "ideal", format_args!("{}: {}", Millis::from(ideal.time), ideal.formula))?;
         let ratios = [(self.over_ideal(), "the ideal"), (self.serial_over_overlapped(), "overlapped")];
-        for ((schedule, lanes), (ratio, yardstick)) in self.runs().into_iter().zip(ratios) {
+        for ((schedule, tracks), (ratio, yardstick)) in self.runs().into_iter().zip(ratios) {
             writeln!(f)?;
             row(
                 f,
                 &schedule.to_string(),
-                format_args!("{}, {ratio:.3} times {yardstick}", Millis::from(lanes.total())),
+                format_args!("{}, {ratio:.3} times {yardstick}", Millis::from(tracks.total())),
             )?;
-            for (name, lane) in lanes.named() {
-                row(f, &format!("  {name}"), self.draw(lane))?;
+            for (name, track) in tracks.named() {
+                row(f, &format!("  {name}"), self.draw(track))?;
             }
         }
         Ok(())

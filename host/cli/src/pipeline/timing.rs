@@ -29,9 +29,9 @@ impl Timed {
 pub type Span = Range<Duration>;
 
 /// The spans of one kind of work: one for each layer, in order, and at least one.
-pub struct Lane(pub Vec<Span>);
+pub struct Track(pub Vec<Span>);
 
-impl Lane {
+impl Track {
     pub fn busy(&self) -> Duration {
         self.0.iter().map(|span| span.end.saturating_sub(span.start)).sum()
     }
@@ -40,7 +40,7 @@ impl Lane {
         self.busy() / self.0.len() as u32
     }
 
-    /// The share of each of `columns` equal parts of `whole` in which the lane was busy.
+    /// The share of each of `columns` equal parts of `whole` in which the track was busy.
     pub fn load(&self, whole: Duration, columns: usize) -> Vec<f64> {
         let place = |time: Duration| time.div_duration_f64(whole) * columns as f64;
         let mut load = vec![0.0; columns];
@@ -55,17 +55,17 @@ impl Lane {
 }
 
 /// One run.
-pub struct Lanes {
-    pub compute: Lane,
-    pub copy: Lane,
+pub struct Tracks {
+    pub compute: Track,
+    pub copy: Track,
 }
 
-impl Lanes {
+impl Tracks {
     /// Waits for the work, and reads its times. There must be at least one kernel.
     pub fn measure(kernels: &[Timed], copies: &[Timed]) -> Result<Self> {
         let origin = &kernels[0].start;
-        let lane = |work: &[Timed]| work.iter().map(|work| work.span_since(origin)).collect::<Result<_>>().map(Lane);
-        Ok(Self { compute: lane(kernels)?, copy: lane(copies)? })
+        let track = |work: &[Timed]| work.iter().map(|work| work.span_since(origin)).collect::<Result<_>>().map(Track);
+        Ok(Self { compute: track(kernels)?, copy: track(copies)? })
     }
 
     /// From the start of the first kernel to the end of the last copy.
@@ -73,7 +73,7 @@ impl Lanes {
         self.copy.0.last().map_or(Duration::ZERO, |span| span.end)
     }
 
-    pub fn named(&self) -> [(&'static str, &Lane); 2] {
+    pub fn named(&self) -> [(&'static str, &Track); 2] {
         [("compute", &self.compute), ("copy", &self.copy)]
     }
 }
@@ -85,7 +85,7 @@ mod tests {
     #[test]
     fn a_span_loads_each_column_by_the_part_that_it_covers() {
         let ms = Duration::from_millis;
-        let lane = Lane(vec![ms(250)..ms(1250), ms(1875)..ms(2000)]);
-        assert_eq!(lane.load(ms(2000), 4), [0.5, 1.0, 0.5, 0.25]);
+        let track = Track(vec![ms(250)..ms(1250), ms(1875)..ms(2000)]);
+        assert_eq!(track.load(ms(2000), 4), [0.5, 1.0, 0.5, 0.25]);
     }
 }

@@ -11,7 +11,7 @@ use std::ops::Range;
 use tidegate::{Buffer, Device, DeviceAddress, Stream, Verification};
 
 use super::error::{Error, Moment, Result};
-use crate::trace::{BlockIndex, Origin};
+use crate::trace::{Origin, TraceBlockIndex};
 
 /// How many checks may be unanswered. Each holds a page of pinned memory.
 const WINDOW: usize = 128;
@@ -33,7 +33,7 @@ impl Coverage {
     }
 
     /// The marks of a block of `len` bytes. They differ from block to block, and from word to word.
-    fn marks(self, block: BlockIndex, len: usize) -> impl Iterator<Item = Mark> {
+    fn marks(self, block: TraceBlockIndex, len: usize) -> impl Iterator<Item = Mark> {
         // Multiplying by 2^64 over the golden ratio scatters neighbouring numbers.
         let key = (block.get() as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         let words_end = len - len % WORD;
@@ -96,7 +96,7 @@ impl Mark {
 
 /// A block that has been allocated and not yet freed.
 pub struct LiveBlock {
-    pub index: BlockIndex,
+    pub index: TraceBlockIndex,
     pub allocated: Origin,
     pub buffer: Buffer<u8>,
 }

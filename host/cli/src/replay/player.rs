@@ -7,7 +7,7 @@ use tidegate::{Device, DeviceAddress, DriverCall, Stream};
 use super::error::{Error, Moment, Result};
 use super::history::{History, peak};
 use super::marks::{Coverage, LiveBlock, Verifier};
-use crate::trace::{BlockIndex, Op, Origin, Step, Trace};
+use crate::trace::{Op, Origin, Step, Trace, TraceBlockIndex};
 use crate::units::Bytes;
 
 /// What a replay needed.
@@ -24,7 +24,7 @@ pub struct Outcome {
 /// A block, and where the allocator put it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Placed {
-    pub index: BlockIndex,
+    pub index: TraceBlockIndex,
     pub allocated: Origin,
     pub start: DeviceAddress,
     pub size: Bytes,
@@ -46,7 +46,7 @@ pub struct Player<'a> {
     streams: Vec<Stream>,
     verifier: Option<Verifier>,
     /// Ordered, so that a fault in the blocks left at the end is always reported at the same one.
-    live: BTreeMap<BlockIndex, LiveBlock>,
+    live: BTreeMap<TraceBlockIndex, LiveBlock>,
     played: usize,
     history: History,
     at_peak: Vec<Placed>,

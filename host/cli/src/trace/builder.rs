@@ -7,8 +7,8 @@ use std::collections::HashMap;
 use super::error::{Name, Problem, Result};
 use super::interner::Interner;
 use super::limits::{self, Limit};
-use super::model::{Block, BlockIndex, Op, Origin, Peak, Recording, Step, StepIndex, StreamIndex, Trace};
 use super::stacks::{StackIndex, Stacks};
+use super::types::{Op, Origin, Peak, Recording, Step, StepIndex, StreamIndex, Trace, TraceBlock, TraceBlockIndex};
 use crate::units::Bytes;
 
 /// What a file calls a stream: a small number in CSV, a `cudaStream_t` in a snapshot.
@@ -34,7 +34,7 @@ pub struct Free {
 
 pub struct Builder {
     steps: Vec<Step>,
-    blocks: Vec<Block>,
+    blocks: Vec<TraceBlock>,
     /// The last step that used each name. Frees stay, to tell a double free from an unknown name.
     latest: HashMap<Name, StepIndex>,
     streams: Interner<StreamName>,
@@ -79,8 +79,8 @@ impl Builder {
         }
 
         let stream = self.stream(alloc.stream)?;
-        self.steps.push(Step { op: Op::Alloc, block: BlockIndex(self.blocks.len() as u32), stream, origin });
-        self.blocks.push(Block { size, stack: alloc.stack });
+        self.steps.push(Step { op: Op::Alloc, block: TraceBlockIndex(self.blocks.len() as u32), stream, origin });
+        self.blocks.push(TraceBlock { size, stack: alloc.stack });
         Ok(())
     }
 

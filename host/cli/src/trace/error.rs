@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
 use super::limits::{self, Limit};
-use super::model::{Origin, TraceDevice};
+use super::types::{Origin, TraceDevice};
 use crate::units::Bytes;
 
 pub type Result<T, E = Problem> = std::result::Result<T, E>;

@@ -12,21 +12,21 @@ mod csv;
 mod error;
 mod interner;
 mod limits;
-mod model;
 mod pickle;
 mod snapshot;
 mod source;
 mod stacks;
 #[cfg(test)]
 pub mod tests;
+mod types;
 
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
 pub use error::Error;
-pub use model::{BlockIndex, Op, Origin, Recording, Step, Trace, TraceDevice};
 pub use stacks::Frame;
+pub use types::{Op, Origin, Recording, Step, Trace, TraceBlockIndex, TraceDevice};
 
 use error::{Problem, Result};
 use source::{Content, Format};

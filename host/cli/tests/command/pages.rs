@@ -74,7 +74,7 @@ fn a_trace_of_one_empty_block_still_has_a_page() {
 }
 
 #[test]
-fn the_pipeline_page_draws_each_layer_in_both_lanes_of_both_runs() {
+fn the_pipeline_page_draws_each_layer_in_both_tracks_of_both_runs() {
     let page = on_sim(&["pipeline", "--layers", "3", "--layer-size", "1MiB"]).page();
     assert_sound(&page);
     assert_says(&page, &["times are simulated"]);

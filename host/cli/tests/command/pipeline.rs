@@ -11,17 +11,17 @@ fn layers_of_an_odd_size_are_all_exported_and_verified() {
 }
 
 #[test]
-fn the_defaults_draw_both_lanes_of_both_runs_and_say_that_times_are_simulated() {
+fn the_defaults_draw_both_tracks_of_both_runs_and_say_that_times_are_simulated() {
     let text = on_sim(&["pipeline"]).text();
     assert_says(&text, &["times are simulated", "8 layers of 32.00 MiB", "times the ideal"]);
-    let lanes: Vec<_> = text.lines().filter(|line| line.contains('█')).collect();
-    let names: Vec<_> = lanes.iter().filter_map(|lane| lane.split_whitespace().next()).collect();
+    let tracks: Vec<_> = text.lines().filter(|line| line.contains('█')).collect();
+    let names: Vec<_> = tracks.iter().filter_map(|track| track.split_whitespace().next()).collect();
     assert_eq!(names, ["compute", "copy", "compute", "copy"]);
-    assert!(lanes.iter().all(|lane| lane.chars().count() <= 80), "{text}");
+    assert!(tracks.iter().all(|track| track.chars().count() <= 80), "{text}");
 }
 
 #[test]
-fn in_simulated_time_overlap_hides_all_of_the_faster_lane_but_one_layer() {
+fn in_simulated_time_overlap_hides_all_of_the_faster_track_but_one_layer() {
     // The simulated link copies 5 MB in 0.1 ms.
     for (compute, overlapped, serial) in [("0.2ms", 1.7, 2.4), ("50us", 0.85, 1.2)] {
         let report = on_sim(&["pipeline", "--layers", "8", "--layer-size", "5MB", "--compute", compute]).json();

@@ -6,9 +6,9 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::SMALL;
-use super::pages::Pages;
+use super::page_table::PageTable;
 use crate::allocator::ledger::Ledger;
-use crate::allocator::placement::{ALIGNMENT, BlockId, Heap, Lane, Placed, Window};
+use crate::allocator::placement::{ALIGNMENT, FreeList, Heap, PieceId, Placed, Window};
 use crate::allocator::unfinished::open_if_finished;
 use crate::driver::{Extent, Process};
 use crate::id::DeviceAddress;
@@ -20,7 +20,7 @@ use crate::timeline::{Context, Point, Points, Queue};
 #[repr(align(128))]
 pub struct Arena {
     pub(super) state: QuickMutex<State>,
-    pub(super) pages: Mutex<Pages>,
+    pub(super) pages: Mutex<PageTable>,
     /// The thread that last allocated here. It is a hint, so `Relaxed`.
     last_thread: AtomicUsize,
     number: usize,
@@ -33,47 +33,47 @@ pub struct Arena {
 #[derive(Default)]
 pub struct State {
     heap: Heap<Points>,
-    /// The latest small block to be freed, which the heap has not been told of yet. The next request is
-    /// often for the same size on the same stream, and then neither needs the heap. Large blocks skip
+    /// The latest small piece to be freed, which the heap has not been told of yet. The next request is
+    /// often for the same size on the same stream, and then neither needs the heap. Large pieces skip
     /// this, because straying from best fit costs them several percent of memory.
     latest: Option<Latest>,
     pub live: usize,
     reported: usize,
-    /// Set when the allocator goes before its blocks do. The last of them drops it.
+    /// Set when the allocator goes before its pieces do. The last of them drops it.
     itself: Option<Arc<Arena>>,
 }
 
 struct Latest {
     placed: Placed<Points>,
     bytes: usize,
-    lane: Lane,
+    free_list: FreeList,
 }
 
 impl State {
     #[inline(always)]
     pub fn heap(&mut self) -> &mut Heap<Points> {
-        if let Some(Latest { placed, lane, .. }) = self.latest.take() {
-            self.heap.give_back(placed.block, placed.pending, lane);
+        if let Some(Latest { placed, free_list, .. }) = self.latest.take() {
+            self.heap.give_back(placed.piece, placed.pending, free_list);
         }
         &mut self.heap
     }
 }
 
-/// A taken block. Dropping it without `release` leaks the block.
-pub struct Block {
-    /// Alive while its live bytes are not zero, which spares each block two updates of a reference count.
+/// A taken piece. Dropping it without `release` leaks the piece.
+pub struct CachedPiece {
+    /// Alive while its live bytes are not zero, which spares each piece two updates of a reference count.
     arena: NonNull<Arena>,
-    id: BlockId,
-    /// The lane of the stream that it was taken for.
-    lane: Lane,
+    id: PieceId,
+    /// The free list of the stream that it was taken for.
+    free_list: FreeList,
 }
 
 // SAFETY: the pointer serves as a `&Arena`, and arenas are shared between threads.
-unsafe impl Send for Block where Arena: Send + Sync {}
-// SAFETY: `&Block` gives access to nothing.
-unsafe impl Sync for Block {}
+unsafe impl Send for CachedPiece where Arena: Send + Sync {}
+// SAFETY: `&CachedPiece` gives access to nothing.
+unsafe impl Sync for CachedPiece {}
 
-/// The allocator's hold on an arena, and the only way to take a block from one. It passes to the blocks
+/// The allocator's hold on an arena, and the only way to take a piece from one. It passes to the pieces
 /// that outlive it.
 pub struct OwnedArena(Arc<Arena>);
 
@@ -88,7 +88,7 @@ impl Deref for OwnedArena {
 
 impl Drop for OwnedArena {
     fn drop(&mut self) {
-        // In a forked child the lock may be held for good, and blocks are never released.
+        // In a forked child the lock may be held for good, and pieces are never released.
         if !self.process.is_current() {
             return std::mem::forget(self.0.clone());
         }
@@ -97,9 +97,9 @@ impl Drop for OwnedArena {
     }
 }
 
-/// A new block, and the unfinished work that its memory comes with.
+/// A new piece, and the unfinished work that its memory comes with.
 pub struct Taken {
-    pub block: Block,
+    pub piece: CachedPiece,
     pub start: DeviceAddress,
     pub inherited: Points,
 }
@@ -115,7 +115,7 @@ impl OwnedArena {
     pub fn new(context: &Arc<Context>, ledger: &Arc<Ledger>, number: usize, tolerance: usize) -> Self {
         Self(Arc::new(Arena {
             state: QuickMutex::default(),
-            pages: Mutex::new(Pages::new(context, ledger)),
+            pages: Mutex::new(PageTable::new(context, ledger)),
             last_thread: AtomicUsize::new(usize::MAX),
             number,
             tolerance,
@@ -133,28 +133,28 @@ impl OwnedArena {
         Some(state)
     }
 
-    /// The fast path: the best single block that is known to serve `queue` at once.
+    /// The fast path: the best single piece that is known to serve `queue` at once.
     #[inline(always)]
     pub fn take(&self, mut state: QuickGuard<'_, State>, queue: &Queue, bytes: usize) -> Option<Taken> {
-        let (lane, rounded) = (Lane::of_stream(queue.lane()), bytes.next_multiple_of(ALIGNMENT));
-        let placed = match state.latest.take_if(|latest| latest.bytes == rounded && latest.lane == lane) {
+        let (free_list, rounded) = (FreeList::from(queue.timeline()), bytes.next_multiple_of(ALIGNMENT));
+        let placed = match state.latest.take_if(|latest| latest.bytes == rounded && latest.free_list == free_list) {
             Some(latest) => latest.placed,
             None => {
                 let heap = state.heap();
-                heap.review_parked(|pending| serves_only(pending, lane).then_some(lane));
-                heap.take(rounded, lane)?
+                heap.review_parked(|pending| serves_only(pending, free_list).then_some(free_list));
+                heap.take(rounded, free_list)?
             }
         };
-        Some(self.account(&mut state, placed, lane, bytes))
+        Some(self.account(&mut state, placed, free_list, bytes))
     }
 
-    /// The slow path: any run of blocks whose work is `usable`.
+    /// The slow path: any run of pieces whose work is `usable`.
     pub fn search(&self, queue: &Queue, bytes: usize, usable: impl Fn(&Points) -> bool) -> Search {
         let mut state = self.state.lock();
         match state.heap().find_window(bytes.next_multiple_of(ALIGNMENT), usable) {
             Some(window) if window.gaps.is_empty() => {
                 let placed = state.heap().take_window(&window);
-                Search::Found(self.account(&mut state, placed, Lane::of_stream(queue.lane()), bytes))
+                Search::Found(self.account(&mut state, placed, FreeList::from(queue.timeline()), bytes))
             }
             Some(window) => Search::Grow(window),
             None => Search::NoRoom,
@@ -162,15 +162,15 @@ impl OwnedArena {
     }
 
     #[inline(always)]
-    fn account(&self, state: &mut State, placed: Placed<Points>, lane: Lane, requested: usize) -> Taken {
+    fn account(&self, state: &mut State, placed: Placed<Points>, free_list: FreeList, requested: usize) -> Taken {
         self.set_live(state, state.live + requested);
-        let block = Block { arena: NonNull::from(&*self.0), id: placed.block, lane };
-        Taken { block, start: placed.start, inherited: placed.pending }
+        let piece = CachedPiece { arena: NonNull::from(&*self.0), id: placed.piece, free_list };
+        Taken { piece, start: placed.start, inherited: placed.pending }
     }
 }
 
 impl Arena {
-    /// Opens the free blocks whose work has finished, asking the driver about the work that `matters`.
+    /// Opens the free pieces whose work has finished, asking the driver about the work that `matters`.
     pub fn collect(&self, matters: impl Fn(Point) -> bool) {
         let mut unfinished = self.unfinished();
         unfinished.retain(matters);
@@ -178,7 +178,7 @@ impl Arena {
         self.state.lock().heap().review(open_if_finished);
     }
 
-    /// The work on free blocks that is not known to have finished.
+    /// The work on free pieces that is not known to have finished.
     pub fn unfinished(&self) -> Points {
         self.state.lock().heap().unfinished()
     }
@@ -187,7 +187,7 @@ impl Arena {
     pub fn usage(&self) -> (usize, usize) {
         let mut state = self.state.lock();
         let live = state.live;
-        let pending = state.heap().free_blocks().filter(|(.., pending)| !pending.are_finished());
+        let pending = state.heap().free_pieces().filter(|(.., pending)| !pending.are_finished());
         (live, pending.map(|(_, extent, ..)| extent.bytes).sum())
     }
 
@@ -201,33 +201,33 @@ impl Arena {
     }
 }
 
-/// Forgets the work that has finished, and says whether the rest is all on one stream's lane.
+/// Forgets the work that has finished, and says whether the rest is all on the stream of `free_list`.
 #[inline(always)]
-fn serves_only(pending: &mut Points, lane: Lane) -> bool {
+fn serves_only(pending: &mut Points, free_list: FreeList) -> bool {
     pending.forget_finished();
-    pending.iter().all(|point| Lane::of_stream(point.lane()) == lane)
+    pending.iter().all(|point| FreeList::from(point.timeline()) == free_list)
 }
 
-impl Block {
-    /// Frees the block, whose `memory` is in use until `after`.
+impl CachedPiece {
+    /// Frees the piece, whose `memory` is in use until `after`.
     #[inline(always)]
     pub fn release(self, memory: Extent, mut after: Points) {
-        let Self { arena, id, lane } = self;
-        // SAFETY: this block's bytes count as live until it holds the lock below, and the last block
+        let Self { arena, id, free_list } = self;
+        // SAFETY: this piece's bytes count as live until it holds the lock below, and the last piece
         // drops the arena only after it has had that lock in turn.
         let arena = unsafe { arena.as_ref() };
         // In a forked child, the lock may be held by a thread that no longer exists.
         if !arena.process.is_current() {
             return;
         }
-        let lane = if serves_only(&mut after, lane) { lane } else { Lane::PARKED };
+        let free_list = if serves_only(&mut after, free_list) { free_list } else { FreeList::PARKED };
         let mut state = arena.state.lock();
         let heap = state.heap();
         if memory.bytes <= SMALL {
-            let placed = Placed { block: id, start: memory.start, pending: after };
-            state.latest = Some(Latest { placed, bytes: memory.bytes.next_multiple_of(ALIGNMENT), lane });
+            let placed = Placed { piece: id, start: memory.start, pending: after };
+            state.latest = Some(Latest { placed, bytes: memory.bytes.next_multiple_of(ALIGNMENT), free_list });
         } else {
-            heap.give_back(id, after, lane);
+            heap.give_back(id, after, free_list);
         }
         let live = state.live - memory.bytes;
         arena.set_live(&mut state, live);

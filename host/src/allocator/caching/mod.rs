@@ -1,6 +1,6 @@
 //! The caching allocator: best fit in reserved address space, with pages mapped as it grows.
 //!
-//! Large blocks have one arena, so that they pack tightly. Small blocks are kept apart from them,
+//! Large pieces have one arena, so that they pack tightly. Small pieces are kept apart from them,
 //! where they cannot split large holes, in one arena until threads contend for it and spread to more.
 //!
 //! Lock order: `remapping`, an arena's pages, its state, a timeline's state. The first two are held
@@ -8,7 +8,7 @@
 //! allocation and a drop take only an arena's state.
 
 mod arena;
-mod pages;
+mod page_table;
 mod remap;
 
 use std::cell::Cell;
@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 use once_cell::sync::OnceCell;
 
-pub use self::arena::{Block, Taken};
+pub use self::arena::{CachedPiece, Taken};
 use self::arena::{OwnedArena, Search, State};
 use super::ledger::{EXACT_ARENAS, Ledger};
 use crate::error::Result;
@@ -24,7 +24,7 @@ use crate::primitives::{AtomicUsize, Mutex, QuickGuard, thread_number};
 use crate::size::MIB;
 use crate::timeline::{Context, Points, Queue};
 
-/// The largest block that counts as small.
+/// The largest piece that counts as small.
 const SMALL: usize = MIB;
 
 const ARENAS: usize = 17;
@@ -35,7 +35,7 @@ const FIRST_SMALL_ARENA: usize = 1;
 const TOLERANCE: usize = 8 * MIB;
 
 thread_local! {
-    /// The arena that this thread takes small blocks from, on any device.
+    /// The arena that this thread takes small pieces from, on any device.
     static SMALL_ARENA: Cell<usize> = const { Cell::new(FIRST_SMALL_ARENA) };
 }
 
@@ -60,7 +60,7 @@ impl Caching {
         }
     }
 
-    /// A cached block that is known to serve `queue` at once. This calls no driver.
+    /// A cached piece that is known to serve `queue` at once. This calls no driver.
     #[inline(always)]
     pub fn take_cached(&self, queue: &Queue, bytes: usize) -> Option<Taken> {
         let (arena, state) = if bytes > SMALL {
@@ -84,7 +84,7 @@ impl Caching {
         (arena, arena.state.lock())
     }
 
-    /// Everything that can be done without making the host wait. The block's inherited work may be
+    /// Everything that can be done without making the host wait. The piece's inherited work may be
     /// such that `queue` does not follow it yet.
     pub fn take_anyhow(&self, queue: &Queue, bytes: usize) -> Result<Option<Taken>> {
         let home = self.arena(if bytes > SMALL { LARGE_ARENA } else { SMALL_ARENA.get() });
@@ -106,7 +106,7 @@ impl Caching {
         }
     }
 
-    /// The work on free blocks that is not known to have finished.
+    /// The work on free pieces that is not known to have finished.
     pub fn unfinished(&self) -> Points {
         self.arenas().fold(Points::default(), |mut all, arena| {
             all.merge(&arena.unfinished());

@@ -2,9 +2,9 @@
 //! is released there, and another is mapped where it is needed. No live address ever changes.
 
 use super::arena::{Arena, OwnedArena, Search, State, Taken};
-use super::pages::Pages;
+use super::page_table::PageTable;
 use super::{Caching, SMALL};
-use crate::allocator::placement::{BlockId, Gap, Lane, Window};
+use crate::allocator::placement::{FreeList, Gap, PieceId, Window};
 use crate::driver::{Extent, GRANULE};
 use crate::error::Result;
 use crate::id::DeviceAddress;
@@ -13,7 +13,7 @@ use crate::size::MIB;
 use crate::timeline::{Points, Queue};
 
 /// A page is about this fraction of the memory that may be held. Every page costs the driver much
-/// the same time, but a large one is more easily kept in place by one small block.
+/// the same time, but a large one is more easily kept in place by one small piece.
 const PAGES_IN_BUDGET: usize = 512;
 const LARGEST_PAGE: usize = 64 * MIB;
 
@@ -39,7 +39,7 @@ enum IfShort {
 }
 
 impl Caching {
-    /// Takes a window of `usable` blocks from `arena`, putting memory in its gaps first.
+    /// Takes a window of `usable` pieces from `arena`, putting memory in its gaps first.
     pub(super) fn take_growing(
         &self,
         arena: &OwnedArena,
@@ -86,7 +86,7 @@ impl Caching {
     }
 
     fn add_range(&self, arena: &Arena, request: usize) -> Result<bool> {
-        // Moving pages leaves vacant holes, so large blocks want more addresses than there is memory.
+        // Moving pages leaves vacant holes, so large pieces want more addresses than there is memory.
         let memory = self.context.info().total_bytes;
         let wanted = if request > SMALL { memory.saturating_mul(2) } else { memory / 16 };
         let range = arena.pages.lock().reserve(wanted, request)?;
@@ -190,11 +190,11 @@ impl Caching {
     fn release_from(&self, arena: &Arena, wanted: usize, keep: Option<Extent>) -> Result<usize> {
         let (mut pages, mut state) = (arena.pages.lock(), arena.state.lock());
         let (mut chosen, mut bytes) = (Vec::new(), 0);
-        for (block, page) in idle_pages(&pages, &mut state, keep) {
+        for (piece, page) in idle_pages(&pages, &mut state, keep) {
             if bytes >= wanted {
                 break;
             }
-            state.heap().vacate(block, page);
+            state.heap().vacate(piece, page);
             if !self.context.info().virtual_memory {
                 state.heap().remove_range(page.start);
             }
@@ -217,13 +217,16 @@ impl Caching {
     }
 }
 
-/// The whole pages in open blocks and outside `keep`, in the order to release them: the smallest
+/// The whole pages in open pieces and outside `keep`, in the order to release them: the smallest
 /// holes first, since they are the least likely to be wanted, and each from its top.
-fn idle_pages(pages: &Pages, state: &mut State, keep: Option<Extent>) -> Vec<(BlockId, Extent)> {
-    let open = state.heap().free_blocks().filter(|&(_, extent, lane, _)| lane == Lane::OPEN && extent.bytes >= GRANULE);
-    let mut holes: Vec<_> = open.map(|(block, extent, ..)| (block, extent)).collect();
+fn idle_pages(pages: &PageTable, state: &mut State, keep: Option<Extent>) -> Vec<(PieceId, Extent)> {
+    let open = state
+        .heap()
+        .free_pieces()
+        .filter(|&(_, extent, free_list, _)| free_list == FreeList::OPEN && extent.bytes >= GRANULE);
+    let mut holes: Vec<_> = open.map(|(piece, extent, ..)| (piece, extent)).collect();
     holes.sort_by_key(|(_, hole)| (hole.bytes, hole.start));
-    let within = holes.into_iter().flat_map(|(block, hole)| pages.within(hole).rev().map(move |page| (block, page)));
+    let within = holes.into_iter().flat_map(|(piece, hole)| pages.within(hole).rev().map(move |page| (piece, page)));
     within.filter(|(_, page)| keep.is_none_or(|keep| page.overlap(keep).is_none())).collect()
 }
 

@@ -3,14 +3,14 @@
 //! Its one lock is never held across a driver call, so a look-up cannot be caught behind one. Only the
 //! race checker's locks are taken under it, and those never wait for the device.
 
-mod blocks;
 mod slab;
+mod slab_heap;
 
 use std::sync::Arc;
 
-use self::blocks::{Blocks, Claim};
 pub use self::slab::HostAccessibleBackend;
 use self::slab::Supplier;
+use self::slab_heap::{Claim, SlabHeap};
 use super::{Allocators, Storage};
 use crate::driver::gdrcopy::GdrWindow;
 use crate::driver::{Extent, HostMapping, Watch};
@@ -24,10 +24,10 @@ pub struct HostAccessibleHeap {
     supplier: Supplier,
     /// The back ends that were tried first, and why each does not serve.
     pub passed_over: Vec<(HostAccessibleBackend, Error)>,
-    blocks: QuickMutex<Blocks>,
+    heap: QuickMutex<SlabHeap>,
 }
 
-/// Who frees a block.
+/// Who frees a piece.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Holder {
     Buffer,
@@ -35,7 +35,7 @@ pub enum Holder {
     Raw,
 }
 
-/// How the host reaches a block.
+/// How the host reaches a piece.
 #[derive(Clone)]
 pub struct HostView {
     pub mapping: HostMapping,
@@ -72,10 +72,10 @@ impl Allocators {
         heap.map_or(0, |heap| heap.release_idle_slabs() * usize::from(heap.is_device_memory()))
     }
 
-    /// The work on freed blocks that keeps device memory from being trimmed.
+    /// The work on freed pieces that keeps device memory from being trimmed.
     pub(super) fn unfinished_host_accessible(&self) -> Points {
         let heap = self.host_accessible.lock().upgrade();
-        heap.filter(|heap| heap.is_device_memory()).map(|heap| heap.blocks.lock().unfinished()).unwrap_or_default()
+        heap.filter(|heap| heap.is_device_memory()).map(|heap| heap.heap.lock().unfinished()).unwrap_or_default()
     }
 }
 
@@ -89,7 +89,7 @@ impl HostAccessibleHeap {
                         context: allocators.context.clone(),
                         supplier,
                         passed_over,
-                        blocks: QuickMutex::default(),
+                        heap: QuickMutex::default(),
                     }));
                 }
                 Err(reason) => passed_over.push((backend, reason)),
@@ -106,7 +106,7 @@ impl HostAccessibleHeap {
         self.backend() == HostAccessibleBackend::GdrCopy
     }
 
-    /// A block of `bytes`, which is not zero, that no work uses.
+    /// A piece of `bytes`, which is not zero, that no work uses.
     pub fn allocate(
         &self,
         allocators: &Allocators,
@@ -123,20 +123,20 @@ impl HostAccessibleHeap {
             let live = self.is_device_memory().then(|| allocators.ledger.count_live(bytes));
             Claim { requested: bytes, holder, _live: live, _watch: watch }
         };
-        if let Some(view) = self.blocks.lock().take(bytes, claim) {
+        if let Some(view) = self.heap.lock().take(bytes, claim) {
             return Ok(view);
         }
         let attempt = || {
             self.collect();
-            if let Some(view) = self.blocks.lock().take(bytes, claim) {
+            if let Some(view) = self.heap.lock().take(bytes, claim) {
                 return Ok(Some(view));
             }
             // Slabs that are idle now are too small, and would only pile up.
             self.release_idle_slabs();
             let Some(slab) = self.supplier.slab(allocators, bytes)? else { return Ok(None) };
-            let mut blocks = self.blocks.lock();
-            blocks.add_slab(slab);
-            Ok(blocks.take(bytes, claim))
+            let mut heap = self.heap.lock();
+            heap.add_slab(slab);
+            Ok(heap.take(bytes, claim))
         };
         if self.is_device_memory() {
             allocators.obtain(bytes, deadline, attempt)
@@ -145,29 +145,29 @@ impl HostAccessibleHeap {
         }
     }
 
-    /// Frees the block that begins at `address`, whose memory is in use until `after`.
+    /// Frees the piece that begins at `address`, whose memory is in use until `after`.
     pub fn free(&self, address: DeviceAddress, holder: Holder, mut after: Points) -> Result<()> {
         self.context.process().check()?;
         after.forget_finished();
-        let outcome = self.blocks.lock().free(address, holder, after);
+        let outcome = self.heap.lock().free(address, holder, after);
         outcome.map_err(|refusal| Error::invalid(format!("{address} cannot be freed: {refusal}")))
     }
 
     pub fn host_address(&self, address: DeviceAddress) -> Option<HostAddress> {
         self.context.process().check().ok()?;
-        self.blocks.lock().host_address(address)
+        self.heap.lock().host_address(address)
     }
 
     fn collect(&self) {
-        let unfinished = self.blocks.lock().unfinished();
+        let unfinished = self.heap.lock().unfinished();
         unfinished.refresh();
-        self.blocks.lock().review();
+        self.heap.lock().review();
     }
 
     /// Returns their bytes.
     fn release_idle_slabs(&self) -> usize {
         self.collect();
-        let idle = self.blocks.lock().remove_idle_slabs();
+        let idle = self.heap.lock().remove_idle_slabs();
         let bytes = idle.iter().map(|slab| slab.bytes).sum();
         idle.into_iter().for_each(|slab| slab.release(&self.context, Points::default()));
         bytes
@@ -177,21 +177,21 @@ impl HostAccessibleHeap {
 impl Drop for HostAccessibleHeap {
     fn drop(&mut self) {
         if self.context.process().is_current() {
-            let blocks = std::mem::take(self.blocks.get_mut());
-            // Nothing is known of the work on raw blocks that were never freed.
-            let after = if blocks.is_any_claimed() { self.context.tails() } else { blocks.unfinished() };
-            blocks.into_slabs().for_each(|slab| slab.release(&self.context, after.clone()));
+            let heap = std::mem::take(self.heap.get_mut());
+            // Nothing is known of the work on raw pieces that were never freed.
+            let after = if heap.is_any_claimed() { self.context.tails() } else { heap.unfinished() };
+            heap.into_slabs().for_each(|slab| slab.release(&self.context, after.clone()));
         }
     }
 }
 
-/// A buffer's block. It keeps the heap alive.
-pub struct HostAccessibleBlock {
+/// A buffer's piece. It keeps the heap alive.
+pub struct HostAccessiblePiece {
     pub heap: Arc<HostAccessibleHeap>,
     pub address: DeviceAddress,
 }
 
-impl Storage for HostAccessibleBlock {
+impl Storage for HostAccessiblePiece {
     fn release(self: Box<Self>, after: Points) {
         // It can only fail in a forked child, which leaks it.
         _ = self.heap.free(self.address, Holder::Buffer, after);

@@ -130,11 +130,11 @@ impl Slab {
         self.device_memory.as_ref().map(|memory| memory.window.clone())
     }
 
-    /// Frees the slab, which has no blocks, once `after` has finished.
+    /// Frees the slab, which has no pieces, once `after` has finished.
     pub fn release(self, context: &Context, after: Points) {
         let (driver, host) = (context.driver().clone(), self.mapping.host);
         let Some(DeviceMemory { allocation, held, window }) = self.device_memory else {
-            // SAFETY: the slab has no blocks, and the janitor has waited for their work.
+            // SAFETY: the slab has no pieces, and the janitor has waited for their work.
             return context.janitor().after(after, move || unsafe { driver.free_host(host) });
         };
         let (held, mut window) = (held.leaving(), Some(window));

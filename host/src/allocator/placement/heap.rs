@@ -1,4 +1,4 @@
-//! Ranges of addresses, cut into blocks that are taken, free, or vacant (without memory behind them).
+//! Ranges of addresses, cut into pieces that are taken, free, or vacant (without memory behind them).
 
 use std::collections::{BTreeMap, VecDeque};
 use std::num::NonZeroU32;
@@ -11,19 +11,19 @@ use crate::id::DeviceAddress;
 /// More than one, so that the reviews of allocations keep up with the frees.
 const PARKED_PER_REVIEW: usize = 2;
 
-/// The unfinished work on a free block's memory.
+/// The unfinished work on a free piece's memory.
 pub trait Pending: Clone + Default {
     fn is_empty(&self) -> bool;
     fn absorb(&mut self, other: &Self);
 }
 
-/// Whom a free block serves without more ado. Blocks of different streams never merge, or a stalled
+/// Where a free piece is listed, which says whom it serves without more ado. Pieces of different streams never merge, or a stalled
 /// stream would hold up memory that it never touched.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Lane(u32);
+pub struct FreeList(u32);
 
-impl Lane {
-    /// None yet. It merges with nothing, so that it is not kept waiting by blocks freed after it.
+impl FreeList {
+    /// None yet. It merges with nothing, so that it is not kept waiting by pieces freed after it.
     pub const PARKED: Self = Self(0);
     /// Any stream: it has no unfinished work.
     pub const OPEN: Self = Self(1);
@@ -41,16 +41,16 @@ impl Lane {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct BlockId(NonZeroU32);
+pub struct PieceId(NonZeroU32);
 
-impl BlockId {
+impl PieceId {
     pub(super) const FIRST: Self = Self(NonZeroU32::MIN);
 }
 
-/// A block that has just been taken, and the unfinished work that its memory comes with.
+/// A piece that has just been taken, and the unfinished work that its memory comes with.
 #[derive(Debug)]
 pub struct Placed<P> {
-    pub block: BlockId,
+    pub piece: PieceId,
     pub start: DeviceAddress,
     pub pending: P,
 }
@@ -58,291 +58,297 @@ pub struct Placed<P> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum State {
     Taken,
-    Free(Lane),
+    Free(FreeList),
     Vacant,
 }
 
-pub(super) struct Block<P> {
+pub(super) struct Piece<P> {
     pub extent: Extent,
     /// The neighbours within its range.
-    pub below: Option<BlockId>,
-    pub above: Option<BlockId>,
+    pub below: Option<PieceId>,
+    pub above: Option<PieceId>,
     pub state: State,
     /// Empty unless it is free.
     pub pending: P,
 }
 
-/// Blocks by identity. A slot that is not in use is `Taken`.
-pub(super) struct Blocks<P> {
-    slots: Vec<Block<P>>,
-    unused: Vec<BlockId>,
+/// Pieces by identity. A slot that is not in use is `Taken`.
+pub(super) struct Pieces<P> {
+    slots: Vec<Piece<P>>,
+    unused: Vec<PieceId>,
 }
 
 pub struct Heap<P> {
-    pub(super) blocks: Blocks<P>,
-    /// The free blocks of each lane: parked, open, and then each stream's.
+    pub(super) pieces: Pieces<P>,
+    /// The free pieces of each free list: parked, open, and then each stream's.
     free: Vec<SizeIndex>,
-    pub(super) vacant: BTreeMap<DeviceAddress, BlockId>,
-    /// The free blocks at the growing end of a range, which are not in `free`. They serve only when no
+    pub(super) vacant: BTreeMap<DeviceAddress, PieceId>,
+    /// The free pieces at the growing end of a range, which are not in `free`. They serve only when no
     /// hole does, since they can serve any size by growing; and cutting one changes no index.
-    tails: Vec<BlockId>,
-    /// Parked blocks in the order that they are due a look. Some may have moved on.
-    parked: VecDeque<BlockId>,
+    tails: Vec<PieceId>,
+    /// Parked pieces in the order that they are due a look. Some may have moved on.
+    parked: VecDeque<PieceId>,
 }
 
 impl<P> Default for Heap<P> {
     fn default() -> Self {
-        let blocks = Blocks { slots: Vec::new(), unused: Vec::new() };
-        Self { blocks, free: Vec::new(), tails: Vec::new(), vacant: BTreeMap::new(), parked: VecDeque::new() }
+        let pieces = Pieces { slots: Vec::new(), unused: Vec::new() };
+        Self { pieces, free: Vec::new(), tails: Vec::new(), vacant: BTreeMap::new(), parked: VecDeque::new() }
     }
 }
 
 impl<P: Pending> Heap<P> {
-    /// Adds addresses with no memory behind them. Blocks never span two ranges.
+    /// Adds addresses with no memory behind them. Pieces never span two ranges.
     pub fn add_range(&mut self, extent: Extent) {
         let id =
-            self.blocks.add(Block { extent, below: None, above: None, state: State::Vacant, pending: P::default() });
+            self.pieces.add(Piece { extent, below: None, above: None, state: State::Vacant, pending: P::default() });
         self.list(id);
     }
 
     /// Forgets the range that begins at `start`, which must be wholly vacant.
     pub fn remove_range(&mut self, start: DeviceAddress) {
         let id = self.vacant.remove(&start).expect("the range is vacant");
-        self.blocks.remove(id);
+        self.pieces.remove(id);
     }
 
     /// Notes that vacant addresses now have memory.
     pub fn fill(&mut self, extent: Extent) {
         let (_, &id) = self.vacant.range(..=extent.start).next_back().expect("the addresses are vacant");
         let id = self.carve(id, extent);
-        self.settle(id, State::Free(Lane::OPEN));
+        self.settle(id, State::Free(FreeList::OPEN));
         self.tails.clone().into_iter().for_each(|tail| self.relist(tail));
     }
 
-    /// Notes that `extent`, within the open block `id`, is losing its memory. Whatever of the block
+    /// Notes that `extent`, within the open piece `id`, is losing its memory. Whatever of the piece
     /// lies below `extent` keeps the identity.
-    pub fn vacate(&mut self, id: BlockId, extent: Extent) {
+    pub fn vacate(&mut self, id: PieceId, extent: Extent) {
         let id = self.carve(id, extent);
         let vacant = self.settle(id, State::Vacant);
-        if let Some(below) = self.blocks[vacant].below.filter(|&below| self.blocks[below].state != State::Taken) {
+        if let Some(below) = self.pieces[vacant].below.filter(|&below| self.pieces[below].state != State::Taken) {
             self.relist(below);
         }
     }
 
-    /// Takes `bytes` from the best fit among the open blocks and those of `lane`.
+    /// Takes `bytes` from the best fit among the open pieces and those of `free_list`.
     #[inline(always)]
-    pub fn take(&mut self, bytes: usize, lane: Lane) -> Option<Placed<P>> {
-        let block = match (self.best_fit(bytes, lane), self.best_fit(bytes, Lane::OPEN)) {
-            (Some(own), Some(open)) => own.min(open).block,
-            (Some(only), None) | (None, Some(only)) => only.block,
+    pub fn take(&mut self, bytes: usize, free_list: FreeList) -> Option<Placed<P>> {
+        let piece = match (self.best_fit(bytes, free_list), self.best_fit(bytes, FreeList::OPEN)) {
+            (Some(own), Some(open)) => own.min(open).piece,
+            (Some(only), None) | (None, Some(only)) => only.piece,
             (None, None) => *self.tails.iter().find(|&&tail| {
-                let Block { state, extent, .. } = self.blocks[tail];
-                extent.bytes >= bytes && (state == State::Free(lane) || state == State::Free(Lane::OPEN))
+                let Piece { state, extent, .. } = self.pieces[tail];
+                extent.bytes >= bytes && (state == State::Free(free_list) || state == State::Free(FreeList::OPEN))
             })?,
         };
-        let start = self.blocks[block].extent.start;
-        let block = self.carve(block, Extent { start, bytes });
-        Some(Placed { block, start, pending: std::mem::take(&mut self.blocks[block].pending) })
+        let start = self.pieces[piece].extent.start;
+        let piece = self.carve(piece, Extent { start, bytes });
+        Some(Placed { piece, start, pending: std::mem::take(&mut self.pieces[piece].pending) })
     }
 
     #[inline(always)]
-    fn best_fit(&self, bytes: usize, lane: Lane) -> Option<Entry> {
-        self.free.get(lane.slot())?.best_fit(bytes)
+    fn best_fit(&self, bytes: usize, free_list: FreeList) -> Option<Entry> {
+        self.free.get(free_list.slot())?.best_fit(bytes)
     }
 
-    /// Frees a block for `lane`. One with no work is open at once, unless it can merge into that lane.
+    /// Frees a piece for `free_list`. One with no work is open at once, unless it can merge into that free list.
     #[inline(always)]
-    pub fn give_back(&mut self, id: BlockId, pending: P, lane: Lane) {
-        let Block { below, above, .. } = self.blocks[id];
-        let is_in_lane = |side: Option<BlockId>| side.is_some_and(|side| self.blocks[side].state == State::Free(lane));
-        let lane = if pending.is_empty() && !is_in_lane(below) && !is_in_lane(above) { Lane::OPEN } else { lane };
-        self.blocks[id].pending = pending;
-        self.settle(id, State::Free(lane));
+    pub fn give_back(&mut self, id: PieceId, pending: P, free_list: FreeList) {
+        let Piece { below, above, .. } = self.pieces[id];
+        let is_in_list =
+            |side: Option<PieceId>| side.is_some_and(|side| self.pieces[side].state == State::Free(free_list));
+        let free_list =
+            if pending.is_empty() && !is_in_list(below) && !is_in_list(above) { FreeList::OPEN } else { free_list };
+        self.pieces[id].pending = pending;
+        self.settle(id, State::Free(free_list));
     }
 
-    /// Every free block.
-    pub fn free_blocks(&self) -> impl Iterator<Item = (BlockId, Extent, Lane, &P)> {
-        self.free.iter().flat_map(SizeIndex::blocks).chain(self.tails.iter().copied()).filter_map(|id| {
-            match &self.blocks[id] {
-                Block { state: State::Free(lane), extent, pending, .. } => Some((id, *extent, *lane, pending)),
+    /// Every free piece.
+    pub fn free_pieces(&self) -> impl Iterator<Item = (PieceId, Extent, FreeList, &P)> {
+        self.free.iter().flat_map(SizeIndex::pieces).chain(self.tails.iter().copied()).filter_map(|id| {
+            match &self.pieces[id] {
+                Piece { state: State::Free(free_list), extent, pending, .. } => {
+                    Some((id, *extent, *free_list, pending))
+                }
                 _ => None,
             }
         })
     }
 
-    /// Lets `judge` look again at the work on every block that is not open, and move it to another lane.
-    pub fn review(&mut self, mut judge: impl FnMut(&mut P) -> Option<Lane>) {
+    /// Lets `judge` look again at the work on every piece that is not open, and move it to another free list.
+    pub fn review(&mut self, mut judge: impl FnMut(&mut P) -> Option<FreeList>) {
         self.parked.clear();
-        let others = self.free_blocks().filter(|&(_, _, lane, _)| lane != Lane::OPEN);
+        let others = self.free_pieces().filter(|&(_, _, free_list, _)| free_list != FreeList::OPEN);
         for id in others.map(|(id, ..)| id).collect::<Vec<_>>() {
             self.review_one(id, &mut judge);
         }
     }
 
-    /// As `review`, for the next few parked blocks only. Each allocation can afford this.
+    /// As `review`, for the next few parked pieces only. Each allocation can afford this.
     #[inline(always)]
-    pub fn review_parked(&mut self, mut judge: impl FnMut(&mut P) -> Option<Lane>) {
+    pub fn review_parked(&mut self, mut judge: impl FnMut(&mut P) -> Option<FreeList>) {
         for _ in 0..PARKED_PER_REVIEW.min(self.parked.len()) {
-            if let Some(id) = self.parked.pop_front().filter(|&id| self.blocks[id].state == State::Free(Lane::PARKED)) {
+            if let Some(id) =
+                self.parked.pop_front().filter(|&id| self.pieces[id].state == State::Free(FreeList::PARKED))
+            {
                 self.review_one(id, &mut judge);
             }
         }
     }
 
-    fn review_one(&mut self, id: BlockId, judge: impl FnOnce(&mut P) -> Option<Lane>) {
-        // An earlier block of the same review may have swallowed this one.
-        let State::Free(lane) = self.blocks[id].state else { return };
-        match judge(&mut self.blocks[id].pending) {
-            Some(new) if new != lane => {
+    fn review_one(&mut self, id: PieceId, judge: impl FnOnce(&mut P) -> Option<FreeList>) {
+        // An earlier piece of the same review may have swallowed this one.
+        let State::Free(free_list) = self.pieces[id].state else { return };
+        match judge(&mut self.pieces[id].pending) {
+            Some(new) if new != free_list => {
                 self.unlist(id);
                 self.settle(id, State::Free(new));
             }
-            _ if lane == Lane::PARKED => self.parked.push_back(id),
+            _ if free_list == FreeList::PARKED => self.parked.push_back(id),
             _ => {}
         }
     }
 
-    /// Cuts `extent` out of a free or vacant block, and returns it as taken, with the block's work.
+    /// Cuts `extent` out of a free or vacant piece, and returns it as taken, with the piece's work.
     #[inline(always)]
-    pub(super) fn carve(&mut self, mut id: BlockId, extent: Extent) -> BlockId {
+    pub(super) fn carve(&mut self, mut id: PieceId, extent: Extent) -> PieceId {
         self.unlist(id);
-        if self.blocks[id].extent.start < extent.start {
+        if self.pieces[id].extent.start < extent.start {
             let rest = self.split(id, extent.start);
             self.list(std::mem::replace(&mut id, rest));
         }
-        if self.blocks[id].extent.bytes > extent.bytes {
+        if self.pieces[id].extent.bytes > extent.bytes {
             let rest = self.split(id, extent.end());
             self.list(rest);
         }
-        self.blocks[id].state = State::Taken;
+        self.pieces[id].state = State::Taken;
         id
     }
 
-    /// Gives an unlisted block its state, merges it with the neighbours that it may, and lists the result.
+    /// Gives an unlisted piece its state, merges it with the neighbours that it may, and lists the result.
     #[inline(always)]
-    fn settle(&mut self, mut id: BlockId, state: State) -> BlockId {
-        // A stream's block takes in open neighbours, but an open block never joins a stream's.
+    fn settle(&mut self, mut id: PieceId, state: State) -> PieceId {
+        // A stream's piece takes in open neighbours, but an open piece never joins a stream's.
         let merges = |other: State| match state {
-            State::Free(Lane::PARKED) => false,
-            State::Free(_) => other == state || other == State::Free(Lane::OPEN),
+            State::Free(FreeList::PARKED) => false,
+            State::Free(_) => other == state || other == State::Free(FreeList::OPEN),
             _ => other == state,
         };
-        while let Some(below) = self.blocks[id].below.filter(|&below| merges(self.blocks[below].state)) {
+        while let Some(below) = self.pieces[id].below.filter(|&below| merges(self.pieces[below].state)) {
             self.unlist(below);
             self.join(below, std::mem::replace(&mut id, below));
         }
-        while let Some(above) = self.blocks[id].above.filter(|&above| merges(self.blocks[above].state)) {
+        while let Some(above) = self.pieces[id].above.filter(|&above| merges(self.pieces[above].state)) {
             self.unlist(above);
             self.join(id, above);
         }
-        self.blocks[id].state = state;
+        self.pieces[id].state = state;
         self.list(id);
         id
     }
 
-    /// Cuts an unlisted block at `at`, and returns the upper part, unlisted.
+    /// Cuts an unlisted piece at `at`, and returns the upper part, unlisted.
     #[inline(always)]
-    fn split(&mut self, id: BlockId, at: DeviceAddress) -> BlockId {
-        let Block { extent, above, state, ref pending, .. } = self.blocks[id];
-        let upper = Block {
+    fn split(&mut self, id: PieceId, at: DeviceAddress) -> PieceId {
+        let Piece { extent, above, state, ref pending, .. } = self.pieces[id];
+        let upper = Piece {
             extent: Extent::between(at, extent.end()),
             below: Some(id),
             above,
             state,
             pending: pending.clone(),
         };
-        let upper = self.blocks.add(upper);
-        self.blocks[id].extent = Extent::between(extent.start, at);
-        self.blocks[id].above = Some(upper);
+        let upper = self.pieces.add(upper);
+        self.pieces[id].extent = Extent::between(extent.start, at);
+        self.pieces[id].above = Some(upper);
         if let Some(above) = above {
-            self.blocks[above].below = Some(upper);
+            self.pieces[above].below = Some(upper);
         }
         upper
     }
 
     /// Makes `upper` part of `lower`. Both are unlisted.
     #[inline(always)]
-    pub(super) fn join(&mut self, lower: BlockId, upper: BlockId) {
-        let Block { extent, above, .. } = self.blocks[upper];
-        let pending = self.blocks.remove(upper);
-        let block = &mut self.blocks[lower];
-        block.extent.bytes += extent.bytes;
-        block.above = above;
-        block.pending.absorb(&pending);
+    pub(super) fn join(&mut self, lower: PieceId, upper: PieceId) {
+        let Piece { extent, above, .. } = self.pieces[upper];
+        let pending = self.pieces.remove(upper);
+        let piece = &mut self.pieces[lower];
+        piece.extent.bytes += extent.bytes;
+        piece.above = above;
+        piece.pending.absorb(&pending);
         if let Some(above) = above {
-            self.blocks[above].below = Some(lower);
+            self.pieces[above].below = Some(lower);
         }
     }
 
     #[inline(always)]
-    fn list(&mut self, id: BlockId) {
-        let Block { extent: Extent { start, bytes }, state, .. } = self.blocks[id];
-        let State::Free(lane) = state else {
+    fn list(&mut self, id: PieceId) {
+        let Piece { extent: Extent { start, bytes }, state, .. } = self.pieces[id];
+        let State::Free(free_list) = state else {
             self.vacant.insert(start, id);
             return;
         };
-        let is_range_end = |above| matches!(self.blocks[above], Block { state: State::Vacant, above: None, .. });
-        if self.blocks[id].above.is_some_and(is_range_end) {
+        let is_range_end = |above| matches!(self.pieces[above], Piece { state: State::Vacant, above: None, .. });
+        if self.pieces[id].above.is_some_and(is_range_end) {
             self.tails.push(id);
         } else {
-            if lane.slot() >= self.free.len() {
-                self.free.resize_with(lane.slot() + 1, SizeIndex::default);
+            if free_list.slot() >= self.free.len() {
+                self.free.resize_with(free_list.slot() + 1, SizeIndex::default);
             }
-            self.free[lane.slot()].insert(Entry { bytes, start, block: id });
+            self.free[free_list.slot()].insert(Entry { bytes, start, piece: id });
         }
-        if lane == Lane::PARKED {
+        if free_list == FreeList::PARKED {
             self.parked.push_back(id);
         }
     }
 
     #[inline(always)]
-    fn unlist(&mut self, id: BlockId) {
-        let Block { extent: Extent { start, bytes }, state, .. } = self.blocks[id];
+    fn unlist(&mut self, id: PieceId) {
+        let Piece { extent: Extent { start, bytes }, state, .. } = self.pieces[id];
         match (state, self.tails.iter().position(|&tail| tail == id)) {
             (_, Some(tail)) => _ = self.tails.swap_remove(tail),
-            (State::Free(lane), None) => self.free[lane.slot()].remove(Entry { bytes, start, block: id }),
+            (State::Free(free_list), None) => self.free[free_list.slot()].remove(Entry { bytes, start, piece: id }),
             (_, None) => _ = self.vacant.remove(&start),
         }
     }
 
-    fn relist(&mut self, id: BlockId) {
+    fn relist(&mut self, id: PieceId) {
         self.unlist(id);
         self.list(id);
     }
 }
 
-impl<P: Pending> Blocks<P> {
+impl<P: Pending> Pieces<P> {
     #[inline(always)]
-    fn add(&mut self, block: Block<P>) -> BlockId {
+    fn add(&mut self, piece: Piece<P>) -> PieceId {
         if let Some(id) = self.unused.pop() {
-            self[id] = block;
+            self[id] = piece;
             return id;
         }
-        self.slots.push(block);
-        BlockId(u32::try_from(self.slots.len()).ok().and_then(NonZeroU32::new).expect("no device has 2^32 blocks"))
+        self.slots.push(piece);
+        PieceId(u32::try_from(self.slots.len()).ok().and_then(NonZeroU32::new).expect("no device has 2^32 pieces"))
     }
 
-    /// Returns the block's unfinished work.
+    /// Returns the piece's unfinished work.
     #[inline(always)]
-    fn remove(&mut self, id: BlockId) -> P {
+    fn remove(&mut self, id: PieceId) -> P {
         self.unused.push(id);
         self[id].state = State::Taken;
         std::mem::take(&mut self[id].pending)
     }
 }
 
-impl<P> Index<BlockId> for Blocks<P> {
-    type Output = Block<P>;
+impl<P> Index<PieceId> for Pieces<P> {
+    type Output = Piece<P>;
 
     #[inline(always)]
-    fn index(&self, id: BlockId) -> &Block<P> {
+    fn index(&self, id: PieceId) -> &Piece<P> {
         &self.slots[id.0.get() as usize - 1]
     }
 }
 
-impl<P> IndexMut<BlockId> for Blocks<P> {
+impl<P> IndexMut<PieceId> for Pieces<P> {
     #[inline(always)]
-    fn index_mut(&mut self, id: BlockId) -> &mut Block<P> {
+    fn index_mut(&mut self, id: PieceId) -> &mut Piece<P> {
         &mut self.slots[id.0.get() as usize - 1]
     }
 }

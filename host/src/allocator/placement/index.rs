@@ -1,4 +1,4 @@
-//! Free blocks by size, for an exact best fit in nearly constant time.
+//! Free pieces by size, for an exact best fit in nearly constant time.
 //!
 //! Sizes fall into bins, sixteen to each power of two, and a bitmap finds the first bin in use. Each
 //! bin is kept in order, so the fit is exact: a merely good fit holds several percent more memory.
@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 
 use super::ALIGNMENT;
-use super::heap::BlockId;
+use super::heap::PieceId;
 use crate::id::DeviceAddress;
 
 const STEPS_LOG2: u32 = 4;
@@ -20,7 +20,7 @@ const FEW: usize = 64;
 pub struct Entry {
     pub bytes: usize,
     pub start: DeviceAddress,
-    pub block: BlockId,
+    pub piece: PieceId,
 }
 
 #[derive(Default)]
@@ -71,14 +71,14 @@ impl SizeIndex {
     #[inline(always)]
     pub fn best_fit(&self, bytes: usize) -> Option<Entry> {
         let first = self.first_in_use(bin_of(bytes))?;
-        // Only the request's own bin can hold blocks that are too small.
+        // Only the request's own bin can hold pieces that are too small.
         self.bins[first].best_fit(bytes).or_else(|| self.bins[self.first_in_use(first + 1)?].best_fit(bytes))
     }
 
-    /// Every block, in no useful order.
-    pub fn blocks(&self) -> impl Iterator<Item = BlockId> + '_ {
+    /// Every piece, in no useful order.
+    pub fn pieces(&self) -> impl Iterator<Item = PieceId> + '_ {
         let bins = std::iter::successors(self.first_in_use(0), |bin| self.first_in_use(bin + 1));
-        bins.flat_map(|bin| self.bins[bin].entries()).map(|entry| entry.block)
+        bins.flat_map(|bin| self.bins[bin].entries()).map(|entry| entry.piece)
     }
 
     #[inline(always)]
@@ -114,8 +114,8 @@ impl Bin {
     fn remove(&mut self, entry: Entry) -> usize {
         match self {
             Self::Few(entries) => {
-                if entries.pop_if(|last| last.block == entry.block).is_none() {
-                    entries.retain(|other| other.block != entry.block);
+                if entries.pop_if(|last| last.piece == entry.piece).is_none() {
+                    entries.retain(|other| other.piece != entry.piece);
                 }
                 entries.len()
             }
@@ -135,7 +135,7 @@ impl Bin {
         match self {
             Self::Few(entries) => entries.iter().rev().find(|entry| entry.bytes >= bytes).copied(),
             Self::Many(entries) => {
-                entries.range(Entry { bytes, start: DeviceAddress::NULL, block: BlockId::FIRST }..).next().copied()
+                entries.range(Entry { bytes, start: DeviceAddress::NULL, piece: PieceId::FIRST }..).next().copied()
             }
         }
     }

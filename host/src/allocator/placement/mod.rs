@@ -1,7 +1,7 @@
 //! Which address serves which request: best fit, with coalescing.
 //!
 //! This is plain arithmetic. It calls no driver, and knows of unfinished work only that each free
-//! block has some, of a type `P` that can be merged.
+//! piece has some, of a type `P` that can be merged.
 
 #![forbid(unsafe_code)]
 
@@ -11,8 +11,8 @@ mod index;
 mod tests;
 mod window;
 
-pub use heap::{BlockId, Heap, Lane, Pending, Placed};
+pub use heap::{FreeList, Heap, Pending, PieceId, Placed};
 pub use window::{Gap, Window};
 
-/// Every block's address and size are multiples of this.
+/// Every piece's address and size are multiples of this.
 pub const ALIGNMENT: usize = 256;

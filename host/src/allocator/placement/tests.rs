@@ -26,7 +26,7 @@ fn heap(reserved: usize, filled: usize) -> Heap<u32> {
 }
 
 fn take(heap: &mut Heap<u32>, len: usize, stream: usize) -> Option<Placed<u32>> {
-    heap.take(len * ALIGNMENT, Lane::of_stream(stream))
+    heap.take(len * ALIGNMENT, FreeList::of_stream(stream))
 }
 
 #[test]
@@ -35,7 +35,7 @@ fn placement_agrees_with_a_naive_best_fit() {
     for seed in 0..6 {
         let mut random = fastrand::Rng::with_seed(seed);
         let (mut heap, mut taken, mut live) = (heap(UNITS, UNITS), [false; UNITS], Vec::new());
-        // Tiny blocks crowd single bins; larger ones spread over many.
+        // Tiny pieces crowd single bins; larger ones spread over many.
         let largest = [2, 40, 400][seed as usize % 3];
         for step in 0..4000 {
             if live.is_empty() || random.u32(..100) < if step < 2000 { 75 } else { 35 } {
@@ -47,50 +47,50 @@ fn placement_agrees_with_a_naive_best_fit() {
                 assert_eq!(placed.as_ref().map(|placed| placed.start), expected.map(|start| units(start, 0).start));
                 if let (Some(placed), Some(start)) = (placed, expected) {
                     taken[start..start + len].fill(true);
-                    live.push((placed.block, start..start + len));
+                    live.push((placed.piece, start..start + len));
                 }
             } else {
-                let (block, range) = live.swap_remove(random.usize(..live.len()));
+                let (piece, range) = live.swap_remove(random.usize(..live.len()));
                 taken[range].fill(false);
-                heap.give_back(block, random.u32(..2), Lane::of_stream(0));
+                heap.give_back(piece, random.u32(..2), FreeList::of_stream(0));
             }
         }
     }
 }
 
 #[test]
-fn a_merged_block_inherits_the_work_of_its_parts() {
+fn a_merged_piece_inherits_the_work_of_its_parts() {
     let mut heap = heap(4, 4);
-    let [low, high] = [(); 2].map(|()| take(&mut heap, 2, 0).unwrap().block);
-    heap.give_back(low, 0b01, Lane::of_stream(0));
-    heap.give_back(high, 0b10, Lane::of_stream(0));
+    let [low, high] = [(); 2].map(|()| take(&mut heap, 2, 0).unwrap().piece);
+    heap.give_back(low, 0b01, FreeList::of_stream(0));
+    heap.give_back(high, 0b10, FreeList::of_stream(0));
     assert_eq!(take(&mut heap, 3, 0).unwrap().pending, 0b11);
     assert_eq!(take(&mut heap, 1, 0).unwrap().pending, 0b11);
 }
 
 #[test]
-fn a_block_serves_another_stream_only_after_a_review_opens_it() {
+fn a_piece_serves_another_stream_only_after_a_review_opens_it() {
     let mut heap = heap(4, 4);
-    let block = take(&mut heap, 4, 0).unwrap().block;
-    heap.give_back(block, 1, Lane::of_stream(0));
+    let piece = take(&mut heap, 4, 0).unwrap().piece;
+    heap.give_back(piece, 1, FreeList::of_stream(0));
     assert!(take(&mut heap, 1, 1).is_none());
-    heap.review(|_| Some(Lane::OPEN));
+    heap.review(|_| Some(FreeList::OPEN));
     assert!(take(&mut heap, 4, 1).is_some());
 }
 
 #[test]
-fn a_block_with_no_work_serves_any_stream_at_once() {
+fn a_piece_with_no_work_serves_any_stream_at_once() {
     let mut heap = heap(4, 4);
-    let block = take(&mut heap, 4, 0).unwrap().block;
-    heap.give_back(block, 0, Lane::of_stream(0));
+    let piece = take(&mut heap, 4, 0).unwrap().piece;
+    heap.give_back(piece, 0, FreeList::of_stream(0));
     assert!(take(&mut heap, 4, 1).is_some());
 }
 
 #[test]
 fn new_memory_is_not_lost_to_a_neighbouring_stream() {
     let mut heap = heap(8, 4);
-    let block = take(&mut heap, 4, 0).unwrap().block;
-    heap.give_back(block, 1, Lane::of_stream(0));
+    let piece = take(&mut heap, 4, 0).unwrap().piece;
+    heap.give_back(piece, 1, FreeList::of_stream(0));
     heap.fill(units(4, 4));
     assert_eq!(take(&mut heap, 4, 1).unwrap().pending, 0);
 }
@@ -98,9 +98,9 @@ fn new_memory_is_not_lost_to_a_neighbouring_stream() {
 #[test]
 fn a_window_grows_from_the_free_end_and_spans_streams() {
     let mut heap = heap(100, 6);
-    let [_, first, second] = [(); 3].map(|()| take(&mut heap, 2, 0).unwrap().block);
-    heap.give_back(first, 0b01, Lane::PARKED);
-    heap.give_back(second, 0b10, Lane::of_stream(1));
+    let [_, first, second] = [(); 3].map(|()| take(&mut heap, 2, 0).unwrap().piece);
+    heap.give_back(first, 0b01, FreeList::PARKED);
+    heap.give_back(second, 0b10, FreeList::of_stream(1));
 
     let cautious = heap.find_window(5 * ALIGNMENT, |&work| work & 0b01 == 0).unwrap();
     assert_eq!((cautious.extent, cautious.gaps[0].needed), (units(4, 5), units(6, 3)));
@@ -115,8 +115,8 @@ fn a_window_grows_from_the_free_end_and_spans_streams() {
 #[test]
 fn a_window_leans_on_free_memory_above_a_hole() {
     let mut heap = heap(10, 10);
-    let (block, ..) = heap.free_blocks().next().unwrap();
-    heap.vacate(block, units(0, 7));
+    let (piece, ..) = heap.free_pieces().next().unwrap();
+    heap.vacate(piece, units(0, 7));
     let window = heap.find_window(4 * ALIGNMENT, |_| true).unwrap();
     assert_eq!((window.extent, window.gaps[0].needed), (units(6, 4), units(6, 1)));
 }

@@ -9,24 +9,24 @@ use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
-use super::machine::{Lane, LaneId, Machine, Operation, Queued, Record, State};
+use super::machine::{Machine, Operation, Queued, Record, SimStream, SimStreamId, State};
 use super::schedule::Pace;
 use super::space::host_address;
-use crate::driver::{Extent, Hold, Model, Origin};
+use crate::driver::{Extent, Hold, Origin, SimWork};
 
 const BACKGROUND_PERIOD: Duration = Duration::from_millis(1);
 
 impl Machine {
-    pub(super) fn enqueue(self: &Arc<Self>, state: &mut State, id: LaneId, operation: Operation) {
+    pub(super) fn enqueue(self: &Arc<Self>, state: &mut State, id: SimStreamId, operation: Operation) {
         let queued = Queued { operation, queued_at: Instant::now(), issued: state.now };
-        let lane = state.lanes.get_mut(&id).expect("a live stream has a lane");
-        if lane.queue.is_empty() {
-            lane.head_since = queued.queued_at;
+        let stream = state.streams.get_mut(&id).expect("a live stream is listed");
+        if stream.queue.is_empty() {
+            stream.head_since = queued.queued_at;
             state.busy.push(id);
         }
-        lane.queue.push_back(queued);
+        stream.queue.push_back(queued);
 
-        // loom would not know of this thread, and its models ask for all that they need.
+        // loom would not know of this thread, and its tests ask for all that they need.
         if !state.background_is_running && !cfg!(loom) {
             let machine = self.clone();
             // If no thread can be had, queries still run the work.
@@ -35,17 +35,17 @@ impl Machine {
         }
     }
 
-    /// A record that finishes with all the work that `device` has now. It is made on a lane of its own,
+    /// A record that finishes with all the work that `device` has now. It is made on a stream of its own,
     /// which waits for every other.
     pub(super) fn record_on_device(self: &Arc<Self>, state: &mut State, device: usize) -> Record {
-        let (gatherer, all) = (state.open_lane(device), Record::default());
-        for lane in state.busy.iter().copied().filter(|id| id.device == device).collect::<Vec<_>>() {
+        let (gatherer, all) = (state.open_stream(device), Record::default());
+        for stream in state.busy.iter().copied().filter(|id| id.device == device).collect::<Vec<_>>() {
             let tail = Record::default();
-            self.enqueue(state, lane, Operation::Record(tail.clone()));
+            self.enqueue(state, stream, Operation::Record(tail.clone()));
             self.enqueue(state, gatherer, Operation::Wait(tail));
         }
         self.enqueue(state, gatherer, Operation::Record(all.clone()));
-        state.close_lane(gatherer);
+        state.close_stream(gatherer);
         all
     }
 
@@ -66,8 +66,8 @@ impl State {
     /// Runs ready work until `record` is reached. Returns false if all the remaining work is held first.
     pub fn run_until(&mut self, record: &Record) -> bool {
         while record.get().is_none() {
-            let Some(lane) = self.pick(Duration::ZERO) else { return false };
-            self.run_for_host(lane);
+            let Some(stream) = self.pick(Duration::ZERO) else { return false };
+            self.run_for_host(stream);
         }
         true
     }
@@ -75,24 +75,24 @@ impl State {
     /// Runs what a query of `record` does: as `run_until`, unless the schedule gives up first.
     pub fn run_for_query(&mut self, record: &Record) {
         while record.get().is_none()
-            && let Some(lane) = self.pick(Duration::ZERO)
+            && let Some(stream) = self.pick(Duration::ZERO)
             && !self.schedule.gives_up()
         {
-            self.run_for_host(lane);
+            self.run_for_host(stream);
         }
     }
 
     /// Runs what the schedule likes to when work has been queued.
     pub fn run_unasked(&mut self) {
         while self.schedule.runs_unasked()
-            && let Some(lane) = self.pick(Duration::ZERO)
+            && let Some(stream) = self.pick(Duration::ZERO)
         {
-            self.run_for_host(lane);
+            self.run_for_host(stream);
         }
     }
 
-    fn run_for_host(&mut self, lane: LaneId) {
-        self.run_head(lane);
+    fn run_for_host(&mut self, stream: SimStreamId) {
+        self.run_head(stream);
         self.host_ran_at = Some(Instant::now());
     }
 
@@ -100,31 +100,31 @@ impl State {
     fn step_if_overdue(&mut self) -> bool {
         let grace = self.schedule.grace();
         let is_attended = self.schedule.is_erratic() && self.host_ran_at.is_some_and(|then| then.elapsed() < grace);
-        !is_attended && self.pick(grace).map(|lane| self.run_head(lane)).is_some()
+        !is_attended && self.pick(grace).map(|stream| self.run_head(stream)).is_some()
     }
 
-    /// A lane whose next operation is ready, and was queued at least `age` ago.
-    fn pick(&mut self, age: Duration) -> Option<LaneId> {
+    /// A stream whose next operation is ready, and was queued at least `age` ago.
+    fn pick(&mut self, age: Duration) -> Option<SimStreamId> {
         let now = Instant::now();
-        let ready = self.busy.iter().filter_map(|&id| Some((id, self.pace_if_ready(&self.lanes[&id], now, age)?)));
+        let ready = self.busy.iter().filter_map(|&id| Some((id, self.pace_if_ready(&self.streams[&id], now, age)?)));
         let ready: SmallVec<[_; 8]> = ready.collect();
         self.schedule.pick(&ready)
     }
 
-    fn pace_if_ready(&self, lane: &Lane, now: Instant, age: Duration) -> Option<Pace> {
-        let (head, held) = (lane.queue.front().filter(|head| now - head.queued_at >= age)?, now - lane.head_since);
+    fn pace_if_ready(&self, stream: &SimStream, now: Instant, age: Duration) -> Option<Pace> {
+        let (head, held) = (stream.queue.front().filter(|head| now - head.queued_at >= age)?, now - stream.head_since);
         let is_ready = match &head.operation {
-            Operation::Work { model, .. } => match model.hold {
+            Operation::Work { work, .. } => match work.hold {
                 Hold::None => true,
                 // The host's clock must have no say in a schedule that is to replay.
-                Hold::Delay(_) if self.schedule.is_erratic() => return Some(lane.pace.asleep()),
+                Hold::Delay(_) if self.schedule.is_erratic() => return Some(stream.pace.asleep()),
                 Hold::Delay(delay) => held >= delay,
                 Hold::Gate { released, bound } => held >= bound || self.is_open(Extent { start: released, bytes: 4 }),
             },
             Operation::Wait(record) => record.get().is_some(),
             Operation::Record(_) | Operation::PoolFree(_) => true,
         };
-        is_ready.then_some(lane.pace)
+        is_ready.then_some(stream.pace)
     }
 
     /// A gate whose word has gone counts as open, so that its work runs and faults.
@@ -134,23 +134,23 @@ impl State {
             || unsafe { AtomicU32::from_ptr(host_address(word.start).as_ptr()) }.load(Ordering::SeqCst) != 0
     }
 
-    fn run_head(&mut self, id: LaneId) {
-        let lane = self.lanes.get_mut(&id).expect("a busy lane exists");
-        let Queued { operation, issued, .. } = lane.queue.pop_front().expect("a busy lane has work");
-        lane.clock = lane.clock.max(issued);
+    fn run_head(&mut self, id: SimStreamId) {
+        let stream = self.streams.get_mut(&id).expect("a busy stream exists");
+        let Queued { operation, issued, .. } = stream.queue.pop_front().expect("a busy stream has work");
+        stream.clock = stream.clock.max(issued);
         let mut outcome = Ok(());
         match operation {
-            Operation::Work { model, origin, cost } => {
-                lane.clock += cost;
-                lane.clock += match model.hold {
+            Operation::Work { work, origin, cost } => {
+                stream.clock += cost;
+                stream.clock += match work.hold {
                     Hold::None => Duration::ZERO,
                     Hold::Delay(delay) => delay,
-                    Hold::Gate { bound, .. } => bound.min(lane.head_since.elapsed()),
+                    Hold::Gate { bound, .. } => bound.min(stream.head_since.elapsed()),
                 };
-                outcome = self.run_body(model, origin);
+                outcome = self.run_body(work, origin);
             }
-            Operation::Record(record) => _ = record.set(lane.clock),
-            Operation::Wait(record) => lane.clock = lane.clock.max(*record.wait()),
+            Operation::Record(record) => _ = record.set(stream.clock),
+            Operation::Wait(record) => stream.clock = stream.clock.max(*record.wait()),
             Operation::PoolFree(address) => _ = self.space.free(address),
         }
         self.advance(id);
@@ -159,23 +159,23 @@ impl State {
         }
     }
 
-    fn advance(&mut self, id: LaneId) {
-        let lane = self.lanes.get_mut(&id).expect("a busy lane exists");
-        lane.head_since = Instant::now();
-        if lane.queue.is_empty() {
+    fn advance(&mut self, id: SimStreamId) {
+        let stream = self.streams.get_mut(&id).expect("a busy stream exists");
+        stream.head_since = Instant::now();
+        if stream.queue.is_empty() {
             self.busy.retain(|&busy| busy != id);
-            if lane.destroyed {
-                self.lanes.remove(&id);
+            if stream.destroyed {
+                self.streams.remove(&id);
             }
         }
     }
 
-    fn run_body(&self, model: Model, Origin { stream, caller, .. }: Origin) -> Result<(), String> {
-        if let Some((range, _)) = model.accesses.iter().find(|(range, _)| !self.space.is_mapped(*range)) {
+    fn run_body(&self, work: SimWork, Origin { stream, caller, .. }: Origin) -> Result<(), String> {
+        if let Some((range, _)) = work.accesses.iter().find(|(range, _)| !self.space.is_mapped(*range)) {
             let (start, end) = (range.start, range.end());
             return Err(format!("the work queued on {stream} at {caller} touched {start}..{end}, which is not mapped"));
         }
-        catch_unwind(AssertUnwindSafe(model.body)).map_err(|panic| {
+        catch_unwind(AssertUnwindSafe(work.body)).map_err(|panic| {
             format!("the kernel launched on {stream} at {caller} panicked: {}", panic_message(&*panic))
         })
     }

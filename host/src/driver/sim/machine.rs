@@ -10,7 +10,7 @@ use super::checker::Checker;
 use super::options::SimulationOptions;
 use super::schedule::{Pace, Schedule};
 use super::space::AddressSpace;
-use crate::driver::{DriverCall, Model, Origin, Process, RawEvent, RawModule, RawPool, RawStream};
+use crate::driver::{DriverCall, Origin, Process, RawEvent, RawModule, RawPool, RawStream, SimWork};
 use crate::id::{DeviceAddress, SimulationId};
 use crate::primitives::Mutex;
 
@@ -26,7 +26,7 @@ impl Machine {
     pub fn new(options: SimulationOptions) -> Arc<Self> {
         let mut state = State { schedule: Schedule::new(options.seed, options.is_erratic), ..State::default() };
         for device in 0..options.devices as usize {
-            let (default_stream, default_pool) = (state.open_lane(device), RawPool(state.next_handle()));
+            let (default_stream, default_pool) = (state.open_stream(device), RawPool(state.next_handle()));
             state.pools.insert(default_pool, Pool::default());
             state.cards.push(Card {
                 default_stream,
@@ -55,11 +55,11 @@ impl Machine {
 pub struct State {
     pub cards: Vec<Card>,
     pub space: AddressSpace,
-    /// Every live stream's queue, and those of destroyed streams until they have drained.
-    pub lanes: BTreeMap<LaneId, Lane>,
-    /// The lanes that have work, in an order that depends only on the calls made.
-    pub busy: Vec<LaneId>,
-    pub streams: HashMap<RawStream, LaneId>,
+    /// Every live stream, and the destroyed ones until they have drained.
+    pub streams: BTreeMap<SimStreamId, SimStream>,
+    /// The streams that have work, in an order that depends only on the calls made.
+    pub busy: Vec<SimStreamId>,
+    pub stream_of_handle: HashMap<RawStream, SimStreamId>,
     pub spare_stream_handles: Vec<RawStream>,
     /// Each event's latest record.
     pub events: HashMap<RawEvent, Option<Record>>,
@@ -81,29 +81,29 @@ impl State {
         self.handles
     }
 
-    pub fn open_lane(&mut self, device: usize) -> LaneId {
-        let id = LaneId { serial: self.next_handle(), device };
+    pub fn open_stream(&mut self, device: usize) -> SimStreamId {
+        let id = SimStreamId { serial: self.next_handle(), device };
         let (pace, head_since) = (self.schedule.pace_of_new_stream(), Instant::now());
-        let lane = Lane { queue: VecDeque::new(), pace, head_since, clock: Duration::ZERO, destroyed: false };
-        self.lanes.insert(id, lane);
+        let stream = SimStream { queue: VecDeque::new(), pace, head_since, clock: Duration::ZERO, destroyed: false };
+        self.streams.insert(id, stream);
         id
     }
 
-    /// The lane goes when its work has run.
-    pub fn close_lane(&mut self, id: LaneId) {
-        match self.lanes.get_mut(&id) {
-            Some(lane) if !lane.queue.is_empty() => lane.destroyed = true,
-            _ => _ = self.lanes.remove(&id),
+    /// The stream goes when its work has run.
+    pub fn close_stream(&mut self, id: SimStreamId) {
+        match self.streams.get_mut(&id) {
+            Some(stream) if !stream.queue.is_empty() => stream.destroyed = true,
+            _ => _ = self.streams.remove(&id),
         }
     }
 
     /// A device's work is lost with it. Its records finish, or its peers would wait for ever.
     pub fn fault(&mut self, device: usize, cause: String) {
         self.cards[device].fault.get_or_insert(cause);
-        for (_, lane) in self.lanes.iter_mut().filter(|(id, _)| id.device == device) {
-            for queued in lane.queue.drain(..) {
+        for (_, stream) in self.streams.iter_mut().filter(|(id, _)| id.device == device) {
+            for queued in stream.queue.drain(..) {
                 if let Operation::Record(record) = queued.operation {
-                    record.get_or_init(|| lane.clock);
+                    record.get_or_init(|| stream.clock);
                 }
             }
         }
@@ -113,7 +113,7 @@ impl State {
 
 /// What one device has of its own.
 pub struct Card {
-    pub default_stream: LaneId,
+    pub default_stream: SimStreamId,
     pub default_pool: RawPool,
     pub current_pool: RawPool,
     pub fault: Option<String>,
@@ -138,12 +138,13 @@ pub struct Pool {
 
 /// A stream's identity within the machine, which outlives its handle.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct LaneId {
+pub struct SimStreamId {
     pub serial: usize,
     pub device: usize,
 }
 
-pub struct Lane {
+/// A stream as the machine runs it.
+pub struct SimStream {
     pub queue: VecDeque<Queued>,
     pub pace: Pace,
     /// When the operation at the head got there, which is when its hold began.
@@ -163,7 +164,7 @@ pub struct Queued {
 pub enum Operation {
     /// `cost` is the simulated time that the body takes.
     Work {
-        model: Model,
+        work: SimWork,
         origin: Origin,
         cost: Duration,
     },

@@ -145,7 +145,7 @@ impl MemoryCalls for Simulated {
         stream: RawStream,
     ) -> Result<Option<DeviceAddress>> {
         let state = &mut *self.enter(DriverCall::PoolAllocate)?;
-        let lane = self.lane(state, stream, DriverCall::PoolAllocate)?;
+        let id = self.stream_id(state, stream, DriverCall::PoolAllocate)?;
         let has_room = self.has_room(state, bytes);
         let pool = state.pools.get_mut(&pool).ok_or_else(|| self.invalid(DriverCall::PoolAllocate))?;
         if !has_room || pool.cap.is_some_and(|cap| pool.allocations.values().sum::<usize>() + bytes > cap) {
@@ -153,17 +153,17 @@ impl MemoryCalls for Simulated {
         }
         Ok(state.space.allocate(bytes, Some(self.index())).inspect(|&start| {
             pool.allocations.insert(start, bytes);
-            self.checker().allocate_in_order(lane, Extent { start, bytes });
+            self.checker().allocate_in_order(id, Extent { start, bytes });
         }))
     }
 
     unsafe fn free_to_pool(&self, address: DeviceAddress, stream: RawStream) -> Result<()> {
         let mut state = self.enter(DriverCall::PoolFree)?;
-        let lane = self.lane(&state, stream, DriverCall::PoolFree)?;
+        let id = self.stream_id(&state, stream, DriverCall::PoolFree)?;
         let bytes = state.pools.values_mut().find_map(|pool| pool.allocations.remove(&address));
         let bytes = bytes.ok_or_else(|| self.invalid(DriverCall::PoolFree))?;
-        self.checker().free(Some(lane), Extent { start: address, bytes });
-        self.machine.enqueue(&mut state, lane, Operation::PoolFree(address));
+        self.checker().free(Some(id), Extent { start: address, bytes });
+        self.machine.enqueue(&mut state, id, Operation::PoolFree(address));
         Ok(())
     }
 }

@@ -3,15 +3,15 @@
 use std::time::Duration;
 
 use super::Simulated;
-use super::machine::{LaneId, Operation, Record, State};
+use super::machine::{Operation, Record, SimStreamId, State};
 use crate::driver::{DriverCall, EventKind, Priority, RawEvent, RawStream, StreamCalls, StreamSerial};
 use crate::error::Result;
 
 impl Simulated {
-    pub(super) fn lane(&self, state: &State, stream: RawStream, kind: DriverCall) -> Result<LaneId> {
+    pub(super) fn stream_id(&self, state: &State, stream: RawStream, kind: DriverCall) -> Result<SimStreamId> {
         match stream {
             RawStream::DEFAULT => Ok(state.cards[self.index()].default_stream),
-            _ => state.streams.get(&stream).copied().ok_or_else(|| self.invalid(kind)),
+            _ => state.stream_of_handle.get(&stream).copied().ok_or_else(|| self.invalid(kind)),
         }
     }
 
@@ -25,24 +25,24 @@ impl StreamCalls for Simulated {
     /// Priorities are ignored: they promise no order, so no program may depend on them.
     fn create_stream(&self, _: Priority) -> Result<RawStream> {
         let mut state = self.enter(DriverCall::CreateStream)?;
-        let id = state.open_lane(self.index());
+        let id = state.open_stream(self.index());
         let stream = state.spare_stream_handles.pop().unwrap_or(RawStream(id.serial));
-        state.streams.insert(stream, id);
+        state.stream_of_handle.insert(stream, id);
         Ok(stream)
     }
 
     unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()> {
         let mut state = self.enter(DriverCall::DestroyStream)?;
-        let id = state.streams.remove(&stream).ok_or_else(|| self.invalid(DriverCall::DestroyStream))?;
+        let id = state.stream_of_handle.remove(&stream).ok_or_else(|| self.invalid(DriverCall::DestroyStream))?;
         state.spare_stream_handles.push(stream);
         self.checker().order(|order| order.destroy_stream(id));
-        state.close_lane(id);
+        state.close_stream(id);
         Ok(())
     }
 
     unsafe fn owns_stream(&self, stream: RawStream) -> Result<bool> {
         let state = self.enter(DriverCall::Other)?;
-        Ok(self.lane(&state, stream, DriverCall::Other)?.device == self.index())
+        Ok(self.stream_id(&state, stream, DriverCall::Other)?.device == self.index())
     }
 
     unsafe fn is_capturing(&self, _: RawStream) -> Result<bool> {
@@ -51,7 +51,7 @@ impl StreamCalls for Simulated {
 
     unsafe fn identify_stream(&self, stream: RawStream) -> Result<Option<StreamSerial>> {
         let state = self.enter(DriverCall::QueryStream)?;
-        self.lane(&state, stream, DriverCall::QueryStream).map(|lane| Some(StreamSerial(lane.serial as u64)))
+        self.stream_id(&state, stream, DriverCall::QueryStream).map(|id| Some(StreamSerial(id.serial as u64)))
     }
 
     fn create_event(&self, _: EventKind) -> Result<RawEvent> {
@@ -69,10 +69,10 @@ impl StreamCalls for Simulated {
 
     unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<()> {
         let mut state = self.enter(DriverCall::RecordEvent)?;
-        let (lane, record) = (self.lane(&state, stream, DriverCall::RecordEvent)?, Record::default());
+        let (id, record) = (self.stream_id(&state, stream, DriverCall::RecordEvent)?, Record::default());
         *state.events.get_mut(&event).ok_or_else(|| self.invalid(DriverCall::RecordEvent))? = Some(record.clone());
-        self.checker().order(|order| order.record(event, lane));
-        self.machine.enqueue(&mut state, lane, Operation::Record(record));
+        self.checker().order(|order| order.record(event, id));
+        self.machine.enqueue(&mut state, id, Operation::Record(record));
         Ok(())
     }
 
@@ -97,10 +97,10 @@ impl StreamCalls for Simulated {
 
     unsafe fn wait_event(&self, stream: RawStream, event: RawEvent) -> Result<()> {
         let mut state = self.enter(DriverCall::WaitEvent)?;
-        let lane = self.lane(&state, stream, DriverCall::WaitEvent)?;
+        let id = self.stream_id(&state, stream, DriverCall::WaitEvent)?;
         if let Some(record) = self.record(&state, event, DriverCall::WaitEvent)? {
-            self.checker().order(|order| order.wait(lane, event));
-            self.machine.enqueue(&mut state, lane, Operation::Wait(record));
+            self.checker().order(|order| order.wait(id, event));
+            self.machine.enqueue(&mut state, id, Operation::Wait(record));
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use super::checker::Actor;
 use super::machine::Operation;
 use super::space::host_address;
 use crate::driver::{
-    Access, DriverCall, Extent, Function, Hold, Launch, Location, Model, Origin, RawModule, WorkCalls,
+    Access, DriverCall, Extent, Function, Hold, Launch, Location, Origin, RawModule, SimWork, WorkCalls,
 };
 use crate::error::{Error, Result};
 use crate::size::KIB;
@@ -20,12 +20,12 @@ const MAX_BLOCK_THREADS: u32 = 1024;
 const MAX_SHARED_MEMORY: usize = 227 * KIB;
 
 impl Simulated {
-    fn queue_work(&self, kind: DriverCall, actor: Actor, origin: Origin, model: Model, nanos: usize) -> Result<()> {
+    fn queue_work(&self, kind: DriverCall, actor: Actor, origin: Origin, work: SimWork, nanos: usize) -> Result<()> {
         let mut state = self.enter(kind)?;
-        let lane = self.lane(&state, origin.raw, kind)?;
-        self.checker().work(lane, actor, &model.accesses)?;
+        let id = self.stream_id(&state, origin.raw, kind)?;
+        self.checker().work(id, actor, &work.accesses)?;
         let cost = OVERHEAD + Duration::from_nanos(nanos as u64);
-        self.machine.enqueue(&mut state, lane, Operation::Work { model, origin, cost });
+        self.machine.enqueue(&mut state, id, Operation::Work { work, origin, cost });
         state.run_unasked();
         Ok(())
     }
@@ -62,15 +62,15 @@ impl WorkCalls for Simulated {
     }
 
     unsafe fn launch(&self, origin: Origin, launch: &Launch<'_>) -> Result<()> {
-        let model = (launch.model)().ok_or_else(|| Error::NoSimulatedBody { kernel: launch.function.name.clone() })?;
-        let bytes: usize = model.accesses.iter().map(|(range, _)| range.bytes).sum();
+        let work = (launch.model)().ok_or_else(|| Error::NoSimulatedBody { kernel: launch.function.name.clone() })?;
+        let bytes: usize = work.accesses.iter().map(|(range, _)| range.bytes).sum();
         let actor = Actor::Kernel(launch.function.name.clone(), origin);
-        self.queue_work(DriverCall::Launch, actor, origin, model, bytes / DEVICE_BYTES_PER_NANO)
+        self.queue_work(DriverCall::Launch, actor, origin, work, bytes / DEVICE_BYTES_PER_NANO)
     }
 
     unsafe fn copy(&self, origin: Origin, from: Location, to: Location, bytes: usize) -> Result<()> {
         let (source, target) = (host_address(from.address), host_address(to.address));
-        let model = Model {
+        let work = SimWork {
             hold: Hold::None,
             accesses: vec![
                 (Extent { start: from.address, bytes }, Access::Read),
@@ -81,7 +81,7 @@ impl WorkCalls for Simulated {
         };
         let within_device = from.place == to.place && !from.place.on_host;
         let nanos = if within_device { 2 * bytes / DEVICE_BYTES_PER_NANO } else { bytes / LINK_BYTES_PER_NANO };
-        self.queue_work(DriverCall::Copy, Actor::Copy(origin), origin, model, nanos)
+        self.queue_work(DriverCall::Copy, Actor::Copy(origin), origin, work, nanos)
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::module::Module;
 use super::parameter::Pointers;
 use super::signature::{Arguments, Signature};
-use crate::driver::{Function, Hold, Launch, LaunchConfig, Model};
+use crate::driver::{Function, Hold, Launch, LaunchConfig, SimWork as Model};
 use crate::error::{Error, Result};
 use crate::memory::submit;
 use crate::stream::Stream;

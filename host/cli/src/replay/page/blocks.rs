@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use maud::{Markup, html};
 
 use crate::replay::player::Placed;
-use crate::trace::{BlockIndex, Frame, Origin, Trace};
+use crate::trace::{Frame, Origin, Trace, TraceBlockIndex};
 use crate::units::count;
 
 const MOST_BLOCKS: usize = 12;
@@ -43,7 +43,7 @@ pub fn render(trace: &Trace, largest: &[Placed]) -> Markup {
     }
 }
 
-fn stack(trace: &Trace, block: BlockIndex) -> Markup {
+fn stack(trace: &Trace, block: TraceBlockIndex) -> Markup {
     let depth = trace.frames(block).len();
     let mut frames = trace.frames(block).take(MOST_FRAMES).map(frame);
     html! {

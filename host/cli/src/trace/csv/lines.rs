@@ -10,8 +10,8 @@ use encoding_rs_io::{DecodeReaderBytes, DecodeReaderBytesBuilder};
 
 use crate::trace::error::{Problem, Result};
 use crate::trace::limits::{self, Limit};
-use crate::trace::model::Origin;
 use crate::trace::source::BUFFER_BYTES;
+use crate::trace::types::Origin;
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 /// What DOS and some exporters still put after the last line.

@@ -34,8 +34,8 @@ use self::lines::Lines;
 use super::builder::{Alloc, Builder, Free, StreamName};
 use super::error::{Excerpt, Name, Problem, Result};
 use super::limits::{self, Limit};
-use super::model::{Op, Origin, Trace};
 use super::stacks::{StackIndex, Stacks};
+use super::types::{Op, Origin, Trace};
 use crate::units::Bytes;
 
 pub fn read(content: impl Read, encoding: Option<&'static Encoding>) -> Result<Trace> {

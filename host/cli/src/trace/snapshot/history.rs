@@ -6,8 +6,8 @@ use super::entries::{Entry, Request};
 use super::segments::FinalState;
 use crate::trace::builder::{Builder, Free};
 use crate::trace::error::{Name, Problem, Result};
-use crate::trace::model::{Held, Origin, Recording, StepIndex, Trace, TraceDevice};
 use crate::trace::stacks::Stacks;
+use crate::trace::types::{Held, Origin, Recording, StepIndex, Trace, TraceDevice};
 use crate::units::Bytes;
 
 pub fn rebuild(device: TraceDevice, mut entries: Vec<Entry>, end: &FinalState, stacks: Stacks) -> Result<Trace> {

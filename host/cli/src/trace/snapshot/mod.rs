@@ -18,8 +18,8 @@ mod tests;
 use self::frames::StackReader;
 use self::record::Record;
 use super::error::{Problem, Result};
-use super::model::{Trace, TraceDevice};
 use super::pickle::{Heap, Pickle, Value};
+use super::types::{Trace, TraceDevice};
 
 pub fn read(pickle: Pickle, device: Option<TraceDevice>) -> Result<Trace> {
     let Pickle { heap, root } = pickle;

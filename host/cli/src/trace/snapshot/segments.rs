@@ -6,8 +6,8 @@ use super::record::Record;
 use crate::trace::builder::StreamName;
 use crate::trace::error::{Place, Problem, Result};
 use crate::trace::limits::{self, Limit};
-use crate::trace::model::TraceDevice;
 use crate::trace::pickle::{Heap, Value};
+use crate::trace::types::TraceDevice;
 use crate::units::Bytes;
 
 #[derive(Default)]

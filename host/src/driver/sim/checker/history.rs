@@ -68,7 +68,7 @@ impl History {
         while next < extent.end() {
             let end = self.runs.range(next..extent.end()).next().map_or(extent.end(), |(&start, _)| start);
             let run = self.runs.entry(next).or_insert(Run { end, uses: Vec::new() });
-            let is_superseded = |old: &Use| old.access == Access::Read && old.step.lane == new.step.lane;
+            let is_superseded = |old: &Use| old.access == Access::Read && old.step.stream == new.step.stream;
             run.uses.retain(|old| !is_superseded(old) && !order.is_seen(old.step));
             run.uses.push(new.clone());
             next = run.end;

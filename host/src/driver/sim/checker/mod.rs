@@ -20,7 +20,7 @@ pub use watch::Watch;
 use self::buffers::{BufferId, Buffers};
 use self::history::{History, Use};
 use self::order::Order;
-use super::machine::LaneId;
+use super::machine::SimStreamId;
 use crate::driver::{Access, Extent, Origin, Process};
 use crate::error::{Error, Result};
 use crate::id::SimulationId;
@@ -71,17 +71,17 @@ impl Checker {
         }
     }
 
-    /// Checks work that is about to be queued on `lane`, and if it is sound, notes it.
-    pub fn work(&self, lane: LaneId, actor: Actor, accesses: &[(Extent, Access)]) -> Result<()> {
+    /// Checks work that is about to be queued on `stream`, and if it is sound, notes it.
+    pub fn work(&self, stream: SimStreamId, actor: Actor, accesses: &[(Extent, Access)]) -> Result<()> {
         let Some(mut state) = self.state() else { return Ok(()) };
         state.untold.take().map_or(Ok(()), Err)?;
         let checked = accesses.iter().filter(|(extent, _)| extent.bytes > 0).map(|&(extent, access)| {
-            state.check_use(Some(lane), &actor, extent, access).map(|buffer| (extent, access, buffer))
+            state.check_use(Some(stream), &actor, extent, access).map(|buffer| (extent, access, buffer))
         });
         let checked: SmallVec<[_; 4]> = checked.collect::<Result<_>>()?;
 
         let State { order, history, .. } = &mut *state;
-        let (step, actor) = (order.next_step(lane), Arc::new(actor));
+        let (step, actor) = (order.next_step(stream), Arc::new(actor));
         for (extent, access, buffer) in checked {
             history.add(extent, Use { step, access, actor: actor.clone(), buffer: Some(buffer) }, order);
         }
@@ -94,11 +94,11 @@ impl Checker {
         state.check_use(None, &Actor::Host(caller), extent, access).map(drop)
     }
 
-    /// Memory from a pool exists only from this point of `lane` on, so all its uses must follow.
-    pub fn allocate_in_order(&self, lane: LaneId, extent: Extent) {
+    /// Memory from a pool exists only from this point of `stream` on, so all its uses must follow.
+    pub fn allocate_in_order(&self, stream: SimStreamId, extent: Extent) {
         let Some(mut state) = self.state() else { return };
         let State { order, history, .. } = &mut *state;
-        let (step, actor) = (order.next_step(lane), Arc::new(Actor::PoolAllocation));
+        let (step, actor) = (order.next_step(stream), Arc::new(Actor::PoolAllocation));
         history.add(extent, Use { step, access: Access::Write, actor, buffer: None }, order);
     }
 
@@ -107,11 +107,11 @@ impl Checker {
         self.state().map_or(Ok(()), |state| state.check_release(None, &Actor::Unmap, page))
     }
 
-    /// Checks a free, by the host or in the order of `lane`. It comes from a drop, which has nobody to
+    /// Checks a free, by the host or in the order of `stream`. It comes from a drop, which has nobody to
     /// tell, so a report is kept for the next launch, copy or [`untold`](Self::untold).
-    pub fn free(&self, lane: Option<LaneId>, extent: Extent) {
+    pub fn free(&self, stream: Option<SimStreamId>, extent: Extent) {
         let Some(mut state) = self.state() else { return };
-        if let Err(report) = state.check_release(lane, &Actor::Free, extent) {
+        if let Err(report) = state.check_release(stream, &Actor::Free, extent) {
             state.untold.get_or_insert(report);
         }
         state.history.forget(extent);
@@ -124,24 +124,24 @@ impl Checker {
 }
 
 impl State {
-    /// Checks an access by `lane`, or with none by the host, and returns the buffer that it is to.
-    fn check_use(&self, lane: Option<LaneId>, by: &Actor, extent: Extent, access: Access) -> Result<BufferId> {
+    /// Checks an access by `stream`, or with none by the host, and returns the buffer that it is to.
+    fn check_use(&self, stream: Option<SimStreamId>, by: &Actor, extent: Extent, access: Access) -> Result<BufferId> {
         let buffer = self.buffers.holding(extent).map_err(|(kind, bytes)| race(kind, bytes, None, by, access))?;
-        let Some((bytes, earlier)) = self.conflict(lane, extent, access) else { return Ok(buffer) };
+        let Some((bytes, earlier)) = self.conflict(stream, extent, access) else { return Ok(buffer) };
         let is_reused = earlier.buffer.is_some_and(|earlier| earlier != buffer);
         let kind = if is_reused { RaceKind::ReusedWhileInUse } else { RaceKind::MissingWait };
         Err(race(kind, bytes, Some(earlier), by, access))
     }
 
-    fn check_release(&self, lane: Option<LaneId>, by: &Actor, extent: Extent) -> Result<()> {
-        self.conflict(lane, extent, Access::Write).map_or(Ok(()), |(bytes, earlier)| {
+    fn check_release(&self, stream: Option<SimStreamId>, by: &Actor, extent: Extent) -> Result<()> {
+        self.conflict(stream, extent, Access::Write).map_or(Ok(()), |(bytes, earlier)| {
             Err(race(RaceKind::FreedWhileInUse, bytes, Some(earlier), by, Access::Write))
         })
     }
 
-    fn conflict(&self, lane: Option<LaneId>, extent: Extent, access: Access) -> Option<(Extent, &Use)> {
+    fn conflict(&self, stream: Option<SimStreamId>, extent: Extent, access: Access) -> Option<(Extent, &Use)> {
         self.history.find(extent, |earlier| {
-            (access == Access::Write || earlier.access == Access::Write) && !self.order.precedes(earlier.step, lane)
+            (access == Access::Write || earlier.access == Access::Write) && !self.order.precedes(earlier.step, stream)
         })
     }
 }

@@ -6,12 +6,12 @@
 use std::collections::HashMap;
 
 use crate::driver::RawEvent;
-use crate::driver::sim::machine::LaneId;
+use crate::driver::sim::machine::SimStreamId;
 
 /// One operation: a stream, and how many that stream had up to and including it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Step {
-    pub lane: LaneId,
+    pub stream: SimStreamId,
     count: u64,
 }
 
@@ -31,85 +31,88 @@ struct Progress {
 #[derive(Default)]
 pub struct Order {
     /// A stream that is missing has no unfinished steps.
-    lanes: HashMap<LaneId, Progress>,
+    streams: HashMap<SimStreamId, Progress>,
     /// What each event's latest record comes after.
     events: HashMap<RawEvent, Clock>,
 }
 
 impl Order {
-    pub fn next_step(&mut self, lane: LaneId) -> Step {
-        let progress = self.lanes.entry(lane).or_default();
+    pub fn next_step(&mut self, stream: SimStreamId) -> Step {
+        let progress = self.streams.entry(stream).or_default();
         progress.queued += 1;
-        Step { lane, count: progress.queued }
+        Step { stream, count: progress.queued }
     }
 
     /// Whether the host has seen `step` finish. That the executor has run it is not enough.
     pub fn is_seen(&self, step: Step) -> bool {
-        self.lanes.get(&step.lane).is_none_or(|progress| step.count <= progress.seen)
+        self.streams.get(&step.stream).is_none_or(|progress| step.count <= progress.seen)
     }
 
-    /// Whether `step` comes before what `lane` does next, or with no lane, what the host does next.
-    pub fn precedes(&self, step: Step, lane: Option<LaneId>) -> bool {
-        let covers = |known: &Step| known.lane == step.lane && known.count >= step.count;
-        lane == Some(step.lane)
+    /// Whether `step` comes before what `stream` does next, or with no stream, what the host does next.
+    pub fn precedes(&self, step: Step, stream: Option<SimStreamId>) -> bool {
+        let covers = |known: &Step| known.stream == step.stream && known.count >= step.count;
+        stream == Some(step.stream)
             || self.is_seen(step)
-            || lane.and_then(|lane| self.lanes.get(&lane)).is_some_and(|progress| progress.after.iter().any(covers))
+            || stream
+                .and_then(|stream| self.streams.get(&stream))
+                .is_some_and(|progress| progress.after.iter().any(covers))
     }
 
-    pub fn record(&mut self, event: RawEvent, lane: LaneId) {
-        self.events.insert(event, self.join(self.tail(lane)));
+    pub fn record(&mut self, event: RawEvent, stream: SimStreamId) {
+        self.events.insert(event, self.join(self.tail(stream)));
     }
 
     pub fn record_on_device(&mut self, event: RawEvent, device: usize) {
-        let lanes = self.lanes.keys().filter(|lane| lane.device == device);
-        self.events.insert(event, self.join(lanes.flat_map(|&lane| self.tail(lane))));
+        let streams = self.streams.keys().filter(|stream| stream.device == device);
+        self.events.insert(event, self.join(streams.flat_map(|&stream| self.tail(stream))));
     }
 
-    pub fn wait(&mut self, lane: LaneId, event: RawEvent) {
-        let known = self.lanes.get(&lane).into_iter().flat_map(|progress| &progress.after);
+    pub fn wait(&mut self, stream: SimStreamId, event: RawEvent) {
+        let known = self.streams.get(&stream).into_iter().flat_map(|progress| &progress.after);
         let after = self.join(known.chain(self.events.get(&event).into_iter().flatten()).copied());
-        self.lanes.entry(lane).or_default().after = after;
+        self.streams.entry(stream).or_default().after = after;
     }
 
     /// The host has been told that `event` has finished.
     pub fn see(&mut self, event: RawEvent) {
         for step in self.events.remove(&event).into_iter().flatten() {
-            self.update(step.lane, |progress| progress.seen = progress.seen.max(step.count));
+            self.update(step.stream, |progress| progress.seen = progress.seen.max(step.count));
         }
     }
 
     /// The device's work was lost to a fault, so it will touch nothing more.
     pub fn lose(&mut self, device: usize) {
-        self.lanes.retain(|lane, _| lane.device != device);
+        self.streams.retain(|stream, _| stream.device != device);
     }
 
-    pub fn destroy_stream(&mut self, lane: LaneId) {
-        self.update(lane, |progress| progress.is_destroyed = true);
+    pub fn destroy_stream(&mut self, stream: SimStreamId) {
+        self.update(stream, |progress| progress.is_destroyed = true);
     }
 
     pub fn destroy_event(&mut self, event: RawEvent) {
         self.events.remove(&event);
     }
 
-    fn update(&mut self, lane: LaneId, change: impl FnOnce(&mut Progress)) {
-        let Some(progress) = self.lanes.get_mut(&lane) else { return };
+    fn update(&mut self, stream: SimStreamId, change: impl FnOnce(&mut Progress)) {
+        let Some(progress) = self.streams.get_mut(&stream) else { return };
         change(progress);
         if progress.is_destroyed && progress.seen == progress.queued {
-            self.lanes.remove(&lane);
+            self.streams.remove(&stream);
         }
     }
 
-    /// The steps that the end of `lane` comes after.
-    fn tail(&self, lane: LaneId) -> impl Iterator<Item = Step> {
-        let progress = self.lanes.get(&lane).into_iter();
-        progress.flat_map(move |progress| progress.after.iter().copied().chain([Step { lane, count: progress.queued }]))
+    /// The steps that the end of `stream` comes after.
+    fn tail(&self, stream: SimStreamId) -> impl Iterator<Item = Step> {
+        let progress = self.streams.get(&stream).into_iter();
+        progress
+            .flat_map(move |progress| progress.after.iter().copied().chain([Step { stream, count: progress.queued }]))
     }
 
     /// The latest unfinished step of each stream.
     fn join(&self, steps: impl Iterator<Item = Step>) -> Clock {
         let mut clock: Clock = steps.filter(|&step| !self.is_seen(step)).collect();
-        clock.sort_unstable_by_key(|step| (step.lane, std::cmp::Reverse(step.count)));
-        clock.dedup_by_key(|step| step.lane);
+        clock.sort_unstable_by_key(|step| (step.stream, std::cmp::Reverse(step.count)));
+        clock.dedup_by_key(|step| step.stream);
         clock
     }
 }

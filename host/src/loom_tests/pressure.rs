@@ -1,6 +1,6 @@
 //! The limit, and waiting for work beside.
 
-use super::{drop_on_a_thread, finish, model, model_within, spawn};
+use super::{drop_on_a_thread, finish, interleave, interleave_within, spawn};
 use crate::size::MIB;
 use crate::{AllocOptions, Buffer, Error, Result, Role, Source, Stream, WorkBeside};
 
@@ -12,7 +12,7 @@ fn page(stream: &Stream) -> Result<Buffer<u8>> {
 
 #[test]
 fn two_sources_that_race_for_the_last_page_do_not_both_get_it() {
-    model(|device| {
+    interleave(|device| {
         device.set_memory_limit(Some(2 * PAGE))?;
         let stream = device.stream()?;
         let (_first, theirs) = (page(&stream)?, stream.clone());
@@ -26,7 +26,7 @@ fn two_sources_that_race_for_the_last_page_do_not_both_get_it() {
 
 #[test]
 fn a_waiter_gets_the_memory_of_work_that_frees_it_and_ends() {
-    model(|device| {
+    interleave(|device| {
         device.set_memory_limit(Some(PAGE))?;
         let (stream, beside) = (device.stream()?, WorkBeside::new());
         let (all, main, side) = (page(&stream)?, beside.declare(Role::Main), beside.declare(Role::Side));
@@ -40,7 +40,7 @@ fn a_waiter_gets_the_memory_of_work_that_frees_it_and_ends() {
 #[test]
 fn when_each_waits_for_the_other_the_side_work_fails_and_the_main_pass_finishes() {
     // Both threads poll, so each preemption multiplies the interleavings by hundreds.
-    model_within(2, |device| {
+    interleave_within(2, |device| {
         device.set_memory_limit(Some(2 * PAGE))?;
         let (stream, beside) = (device.stream()?, WorkBeside::new());
         let (main, side) = (beside.declare(Role::Main), beside.declare(Role::Side));
@@ -59,7 +59,7 @@ fn when_each_waits_for_the_other_the_side_work_fails_and_the_main_pass_finishes(
 
 #[test]
 fn a_wait_for_side_work_ends_with_its_last_guard() {
-    model(|_| {
+    interleave(|_| {
         let beside = WorkBeside::new();
         let threads = [(); 2].map(|()| beside.declare(Role::Side)).map(drop_on_a_thread);
         beside.wait_for_side_work(std::time::Duration::MAX)?;

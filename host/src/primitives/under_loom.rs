@@ -1,4 +1,4 @@
-//! The primitives as loom models them, in a build with `--cfg loom`.
+//! The primitives as loom has them, in a build with `--cfg loom`.
 //!
 //! Time stands still, so no wait times out and a lost wake-up shows as a deadlock.
 
@@ -27,10 +27,10 @@ pub fn sleep(_: Duration) {
     loom::thread::yield_now();
 }
 
-// A model's threads all run on one real thread, so they share this.
+// A loom test's threads all run on one real thread, so they share this.
 std::thread_local!(static DEFERRED: RefCell<Vec<Box<dyn FnOnce()>>> = RefCell::default());
 
-/// A model has room for only a few threads, so this one's work waits for `run_deferred`.
+/// A loom test has room for only a few threads, so this one's work waits for `run_deferred`.
 pub fn spawn(_name: &str, work: impl FnOnce() + Send + 'static) -> bool {
     DEFERRED.with_borrow_mut(|deferred| deferred.push(Box::new(work)));
     true

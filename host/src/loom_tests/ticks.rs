@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use super::{drop_on_a_thread, finish, model, spawn, word};
+use super::{drop_on_a_thread, finish, interleave, spawn, word};
 use crate::size::MIB;
 
 #[test]
 fn an_event_covers_no_tick_whose_work_was_queued_behind_it() {
-    model(|device| {
+    interleave(|device| {
         let (shared, other) = (device.stream()?, device.stream()?);
         let mut x = word(&shared, 1)?;
         let recorder = shared.clone();
@@ -21,7 +21,7 @@ fn an_event_covers_no_tick_whose_work_was_queued_behind_it() {
 
 #[test]
 fn a_thread_skips_a_wait_only_once_another_has_queued_it() {
-    model(|device| {
+    interleave(|device| {
         let (writer, shared) = (device.stream()?, device.stream()?);
         let (x, mut y, mut z) = (Arc::new(word(&writer, 7)?), shared.alloc(1)?, shared.alloc(1)?);
         let (reader, source) = (shared.clone(), x.clone());
@@ -34,7 +34,7 @@ fn a_thread_skips_a_wait_only_once_another_has_queued_it() {
 
 #[test]
 fn a_write_follows_the_reads_that_two_threads_noted_together() {
-    model(|device| {
+    interleave(|device| {
         let (a, b, writer) = (device.stream()?, device.stream()?, device.stream()?);
         let (x, mut y, mut z) = (Arc::new(word(&a, 7)?), a.alloc(1)?, b.alloc(1)?);
         let (reader, source) = (a.clone(), x.clone());
@@ -49,7 +49,7 @@ fn a_write_follows_the_reads_that_two_threads_noted_together() {
 
 #[test]
 fn a_timeline_passes_to_a_new_stream_while_the_old_ones_buffer_is_in_use() {
-    model(|device| {
+    interleave(|device| {
         let (old, reader) = (device.stream()?, device.stream()?);
         let (x, mut y, mut z) = (word(&old, 7)?, reader.alloc(1)?, reader.alloc(1)?);
         x.record_stream(&old)?;
@@ -70,7 +70,7 @@ fn a_timeline_passes_to_a_new_stream_while_the_old_ones_buffer_is_in_use() {
 
 #[test]
 fn a_block_dropped_on_one_thread_serves_another_only_after_its_work() {
-    model(|device| {
+    interleave(|device| {
         device.set_memory_limit(Some(6 * MIB))?;
         let (home, reader) = (device.stream()?, device.stream()?);
         let (mut x, mut y) = (home.alloc::<u8>(2 * MIB)?, reader.alloc(1)?);

@@ -2,17 +2,17 @@
 
 use std::sync::Arc;
 
-use super::{finish, model, spawn, word};
+use super::{finish, interleave, spawn, word};
 use crate::{Buffer, ContextProgress, CpuGpuEvent, Error, Result, Stream};
 
 fn read_untracked(stream: &Stream, word: &Buffer<u32>) -> Result<u32> {
-    // SAFETY: the model's wait is to order this read, and the checker refuses it if that does not.
+    // SAFETY: the test's wait is to order this read, and the checker refuses it if that does not.
     stream.download(&unsafe { word.untracked() }).map(|words| words[0])
 }
 
 #[test]
 fn a_record_reaches_the_waiter_and_orders_its_stream() {
-    model(|device| {
+    interleave(|device| {
         let (producer, consumer) = (device.stream()?, device.stream()?);
         let (x, (mut recorder, mut event)) = (word(&producer, 7)?, CpuGpuEvent::pair(device));
         let stream = producer.clone();
@@ -25,11 +25,11 @@ fn a_record_reaches_the_waiter_and_orders_its_stream() {
 }
 
 /// The twin of the test above, in which the waiter only looks whether there is a record. That goes wrong
-/// in some interleavings and not in others, so it shows that the models do explore them.
+/// in some interleavings and not in others, so it shows that the tests do explore them.
 #[test]
 #[should_panic(expected = "nothing orders these two accesses")]
 fn a_waiter_that_only_peeks_is_caught() {
-    model(|device| {
+    interleave(|device| {
         let (producer, consumer) = (device.stream()?, device.stream()?);
         let (x, (mut recorder, mut event)) = (word(&producer, 7)?, CpuGpuEvent::pair(device));
         let stream = producer.clone();
@@ -45,7 +45,7 @@ fn a_waiter_that_only_peeks_is_caught() {
 
 #[test]
 fn every_accepted_record_is_waited_for_once_and_then_the_waiter_is_abandoned() {
-    model(|device| {
+    interleave(|device| {
         let (producer, consumer) = (device.stream()?, device.stream()?);
         let (mut recorder, mut event) = CpuGpuEvent::pair(device);
         let thread = spawn(move || Ok((0..2).filter(|_| recorder.record(&producer).is_ok()).count()));
@@ -64,7 +64,7 @@ fn every_accepted_record_is_waited_for_once_and_then_the_waiter_is_abandoned() {
 
 #[test]
 fn a_recorded_layer_succeeds_and_a_later_one_is_abandoned() {
-    model(|device| {
+    interleave(|device| {
         let (compute, export) = (device.stream()?, device.stream()?);
         let (x, (mut recorder, progress)) = (word(&compute, 7)?, ContextProgress::pair(device, 2));
         let (early, late) = (progress.clone(), progress.clone());
@@ -80,7 +80,7 @@ fn a_recorded_layer_succeeds_and_a_later_one_is_abandoned() {
 
 #[test]
 fn waiting_on_a_layer_orders_a_stream_while_later_layers_are_recorded() {
-    model(|device| {
+    interleave(|device| {
         let (compute, export) = (device.stream()?, device.stream()?);
         let (first, mut second) = (Arc::new(word(&compute, 7)?), compute.alloc(1)?);
         let (mut recorder, progress) = ContextProgress::pair(device, 2);

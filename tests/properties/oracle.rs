@@ -1,4 +1,4 @@
-//! A buffer beside its model: what each cell would hold if all work ran in the order it was queued.
+//! A buffer beside its oracle: what each cell would hold if all work ran in the order it was queued.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -18,7 +18,7 @@ pub enum Memory {
     Shared(SharedSlice<u32>),
 }
 
-pub struct Modelled {
+pub struct CheckedBuffer {
     /// Before the memory, so that it is given up first.
     claim: Arc<Claim>,
     pub memory: Memory,
@@ -27,7 +27,7 @@ pub struct Modelled {
     values: Vec<Option<u32>>,
 }
 
-impl Modelled {
+impl CheckedBuffer {
     /// Panics if the memory overlaps that of a live buffer.
     pub fn new(memory: Memory, shape: Shape, live: &LiveBlocks) -> Result<Self> {
         let start = memory.view(0..0)?.address();

@@ -5,24 +5,24 @@ use std::collections::BTreeMap;
 use super::slab::Slab;
 use super::{Holder, HostView};
 use crate::allocator::ledger::LiveBytes;
-use crate::allocator::placement::{ALIGNMENT, BlockId, Heap, Lane};
+use crate::allocator::placement::{ALIGNMENT, FreeList, Heap, PieceId};
 use crate::allocator::unfinished::open_if_finished;
 use crate::driver::{Extent, HostMapping, Watch};
 use crate::id::{DeviceAddress, HostAddress};
 use crate::timeline::Points;
 
 #[derive(Default)]
-pub struct Blocks {
+pub struct SlabHeap {
     heap: Heap<Points>,
     slabs: BTreeMap<DeviceAddress, Slab>,
-    taken: BTreeMap<DeviceAddress, Block>,
-    /// The latest block to be freed with no work on it. It is still in `taken`, with no claim, so that
+    taken: BTreeMap<DeviceAddress, SlabPiece>,
+    /// The latest piece to be freed with no work on it. It is still in `taken`, with no claim, so that
     /// a request of the same size changes neither that nor the heap.
     spare: Option<Extent>,
 }
 
-struct Block {
-    id: BlockId,
+struct SlabPiece {
+    id: PieceId,
     host: HostAddress,
     claim: Option<Claim>,
 }
@@ -31,7 +31,7 @@ pub struct Claim {
     pub requested: usize,
     pub holder: Holder,
     pub _live: Option<LiveBytes>,
-    /// Shows a raw block to the race checker. A buffer has a watch of its own.
+    /// Shows a raw piece to the race checker. A buffer has a watch of its own.
     pub _watch: Watch,
 }
 
@@ -46,14 +46,14 @@ pub enum Refusal {
     Unknown,
 }
 
-impl Blocks {
+impl SlabHeap {
     pub fn add_slab(&mut self, slab: Slab) {
         self.heap.add_range(slab.extent());
         self.heap.fill(slab.extent());
         self.slabs.insert(slab.mapping.device, slab);
     }
 
-    /// Only a block with no unfinished work will do, so that the host can use a new one at once.
+    /// Only a piece with no unfinished work will do, so that the host can use a new one at once.
     #[inline]
     pub fn take(&mut self, requested: usize, claim: impl FnOnce(DeviceAddress) -> Claim) -> Option<HostView> {
         let bytes = requested.next_multiple_of(ALIGNMENT);
@@ -61,19 +61,19 @@ impl Blocks {
             Some(spare) => spare.start,
             None => self.place(bytes)?,
         };
-        let block = self.taken.get_mut(&start)?;
-        block.claim = Some(claim(start));
+        let piece = self.taken.get_mut(&start)?;
+        piece.claim = Some(claim(start));
         Some(HostView {
-            mapping: HostMapping { host: block.host, device: start },
+            mapping: HostMapping { host: piece.host, device: start },
             window: self.slab_at(start).window(),
         })
     }
 
-    /// Frees the block that begins at `address`, whose memory is in use until `after`.
+    /// Frees the piece that begins at `address`, whose memory is in use until `after`.
     #[inline]
     pub fn free(&mut self, address: DeviceAddress, holder: Holder, after: Points) -> Result<(), Refusal> {
         let claimed =
-            self.taken.get_mut(&address).and_then(|block| block.claim.take_if(|claim| claim.holder == holder));
+            self.taken.get_mut(&address).and_then(|piece| piece.claim.take_if(|claim| claim.holder == holder));
         let Some(Claim { requested, .. }) = claimed else {
             return Err(match self.claimed_at(address) {
                 Some((start, _)) if start == address => Refusal::Held,
@@ -85,36 +85,37 @@ impl Blocks {
             self.give_back_spare();
             self.spare = Some(Extent { start: address, bytes: requested.next_multiple_of(ALIGNMENT) });
         } else {
-            self.give_back(address, after, Lane::PARKED);
+            self.give_back(address, after, FreeList::PARKED);
         }
         Ok(())
     }
 
     pub fn host_address(&self, address: DeviceAddress) -> Option<HostAddress> {
-        self.claimed_at(address).map(|(start, block)| block.host.byte_add(address.bytes_from(start)))
+        self.claimed_at(address).map(|(start, piece)| piece.host.byte_add(address.bytes_from(start)))
     }
 
-    /// The work on free blocks that is not known to have finished.
+    /// The work on free pieces that is not known to have finished.
     pub fn unfinished(&self) -> Points {
         self.heap.unfinished()
     }
 
-    /// Opens the free blocks whose work is known to have finished.
+    /// Opens the free pieces whose work is known to have finished.
     pub fn review(&mut self) {
         self.give_back_spare();
         self.heap.review(open_if_finished);
     }
 
     pub fn is_any_claimed(&self) -> bool {
-        self.taken.values().any(|block| block.claim.is_some())
+        self.taken.values().any(|piece| piece.claim.is_some())
     }
 
     /// Takes out the slabs that are wholly open.
     pub fn remove_idle_slabs(&mut self) -> Vec<Slab> {
         let is_slab = |extent: Extent| self.slabs.get(&extent.start).is_some_and(|slab| slab.extent() == extent);
-        let idle = self.heap.free_blocks().filter(|&(_, extent, lane, _)| lane == Lane::OPEN && is_slab(extent));
+        let idle =
+            self.heap.free_pieces().filter(|&(_, extent, free_list, _)| free_list == FreeList::OPEN && is_slab(extent));
         let idle: Vec<_> = idle.map(|(id, extent, ..)| (id, extent)).collect();
-        let remove = |(id, extent): (BlockId, Extent)| {
+        let remove = |(id, extent): (PieceId, Extent)| {
             self.heap.vacate(id, extent);
             self.heap.remove_range(extent.start);
             self.slabs.remove(&extent.start)
@@ -129,30 +130,30 @@ impl Blocks {
     fn place(&mut self, bytes: usize) -> Option<DeviceAddress> {
         self.give_back_spare();
         self.heap.review_parked(open_if_finished);
-        let placed = self.heap.take(bytes, Lane::OPEN)?;
+        let placed = self.heap.take(bytes, FreeList::OPEN)?;
         let host = self.slab_at(placed.start).mapping.host_of(placed.start);
-        self.taken.insert(placed.start, Block { id: placed.block, host, claim: None });
+        self.taken.insert(placed.start, SlabPiece { id: placed.piece, host, claim: None });
         Some(placed.start)
     }
 
     #[inline]
     fn give_back_spare(&mut self) {
         if let Some(spare) = self.spare.take() {
-            self.give_back(spare.start, Points::default(), Lane::OPEN);
+            self.give_back(spare.start, Points::default(), FreeList::OPEN);
         }
     }
 
-    fn give_back(&mut self, start: DeviceAddress, after: Points, lane: Lane) {
-        let block = self.taken.remove(&start).expect("the block was taken");
-        self.heap.give_back(block.id, after, lane);
+    fn give_back(&mut self, start: DeviceAddress, after: Points, free_list: FreeList) {
+        let piece = self.taken.remove(&start).expect("the piece was taken");
+        self.heap.give_back(piece.id, after, free_list);
     }
 
     fn slab_at(&self, address: DeviceAddress) -> &Slab {
-        self.slabs.range(..=address).next_back().expect("every block is in a slab").1
+        self.slabs.range(..=address).next_back().expect("every piece is in a slab").1
     }
 
-    fn claimed_at(&self, address: DeviceAddress) -> Option<(DeviceAddress, &Block)> {
-        let (&start, block) = self.taken.range(..=address).next_back()?;
-        (address.bytes_from(start) < block.claim.as_ref()?.requested).then_some((start, block))
+    fn claimed_at(&self, address: DeviceAddress) -> Option<(DeviceAddress, &SlabPiece)> {
+        let (&start, piece) = self.taken.range(..=address).next_back()?;
+        (address.bytes_from(start) < piece.claim.as_ref()?.requested).then_some((start, piece))
     }
 }

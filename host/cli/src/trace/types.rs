@@ -11,7 +11,7 @@ pub struct TraceDevice(pub usize);
 
 /// A position in [`Trace::blocks`]. Each allocation has its own, even where the file reuses an id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct BlockIndex(pub(super) u32);
+pub struct TraceBlockIndex(pub(super) u32);
 
 /// A position in [`Trace::steps`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -21,7 +21,7 @@ pub struct StepIndex(pub(super) u32);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct StreamIndex(pub(super) u16);
 
-impl BlockIndex {
+impl TraceBlockIndex {
     /// The position, for indexing a table with one row for each block.
     pub fn get(self) -> usize {
         self.0 as usize
@@ -78,7 +78,7 @@ pub struct Step {
     /// What is asked.
     pub op: Op,
     /// The block that it is asked for.
-    pub block: BlockIndex,
+    pub block: TraceBlockIndex,
     /// The stream that asks. A free that names none has the stream of its alloc.
     pub stream: StreamIndex,
     /// Where the file says so.
@@ -87,7 +87,7 @@ pub struct Step {
 
 /// One allocation, from its alloc to its free if it has one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Block {
+pub struct TraceBlock {
     /// The bytes requested, before any rounding. It may be zero.
     pub size: Bytes,
     pub(super) stack: StackIndex,
@@ -129,7 +129,7 @@ pub struct Recording {
 #[derive(Debug)]
 pub struct Trace {
     pub(super) steps: Vec<Step>,
-    pub(super) blocks: Vec<Block>,
+    pub(super) blocks: Vec<TraceBlock>,
     pub(super) stream_count: usize,
     pub(super) allocations: usize,
     pub(super) peak_live: Peak,
@@ -144,12 +144,12 @@ impl Trace {
     }
 
     /// Every block, in order of allocation.
-    pub fn blocks(&self) -> &[Block] {
+    pub fn blocks(&self) -> &[TraceBlock] {
         &self.blocks
     }
 
     /// The block that a step names.
-    pub fn block(&self, block: BlockIndex) -> &Block {
+    pub fn block(&self, block: TraceBlockIndex) -> &TraceBlock {
         &self.blocks[block.get()]
     }
 
@@ -169,7 +169,7 @@ impl Trace {
     }
 
     /// The Python frames that allocated `block`, innermost first; none if they were not recorded.
-    pub fn frames(&self, block: BlockIndex) -> impl ExactSizeIterator<Item = &Frame> {
+    pub fn frames(&self, block: TraceBlockIndex) -> impl ExactSizeIterator<Item = &Frame> {
         self.stacks.frames(self.block(block).stack)
     }
 

@@ -1,7 +1,7 @@
 //! loom's exploration of the library's concurrent code, under every interleaving of a few threads with
 //! up to a few preemptions. Run it with `scripts/loom.sh`.
 //!
-//! The models call the public API on a simulated device, so what runs is the real code, and the race
+//! The tests call the public API on a simulated device, so what runs is the real code, and the race
 //! checker judges each interleaving.
 
 mod handoff;
@@ -15,13 +15,13 @@ use crate::{Buffer, Device, Result, Simulation, SimulationOptions, Stream, WaitM
 
 const STACK_BYTES: usize = 1 << 17;
 
-fn model(test: fn(&Device) -> Result<()>) {
-    model_within(3, test);
+fn interleave(test: fn(&Device) -> Result<()>) {
+    interleave_within(3, test);
 }
 
 /// Runs `test` on a new device under each interleaving that has at most `preemptions`, or as many as
 /// `LOOM_MAX_PREEMPTIONS` says.
-fn model_within(preemptions: usize, test: fn(&Device) -> Result<()>) {
+fn interleave_within(preemptions: usize, test: fn(&Device) -> Result<()>) {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound.get_or_insert(preemptions);
     builder.max_branches = 100_000;

@@ -12,14 +12,14 @@ use crate::error::Result;
 use crate::id::DeviceAddress;
 use crate::timeline::{Context, Points};
 
-pub struct Pages {
+pub struct PageTable {
     context: Arc<Context>,
     ledger: Arc<Ledger>,
     ranges: Vec<Extent>,
     pages: BTreeMap<DeviceAddress, Held>,
 }
 
-impl Pages {
+impl PageTable {
     pub fn new(context: &Arc<Context>, ledger: &Arc<Ledger>) -> Self {
         Self { context: context.clone(), ledger: ledger.clone(), ranges: Vec::new(), pages: BTreeMap::new() }
     }

@@ -8,7 +8,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use tidegate::{Device, DeviceSpec, Result, Simulation, SimulationOptions};
+use tidegate::{Device, DeviceSpec, DriverCall, Result, Simulation, SimulationOptions};
 
 /// One kibibyte.
 pub const KIB: usize = 1 << 10;
@@ -23,12 +23,12 @@ pub const LONG: Duration = Duration::from_secs(30);
 pub const MOMENT: Duration = Duration::from_millis(50);
 
 static DEADLINE: Mutex<Duration> = Mutex::new(Duration::from_secs(120));
+static CARD: Mutex<()> = Mutex::new(());
 const CHILD_VARIABLE: &str = "TIDEGATE_TEST_CHILD";
 
 /// Runs `test` on the chosen device, which starts with nothing cached and no limit. A simulated device
 /// is the test's own. A card is shared, so its tests take turns.
 pub fn on_device(test: impl FnOnce(Device) -> Result<()> + Send + 'static) {
-    static CARD: Mutex<()> = Mutex::new(());
     let spec = DeviceSpec::from_env().unwrap();
     if spec == DeviceSpec::Simulated {
         return with_deadline(|| test(Device::simulated()?));
@@ -73,7 +73,7 @@ pub fn extend_deadline(by: Duration) {
 
 /// For a test that must have a process to itself, because it faults, forks or exits. In the test's own
 /// process this runs the calling test again in a child and returns what that printed. In the child it
-/// returns `None`, and the test goes on to its body.
+/// returns `None`, and the test goes on to its body. A child takes its turn on a card like any other test.
 pub fn rerun_in_child() -> Option<Output> {
     if env::var_os(CHILD_VARIABLE).is_some() {
         return None;
@@ -81,6 +81,8 @@ pub fn rerun_in_child() -> Option<Output> {
     let name = thread::current().name().expect("the harness names a test's thread").to_owned();
     let mut child = Command::new(env::current_exe().unwrap());
     child.args([&name, "--exact", "--include-ignored", "--nocapture"]).env(CHILD_VARIABLE, "1");
+    let is_on_card = DeviceSpec::from_env().unwrap() != DeviceSpec::Simulated;
+    let _turn = is_on_card.then(|| CARD.lock().unwrap_or_else(PoisonError::into_inner));
     Some(child.output().unwrap())
 }
 
@@ -101,6 +103,20 @@ pub fn eventually(mut condition: impl FnMut() -> bool) {
         assert!(start.elapsed() < LONG, "it never happened");
         thread::sleep(Duration::from_millis(1));
     }
+}
+
+/// Blocks until other threads have made `count` more driver calls of `kind`.
+#[track_caller]
+pub fn await_calls(device: &Device, kind: DriverCall, count: u64) {
+    let before = device.driver_calls();
+    eventually(|| device.driver_calls().since(&before).of(kind) >= count);
+}
+
+/// Blocks until a thread that waits for another, or for memory, has looked again and gone on waiting. Such a
+/// thread checks the device's health as it goes, so a whole look lies between two checks.
+#[track_caller]
+pub fn await_waiter(device: &Device) {
+    await_calls(device, DriverCall::Other, 2);
 }
 
 fn reset(device: &Device) -> Result<()> {

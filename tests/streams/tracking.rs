@@ -1,15 +1,14 @@
 //! Streams, events, and the order that tracking gives their work.
 
-pub mod support;
-
 use std::sync::Barrier;
 use std::thread;
 
-use support::{LONG, MIB, MOMENT, on_device, on_simulation};
 use tidegate::{
     Buffer, Device, DeviceSpec, DriverCall, Error, PinnedBuffer, Priority, Result, SharedSlice, SimulationOptions,
     Stream,
 };
+
+use crate::support::{LONG, MIB, MOMENT, on_device, on_simulation};
 
 fn is_held(stream: &Stream) -> bool {
     matches!(stream.synchronize_timeout(MOMENT), Err(Error::Timeout { .. }))

@@ -1,19 +1,25 @@
 //! The progress of a pass through a model's layers.
 
-pub mod support;
-
+use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
-use support::{LONG, MOMENT, on_device, on_simulation};
 use tidegate::{ContextProgress, DriverCall, Error, Result, SimulationOptions, WaitMode};
+
+use crate::support::{LONG, MOMENT, await_calls, await_waiter, eventually, on_device, on_simulation};
 
 const LAYERS: usize = 10;
 
+#[derive(Clone, Copy, PartialEq)]
+enum Party {
+    Launcher,
+    Compute,
+    Receiver,
+}
+
 /// One thread computes each layer of a cache, and another copies it out. Only the progress orders them.
-fn export_layers(launcher_pause_ms: u64, compute_ms: u64, receiver_pause_ms: u64) {
-    let [launcher_pause, compute_time, receiver_pause] =
-        [launcher_pause_ms, compute_ms, receiver_pause_ms].map(Duration::from_millis);
+fn export_layers(slow: Option<Party>) {
+    let compute_time = Duration::from_millis(slow.map_or(0, |slow| if slow == Party::Compute { 10 } else { 1 }));
     on_device(move |device| {
         let (compute, transfer) = (device.stream()?, device.stream()?);
         let cache = compute.upload(&[-1i32; LAYERS])?;
@@ -22,17 +28,21 @@ fn export_layers(launcher_pause_ms: u64, compute_ms: u64, receiver_pause_ms: u64
 
         thread::scope(|scope| {
             let receiver = scope.spawn(|| -> Result<()> {
+                if slow == Some(Party::Receiver) {
+                    progress.wait(LAYERS - 1)?;
+                }
                 for layer in 0..LAYERS {
                     progress.wait(layer)?;
                     // SAFETY: the layer's write has finished, and the download waits for the read.
                     let entry = transfer.download(&unsafe { cache.untracked() }.view(layer..=layer)?)?;
                     assert_eq!(entry, [layer as i32]);
-                    thread::sleep(receiver_pause);
                 }
                 Ok(())
             });
             for layer in 0..LAYERS {
-                thread::sleep(launcher_pause);
+                if slow == Some(Party::Launcher) {
+                    await_waiter(&device);
+                }
                 // SAFETY: nobody reads this entry until the layer has been recorded.
                 let mut cache = unsafe { cache.untracked() };
                 compute.fake_attention(&mut cache.view_mut(layer..=layer)?, layer as i32, compute_time)?;
@@ -45,22 +55,22 @@ fn export_layers(launcher_pause_ms: u64, compute_ms: u64, receiver_pause_ms: u64
 
 #[test]
 fn progress_with_no_delay() {
-    export_layers(0, 0, 0);
+    export_layers(None);
 }
 
 #[test]
 fn progress_with_slow_launcher() {
-    export_layers(10, 1, 0);
+    export_layers(Some(Party::Launcher));
 }
 
 #[test]
 fn progress_with_slow_compute() {
-    export_layers(1, 10, 0);
+    export_layers(Some(Party::Compute));
 }
 
 #[test]
 fn progress_with_slow_transfer() {
-    export_layers(0, 1, 10);
+    export_layers(Some(Party::Receiver));
 }
 
 #[test]
@@ -95,10 +105,12 @@ fn exporting_a_layer_does_not_wait_for_later_ones() {
 fn threads_in_every_mode_wait_for_any_layer_repeatedly() {
     on_device(|device| {
         let (stream, (mut recorder, progress)) = (device.stream()?, ContextProgress::pair(&device, 2));
+        let (report, first_waits) = mpsc::channel();
         let waiters = [WaitMode::Spin, WaitMode::Sleep, WaitMode::SpinThenSleep].map(|mode| {
-            let progress = progress.clone();
+            let (progress, report) = (progress.clone(), report.clone());
             thread::spawn(move || {
                 mode.set_for_this_thread();
+                report.send(progress.wait_timeout(1, MOMENT)).unwrap();
                 [1, 0, 1].into_iter().try_for_each(|layer| progress.wait(layer))
             })
         });
@@ -106,7 +118,8 @@ fn threads_in_every_mode_wait_for_any_layer_repeatedly() {
         let stall = stream.stall(LONG)?;
         recorder.record(1, &stream)?;
 
-        thread::sleep(MOMENT);
+        assert!(first_waits.iter().take(waiters.len()).all(|wait| matches!(wait, Err(Error::Timeout { .. }))));
+        await_calls(&device, DriverCall::QueryEvent, 3);
         assert!(waiters.iter().all(|waiter| !waiter.is_finished()));
         stall.release();
         waiters.into_iter().try_for_each(|waiter| waiter.join().unwrap())
@@ -172,7 +185,7 @@ fn a_fault_reaches_waiters_even_after_the_stream_has_been_dropped() {
         recorder.record(0, &stream)?;
         simulation.raise_fault(device)?;
         drop(stream);
-        thread::sleep(MOMENT);
+        eventually(|| device.driver_calls().of(DriverCall::DestroyStream) > 0);
         for outcome in [progress.wait(0), progress.wait(1), progress.query(1).map(drop)] {
             assert!(matches!(outcome, Err(Error::Fault { .. })), "{outcome:?}");
         }

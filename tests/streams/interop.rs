@@ -1,7 +1,5 @@
 //! Living beside other libraries: their streams, their memory, their contexts and their calls.
 
-pub mod support;
-
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -9,8 +7,9 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::{ptr, thread};
 
 use cudarc::driver::{CudaContext, CudaStream, result, sys};
-use support::{LONG, MIB, MOMENT, on_device, on_simulation};
 use tidegate::{Buffer, Device, DeviceAddress, Error, RawStream, Result, SimulationOptions, Stream};
+
+use crate::support::{LONG, MIB, MOMENT, on_device, on_simulation};
 
 const LEN: usize = 4;
 

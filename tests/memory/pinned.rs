@@ -1,12 +1,11 @@
 //! Pinned host memory and its pool.
 
-pub mod support;
-
 use std::thread;
 use std::time::Duration;
 
-use support::{KIB, LONG, MIB, MOMENT, on_device};
 use tidegate::{AllocOptions, DriverCall, Error, PinnedVec, Source};
+
+use crate::support::{KIB, LONG, MIB, MOMENT, eventually, on_device};
 
 #[test]
 fn pinned_buffer_is_reused_by_the_next_engine() {
@@ -92,7 +91,7 @@ fn an_upload_gets_the_first_bytes_whatever_then_happens_to_its_source() {
 
 #[test]
 fn forgetting_the_source_of_an_upload_is_harmless() {
-    support::on_device_in_child(|device| {
+    crate::support::on_device_in_child(|device| {
         let (stream, source) = (device.stream()?, device.pin(vec![1u8; 1000])?);
         let stall = stream.stall(LONG)?;
         let copy = stream.alloc_copy(&source)?;
@@ -161,8 +160,10 @@ fn frees_that_wait_for_the_device_block_no_thread() {
         // A drop or an allocation that waited for the device would return only at the stall's bound.
         let (start, stall) = (std::time::Instant::now(), stalled.stall(LONG)?);
 
+        let frees_begun = || [DriverCall::Free, DriverCall::Unpin].map(|kind| device.driver_calls().of(kind));
+        let before = frees_begun();
         drop((plain, oversize));
-        thread::sleep(MOMENT);
+        eventually(|| frees_begun() != before);
         thread::scope(|scope| {
             scope.spawn(|| other.alloc::<u8>(1000).and(device.alloc_pinned::<u8>(MIB))).join().unwrap()
         })?;

@@ -1,6 +1,4 @@
-//! Users' kernels: loading, binding and launching them. They come from the `own_kernel` example's crate.
-
-pub mod support;
+//! Users' kernels: loading, binding and launching them. They come from the crate in `released/`.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
@@ -8,15 +6,16 @@ use std::process::{self, Command};
 use std::sync::mpsc;
 use std::{env, fs, thread};
 
-use own_kernels::Line;
-use support::{KIB, LONG, MIB, MOMENT, on_device, on_gpu, on_simulation};
+use released_kernels::Line;
 use tidegate::{
     Buffer, Device, DriverCall, Error, In, Kernel, LaunchConfig, Module, Out, OutPtr, Pages, Result, Scalar,
     SimulationOptions, Stream,
 };
 use tidegate_device::arch::simulate;
 
-const PTX: &str = include_str!("../examples/own_kernel/kernels.ptx");
+use crate::support::{KIB, LONG, MIB, MOMENT, on_device, on_gpu, on_simulation};
+
+const PTX: &str = include_str!("released/kernels.ptx");
 const LINE: Line = Line { slope: 2.0, intercept: 0.5 };
 const PAGE_LEN: usize = 300;
 
@@ -27,7 +26,7 @@ fn apply_line(module: &Module) -> Result<Kernel<ApplyLine>> {
     // SAFETY: the signature is the entry's, it stays within both lengths, and every launch here is along x.
     unsafe {
         Ok(module.kernel::<ApplyLine>("apply_line")?.with_simulated_body(|config, (x, y, line)| {
-            let kernel = || own_kernels::apply_line(x.as_ptr(), x.len(), y.as_mut_ptr(), y.len(), line);
+            let kernel = || released_kernels::apply_line(x.as_ptr(), x.len(), y.as_mut_ptr(), y.len(), line);
             simulate(config.grid(), config.block(), kernel);
         }))
     }
@@ -37,7 +36,7 @@ fn sum_pages(module: &Module) -> Result<Kernel<SumPages>> {
     // SAFETY: the signature is the entry's, and every launch here lists the pages that it names.
     unsafe {
         Ok(module.kernel::<SumPages>("sum_pages")?.with_simulated_body(|config, (cache, page_len, table, to)| {
-            let kernel = || own_kernels::sum_pages(cache, page_len, table.as_ptr(), table.len(), to);
+            let kernel = || released_kernels::sum_pages(cache, page_len, table.as_ptr(), table.len(), to);
             simulate(config.grid(), config.block(), kernel);
         }))
     }

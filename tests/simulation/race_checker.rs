@@ -1,19 +1,18 @@
 //! The simulated device's race checker. The `unsafe` blocks here break their contracts on purpose, which
 //! is harmless on a device that refuses the work.
 
-pub mod support;
-
 use std::fmt::Debug;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Barrier};
 use std::thread;
 use std::time::Duration;
 
-use support::{LONG, MIB, eventually, on_simulation};
 use tidegate::{
     AllocOptions, Buffer, CsrGraph, Device, Error, HostAccessibleAllocator, Kernel, LaunchConfig, Memory, Out,
     PinnedVec, RaceKind, RaceReport, Result, SimulationOptions, Source, Stream, ViewMut,
 };
+
+use crate::support::{LONG, MIB, eventually, on_simulation};
 
 /// Runs `test` on a simulated device and two of its streams.
 fn on_two_streams(test: impl FnOnce(&Device, Stream, Stream) -> Result<()> + Send + 'static) {

@@ -1,14 +1,13 @@
 //! Waiting for work beside when memory runs out, and the worker pool that does so.
 
-pub mod support;
-
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Barrier, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use support::{LONG, MIB, MOMENT, on_device, on_simulation, with_deadline};
 use tidegate::{Buffer, Device, Error, Result, Role, SimulationOptions, WorkBeside, WorkerPool, WorkerPoolOptions};
+
+use crate::support::{LONG, MIB, MOMENT, await_waiter, on_device, on_simulation, with_deadline};
 
 const ENGINE_BYTES: usize = 48 * MIB;
 
@@ -80,8 +79,12 @@ fn wait_for_work_beside_ends_with_the_work() {
         drop(first);
         assert!(matches!(beside.wait_for_side_work(Duration::ZERO), Err(Error::Timeout { .. })));
 
-        let waiter = thread::spawn(move || beside.wait_for_side_work(LONG));
-        thread::sleep(MOMENT);
+        let (report, first_wait) = mpsc::channel();
+        let waiter = thread::spawn(move || {
+            report.send(beside.wait_for_side_work(MOMENT)).unwrap();
+            beside.wait_for_side_work(LONG)
+        });
+        assert!(matches!(first_wait.recv().unwrap(), Err(Error::Timeout { .. })));
         assert!(!waiter.is_finished());
         thread::spawn(move || drop(last));
         waiter.join().unwrap()
@@ -118,7 +121,7 @@ fn a_waiter_resumes_as_soon_as_enough_is_free() {
         let waiter = thread::spawn(move || side_work.run(|| stream.alloc::<u8>(8 * MIB)));
 
         drop(first);
-        thread::sleep(MOMENT);
+        await_waiter(&device);
         assert!(!waiter.is_finished());
         drop(second);
         waiter.join().unwrap().map(drop)
@@ -228,9 +231,12 @@ fn frees_that_side_work_leaves_pending_are_waited_for_however_many_came_before()
         let waiter = thread::spawn(move || main_pass.run(|| main.alloc::<u8>(12 * MIB)));
 
         for _ in 0..30 {
-            side.sleep(Duration::from_millis(3))?;
+            let stall = side.stall(LONG)?;
             side.fill(&mut side.alloc::<u8>(1)?, 1)?;
-            thread::sleep(Duration::from_millis(8));
+            await_waiter(&device);
+            stall.release();
+            side.synchronize()?;
+            await_waiter(&device);
         }
         side.sleep(MOMENT)?;
         halves.iter_mut().try_for_each(|half| side.fill(half, 1))?;

@@ -1,15 +1,14 @@
 //! Many threads for a long time. `TIDEGATE_SOAK_SECONDS` sets how long; the default is one second.
 
-pub mod support;
-
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use support::{MIB, on_device_in_child};
 use tidegate::{
     AllocOptions, Buffer, ContextProgress, Device, DriverCall, HostAccessibleAllocator, Result, Source, Stream,
 };
+
+use crate::support::{MIB, on_device_in_child};
 
 const THREADS: u64 = 16;
 
@@ -100,7 +99,7 @@ fn resources(device: &Device) -> Result<(usize, [u64; 3], usize)> {
 #[test]
 fn sixteen_threads_verify_all_their_data_and_leave_nothing_behind() {
     let seconds = env::var("TIDEGATE_SOAK_SECONDS").map_or(1, |seconds| seconds.parse().unwrap());
-    support::extend_deadline(Duration::from_secs(seconds));
+    crate::support::extend_deadline(Duration::from_secs(seconds));
     on_device_in_child(move |device| {
         device.set_memory_limit(Some(256 * MIB))?;
         if !device.id().is_simulated() {

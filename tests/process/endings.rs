@@ -1,16 +1,15 @@
-//! Faults, exits and forks. Each test runs again in a process of its own.
-
-pub mod support;
+//! Faults, exits and forks.
 
 use std::cell::RefCell;
 use std::sync::mpsc;
 use std::thread;
 
-use support::{LONG, MIB, MOMENT, on_device_in_child, rerun_in_child};
 use tidegate::{
-    Buffer, ContextProgress, CpuGpuEvent, Device, DeviceAddress, Error, HostAccessibleAllocator, Result, Role, Stream,
-    WorkBeside,
+    Buffer, ContextProgress, CpuGpuEvent, Device, DeviceAddress, DriverCall, Error, HostAccessibleAllocator, Result,
+    Role, Stream, WorkBeside,
 };
+
+use crate::support::{LONG, MIB, await_calls, await_waiter, on_device_in_child, rerun_in_child};
 
 /// Queues a kernel that writes to memory which is not there.
 fn queue_a_fault(stream: &Stream) -> Result<()> {
@@ -36,13 +35,16 @@ fn a_deliberate_fault_reaches_every_waiter_and_no_drop_panics() {
         queue_a_fault(&stream)?;
         layers.record(0, &stream)?;
         thread::scope(|scope| {
-            let waiters = [
-                scope.spawn(|| event.wait(&other)),
-                scope.spawn(|| progress.wait(0)),
-                scope.spawn(|| progress.wait(1)),
-                scope.spawn(|| side_work.run(|| other.alloc::<u8>(MIB).map(drop))),
-            ];
-            thread::sleep(MOMENT);
+            let for_event = scope.spawn(|| event.wait(&other));
+            await_waiter(&device);
+            let for_work = scope.spawn(|| progress.wait(0));
+            await_calls(&device, DriverCall::QueryEvent, 1);
+            let for_record = scope.spawn(|| progress.wait(1));
+            await_waiter(&device);
+            let for_memory = scope.spawn(|| side_work.run(|| other.alloc::<u8>(MIB).map(drop)));
+            // A wait for memory checks the device many times for each check of the others.
+            await_calls(&device, DriverCall::Other, 50);
+            let waiters = [for_event, for_work, for_record, for_memory];
             assert!(waiters.iter().all(|waiter| !waiter.is_finished()));
             stall.release();
             for outcome in waiters.map(|waiter| waiter.join().unwrap()) {

@@ -1,13 +1,12 @@
 //! An event between two threads.
 
-pub mod support;
-
 use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
-use support::{LONG, MOMENT, on_device, on_simulation};
 use tidegate::{CpuGpuEvent, Device, DriverCall, Error, Result, SimulationOptions};
+
+use crate::support::{LONG, MOMENT, await_waiter, on_device, on_simulation};
 
 #[test]
 fn event_wait_blocks_until_record() {
@@ -16,7 +15,7 @@ fn event_wait_blocks_until_record() {
         let consumer = device.stream()?;
         let waiter = thread::spawn(move || event.wait(&consumer).map(|()| event));
 
-        thread::sleep(MOMENT);
+        await_waiter(&device);
         assert!(!waiter.is_finished());
         recorder.record(&device.stream()?)?;
         assert!(!waiter.join().unwrap()?.is_recorded());
@@ -132,8 +131,9 @@ fn a_record_survives_its_recorder_and_then_the_waiter_is_told() {
 fn a_blocked_waiter_is_told_when_the_recorder_is_dropped() {
     on_device(|device| {
         let (recorder, mut event) = CpuGpuEvent::pair(&device);
-        let waiter = thread::spawn(move || event.wait(&device.stream()?));
-        thread::sleep(MOMENT);
+        let consumer = device.stream()?;
+        let waiter = thread::spawn(move || event.wait(&consumer));
+        await_waiter(&device);
         drop(recorder);
         assert!(matches!(waiter.join().unwrap(), Err(Error::Abandoned)));
         Ok(())

@@ -1,13 +1,12 @@
 //! Waits that other systems have got wrong.
 
-pub mod support;
-
 use std::collections::VecDeque;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use support::{LONG, on_device, on_device_in_child};
 use tidegate::{ContextProgress, CpuGpuEvent, Error, Result};
+
+use crate::support::{LONG, on_device, on_device_in_child};
 
 #[test]
 fn ping_pong_with_random_delays_delivers_each_value_once_and_in_order() {

@@ -1,13 +1,12 @@
 //! A stream for each thread, and the driver's own pools.
 
-pub mod support;
-
 use std::collections::HashSet;
 use std::sync::{Arc, Barrier};
 use std::thread;
 
-use support::{LONG, MIB, on_device, on_simulation};
 use tidegate::{AllocOptions, Buffer, Device, DriverCall, Error, Result, SimulationOptions, Source, Stream, StreamId};
+
+use crate::support::{LONG, MIB, on_device, on_simulation};
 
 fn from_pool(stream: &Stream, bytes: usize) -> Result<Buffer<u8>> {
     stream.alloc_with(bytes, AllocOptions::new().source(Source::DriverPool))

@@ -1,9 +1,8 @@
 //! Graphs, their sums, and what protects memory that crosses streams.
 
-pub mod support;
-
-use support::{LONG, MOMENT, on_device, on_simulation};
 use tidegate::{Buffer, CsrGraph, Device, DeviceGraph, Error, Result, Simulation, SimulationOptions, Stall, Stream};
+
+use crate::support::{LONG, MOMENT, on_device, on_simulation};
 
 const NODES: usize = 10;
 const EDGES: usize = 20;

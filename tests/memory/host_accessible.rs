@@ -1,9 +1,8 @@
 //! Memory that kernels and the CPU both address.
 
-pub mod support;
-
-use support::{KIB, LONG, MIB, MOMENT, on_device};
 use tidegate::{Device, DeviceAddress, DriverCall, Error, HostAccessibleAllocator, HostAccessibleBackend, Result};
+
+use crate::support::{KIB, LONG, MIB, MOMENT, on_device};
 
 #[test]
 fn host_accessible_allocates_and_frees() {

@@ -1,12 +1,11 @@
 //! tidegate's own kernels.
 
-pub mod support;
-
 use std::fmt::Debug;
 use std::time::Duration;
 
-use support::{GIB, LONG, MIB, MOMENT, on_device, on_gpu};
 use tidegate::{Pod, Result, Scalar, Stream};
+
+use crate::support::{GIB, LONG, MIB, MOMENT, on_device, on_gpu};
 
 const LENGTHS: [usize; 9] = [0, 1, 2, 7, 15, 16, 17, 100, 4099];
 const MARGIN: usize = 20;

@@ -1,16 +1,15 @@
 //! The caching allocator: reuse, limits, moving pages, and the faults that other allocators have had.
 
-pub mod support;
-
 use std::sync::Barrier;
 use std::thread;
 use std::time::Duration;
 
-use support::{GIB, LONG, MIB, MOMENT, on_device, on_simulation};
 use tidegate::{
     AllocOptions, Buffer, Device, DriverCall, Error, HostAccessibleAllocator, PinnedVec, Result, SimulationOptions,
     Source, Stream,
 };
+
+use crate::support::{GIB, LONG, MIB, MOMENT, await_waiter, on_device, on_simulation};
 
 fn many(stream: &Stream, count: usize, bytes: usize) -> Result<Vec<Buffer<u8>>> {
     (0..count).map(|_| stream.alloc(bytes)).collect()
@@ -76,7 +75,7 @@ fn a_write_on_a_new_stream_survives_the_unfinished_write_of_a_dropped_one() {
         let mut y = new.alloc::<u8>(4 * MIB)?;
         assert_eq!(y.address(), address);
         new.fill(&mut y, 2)?;
-        thread::sleep(MOMENT);
+        assert!(matches!(new.synchronize_timeout(MOMENT), Err(Error::Timeout { .. })));
         stall.release();
         device.synchronize()?;
         assert_eq!(new.verify_fill(&y, 2)?.wait()?, None);
@@ -286,7 +285,7 @@ fn try_alloc_fails_where_alloc_would_wait() {
         let figures = "asked for 16.0 MiB; 16.0 MiB live, 16.0 MiB waiting on streams, 32.0 MiB held, limit 32.0 MiB";
         assert_eq!(error, format!("out of memory on {}: {figures}", device.id()));
         let waiter = thread::spawn(move || stream.alloc::<u8>(16 * MIB));
-        thread::sleep(MOMENT);
+        await_waiter(&device);
         assert!(!waiter.is_finished());
         stall.release();
         waiter.join().unwrap().map(drop)
@@ -347,7 +346,7 @@ fn churn_with_retries(device: &Device, stream: &Stream) -> Result<u32> {
 #[test]
 fn whichever_driver_call_of_a_growth_fails_a_retry_works_and_nothing_leaks() {
     for kind in [DriverCall::ReserveAddresses, DriverCall::MapPage, DriverCall::UnmapPage] {
-        support::with_deadline(move || {
+        crate::support::with_deadline(move || {
             for k in 1.. {
                 let simulation = tidegate::Simulation::new(SimulationOptions::new().memory(12 * MIB))?;
                 let device = &simulation.devices()[0];

@@ -1,15 +1,14 @@
 //! Seeded schedules and injected faults.
 
-pub mod support;
-
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use support::{LONG, MIB, eventually, on_simulation, with_deadline};
 use tidegate::{
     AllocOptions, DriverCall, Error, Kernel, LaunchConfig, RaceKind, Result, Simulation, SimulationOptions, Source,
 };
+
+use crate::support::{LONG, MIB, eventually, on_simulation, with_deadline};
 
 /// The numbers that launches of a kernel were given, in the order that they ran.
 type Log = Arc<Mutex<Vec<u32>>>;

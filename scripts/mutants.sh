@@ -67,13 +67,13 @@ case "${1:-}" in
         'after.are_finished()' 'true' properties
     ;;
 loom)
-    mutant "a stream is said to follow a point before its wait is queued" timeline/queue.rs \
+    mutant "a stream is said to follow a point before its wait is queued" queue.rs \
         'unsafe { self.context.driver().wait_event(' 'self.line.learn(mark); unsafe { self.context.driver().wait_event(' \
         loom_test a_thread_skips_a_wait_only_once_another_has_queued_it
     mutant "the count is read after the event is recorded" timeline/line.rs \
         'Point { line: self, tick }, follows' 'self.tail(), follows' \
         loom_test an_event_covers_no_tick_whose_work_was_queued_behind_it
-    mutant "a change wakes nobody" timeline/signal.rs \
+    mutant "a change wakes nobody" signal.rs \
         'self.rung.notify_all();' '' \
         loom_test a_recorded_layer_succeeds_and_a_later_one_is_abandoned
     mutant "the limit is checked and charged in two steps" allocator/ledger.rs \

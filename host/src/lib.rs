@@ -39,7 +39,16 @@ mod size;
 
 mod driver;
 
+mod wait;
+
+mod signal;
 mod timeline;
+
+mod janitor;
+
+mod context;
+
+mod queue;
 
 mod allocator;
 
@@ -77,7 +86,7 @@ pub use race::{MemoryAccess, RaceKind, RaceReport};
 pub use simulation::{FailedSeed, Simulation};
 pub use stream::{CurrentStreamGuard, Device, Event, Stream};
 pub use sync::{ContextProgress, CpuGpuEvent, CpuGpuRecorder, ProgressRecorder};
-pub use timeline::WaitMode;
+pub use wait::WaitMode;
 pub use worker_pool::{Job, WorkerPool, WorkerPoolOptions};
 
 /// The manual's examples, which run as tests.

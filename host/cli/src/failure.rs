@@ -1,10 +1,8 @@
 //! Why the command failed, and the exit code that says so.
 
+use std::fmt::Display;
 use std::io;
-use std::path::PathBuf;
 use std::process::ExitCode;
-
-use crate::{pipeline, replay, trace};
 
 pub type Result<T, E = Failure> = std::result::Result<T, E>;
 
@@ -15,17 +13,18 @@ pub enum Failure {
     Usage(String),
     #[error(transparent)]
     Device(#[from] tidegate::Error),
-    #[error(transparent)]
-    Trace(#[from] trace::Error),
-    #[error("{}: {error}", path.display())]
-    Replay { path: PathBuf, error: replay::Error },
-    #[error(transparent)]
-    Pipeline(#[from] pipeline::Error),
+    /// A subcommand failed, with an error of its own.
+    #[error("{0}")]
+    Run(String),
     #[error("cannot write {target}: {cause}")]
     Write { target: String, cause: io::Error },
 }
 
 impl Failure {
+    pub fn run(cause: impl Display) -> Self {
+        Self::Run(cause.to_string())
+    }
+
     pub fn exit_code(&self) -> ExitCode {
         match self {
             // As clap exits on the bad usage that it finds.

@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use crate::error::Result;
 use crate::primitives::{per_thread, thread_number};
-use crate::timeline::{Deadline, Signal};
+use crate::signal::Signal;
+use crate::wait::Deadline;
 
 /// What a piece of work is to the others that share its devices.
 ///

@@ -7,11 +7,13 @@ use std::sync::{Arc, Weak};
 
 use super::ledger::{Held, LiveBytes};
 use super::{Allocation, Allocators, Storage};
+use crate::context::Context;
 use crate::driver::{EventKind, RawPool};
 use crate::error::{Error, Result};
 use crate::id::DeviceAddress;
 use crate::primitives::Mutex;
-use crate::timeline::{Context, Mark, Points, Queue};
+use crate::queue::Queue;
+use crate::timeline::{Mark, Points};
 
 /// Its lock is held while the driver is asked or told which pool is current, so that the two agree.
 /// Those calls never block.

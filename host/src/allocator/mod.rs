@@ -26,11 +26,14 @@ pub use placement::ALIGNMENT;
 use self::caching::{CachedPiece, Caching, Taken};
 use self::driver_pool::DriverPools;
 use self::ledger::Ledger;
+use crate::context::Context;
 use crate::driver::Extent;
 use crate::error::Result;
 use crate::id::DeviceAddress;
 use crate::primitives::Mutex;
-use crate::timeline::{Context, Deadline, Points, Queue};
+use crate::queue::Queue;
+use crate::timeline::Points;
+use crate::wait::Deadline;
 
 /// Where a buffer's device memory comes from. The device's limit covers them all.
 ///

@@ -6,11 +6,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Storage;
+use crate::context::Context;
 use crate::driver::{HostCaching, HostMapping};
 use crate::error::{Error, Result};
 use crate::primitives::Mutex;
 use crate::size::{GIB, KIB, MIB};
-use crate::timeline::{Context, Deadline, Points, poll_until};
+use crate::timeline::Points;
+use crate::wait::{Deadline, poll_until};
 
 const PAGE: usize = 4 * KIB;
 

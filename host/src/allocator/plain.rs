@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use super::ledger::{Held, LiveBytes};
 use super::{Allocation, Allocators, Storage};
+use crate::context::Context;
 use crate::driver::GRANULE;
 use crate::error::Result;
 use crate::id::DeviceAddress;
-use crate::timeline::{Context, Points};
+use crate::timeline::Points;
 
 struct Plain {
     context: Arc<Context>,

@@ -9,7 +9,9 @@ use super::Allocators;
 use super::beside::Waiter;
 use super::ledger::Held;
 use crate::error::{Error, Result};
-use crate::timeline::{Deadline, Points, Receipt, poll_until};
+use crate::janitor::Receipt;
+use crate::timeline::Points;
+use crate::wait::{Deadline, poll_until};
 
 /// How many times a request waits for the frees that are pending. Other threads may go on making
 /// more for ever, and taking what they give.

@@ -7,7 +7,8 @@ use super::tracker::Tracker;
 use crate::driver::{Access, Extent, Location, Place};
 use crate::error::{Error, Result};
 use crate::id::DeviceAddress;
-use crate::timeline::{Point, Queue};
+use crate::queue::Queue;
+use crate::timeline::Point;
 
 /// Memory that GPU work can read: a buffer of any kind, a part, a view or a shared slice.
 ///
@@ -112,7 +113,7 @@ impl<'a> Region<'a> {
 
     /// Fails unless the bytes are a whole number of aligned `U`s.
     pub(super) fn check_cast<U>(self) -> Result<()> {
-        const { super::alloc::check_element::<U>() };
+        const { super::element::check_element::<U>() };
         let Extent { start, bytes } = self.extent;
         if bytes.is_multiple_of(size_of::<U>()) && start.get().is_multiple_of(align_of::<U>() as u64) {
             return Ok(());
@@ -200,42 +201,3 @@ pub fn submit<S>(queue: &Queue, operands: &impl Operands<S>, work: impl FnOnce()
     operands.each(|operand| operand.note(point));
     outcome
 }
-
-/// The methods that everything readable has, without importing a trait.
-macro_rules! readable_methods {
-    () => {
-        /// How many elements there are.
-        pub fn len(&self) -> usize {
-            $crate::memory::Readable::len(self)
-        }
-
-        /// Whether there are none.
-        pub fn is_empty(&self) -> bool {
-            self.len() == 0
-        }
-
-        /// Where kernels find the first element. Work that uses it directly is not tracked.
-        pub fn address(&self) -> $crate::DeviceAddress {
-            $crate::memory::Region::of(self).extent.start
-        }
-
-        /// The device that has the memory, or that pinned it.
-        pub fn device_id(&self) -> $crate::DeviceId {
-            $crate::memory::Region::of(self).place.device
-        }
-
-        /// Borrows some elements for reading. They are tracked together with the rest.
-        pub fn view(&self, range: impl std::ops::RangeBounds<usize>) -> $crate::Result<$crate::View<'_, T>> {
-            $crate::memory::Region::of(self).slice::<T>(range).map($crate::View::new)
-        }
-
-        fn describe(&self, name: &str, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-            f.debug_struct(name)
-                .field("device", &self.device_id())
-                .field("address", &self.address())
-                .field("len", &self.len())
-                .finish()
-        }
-    };
-}
-pub(super) use readable_methods;

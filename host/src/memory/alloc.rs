@@ -5,12 +5,13 @@ use std::time::Duration;
 use bytemuck::Pod;
 
 use super::buffer::{Buffer, OnDevice};
+use super::element::bytes_of;
 use super::span::Span;
-use crate::allocator::{ALIGNMENT, Allocation, Source};
+use crate::allocator::{Allocation, Source};
 use crate::driver::Place;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::stream::Stream;
-use crate::timeline::Deadline;
+use crate::wait::Deadline;
 
 /// Where an allocation comes from, and how long it may wait for room.
 ///
@@ -42,25 +43,9 @@ impl AllocOptions {
     }
 
     /// How long to wait for pending frees and for work beside, before failing with
-    /// [`OutOfMemory`](Error::OutOfMemory).
+    /// [`OutOfMemory`](crate::Error::OutOfMemory).
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
-    }
-}
-
-/// Refuses, at compile time, an element type that no allocation can hold.
-pub(super) const fn check_element<T>() {
-    assert!(size_of::<T>() > 0, "a buffer's elements cannot be zero-sized");
-    assert!(align_of::<T>() <= ALIGNMENT, "a buffer's elements cannot need more than 256-byte alignment");
-}
-
-/// The size of `len` elements, which leaves room to be rounded up.
-#[inline]
-pub(super) fn bytes_of<T>(len: usize) -> Result<usize> {
-    const { check_element::<T>() };
-    match len.checked_mul(size_of::<T>()) {
-        Some(bytes) if bytes <= isize::MAX as usize => Ok(bytes),
-        _ => Err(Error::TooLarge { len, element_size: size_of::<T>() }),
     }
 }
 

@@ -6,10 +6,10 @@ use std::ops::RangeBounds;
 
 use bytemuck::Pod;
 
+use super::access::Region;
 use super::access::sealed::{Reads, Writes};
-use super::access::{Region, readable_methods};
 use super::span::Span;
-use super::view::ViewMut;
+use super::view::{ViewMut, readable_methods};
 use crate::error::{Refused, Result};
 use crate::stream::Stream;
 

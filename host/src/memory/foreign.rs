@@ -8,15 +8,17 @@ use bytemuck::Pod;
 use smallvec::SmallVec;
 
 use super::access::{Operand, Readable, Region, Writable};
-use super::alloc::bytes_of;
 use super::buffer::{Buffer, OnDevice};
+use super::element::bytes_of;
 use crate::allocator::{Allocation, Storage};
+use crate::context::Context;
 use crate::driver::RawStream;
 use crate::error::Result;
 use crate::id::DeviceAddress;
 use crate::primitives::Mutex;
+use crate::queue::Queue;
 use crate::stream::Stream;
-use crate::timeline::{Context, Points, Queue};
+use crate::timeline::Points;
 
 /// Lends out a stream's handle and buffers' addresses, inside [`Stream::borrow_raw`].
 ///

@@ -8,15 +8,16 @@ use std::time::Duration;
 use bytemuck::Pod;
 
 use super::access::within;
-use super::alloc::bytes_of;
 use super::buffer::{Buffer, Memory, Sealed};
+use super::element::bytes_of;
 use super::span::Span;
 use crate::allocator::{Allocation, Holder, HostAccessibleBackend, HostAccessibleHeap, HostAccessiblePiece, HostView};
 use crate::driver::{Access, Place, Process};
 use crate::error::{Error, Result};
 use crate::id::{DeviceAddress, HostAddress};
 use crate::stream::Device;
-use crate::timeline::{Deadline, Points};
+use crate::timeline::Points;
+use crate::wait::Deadline;
 
 /// Memory from a [`HostAccessibleAllocator`].
 #[derive(Clone)]

@@ -8,6 +8,7 @@
 mod access;
 mod alloc;
 mod buffer;
+mod element;
 mod foreign;
 mod host_accessible;
 mod parts;

@@ -6,15 +6,16 @@ use std::time::Duration;
 
 use bytemuck::Pod;
 
-use super::alloc::{bytes_of, check_element};
 use super::buffer::{Buffer, Memory, Sealed};
+use super::element::{bytes_of, check_element};
 use super::span::Span;
 use crate::allocator::{Allocation, Storage};
 use crate::driver::{Access, HostCaching, HostMapping, Place, Process};
 use crate::error::{Refused, Result};
 use crate::id::HostAddress;
 use crate::stream::Device;
-use crate::timeline::{Deadline, Points};
+use crate::timeline::Points;
+use crate::wait::Deadline;
 
 /// Page-locked host memory. Copies to and from it are asynchronous, and kernels reach it over the bus.
 #[derive(Clone, Copy, Debug)]

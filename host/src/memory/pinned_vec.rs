@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use bytemuck::Pod;
 
+use super::access::Region;
 use super::access::sealed::{Reads, Writes};
-use super::access::{Region, readable_methods};
 use super::pinned::PinnedBuffer;
-use super::view::ViewMut;
+use super::view::{ViewMut, readable_methods};
 use crate::driver::{Extent, HostCaching};
 use crate::error::Result;
 use crate::stream::Device;
@@ -39,7 +39,7 @@ pub struct PinnedVec<T> {
 impl<T: Pod> PinnedVec<T> {
     /// An empty vector, which has pinned nothing yet.
     pub fn new(device: &Device) -> Self {
-        const { super::alloc::check_element::<T>() };
+        const { super::element::check_element::<T>() };
         Self { device: device.clone(), buffer: device.empty_pinned(), len: 0 }
     }
 

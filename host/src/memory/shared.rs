@@ -7,10 +7,11 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 
+use super::access::Region;
 use super::access::sealed::Reads;
-use super::access::{Region, readable_methods};
 use super::buffer::{Buffer, Memory};
 use super::span::Span;
+use super::view::readable_methods;
 use crate::driver::Extent;
 use crate::error::Result;
 use crate::stream::Stream;

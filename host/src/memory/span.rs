@@ -9,7 +9,8 @@ use crate::driver::{Access, Extent, Place, Watch};
 use crate::error::Result;
 use crate::id::DeviceAddress;
 use crate::stream::Stream;
-use crate::timeline::{Deadline, Point};
+use crate::timeline::Point;
+use crate::wait::Deadline;
 
 pub struct Span {
     pub extent: Extent,

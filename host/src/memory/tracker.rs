@@ -3,7 +3,8 @@
 use crate::driver::Access;
 use crate::error::Result;
 use crate::primitives::{QuickGuard, QuickMutex};
-use crate::timeline::{Point, Points, Queue};
+use crate::queue::Queue;
+use crate::timeline::{Point, Points};
 
 /// Locked, because readers on several threads note their uses through `&`.
 #[derive(Debug, Default)]

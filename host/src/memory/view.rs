@@ -6,9 +6,48 @@ use std::ops::RangeBounds;
 
 use bytemuck::Pod;
 
+use super::access::Region;
 use super::access::sealed::{Reads, Writes};
-use super::access::{Region, readable_methods};
 use crate::error::Result;
+
+/// The methods that everything readable has, without importing a trait.
+macro_rules! readable_methods {
+    () => {
+        /// How many elements there are.
+        pub fn len(&self) -> usize {
+            $crate::memory::Readable::len(self)
+        }
+
+        /// Whether there are none.
+        pub fn is_empty(&self) -> bool {
+            self.len() == 0
+        }
+
+        /// Where kernels find the first element. Work that uses it directly is not tracked.
+        pub fn address(&self) -> $crate::DeviceAddress {
+            $crate::memory::Region::of(self).extent.start
+        }
+
+        /// The device that has the memory, or that pinned it.
+        pub fn device_id(&self) -> $crate::DeviceId {
+            $crate::memory::Region::of(self).place.device
+        }
+
+        /// Borrows some elements for reading. They are tracked together with the rest.
+        pub fn view(&self, range: impl std::ops::RangeBounds<usize>) -> $crate::Result<$crate::View<'_, T>> {
+            $crate::memory::Region::of(self).slice::<T>(range).map($crate::View::new)
+        }
+
+        fn describe(&self, name: &str, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            f.debug_struct(name)
+                .field("device", &self.device_id())
+                .field("address", &self.address())
+                .field("len", &self.len())
+                .finish()
+        }
+    };
+}
+pub(super) use readable_methods;
 
 /// Some elements of a buffer, borrowed for reading.
 ///

@@ -11,11 +11,11 @@ use tidegate_device::kernels::graph::{self, Size};
 use tidegate_device::kernels::sequence::{self, Sequence};
 
 use super::kernel::{In, InPtr, Kernel, Module, Out, OutPtr};
+use crate::context::Context;
 use crate::driver::{DeviceInfo, LaunchConfig};
 use crate::error::Result;
 use crate::memory::Region;
 use crate::stream::Device;
-use crate::timeline::Context;
 
 const BLOCK_THREADS: u32 = 256;
 

@@ -9,7 +9,7 @@ use crate::error::{Error, Result};
 use crate::memory::{Buffer, Readable, Region, View, ViewMut, Writable, submit};
 use crate::size::MIB;
 use crate::stream::Stream;
-use crate::timeline::Deadline;
+use crate::wait::Deadline;
 
 /// Ordinary host memory goes through pinned buffers of at most this size, which the pool keeps.
 const STAGING_BYTES: usize = 16 * MIB;

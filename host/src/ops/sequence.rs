@@ -9,7 +9,7 @@ use super::builtins::{Builtins, vectors, whole_card};
 use crate::error::Result;
 use crate::memory::{PinnedBuffer, Readable, Region, View, ViewMut, Writable};
 use crate::stream::Stream;
-use crate::timeline::Deadline;
+use crate::wait::Deadline;
 
 /// An element type that tidegate's own kernels know: an integer of 8 to 64 bits, `f32` or `f64`.
 pub trait Scalar: Pod + sealed::Known {}

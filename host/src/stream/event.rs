@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::error::Result;
-use crate::timeline::{Deadline, Mark, poll_until};
+use crate::timeline::Mark;
+use crate::wait::{Deadline, poll_until};
 
 /// The work that a stream had when [`record_event`](crate::Stream::record_event) was called.
 ///

@@ -9,7 +9,9 @@ use super::event::Event;
 use crate::driver::{EventKind, RawStream};
 use crate::error::Result;
 use crate::id::StreamId;
-use crate::timeline::{Deadline, Points, Queue};
+use crate::queue::Queue;
+use crate::timeline::Points;
+use crate::wait::Deadline;
 
 /// A queue of GPU work that runs in order. Clones are the same stream, and threads may share one.
 ///

@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::error::{Error, Result};
+use crate::signal::Signal;
 use crate::stream::{Device, Event, Stream};
-use crate::timeline::{Deadline, Signal};
+use crate::wait::Deadline;
 
 /// The waiting half of an event between two threads.
 ///

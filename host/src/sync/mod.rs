@@ -3,6 +3,7 @@
 //! A CUDA event that has not been recorded yet counts as finished, so a thread cannot simply wait on
 //! one that another thread is going to record. These types wait for the record first.
 
+mod beacon;
 mod cpu_gpu_event;
 mod progress;
 

@@ -3,12 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::beacon::Beacon;
 use crate::error::{Error, Result};
 use crate::primitives::AtomicBool;
 use crate::primitives::Ordering::SeqCst;
 use crate::primitives::Padded;
+use crate::signal::Bell;
 use crate::stream::{Device, Stream};
-use crate::timeline::{Beacon, Bell, Deadline};
+use crate::wait::Deadline;
 
 /// The waiting side of one pass. Any number of threads may wait for any layer, any number of times.
 ///

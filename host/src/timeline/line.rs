@@ -384,7 +384,8 @@ impl Mark {
         Ok(finished)
     }
 
-    pub(super) fn note_finished(&self) {
+    /// For a caller that has learnt some other way that the work before it has finished.
+    pub fn note_finished(&self) {
         for point in self.follows.iter().chain([self.point]).filter(|point| !point.is_finished()) {
             point.line.finished.0.fetch_max(point.tick.0, SeqCst);
         }

@@ -14,23 +14,12 @@
 //! Lock order: a timeline's tenant, its state, the event pool. Only the first is held across a
 //! driver call, and then shared.
 
-mod beacon;
-mod context;
 mod events;
-mod janitor;
 mod line;
 mod point;
 mod points;
-mod queue;
-mod signal;
-mod wait;
 
-pub use beacon::Beacon;
-pub use context::Context;
-pub use janitor::Receipt;
-pub use line::{Mark, TimelineIndex};
+pub use events::EventPool;
+pub use line::{Handle, Mark, Tenure, Timeline, TimelineIndex};
 pub use point::Point;
 pub use points::Points;
-pub use queue::Queue;
-pub use signal::{Bell, Signal};
-pub use wait::{Deadline, WaitMode, poll_until};

@@ -1,8 +1,9 @@
 //! A place on a timeline.
 
+use std::sync::Arc;
 use std::{fmt, ptr};
 
-use super::line::{Timeline, TimelineIndex};
+use super::line::{Mark, Timeline, TimelineIndex};
 use crate::error::{Error, Result};
 
 /// A count of the work queued on a stream.
@@ -21,6 +22,23 @@ impl Point {
     #[inline]
     pub fn timeline(self) -> TimelineIndex {
         self.line.index()
+    }
+
+    /// How far along its timeline it is.
+    #[inline]
+    pub fn count(self) -> u64 {
+        self.tick.0
+    }
+
+    /// The earliest mark that covers it, recorded now if there is none. `None` if it is known to have finished.
+    #[inline]
+    pub fn mark(self) -> Result<Option<Arc<Mark>>> {
+        self.line.mark_covering(self.tick)
+    }
+
+    /// Lets the events of its timeline's finished marks go back to their pool.
+    pub fn forget_finished_marks(self) {
+        self.line.forget_finished_marks();
     }
 
     #[inline]
@@ -42,7 +60,7 @@ impl Point {
 
     /// Whether it has finished, asking the driver if that is not yet known.
     pub fn poll(self) -> Result<bool> {
-        let is_finished = self.line.mark_covering(self.tick)?.map_or(Ok(true), |mark| mark.poll())?;
+        let is_finished = self.mark()?.map_or(Ok(true), |mark| mark.poll())?;
         // The mark that covers it may be displaced before it finishes, and so may each one after that.
         if !is_finished && self.line.is_crowded() {
             self.line.catch_up();

@@ -3,8 +3,8 @@
 use std::{fmt, slice};
 
 use super::point::Point;
-use super::wait::{Deadline, poll_until};
 use crate::error::Result;
+use crate::wait::{Deadline, poll_until};
 
 /// The latest of some points on each stream.
 ///

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::error::{Error, Refused, Result};
-use crate::timeline::{Deadline, Signal};
+use crate::signal::Signal;
+use crate::wait::Deadline;
 
 type Outcome<R, X> = Signal<Option<Result<R, X>>>;
 

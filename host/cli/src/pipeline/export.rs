@@ -2,55 +2,16 @@
 
 use std::sync::mpsc;
 use std::time::Duration;
-use std::{fmt, panic, thread};
+use std::{panic, thread};
 
 use tidegate::{Buffer, ContextProgress, Device, PinnedBuffer, Result, Stream};
 
-use super::Error;
+use super::error::Error;
 use super::timing::{Timed, Tracks};
-use crate::units::{Bytes, count};
+use super::workload::{Schedule, Workload};
 
 /// What both ends hold before a run. No layer writes it, so a copy that is early or missing shows.
 const POISON: u8 = 0;
-
-#[derive(Clone, Copy, Debug)]
-pub struct Workload {
-    /// At least one.
-    pub layers: usize,
-    /// At least one byte, and few enough that the whole cache can be counted.
-    pub layer_size: Bytes,
-    /// For each layer.
-    pub compute: Duration,
-}
-
-impl Workload {
-    pub fn cache_size(self) -> Bytes {
-        Bytes(self.layer_size.0 * self.layers as u64)
-    }
-}
-
-impl fmt::Display for Workload {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} of {}", count(self.layers, "layer"), self.layer_size)
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub enum Schedule {
-    /// Each layer is copied while later ones compute.
-    Overlapped,
-    /// Each layer is copied before the next computes.
-    Serial,
-}
-
-impl fmt::Display for Schedule {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Overlapped => "overlapped",
-            Self::Serial => "serial",
-        })
-    }
-}
 
 /// Everything that a run needs, made beforehand so that making it is not timed.
 pub struct Rig {
@@ -163,6 +124,7 @@ fn first_other_than(value: u8, bytes: &[u8]) -> Option<usize> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::units::Bytes;
 
     fn rig() -> Rig {
         let workload = Workload { layers: 3, layer_size: Bytes(10_001), compute: Duration::ZERO };

@@ -1,9 +1,11 @@
 //! `tidegate pipeline`: layer-wise export of a KV cache, overlapped with compute and then serial.
 
+mod error;
 mod export;
 mod page;
 mod report;
 mod timing;
+mod workload;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -12,8 +14,10 @@ use clap::builder::RangedU64ValueParser;
 use sysinfo::System;
 use tidegate::{Device, DeviceSpec};
 
-use self::export::{Rig, Schedule, Workload};
+use self::error::Error;
+use self::export::Rig;
 use self::report::Report;
+use self::workload::{Schedule, Workload};
 use crate::failure::{Failure, Result};
 use crate::units::Bytes;
 use crate::{html, output};
@@ -46,21 +50,11 @@ pub struct Options {
     html: Option<PathBuf>,
 }
 
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error(transparent)]
-    Device(#[from] tidegate::Error),
-    #[error("{workload} need {needed} of host memory, and {available} is available; lower --layers or --layer-size")]
-    HostMemory { workload: Workload, needed: Bytes, available: Bytes },
-    #[error("the {schedule} run exported layer {layer} wrongly: byte {offset} is {found}, not {expected}")]
-    WrongByte { schedule: Schedule, layer: usize, offset: usize, found: u8, expected: u8 },
-}
-
 pub fn run(spec: DeviceSpec, options: &Options) -> Result<()> {
     let workload = options.workload()?;
     let device = Device::open(spec)?;
-    check_host_memory(&device, workload)?;
-    let report = measure(device, workload)?;
+    check_host_memory(&device, workload).map_err(Failure::run)?;
+    let report = measure(device, workload).map_err(Failure::run)?;
     if let Some(path) = &options.html {
         html::write(path, page::render(&report))?;
     }

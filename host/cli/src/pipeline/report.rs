@@ -6,8 +6,8 @@ use std::time::Duration;
 use serde::Serialize;
 use tidegate::Device;
 
-use super::export::{Schedule, Workload};
 use super::timing::{Track, Tracks};
+use super::workload::{Schedule, Workload};
 use crate::output::row;
 use crate::units::Millis;
 

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 
 use tidegate::{Device, DeviceSpec};
 
-pub use self::error::Error;
+use self::error::Error;
 use self::marks::Coverage;
 use self::player::{Outcome, Player};
 use self::report::Report;
@@ -53,7 +53,7 @@ pub fn run(spec: DeviceSpec, options: &Options) -> Result<()> {
     if html.as_ref().is_some_and(|page| is_same_file(page, file)) {
         return Err(Failure::Usage("--html names the trace itself, which the page would overwrite".into()));
     }
-    let in_file = |error| Failure::Replay { path: file.clone(), error };
+    let in_file = |error: Error| Failure::run(format_args!("{}: {error}", file.display()));
 
     let trace = read(options)?;
     let device = if spec == DeviceSpec::Simulated { simulated::device_for(&trace) } else { Device::open(spec) }?;
@@ -75,7 +75,8 @@ fn read(options: &Options) -> Result<Trace> {
         Ok(file) if file.is_file() => output::progress_bar("reading", file.len()),
         _ => output::spinner("reading"),
     };
-    Ok(trace::read(&options.file, options.trace_device.map(TraceDevice), |read| progress.set_position(read.0))?)
+    trace::read(&options.file, options.trace_device.map(TraceDevice), |read| progress.set_position(read.0))
+        .map_err(Failure::run)
 }
 
 fn is_same_file(a: &Path, b: &Path) -> bool {

@@ -10,11 +10,13 @@ use super::page_table::PageTable;
 use crate::allocator::ledger::Ledger;
 use crate::allocator::placement::{ALIGNMENT, FreeList, Heap, PieceId, Placed, Window};
 use crate::allocator::unfinished::open_if_finished;
+use crate::context::Context;
 use crate::driver::{Extent, Process};
 use crate::id::DeviceAddress;
 use crate::primitives::Ordering::Relaxed;
 use crate::primitives::{AtomicUsize, Mutex, QuickGuard, QuickMutex};
-use crate::timeline::{Context, Point, Points, Queue};
+use crate::queue::Queue;
+use crate::timeline::{Point, Points};
 
 /// Aligned so that arenas on different threads share no cache line, their reference counts included.
 #[repr(align(128))]

@@ -19,10 +19,12 @@ use once_cell::sync::OnceCell;
 pub use self::arena::{CachedPiece, Taken};
 use self::arena::{OwnedArena, Search, State};
 use super::ledger::{EXACT_ARENAS, Ledger};
+use crate::context::Context;
 use crate::error::Result;
 use crate::primitives::{AtomicUsize, Mutex, QuickGuard, thread_number};
+use crate::queue::Queue;
 use crate::size::MIB;
-use crate::timeline::{Context, Points, Queue};
+use crate::timeline::Points;
 
 /// The largest piece that counts as small.
 const SMALL: usize = MIB;

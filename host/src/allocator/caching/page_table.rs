@@ -7,10 +7,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::allocator::ledger::{Held, Ledger};
+use crate::context::Context;
 use crate::driver::{Extent, GRANULE};
 use crate::error::Result;
 use crate::id::DeviceAddress;
-use crate::timeline::{Context, Points};
+use crate::timeline::Points;
 
 pub struct PageTable {
     context: Arc<Context>,

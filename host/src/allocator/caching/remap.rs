@@ -9,8 +9,9 @@ use crate::driver::{Extent, GRANULE};
 use crate::error::Result;
 use crate::id::DeviceAddress;
 use crate::primitives::Ordering::SeqCst;
+use crate::queue::Queue;
 use crate::size::MIB;
-use crate::timeline::{Points, Queue};
+use crate::timeline::Points;
 
 /// A page is about this fraction of the memory that may be held. Every page costs the driver much
 /// the same time, but a large one is more easily kept in place by one small piece.

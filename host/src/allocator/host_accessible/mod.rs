@@ -12,12 +12,14 @@ pub use self::slab::HostAccessibleBackend;
 use self::slab::Supplier;
 use self::slab_heap::{Claim, SlabHeap};
 use super::{Allocators, Storage};
+use crate::context::Context;
 use crate::driver::gdrcopy::GdrWindow;
 use crate::driver::{Extent, HostMapping, Watch};
 use crate::error::{Error, Result};
 use crate::id::{DeviceAddress, HostAddress};
 use crate::primitives::QuickMutex;
-use crate::timeline::{Context, Deadline, Points};
+use crate::timeline::Points;
+use crate::wait::Deadline;
 
 pub struct HostAccessibleHeap {
     context: Arc<Context>,

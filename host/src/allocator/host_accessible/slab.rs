@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use crate::allocator::Allocators;
 use crate::allocator::ledger::Held;
+use crate::context::Context;
 use crate::driver::gdrcopy::{self, GdrCopy, GdrWindow};
 use crate::driver::{Extent, GRANULE, HostCaching, HostMapping};
 use crate::error::{Error, Result};
 use crate::id::DeviceAddress;
-use crate::timeline::{Context, Points};
+use crate::timeline::Points;
 
 /// A way to give kernels and the CPU the same memory.
 ///

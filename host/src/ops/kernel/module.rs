@@ -6,10 +6,10 @@ use std::sync::Arc;
 use super::image;
 use super::launch::Kernel;
 use super::signature::Signature;
+use crate::context::Context;
 use crate::driver::RawModule;
 use crate::error::{Error, Result};
 use crate::stream::Device;
-use crate::timeline::Context;
 
 /// PTX, a cubin or a fatbin, loaded on one device. It stays loaded while it or any of its kernels lives,
 /// and until their launches have finished. [`Kernel`] has an example.

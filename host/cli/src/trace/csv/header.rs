@@ -4,7 +4,7 @@ use std::io::Read;
 
 use super::cells::{Cells, Column};
 use super::lines::Lines;
-use super::parse_op;
+use super::op::parse_op;
 use crate::trace::error::{Excerpt, Problem, Result};
 use crate::trace::limits;
 

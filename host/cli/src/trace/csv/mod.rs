@@ -21,6 +21,7 @@ mod cells;
 mod header;
 mod lines;
 mod number;
+mod op;
 #[cfg(test)]
 mod tests;
 
@@ -31,6 +32,7 @@ use encoding_rs::Encoding;
 use self::cells::Cells;
 use self::header::Header;
 use self::lines::Lines;
+use self::op::parse_op;
 use super::builder::{Alloc, Builder, Free, StreamName};
 use super::error::{Excerpt, Name, Problem, Result};
 use super::limits::{self, Limit};
@@ -86,12 +88,6 @@ fn add_step(builder: &mut Builder, header: &Header, cells: &Cells, origin: Origi
         }
         Op::Free => builder.free(Free { name, size, stream }, origin),
     }
-}
-
-fn parse_op(text: &str) -> Option<Op> {
-    [("alloc", Op::Alloc), ("free", Op::Free)]
-        .into_iter()
-        .find_map(|(name, op)| text.eq_ignore_ascii_case(name).then_some(op))
 }
 
 /// The number in a cell of `column`, or nothing if the cell is empty.

@@ -2,12 +2,17 @@
 
 use std::io::Read;
 
-use super::Pickle;
 use super::heap::{Heap, Value};
 use super::input::Input;
 use super::{literal, opcode as op};
 use crate::trace::error::{Excerpt, Place, Problem, Result};
 use crate::trace::limits::{self, Limit};
+
+/// A decoded pickle.
+pub struct Pickle {
+    pub heap: Heap,
+    pub root: Value,
+}
 
 const NEWEST_PROTOCOL: u8 = 5;
 

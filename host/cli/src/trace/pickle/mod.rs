@@ -17,14 +17,9 @@ mod tests;
 use std::io::Read;
 
 pub use heap::{ContainerId, Heap, TextId, Value};
+pub use machine::Pickle;
 
 use super::error::Result;
-
-/// A decoded pickle.
-pub struct Pickle {
-    pub heap: Heap,
-    pub root: Value,
-}
 
 pub fn decode(content: impl Read) -> Result<Pickle> {
     let pickle = machine::Machine::new(content).run()?;

@@ -3,13 +3,11 @@
 use std::panic::Location;
 use std::sync::Arc;
 
-use super::context::Context;
-use super::line::{Handle, Mark, Tenure, Timeline, TimelineIndex};
-use super::point::Point;
-use super::points::Points;
+use crate::context::Context;
 use crate::driver::{EventKind, Origin, Priority, RawStream};
 use crate::error::Result;
 use crate::id::StreamId;
+use crate::timeline::{Handle, Mark, Point, Points, Tenure, Timeline, TimelineIndex};
 
 pub struct Queue {
     context: Arc<Context>,
@@ -124,7 +122,7 @@ impl Queue {
         if self.follows(point) {
             return Ok(());
         }
-        point.line.mark_covering(point.tick)?.map_or(Ok(()), |mark| self.wait_for(&mark))
+        point.mark()?.map_or(Ok(()), |mark| self.wait_for(&mark))
     }
 
     pub fn follow_all(&self, points: &Points) -> Result<()> {

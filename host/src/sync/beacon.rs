@@ -7,12 +7,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use super::line::Mark;
-use super::queue::Queue;
-use super::wait::{Deadline, poll_pausing};
 use crate::driver::EventKind;
 use crate::error::Result;
 use crate::primitives::{Instant, pause, spin_loop};
+use crate::queue::Queue;
+use crate::timeline::Mark;
+use crate::wait::{Deadline, poll_pausing};
 
 /// After a fault the word is never written, so the event is asked this often too.
 const QUERY_PERIOD: Duration = Duration::from_millis(5);
@@ -29,7 +29,7 @@ impl Beacon {
         let mark = queue.mark(EventKind::Plain)?;
         // SAFETY: the queue keeps its stream alive.
         let word =
-            unsafe { queue.context().driver().announce(queue.raw(), queue.timeline().get(), mark.point().tick.0) }?;
+            unsafe { queue.context().driver().announce(queue.raw(), queue.timeline().get(), mark.point().count()) }?;
         Ok(Self { mark, word })
     }
 
@@ -43,7 +43,7 @@ impl Beacon {
         // The spin reads only copies and the word, so it cannot slow the launching thread however fast it is.
         let (word, pause) = (self.word, if self.word.is_some() { spin_loop } else { pause });
         let outcome = poll_pausing(pause, deadline, "GPU work to finish", || match word {
-            Some(word) if word.load(Ordering::SeqCst) >= point.tick.0 => {
+            Some(word) if word.load(Ordering::SeqCst) >= point.count() => {
                 self.mark.note_finished();
                 Ok(true)
             }

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::wait::{Deadline, WaitMode};
 use crate::error::Result;
 use crate::primitives::{Condvar, Instant, Mutex, pause};
+use crate::wait::{Deadline, WaitMode};
 
 /// How often a waiting thread checks that the device still works.
 const HEALTH_PERIOD: Duration = Duration::from_millis(20);

@@ -2,15 +2,13 @@
 
 use std::sync::Arc;
 
-use super::events::EventPool;
-use super::janitor::Janitor;
-use super::point::Point;
-use super::points::Points;
-use super::wait::{Deadline, poll_until};
 use crate::driver::{DeviceInfo, Process, SharedDriver};
 use crate::error::{Error, Result};
 use crate::id::DeviceId;
+use crate::janitor::Janitor;
 use crate::primitives::Mutex;
+use crate::timeline::{EventPool, Point, Points};
+use crate::wait::{Deadline, poll_until};
 
 pub struct Context {
     info: DeviceInfo,
@@ -52,7 +50,7 @@ impl Context {
         &self.janitor
     }
 
-    pub(super) fn events(&self) -> &Arc<EventPool> {
+    pub fn events(&self) -> &Arc<EventPool> {
         &self.events
     }
 
@@ -68,7 +66,7 @@ impl Context {
         if found.is_peer_of(self.info.id) { Ok(()) } else { self.check_same(found) }
     }
 
-    pub(super) fn note_stream(&self, start: Point) {
+    pub fn note_stream(&self, start: Point) {
         let mut streams = self.streams.lock();
         streams.retain(|start| start.stream_tail().is_some());
         streams.push(start);
@@ -94,7 +92,7 @@ impl Context {
 
     /// Destroys the events that nothing needs.
     pub fn trim_events(&self) {
-        self.tails().iter().for_each(|tail| tail.line.forget_finished_marks());
+        self.tails().iter().for_each(Point::forget_finished_marks);
         self.events.trim();
     }
 }

@@ -51,7 +51,7 @@ impl WaitMode {
         MODE.set(self);
     }
 
-    pub(super) fn spins_after(self, waited: Duration) -> bool {
+    pub(crate) fn spins_after(self, waited: Duration) -> bool {
         match self {
             Self::SpinThenSleep => waited < SPIN,
             Self::Spin => true,
@@ -96,7 +96,7 @@ pub fn poll_until(deadline: Deadline, awaited: &'static str, done: impl FnMut() 
 }
 
 /// As `poll_until`, with this `pause` between the calls while it spins.
-pub(super) fn poll_pausing(
+pub fn poll_pausing(
     pause: fn(),
     deadline: Deadline,
     awaited: &'static str,

@@ -5,10 +5,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::points::Points;
 use crate::driver::Process;
 use crate::error::{Error, Result};
 use crate::primitives::{Mutex, sleep, spawn};
+use crate::timeline::Points;
 
 const PERIOD: Duration = Duration::from_micros(500);
 

@@ -1,0 +1,14 @@
+//! Why an export failed.
+
+use super::workload::{Schedule, Workload};
+use crate::units::Bytes;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Device(#[from] tidegate::Error),
+    #[error("{workload} need {needed} of host memory, and {available} is available; lower --layers or --layer-size")]
+    HostMemory { workload: Workload, needed: Bytes, available: Bytes },
+    #[error("the {schedule} run exported layer {layer} wrongly: byte {offset} is {found}, not {expected}")]
+    WrongByte { schedule: Schedule, layer: usize, offset: usize, found: u8, expected: u8 },
+}

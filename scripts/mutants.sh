@@ -74,7 +74,7 @@ loom)
         'Point { line: self, tick }, follows' 'self.tail(), follows' \
         loom_test an_event_covers_no_tick_whose_work_was_queued_behind_it
     mutant "a change wakes nobody" signal.rs \
-        'self.rung.notify_all();' '' \
+        'self.changed.notify_all();' '' \
         loom_test a_recorded_layer_succeeds_and_a_later_one_is_abandoned
     mutant "the limit is checked and charged in two steps" allocator/ledger.rs \
         'self.held.fetch_update(SeqCst, SeqCst, within_limit)' \

@@ -260,7 +260,7 @@ impl fmt::Debug for Error {
 }
 
 /// What a caught panic said.
-pub(crate) fn panic_message(panic: &dyn std::any::Any) -> &str {
+pub fn panic_message(panic: &dyn std::any::Any) -> &str {
     let text = panic.downcast_ref::<String>().map(String::as_str);
     text.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("no message")
 }

@@ -89,6 +89,15 @@ pub use sync::{ContextProgress, CpuGpuEvent, CpuGpuRecorder, ProgressRecorder};
 pub use wait::WaitMode;
 pub use worker_pool::{Job, WorkerPool, WorkerPoolOptions};
 
+/// What `tidegate-capi` shares with this crate, whose exact version it pins. It is not part of the API, and any
+/// release may change it.
+#[doc(hidden)]
+pub mod __private {
+    pub use crate::driver::Process;
+    pub use crate::error::panic_message;
+    pub use crate::primitives::{QuickGuard, QuickMutex};
+}
+
 /// The manual's examples, which run as tests.
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]

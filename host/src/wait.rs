@@ -51,7 +51,7 @@ impl WaitMode {
         MODE.set(self);
     }
 
-    pub(crate) fn spins_after(self, waited: Duration) -> bool {
+    fn spins_after(self, waited: Duration) -> bool {
         match self {
             Self::SpinThenSleep => waited < SPIN,
             Self::Spin => true,
@@ -105,16 +105,39 @@ pub fn poll_pausing(
     if done()? {
         return Ok(());
     }
+    spin_then_sleep(deadline, awaited, |waited, rest| {
+        match rest {
+            Rest::Spin => pause(),
+            Rest::Sleep { left } => sleep((waited / SLEEP_FRACTION).clamp(SHORTEST_SLEEP, LONGEST_SLEEP).min(left)),
+        }
+        Ok(done()?.then_some(()))
+    })
+}
+
+/// How a waiting thread is to pass the time before it looks again.
+#[derive(Clone, Copy)]
+pub enum Rest {
+    Spin,
+    /// For no longer than is `left` before the deadline.
+    Sleep {
+        left: Duration,
+    },
+}
+
+/// The loop of every wait. `turn` is told how long the wait has been and how to rest. It rests, looks, and is
+/// called again unless it gives something.
+#[inline]
+pub fn spin_then_sleep<R>(
+    deadline: Deadline,
+    awaited: &'static str,
+    mut turn: impl FnMut(Duration, Rest) -> Result<Option<R>>,
+) -> Result<R> {
     let (mode, start) = (WaitMode::of_this_thread(), Instant::now());
     loop {
         let (left, waited) = (deadline.remaining(awaited)?, start.elapsed());
-        if mode.spins_after(waited) {
-            pause();
-        } else {
-            sleep((waited / SLEEP_FRACTION).clamp(SHORTEST_SLEEP, LONGEST_SLEEP).min(left));
-        }
-        if done()? {
-            return Ok(());
+        let rest = if mode.spins_after(waited) { Rest::Spin } else { Rest::Sleep { left } };
+        if let Some(found) = turn(waited, rest)? {
+            return Ok(found);
         }
     }
 }

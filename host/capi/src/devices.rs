@@ -1,9 +1,9 @@
 //! From a C caller's device number to a [`Device`], which is opened when it is first named.
 
 use std::ffi::c_int;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
+use tidegate::__private::Process;
 use tidegate::{Device, DeviceSpec};
 
 use crate::failure::{Failure, Result};
@@ -15,12 +15,12 @@ static DEVICES: [OnceLock<Device>; MAX_DEVICES] = [const { OnceLock::new() }; MA
 /// The limit that a device starts with. Its lock is held while one opens.
 static INITIAL_LIMIT: Mutex<Option<usize>> = Mutex::new(None);
 
-static IS_FORKED: AtomicBool = AtomicBool::new(false);
+static FIRST_OPENED_IN: OnceLock<Process> = OnceLock::new();
 
 /// Whether this process was forked from one that had opened a device.
 #[inline]
 pub fn are_inherited() -> bool {
-    IS_FORKED.load(SeqCst)
+    FIRST_OPENED_IN.get().is_some_and(|process| !process.is_current())
 }
 
 #[inline]
@@ -63,13 +63,8 @@ fn open(ordinal: u32, slot: &'static OnceLock<Device>) -> Result<&'static Device
     if limit.is_some() {
         device.set_memory_limit(*limit)?;
     }
-    // SAFETY: the handler only stores to an atomic, which is allowed after a fork.
-    unsafe { libc::pthread_atfork(None, None, Some(note_fork)) };
+    FIRST_OPENED_IN.get_or_init(Process::current);
     Ok(slot.get_or_init(|| device))
-}
-
-extern "C" fn note_fork() {
-    IS_FORKED.store(true, SeqCst);
 }
 
 fn initial_limit() -> MutexGuard<'static, Option<usize>> {

@@ -5,6 +5,7 @@ use std::cell::Cell;
 use std::ffi::c_char;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use tidegate::__private::panic_message;
 use tidegate::{DeviceAddress, Error};
 
 /// How a call ended: the header's `tidegate_status`. The numbers never change.
@@ -54,8 +55,7 @@ impl Failure {
 
     #[cold]
     fn from_panic(panic: Box<dyn Any + Send>) -> Self {
-        let message = panic.downcast_ref::<String>().map(String::as_str).or_else(|| panic.downcast_ref().copied());
-        Self { status: Status::InternalError, text: format!("internal error: {}", message.unwrap_or("a panic")) }
+        Self { status: Status::InternalError, text: format!("internal error: {}", panic_message(&*panic)) }
     }
 
     /// Makes this the thread's last error.

@@ -8,15 +8,11 @@
 
 #![forbid(unsafe_code)]
 
-use std::cell::Cell;
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::time::Duration;
-use std::{hint, thread};
 
 use rustc_hash::FxBuildHasher;
-use spin::RelaxStrategy;
-use spin::mutex::{SpinMutex, SpinMutexGuard};
+use tidegate::__private::{QuickGuard, QuickMutex};
 
 /// Threads that contend for the allocator get address ranges of their own, far apart. Sharding by
 /// the gibibyte then gives them locks of their own, and keeps one thread's blocks in few maps.
@@ -35,22 +31,9 @@ pub trait Ranged {
 
 pub struct Table<V>([Padded<V>; SHARDS]);
 
-/// Aligned so that no two locks share a cache line. They are held for moments, so they are spin locks,
-/// which take one atomic update where a mutex takes two.
+/// Aligned so that no two locks share a cache line.
 #[repr(align(128))]
-struct Padded<V>(SpinMutex<Shard<V>, SpinThenSleep>);
-
-/// It sleeps now and then, so that a holder of lower priority gets to run.
-struct SpinThenSleep;
-
-impl RelaxStrategy for SpinThenSleep {
-    fn relax() {
-        const SPINS: u32 = 500;
-        thread_local!(static TURN: Cell<u32> = const { Cell::new(0) });
-        TURN.set((TURN.get() + 1) % SPINS);
-        if TURN.get() == 0 { thread::sleep(Duration::from_micros(10)) } else { hint::spin_loop() }
-    }
-}
+struct Padded<V>(QuickMutex<Shard<V>>);
 
 /// Values are large, so they lie outside the map. That keeps the map in the CPU's cache, and lets a new
 /// value take the slot that was emptied last, which is still there too.
@@ -62,7 +45,7 @@ struct Shard<V> {
 
 impl<V: Ranged> Table<V> {
     pub const fn new() -> Self {
-        Self([const { Padded(SpinMutex::new(Shard::new())) }; SHARDS])
+        Self([const { Padded(QuickMutex::new(Shard::new())) }; SHARDS])
     }
 
     /// Adds `value`, which must overlap no other.
@@ -87,7 +70,7 @@ impl<V: Ranged> Table<V> {
     }
 
     #[inline]
-    fn shard(&self, anchor: u64) -> SpinMutexGuard<'_, Shard<V>> {
+    fn shard(&self, anchor: u64) -> QuickGuard<'_, Shard<V>> {
         self.0[(anchor >> ZONE_BITS) as usize % SHARDS].0.lock()
     }
 }

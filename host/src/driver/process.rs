@@ -13,6 +13,7 @@ static FORKS: AtomicUsize = AtomicUsize::new(0);
 pub struct Process(usize);
 
 impl Process {
+    /// The calling process.
     pub fn current() -> Self {
         extern "C" fn in_child() {
             FORKS.fetch_add(1, Ordering::SeqCst);
@@ -23,13 +24,14 @@ impl Process {
         Self(FORKS.load(Ordering::SeqCst))
     }
 
+    /// Whether the caller is still that process, and not a forked child of it.
     #[inline]
     pub fn is_current(self) -> bool {
         self.0 == FORKS.load(Ordering::SeqCst)
     }
 
     #[inline]
-    pub fn check(self) -> Result<()> {
+    pub(crate) fn check(self) -> Result<()> {
         if self.is_current() { Ok(()) } else { Err(Error::Forked) }
     }
 }

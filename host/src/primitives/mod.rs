@@ -15,6 +15,7 @@ pub use base::MutexGuard;
 pub use base::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use chosen::sync as base;
 pub(crate) use chosen::*;
+pub use chosen::{QuickGuard, QuickMutex};
 
 #[derive(Debug, Default)]
 pub struct Mutex<T>(base::Mutex<T>);

@@ -25,6 +25,7 @@ macro_rules! global {
 }
 pub(crate) use global;
 
+/// Holds a [`QuickMutex`] until it is dropped.
 pub type QuickGuard<'a, T> = spin::mutex::SpinMutexGuard<'a, T>;
 
 /// A lock for the hottest paths, whose holders never block. Releasing it is a plain store, where a
@@ -33,23 +34,25 @@ pub type QuickGuard<'a, T> = spin::mutex::SpinMutexGuard<'a, T>;
 pub struct QuickMutex<T>(spin::mutex::SpinMutex<T>);
 
 impl<T> QuickMutex<T> {
+    /// An unlocked lock around `value`.
     #[inline]
-    pub fn new(value: T) -> Self {
+    pub const fn new(value: T) -> Self {
         Self(spin::mutex::SpinMutex::new(value))
     }
 
+    /// Takes the lock. While another thread has it, this spins and sleeps by turns, whatever its wait mode.
     #[inline]
     pub fn lock(&self) -> QuickGuard<'_, T> {
         self.0.try_lock().unwrap_or_else(|| self.lock_contended())
     }
 
     #[inline]
-    pub fn try_lock(&self) -> Option<QuickGuard<'_, T>> {
+    pub(crate) fn try_lock(&self) -> Option<QuickGuard<'_, T>> {
         self.0.try_lock()
     }
 
     #[inline]
-    pub fn get_mut(&mut self) -> &mut T {
+    pub(crate) fn get_mut(&mut self) -> &mut T {
         self.0.get_mut()
     }
 

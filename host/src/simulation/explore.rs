@@ -5,7 +5,8 @@ use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::Simulation;
-use crate::driver::sim::{SimulationOptions, panic_message};
+use crate::driver::sim::SimulationOptions;
+use crate::error::panic_message;
 
 /// The seed under which [`Simulation::explore`] saw its test fail.
 ///

@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 use crate::primitives::AtomicBool;
 use crate::primitives::Ordering::SeqCst;
 use crate::primitives::Padded;
-use crate::signal::Bell;
+use crate::signal::Signal;
 use crate::stream::{Device, Stream};
 use crate::wait::Deadline;
 
@@ -55,7 +55,7 @@ struct Shared {
     layers: usize,
     recorded: boxcar::Vec<Beacon>,
     is_abandoned: AtomicBool,
-    bell: Padded<Bell>,
+    signal: Padded<Signal>,
 }
 
 impl ContextProgress {
@@ -67,7 +67,7 @@ impl ContextProgress {
             layers,
             recorded: boxcar::Vec::new(),
             is_abandoned: AtomicBool::new(false),
-            bell: Padded::default(),
+            signal: Padded::default(),
         });
         (ProgressRecorder { shared: shared.clone(), next: 0 }, ContextProgress(shared))
     }
@@ -116,7 +116,7 @@ impl ContextProgress {
     fn wait_for_record(&self, layer: usize, deadline: Deadline) -> Result<&Beacon> {
         self.0.check(layer)?;
         let health = || self.0.device.context().driver().check_health();
-        self.0.bell.0.wait(deadline, "the layer to be recorded", health, || self.0.record_of(layer))?
+        self.0.signal.0.watch(deadline, "the layer to be recorded", health, || self.0.record_of(layer))?
     }
 }
 
@@ -129,7 +129,7 @@ impl ProgressRecorder {
         }
         self.shared.device.context().check_same(stream.device().id())?;
         self.shared.recorded.push(Beacon::light(stream.queue())?);
-        self.shared.bell.0.ring();
+        self.shared.signal.0.notify();
         self.next += 1;
         Ok(())
     }
@@ -139,7 +139,7 @@ impl Drop for ProgressRecorder {
     fn drop(&mut self) {
         if self.shared.device.context().process().is_current() {
             self.shared.is_abandoned.store(true, SeqCst);
-            self.shared.bell.0.ring();
+            self.shared.signal.0.notify();
         }
     }
 }

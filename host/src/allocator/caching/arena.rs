@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::SMALL;
 use super::page_table::PageTable;
 use crate::allocator::ledger::Ledger;
-use crate::allocator::placement::{ALIGNMENT, FreeList, Heap, PieceId, Placed, Window};
+use crate::allocator::placement::{ALIGNMENT, FreeList, Heap, LastFreed, PieceId, Placed, Window};
 use crate::allocator::unfinished::open_if_finished;
 use crate::context::Context;
 use crate::driver::{Extent, Process};
@@ -35,26 +35,18 @@ pub struct Arena {
 #[derive(Default)]
 pub struct State {
     heap: Heap<Points>,
-    /// The latest small piece to be freed, which the heap has not been told of yet. The next request is
-    /// often for the same size on the same stream, and then neither needs the heap. Large pieces skip
-    /// this, because straying from best fit costs them several percent of memory.
-    latest: Option<Latest>,
+    /// Large pieces skip this, because straying from best fit costs them several percent of memory.
+    last_freed: LastFreed<Placed<Points>>,
     pub live: usize,
     reported: usize,
     /// Set when the allocator goes before its pieces do. The last of them drops it.
     itself: Option<Arc<Arena>>,
 }
 
-struct Latest {
-    placed: Placed<Points>,
-    bytes: usize,
-    free_list: FreeList,
-}
-
 impl State {
     #[inline(always)]
     pub fn heap(&mut self) -> &mut Heap<Points> {
-        if let Some(Latest { placed, free_list, .. }) = self.latest.take() {
+        if let Some((placed, free_list)) = self.last_freed.evict() {
             self.heap.give_back(placed.piece, placed.pending, free_list);
         }
         &mut self.heap
@@ -139,8 +131,8 @@ impl OwnedArena {
     #[inline(always)]
     pub fn take(&self, mut state: QuickGuard<'_, State>, queue: &Queue, bytes: usize) -> Option<Taken> {
         let (free_list, rounded) = (FreeList::from(queue.timeline()), bytes.next_multiple_of(ALIGNMENT));
-        let placed = match state.latest.take_if(|latest| latest.bytes == rounded && latest.free_list == free_list) {
-            Some(latest) => latest.placed,
+        let placed = match state.last_freed.reuse(rounded, free_list) {
+            Some(placed) => placed,
             None => {
                 let heap = state.heap();
                 heap.review_parked(|pending| serves_only(pending, free_list).then_some(free_list));
@@ -227,7 +219,7 @@ impl CachedPiece {
         let heap = state.heap();
         if memory.bytes <= SMALL {
             let placed = Placed { piece: id, start: memory.start, pending: after };
-            state.latest = Some(Latest { placed, bytes: memory.bytes.next_multiple_of(ALIGNMENT), free_list });
+            state.last_freed.keep(placed, memory.bytes.next_multiple_of(ALIGNMENT), free_list);
         } else {
             heap.give_back(id, after, free_list);
         }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::slab::Slab;
 use super::{Holder, HostView};
 use crate::allocator::ledger::LiveBytes;
-use crate::allocator::placement::{ALIGNMENT, FreeList, Heap, PieceId};
+use crate::allocator::placement::{ALIGNMENT, FreeList, Heap, LastFreed, PieceId};
 use crate::allocator::unfinished::open_if_finished;
 use crate::driver::{Extent, HostMapping, Watch};
 use crate::id::{DeviceAddress, HostAddress};
@@ -16,9 +16,8 @@ pub struct SlabHeap {
     heap: Heap<Points>,
     slabs: BTreeMap<DeviceAddress, Slab>,
     taken: BTreeMap<DeviceAddress, SlabPiece>,
-    /// The latest piece to be freed with no work on it. It is still in `taken`, with no claim, so that
-    /// a request of the same size changes neither that nor the heap.
-    spare: Option<Extent>,
+    /// Only a piece with no work on it. It is still in `taken`, with no claim, so reuse changes no map.
+    last_freed: LastFreed<DeviceAddress>,
 }
 
 struct SlabPiece {
@@ -57,8 +56,8 @@ impl SlabHeap {
     #[inline]
     pub fn take(&mut self, requested: usize, claim: impl FnOnce(DeviceAddress) -> Claim) -> Option<HostView> {
         let bytes = requested.next_multiple_of(ALIGNMENT);
-        let start = match self.spare.take_if(|spare| spare.bytes == bytes) {
-            Some(spare) => spare.start,
+        let start = match self.last_freed.reuse(bytes, FreeList::OPEN) {
+            Some(start) => start,
             None => self.place(bytes)?,
         };
         let piece = self.taken.get_mut(&start)?;
@@ -82,8 +81,8 @@ impl SlabHeap {
             });
         };
         if after.is_empty() {
-            self.give_back_spare();
-            self.spare = Some(Extent { start: address, bytes: requested.next_multiple_of(ALIGNMENT) });
+            self.give_back_last_freed();
+            self.last_freed.keep(address, requested.next_multiple_of(ALIGNMENT), FreeList::OPEN);
         } else {
             self.give_back(address, after, FreeList::PARKED);
         }
@@ -101,7 +100,7 @@ impl SlabHeap {
 
     /// Opens the free pieces whose work is known to have finished.
     pub fn review(&mut self) {
-        self.give_back_spare();
+        self.give_back_last_freed();
         self.heap.review(open_if_finished);
     }
 
@@ -128,7 +127,7 @@ impl SlabHeap {
     }
 
     fn place(&mut self, bytes: usize) -> Option<DeviceAddress> {
-        self.give_back_spare();
+        self.give_back_last_freed();
         self.heap.review_parked(open_if_finished);
         let placed = self.heap.take(bytes, FreeList::OPEN)?;
         let host = self.slab_at(placed.start).mapping.host_of(placed.start);
@@ -137,9 +136,9 @@ impl SlabHeap {
     }
 
     #[inline]
-    fn give_back_spare(&mut self) {
-        if let Some(spare) = self.spare.take() {
-            self.give_back(spare.start, Points::default(), FreeList::OPEN);
+    fn give_back_last_freed(&mut self) {
+        if let Some((start, free_list)) = self.last_freed.evict() {
+            self.give_back(start, Points::default(), free_list);
         }
     }
 

@@ -7,11 +7,13 @@
 
 mod heap;
 mod index;
+mod last_freed;
 #[cfg(test)]
 mod tests;
 mod window;
 
 pub use heap::{FreeList, Heap, Pending, PieceId, Placed};
+pub use last_freed::LastFreed;
 pub use window::{Gap, Window};
 
 /// Every piece's address and size are multiples of this.

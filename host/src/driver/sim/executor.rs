@@ -1,6 +1,5 @@
 //! Runs queued operations, one at a time, picking among the ready streams by the seed.
 
-use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -13,6 +12,7 @@ use super::machine::{Machine, Operation, Queued, Record, SimStream, SimStreamId,
 use super::schedule::Pace;
 use super::space::host_address;
 use crate::driver::{Extent, Hold, Origin, SimWork};
+use crate::error::panic_message;
 
 const BACKGROUND_PERIOD: Duration = Duration::from_millis(1);
 
@@ -179,9 +179,4 @@ impl State {
             format!("the kernel launched on {stream} at {caller} panicked: {}", panic_message(&*panic))
         })
     }
-}
-
-pub fn panic_message(panic: &(dyn Any + Send)) -> &str {
-    let text = panic.downcast_ref::<String>().map(String::as_str);
-    text.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("no message")
 }

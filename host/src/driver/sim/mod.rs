@@ -21,7 +21,6 @@ mod work;
 use std::sync::Arc;
 
 pub use checker::Watch;
-pub use executor::panic_message;
 pub use machine::Machine;
 pub use options::SimulationOptions;
 pub use space::host_address;

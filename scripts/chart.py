@@ -17,7 +17,7 @@ WIDTH, LEFT, RIGHT, TOP, LINE = 760, 270, 690, 62, 17
 # The axis is logarithmic, and a longer bar stops at its end.
 LEAST, MOST = 0.5, 128
 GRID = [0.5, 1, 2, 5, 10, 20, 50, 100]
-MET, MISSED, INK = "#2171b5", "#e08214", "#222"
+GAIN, LOSS, INK = "#2171b5", "#e08214", "#222"
 
 
 @dataclass
@@ -25,15 +25,14 @@ class Row:
     table: str
     name: str
     speed_up: float
-    target: float | None
 
 
 def read_rows(page: str) -> Iterator[Row]:
     for is_table, lines in groupby(page.splitlines(), key=lambda line: line.startswith("|")):
         header, *body = [[cell.strip().replace("`", "") for cell in line.split("|")[1:-1]] for line in lines]
-        if is_table and header[-2:] == ["Speed-up", "Target"]:
-            for name, *_, speed_up, target in body[1:]:
-                yield Row(header[0], name, float(speed_up.replace(",", "")), float(target) if target else None)
+        if is_table and header[-1] == "Speed-up":
+            for name, *_, speed_up in body[1:]:
+                yield Row(header[0], name, float(speed_up.replace(",", "")))
 
 
 def x_of(speed_up: float) -> float:
@@ -45,14 +44,11 @@ def text(x: float, y: float, words: str, attributes: str = "") -> str:
 
 
 def draw_row(row: Row, y: int) -> Iterator[str]:
-    target = row.target or row.speed_up
     start, end = sorted([x_of(1), x_of(row.speed_up)])
-    colour = MET if row.speed_up >= target else MISSED
+    colour = GAIN if row.speed_up >= 1 else LOSS
     yield text(LEFT - 8, y, row.name, 'text-anchor="end"')
     yield f'<path d="M{start} {y - 4}H{end}" stroke="{colour}" stroke-width="11"/>'
-    if row.target:
-        yield f'<path d="M{x_of(target)} {y - 11}v14" stroke="{INK}" stroke-width="1.5"/>'
-    yield text(max(end, x_of(target)) + 6, y, f"{row.speed_up:,g}")
+    yield text(end + 6, y, f"{row.speed_up:,g}")
 
 
 def draw(rows: Iterator[Row]) -> Iterator[str]:
@@ -68,7 +64,7 @@ def draw(rows: Iterator[Row]) -> Iterator[str]:
     yield f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
     yield f'<rect {size} fill="white"/>'
     yield text(16, 22, "Speed-up over the fastest peer, or the one named", 'font-size="15" font-weight="bold"')
-    yield text(16, 40, "A tick is the target. An orange bar misses it, and a bar to the left of 1 is a loss.")
+    yield text(16, 40, "An orange bar, to the left of 1, is a loss.")
     for line in GRID:
         yield f'<path d="M{x_of(line)} {TOP + 6}V{y + 6}" stroke="{"#888" if line == 1 else "#e4e4e4"}"/>'
         yield text(x_of(line), TOP, f"{line:g}", 'text-anchor="middle"')

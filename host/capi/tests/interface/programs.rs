@@ -21,7 +21,7 @@ fn run([compiler, standard]: [&str; 2], source: &str) -> String {
     compile.args([standard, "-Wall", "-Wextra", "-Werror", "-pedantic", "-pthread", "-Iinclude"]);
     // The driver is the library's to find when it runs; the linker need not.
     compile.arg("-Wl,--allow-shlib-undefined");
-    succeed(compile.arg(format!("tests/programs/{source}")).arg(library()).arg("-o").arg(&program));
+    succeed(compile.arg(format!("tests/interface/programs/{source}")).arg(library()).arg("-o").arg(&program));
 
     let errors = succeed(Command::new("timeout").arg("120").arg(&program));
     fs::remove_file(program).unwrap();

@@ -92,6 +92,7 @@ pub use worker_pool::{Job, WorkerPool, WorkerPoolOptions};
 /// What `tidegate-capi` shares with this crate, whose exact version it pins. It is not part of the API, and any
 /// release may change it.
 #[doc(hidden)]
+#[cfg(not(loom))]
 pub mod __private {
     pub use crate::driver::Process;
     pub use crate::error::panic_message;

@@ -69,7 +69,7 @@ fn a_timeline_passes_to_a_new_stream_while_the_old_ones_buffer_is_in_use() {
 }
 
 #[test]
-fn a_block_dropped_on_one_thread_serves_another_only_after_its_work() {
+fn a_buffer_dropped_on_one_thread_serves_another_only_after_its_work() {
     interleave(|device| {
         device.set_memory_limit(Some(6 * MIB))?;
         let (home, reader) = (device.stream()?, device.stream()?);

@@ -68,11 +68,11 @@ succeed! {
 
     cuInit; cuDriverGetVersion; cuGetErrorString; cuDeviceGet; cuDeviceGetName; cuDevicePrimaryCtxRelease_v2;
     cuCtxSetCurrent; cuCtxSynchronize; cuCtxGetStreamPriorityRange; cuThreadExchangeStreamCaptureMode;
-    cuStreamDestroy_v2; cuStreamIsCapturing; cuStreamQuery; cuStreamWaitEvent;
+    cuStreamDestroy_v2; cuStreamIsCapturing; cuStreamQuery; cuStreamSynchronize; cuStreamWaitEvent;
     cuEventDestroy_v2; cuEventRecord; cuEventQuery; cuEventSynchronize; cuEventElapsedTime;
     cuMemAddressFree; cuMemCreate; cuMemRelease; cuMemMap; cuMemSetAccess; cuMemUnmap; cuMemAlloc_v2; cuMemFree_v2;
-    cuMemFreeHost; cuMemHostRegister_v2; cuMemHostUnregister; cuMemcpyAsync; cuMemcpyPeerAsync;
+    cuMemFreeHost; cuMemHostRegister_v2; cuMemHostUnregister; cuMemcpyAsync; cuMemcpyHtoDAsync_v2; cuMemcpyPeerAsync;
     cuMemPoolCreate; cuMemPoolDestroy; cuMemPoolTrimTo; cuMemAllocFromPoolAsync; cuMemFreeAsync;
     cuDeviceGetMemPool; cuDeviceGetDefaultMemPool; cuDeviceSetMemPool;
-    cuModuleLoadDataEx; cuModuleUnload; cuModuleGetFunction; cuFuncSetAttribute; cuLaunchKernel;
+    cuModuleLoadDataEx; cuModuleUnload; cuModuleGetFunction; cuModuleGetGlobal_v2; cuFuncSetAttribute; cuLaunchKernel;
 }

@@ -1,15 +1,150 @@
-//! The GPU side of tidegate: its own kernels, and the intrinsics for writing yours.
+//! GPU kernels in safe Rust. One function is the GPU's code, the host's signature, and what the simulated device
+//! runs and checks.
 //!
-//! A kernel is a plain function over raw pointers that asks [`arch`] which thread it is. Compiled
-//! for `nvptx64-nvidia-cuda` it runs on a GPU. Compiled for the host, the same function runs on
-//! the simulated device, one thread after another.
+//! ```
+//! use tidegate_device::prelude::*;
+//!
+//! #[kernel]
+//! pub fn saxpy(a: f32, x: &[f32], y: PerThread<f32>) {
+//!     for (i, y) in y {
+//!         *y += a * x[i];
+//!     }
+//! }
+//! ```
+//!
+//! `tidegate-build` compiles a crate of these for a GPU, and `tidegate` launches them.
+//!
+//! | To | Start at |
+//! |---|---|
+//! | declare a kernel | [`kernel`] |
+//! | write results | [`PerThread`], [`PerThreadChunks`], [`Cell`], [`Atomic`], [`Paged`] |
+//! | learn which thread this is, or wait for the block | [`thread`] |
+//! | share memory within a block | [`shared!`], [`shared::dynamic`] |
+//! | shuffle, vote and reduce within a warp | [`Lanes`] |
+//! | move 16 bytes at a time, or steer the caches | [`Wide`], [`mem`] |
+//! | compute | the methods of `f32` and `f64`, [`fast`], [`Half`] |
+//!
+//! Renamed to `cuda_std`, this crate also builds kernels that were written for rust-cuda.
 
-#![cfg_attr(target_arch = "nvptx64", no_std)]
-#![cfg_attr(target_arch = "nvptx64", feature(stdarch_nvptx, asm_experimental_arch))]
-#![cfg_attr(tidegate_entries, feature(abi_ptx))]
+#![cfg_attr(target_arch = "nvptx64", no_std, allow(internal_features))]
+#![cfg_attr(target_arch = "nvptx64", feature(abi_unadjusted, asm_experimental_arch, link_llvm_intrinsics))]
+#![cfg_attr(target_arch = "nvptx64", feature(const_type_name, core_intrinsics, repr_simd, rustc_attrs, stdarch_nvptx))]
+#![cfg_attr(
+    tidegate_build,
+    feature(allow_internal_unstable, optimize_attribute, specialization),
+    allow(incomplete_features)
+)]
+
+// `tidegate-build` sets this cfg. A crate that is compiled without it has no `alloc`, and its own panic handler.
+#[cfg(any(tidegate_build, not(target_arch = "nvptx64")))]
+extern crate alloc;
+
+// Each subject has one public face, over the same few primitives from one of two back ends.
+#[cfg_attr(target_arch = "nvptx64", path = "gpu/mod.rs")]
+#[cfg_attr(not(target_arch = "nvptx64"), path = "sim/mod.rs")]
+mod backend;
+mod operations;
+mod panic_record;
 
 pub mod arch;
+pub mod atomic;
+mod cell;
+pub mod float;
+pub mod mem;
+pub mod misc;
+mod paged;
+mod per_thread;
+pub mod ptr;
+pub mod shared;
+pub mod thread;
+pub mod warp;
+mod wide;
 
-// Public for the `tidegate` crate alone, which pins this crate's exact version.
+pub use atomic::Atomic;
+pub use bytemuck::Pod;
+pub use cell::{Cell, ReadCell};
+pub use float::{FloatExt, GpuFloat, Half, fast};
+pub use half::{bf16, f16};
+pub use paged::Paged;
+pub use per_thread::{PerThread, PerThreadChunks};
+/// With `shared`, puts a `static mut` in each block's shared memory, as rust-cuda does. Its initial value is not
+/// used. [`shared!`] is the safe way.
+pub use tidegate_macros::address_space;
+/// Makes a function a kernel. The host names it to `Module::get`, or if it is an `unsafe fn`, to
+/// `Module::get_unchecked`. It cannot be called, so put code that kernels share in plain functions.
+///
+/// | Parameter | The host passes | The kernel can |
+/// |---|---|---|
+/// | any `T: Pod`, or `bool` | the value | |
+/// | `&[T]` | `&buffer` | read any element |
+/// | `&[`[`ReadCell<T>`]`]` | `&buffer` | read any element, and the simulated device sees each read |
+/// | [`PerThread<T>`], [`PerThreadChunks<T, N>`] | `&mut buffer` | borrow its thread's own elements |
+/// | `&[`[`Cell<T>`]`]` | `&mut buffer` | get and set any element |
+/// | `&[`[`Atomic<T>`]`]` | `&mut buffer` | update any element atomically |
+/// | `&T`, `&Cell<T>`, `&Atomic<T>` | the same, not empty | do the same to the first element |
+/// | [`Paged<T>`] | `Pages` | use the pages that the launch lists |
+/// | `*const T`; `*mut T` | `&buffer`; `&mut buffer` or `Pages` | do what `unsafe` allows |
+///
+/// | Option | Meaning |
+/// |---|---|
+/// | `max_threads = N` | No block has more threads, so the compiler may use more registers. A larger launch is refused. |
+/// | `min_blocks = N` | Use few enough registers for this many such blocks to fit on a multiprocessor. |
+/// | `instances(<..>, ..)` | The instances of a generic kernel. In the PTX, `scale::<f32, 4>` is `scale_f32_4`. |
+///
+/// ```
+/// use std::ops::MulAssign;
+/// use tidegate_device::prelude::*;
+///
+/// #[kernel(max_threads = 256, instances(<f32, 4>, <f64, 2>))]
+/// pub fn scale<T: Pod + MulAssign, const N: usize>(factor: T, numbers: PerThreadChunks<T, N>) {
+///     for (_, chunk) in numbers {
+///         chunk.iter_mut().for_each(|number| *number *= factor);
+///     }
+/// }
+/// ```
+pub use tidegate_macros::kernel;
+pub use tidegate_macros::{externally_visible, gpu_only};
+pub use warp::Lanes;
+pub use wide::{AsWide, Packed, Wide};
+pub use {glam, half};
+
+#[doc(inline)]
+pub use crate::__shared as shared;
+#[cfg(tidegate_build)]
+pub use crate::{__print as print, __println as println};
+pub use core::{assert_eq, assert_ne};
+#[cfg(not(target_arch = "nvptx64"))]
+pub use std::{print, println};
+
+/// What most kernels need.
+pub mod prelude {
+    #[cfg(any(tidegate_build, not(target_arch = "nvptx64")))]
+    pub use alloc::{
+        borrow::ToOwned,
+        boxed::Box,
+        format,
+        rc::Rc,
+        string::{String, ToString},
+        vec::Vec,
+    };
+    pub use core::sync::atomic::Ordering;
+
+    #[doc(no_inline)]
+    pub use crate::__shared as shared;
+    pub use crate::{AsWide, Atomic, Cell, Half, Lanes, Paged, PerThread, PerThreadChunks, Pod, ReadCell, Wide};
+    pub use crate::{assert_eq, assert_ne, bf16, f16, kernel, thread};
+    #[cfg(any(tidegate_build, not(target_arch = "nvptx64")))]
+    pub use crate::{print, println};
+}
+
+/// For this crate's macros, and for `tidegate`, which pins its exact version. It is not part of the API.
 #[doc(hidden)]
-pub mod kernels;
+pub mod __private {
+    pub use tidegate_macros::unique;
+
+    #[cfg(any(tidegate_build, not(target_arch = "nvptx64")))]
+    pub use crate::backend::exports::*;
+    pub use crate::paged::{PageAccess, RawPages};
+    pub use crate::panic_record::PanicRecord;
+    pub use crate::shared::allocate;
+}

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::time::Duration;
 
+pub use tidegate_device::__private::{KernelBug, KernelReport, SourceLine, ThreadAction, ThreadId, panic_message};
+
 use crate::id::{DeviceId, RawStream};
 use crate::race::RaceReport;
 use crate::size::Size;
@@ -187,8 +189,8 @@ pub enum Error {
         kernel: String,
     },
 
-    /// The simulated device found a race, a use after free or an access out of bounds. The call that
-    /// returns it has queued nothing for that access, and the device still works.
+    /// The simulated device found a race, a use after free, an access out of bounds or unwritten memory. The call
+    /// that returns it has queued nothing for that access, and the device still works.
     #[error("{report}")]
     #[non_exhaustive]
     Race {
@@ -212,6 +214,8 @@ pub enum Error {
         device: DeviceId,
         /// What the driver said.
         cause: String,
+        /// The bug in a kernel that caused it, where that is known; see [`Error::kernel_report`].
+        report: Option<Box<KernelReport>>,
     },
 
     /// One driver call failed. The device still works.
@@ -246,6 +250,32 @@ impl Error {
         Self::Unavailable { what: what.to_string(), reason: reason.into() }
     }
 
+    /// The bug inside a kernel that made the device fault: a panic on any device, or on the simulated one, any
+    /// [`KernelBug`]. A launch only queues work, so the error comes from a later call.
+    ///
+    /// ```
+    /// use tidegate::{Device, KernelBug, Kernels, LaunchConfig};
+    /// use tidegate_device::prelude::*;
+    ///
+    /// #[kernel]
+    /// fn count(total: &Cell<u32>) {
+    ///     total.update(|total| total + 1); // not atomic
+    /// }
+    ///
+    /// let stream = Device::simulated()?.stream()?;
+    /// let count = stream.device().load_kernels(Kernels::SIMULATED_ONLY)?.get(count)?;
+    /// let mut total = stream.alloc_zeroed(1)?;
+    /// let outcome = stream.launch(&count, LaunchConfig::new(1, 2), (&mut total,)).and_then(|()| stream.synchronize());
+    ///
+    /// let error = outcome.unwrap_err();
+    /// let report = error.kernel_report().unwrap();
+    /// assert_eq!((report.bug, report.threads.len()), (KernelBug::Race, 2));
+    /// # Ok::<(), tidegate::Error>(())
+    /// ```
+    pub fn kernel_report(&self) -> Option<&KernelReport> {
+        if let Self::Fault { report, .. } = self { report.as_deref() } else { None }
+    }
+
     /// Whether the device will never work again for this process, so that retrying is pointless.
     pub fn is_fatal(&self) -> bool {
         matches!(self, Self::Fault { .. } | Self::Forked | Self::Exiting)
@@ -257,12 +287,6 @@ impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
     }
-}
-
-/// What a caught panic said.
-pub fn panic_message(panic: &dyn std::any::Any) -> &str {
-    let text = panic.downcast_ref::<String>().map(String::as_str);
-    text.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("no message")
 }
 
 /// What an out-of-memory error ran into: the limit, or else the card.

@@ -188,7 +188,7 @@ impl fmt::Display for DeviceAddress {
 
 /// An address as the CPU sees it, kept as a number so that it can cross threads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct HostAddress(usize);
+pub struct HostAddress(usize);
 
 impl HostAddress {
     pub fn of<T>(pointer: *mut T) -> Self {

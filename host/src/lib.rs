@@ -22,7 +22,8 @@
 //! | open a device, limit its memory, read statistics | [`Device`] |
 //! | allocate, copy and launch | [`Stream`], [`Buffer`], [`PinnedBuffer`] |
 //! | hand work from one thread to another | [`CpuGpuEvent`], [`ContextProgress`] |
-//! | run your own kernels, or call another library | [`Kernel`], [`RawScope`] |
+//! | run your own kernels | [`Module::get`], and the crates `tidegate-device` and `tidegate-build` |
+//! | run other compilers' kernels, or call another library | [`Kernel`], [`RawScope`] |
 //! | wait for memory instead of failing | [`WorkBeside`], [`WorkerPool`] |
 //! | write memory from the CPU while kernels run | [`HostAccessibleAllocator`] |
 //! | test without a GPU | [`Simulation`] |
@@ -69,9 +70,8 @@ mod loom_tests;
 pub use allocator::{HostAccessibleBackend, MemoryStats, PinnedPool, PinnedStats, Role, Source, WorkBeside, WorkGuard};
 /// What a buffer's elements and a kernel's plain arguments must be. Derive it with `bytemuck`.
 pub use bytemuck::Pod;
-pub use driver::sim::SimulationOptions;
 pub use driver::{DeviceInfo, Dim3, DriverCall, DriverCalls, LaunchConfig, Priority, RawStream};
-pub use error::{Error, Refused, Result};
+pub use error::{Error, KernelBug, KernelReport, Refused, Result, SourceLine, ThreadAction, ThreadId};
 pub use id::{DeviceAddress, DeviceId, StreamId};
 pub use memory::{
     AllocOptions, Buffer, HostAccessible, HostAccessibleAllocator, HostAccessibleBuffer, Memory, OnDevice, Pinned,
@@ -79,13 +79,15 @@ pub use memory::{
 };
 pub use open::DeviceSpec;
 pub use ops::{
-    Argument, Arguments, CsrGraph, DeviceGraph, In, InPtr, Kernel, Mismatches, Module, Out, OutPtr, Pages, Parameter,
-    Scalar, Signature, Stall, Verification,
+    Argument, Arguments, Bool, CsrGraph, DeviceGraph, In, InPtr, Kernel, Kernels, Mismatches, Module, Out, OutPages,
+    OutPtr, Pages, Parameter, Scalar, Signature, Stall, Verification,
 };
 pub use race::{MemoryAccess, RaceKind, RaceReport};
-pub use simulation::{FailedSeed, Simulation};
+pub use simulation::{FailedSeed, Simulation, SimulationOptions};
 pub use stream::{CurrentStreamGuard, Device, Event, Stream};
 pub use sync::{ContextProgress, CpuGpuEvent, CpuGpuRecorder, ProgressRecorder};
+/// The `half` crate's type, which kernels know too.
+pub use tidegate_device::{bf16, f16};
 pub use wait::WaitMode;
 pub use worker_pool::{Job, WorkerPool, WorkerPoolOptions};
 

@@ -52,6 +52,9 @@ pub enum RaceKind {
     UseAfterFree,
     /// Work was queued on a range that begins in a buffer and runs past its end.
     OutOfBounds,
+    /// The host was given a copy of memory that nothing had written. Only a
+    /// [strict](crate::SimulationOptions::strict) simulation reports it.
+    Unwritten,
 }
 
 /// One side of a [`RaceReport`], which also has an example.
@@ -99,6 +102,9 @@ impl RaceReport {
             ),
             (RaceKind::UseAfterFree, _) => "keep the buffer that had this address until its work is queued".into(),
             (RaceKind::OutOfBounds, _) => "check the length that was given with the address".into(),
+            (RaceKind::Unwritten, _) => {
+                "write it first, or copy only a view of what is written; `alloc` gives stale memory".into()
+            }
         }
     }
 }
@@ -112,6 +118,7 @@ impl fmt::Display for RaceReport {
             RaceKind::FreedWhileInUse => ("race", "memory was freed while work may still use it"),
             RaceKind::UseAfterFree => ("use after free", "no buffer has this memory"),
             RaceKind::OutOfBounds => ("access out of bounds", "this memory is past the end of the buffer"),
+            RaceKind::Unwritten => ("read of unwritten memory", "nothing has written this memory"),
         };
         writeln!(f, "{title} on {} at {start}..{end}: {problem}", Size(end.bytes_from(start)))?;
         match &self.earlier {

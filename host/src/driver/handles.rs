@@ -1,5 +1,7 @@
 //! The driver's handles, and the plain values that its memory and stream calls take.
 
+use std::ops::Range;
+
 use crate::id::{DeviceAddress, HostAddress};
 
 /// The driver's own number for a stream, which it never reuses.
@@ -74,6 +76,13 @@ impl HostMapping {
     }
 }
 
+/// Whether work only reads some memory, or may also write it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    Read,
+    Write,
+}
+
 /// A run of device addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Extent {
@@ -88,6 +97,15 @@ impl Extent {
 
     pub fn end(self) -> DeviceAddress {
         self.start.byte_add(self.bytes)
+    }
+
+    pub fn addresses(self) -> Range<DeviceAddress> {
+        self.start..self.end()
+    }
+
+    /// With `bytes` more at each end.
+    pub fn widened(self, bytes: usize) -> Self {
+        Self::between(DeviceAddress::new(self.start.get().saturating_sub(bytes as u64)), self.end().byte_add(bytes))
     }
 
     /// The addresses that both have, if there are any.

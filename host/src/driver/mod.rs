@@ -14,7 +14,10 @@ pub mod gdrcopy;
 mod handles;
 mod info;
 mod process;
+pub mod ptx;
 pub mod sim;
+mod simulated;
+mod watch;
 mod work;
 
 use std::sync::Arc;
@@ -27,7 +30,8 @@ pub use cuda::{count as count_cuda, open as open_cuda};
 pub use handles::*;
 pub use info::DeviceInfo;
 pub use process::Process;
-pub use sim::Watch;
+pub use simulated::*;
+pub use watch::Watch;
 pub use work::*;
 
 use crate::error::Result;
@@ -52,6 +56,9 @@ pub trait Driver: StreamCalls + MemoryCalls + WorkCalls + Send + Sync {
     fn check_frees(&self) -> Result<()> {
         Ok(())
     }
+
+    /// Says that another library may write this memory. It is no driver call.
+    fn lend_for_writing(&self, _extent: Extent) {}
 }
 
 /// Streams and events. Every handle passed in must be alive and of this driver.
@@ -171,9 +178,6 @@ pub trait WorkCalls {
     /// Loads a kernel fully, so that its first launch does not synchronise. `None` if the module
     /// has no kernel of that name.
     unsafe fn load_function(&self, module: RawModule, name: &str) -> Result<Option<Function>>;
-
-    /// The module image of tidegate's own kernels.
-    fn builtin_image(&self) -> &'static [u8];
 
     unsafe fn launch(&self, origin: Origin, launch: &Launch<'_>) -> Result<()>;
 

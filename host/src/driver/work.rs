@@ -1,17 +1,10 @@
 //! Launches and copies, as they cross the seam.
 
 use std::ffi::c_void;
-use std::time::Duration;
 
-use super::handles::{Extent, Function};
+use super::handles::Function;
+use super::simulated::{Locate, SimLaunch};
 use crate::id::{DeviceAddress, DeviceId};
-
-/// Whether work only reads some memory, or may also write it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Access {
-    Read,
-    Write,
-}
 
 /// Where some memory lies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -103,31 +96,12 @@ impl LaunchConfig {
     }
 }
 
-#[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "the simulator runs a `SimWork` instead"))]
 pub struct Launch<'a> {
     pub function: &'a Function,
     pub config: LaunchConfig,
     /// A pointer to the value of each parameter.
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "the simulator runs a `SimLaunch` instead"))]
     pub parameters: &'a [*const c_void],
-    /// Describes the same launch to the simulator. It is a function so that CUDA pays nothing for it.
-    pub model: &'a dyn Fn() -> Option<SimWork>,
-}
-
-/// Work as the simulated device runs it: a hold, and then a body.
-pub struct SimWork {
-    pub hold: Hold,
-    pub accesses: Vec<(Extent, Access)>,
-    pub body: Box<dyn FnOnce() + Send>,
-}
-
-/// What keeps simulated work at the head of its stream while other streams go on.
-#[derive(Clone, Copy, Debug)]
-pub enum Hold {
-    None,
-    Delay(Duration),
-    /// Until the 32-bit word at `released` is not zero, or for `bound` at most.
-    Gate {
-        released: DeviceAddress,
-        bound: Duration,
-    },
+    /// Describes the same launch to the simulator, if it can run there. It is a function so that CUDA pays nothing.
+    pub simulated: &'a dyn Fn(Locate) -> Option<SimLaunch>,
 }

@@ -96,7 +96,8 @@ impl<'a> RawScope<'a> {
 
     /// Orders the stream after all the work on `memory`, and gives its address for reading and writing.
     pub fn write<T>(&mut self, memory: &'a mut impl Writable<T>) -> Result<DeviceAddress> {
-        self.borrow(Region::of(memory).write())
+        let region = Region::of(memory);
+        self.borrow(region.write()).inspect(|_| self.queue.context().driver().lend_for_writing(region.extent))
     }
 
     fn borrow(&mut self, operand: Operand<'a>) -> Result<DeviceAddress> {

@@ -1,16 +1,17 @@
 //! tidegate's own kernels, bound like any user's. They are all loaded when a device is opened, because
 //! a kernel that is loaded at its first launch can wait for the work already running.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use once_cell::sync::OnceCell;
-use tidegate_device::arch::simulate;
-use tidegate_device::kernels::copy;
-use tidegate_device::kernels::fill::{self, Pattern};
-use tidegate_device::kernels::graph::{self, Size};
-use tidegate_device::kernels::sequence::{self, Sequence};
+use tidegate_device::{bf16, f16};
+use tidegate_kernels::fill::{self, Pattern};
+use tidegate_kernels::graph::{self, Size};
+use tidegate_kernels::sequence::{self, Term};
+use tidegate_kernels::{copy, delay};
 
-use super::kernel::{In, InPtr, Kernel, Module, Out, OutPtr};
+use super::kernel::{In, InPtr, Kernel, Kernels, Module, Out, OutPtr};
 use crate::context::Context;
 use crate::driver::{DeviceInfo, LaunchConfig};
 use crate::error::Result;
@@ -23,79 +24,73 @@ const BLOCK_THREADS: u32 = 256;
 type Sum<Tiles, Last> = (InPtr<u32>, Size, InPtr<f32>, usize, u32, Tiles, Last);
 
 pub struct Builtins {
-    pub copy: Kernel<(InPtr<u8>, Out<u8>)>,
+    pub copy: Kernel<(In<u8>, Out<u8>)>,
     pub sleep_cycles: Kernel<(u64,)>,
     pub sleep_nanos: Kernel<(u64,)>,
-    pub stall: Kernel<(InPtr<u32>, u64)>,
+    pub stall: Kernel<(OutPtr<u32>, u64)>,
     pub fill: Kernel<(Out<u8>, Pattern)>,
     pub fake_attention: Kernel<(Out<u8>, Pattern, u64)>,
-    pub write_sequence: Kernel<(Out<u8>, Sequence)>,
-    pub verify: Kernel<(In<u8>, Sequence, OutPtr<u64>)>,
-    pub random_graph: Kernel<(OutPtr<u32>, Size, u64)>,
+    /// The [`Sequences`] of each type.
+    sequences: [Box<dyn Any + Send + Sync>; 8],
+    pub random_graph: Kernel<(Out<u32>, Size, u64)>,
     pub sum_tiles: Kernel<Sum<OutPtr<f32>, u32>>,
     pub sum_nodes: Kernel<Sum<InPtr<f32>, OutPtr<f32>>>,
     pub cycles_per_millisecond: OnceCell<u64>,
 }
 
+pub struct Sequences<T: Term> {
+    pub write: Kernel<(Out<T>, T, T)>,
+    pub verify: Kernel<(In<T>, T, T, Out<u64>)>,
+}
+
+impl<T: Term> Sequences<T> {
+    fn load(module: &Module) -> Result<Box<dyn Any + Send + Sync>> {
+        Ok(Box::new(Self {
+            write: module.get(sequence::write_sequence::<T>)?,
+            verify: module.get(sequence::verify::<T>)?,
+        }))
+    }
+}
+
 impl Builtins {
     pub fn load(context: &Arc<Context>) -> Result<Self> {
-        let module = Module::load(context, context.driver().builtin_image())?;
-        // SAFETY: each signature is that of the entry in `tidegate_device::kernels`, and each body is
-        // that kernel over the slices that it is given. The launchers beside this file keep the rest of
-        // the kernels' contracts. On the simulated device a launch's hold takes the time, so the bodies
-        // that would only wait do nothing.
-        unsafe {
-            Ok(Self {
-                copy: module.kernel::<(InPtr<u8>, Out<u8>)>("copy")?.with_simulated_body(|config, (from, to)| {
-                    each_thread(config, || copy::copy(from, to.as_mut_ptr(), to.len()));
-                }),
-                sleep_cycles: module.kernel("sleep_cycles")?.with_simulated_body(|_, _| ()),
-                sleep_nanos: module.kernel("sleep_nanos")?.with_simulated_body(|_, _| ()),
-                stall: module.kernel("stall")?.with_simulated_body(|_, _| ()),
-                fill: module.kernel::<(Out<u8>, Pattern)>("fill")?.with_simulated_body(|config, (bytes, pattern)| {
-                    each_thread(config, || fill::fill(bytes.as_mut_ptr(), bytes.len(), pattern));
-                }),
-                fake_attention: module.kernel::<(Out<u8>, Pattern, u64)>("fake_attention")?.with_simulated_body(
-                    |config, (bytes, pattern, _)| {
-                        each_thread(config, || fill::fake_attention(bytes.as_mut_ptr(), bytes.len(), pattern, 0));
-                    },
-                ),
-                write_sequence: module.kernel::<(Out<u8>, Sequence)>("write_sequence")?.with_simulated_body(
-                    |config, (bytes, terms)| {
-                        each_thread(config, || sequence::write_sequence(bytes.as_mut_ptr(), bytes.len(), terms));
-                    },
-                ),
-                verify: module.kernel::<(In<u8>, Sequence, OutPtr<u64>)>("verify")?.with_simulated_body(
-                    |config, (bytes, terms, tally)| {
-                        each_thread(config, || sequence::verify(bytes.as_ptr(), bytes.len(), terms, tally));
-                    },
-                ),
-                random_graph: module.kernel::<(OutPtr<u32>, Size, u64)>("random_graph")?.with_simulated_body(
-                    |config, (words, size, seed)| each_thread(config, || graph::random_graph(words, size, seed)),
-                ),
-                sum_tiles: module.kernel::<Sum<OutPtr<f32>, u32>>("sum_tiles")?.with_simulated_body(
-                    |config, (words, size, features, width, floats, tiles, depth)| {
-                        each_thread(config, || graph::sum_tiles(words, size, features, width, floats, tiles, depth));
-                    },
-                ),
-                sum_nodes: module.kernel::<Sum<InPtr<f32>, OutPtr<f32>>>("sum_nodes")?.with_simulated_body(
-                    |config, (words, size, features, width, floats, tiles, sums)| {
-                        each_thread(config, || graph::sum_nodes(words, size, features, width, floats, tiles, sums));
-                    },
-                ),
-                cycles_per_millisecond: OnceCell::new(),
-            })
-        }
+        let kernels =
+            if context.info().id.is_simulated() { Kernels::SIMULATED_ONLY } else { crate::include_kernels!() };
+        let module = &Module::load_kernels(context, kernels)?.builtin();
+        Ok(Self {
+            copy: module.get(copy::copy)?,
+            sleep_cycles: module.get(delay::sleep_cycles)?,
+            sleep_nanos: module.get(delay::sleep_nanos)?,
+            stall: module.get(delay::stall)?,
+            fill: module.get(fill::fill)?,
+            fake_attention: module.get(fill::fake_attention)?,
+            sequences: [
+                Sequences::<u8>::load(module)?,
+                Sequences::<u16>::load(module)?,
+                Sequences::<u32>::load(module)?,
+                Sequences::<u64>::load(module)?,
+                Sequences::<f16>::load(module)?,
+                Sequences::<bf16>::load(module)?,
+                Sequences::<f32>::load(module)?,
+                Sequences::<f64>::load(module)?,
+            ],
+            random_graph: module.get(graph::random_graph)?,
+            // SAFETY: `Stream::copy_u_sum` alone launches it, and keeps its contract.
+            sum_tiles: unsafe { module.get_unchecked(graph::sum_tiles) }?,
+            // SAFETY: likewise.
+            sum_nodes: unsafe { module.get_unchecked(graph::sum_nodes) }?,
+            cycles_per_millisecond: OnceCell::new(),
+        })
+    }
+
+    pub fn sequences<T: Term>(&self) -> &Sequences<T> {
+        self.sequences.iter().find_map(|kernels| kernels.downcast_ref()).expect("every type is loaded")
     }
 
     #[inline]
     pub fn of(device: &Device) -> &Self {
         device.kernels()
     }
-}
-
-fn each_thread(config: LaunchConfig, kernel: impl FnMut()) {
-    simulate(config.grid(), config.block(), kernel);
 }
 
 /// A launch with a thread for each of `items`, up to `most_threads`. Beyond that, threads take several.

@@ -84,7 +84,7 @@ impl Stream {
         released.write()?[0] = 0;
         let (nanos, bound) = nanos(bound);
         let hold = Hold::Gate { released: released.address(), bound };
-        self.launch_held(&Builtins::of(self.device()).stall, one_thread(), (&released, nanos), hold)?;
+        self.launch_held(&Builtins::of(self.device()).stall, one_thread(), (&mut released, nanos), hold)?;
         Ok(Stall { released })
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytemuck::Pod;
-use tidegate_device::kernels::fill::Pattern;
+use tidegate_kernels::fill::Pattern;
 
 use super::builtins::{Builtins, share_out, vectors, whole_card};
 use super::delay::nanos;

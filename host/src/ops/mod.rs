@@ -11,5 +11,7 @@ mod sequence;
 pub use builtins::Builtins;
 pub use delay::Stall;
 pub use graph::{CsrGraph, DeviceGraph};
-pub use kernel::{Argument, Arguments, In, InPtr, Kernel, Module, Out, OutPtr, Pages, Parameter, Signature};
+pub use kernel::{
+    Argument, Arguments, Bool, In, InPtr, Kernel, Kernels, Module, Out, OutPages, OutPtr, Pages, Parameter, Signature,
+};
 pub use sequence::{Mismatches, Scalar, Verification};

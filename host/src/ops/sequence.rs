@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use bytemuck::Pod;
-use tidegate_device::kernels::sequence::{Kind, Sequence};
+use bytemuck::{Pod, Zeroable, cast};
+use tidegate_device::{bf16, f16};
+use tidegate_kernels::sequence::Term;
 
 use super::builtins::{Builtins, vectors, whole_card};
 use crate::error::Result;
@@ -11,38 +12,30 @@ use crate::memory::{PinnedBuffer, Readable, Region, View, ViewMut, Writable};
 use crate::stream::Stream;
 use crate::wait::Deadline;
 
-/// An element type that tidegate's own kernels know: an integer of 8 to 64 bits, `f32` or `f64`.
+/// An element type that tidegate's own kernels know: an integer of 8 to 64 bits, [`f16`](struct@f16), [`bf16`], `f32`
+/// or `f64`.
 pub trait Scalar: Pod + sealed::Known {}
 
 mod sealed {
-    use super::Kind;
-
     pub trait Known {
-        const KIND: Kind;
+        /// The type of the same size that the kernels count in.
+        type KernelTerm: super::Term;
         /// The integer of the same size.
-        const BITS: Kind;
+        type KernelBits: super::Scalar;
     }
 }
 
 macro_rules! scalars {
-    ($($type:ty: $kind:ident $bits:ident),*) => {$(
+    ($($type:ty: $term:ident $bits:ident),*) => {$(
         impl sealed::Known for $type {
-            const KIND: Kind = Kind::$kind;
-            const BITS: Kind = Kind::$bits;
+            type KernelTerm = $term;
+            type KernelBits = $bits;
         }
         impl Scalar for $type {}
     )*};
 }
-scalars!(u8: U8 U8, i8: U8 U8, u16: U16 U16, i16: U16 U16, u32: U32 U32, i32: U32 U32, u64: U64 U64, i64: U64 U64, f32: F32 U32, f64: F64 U64);
-
-fn sequence<T: Scalar>(kind: Kind, start: T, step: T) -> Sequence {
-    let bits = |value: T| {
-        let mut word = [0; 8];
-        word[..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(&value));
-        u64::from_le_bytes(word)
-    };
-    [kind as u64, bits(start), bits(step)]
-}
+scalars!(u8: u8 u8, i8: u8 u8, u16: u16 u16, i16: u16 u16, u32: u32 u32, i32: u32 u32, u64: u64 u64, i64: u64 u64);
+scalars!(f16: f16 u16, bf16: bf16 u16, f32: f32 u32, f64: f64 u64);
 
 /// A check that has been queued.
 ///
@@ -88,37 +81,44 @@ impl Verification {
 }
 
 impl Stream {
-    /// Queues a kernel that sets element `i` to `start + i * step`. Integers wrap.
+    /// Queues a kernel that sets element `i` to `start + i * step`. Integers wrap, and halves are rounded from `f32`.
     #[track_caller]
     pub fn write_sequence<T: Scalar>(&self, memory: &mut impl Writable<T>, start: T, step: T) -> Result<()> {
         let region = Region::of(memory);
         let config = whole_card(self.device().info(), vectors(region));
-        self.launch(
-            &Builtins::of(self.device()).write_sequence,
-            config,
-            (&mut ViewMut::<u8>::new(region), sequence(T::KIND, start, step)),
-        )
+        let arguments = (
+            &mut ViewMut::<T::KernelTerm>::new(region),
+            cast::<T, T::KernelTerm>(start),
+            cast::<T, T::KernelTerm>(step),
+        );
+        self.launch(&Builtins::of(self.device()).sequences::<T::KernelTerm>().write, config, arguments)
     }
 
     /// Queues a check that `memory` is, bit for bit, what [`write_sequence`](Self::write_sequence) writes.
     #[track_caller]
     pub fn verify_sequence<T: Scalar>(&self, memory: &impl Readable<T>, start: T, step: T) -> Result<Verification> {
-        self.verify(Region::of(memory), sequence(T::KIND, start, step))
+        self.verify(Region::of(memory), start, step)
     }
 
     /// Queues a check that every element has the bits of `value`.
     #[track_caller]
     pub fn verify_fill<T: Scalar>(&self, memory: &impl Readable<T>, value: T) -> Result<Verification> {
-        self.verify(Region::of(memory), sequence(T::BITS, value, T::zeroed()))
+        self.verify(Region::of(memory), cast(value), T::KernelBits::zeroed())
     }
 
     /// The kernel reports straight into pinned memory, so a check takes no device memory and no copy.
     #[track_caller]
-    fn verify(&self, region: Region<'_>, expected: Sequence) -> Result<Verification> {
+    fn verify<T: Scalar>(&self, region: Region<'_>, start: T, step: T) -> Result<Verification> {
         let mut tally = self.device().alloc_pinned(2)?;
         tally.write()?.fill(0);
         let config = whole_card(self.device().info(), vectors(region));
-        self.launch(&Builtins::of(self.device()).verify, config, (&View::<u8>::new(region), expected, &mut tally))?;
+        let arguments = (
+            &View::<T::KernelTerm>::new(region),
+            cast::<T, T::KernelTerm>(start),
+            cast::<T, T::KernelTerm>(step),
+            &mut tally,
+        );
+        self.launch(&Builtins::of(self.device()).sequences::<T::KernelTerm>().verify, config, arguments)?;
         Ok(Verification { tally })
     }
 }

@@ -4,8 +4,7 @@ use std::error::Error;
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use super::Simulation;
-use crate::driver::sim::SimulationOptions;
+use super::{Simulation, SimulationOptions};
 use crate::error::panic_message;
 
 /// The seed under which [`Simulation::explore`] saw its test fail.

@@ -8,7 +8,8 @@ use std::sync::Arc;
 pub use explore::FailedSeed;
 
 use crate::driver::DriverCall;
-use crate::driver::sim::{Machine, Simulated, SimulationOptions};
+pub use crate::driver::sim::SimulationOptions;
+use crate::driver::sim::{Machine, Simulated};
 use crate::error::{Error, Result};
 use crate::stream::Device;
 

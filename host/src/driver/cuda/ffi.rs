@@ -78,6 +78,7 @@ unsafe extern "C" {
     pub fn cuStreamGetCtx(stream: CUstream, context: *mut CUcontext) -> Status;
     pub fn cuStreamIsCapturing(stream: CUstream, status: *mut c_uint) -> Status;
     pub fn cuStreamQuery(stream: CUstream) -> Status;
+    pub fn cuStreamSynchronize(stream: CUstream) -> Status;
     pub fn cuStreamWaitEvent(stream: CUstream, event: CUevent, flags: c_uint) -> Status;
 
     pub fn cuEventCreate(event: *mut CUevent, flags: c_uint) -> Status;
@@ -138,6 +139,7 @@ unsafe extern "C" {
     pub fn cuMemFreeAsync(address: CUdeviceptr, stream: CUstream) -> Status;
 
     pub fn cuMemcpyAsync(to: CUdeviceptr, from: CUdeviceptr, bytes: usize, stream: CUstream) -> Status;
+    pub fn cuMemcpyHtoDAsync_v2(to: CUdeviceptr, from: *const c_void, bytes: usize, stream: CUstream) -> Status;
     pub fn cuMemcpyPeerAsync(
         to: CUdeviceptr,
         to_context: CUcontext,
@@ -156,6 +158,12 @@ unsafe extern "C" {
     ) -> Status;
     pub fn cuModuleUnload(module: CUmodule) -> Status;
     pub fn cuModuleGetFunction(function: *mut CUfunction, module: CUmodule, name: *const c_char) -> Status;
+    pub fn cuModuleGetGlobal_v2(
+        address: *mut CUdeviceptr,
+        bytes: *mut usize,
+        module: CUmodule,
+        name: *const c_char,
+    ) -> Status;
     pub fn cuFuncGetAttribute(value: *mut c_int, attribute: c_uint, function: CUfunction) -> Status;
     pub fn cuFuncSetAttribute(function: CUfunction, attribute: c_uint, value: c_int) -> Status;
     pub fn cuLaunchKernel(

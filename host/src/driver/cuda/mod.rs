@@ -3,6 +3,7 @@
 mod exit;
 mod ffi;
 mod memory;
+mod panics;
 mod scope;
 mod streams;
 mod work;
@@ -10,6 +11,7 @@ mod work;
 use std::ffi::c_uint;
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use cust::context::Context;
 use cust::device::{Device, DeviceAttribute};
@@ -87,6 +89,7 @@ pub fn open(ordinal: u32) -> Result<SharedDriver> {
     exit::watch();
     cuda.probe()?;
     cuda.words = cuda.allocate_words()?;
+    cuda.allocate_panic_record()?;
     Ok(Arc::new(cuda))
 }
 
@@ -96,10 +99,12 @@ struct Cuda {
     context: &'static Context,
     info: DeviceInfo,
     calls: CallCounter,
-    /// A stream that never has work, so that querying it reports only a fault.
+    /// A stream that has no work of the user's, so that querying it reports only a fault.
     probe: OnceCell<RawStream>,
     /// The host memory that streams announce their progress in.
     words: Option<HostMapping>,
+    /// Whether a module that prints has been loaded.
+    may_print: AtomicBool,
 }
 
 impl Cuda {
@@ -122,7 +127,8 @@ impl Cuda {
                 && memory::maps_in_granules(device),
             driver_pools: newer_attribute(device, ffi::DEVICE_MEMORY_POOLS_SUPPORTED) != 0,
         };
-        Ok(Self { platform, device, context, info, calls: CallCounter::default(), probe: OnceCell::new(), words: None })
+        let (calls, probe, may_print) = Default::default();
+        Ok(Self { platform, device, context, info, calls, probe, words: None, may_print })
     }
 
     fn probe(&self) -> Result<RawStream> {

@@ -5,8 +5,8 @@ use std::ptr;
 
 use cust::sys::CUcontext;
 
-use super::exit;
 use super::ffi::{self, Status};
+use super::{exit, panics};
 use crate::driver::DriverCall;
 use crate::error::{Error, Result};
 use crate::id::DeviceId;
@@ -61,7 +61,10 @@ impl Scope {
         match status {
             Status::DEINITIALIZED => Error::Exiting,
             _ if status.is_sticky() => {
-                Error::Fault { device: self.device, cause: format!("{} (code {})", status.describe(), status.0) }
+                let (report, code) =
+                    (panics::report(self.device), format!("{} (code {})", status.describe(), status.0));
+                let cause = report.iter().fold(code, |code, report| format!("{code}\n{report}"));
+                Error::Fault { device: self.device, cause, report }
             }
             _ => Error::Driver { device: self.device, call, code: status.0, message: status.describe() },
         }

@@ -1,7 +1,7 @@
 //! CUDA's streams and events.
 
 use std::ptr;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use super::scope::call;
@@ -109,7 +109,14 @@ impl StreamCalls for Cuda {
     unsafe fn query_event(&self, event: RawEvent) -> Result<bool> {
         let scope = self.enter(DriverCall::QueryEvent)?;
         // SAFETY: the caller gives a live event.
-        Ok(unsafe { call!(scope, cuEventQuery(event.0 as _) unless NOT_READY) }?.is_some())
+        let is_finished = unsafe { call!(scope, cuEventQuery(event.0 as _) unless NOT_READY) }?.is_some();
+        // The driver writes what kernels have printed only when it is made to wait, here for nothing, and it writes to
+        // C's buffer.
+        if is_finished && self.may_print.load(Ordering::SeqCst) {
+            // SAFETY: as above, and null means every open file.
+            unsafe { call!(scope, cuEventSynchronize(event.0 as _)).map(|()| libc::fflush(ptr::null_mut())) }?;
+        }
+        Ok(is_finished)
     }
 
     unsafe fn wait_event(&self, stream: RawStream, event: RawEvent) -> Result<()> {

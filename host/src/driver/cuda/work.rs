@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, CString};
 use std::ptr;
+use std::sync::atomic::Ordering;
 
 use cust::sys::{CUfunction, CUjit_option};
 
@@ -22,6 +23,7 @@ impl WorkCalls for Cuda {
         let mut options = [CUjit_option::CU_JIT_ERROR_LOG_BUFFER, CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
         let mut values = [log.as_mut_ptr().cast(), ptr::without_provenance_mut(LOG_BYTES - 1)];
 
+        let probe = self.probe()?;
         let (scope, mut module) = (self.enter(DriverCall::Load)?, ptr::null_mut());
         // SAFETY: the pointers are to locals, and the log is as long as its option says.
         let loaded = unsafe {
@@ -30,13 +32,17 @@ impl WorkCalls for Cuda {
                 cuModuleLoadDataEx(&mut module, padded.as_ptr().cast(), 2, options.as_mut_ptr(), values.as_mut_ptr())
             )
         };
-        match loaded {
-            Err(Error::Driver { message, code, .. }) => {
-                let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
-                Err(Error::BadModule { log: format!("{message} (code {code})\n{log}").trim_end().into() })
-            }
-            other => other.map(|()| RawModule(module as usize)),
+        if let Err(Error::Driver { message, code, .. }) = loaded {
+            let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
+            return Err(Error::BadModule { log: format!("{message} (code {code})\n{log}").trim_end().into() });
         }
+        loaded?;
+        // SAFETY: the module is new, and the probe is never destroyed.
+        unsafe { self.connect_panics(&scope, module, probe).inspect_err(|_| _ = ffi::cuModuleUnload(module)) }?;
+        if str::from_utf8(image).is_ok_and(|ptx| ptx.contains("vprintf")) {
+            self.may_print.store(true, Ordering::SeqCst);
+        }
+        Ok(RawModule(module as usize))
     }
 
     unsafe fn unload_module(&self, module: RawModule) -> Result<()> {
@@ -69,10 +75,6 @@ impl WorkCalls for Cuda {
                 max_shared_memory: shared as usize,
             }))
         }
-    }
-
-    fn builtin_image(&self) -> &'static [u8] {
-        include_bytes!(concat!(env!("OUT_DIR"), "/kernels.ptx"))
     }
 
     unsafe fn launch(&self, origin: Origin, launch: &Launch<'_>) -> Result<()> {

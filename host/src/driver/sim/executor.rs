@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
-use super::machine::{Machine, Operation, Queued, Record, SimStream, SimStreamId, State};
+use super::machine::{Fault, Job, Machine, Operation, Queued, Record, SimStream, SimStreamId, State, Work};
 use super::schedule::Pace;
 use super::space::host_address;
-use crate::driver::{Extent, Hold, Origin, SimWork};
+use crate::driver::{Extent, Hold, Origin};
 use crate::error::panic_message;
 
 const BACKGROUND_PERIOD: Duration = Duration::from_millis(1);
@@ -114,7 +114,7 @@ impl State {
     fn pace_if_ready(&self, stream: &SimStream, now: Instant, age: Duration) -> Option<Pace> {
         let (head, held) = (stream.queue.front().filter(|head| now - head.queued_at >= age)?, now - stream.head_since);
         let is_ready = match &head.operation {
-            Operation::Work { work, .. } => match work.hold {
+            Operation::Work(work) => match work.hold {
                 Hold::None => true,
                 // The host's clock must have no say in a schedule that is to replay.
                 Hold::Delay(_) if self.schedule.is_erratic() => return Some(stream.pace.asleep()),
@@ -140,22 +140,22 @@ impl State {
         stream.clock = stream.clock.max(issued);
         let mut outcome = Ok(());
         match operation {
-            Operation::Work { work, origin, cost } => {
-                stream.clock += cost;
+            Operation::Work(work) => {
+                stream.clock += work.cost;
                 stream.clock += match work.hold {
                     Hold::None => Duration::ZERO,
                     Hold::Delay(delay) => delay,
                     Hold::Gate { bound, .. } => bound.min(stream.head_since.elapsed()),
                 };
-                outcome = self.run_body(work, origin);
+                outcome = self.run_job(&work);
             }
             Operation::Record(record) => _ = record.set(stream.clock),
             Operation::Wait(record) => stream.clock = stream.clock.max(*record.wait()),
             Operation::PoolFree(address) => _ = self.space.free(address),
         }
         self.advance(id);
-        if let Err(cause) = outcome {
-            self.fault(id.device, cause);
+        if let Err(fault) = outcome {
+            self.fault(id.device, fault);
         }
     }
 
@@ -170,13 +170,30 @@ impl State {
         }
     }
 
-    fn run_body(&self, work: SimWork, Origin { stream, caller, .. }: Origin) -> Result<(), String> {
-        if let Some((range, _)) = work.accesses.iter().find(|(range, _)| !self.space.is_mapped(*range)) {
+    fn run_job(&self, Work { origin, accesses, job, .. }: &Work) -> Result<(), Fault> {
+        let Origin { stream, caller, .. } = origin;
+        if let Some((range, _)) = accesses.iter().find(|(range, _)| !self.space.is_mapped(*range)) {
             let (start, end) = (range.start, range.end());
-            return Err(format!("the work queued on {stream} at {caller} touched {start}..{end}, which is not mapped"));
+            let cause = format!("the work queued on {stream} at {caller} touched {start}..{end}, which is not mapped");
+            return Err(Fault { cause, report: None });
         }
-        catch_unwind(AssertUnwindSafe(work.body)).map_err(|panic| {
-            format!("the kernel launched on {stream} at {caller} panicked: {}", panic_message(&*panic))
-        })
+        match job {
+            Job::Copy { source, target, contents } => {
+                let [from, to] = [source, target].map(|end| host_address(end.start).as_ptr::<u8>());
+                // SAFETY: both ends are mapped, and tracking keeps the host off them.
+                unsafe { from.copy_to(to, source.bytes) };
+                contents.iter().for_each(|[theirs, ours]| ours.copy(*target, (theirs, *source), *origin));
+                Ok(())
+            }
+            Job::Kernel(kernel) => {
+                // SAFETY: likewise for its operands, and all other work waits for the lock that this holds.
+                let (fate, report) = match catch_unwind(AssertUnwindSafe(|| unsafe { kernel.run(&self.space) })) {
+                    Ok(Ok(())) => return Ok(()),
+                    Ok(Err(report)) => (format!("has a bug\n{report}"), Some(report)),
+                    Err(panic) => (format!("panicked: {}", panic_message(&*panic)), None),
+                };
+                Err(Fault { cause: format!("the kernel launched on {stream} at {caller} {fate}"), report })
+            }
+        }
     }
 }

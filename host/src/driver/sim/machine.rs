@@ -7,10 +7,13 @@ use std::time::{Duration, Instant};
 use once_cell::sync::OnceCell;
 
 use super::checker::Checker;
+use super::contents::Contents;
+use super::kernel::KernelRun;
 use super::options::SimulationOptions;
 use super::schedule::{Pace, Schedule};
 use super::space::AddressSpace;
-use crate::driver::{DriverCall, Origin, Process, RawEvent, RawModule, RawPool, RawStream, SimWork};
+use crate::driver::{Access, DriverCall, Extent, Hold, Origin, Process, RawEvent, RawModule, RawPool, RawStream};
+use crate::error::KernelReport;
 use crate::id::{DeviceAddress, SimulationId};
 use crate::primitives::Mutex;
 
@@ -37,7 +40,7 @@ impl Machine {
             });
         }
         let id = SimulationId::next();
-        let checker = Checker::new(id, options.race_checker);
+        let checker = Checker::new(id, &options);
         Arc::new(Self { id, options, process: Process::current(), state: Mutex::new(state), checker })
     }
 
@@ -47,7 +50,7 @@ impl Machine {
     }
 
     pub fn raise_fault(&self, device: u32, cause: &str) {
-        self.state.lock().fault(device as usize, cause.into());
+        self.state.lock().fault(device as usize, Fault { cause: cause.into(), report: None });
     }
 }
 
@@ -98,8 +101,8 @@ impl State {
     }
 
     /// A device's work is lost with it. Its records finish, or its peers would wait for ever.
-    pub fn fault(&mut self, device: usize, cause: String) {
-        self.cards[device].fault.get_or_insert(cause);
+    pub fn fault(&mut self, device: usize, fault: Fault) {
+        self.cards[device].fault.get_or_insert(fault);
         for (_, stream) in self.streams.iter_mut().filter(|(id, _)| id.device == device) {
             for queued in stream.queue.drain(..) {
                 if let Operation::Record(record) = queued.operation {
@@ -116,7 +119,7 @@ pub struct Card {
     pub default_stream: SimStreamId,
     pub default_pool: RawPool,
     pub current_pool: RawPool,
-    pub fault: Option<String>,
+    pub fault: Option<Fault>,
     /// Calls chosen to fail, each with how many of its kind pass first.
     failures: Vec<(DriverCall, u64)>,
 }
@@ -128,6 +131,11 @@ impl Card {
             .retain_mut(|(kind, skip)| *kind != call || skip.checked_sub(1).map(|left| *skip = left).is_some());
         self.failures.len() < chosen
     }
+}
+
+pub struct Fault {
+    pub cause: String,
+    pub report: Option<Box<KernelReport>>,
 }
 
 #[derive(Default)]
@@ -162,15 +170,25 @@ pub struct Queued {
 }
 
 pub enum Operation {
-    /// `cost` is the simulated time that the body takes.
-    Work {
-        work: SimWork,
-        origin: Origin,
-        cost: Duration,
-    },
+    Work(Box<Work>),
     Record(Record),
     Wait(Record),
     PoolFree(DeviceAddress),
+}
+
+/// A hold, and then a job.
+pub struct Work {
+    pub origin: Origin,
+    pub hold: Hold,
+    pub accesses: Vec<(Extent, Access)>,
+    /// The simulated time that the job takes.
+    pub cost: Duration,
+    pub job: Job,
+}
+
+pub enum Job {
+    Copy { source: Extent, target: Extent, contents: Option<[Contents; 2]> },
+    Kernel(KernelRun),
 }
 
 /// One record of an event. It is set, to the simulated time, when the stream reaches it.

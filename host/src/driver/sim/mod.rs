@@ -1,6 +1,6 @@
-//! The simulated device: real asynchronous queues, real memory, and the kernels' own Rust bodies.
+//! The simulated device: real asynchronous queues, real memory, and the kernels' own Rust.
 //!
-//! One [`Machine`] holds every device of a simulation behind one lock. Work runs, one body at a
+//! One [`Machine`] holds every device of a simulation behind one lock. Work runs, one piece at a
 //! time and in an order that the seed picks, inside the host's own calls, or on a background thread
 //! if the host makes none. So a program on one thread replays from its seed, and one that never asks
 //! still makes progress.
@@ -9,7 +9,9 @@
 //! for the whole device, unmapping waits for nothing, pools overshoot their caps, and faults stick.
 
 mod checker;
+mod contents;
 mod executor;
+mod kernel;
 mod machine;
 mod memory;
 mod options;
@@ -20,14 +22,12 @@ mod work;
 
 use std::sync::Arc;
 
-pub use checker::Watch;
 pub use machine::Machine;
 pub use options::SimulationOptions;
-pub use space::host_address;
 
 use self::checker::Checker;
-use self::machine::State;
-use super::{CallCounter, DeviceInfo, Driver, DriverCall};
+use self::machine::{Fault, State};
+use super::{CallCounter, DeviceInfo, Driver, DriverCall, Extent};
 use crate::error::{Error, Result};
 use crate::id::DeviceId;
 use crate::primitives::MutexGuard;
@@ -76,10 +76,10 @@ impl Simulated {
 
     fn check_fault(&self, state: &State) -> Result<()> {
         match &state.cards[self.index()].fault {
-            Some(cause) => {
+            Some(Fault { cause, report }) => {
                 // Whoever is told of the fault knows that the device's work will never run.
                 self.checker().order(|order| order.lose(self.index()));
-                Err(Error::Fault { device: self.info.id, cause: cause.clone() })
+                Err(Error::Fault { device: self.info.id, cause: cause.clone(), report: report.clone() })
             }
             None => Ok(()),
         }
@@ -113,5 +113,9 @@ impl Driver for Simulated {
 
     fn check_frees(&self) -> Result<()> {
         self.checker().untold()
+    }
+
+    fn lend_for_writing(&self, extent: Extent) {
+        self.checker().assume_written(extent);
     }
 }

@@ -19,13 +19,26 @@ pub struct SimulationOptions {
     pub(crate) seed: u64,
     pub(crate) virtual_memory: bool,
     pub(crate) race_checker: bool,
+    pub(crate) kernel_checker: bool,
+    pub(crate) strict: bool,
+    pub(crate) step_limit: u64,
     /// Set only by `Simulation::explore`.
     pub(crate) is_erratic: bool,
 }
 
 impl Default for SimulationOptions {
     fn default() -> Self {
-        Self { devices: 1, memory: 192 * GIB, seed: 0, virtual_memory: true, race_checker: true, is_erratic: false }
+        Self {
+            devices: 1,
+            memory: 192 * GIB,
+            seed: 0,
+            virtual_memory: true,
+            race_checker: true,
+            kernel_checker: true,
+            strict: false,
+            step_limit: 100_000_000,
+            is_erratic: false,
+        }
     }
 }
 
@@ -45,7 +58,7 @@ impl SimulationOptions {
         Self { memory: bytes, ..self }
     }
 
-    /// Picks the order in which the work of different streams runs. To try many orders, and bolder
+    /// Picks the order in which the work of different streams runs, and a block's threads take turns. To try many orders, and bolder
     /// ones, use [`Simulation::explore`](crate::Simulation::explore).
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
@@ -60,5 +73,28 @@ impl SimulationOptions {
     /// Without the checker, racing work runs, and may give wrong results as it would on a GPU.
     pub fn race_checker(self, race_checker: bool) -> Self {
         Self { race_checker, ..self }
+    }
+
+    /// Whether each access that a `#[kernel]` makes is checked, as it is by default: for races between its threads,
+    /// reads of unwritten shared memory, and writes outside its arguments. Without that it runs several times faster,
+    /// and still reports panics, barriers and masks.
+    pub fn kernel_checker(self, kernel_checker: bool) -> Self {
+        Self { kernel_checker, ..self }
+    }
+
+    /// Adds the checks that a working program can fail, which are off by default. It turns the race checker on.
+    ///
+    /// - A kernel or a download that uses device memory which nothing has written is reported. To find what it cannot
+    ///   see, the device runs such a launch more than once, so a kernel may print twice.
+    /// - A [simulated body](crate::Kernel::with_simulated_body) must stay within its arguments, and its kernel's
+    ///   parameters, launch bounds and shared memory are taken from the PTX.
+    pub fn strict(self, strict: bool) -> Self {
+        Self { strict, ..self }
+    }
+
+    /// How many steps a launch may take while no thread ends and no memory changes, before that is reported. A step is
+    /// a use of a cell, an atomic, a barrier, a warp or a clock. The default is 100 million.
+    pub fn step_limit(self, step_limit: u64) -> Self {
+        Self { step_limit, ..self }
     }
 }

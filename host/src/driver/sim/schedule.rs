@@ -20,6 +20,8 @@ const SLEEP_RELUCTANCE: u32 = 16;
 #[derive(Default)]
 pub struct Schedule {
     random: Rng,
+    /// Apart from the rest, so that a launch's threads take the same turns however the streams have run.
+    launches: Rng,
     temperament: Option<Temperament>,
 }
 
@@ -48,7 +50,12 @@ impl Schedule {
             eagerness: [0.02, 0.02, 0.4, 0.9][random.usize(..4)],
             hesitancy: [0.0, 0.1, 0.5, 0.8][random.usize(..4)],
         });
-        Self { random, temperament }
+        Self { random, launches: Rng::with_seed(!seed), temperament }
+    }
+
+    /// The seed for the order of one launch's threads.
+    pub fn seed_launch(&mut self) -> u64 {
+        self.launches.u64(..)
     }
 
     pub fn is_erratic(&self) -> bool {

@@ -1,6 +1,6 @@
 //! The simulated devices' addresses: which are mapped, and the host memory behind them.
 //!
-//! Device memory is anonymous host memory at the very same address, so a kernel's body can follow
+//! Device memory is anonymous host memory at the very same address, so a kernel can follow
 //! the pointers that it finds there. The host backs a page only once it is touched. Pinned memory
 //! has a device address that differs from its host address, as it may on a real machine.
 
@@ -10,11 +10,19 @@ use memmap2::{MmapMut, MmapOptions, UncheckedAdvice};
 
 use crate::driver::{Extent, GRANULE, HostMapping};
 use crate::id::{DeviceAddress, HostAddress};
+use crate::size::KIB;
 
 /// Set in the device address of pinned memory. No host address has it.
 const PINNED: u64 = 1 << 60;
 
-/// Where a kernel's body, which runs on the host, finds what is at `address`.
+/// The host backs this much before and after any memory, for a kernel to stray into.
+pub const MARGIN: usize = 64 * KIB;
+
+pub fn is_pinned(address: DeviceAddress) -> bool {
+    address.get() & PINNED != 0
+}
+
+/// Where a kernel, which runs on the host, finds what is at `address`.
 pub fn host_address(address: DeviceAddress) -> HostAddress {
     HostAddress::of(std::ptr::with_exposed_provenance_mut::<u8>((address.get() & !PINNED) as usize))
 }
@@ -60,13 +68,21 @@ impl AddressSpace {
         self.mapped.get(&start).map(|mapping| Extent { start, bytes: mapping.bytes })
     }
 
+    /// All that the host backs of the reservation that has `address`, which must be mapped on a device.
+    pub fn backing_of(&self, address: DeviceAddress) -> Extent {
+        let (_, memory) = self.backing.range(..=address).next_back().expect("device memory is reserved");
+        Extent { start: DeviceAddress::new(memory.as_ptr().addr() as u64), bytes: memory.len() }
+    }
+
     /// Addresses aligned to a granule, with nothing mapped.
     pub fn reserve(&mut self, bytes: usize) -> Option<DeviceAddress> {
-        let mut memory = MmapOptions::new().len(bytes.checked_add(GRANULE)?).no_reserve_swap().map_anon().ok()?;
+        let mut memory =
+            MmapOptions::new().len(bytes.checked_add(GRANULE + 2 * MARGIN)?).no_reserve_swap().map_anon().ok()?;
         // With huge pages, touching one byte would cost the host 2 MiB.
         #[cfg(target_os = "linux")]
         let _ = memory.advise(memmap2::Advice::NoHugePage);
-        let start = DeviceAddress::new(memory.as_mut_ptr().expose_provenance().next_multiple_of(GRANULE) as u64);
+        let start = (memory.as_mut_ptr().expose_provenance() + MARGIN).next_multiple_of(GRANULE);
+        let start = DeviceAddress::new(start as u64);
         self.backing.insert(start, memory);
         Some(start)
     }
@@ -96,7 +112,7 @@ impl AddressSpace {
             *self.used.entry(device).or_default() -= bytes;
             let (_, memory) = self.backing.range(..=start).next_back().expect("device memory is reserved");
             let offset = start.get() as usize - memory.as_ptr().addr();
-            // SAFETY: bodies run under the machine's lock, which the caller holds, so nothing refers
+            // SAFETY: kernels run under the machine's lock, which the caller holds, so nothing refers
             // to these pages; and the contents of unmapped memory are meant to be lost.
             _ = unsafe { memory.unchecked_advise_range(UncheckedAdvice::DontNeed, offset, bytes) };
         }

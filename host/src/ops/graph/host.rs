@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use tidegate_device::kernels::graph::{self, Size};
+use tidegate_kernels::graph::{self, Size};
 
 use crate::error::{Error, Result};
 

@@ -1,6 +1,6 @@
-//! Launching `copy_u_sum`. Its kernels, in `tidegate_device`, explain the method.
+//! Launching `copy_u_sum`. Its kernels, in `tidegate_kernels`, explain the method.
 
-use tidegate_device::kernels::graph::{Level, floats_per_access};
+use tidegate_kernels::graph::{Level, floats_per_access};
 
 use super::device::DeviceGraph;
 use crate::error::{Error, Result};

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::module::Module;
 use super::parameter::Pointers;
 use super::signature::{Arguments, Signature};
-use crate::driver::{Function, Hold, Launch, LaunchConfig, SimWork as Model};
+use crate::driver::{Code, Function, Hold, Launch, LaunchConfig, Locate, Outline, SimLaunch};
 use crate::error::{Error, Result};
 use crate::memory::submit;
 use crate::stream::Stream;
@@ -15,9 +15,9 @@ use crate::stream::Stream;
 const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65_535, 65_535];
 const MAX_BLOCK_DEPTH: u32 = 64;
 
-type Body<S> = dyn for<'a> Fn(LaunchConfig, <S as Signature>::Simulated<'a>) + Send + Sync;
-
-/// A kernel bound to the signature `S`. Binding is `unsafe`, once; launching is safe and tracked.
+/// A kernel bound to the signature `S`. Launching it is safe and tracked.
+///
+/// One that is written in Rust comes from [`Module::get`]. Any other is bound by hand, which is `unsafe`, once:
 ///
 /// ```
 /// use tidegate::{In, LaunchConfig, Out};
@@ -37,25 +37,40 @@ type Body<S> = dyn for<'a> Fn(LaunchConfig, <S as Signature>::Simulated<'a>) + S
 /// ```
 pub struct Kernel<S: Signature> {
     module: Module,
-    function: Function,
-    body: Option<Arc<Body<S>>>,
+    pub(super) function: Function,
+    /// Makes a launch's arguments fit for the code, or gives the position of one that cannot be.
+    pub(super) admit: fn(&mut S::Raw) -> Result<(), usize>,
+    pub(super) simulated: Option<Simulated<S::Raw>>,
 }
+
+/// What the simulated device runs.
+#[derive(Clone)]
+pub(super) struct Simulated<Raw> {
+    pub outline: Arc<Outline>,
+    /// It is given located arguments, which are its own while it runs.
+    pub code: Arc<Run<Raw>>,
+}
+
+type Run<Raw> = dyn Fn(LaunchConfig, &Raw) + Send + Sync;
 
 impl<S: Signature> Kernel<S> {
     pub(super) fn new(module: Module, function: Function) -> Self {
-        Self { module, function, body: None }
+        Self { module, function, admit: |_| Ok(()), simulated: None }
     }
 
     /// Gives the kernel the Rust that the simulated device runs in its place, once for each launch.
     /// A GPU ignores it. The body must not call tidegate, and if it panics, the device faults.
     ///
-    /// To run a Rust kernel's own code for every thread, call `tidegate_device::arch::simulate` in it.
+    /// A `#[kernel]` needs none.
     #[must_use]
     pub fn with_simulated_body(
         self,
         body: impl for<'a> Fn(LaunchConfig, S::Simulated<'a>) + Send + Sync + 'static,
     ) -> Self {
-        Self { body: Some(Arc::new(body)), ..self }
+        let outline = Arc::new(Outline { code: Code::Body, parameters: S::formals() });
+        // SAFETY: the arguments are the body's while it runs, and the launch's borrows keep them apart.
+        let code = Arc::new(move |config, raw: &S::Raw| body(config, unsafe { S::simulate(*raw) }));
+        Self { simulated: Some(Simulated { outline, code }), ..self }
     }
 
     /// The kernel's name in its module.
@@ -80,11 +95,20 @@ impl<S: Signature> Kernel<S> {
             return Ok(());
         }))
     }
+
+    #[cold]
+    fn refuse_empty(&self, position: usize) -> Error {
+        Error::invalid(format!(
+            "`{}` takes a reference to one element as argument {position}, which is empty",
+            self.name()
+        ))
+    }
 }
 
 impl<S: Signature> Clone for Kernel<S> {
     fn clone(&self) -> Self {
-        Self { module: self.module.clone(), function: self.function.clone(), body: self.body.clone() }
+        let Self { module, function, admit, simulated } = self;
+        Self { module: module.clone(), function: function.clone(), admit: *admit, simulated: simulated.clone() }
     }
 }
 
@@ -108,7 +132,7 @@ impl Stream {
         self.launch_held(kernel, config, arguments, Hold::None)
     }
 
-    /// `hold` tells the simulated device how long the kernel takes before its body.
+    /// `hold` tells the simulated device how long the kernel takes before it runs.
     #[track_caller]
     pub(crate) fn launch_held<S: Signature>(
         &self,
@@ -121,24 +145,26 @@ impl Stream {
         context.check_same(kernel.module.context().info().id)?;
         arguments.try_each(|operand| context.check_same(operand.region.place.device))?;
         kernel.check(config)?;
-        let raw = arguments.raw()?;
+        let mut raw = arguments.raw(self)?;
         if config.grid().contains(&0) {
             return Ok(());
         }
+        (kernel.admit)(&mut raw).map_err(|position| kernel.refuse_empty(position))?;
 
         let mut parameters = Pointers::new();
         S::point_at(&raw, &mut parameters);
-        let model = || {
-            let body = kernel.body.clone()?;
-            let mut accesses = Vec::new();
-            arguments.each(|operand| accesses.push((operand.region.extent, operand.access)));
-            // SAFETY: the simulator runs one body at a time, and only while its accesses are mapped;
-            // the borrows keep the arguments apart; and tracking keeps the host off them until it has run.
-            Some(Model { hold, accesses, body: Box::new(move || body(config, unsafe { S::simulate(raw) })) })
+        let simulated = |locate: Locate| {
+            let (Simulated { outline, code }, raw) = (kernel.simulated.clone()?, S::locate(raw, locate));
+            Some(SimLaunch {
+                hold,
+                operands: arguments.describe(),
+                outline,
+                code: Box::new(move || code(config, &raw)),
+            })
         };
         let (origin, launch) = (
             self.queue().origin(),
-            Launch { function: &kernel.function, config, parameters: &parameters, model: &model },
+            Launch { function: &kernel.function, config, parameters: &parameters, simulated: &simulated },
         );
         // SAFETY: whoever bound the kernel vouched for it with these parameters, and `submit` orders it.
         submit(self.queue(), &arguments, || unsafe { context.driver().launch(origin, &launch) })

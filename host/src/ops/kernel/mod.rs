@@ -1,14 +1,19 @@
 //! Loading kernels, binding them to typed signatures, and launching them. tidegate's own go this way too.
 
+mod bundle;
+mod formal;
+mod get;
 mod image;
 mod launch;
 mod module;
+mod origin;
 mod pages;
 mod parameter;
 mod signature;
 
+pub use bundle::Kernels;
 pub use launch::Kernel;
 pub use module::Module;
-pub use pages::Pages;
-pub use parameter::{Argument, In, InPtr, Out, OutPtr, Parameter};
+pub use pages::{OutPages, Pages};
+pub use parameter::{Argument, Bool, In, InPtr, Out, OutPtr, Parameter};
 pub use signature::{Arguments, Signature};

@@ -1,10 +1,12 @@
 //! Compiled GPU code, loaded on a device.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
 use super::image;
 use super::launch::Kernel;
+use super::origin::Origin;
 use super::signature::Signature;
 use crate::context::Context;
 use crate::driver::RawModule;
@@ -12,17 +14,22 @@ use crate::error::{Error, Result};
 use crate::stream::Device;
 
 /// PTX, a cubin or a fatbin, loaded on one device. It stays loaded while it or any of its kernels lives,
-/// and until their launches have finished. [`Kernel`] has an example.
+/// and until their launches have finished. [`get`](Self::get) has an example.
 #[derive(Clone)]
-pub struct Module(Arc<Loaded>);
+pub struct Module {
+    loaded: Arc<Loaded>,
+    pub(super) is_builtin: bool,
+}
 
 struct Loaded {
     context: Arc<Context>,
     raw: RawModule,
+    /// `None` if there is no image, which only the simulated device allows.
+    origins: Option<HashMap<String, Origin>>,
 }
 
 impl Device {
-    /// Loads PTX, a cubin or a fatbin. If PTX does not compile, the error has the compiler's log.
+    /// Loads PTX, a cubin or a fatbin, from any compiler. If PTX does not compile, the error has the compiler's log.
     ///
     /// Loading can wait for the device's running work, so do it up front. The simulated device
     /// compiles nothing: it runs the bodies that kernels are given.
@@ -35,16 +42,28 @@ impl Device {
 }
 
 impl Module {
-    pub(crate) fn load(context: &Arc<Context>, image: &[u8]) -> Result<Self> {
-        Ok(Self(Arc::new(Loaded { context: context.clone(), raw: context.driver().load_module(image)? })))
+    pub(super) fn load(context: &Arc<Context>, image: &[u8]) -> Result<Self> {
+        let (raw, origins) =
+            (context.driver().load_module(image)?, (!image.is_empty()).then(|| Origin::of_entries(image)));
+        Ok(Self { loaded: Arc::new(Loaded { context: context.clone(), raw, origins }), is_builtin: false })
+    }
+
+    /// Marks the kernels as tidegate's own, so that users' tests spend no time on checking them.
+    pub(crate) fn builtin(self) -> Self {
+        Self { is_builtin: true, ..self }
+    }
+
+    pub(super) fn origins(&self) -> Option<&HashMap<String, Origin>> {
+        self.loaded.origins.as_ref()
     }
 
     pub(super) fn context(&self) -> &Context {
-        &self.0.context
+        &self.loaded.context
     }
 
     /// Binds the kernel called `name` to the signature `S`, a tuple of [`Parameter`](crate::Parameter)s.
-    /// From CUDA 12.4 on, the number and sizes of the parameters are checked.
+    /// This is for kernels from other compilers, and [`get`](Self::get) for a `#[kernel]`. The number and sizes
+    /// of the parameters are checked from CUDA 12.4 on, and in a [strict](crate::SimulationOptions::strict) simulation.
     ///
     /// # Safety
     /// The kernel's parameters must be those of `S`. In every launch of the result, it must touch only
@@ -53,7 +72,7 @@ impl Module {
     /// checks them.
     pub unsafe fn kernel<S: Signature>(&self, name: &str) -> Result<Kernel<S>> {
         // SAFETY: `self` keeps the module loaded.
-        let function = unsafe { self.0.context.driver().load_function(self.0.raw, name) }?;
+        let function = unsafe { self.loaded.context.driver().load_function(self.loaded.raw, name) }?;
         let function = function.ok_or_else(|| Error::invalid(format!("the module has no kernel called `{name}`")))?;
         let declared = S::sizes();
         if let Some(actual) = function.parameter_sizes.as_ref().filter(|&actual| *actual != declared) {

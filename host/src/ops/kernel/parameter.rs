@@ -2,34 +2,37 @@
 
 use std::ffi::c_void;
 use std::marker::PhantomData;
-use std::{iter, ptr, slice};
+use std::{iter, ptr};
 
 use bytemuck::Pod;
 use smallvec::SmallVec;
 
-use crate::driver::sim::host_address;
+use crate::driver::{Formal, Locate, Reach};
 use crate::error::Result;
 use crate::id::DeviceAddress;
 use crate::memory::{Operand, Readable, Region, Writable};
+use crate::stream::Stream;
 
 /// Where the driver finds each value of a launch. There is room for 24 parameters of two values each.
 pub type Pointers = SmallVec<[*const c_void; 48]>;
 
 /// One parameter in a kernel's [`Signature`](crate::Signature).
 ///
-/// | Parameter | The kernel takes | The argument is | A simulated body gets |
-/// |---|---|---|---|
-/// | [`In<T>`] | `*const T, usize` | `&buffer` | `&[T]` |
-/// | [`Out<T>`] | `*mut T, usize` | `&mut buffer` | `&mut [T]` |
-/// | [`InPtr<T>`] | `*const T` | `&buffer` | `*const T` |
-/// | [`OutPtr<T>`] | `*mut T` | `&mut buffer`, or [`Pages`](crate::Pages) | `*mut T` |
-/// | any `T: Pod`, structs too | `T` | the value | `T` |
+/// | Parameter | The argument is | A `#[kernel]` takes | Other PTX takes | A simulated body gets |
+/// |---|---|---|---|---|
+/// | [`In<T>`] | `&buffer` | `&[T]`, `&[ReadCell<T>]` | `*const T, usize` | `&[T]` |
+/// | [`Out<T>`] | `&mut buffer` | `PerThread<T>`, `&[Cell<T>]`, `&[Atomic<T>]` | `*mut T, usize` | `&mut [T]` |
+/// | [`InPtr<T>`] | `&buffer` | `&T`, `*const T` | `*const T` | `*const T` |
+/// | [`OutPtr<T>`] | `&mut buffer`, or [`Pages`](crate::Pages) | `&Cell<T>`, `&Atomic<T>`, `*mut T` | `*mut T` | `*mut T` |
+/// | [`OutPages<T>`](crate::OutPages) | [`Pages`](crate::Pages) | `Paged<T>` | | `Paged<T>` |
+/// | [`Bool`] | a `bool` | `bool` | one byte | `bool` |
+/// | any `T: Pod`, structs too | the value | `T` | `T` | `T` |
 pub trait Parameter: sealed::Passed + 'static {
     /// What a simulated body gets for it.
     type Simulated<'a>;
 
     /// # Safety
-    /// Any memory in `raw` must be the simulator's, and the caller's for `'a`.
+    /// Any memory in `raw` must have been located, and be the caller's for `'a`.
     #[doc(hidden)]
     unsafe fn simulate<'a>(raw: Self::Raw) -> Self::Simulated<'a>;
 }
@@ -40,7 +43,7 @@ pub trait Argument<P: Parameter>: sealed::Passes<P> {}
 impl<P: Parameter, A: sealed::Passes<P>> Argument<P> for A {}
 
 pub(super) mod sealed {
-    use super::{Operand, Parameter, Pointers, Result};
+    use super::{DeviceAddress, Formal, Locate, Operand, Parameter, Pointers, Reach, Result, Stream};
 
     pub trait Passed {
         /// The values that the driver is given.
@@ -49,26 +52,45 @@ pub(super) mod sealed {
         /// The size of each of them.
         const SIZES: &[usize];
 
+        /// How a simulated body takes it.
+        const FORMAL: Formal = Formal { name: None, element_bytes: 0, reach: Reach::Borrowed };
+
         fn point_at(raw: &Self::Raw, pointers: &mut Pointers);
+
+        /// The same values, with the addresses at which the simulator has their memory.
+        fn locate(raw: Self::Raw, _locate: Locate) -> Self::Raw {
+            raw
+        }
     }
 
     #[diagnostic::on_unimplemented(
         note = "`In<T>` takes `&buffer`, `Out<T>` takes `&mut buffer`, and a plain parameter a value of its own type"
     )]
     pub trait Passes<P: Parameter> {
-        fn raw(&self) -> Result<P::Raw>;
+        /// For a launch on `stream`. It can add to the operands.
+        fn raw(&self, stream: &Stream) -> Result<P::Raw>;
 
-        fn operands(&self) -> impl Iterator<Item = Operand<'_>>;
+        #[inline]
+        fn operands(&self) -> impl Iterator<Item = Operand<'_>> {
+            std::iter::empty()
+        }
+
+        /// Where the cache begins, if the operands are pages.
+        fn cache(&self) -> Option<DeviceAddress> {
+            None
+        }
     }
 }
 
 impl<T: Pod + Send> sealed::Passed for T {
     type Raw = T;
-    const SIZES: &[usize] = &[size_of::<T>()];
+    const SIZES: &[usize] = if size_of::<T>() > 0 { &[size_of::<T>()] } else { &[] };
 
     #[inline(always)]
     fn point_at(raw: &T, pointers: &mut Pointers) {
-        pointers.push(ptr::from_ref(raw).cast());
+        if size_of::<T>() > 0 {
+            pointers.push(ptr::from_ref(raw).cast());
+        }
     }
 }
 
@@ -82,24 +104,54 @@ impl<T: Pod + Send> Parameter for T {
 
 impl<T: Pod + Send> sealed::Passes<T> for T {
     #[inline]
-    fn raw(&self) -> Result<T> {
+    fn raw(&self, _: &Stream) -> Result<T> {
         Ok(*self)
-    }
-
-    #[inline]
-    fn operands(&self) -> impl Iterator<Item = Operand<'_>> {
-        iter::empty()
     }
 }
 
-/// Where a simulated body finds the first element. It is never null, since a slice's may not be.
-fn first<T>(address: u64) -> *mut T {
-    if address == 0 { ptr::dangling_mut() } else { host_address(DeviceAddress::new(address)).as_ptr() }
+/// The parameter for a `bool`, which is not `Pod`.
+#[derive(Debug)]
+pub enum Bool {}
+
+impl sealed::Passed for Bool {
+    type Raw = bool;
+    const SIZES: &[usize] = &[1];
+
+    #[inline(always)]
+    fn point_at(raw: &bool, pointers: &mut Pointers) {
+        pointers.push(ptr::from_ref(raw).cast());
+    }
+}
+
+impl Parameter for Bool {
+    type Simulated<'a> = bool;
+
+    unsafe fn simulate<'a>(raw: bool) -> Self::Simulated<'a> {
+        raw
+    }
+}
+
+impl sealed::Passes<Bool> for bool {
+    #[inline]
+    fn raw(&self, _: &Stream) -> Result<bool> {
+        Ok(*self)
+    }
+}
+
+pub(super) fn located(address: u64, locate: Locate) -> u64 {
+    locate(DeviceAddress::new(address)).as_ptr::<u8>().expose_provenance() as u64
+}
+
+/// The elements at a located address. They never start at null, since a slice's may not.
+#[inline(always)]
+pub(super) fn elements<T>([address, len]: [u64; 2]) -> *mut [T] {
+    let first = if address == 0 { ptr::dangling_mut() } else { ptr::with_exposed_provenance_mut(address as usize) };
+    ptr::slice_from_raw_parts_mut(first, len as usize)
 }
 
 /// Defines a parameter for memory. The driver is given the first `$words` of its address and length.
 macro_rules! memory_parameter {
-    ($(#[$doc:meta])* $name:ident, $words:literal, $argument:ty: $bound:ident, $access:ident, $simulated:ty, $simulate:expr) => {
+    ($(#[$doc:meta])* $name:ident, $words:literal, $argument:ty: $bound:ident, $access:ident, $reach:ident, $simulated:ty, $simulate:expr) => {
         $(#[$doc])*
         #[derive(Debug)]
         pub struct $name<T>(PhantomData<T>);
@@ -107,6 +159,11 @@ macro_rules! memory_parameter {
         impl<T: Pod> sealed::Passed for $name<T> {
             type Raw = [u64; 2];
             const SIZES: &[usize] = &[size_of::<u64>(); $words];
+            const FORMAL: Formal = Formal { name: None, element_bytes: size_of::<T>(), reach: Reach::$reach };
+
+            fn locate([address, len]: [u64; 2], locate: Locate) -> [u64; 2] {
+                [located(address, locate), len]
+            }
 
             #[inline(always)]
             fn point_at(raw: &[u64; 2], pointers: &mut Pointers) {
@@ -119,14 +176,14 @@ macro_rules! memory_parameter {
         impl<T: Pod> Parameter for $name<T> {
             type Simulated<'a> = $simulated;
 
-            unsafe fn simulate<'a>([address, len]: [u64; 2]) -> Self::Simulated<'a> {
-                $simulate(first::<T>(address), len as usize)
+            unsafe fn simulate<'a>(raw: [u64; 2]) -> Self::Simulated<'a> {
+                $simulate(elements::<T>(raw))
             }
         }
 
         impl<T: Pod, M: $bound<T>> sealed::Passes<$name<T>> for $argument {
             #[inline]
-            fn raw(&self) -> Result<[u64; 2]> {
+            fn raw(&self, _: &Stream) -> Result<[u64; 2]> {
                 Ok([Region::of(self).extent.start.get(), self.len() as u64])
             }
 
@@ -141,21 +198,21 @@ macro_rules! memory_parameter {
 memory_parameter! {
     /// Elements that the kernel reads, passed as their address and then their number.
     // SAFETY: the caller of `simulate` lends the elements.
-    In, 2, &M: Readable, read, &'a [T], |first, len| unsafe { slice::from_raw_parts(first, len) }
+    In, 2, &M: Readable, read, Borrowed, &'a [T], |all: *mut [T]| unsafe { &*all }
 }
 
 memory_parameter! {
     /// Elements that the kernel may read and write, passed as their address and then their number.
     // SAFETY: the caller of `simulate` lends the elements.
-    Out, 2, &mut M: Writable, write, &'a mut [T], |first, len| unsafe { slice::from_raw_parts_mut(first, len) }
+    Out, 2, &mut M: Writable, write, Borrowed, &'a mut [T], |all: *mut [T]| unsafe { &mut *all }
 }
 
 memory_parameter! {
     /// Elements that the kernel reads, passed as their address alone.
-    InPtr, 1, &M: Readable, read, *const T, |first: *mut T, _| first.cast_const()
+    InPtr, 1, &M: Readable, read, Raw, *const T, |all: *mut [T]| all.cast_const().cast()
 }
 
 memory_parameter! {
     /// Elements that the kernel may read and write, passed as their address alone.
-    OutPtr, 1, &mut M: Writable, write, *mut T, |first, _| first
+    OutPtr, 1, &mut M: Writable, write, Raw, *mut T, |all: *mut [T]| all.cast()
 }

@@ -1,8 +1,11 @@
 //! Tuples of parameters, and the tuples of arguments that suit them.
 
+use super::formal::{Takes, TakesAll};
 use super::parameter::{Argument, Parameter, Pointers};
+use crate::driver::{Formal, Locate, Reach, SimOperand};
 use crate::error::Result;
 use crate::memory::{Operand, Operands};
+use crate::stream::Stream;
 
 /// A kernel's parameters: a tuple of up to 24 [`Parameter`]s, such as `(In<f32>, Out<f32>, f32)`.
 pub trait Signature: sealed::Passed + 'static {
@@ -22,30 +25,44 @@ impl<S: Signature, A: sealed::Passes<S>> Arguments<S> for A {}
 
 /// The traits of `parameter::sealed`, for a whole tuple.
 pub(super) mod sealed {
-    use super::{Operands, Pointers, Result, Signature};
+    use super::{Formal, Locate, Operands, Pointers, Result, Signature, SimOperand, Stream};
 
     pub trait Passed {
         type Raw: Copy + Send + 'static;
 
         fn sizes() -> Vec<usize>;
 
+        fn formals() -> Vec<Formal>;
+
         fn point_at(raw: &Self::Raw, pointers: &mut Pointers);
+
+        fn locate(raw: Self::Raw, locate: Locate) -> Self::Raw;
     }
 
     pub trait Passes<S: Signature>: Operands<S> {
-        fn raw(&self) -> Result<S::Raw>;
+        fn raw(&self, stream: &Stream) -> Result<S::Raw>;
+
+        fn describe(&self) -> Vec<SimOperand>;
     }
 }
 
 /// Implements the traits for the tuple of the names before the semicolon, and then for each longer one.
 macro_rules! tuples {
     ($($P:ident $A:ident $i:tt)*;) => {
-        #[allow(unused_variables, reason = "the empty tuple has nothing to use them on")]
+        #[allow(unused_variables, clippy::unused_unit, reason = "the empty tuple is one of these")]
         impl<$($P: Parameter),*> sealed::Passed for ($($P,)*) {
             type Raw = ($($P::Raw,)*);
 
             fn sizes() -> Vec<usize> {
                 <[&[usize]]>::concat(&[$($P::SIZES),*])
+            }
+
+            fn formals() -> Vec<Formal> {
+                vec![$($P::FORMAL),*]
+            }
+
+            fn locate(raw: Self::Raw, locate: Locate) -> Self::Raw {
+                ($($P::locate(raw.$i, locate),)*)
             }
 
             #[inline(always)]
@@ -64,10 +81,36 @@ macro_rules! tuples {
             }
         }
 
+        #[allow(unused_variables, unused_mut, reason = "the empty tuple has nothing to visit")]
         impl<$($P: Parameter, $A: Argument<$P>),*> sealed::Passes<($($P,)*)> for ($($A,)*) {
             #[inline]
-            fn raw(&self) -> Result<($($P::Raw,)*)> {
-                Ok(($(self.$i.raw()?,)*))
+            fn raw(&self, stream: &Stream) -> Result<($($P::Raw,)*)> {
+                Ok(($(self.$i.raw(stream)?,)*))
+            }
+
+            fn describe(&self) -> Vec<SimOperand> {
+                let mut all = Vec::new();
+                $(all.extend(self.$i.operands().map(|Operand { region, access }| {
+                    SimOperand { extent: region.extent, access, position: $i, cache: self.$i.cache() }
+                }));)*
+                all
+            }
+        }
+
+        #[allow(unused_variables, clippy::unused_unit, reason = "the empty tuple is one of these")]
+        impl<$($P: Parameter, $A: Takes<$P>),*> TakesAll<($($P,)*)> for ($($A,)*) {
+            type Within<'a> = ($($A::Within<'a>,)*);
+            const REACHES: &[Reach] = &[$($A::REACH),*];
+
+            fn admit(raw: &mut ($($P::Raw,)*)) -> Result<(), usize> {
+                $($A::admit(&mut raw.$i).then_some(()).ok_or::<usize>($i)?;)*
+                Ok(())
+            }
+
+            #[inline(always)]
+            unsafe fn take<'a>(raw: &($($P::Raw,)*)) -> Self::Within<'a> {
+                // SAFETY: the contract is the same.
+                ($(unsafe { $A::take(raw.$i) },)*)
             }
         }
 

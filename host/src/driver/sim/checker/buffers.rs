@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 
 use crate::driver::Extent;
+use crate::driver::sim::contents::Contents;
 use crate::id::DeviceAddress;
 use crate::race::RaceKind;
 
@@ -11,17 +12,29 @@ use crate::race::RaceKind;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BufferId(u64);
 
+#[derive(Clone)]
+pub struct Buffer {
+    pub id: BufferId,
+    pub extent: Extent,
+    /// Only a strict simulation follows them.
+    pub contents: Option<Contents>,
+}
+
 #[derive(Default)]
 pub struct Buffers {
-    /// The end of each, by its first address.
-    live: BTreeMap<DeviceAddress, (DeviceAddress, BufferId)>,
+    /// By first address.
+    live: BTreeMap<DeviceAddress, Buffer>,
     added: u64,
 }
 
 impl Buffers {
-    pub fn add(&mut self, extent: Extent) {
-        self.added += 1;
-        self.live.insert(extent.start, (extent.end(), BufferId(self.added)));
+    /// Does nothing if it is there already.
+    pub fn add(&mut self, extent: Extent, has_contents: bool) {
+        if self.live.get(&extent.start).is_none_or(|known| known.extent != extent) {
+            self.added += 1;
+            let contents = (has_contents && extent.bytes > 0).then(|| Contents::new(extent));
+            self.live.insert(extent.start, Buffer { id: BufferId(self.added), extent, contents });
+        }
     }
 
     pub fn remove(&mut self, start: DeviceAddress) {
@@ -29,14 +42,10 @@ impl Buffers {
     }
 
     /// The buffer that has all of `extent`, or else what is wrong and with which bytes.
-    pub fn holding(&self, extent: Extent) -> Result<BufferId, (RaceKind, Extent)> {
-        match self.live.range(..=extent.start).next_back() {
-            Some((_, &(end, buffer))) if extent.start < end && extent.bytes <= end.bytes_from(extent.start) => {
-                Ok(buffer)
-            }
-            Some((_, &(end, _))) if extent.start < end => {
-                Err((RaceKind::OutOfBounds, Extent::between(end, extent.end())))
-            }
+    pub fn holding(&self, extent: Extent) -> Result<&Buffer, (RaceKind, Extent)> {
+        match self.live.range(..=extent.start).next_back().map(|(_, buffer)| (buffer, buffer.extent.end())) {
+            Some((buffer, end)) if extent.start < end && extent.bytes <= end.bytes_from(extent.start) => Ok(buffer),
+            Some((_, end)) if extent.start < end => Err((RaceKind::OutOfBounds, Extent::between(end, extent.end()))),
             _ => Err((RaceKind::UseAfterFree, extent)),
         }
     }

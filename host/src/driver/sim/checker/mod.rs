@@ -4,26 +4,25 @@
 //! It is told of operations, byte ranges and events as they cross the driver seam, and shares no logic
 //! with the tracking above. Work that it objects to is not queued.
 //!
-//! Lock order: the machine's, then the checker's. No kernel's body runs under the checker's.
+//! Lock order: the machine's, then the checker's. No kernel runs under the checker's.
 
 mod buffers;
 mod history;
 mod order;
-mod watch;
 
 use std::panic::Location;
 use std::sync::Arc;
 
-use smallvec::SmallVec;
-pub use watch::Watch;
-
-use self::buffers::{BufferId, Buffers};
+pub use self::buffers::Buffer;
+use self::buffers::Buffers;
 use self::history::{History, Use};
 use self::order::Order;
 use super::machine::SimStreamId;
+use super::options::SimulationOptions;
+use crate::driver::watch::{Observer, observe};
 use crate::driver::{Access, Extent, Origin, Process};
 use crate::error::{Error, Result};
-use crate::id::SimulationId;
+use crate::id::{DeviceAddress, SimulationId};
 use crate::primitives::{Mutex, MutexGuard};
 use crate::race::{MemoryAccess, RaceKind, RaceReport};
 
@@ -39,6 +38,7 @@ pub enum Actor {
 
 pub struct Checker {
     is_on: bool,
+    is_strict: bool,
     process: Process,
     state: Mutex<State>,
 }
@@ -53,9 +53,10 @@ struct State {
 }
 
 impl Checker {
-    pub fn new(simulation: SimulationId, is_on: bool) -> Arc<Self> {
-        let checker = Arc::new(Self { is_on, process: Process::current(), state: Mutex::default() });
-        watch::publish(simulation, &checker);
+    pub fn new(simulation: SimulationId, options: &SimulationOptions) -> Arc<Self> {
+        let (is_on, is_strict) = (options.race_checker || options.strict, options.strict);
+        let checker = Arc::new(Self { is_on, is_strict, process: Process::current(), state: Mutex::default() });
+        observe(simulation, Arc::<Self>::downgrade(&checker));
         checker
     }
 
@@ -71,27 +72,35 @@ impl Checker {
         }
     }
 
-    /// Checks work that is about to be queued on `stream`, and if it is sound, notes it.
-    pub fn work(&self, stream: SimStreamId, actor: Actor, accesses: &[(Extent, Access)]) -> Result<()> {
-        let Some(mut state) = self.state() else { return Ok(()) };
+    /// Checks work that is about to be queued on `stream`, and if it is sound, notes it. Returns the buffer of each
+    /// access, none of which may be empty.
+    pub fn work(
+        &self,
+        stream: SimStreamId,
+        actor: Actor,
+        accesses: &[(Extent, Access)],
+    ) -> Result<Vec<Option<Buffer>>> {
+        let Some(mut state) = self.state() else { return Ok(vec![None; accesses.len()]) };
         state.untold.take().map_or(Ok(()), Err)?;
-        let checked = accesses.iter().filter(|(extent, _)| extent.bytes > 0).map(|&(extent, access)| {
-            state.check_use(Some(stream), &actor, extent, access).map(|buffer| (extent, access, buffer))
-        });
-        let checked: SmallVec<[_; 4]> = checked.collect::<Result<_>>()?;
+        let check = |&(extent, access)| state.check_use(Some(stream), &actor, extent, access).cloned().map(Some);
+        let buffers: Vec<_> = accesses.iter().map(check).collect::<Result<_>>()?;
 
         let State { order, history, .. } = &mut *state;
         let (step, actor) = (order.next_step(stream), Arc::new(actor));
-        for (extent, access, buffer) in checked {
-            history.add(extent, Use { step, access, actor: actor.clone(), buffer: Some(buffer) }, order);
+        for (&(extent, access), buffer) in accesses.iter().zip(&buffers) {
+            let buffer = buffer.as_ref().map(|buffer| buffer.id);
+            history.add(extent, Use { step, access, actor: actor.clone(), buffer }, order);
         }
-        Ok(())
+        Ok(buffers)
     }
 
-    /// The access needs no note, because whatever is queued later comes after it.
-    fn host_access(&self, extent: Extent, access: Access, caller: &'static Location<'static>) -> Result<()> {
-        let Some(state) = self.state().filter(|_| extent.bytes > 0) else { return Ok(()) };
-        state.check_use(None, &Actor::Host(caller), extent, access).map(drop)
+    /// For memory that work which the simulation never sees may write.
+    pub fn assume_written(&self, extent: Extent) {
+        if let Some(state) = self.state().filter(|_| extent.bytes > 0)
+            && let Ok(Buffer { contents: Some(contents), .. }) = state.buffers.holding(extent)
+        {
+            contents.write(extent, []);
+        }
     }
 
     /// Memory from a pool exists only from this point of `stream` on, so all its uses must follow.
@@ -123,12 +132,39 @@ impl Checker {
     }
 }
 
+impl Observer for Checker {
+    fn add_buffer(&self, extent: Extent) {
+        if let Some(mut state) = self.state() {
+            state.buffers.add(extent, self.is_strict);
+        }
+    }
+
+    fn remove_buffer(&self, start: DeviceAddress) {
+        if let Some(mut state) = self.state() {
+            state.buffers.remove(start);
+        }
+    }
+
+    /// The access needs no note, because whatever is queued later comes after it.
+    fn check_host_access(&self, extent: Extent, access: Access, caller: &'static Location<'static>) -> Result<()> {
+        let Some(state) = self.state().filter(|_| extent.bytes > 0) else { return Ok(()) };
+        let Some(contents) = &state.check_use(None, &Actor::Host(caller), extent, access)?.contents else {
+            return Ok(());
+        };
+        if access == Access::Write {
+            contents.write(extent, []);
+        }
+        let download = contents.unwritten_download(extent);
+        download.map_or(Ok(()), |(copy, bytes)| Err(race(RaceKind::Unwritten, bytes, None, &Actor::Copy(copy), access)))
+    }
+}
+
 impl State {
     /// Checks an access by `stream`, or with none by the host, and returns the buffer that it is to.
-    fn check_use(&self, stream: Option<SimStreamId>, by: &Actor, extent: Extent, access: Access) -> Result<BufferId> {
+    fn check_use(&self, stream: Option<SimStreamId>, by: &Actor, extent: Extent, access: Access) -> Result<&Buffer> {
         let buffer = self.buffers.holding(extent).map_err(|(kind, bytes)| race(kind, bytes, None, by, access))?;
         let Some((bytes, earlier)) = self.conflict(stream, extent, access) else { return Ok(buffer) };
-        let is_reused = earlier.buffer.is_some_and(|earlier| earlier != buffer);
+        let is_reused = earlier.buffer.is_some_and(|earlier| earlier != buffer.id);
         let kind = if is_reused { RaceKind::ReusedWhileInUse } else { RaceKind::MissingWait };
         Err(race(kind, bytes, Some(earlier), by, access))
     }

@@ -1,0 +1,112 @@
+//! A kernel's entry: how its parameters arrive, and the notes that it leaves in the PTX.
+
+use core::arch::asm;
+use core::intrinsics::transmute_unchecked;
+use core::{ptr, slice};
+
+use bytemuck::Pod;
+
+use crate::paged::{Paged, RawPages};
+use crate::per_thread::{PerThread, PerThreadChunks};
+
+/// Defines one entry. Its comments in the PTX are for `tidegate-build` and for `Module::get`.
+#[doc(hidden)]
+#[macro_export]
+#[allow_internal_unstable(abi_ptx, asm_experimental_arch)]
+macro_rules! __entry {
+    (
+        $entry:literal calls $function:path, ($($first:ident, $second:ident: $type:ty;)*),
+        bounds($max_threads:expr, $min_blocks:expr), stamp($stamp:literal), features($($feature:literal)*)
+    ) => {
+        #[unsafe(export_name = $entry)]
+        #[allow(improper_ctypes_definitions, unused_unsafe, clippy::too_many_arguments)]
+        unsafe extern "ptx-kernel" fn __tidegate_entry($(
+            $first: <$type as $crate::__private::Passed>::First,
+            $second: <$type as $crate::__private::Passed>::Second,
+        )*) {
+            $crate::__private::note_bounds::<{ ($max_threads) as u32 }, { ($min_blocks) as u32 }>();
+            // SAFETY: comments do nothing, and whoever launches the entry passes what its parameters stand for.
+            unsafe {
+                ::core::arch::asm!(::core::concat!("// tidegate sources ", $stamp), options(nomem, nostack));
+                $(
+                    #[cfg(feature = $feature)]
+                    ::core::arch::asm!(::core::concat!("// tidegate feature ", $feature), options(nomem, nostack));
+                )*
+                $function($($crate::__private::join::<$type, _, _>($first, $second)),*)
+            }
+        }
+    };
+}
+
+/// Leaves a note of a kernel's launch bounds, in which zero is no bound.
+#[inline(always)]
+pub fn note_bounds<const MAX_THREADS: u32, const MIN_BLOCKS: u32>() {
+    const { assert!(MAX_THREADS <= 1024, "a block has at most 1,024 threads") };
+    if MAX_THREADS > 0 {
+        // SAFETY: a comment does nothing.
+        unsafe { asm!("// tidegate bounds {} {}", const MAX_THREADS, const MIN_BLOCKS, options(nomem, nostack)) };
+    }
+}
+
+/// A kernel's parameter, as two of its entry's. A slice is its address and then its length, as cust passes one, and
+/// for most types the second is `()`, which takes no place.
+pub trait Passed {
+    /// The first.
+    type First;
+    /// The second.
+    type Second;
+
+    /// # Safety
+    /// They must be what the host passes for this type, and each thread must make the call once.
+    unsafe fn join(first: Self::First, second: Self::Second) -> Self;
+}
+
+/// [`Passed::join`], for two parameters whose elided lifetimes differ.
+///
+/// # Safety
+/// As for that, and but for lifetimes, the types must be those of `T`.
+#[inline(always)]
+pub unsafe fn join<T: Passed, First, Second>(first: First, second: Second) -> T {
+    // SAFETY: the contract is the same.
+    unsafe { T::join(transmute_unchecked(first), transmute_unchecked(second)) }
+}
+
+impl<T> Passed for T {
+    default type First = T;
+    default type Second = ();
+
+    #[inline(always)]
+    default unsafe fn join(first: Self::First, _: Self::Second) -> T {
+        // SAFETY: where this function is not replaced, neither is `First`.
+        unsafe { transmute_unchecked(first) }
+    }
+}
+
+/// A reference to no elements still tells LLVM that none is written, or reached in any other way, as far as that is
+/// true of the parameter. That is what lets it use the read-only cache.
+macro_rules! passed {
+    ($(impl[$($generics:tt)*] $type:ty = ($first:ident: $First:ty, $second:ident: $Second:ty) => $join:expr;)*) => {$(
+        impl<$($generics)*> Passed for $type {
+            type First = $First;
+            type Second = $Second;
+
+            #[inline(always)]
+            #[allow(unused_unsafe, reason = "raw slices need none")]
+            unsafe fn join($first: $First, $second: $Second) -> Self {
+                // SAFETY: the host lends the memory to the launch.
+                unsafe { $join }
+            }
+        }
+    )*};
+}
+
+passed! {
+    impl['a, T] &'a [T] = (start: &'a [T; 0], len: usize) => slice::from_raw_parts(start.as_ptr(), len);
+    impl['a] &'a str = (start: *const u8, len: usize) => str::from_utf8_unchecked(slice::from_raw_parts(start, len));
+    impl[T] *const [T] = (start: *const T, len: usize) => ptr::slice_from_raw_parts(start, len);
+    impl[T] *mut [T] = (start: *mut T, len: usize) => ptr::slice_from_raw_parts_mut(start, len);
+    impl['a, T] PerThread<'a, T> = (start: &'a mut [T; 0], len: usize) => Self::new(start.as_mut_ptr(), len);
+    impl['a, T, const N: usize] PerThreadChunks<'a, T, N> = (start: &'a mut [T; 0], len: usize) =>
+        Self::new(start.as_mut_ptr(), len);
+    impl['a, T: Pod] Paged<'a, T> = (base: *mut T, pages: RawPages) => Self::new(base, pages);
+}

@@ -1,0 +1,75 @@
+//! The methods that `std` gives `f32` and `f64`, added in the way that `std` adds them.
+
+use core::intrinsics;
+
+use libm::Libm;
+
+/// One instruction that computes a register from another.
+macro_rules! compute {
+    ($instruction:expr, $output:ident <- $input:ident $value:expr) => {{
+        let result;
+        // SAFETY: the instruction touches only its registers.
+        unsafe { core::arch::asm!($instruction, out($output) result, in($input) $value, options(pure, nomem)) };
+        result
+    }};
+}
+pub(crate) use compute;
+
+macro_rules! methods {
+    ($($name:ident($x:ident $(, $parameter:ident: $type:ty)*) -> $output:ty = $body:expr;)*) => {$(
+        #[doc = "As in `std`."]
+        #[inline]
+        #[must_use]
+        #[rustc_allow_incoherent_impl]
+        pub fn $name(self $(, $parameter: $type)*) -> $output {
+            let $x = self;
+            $body
+        }
+    )*};
+}
+
+macro_rules! maths {
+    ($($float:ident)*) => {$(
+        pastey::paste! { impl $float { methods! {
+            floor(x) -> Self = intrinsics::[<floor $float>](x);
+            ceil(x) -> Self = intrinsics::[<ceil $float>](x);
+            round(x) -> Self = intrinsics::[<round $float>](x);
+            round_ties_even(x) -> Self = intrinsics::[<round_ties_even_ $float>](x);
+            trunc(x) -> Self = intrinsics::[<trunc $float>](x);
+            sqrt(x) -> Self = intrinsics::[<sqrt $float>](x);
+            mul_add(x, a: Self, b: Self) -> Self = intrinsics::[<fma $float>](x, a, b);
+            fract(x) -> Self = x - x.trunc();
+            log(x, base: Self) -> Self = x.ln() / base.ln();
+            powi(x, n: i32) -> Self = {
+                let (mut power, mut square, mut rest) = (1.0, x, n.unsigned_abs());
+                while rest > 0 {
+                    (power, square, rest) = (if rest % 2 == 1 { power * square } else { power }, square * square, rest / 2);
+                }
+                if n < 0 { 1.0 / power } else { power }
+            };
+            // LLVM's `%` is inexact on a GPU.
+            rem_euclid(x, divisor: Self) -> Self = {
+                let rest = Libm::<Self>::fmod(x, divisor);
+                if rest < 0.0 { rest + divisor.abs() } else { rest }
+            };
+            div_euclid(x, divisor: Self) -> Self = {
+                let below = if Libm::<Self>::fmod(x, divisor) < 0.0 { divisor.signum() } else { 0.0 };
+                (x / divisor).trunc() - below
+            };
+            powf(x, y: Self) -> Self = Libm::<Self>::pow(x, y);
+            hypot(x, y: Self) -> Self = Libm::<Self>::hypot(x, y);
+            atan2(y, x: Self) -> Self = Libm::<Self>::atan2(y, x);
+            sin_cos(x) -> (Self, Self) = Libm::<Self>::sincos(x);
+            ln(x) -> Self = Libm::<Self>::log(x);
+            ln_1p(x) -> Self = Libm::<Self>::log1p(x);
+            exp_m1(x) -> Self = Libm::<Self>::expm1(x);
+        }}}
+        maths!(@same $float: cbrt exp exp2 log2 log10 sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh);
+    )*};
+    (@same $float:ident: $($name:ident)*) => {
+        impl $float {
+            methods!($($name(x) -> Self = Libm::<Self>::$name(x);)*);
+        }
+    };
+}
+maths!(f32 f64);

@@ -1,0 +1,28 @@
+//! The back end for a GPU.
+//!
+//! What threads must do together is an intrinsic of LLVM's, which LLVM knows not to duplicate or move. It would not
+//! know that of the same instruction in `asm!`.
+
+mod atomic;
+#[cfg(tidegate_build)]
+mod entry;
+mod maths;
+mod memory;
+mod registers;
+#[cfg(tidegate_build)]
+mod runtime;
+mod together;
+
+pub use atomic::*;
+pub(crate) use maths::compute;
+pub use memory::*;
+pub use registers::*;
+pub use together::*;
+
+/// What the macros expand to.
+#[cfg(tidegate_build)]
+pub mod exports {
+    pub use super::entry::{Passed, join, note_bounds};
+    pub use super::runtime::print;
+    pub use crate::__entry as entry;
+}

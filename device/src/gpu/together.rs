@@ -1,0 +1,50 @@
+//! Barriers and warp operations.
+
+use crate::operations::Shuffle;
+
+unsafe extern "unadjusted" {
+    #[link_name = "llvm.nvvm.barrier.cta.sync.aligned.all"]
+    safe fn block_barrier(number: u32);
+    #[link_name = "llvm.nvvm.barrier.cta.red.popc.aligned.all"]
+    safe fn counting_block_barrier(number: u32, predicate: bool) -> u32;
+
+    #[link_name = "llvm.nvvm.bar.warp.sync"]
+    pub safe fn sync_warp(mask: u32);
+    #[link_name = "llvm.nvvm.vote.ballot.sync"]
+    pub safe fn ballot(mask: u32, predicate: bool) -> u32;
+    #[link_name = "llvm.nvvm.match.any.sync.i64"]
+    pub safe fn match_any(mask: u32, key: u64) -> u32;
+    #[link_name = "llvm.nvvm.activemask"]
+    pub safe fn active_lanes() -> u32;
+
+    #[link_name = "llvm.nvvm.shfl.sync.idx.i32"]
+    safe fn shuffle_idx(mask: u32, value: u32, operand: u32, segments: u32) -> u32;
+    #[link_name = "llvm.nvvm.shfl.sync.up.i32"]
+    safe fn shuffle_up(mask: u32, value: u32, operand: u32, segments: u32) -> u32;
+    #[link_name = "llvm.nvvm.shfl.sync.down.i32"]
+    safe fn shuffle_down(mask: u32, value: u32, operand: u32, segments: u32) -> u32;
+    #[link_name = "llvm.nvvm.shfl.sync.bfly.i32"]
+    safe fn shuffle_xor(mask: u32, value: u32, operand: u32, segments: u32) -> u32;
+}
+
+#[inline(always)]
+pub fn barrier() {
+    block_barrier(0);
+}
+
+#[inline(always)]
+pub fn counting_barrier(predicate: bool) -> u32 {
+    counting_block_barrier(0, predicate)
+}
+
+#[inline(always)]
+pub fn shuffle(shuffle: Shuffle, mask: u32, value: u32, operand: u32, width: u32) -> u32 {
+    // The bits of a lane's number that name its segment, and below them the lane at which reading stops.
+    let (down_to_first, up_to_last) = ((32 - width) << 8, (32 - width) << 8 | 31);
+    match shuffle {
+        Shuffle::Idx => shuffle_idx(mask, value, operand, up_to_last),
+        Shuffle::Up => shuffle_up(mask, value, operand, down_to_first),
+        Shuffle::Down => shuffle_down(mask, value, operand, up_to_last),
+        Shuffle::Xor => shuffle_xor(mask, value, operand, up_to_last),
+    }
+}

@@ -1,0 +1,271 @@
+//! Finds races between a launch's threads, and reads of what nothing has written.
+//!
+//! It judges accesses by the order that the kernel asked for, never by the order in which they ran, so a lucky run is
+//! reported like an unlucky one.
+
+mod clock;
+mod history;
+mod order;
+mod shadow;
+
+use std::ops::Range;
+use std::sync::atomic::Ordering;
+
+pub use self::history::Kind;
+use self::history::Stamp;
+use self::order::Order;
+use self::shadow::Shadow;
+use super::launch::{Finding, Launch, Site};
+use super::position::{BlockNumber, Shape, Thread};
+use super::report::{KernelBug, KernelReport, SourceLine};
+use super::shared::POISON;
+use crate::operations::Scope;
+
+/// Memory that a kernel is given as cells or atomics: a buffer, or one page of a cache.
+#[derive(Clone, Debug)]
+pub struct Argument {
+    /// The parameter's name.
+    pub name: &'static str,
+    /// Its addresses.
+    pub addresses: Range<usize>,
+    /// The address of element 0, which for a page is the cache's.
+    pub base: usize,
+    /// The size of an element.
+    pub element_bytes: usize,
+    /// Whether the launch may write it.
+    pub is_writable: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct Access {
+    pub start: *const u8,
+    pub bytes: usize,
+    pub alignment: usize,
+    pub kind: Kind,
+    pub site: Site,
+}
+
+pub struct Checker<'a> {
+    launch: &'a Launch<'a>,
+    shape: Shape,
+    order: Order,
+    /// By address. Whatever lies in none, such as a local or a static, is not checked.
+    regions: Vec<Region>,
+    /// The two that were used last, since loops often alternate.
+    recent: [usize; 2],
+    /// The first read of unwritten memory, and whether that was shared. It is held back, because a write that races
+    /// with it may yet come, and is the better report.
+    unwritten_read: Option<(Box<KernelReport>, bool)>,
+}
+
+struct Region {
+    addresses: Range<usize>,
+    base: usize,
+    element_bytes: usize,
+    owner: Owner,
+    /// Made on first use.
+    shadow: Option<Shadow>,
+}
+
+enum Owner {
+    Argument {
+        name: &'static str,
+        is_writable: bool,
+    },
+    /// `is_all_seen` until the kernel has had a raw pointer to it.
+    Block {
+        name: String,
+        is_all_seen: bool,
+    },
+}
+
+impl<'a> Checker<'a> {
+    pub fn new(launch: &'a Launch<'a>, shape: Shape) -> Self {
+        let region = |&Argument { name, ref addresses, base, element_bytes, is_writable }: &Argument| Region {
+            addresses: addresses.clone(),
+            base,
+            element_bytes,
+            owner: Owner::Argument { name, is_writable },
+            shadow: None,
+        };
+        let arguments = launch.checked.unwrap_or_default().iter().filter(|argument| !argument.addresses.is_empty());
+        let mut regions: Vec<_> = arguments.map(region).collect();
+        regions.sort_by_key(|region| region.addresses.start);
+        let order = Order::new(if launch.checked.is_some() { shape.block_threads() } else { 0 });
+        Self { launch, shape, order, regions, recent: [0; 2], unwritten_read: None }
+    }
+
+    pub fn add_shared(&mut self, name: String, start: *const u8, bytes: usize, element_bytes: usize) {
+        let (base, owner) = (start.addr(), Owner::Block { name, is_all_seen: true });
+        let place = self.regions.partition_point(|region| region.addresses.start < base);
+        self.regions.insert(place, Region { addresses: base..base + bytes, base, element_bytes, owner, shadow: None });
+    }
+
+    /// Notes that the shared memory at `start` may be written unseen.
+    pub fn assume_written(&mut self, start: *const u8) {
+        if let Some(Owner::Block { is_all_seen, .. }) =
+            self.find(start.addr()).map(|found| &mut self.regions[found].owner)
+        {
+            *is_all_seen = false;
+        }
+    }
+
+    pub fn begin_block(&mut self, block: BlockNumber) {
+        self.order.begin_block(block);
+        let shared = self.regions.iter_mut().filter(|region| matches!(region.owner, Owner::Block { .. }));
+        shared.flat_map(|region| &mut region.shadow).for_each(Shadow::clear);
+    }
+
+    pub fn end_block(&mut self) -> Finding {
+        self.unwritten_read.take_if(|(_, is_shared)| *is_shared).map_or(Ok(()), |(report, _)| Err(report))
+    }
+
+    /// What to report of a launch that ended with `finding`. Any bug but a race may have come of reading poison.
+    pub fn conclude(&mut self, finding: Finding) -> Finding {
+        let is_cause = finding.as_ref().is_err_and(|report| {
+            matches!(report.bug, KernelBug::Race | KernelBug::DivergentBarrier | KernelBug::WrongMask)
+        });
+        self.unwritten_read.take().filter(|_| !is_cause).map_or(finding, |(report, _)| Err(report))
+    }
+
+    pub fn barrier(&mut self) {
+        self.order.barrier();
+    }
+
+    pub fn sync(&mut self, lanes: impl Iterator<Item = Thread> + Clone) {
+        if self.launch.checked.is_some() {
+            self.order.sync(lanes);
+        }
+    }
+
+    pub fn fence(&mut self, thread: Thread, order: Ordering, scope: Scope) {
+        self.order.fence(thread, order, scope);
+    }
+
+    /// Checks an access that `thread` is about to make.
+    #[inline]
+    pub fn access(&mut self, thread: Thread, access: Access) -> Finding {
+        let Access { start, bytes, alignment, mut kind, site } = access;
+        if let Some(scope) = kind.scope() {
+            self.order.atomic(thread, start.addr(), kind, scope);
+        }
+        let Some(found) = self.find(start.addr()) else { return Ok(()) };
+        let Region { addresses, owner, shadow, .. } = &mut self.regions[found];
+        if let (Owner::Block { .. }, Kind::Load(scope) | Kind::Store(scope) | Kind::Update(scope)) = (&owner, &mut kind)
+        {
+            // No other block can reach it, so every scope is wide enough.
+            *scope = Scope::Device;
+        }
+        let stamp = Stamp { block: self.order.block, thread, time: self.order.now, kind, site };
+        let (mut address, end) = (start.addr(), (start.addr() + bytes).min(addresses.end));
+        let mut is_written = false;
+        if !matches!(owner, Owner::Argument { is_writable: false, .. }) {
+            let shadow = shadow.get_or_insert_with(|| Shadow::new(addresses.start, addresses.len()));
+            is_written = true;
+            while address < end {
+                let (history, grain) = shadow.at(address, alignment);
+                is_written &= history.is_written();
+                if let Err(earlier) = history.add(stamp, &self.order) {
+                    return Err(self.report_race(found, address, earlier, stamp));
+                }
+                address += grain;
+            }
+        }
+        if !is_written && kind.reads() {
+            self.look_for_poison(found, access, stamp);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn find(&mut self, address: usize) -> Option<usize> {
+        let has_it = |index: &usize| self.regions.get(*index).is_some_and(|region| region.addresses.contains(&address));
+        if let Some(recent) = self.recent.into_iter().find(has_it) {
+            return Some(recent);
+        }
+        let found =
+            self.regions.partition_point(|region| region.addresses.start <= address).checked_sub(1).filter(has_it)?;
+        self.recent = [found, self.recent[0]];
+        Some(found)
+    }
+
+    /// For a read of which some part has had no write in this launch.
+    fn look_for_poison(&mut self, region: usize, Access { start, bytes, .. }: Access, stamp: Stamp) {
+        let Launch { unwritten, shared_poison, .. } = *self.launch;
+        let Region { owner, shadow, element_bytes, .. } = &mut self.regions[region];
+        let (is_shared, poison) = match owner {
+            Owner::Argument { .. } if !unwritten.is_empty() => (false, POISON),
+            Owner::Block { is_all_seen: true, .. } => (true, shared_poison),
+            _ => return,
+        };
+        // SAFETY: the access is about to read these bytes.
+        let value = unsafe { std::slice::from_raw_parts(start, bytes) };
+        let step = (*element_bytes).clamp(1, bytes.max(1));
+        let mut poisoned = value.chunks(step).filter(|element| element.iter().all(|&byte| byte == poison));
+        let Some(element) = poisoned.find(|element| {
+            let address = element.as_ptr().addr();
+            let next = unwritten.get(unwritten.partition_point(|range| range.end <= address));
+            // An update has just counted as a write, and is one element, which the caller found unwritten.
+            let is_seen_written =
+                !stamp.kind.writes() && shadow.as_mut().is_some_and(|it| it.at(address, usize::MAX).0.is_written());
+            !is_seen_written && (is_shared || next.is_some_and(|range| range.contains(&address)))
+        }) else {
+            return;
+        };
+        let address = element.as_ptr().addr();
+        if is_shared {
+            // The launch will fail in any case, and with zeros it is likelier to get as far as a racing write.
+            // SAFETY: these are cells of shared memory.
+            unsafe { start.cast_mut().write_bytes(0, bytes) };
+        }
+        if self.unwritten_read.is_some() {
+            return;
+        }
+        let advice = match is_shared {
+            true => "write it first, with a barrier between; shared memory does not start as zeros",
+            false => "write it first; `alloc` gives stale memory, and `alloc_zeroed` zeros",
+        };
+        let problem = format!("nothing has written {}", self.regions[region].element_at(address));
+        let report = KernelReport::new(KernelBug::UnwrittenRead, self.launch.kernel, problem, advice);
+        self.unwritten_read = Some((self.name(report, stamp), is_shared));
+    }
+
+    #[cold]
+    fn report_race(&self, region: usize, address: usize, earlier: Stamp, later: Stamp) -> Box<KernelReport> {
+        let problem = format!("nothing orders these two accesses to {}", self.regions[region].element_at(address));
+        let advice = if earlier.kind.scope().is_some() && later.kind.scope().is_some() {
+            "an atomic in a block's scope is not atomic to other blocks; use the device's scope"
+        } else if earlier.block != later.block {
+            "no barrier spans blocks, so give each element to one block, or update it atomically, or hand it over with \
+             atomics that release and acquire"
+        } else if earlier.site == later.site {
+            "give each element to one thread, or update it atomically"
+        } else if earlier.thread.warp() == later.thread.warp() {
+            "put `thread::sync_threads()` between the two, or `Lanes::sync` if only one warp is ever involved"
+        } else {
+            "put `thread::sync_threads()` between the two, or update the element atomically"
+        };
+        self.name(self.name(KernelReport::new(KernelBug::Race, self.launch.kernel, problem, advice), earlier), later)
+    }
+
+    fn name(&self, report: Box<KernelReport>, Stamp { block, thread, kind, site, .. }: Stamp) -> Box<KernelReport> {
+        let action = match kind {
+            Kind::Write => "writes it",
+            Kind::Read => "reads it",
+            Kind::Load(_) => "reads it atomically",
+            Kind::Store(_) => "writes it atomically",
+            Kind::Update(_) => "updates it atomically",
+        };
+        report.with(self.shape.identify(block, thread), action, SourceLine::of(site))
+    }
+}
+
+impl Region {
+    fn element_at(&self, address: usize) -> String {
+        let index = (address - self.base) / self.element_bytes.max(1);
+        match &self.owner {
+            Owner::Argument { name, .. } => format!("element {index} of `{name}`"),
+            Owner::Block { name, .. } => format!("element {index} of {name}"),
+        }
+    }
+}

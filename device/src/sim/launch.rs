@@ -1,0 +1,211 @@
+//! One launch, from its first block to its end or its first bug.
+
+use std::any::Any;
+use std::cell::{Cell, RefCell};
+use std::ops::Range;
+use std::panic::{self, AssertUnwindSafe, Location};
+use std::sync::Once;
+use std::{fmt, ptr};
+
+use super::checker::{Argument, Checker};
+use super::position::{self, BLOCK, BlockNumber, Shape, Thread};
+use super::progress::Progress;
+use super::report::{KernelBug, KernelReport, SourceLine, ThreadId};
+use super::shared::SharedMemory;
+use super::together::Meetings;
+use super::turns::Turns;
+
+/// A bug, or none.
+pub type Finding = Result<(), Box<KernelReport>>;
+
+/// A line of the kernel.
+pub type Site = &'static Location<'static>;
+
+/// What to run, and how closely to look.
+pub struct Launch<'a> {
+    /// The kernel's name, for reports.
+    pub kernel: &'a str,
+    /// The blocks along x, y and z. There are under 2³² in all.
+    pub grid: [u32; 3],
+    /// A block's threads along x, y and z. There are 1 to 1,024 in all.
+    pub block: [u32; 3],
+    /// Each block's dynamic shared memory, up to [`MAX_SHARED_BYTES`](super::shared::MAX_SHARED_BYTES).
+    pub dynamic_shared_bytes: usize,
+    /// Picks the order of the threads.
+    pub seed: u64,
+    /// How many steps may pass with no progress.
+    pub step_limit: u64,
+    /// The memory that threads reach through this crate's types, or `None` to check no access.
+    pub checked: Option<&'a [Argument]>,
+    /// The addresses among those that nothing has written, in order. They hold [`POISON`](super::shared::POISON).
+    pub unwritten: &'a [Range<usize>],
+    /// The byte that each block's shared memory starts with.
+    pub shared_poison: u8,
+    /// Whether the kernel may use an `#[address_space(shared)]` static.
+    pub may_use_statics: bool,
+    /// Called whenever a thread ends or gives way, for whoever watches what it does unseen.
+    pub after_turn: Option<&'a dyn Fn(ThreadId)>,
+}
+
+/// A launch in progress.
+pub struct Run<'a> {
+    pub launch: &'a Launch<'a>,
+    pub kernel: &'a dyn Fn(),
+    pub shape: Shape,
+    pub block: Cell<BlockNumber>,
+    pub turns: Turns,
+    pub meetings: RefCell<Meetings>,
+    pub progress: Progress,
+    pub shared: RefCell<SharedMemory>,
+    pub checker: RefCell<Checker<'a>>,
+}
+
+thread_local! {
+    /// The launch that this real thread is running, until it has failed.
+    static CURRENT: Cell<*const Run<'static>> = const { Cell::new(ptr::null()) };
+    /// Whether there is one, and its accesses are checked.
+    static IS_CHECKED: Cell<bool> = const { Cell::new(false) };
+    static PANIC_SITE: Cell<Option<SourceLine>> = const { Cell::new(None) };
+}
+
+impl Launch<'_> {
+    /// Calls `kernel` as each thread of the launch, until all have ended or one shows a bug.
+    pub fn run(&self, kernel: &dyn Fn()) -> Finding {
+        catch_sites_of_panics();
+        let shape = Shape { grid: self.grid, block: self.block };
+        let run = Run {
+            launch: self,
+            kernel,
+            shape,
+            block: Cell::default(),
+            turns: Turns::new(shape, self.seed),
+            meetings: RefCell::new(Meetings::new(shape)),
+            progress: Progress::default(),
+            shared: RefCell::new(SharedMemory::new(self)),
+            checker: RefCell::new(Checker::new(self, shape)),
+        };
+        PANIC_SITE.take();
+        CURRENT.set(ptr::from_ref(&run).cast());
+        IS_CHECKED.set(self.checked.is_some());
+        let outcome = position::within(shape, || panic::catch_unwind(AssertUnwindSafe(|| run.blocks())));
+        leave();
+        let finding =
+            outcome.map_err(|payload| payload.downcast().unwrap_or_else(|payload| run.report_panic(&*payload)));
+        run.checker.borrow_mut().conclude(finding)
+    }
+}
+
+impl fmt::Debug for Launch<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Launch").field("kernel", &self.kernel).finish_non_exhaustive()
+    }
+}
+
+impl Run<'_> {
+    /// Gives `work` the launch that the calling thread is in, if there is one.
+    #[inline]
+    pub fn try_with<R>(work: impl FnOnce(&Run<'_>) -> R) -> Option<R> {
+        // SAFETY: it is set only during `Launch::run`, which outlasts every call that its threads make.
+        unsafe { CURRENT.get().as_ref() }.map(work)
+    }
+
+    /// As `try_with`, for what means nothing outside a launch. Destructors that run after a bug get `otherwise`.
+    #[inline]
+    #[track_caller]
+    pub fn with<R>(otherwise: R, work: impl FnOnce(&Run<'_>) -> R) -> R {
+        let result = Self::try_with(work);
+        assert!(result.is_some() || std::thread::panicking(), "only a `#[kernel]` that has been launched can do this");
+        result.unwrap_or(otherwise)
+    }
+
+    #[inline(always)]
+    pub fn is_checked() -> bool {
+        IS_CHECKED.get()
+    }
+
+    fn blocks(&self) {
+        for (number, position) in (0..).zip(position::positions(self.shape.grid)) {
+            self.block.set(BlockNumber(number));
+            BLOCK.set(position);
+            self.shared.borrow_mut().begin_block();
+            self.checker.borrow_mut().begin_block(BlockNumber(number));
+            self.run_block();
+            self.check(self.shared.borrow().check_end(self, None));
+            self.check(self.checker.borrow_mut().end_block());
+        }
+    }
+
+    /// Ends the launch if there is a bug, by unwinding the thread that has its turn.
+    #[inline]
+    pub fn check(&self, finding: Finding) {
+        finding.unwrap_or_else(|report| self.stop(report));
+    }
+
+    #[cold]
+    pub fn stop(&self, report: Box<KernelReport>) -> ! {
+        leave();
+        assert!(cfg!(panic = "unwind"), "{report}");
+        panic::resume_unwind(report)
+    }
+
+    pub fn report(&self, bug: KernelBug, problem: impl Into<String>, advice: &str) -> Box<KernelReport> {
+        KernelReport::new(bug, self.launch.kernel, problem, advice)
+    }
+
+    /// A thread of the block that is running.
+    pub fn identify(&self, thread: Thread) -> ThreadId {
+        self.shape.identify(self.block.get(), thread)
+    }
+
+    /// The thread that has its turn.
+    pub fn me(&self) -> ThreadId {
+        self.identify(self.turns.current())
+    }
+
+    fn report_panic(&self, payload: &(dyn Any + Send)) -> Box<KernelReport> {
+        let message = panic_message(payload);
+        let is_index =
+            ["index out of bounds", "range start index", "range end index"].iter().any(|it| message.starts_with(it));
+        let report = if is_index {
+            self.report(
+                KernelBug::OutOfBounds,
+                message,
+                "check the index first; the last block often has threads to spare",
+            )
+        } else {
+            self.report(KernelBug::Panic, message, "see that line, and the arguments of the launch")
+        };
+        report.with(self.me(), "panics", PANIC_SITE.take())
+    }
+}
+
+fn leave() {
+    CURRENT.set(ptr::null());
+    IS_CHECKED.set(false);
+}
+
+/// A caught panic does not say where it began, so a hook notes that, and keeps a kernel's panic off the terminal.
+/// Every other panic goes to the hook that was there before.
+fn catch_sites_of_panics() {
+    static HOOK: Once = Once::new();
+    if cfg!(panic = "unwind") && !std::thread::panicking() {
+        HOOK.call_once(|| {
+            let earlier = panic::take_hook();
+            panic::set_hook(Box::new(move |panic| match Run::try_with(|_| leave()) {
+                Some(()) => PANIC_SITE.set(panic.location().and_then(SourceLine::of)),
+                None => earlier(panic),
+            }));
+        });
+    }
+}
+
+/// What a caught panic said.
+pub fn panic_message(panic: &dyn Any) -> &str {
+    let text = panic.downcast_ref::<String>().map(String::as_str);
+    text.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("no message")
+}
+
+#[track_caller]
+pub fn trap() -> ! {
+    panic!("the kernel trapped")
+}

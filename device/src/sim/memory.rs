@@ -1,0 +1,152 @@
+//! Loads, stores and atomics, which the checker is shown first.
+
+use std::panic::Location;
+use std::sync::atomic::{self, AtomicU32, AtomicU64, Ordering};
+
+use bytemuck::{Pod, bytes_of};
+
+use super::checker::{Access, Kind};
+use super::launch::{Run, Site};
+use super::progress::Idling;
+use super::report::{KernelBug, SourceLine};
+use crate::operations::{Scope, Update, Word};
+use crate::paged::PageAccess;
+use crate::ptr::AddressSpace;
+
+fn access<T>(at: *const T, kind: Kind, site: Site) -> Access {
+    Access { start: at.cast(), bytes: size_of::<T>(), alignment: align_of::<T>(), kind, site }
+}
+
+impl Run<'_> {
+    #[inline]
+    fn show(&self, access: Access) {
+        let finding = self.checker.borrow_mut().access(self.turns.current(), access);
+        self.check(finding);
+    }
+}
+
+/// # Safety
+/// `from` must be readable.
+#[inline(always)]
+#[track_caller]
+pub unsafe fn get<T: Pod>(from: *const T) -> T {
+    #[inline(never)]
+    fn check(access: Access) {
+        Run::try_with(|run| {
+            run.idle(Idling::Read, access.site);
+            run.show(access);
+        });
+    }
+    if Run::is_checked() {
+        check(access(from, Kind::Read, Location::caller()));
+    }
+    // SAFETY: the contract is the same.
+    unsafe { from.read() }
+}
+
+/// # Safety
+/// `to` must be readable and writable.
+#[inline(always)]
+#[track_caller]
+pub unsafe fn set<T: Pod>(to: *mut T, value: T) {
+    #[inline(never)]
+    fn check(access: Access, is_change: bool) {
+        Run::try_with(|run| {
+            run.show(access);
+            if is_change { run.progress.advance() } else { run.step(access.site) }
+        });
+    }
+    // SAFETY: the contract is the same.
+    unsafe {
+        if Run::is_checked() {
+            check(access(to, Kind::Write, Location::caller()), bytes_of(&to.read()) != bytes_of(&value));
+        }
+        to.write(value);
+    }
+}
+
+pub use set as set_streaming;
+
+#[inline(always)]
+pub fn load_read_only<T: Pod>(from: &T) -> T {
+    *from
+}
+
+pub use load_read_only as load_streaming;
+
+pub fn to_specific(pointer: *const u8, _: AddressSpace) -> *const u8 {
+    pointer
+}
+
+pub use to_specific as to_generic;
+
+/// The operations are the host's own atomics, since a static or a word of pinned memory may have other real threads.
+pub trait AtomicWord: Word {
+    /// # Safety
+    /// As for [`atomic`].
+    unsafe fn update(word: *mut Self, update: Update<Self>, operand: Self) -> Self;
+}
+
+macro_rules! atomic_words {
+    ($($type:ty: $atomic:ty;)*) => {$(
+        impl AtomicWord for $type {
+            #[inline]
+            unsafe fn update(word: *mut Self, update: Update<Self>, operand: Self) -> Self {
+                let changed = |old: Self| Some(old.updated(update, operand)).filter(|&new| new != old);
+                // SAFETY: the caller gives an aligned, writable word.
+                let outcome = unsafe { <$atomic>::from_ptr(word) }.fetch_update(Ordering::SeqCst, Ordering::SeqCst, changed);
+                outcome.unwrap_or_else(|old| old)
+            }
+        }
+    )*};
+}
+atomic_words!(u32: AtomicU32; u64: AtomicU64;);
+
+/// Returns what the word held.
+///
+/// # Safety
+/// The word must be aligned and writable.
+#[track_caller]
+pub unsafe fn atomic<W: AtomicWord>(word: *mut W, update: Update<W>, operand: W, scope: Scope) -> W {
+    let site = Location::caller();
+    if Run::is_checked() {
+        let kind = match update {
+            Update::Load => Kind::Load(scope),
+            Update::Store => Kind::Store(scope),
+            // SAFETY: the contract is the same.
+            Update::SwapIfEqualTo(expected) if unsafe { W::update(word, Update::Load, operand) } != expected => {
+                Kind::Load(scope)
+            }
+            _ => Kind::Update(scope),
+        };
+        Run::try_with(|run| run.show(access(word, kind, site)));
+    }
+    // SAFETY: the contract is the same.
+    let old = unsafe { W::update(word, update, operand) };
+    let is_change = old.updated(update, operand) != old;
+    Run::try_with(|run| if is_change { run.progress.advance() } else { run.idle(Idling::Poll, site) });
+    old
+}
+
+pub fn fence(order: Ordering, scope: Scope) {
+    atomic::fence(order);
+    if Run::is_checked() {
+        Run::try_with(|run| run.checker.borrow_mut().fence(run.turns.current(), order, scope));
+    }
+}
+
+#[cold]
+#[track_caller]
+pub fn unlisted_page(page: usize, needed: PageAccess) -> ! {
+    let (site, list) = (Location::caller(), if needed == PageAccess::Write { "written pages" } else { "pages" });
+    Run::try_with(|run| {
+        let problem = format!("page {page} is not among the launch's {list}");
+        let report = run.report(
+            KernelBug::UnlistedPage,
+            problem,
+            "list it in the launch's `Pages`, or mend the table that names it",
+        );
+        run.stop(report.with(run.me(), "asks for it", SourceLine::of(site)))
+    });
+    panic!("page {page} is not among the launch's {list}")
+}

@@ -1,0 +1,38 @@
+//! The back end for the host: it runs a launch's threads, and finds their bugs. It knows nothing of streams.
+//!
+//! Blocks run one at a time, in rising order, so memory follows a block and not the grid. A block's threads take
+//! turns on one real thread, in an order that the seed picks (`turns`), and give way only where they wait for one
+//! another (`together`) or seem to spin (`progress`). The `checker` sees every access through this crate's types.
+
+mod checker;
+mod entry;
+mod launch;
+mod memory;
+mod position;
+mod progress;
+mod report;
+mod shared;
+mod together;
+mod turns;
+
+pub use launch::trap;
+pub use memory::*;
+pub use position::{block_dim, block_idx, grid_dim, lane, one_after_another, thread_idx};
+pub use progress::{clock, global_timer, nanosleep};
+pub use shared::{dynamic_shared, dynamic_shared_bytes, is_in, static_shared, total_shared_bytes};
+pub use together::{active_lanes, ballot, barrier, counting_barrier, match_any, shuffle, sync_warp};
+
+/// What the macros expand to, and what `tidegate` launches with.
+pub mod exports {
+    pub use linkme;
+
+    pub use super::checker::Argument;
+    pub use super::entry::{Description, Entry, Safe, Unsafe, identity};
+    pub use super::launch::{Finding, Launch, panic_message};
+    pub use super::report::{KernelBug, KernelReport, SourceLine, ThreadAction, ThreadId};
+    pub use super::shared::{MAX_SHARED_BYTES, PLAIN_STATICS, POISON, PlainStatic};
+}
+
+pub fn breakpoint() {}
+
+pub fn profiler_event(_counter: u32) {}

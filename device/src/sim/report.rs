@@ -1,0 +1,157 @@
+//! What is reported of a bug inside a kernel.
+
+use std::fmt;
+use std::panic::Location;
+
+/// A bug inside a kernel. It prints as an explanation, with what to change.
+///
+/// It is in the `Error::Fault` that the launch causes; see `Error::kernel_report`, which has an example. A GPU reports
+/// only panics, and the simulated device every [`KernelBug`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct KernelReport {
+    /// What kind of bug it is.
+    pub bug: KernelBug,
+    /// The kernel's name in its module.
+    pub kernel: String,
+    /// What is wrong, in words for people.
+    pub problem: String,
+    /// The threads at fault and what each did, earliest first. It is empty where no thread can be named.
+    pub threads: Vec<ThreadAction>,
+    /// What to change, in words for people.
+    pub advice: String,
+}
+
+/// What a [`KernelReport`] is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum KernelBug {
+    /// A thread panicked. On a GPU, so does an index out of bounds and an unlisted page.
+    Panic,
+    /// Two threads use one element, one or both write it, and nothing orders them.
+    Race,
+    /// Part of a block never reaches a barrier.
+    DivergentBarrier,
+    /// A warp operation's mask names a lane that never arrives, or leaves out the lane that makes the call.
+    WrongMask,
+    /// A thread reaches outside an argument, or outside shared memory.
+    OutOfBounds,
+    /// A thread uses a page of a cache in a way that the launch did not list.
+    UnlistedPage,
+    /// A thread reads memory that nothing has written.
+    UnwrittenRead,
+    /// The kernel needs more shared memory than a card has.
+    TooMuchSharedMemory,
+    /// For the simulation's limit of steps, no thread ended and no memory changed.
+    NoProgress,
+}
+
+/// Which thread of a launch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct ThreadId {
+    /// Its block's position in the grid.
+    pub block: [u32; 3],
+    /// Its position in that block.
+    pub thread: [u32; 3],
+}
+
+/// One thread's part in a [`KernelReport`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ThreadAction {
+    /// Which thread.
+    pub id: ThreadId,
+    /// What it does, in words for people: `reads it`, `waits`.
+    pub action: String,
+    /// Where, if that can be known.
+    pub at: Option<SourceLine>,
+}
+
+/// A line of a kernel's source.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct SourceLine {
+    /// The file's path, as the compiler was given it.
+    pub file: String,
+    /// Counted from 1.
+    pub line: u32,
+}
+
+impl KernelReport {
+    #[doc(hidden)]
+    pub fn new(bug: KernelBug, kernel: &str, problem: impl Into<String>, advice: impl Into<String>) -> Box<Self> {
+        Box::new(Self {
+            bug,
+            kernel: kernel.into(),
+            problem: problem.into(),
+            threads: Vec::new(),
+            advice: advice.into(),
+        })
+    }
+
+    #[doc(hidden)]
+    pub fn with(mut self: Box<Self>, id: ThreadId, action: impl Into<String>, at: Option<SourceLine>) -> Box<Self> {
+        self.threads.push(ThreadAction { id, action: action.into(), at });
+        self
+    }
+}
+
+impl ThreadId {
+    #[doc(hidden)]
+    pub fn new(block: [u32; 3], thread: [u32; 3]) -> Self {
+        Self { block, thread }
+    }
+}
+
+impl SourceLine {
+    #[doc(hidden)]
+    pub fn new(file: &str, line: u32) -> Self {
+        Self { file: file.into(), line }
+    }
+
+    pub(super) fn of(location: &Location<'_>) -> Option<Self> {
+        Some(Self::new(location.file(), location.line()))
+    }
+}
+
+impl fmt::Display for KernelReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let title = match self.bug {
+            KernelBug::Panic => "panic",
+            KernelBug::Race => "race",
+            KernelBug::DivergentBarrier => "divergent barrier",
+            KernelBug::WrongMask => "wrong warp mask",
+            KernelBug::OutOfBounds => "access out of bounds",
+            KernelBug::UnlistedPage => "unlisted page",
+            KernelBug::UnwrittenRead => "read of unwritten memory",
+            KernelBug::TooMuchSharedMemory => "too much shared memory",
+            KernelBug::NoProgress => "no progress",
+        };
+        writeln!(f, "{title} in kernel `{}`: {}", self.kernel, self.problem)?;
+        for ThreadAction { id, action, at } in &self.threads {
+            write!(f, "  {id} {action}")?;
+            at.iter().try_for_each(|at| write!(f, ", at {at}"))?;
+            writeln!(f)?;
+        }
+        write!(f, "  to mend: {}", self.advice)
+    }
+}
+
+/// `thread 5 of block (2, 1)`: the dimensions that are left at zero are not shown.
+impl fmt::Display for ThreadId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let show = |position: [u32; 3]| match position {
+            [x, 0, 0] => format!("{x}"),
+            [x, y, 0] => format!("({x}, {y})"),
+            [x, y, z] => format!("({x}, {y}, {z})"),
+        };
+        write!(f, "thread {} of block {}", show(self.thread), show(self.block))
+    }
+}
+
+impl fmt::Display for SourceLine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.file, self.line)
+    }
+}

@@ -1,0 +1,296 @@
+//! Barriers and warp operations: where threads meet, and what is reported when some never come.
+
+use std::panic::Location;
+
+use super::launch::{Run, Site};
+use super::position::{Shape, Thread};
+use super::report::{KernelBug, KernelReport, SourceLine};
+use super::shared::POISON;
+use crate::operations::Shuffle;
+
+pub struct Meetings {
+    guests: Vec<Guest>,
+    /// How many threads are at the barrier, how many of them gave a true predicate, and the first to come.
+    at_barrier: (usize, u32, Thread),
+    /// What the last barrier counted.
+    barrier_count: u32,
+    /// For each warp, the operations that some lanes have begun, each with those lanes.
+    begun: Vec<Vec<(Meeting, u32)>>,
+}
+
+/// One thread.
+#[derive(Clone, Copy, Default)]
+struct Guest {
+    waits: Option<(Wait, Site)>,
+    /// What it brought to a warp operation.
+    value: u64,
+    /// Before a shuffle, the lane that it reads. After any warp operation, its result.
+    result: u32,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Wait {
+    Barrier,
+    Warp(Meeting),
+    ActiveLanes,
+}
+
+/// Lanes meet if they make the same operation with the same mask, even at different lines.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Meeting {
+    operation: Operation,
+    mask: u32,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Operation {
+    Sync,
+    Ballot,
+    Match,
+    Shuffle(Shuffle),
+}
+
+const MASK_ADVICE: &str = "let every lane of the mask make the call, those with no work too; or name only the lanes that \
+                           do, with a `ballot` before the branch or with `Lanes::present`";
+const BARRIER_ADVICE: &str =
+    "move the barrier out of the branch or the uneven loop, and let no thread return before it";
+
+impl Meetings {
+    pub fn new(shape: Shape) -> Self {
+        let threads = shape.block_threads();
+        let (guests, begun) = (vec![Guest::default(); threads], vec![Vec::new(); threads.div_ceil(32)]);
+        Self { guests, at_barrier: Default::default(), barrier_count: 0, begun }
+    }
+
+    /// The lanes that exist in the warp of `thread`.
+    fn present(&self, thread: Thread) -> u32 {
+        u32::MAX >> 32usize.saturating_sub(self.guests.len() - thread.warp() * 32)
+    }
+}
+
+#[track_caller]
+pub fn barrier() {
+    counting_barrier(false);
+}
+
+#[track_caller]
+pub fn counting_barrier(predicate: bool) -> u32 {
+    let site = Location::caller();
+    Run::with(0, |run| run.barrier(predicate, site))
+}
+
+#[track_caller]
+pub fn sync_warp(mask: u32) {
+    meet(Operation::Sync, mask, 0, 0);
+}
+
+#[track_caller]
+pub fn ballot(mask: u32, predicate: bool) -> u32 {
+    meet(Operation::Ballot, mask, predicate.into(), 0)
+}
+
+#[track_caller]
+pub fn match_any(mask: u32, key: u64) -> u32 {
+    meet(Operation::Match, mask, key, 0)
+}
+
+#[track_caller]
+pub fn shuffle(shuffle: Shuffle, mask: u32, value: u32, operand: u32, width: u32) -> u32 {
+    let lane = super::position::lane();
+    meet(Operation::Shuffle(shuffle), mask, value.into(), shuffle.source(lane, operand, width).unwrap_or(lane))
+}
+
+#[track_caller]
+pub fn active_lanes() -> u32 {
+    let site = Location::caller();
+    Run::with(0, |run| {
+        let me = run.turns.current().index();
+        run.step(site);
+        run.meetings.borrow_mut().guests[me].waits = Some((Wait::ActiveLanes, site));
+        run.give_way();
+        run.meetings.borrow().guests[me].result
+    })
+}
+
+#[inline]
+#[track_caller]
+fn meet(operation: Operation, mask: u32, value: u64, source: u32) -> u32 {
+    let (meeting, site) = (Meeting { operation, mask }, Location::caller());
+    Run::with(0, |run| {
+        run.meet(meeting, Guest { waits: Some((Wait::Warp(meeting), site)), value, result: source }, site)
+    })
+}
+
+fn is_same(one: Site, other: Site) -> bool {
+    std::ptr::eq(one, other) || one == other
+}
+
+impl Run<'_> {
+    fn barrier(&self, predicate: bool, site: Site) -> u32 {
+        self.step(site);
+        let (me, mut meetings) = (self.turns.current(), self.meetings.borrow_mut());
+        meetings.guests[me.index()].waits = Some((Wait::Barrier, site));
+        let (arrived, count, first) = meetings.at_barrier;
+        let (arrived, count, first) =
+            (arrived + 1, count + u32::from(predicate), if arrived == 0 { me } else { first });
+        meetings.at_barrier = (arrived, count, first);
+        if meetings.guests[first.index()].waits.is_some_and(|(_, theirs)| !is_same(theirs, site)) {
+            let report = self.report(KernelBug::DivergentBarrier, "one block waits at two barriers", BARRIER_ADVICE);
+            self.stop(self.name(&meetings, report, [first, me]));
+        }
+        if arrived == meetings.guests.len() {
+            (meetings.at_barrier, meetings.barrier_count) = (Default::default(), count);
+            meetings.guests.iter_mut().for_each(|guest| guest.waits = None);
+            self.checker.borrow_mut().barrier();
+            self.turns.wake(self.turns.everyone());
+        }
+        drop(meetings);
+        self.give_way();
+        self.meetings.borrow().barrier_count
+    }
+
+    fn meet(&self, meeting: Meeting, guest: Guest, site: Site) -> u32 {
+        self.step(site);
+        let (me, mut meetings) = (self.turns.current(), self.meetings.borrow_mut());
+        // A GPU passes over lanes that do not exist, as long as none of them is read.
+        let (expected, my_bit) = (meeting.mask & meetings.present(me), 1 << me.lane());
+        meetings.guests[me.index()] = guest;
+        if meeting.mask & my_bit == 0 {
+            self.stop_for_mask(&meetings, me, format!("leaves out lane {}, which makes the call", me.lane()));
+        }
+        if matches!(meeting.operation, Operation::Shuffle(_)) && (meeting.mask & !expected) >> guest.result & 1 == 1 {
+            self.stop_for_mask(
+                &meetings,
+                me,
+                format!("names lane {}, which this warp lacks, and it is read", guest.result),
+            );
+        }
+
+        let begun = &mut meetings.begun[me.warp()];
+        let place = begun.iter().position(|(other, _)| *other == meeting).unwrap_or_else(|| {
+            begun.push((meeting, 0));
+            begun.len() - 1
+        });
+        begun[place].1 |= my_bit;
+        if begun[place].1 == expected {
+            begun.swap_remove(place);
+            conclude(meeting.operation, expected, &mut meetings.guests[me.warp() * 32..]);
+            if meeting.operation == Operation::Sync {
+                self.checker.borrow_mut().sync(me.lanes(expected));
+            }
+            self.turns.wake(me.lanes(expected));
+        }
+        drop(meetings);
+        self.give_way();
+        self.meetings.borrow().guests[me.index()].result
+    }
+
+    /// Answers the threads that have asked which lanes are with them, and returns whether there were any.
+    pub fn tell_active_lanes(&self) -> bool {
+        let mut meetings = self.meetings.borrow_mut();
+        let mut has_told = false;
+        for thread in self.turns.everyone() {
+            let waits @ Some((Wait::ActiveLanes, _)) = meetings.guests[thread.index()].waits else { continue };
+            let together =
+                thread.lanes(meetings.present(thread)).filter(|lane| meetings.guests[lane.index()].waits == waits);
+            let mask = together.fold(0, |mask, lane| mask | 1 << lane.lane());
+            thread
+                .lanes(mask)
+                .for_each(|lane| meetings.guests[lane.index()] = Guest { result: mask, ..Guest::default() });
+            self.turns.wake(thread.lanes(mask));
+            has_told = true;
+        }
+        has_told
+    }
+
+    /// Every thread has ended or waits. A barrier may wait for a warp that is stuck, so that is looked for first.
+    pub fn report_deadlock(&self) -> Box<KernelReport> {
+        let meetings = self.meetings.borrow();
+        let waits = |thread: Thread| meetings.guests[thread.index()].waits.map(|(wait, _)| wait);
+        for thread in self.turns.everyone() {
+            if let wait @ Some(Wait::Warp(Meeting { mask, .. })) = waits(thread)
+                && let Some(absent) = thread.lanes(mask & meetings.present(thread)).find(|&lane| waits(lane) != wait)
+            {
+                let problem = format!("the mask {mask:#010x} names lane {}, which never arrives", absent.lane());
+                return self.name(&meetings, self.report(KernelBug::WrongMask, problem, MASK_ADVICE), [thread, absent]);
+            }
+        }
+        let ((arrived, _, first), all) = (meetings.at_barrier, meetings.guests.len());
+        let problem = format!("only {arrived} of a block's {all} threads reach it");
+        let absent = self.turns.everyone().find(|&thread| waits(thread).is_none());
+        self.name(
+            &meetings,
+            self.report(KernelBug::DivergentBarrier, problem, BARRIER_ADVICE),
+            absent.into_iter().chain([first]),
+        )
+    }
+
+    /// Adds to `report` a thread that waits for others, if there is one besides the current.
+    pub fn name_a_waiter(&self, report: Box<KernelReport>) -> Box<KernelReport> {
+        let meetings = self.meetings.borrow();
+        self.name(
+            &meetings,
+            report,
+            self.turns.everyone().find(|thread| meetings.guests[thread.index()].waits.is_some()),
+        )
+    }
+
+    #[cold]
+    fn stop_for_mask(&self, meetings: &Meetings, thread: Thread, fault: String) -> ! {
+        self.stop(self.name(
+            meetings,
+            self.report(KernelBug::WrongMask, format!("the mask {fault}"), MASK_ADVICE),
+            [thread],
+        ))
+    }
+
+    /// Adds what each of `threads` is doing, given that it has ended unless it waits.
+    fn name(
+        &self,
+        meetings: &Meetings,
+        report: Box<KernelReport>,
+        threads: impl IntoIterator<Item = Thread>,
+    ) -> Box<KernelReport> {
+        threads.into_iter().fold(report, |report, thread| {
+            let waits = meetings.guests[thread.index()].waits;
+            let action = match waits {
+                None => "has returned".into(),
+                Some((Wait::Warp(Meeting { operation, mask }), _)) => {
+                    format!("waits in {} with the mask {mask:#010x}", operation.name())
+                }
+                Some(_) => "waits at a barrier".into(),
+            };
+            report.with(self.identify(thread), action, waits.and_then(|(_, site)| SourceLine::of(site)))
+        })
+    }
+}
+
+/// Gives each of `lanes` its result, and ends its wait.
+fn conclude(operation: Operation, lanes: u32, warp: &mut [Guest]) {
+    let members = Thread(0).lanes(lanes).map(Thread::index);
+    let having = |warp: &[Guest], value| {
+        members.clone().fold(0, |mask, lane| mask | u32::from(warp[lane].value == value) << lane)
+    };
+    let ballot = if operation == Operation::Ballot { having(warp, 1) } else { 0 };
+    for lane in members.clone() {
+        let Guest { value, result: source, .. } = warp[lane];
+        warp[lane].waits = None;
+        warp[lane].result = match operation {
+            Operation::Sync | Operation::Ballot => ballot,
+            Operation::Match => having(warp, value),
+            Operation::Shuffle(_) if lanes >> source & 1 == 1 => warp[source as usize].value as u32,
+            Operation::Shuffle(_) => u32::from_ne_bytes([POISON; 4]),
+        };
+    }
+}
+
+impl Operation {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Sync => "a warp's sync",
+            Self::Ballot => "a vote",
+            Self::Match => "a match",
+            Self::Shuffle(_) => "a shuffle",
+        }
+    }
+}

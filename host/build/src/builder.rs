@@ -1,0 +1,138 @@
+//! What a build script asks for: whether to compile at all, for which cards, and where the result goes.
+
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use crate::arch::NvvmArch;
+use crate::cargo::{self, Job};
+use crate::error::{Error, Result};
+
+/// The options of [`compile`](crate::compile).
+///
+/// ```no_run
+/// use tidegate_build::{Builder, NvvmArch};
+///
+/// fn main() -> tidegate_build::Result<()> {
+///     Builder::new("kernels").architectures([NvvmArch::Compute75, NvvmArch::Compute90]).line_info(true).compile()
+/// }
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Builder {
+    job: Job,
+    architectures: Vec<NvvmArch>,
+    features: Vec<String>,
+    name: String,
+    shipped: Option<PathBuf>,
+    for_gpu: Option<bool>,
+}
+
+impl Builder {
+    /// For the kernel crate in `folder`, which is relative to this package's. With `"."`, that is this package's own
+    /// library. The default is PTX for compute capability 7.5, which every later card runs too.
+    pub fn new(folder: impl AsRef<Path>) -> Self {
+        let (job, architectures) = (Job::new(folder.as_ref()), vec![NvvmArch::default()]);
+        Self { job, architectures, features: Vec::new(), name: "kernels".into(), shipped: None, for_gpu: None }
+    }
+
+    /// Builds for each of these. Loading picks the best that the card can run.
+    pub fn architectures(self, architectures: impl IntoIterator<Item = NvvmArch>) -> Self {
+        Self { architectures: architectures.into_iter().collect(), ..self }
+    }
+
+    /// Builds the kernel crate with exactly these features, in place of its default ones. They must be those that the
+    /// program's own dependency on it has. This package's own library gets the package's features by itself.
+    pub fn features(mut self, features: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.features = features.into_iter().map(Into::into).collect();
+        self.job.cargo_arguments =
+            vec!["--no-default-features".into(), format!("--features={}", self.features.join(","))];
+        self
+    }
+
+    /// Whether the PTX says which line each instruction came from, for `ncu` and `compute-sanitizer`.
+    pub fn line_info(mut self, line_info: bool) -> Self {
+        self.job.line_info = line_info;
+        self
+    }
+
+    /// Whether `a * b + c` may become one instruction that rounds once, as it does by default and with nvcc. Without
+    /// that, plain arithmetic has the same bits on a GPU as on the simulated device.
+    pub fn fuse_multiply_add(mut self, fuse: bool) -> Self {
+        self.job.fuses = fuse;
+        self
+    }
+
+    /// Names the result, for a program that has several kernel crates: `include_kernels!("name")`.
+    pub fn name(self, name: impl Into<String>) -> Self {
+        Self { name: name.into(), ..self }
+    }
+
+    /// Uses the PTX in `file` while it matches the sources and these options, or when the kernel crate is absent, as
+    /// it is from a published package. So that package's users need no `rust-src`.
+    ///
+    /// To write the file, build with `TIDEGATE_WRITE_PTX` set to its path.
+    pub fn shipped(self, file: impl Into<PathBuf>) -> Self {
+        Self { shipped: Some(file.into()), ..self }
+    }
+
+    /// Whether to make any PTX. By default none is made if this package depends on `tidegate` without its `cuda`
+    /// feature, since the simulated device needs none.
+    pub fn for_gpu(self, for_gpu: bool) -> Self {
+        Self { for_gpu: Some(for_gpu), ..self }
+    }
+
+    /// Provides the PTX, and tells cargo when to run the build script again.
+    pub fn compile(mut self) -> Result<()> {
+        // A package that is its own kernel crate runs its build script again when it is compiled for the GPU.
+        let is_nested = env::var("CARGO_CFG_TARGET_ARCH").is_ok_and(|target| target == "nvptx64");
+        println!("cargo::rerun-if-env-changed=TIDEGATE_WRITE_PTX");
+        let copy = env::var_os("TIDEGATE_WRITE_PTX").filter(|_| self.shipped.is_some() && !is_nested);
+        let is_simulated_only = env::var("DEP_TIDEGATE_CUDA").is_ok_and(|has_cuda| has_cuda == "false");
+        if self.features.is_empty() && fs::canonicalize(&self.job.folder).ok() == fs::canonicalize(".").ok() {
+            let own = env::var("CARGO_CFG_FEATURE").unwrap_or_default();
+            self = self.features(own.split(',').filter(|feature| !["", "default", "std"].contains(feature)));
+        }
+
+        let ptx = match copy {
+            Some(copy) => self.compile_anew().and_then(|ptx| write(copy.as_ref(), &ptx).map(|()| ptx))?,
+            None if is_nested || !self.for_gpu.unwrap_or(!is_simulated_only) => String::new(),
+            None => self.current_shipped()?.map_or_else(|| self.compile_anew(), Ok)?,
+        };
+        write(&cargo::out_folder()?.join(format!("{}.ptx", self.name)), &ptx)
+    }
+
+    fn current_shipped(&self) -> Result<Option<String>> {
+        let Some(file) = &self.shipped else { return Ok(None) };
+        cargo::watch(file);
+        let ptx = fs::read_to_string(file).map_err(Error::at(file));
+        if !self.job.folder.join("Cargo.toml").exists() {
+            return ptx.map(Some);
+        }
+        let heading = self.heading()?;
+        Ok(ptx.ok().filter(|ptx| ptx.lines().next() == Some(&heading)))
+    }
+
+    /// One module of PTX after another.
+    fn compile_anew(&self) -> Result<String> {
+        if self.architectures.is_empty() {
+            return Err(Error::unsupported("the list of architectures is empty"));
+        }
+        let modules = self.architectures.iter().map(|&arch| self.job.compile(arch));
+        [Ok(self.heading()? + "\n")].into_iter().chain(modules).collect()
+    }
+
+    /// All that the PTX depends on.
+    fn heading(&self) -> Result<String> {
+        let blame = || Error::at(&self.job.folder);
+        for package in self.job.package()?.with_local_dependencies().map_err(blame())? {
+            package.sources().map_err(blame())?.iter().chain([&package.manifest()]).for_each(|file| cargo::watch(file));
+        }
+        let (stamp, version) = (self.job.package()?.stamp().map_err(blame())?, env!("CARGO_PKG_VERSION"));
+        let options = cargo::hash(self.architectures.iter().map(|&arch| self.job.flags(arch)).collect::<Vec<_>>());
+        Ok(format!("// Compiled by tidegate-build {version}, with the options {options:016x}, from {stamp}"))
+    }
+}
+
+fn write(file: &Path, text: &str) -> Result<()> {
+    fs::write(file, text).map_err(Error::at(file))
+}

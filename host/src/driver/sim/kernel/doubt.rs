@@ -1,0 +1,124 @@
+//! Finds reads of poison that nobody sees, in a strict simulation, by running the launch again with other poison.
+//!
+//! A byte that holds the poison after both runs was never written. Any other that differs was computed from poison.
+
+use tidegate_device::__private::{Finding, POISON};
+
+use super::{Lookout, Poisoned, Trial, bytes, first_difference};
+use crate::driver::{Access, Code, Extent, SimOperand};
+use crate::error::{KernelBug, KernelReport};
+use crate::id::DeviceAddress;
+
+/// The bytes of each operand that may be written.
+type Results = Vec<Vec<u8>>;
+
+impl Poisoned {
+    /// Each part has its own, so that poison which has been copied is not taken for poison which has stayed.
+    fn other_poison(self) -> u8 {
+        match self {
+            Self::Shared => 1,
+            Self::Guards => 2,
+            Self::Argument(position) => 3 + position as u8,
+        }
+    }
+}
+
+impl Trial<'_> {
+    pub(super) fn run_in_doubt(&self) -> Finding {
+        let mut suspects: Vec<_> = self.unwritten.iter().map(|&(_, position)| Poisoned::Argument(position)).collect();
+        suspects.extend((self.run.outline.code == Code::Unsafe).then_some(Poisoned::Shared));
+        suspects.extend((!self.guards.is_empty()).then_some(Poisoned::Guards));
+        suspects.dedup();
+        if suspects.is_empty() {
+            return self.run_once();
+        }
+
+        let start = self.results();
+        self.run_once()?;
+        let first = self.results();
+        let differs = |changed: &[Poisoned], lookout| {
+            self.restore(&start);
+            let poison = |part: Poisoned| if changed.contains(&part) { part.other_poison() } else { POISON };
+            self.attempt(poison, lookout).map(|()| self.difference_from(&first))
+        };
+        let Some((operand, address)) = differs(&suspects, None)? else {
+            self.note_writes(&first);
+            return Ok(());
+        };
+        let lookout = Lookout::on(address);
+        if differs(&[], Some(&lookout))?.is_some() {
+            // It differs from run to run anyway, so nothing can be told.
+            self.note_writes(&Results::new());
+            return Ok(());
+        }
+        let cause = suspects.iter().find(|&&suspect| !matches!(differs(&[suspect], Some(&lookout)), Ok(None)));
+        Err(lookout.name_writer(self.report(operand, address, *cause.unwrap_or(&suspects[0]))))
+    }
+
+    fn outputs(&self) -> impl Iterator<Item = &SimOperand> {
+        self.run.operands.iter().map(|(operand, _)| operand).filter(|operand| operand.access == Access::Write)
+    }
+
+    fn results(&self) -> Results {
+        // SAFETY: the operands are the launch's, and no thread is running.
+        self.outputs().map(|output| unsafe { bytes(output.extent) }.to_vec()).collect()
+    }
+
+    fn restore(&self, results: &Results) {
+        // SAFETY: as above.
+        self.outputs().zip(results).for_each(|(output, kept)| unsafe { bytes(output.extent) }.copy_from_slice(kept));
+    }
+
+    fn difference_from(&self, first: &Results) -> Option<(&SimOperand, DeviceAddress)> {
+        self.outputs().zip(first).find_map(|(output, first)| {
+            let untouched = (POISON, Poisoned::Argument(output.position).other_poison());
+            // SAFETY: as above.
+            let offset = first_difference(first, unsafe { bytes(output.extent) }, |pair| pair != untouched)?;
+            Some((output, output.extent.start.byte_add(offset)))
+        })
+    }
+
+    /// The bytes in which this run and the first agree have been written. With no first, all have.
+    fn note_writes(&self, first: &Results) {
+        let outputs = self.run.operands.iter().filter(|(operand, _)| operand.access == Access::Write);
+        for (number, (output, buffer)) in outputs.enumerate() {
+            // SAFETY: as above.
+            let (second, mut next) = (&*unsafe { bytes(output.extent) }, 0);
+            let gaps = std::iter::from_fn(|| {
+                let first = first.get(number)?;
+                let start = next + first_difference(&first[next..], &second[next..], |_| true)?;
+                next = (start..first.len()).find(|&offset| first[offset] == second[offset]).unwrap_or(first.len());
+                Some(Extent { start: output.extent.start.byte_add(start), bytes: next - start })
+            });
+            if let Some(contents) = buffer.as_ref().and_then(|buffer| buffer.contents.as_ref()) {
+                contents.write(output.extent, gaps);
+            }
+        }
+    }
+
+    fn report(&self, output: &SimOperand, address: DeviceAddress, cause: Poisoned) -> Box<KernelReport> {
+        let (bug, source, advice) = match cause {
+            Poisoned::Argument(position) => (
+                KernelBug::UnwrittenRead,
+                format!("a part of {} that nothing has written", self.run.parameter(position)),
+                "write it first; `alloc` gives stale memory, and `alloc_zeroed` zeros",
+            ),
+            Poisoned::Shared => (
+                KernelBug::UnwrittenRead,
+                "shared memory that nothing has written".into(),
+                "write it first, with a barrier between; shared memory does not start as zeros",
+            ),
+            Poisoned::Guards => (
+                KernelBug::OutOfBounds,
+                "memory outside the arguments".into(),
+                "check the index of each read, and that the launch lists each page that it reads",
+            ),
+        };
+        KernelReport::new(
+            bug,
+            &self.run.name,
+            format!("{} depends on {source}", self.run.element(output, address)),
+            advice,
+        )
+    }
+}

@@ -1,0 +1,79 @@
+//! A launch as the simulated device needs it told: Rust to run, and what that may reach.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::handles::{Access, Extent};
+use crate::id::{DeviceAddress, HostAddress};
+
+/// Where code that runs on the host finds what is at a device address.
+pub type Locate = fn(DeviceAddress) -> HostAddress;
+
+pub struct SimLaunch {
+    pub hold: Hold,
+    pub operands: Vec<SimOperand>,
+    pub outline: Arc<Outline>,
+    /// One thread of the kernel, or all of a [`Code::Body`]. It may be called only while the operands are its own.
+    pub code: Box<dyn Fn() + Send>,
+}
+
+/// What keeps simulated work at the head of its stream while other streams go on.
+#[derive(Clone, Copy, Debug)]
+pub enum Hold {
+    None,
+    Delay(Duration),
+    /// Until the 32-bit word at `released` is not zero, or for `bound` at most.
+    Gate {
+        released: DeviceAddress,
+        bound: Duration,
+    },
+}
+
+/// A buffer that a launch is given, or a page.
+#[derive(Clone, Copy, Debug)]
+pub struct SimOperand {
+    pub extent: Extent,
+    pub access: Access,
+    /// Which parameter it is for.
+    pub position: usize,
+    /// Where its cache begins, if it is a page.
+    pub cache: Option<DeviceAddress>,
+}
+
+/// What is the same for every launch of a kernel.
+pub struct Outline {
+    pub code: Code,
+    pub parameters: Vec<Formal>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Code {
+    /// A `#[kernel]` that is a safe function.
+    Safe,
+    /// One that is an `unsafe fn`.
+    Unsafe,
+    /// One of tidegate's own, whose threads are not checked.
+    Builtin,
+    /// A stand-in for the whole launch.
+    Body,
+}
+
+/// One parameter, as the code takes it.
+#[derive(Clone, Copy, Debug)]
+pub struct Formal {
+    /// Those of a body have none.
+    pub name: Option<&'static str>,
+    pub element_bytes: usize,
+    pub reach: Reach,
+}
+
+/// How code gets at a parameter's elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    /// Through cells and atomics, so that each access is seen.
+    Seen,
+    /// Unseen, but within bounds.
+    Borrowed,
+    /// By raw pointer.
+    Raw,
+}

@@ -1,0 +1,156 @@
+//! The PTX that `tidegate-build` makes: a module for each architecture, of which a card gets the best.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::module::Module;
+use crate::context::Context;
+use crate::error::{Error, Result};
+use crate::stream::Device;
+
+/// A kernel crate's PTX, for [`Device::load_kernels`]. It comes from [`include_kernels!`](crate::include_kernels).
+///
+/// [`Module::get`] has an example.
+#[derive(Clone, Copy)]
+pub struct Kernels(&'static str);
+
+/// The [`Kernels`] that this package's build script compiled with `tidegate-build`. If that gave them a name, pass it.
+#[macro_export]
+macro_rules! include_kernels {
+    () => {
+        $crate::include_kernels!("kernels")
+    };
+    ($name:literal) => {
+        $crate::Kernels::from_ptx(::core::include_str!(::core::concat!(
+            ::core::env!("OUT_DIR", "this package needs a build script that calls `tidegate_build::compile`"),
+            "/",
+            $name,
+            ".ptx"
+        )))
+    };
+}
+
+impl Kernels {
+    /// No PTX, for a program that has no build script. The simulated device needs none.
+    pub const SIMULATED_ONLY: Self = Self("");
+
+    /// The text of a file that `tidegate-build` wrote.
+    pub const fn from_ptx(ptx: &'static str) -> Self {
+        Self(ptx)
+    }
+
+    /// That text, which has one module after another.
+    pub const fn ptx(self) -> &'static str {
+        self.0
+    }
+
+    fn modules(self) -> impl Iterator<Item = (Target, &'static str)> + Clone {
+        let mut starts = self.0.match_indices("\n.version ").map(|(start, _)| start).peekable();
+        let modules =
+            std::iter::from_fn(move || Some(&self.0[starts.next()?..*starts.peek().unwrap_or(&self.0.len())]));
+        modules.filter_map(|ptx| Some((Target::of(ptx)?, ptx)))
+    }
+
+    /// The newest module that a card of this compute capability runs, or else what it lacks.
+    fn best_for(self, card @ (major, minor): (u32, u32)) -> Result<&'static str, String> {
+        let best = self.modules().filter(|(target, _)| target.runs_on(card)).max_by_key(|&(target, _)| target);
+        best.map(|(_, ptx)| ptx).ok_or_else(|| {
+            let built: Vec<_> = self.modules().map(|(target, _)| target.to_string()).collect();
+            if built.is_empty() {
+                return "it has no PTX; compile the kernels with `tidegate-build`, in a package that depends on \
+                        `tidegate` with its `cuda` feature"
+                    .into();
+            }
+            format!(
+                "it was built for {}, and the card has compute capability {major}.{minor}; add \
+                 `NvvmArch::Compute{major}{minor}` to the build script's architectures",
+                built.join(" and ")
+            )
+        })
+    }
+}
+
+impl fmt::Debug for Kernels {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.modules().map(|(target, _)| target.to_string())).finish()
+    }
+}
+
+impl Device {
+    /// Loads a kernel crate, as built for the newest architecture that this card runs. Then see [`Module::get`].
+    ///
+    /// Loading can wait for the device's running work, so do it up front.
+    pub fn load_kernels(&self, kernels: Kernels) -> Result<Module> {
+        Module::load_kernels(self.context(), kernels)
+    }
+}
+
+impl Module {
+    pub(crate) fn load_kernels(context: &Arc<Context>, kernels: Kernels) -> Result<Self> {
+        let refusal = |reason| Error::unavailable(format!("the kernel crate on {}", context.info().name), reason);
+        let ptx = match context.info().compute_capability {
+            Some(card) => kernels.best_for(card).map_err(refusal)?,
+            None => kernels.modules().next().map_or("", |(_, ptx)| ptx),
+        };
+        Self::load(context, ptx.as_bytes())
+    }
+}
+
+/// What a module was built for.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Target {
+    capability: (u32, u32),
+    cards: Cards,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Cards {
+    AndAllLater,
+    AndItsFamily,
+    Only,
+}
+
+impl Target {
+    fn of(ptx: &str) -> Option<Self> {
+        let name = ptx.split_once("\n.target sm_")?.1.split(|letter: char| !letter.is_alphanumeric()).next()?;
+        let (number, cards) = match name.split_at_checked(name.len().checked_sub(1)?)? {
+            (number, "a") => (number, Cards::Only),
+            (number, "f") => (number, Cards::AndItsFamily),
+            _ => (name, Cards::AndAllLater),
+        };
+        number.parse::<u32>().ok().map(|number| Self { capability: (number / 10, number % 10), cards })
+    }
+
+    fn runs_on(self, card: (u32, u32)) -> bool {
+        match self.cards {
+            Cards::AndAllLater => card >= self.capability,
+            Cards::AndItsFamily => card >= self.capability && card.0 == self.capability.0,
+            Cards::Only => card == self.capability,
+        }
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { capability: (major, minor), cards } = self;
+        write!(f, "sm_{major}{minor}{}", ["", "f", "a"][*cards as usize])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_card_gets_the_newest_module_that_it_runs_or_is_told_what_it_lacks() {
+        let module = |target| format!("//\n.version 8.0\n.target sm_{target}, debug\n.entry only_{target}() {{}}\n");
+        let kernels = Kernels::from_ptx(["90a", "80", "100f", "90"].map(module).concat().leak());
+        for (card, best) in [((8, 6), "80"), ((9, 0), "90a"), ((10, 3), "100f"), ((12, 0), "90")] {
+            let ptx = kernels.best_for(card).unwrap();
+            assert!(ptx.contains(&format!("only_{best}(")) && ptx.matches(".entry").count() == 1, "{card:?}: {ptx}");
+        }
+        let refusal = kernels.best_for((7, 5)).unwrap_err();
+        assert!(refusal.contains("sm_90a and sm_80") && refusal.contains("Compute75"), "{refusal}");
+        assert!(Kernels::SIMULATED_ONLY.best_for((9, 0)).unwrap_err().contains("no PTX"));
+    }
+}

@@ -1,0 +1,11 @@
+//! Compiles the kernel crates, in a build with `cuda`.
+
+use tidegate_build::{Builder, NvvmArch};
+
+fn main() -> tidegate_build::Result<()> {
+    Builder::new("corpus").name("corpus").compile()?;
+    Builder::new("rust_cuda").name("rust_cuda").compile()?;
+    let both = [NvvmArch::Compute75, NvvmArch::Compute80];
+    Builder::new("features").name("features").architectures(both).compile()?;
+    Builder::new("../../benches/rust_kernels").name("timed").architectures(both).compile()
+}

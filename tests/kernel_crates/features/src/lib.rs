@@ -1,0 +1,8 @@
+//! A kernel for each feature of `tidegate-device`. None has any `unsafe`.
+
+#![forbid(unsafe_code)]
+
+pub mod convergence;
+pub mod numbers;
+pub mod parameters;
+pub mod threads;

@@ -1,0 +1,21 @@
+//! The kernel crates that the tests and the benchmarks launch, each with its PTX. They are gathered here because a
+//! build script cannot tell whether its package is being tested.
+
+macro_rules! crates {
+    ($($module:ident, $name:literal: $kernels:ident;)*) => {$(
+        #[doc = concat!("The crate `", stringify!($kernels), "`.")]
+        pub mod $module {
+            pub use ::$kernels::*;
+
+            /// Its PTX.
+            pub const KERNELS: tidegate::Kernels = tidegate::include_kernels!($name);
+        }
+    )*};
+}
+
+crates! {
+    corpus, "corpus": corpus;
+    features, "features": feature_kernels;
+    rust_cuda, "rust_cuda": rust_cuda_kernels;
+    timed, "timed": bench_kernels;
+}

@@ -1,38 +1,40 @@
-//! The race checker's memory on a long run. The test has a process to itself, whose heap it counts.
+//! The checkers' memory on long runs and large grids. The tests have a process to themselves, whose heap they count.
 
+#[path = "support/heap.rs"]
+mod heap;
 pub mod support;
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::Mutex;
 
 use support::with_deadline;
-use tidegate::Device;
+use test_kernels::corpus::reductions::{atomic_sum, locked_sum};
+use tidegate::{Device, Kernels, LaunchConfig};
 
-static HEAP_BYTES: AtomicUsize = AtomicUsize::new(0);
+static TURN: Mutex<()> = Mutex::new(());
 
-struct Counting;
-
-// SAFETY: every call is passed to the system's allocator unchanged.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        HEAP_BYTES.fetch_add(layout.size(), Ordering::SeqCst);
-        // SAFETY: the contract is the same.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        HEAP_BYTES.fetch_sub(layout.size(), Ordering::SeqCst);
-        // SAFETY: the contract is the same.
-        unsafe { System.dealloc(pointer, layout) }
-    }
+#[test]
+fn a_launchs_memory_does_not_follow_its_grid() {
+    let _turn = TURN.lock();
+    with_deadline(|| {
+        let stream = Device::simulated()?.stream()?;
+        let module = stream.device().load_kernels(Kernels::SIMULATED_ONLY)?;
+        // One only counts, and the other passes all that it knows on from block to block.
+        for (kernel, threads) in [(module.get(atomic_sum::<false>)?, 8), (module.get(locked_sum::<false>)?, 32)] {
+            let (x, mut out) = (stream.alloc(0)?, stream.alloc_zeroed(2)?);
+            let [fewer, more] = [20_000, 60_000].map(|blocks| {
+                let mut launch = || stream.launch(&kernel, LaunchConfig::new(blocks, threads), (&x, &mut out));
+                heap::peak_during(|| launch().and_then(|()| stream.synchronize()).unwrap())
+            });
+            assert!(more < fewer + fewer / 4, "`{}` took {fewer} bytes, and then {more}", kernel.name());
+        }
+        Ok(())
+    });
 }
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
 
 #[test]
 fn memory_stays_bounded_while_streams_buffers_and_ranges_come_and_go() {
     const ROUNDS: usize = 5000;
+    let _turn = TURN.lock();
     with_deadline(|| {
         let device = Device::simulated()?;
         let main = device.stream()?;
@@ -44,7 +46,7 @@ fn memory_stays_bounded_while_streams_buffers_and_ranges_come_and_go() {
                 main.copy(&copy, &mut log.view_mut(round..=round)?)?;
                 main.synchronize()?;
             }
-            device.synchronize().map(|()| HEAP_BYTES.load(Ordering::SeqCst))
+            device.synchronize().map(|()| heap::bytes())
         };
         let (warm, later) = (heap_after(0..ROUNDS)?, heap_after(ROUNDS..2 * ROUNDS)?);
         // Keeping anything for each round would take more than a word.

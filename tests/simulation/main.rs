@@ -3,5 +3,6 @@
 #[path = "../support/mod.rs"]
 pub mod support;
 
+mod kernel_checker;
 mod race_checker;
 mod schedules;

@@ -1,0 +1,97 @@
+//! Kernels of the usual kinds are right on every device, and each one's twin, which has a planted bug, is caught.
+
+mod cases;
+mod sanitizer;
+
+use tidegate::{Device, Error, KernelBug, Simulation, SimulationOptions};
+
+use self::cases::{Bench, CASES, Case};
+use crate::support::{on_device, on_gpu, with_deadline};
+
+/// The most by which a float may differ, as a part of its size. A GPU fuses products, and has its own `exp`.
+const TOLERANCE: f64 = 1e-5;
+
+#[track_caller]
+fn assert_agrees(case: &Case, found: &[f64], expected: &[f64]) {
+    let tolerance = if case.has_floats() { TOLERANCE } else { 0.0 };
+    let is_close = |(found, expected): (&f64, &f64)| (found - expected).abs() <= tolerance * expected.abs();
+    assert!(found.len() == expected.len() && found.iter().zip(expected).all(is_close), "{}: {found:?}", case.name);
+}
+
+fn options() -> SimulationOptions {
+    SimulationOptions::new().step_limit(100_000)
+}
+
+#[test]
+fn every_correct_kernel_gives_what_the_host_computes() {
+    on_device(|device| {
+        let bench = Bench::on(&device)?;
+        CASES.iter().try_for_each(|case| Ok(assert_agrees(case, &(case.correct)(&bench)?, &(case.expected)())))
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_correct_kernel_gives_on_a_gpu_what_it_does_on_the_simulated_device() {
+    on_gpu(|device| {
+        let (gpu, simulated) = (Bench::on(&device)?, Bench::on(&Device::simulated()?)?);
+        CASES.iter().try_for_each(|case| Ok(assert_agrees(case, &(case.correct)(&gpu)?, &(case.correct)(&simulated)?)))
+    });
+}
+
+#[test]
+fn no_correct_kernel_is_reported_under_any_seed() {
+    with_deadline(|| {
+        let test = |simulation: &Simulation| {
+            let bench = Bench::on(&simulation.devices()[0])?;
+            CASES.iter().try_for_each(|case| Ok(assert_agrees(case, &(case.correct)(&bench)?, &(case.expected)())))
+        };
+        Ok(Simulation::explore(options().strict(true), 0..8, test).unwrap())
+    });
+}
+
+fn twin(case: &Case, options: SimulationOptions) -> tidegate::Result<Vec<f64>> {
+    (case.twin)(&Bench::on(&Simulation::new(options)?.devices()[0])?)
+}
+
+#[test]
+fn every_twin_is_caught_under_every_seed_with_its_bug_its_threads_and_their_lines() {
+    with_deadline(|| {
+        for (case, seed) in CASES.iter().flat_map(|case| (0..4).map(move |seed| (case, seed))) {
+            let outcome = twin(case, options().strict(case.needs_strict()).seed(seed));
+            let Some(report) = outcome.as_ref().err().and_then(Error::kernel_report) else {
+                panic!("{} was missed under seed {seed}: {outcome:?}", case.name)
+            };
+            assert_eq!((report.bug, &report.kernel), (case.bug, &format!("{}_true", case.name)), "{report}");
+            assert!(report.threads.len() > usize::from(case.bug == KernelBug::Race), "{report}");
+            let mut lines = report.threads.iter().flat_map(|thread| &thread.at).peekable();
+            assert_eq!(lines.peek().is_some(), case.is_seen(), "{report}");
+            assert!(lines.all(|line| line.file.contains("corpus/src/")), "{report}");
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_seed_gives_the_same_report_each_time_and_another_seed_other_threads() {
+    with_deadline(|| {
+        let report = |seed| twin(&CASES[0], options().seed(seed)).unwrap_err().kernel_report().cloned().unwrap();
+        assert_eq!(report(1), report(1));
+        assert!((2..6).any(|seed| report(seed).threads != report(1).threads));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_check_that_is_off_reports_nothing() {
+    with_deadline(|| {
+        for case in CASES {
+            if case.needs_strict() {
+                twin(case, options())?;
+            } else if ["tree_sum", "atomic_sum", "tiled_product"].contains(&case.name) {
+                twin(case, options().kernel_checker(false))?;
+            }
+        }
+        Ok(())
+    });
+}

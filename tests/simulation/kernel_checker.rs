@@ -1,0 +1,286 @@
+//! What the simulated device finds inside kernels, beyond the corpus in `tests/kernels`.
+
+use test_kernels::features::threads::relay;
+use test_kernels::rust_cuda::copy_page;
+use tidegate::{
+    Device, Error, In, KernelBug, KernelReport, Kernels, LaunchConfig, Module, Out, OutPtr, Pages, RaceKind, Result,
+    Simulation, SimulationOptions, Stream,
+};
+use tidegate_device::prelude::*;
+
+use crate::support::{KIB, MIB, with_deadline};
+
+fn strict() -> SimulationOptions {
+    SimulationOptions::new().strict(true)
+}
+
+/// Runs `test` on a new simulation, and waits for its work.
+fn run(options: SimulationOptions, test: impl FnOnce(&Module, &Stream) -> Result<()>) -> Result<()> {
+    let device = Simulation::new(options)?.devices()[0].clone();
+    let stream = device.stream()?;
+    test(&device.load_kernels(Kernels::SIMULATED_ONLY)?, &stream).and_then(|()| stream.synchronize())
+}
+
+#[track_caller]
+fn report_of(outcome: Result<()>, bug: KernelBug, words: &str) -> KernelReport {
+    let error = outcome.unwrap_err();
+    let report = error.kernel_report().unwrap_or_else(|| panic!("{error}"));
+    assert!(report.bug == bug && error.to_string().contains(words), "{error}");
+    report.clone()
+}
+
+const SCATTER_LINE: u32 = line!() + 3;
+#[kernel]
+fn scatter(places: &[u32], out: &[Cell<u32>]) {
+    out[places[thread::global_index()] as usize].set(1);
+}
+
+#[test]
+fn two_blocks_that_write_one_element_race_even_with_one_value_and_a_million_threads_between() {
+    let outcome = run(SimulationOptions::new(), |module, stream| {
+        let (mut places, mut out) = (stream.alloc(MIB)?, stream.alloc(MIB)?);
+        stream.write_sequence(&mut places, 0, 1)?;
+        stream.fill(&mut places.view_mut(MIB - 1..)?, 7)?;
+        stream.launch(&module.get(scatter)?, LaunchConfig::for_elements(MIB), (&places, &mut out))
+    });
+    let report = report_of(outcome, KernelBug::Race, "element 7 of `out`");
+    let threads =
+        Vec::from_iter(report.threads.iter().map(|it| (it.id.block[0], it.id.thread[0], it.at.as_ref().unwrap().line)));
+    assert_eq!(threads, [(0, 7, SCATTER_LINE), (4095, 255, SCATTER_LINE)]);
+}
+
+#[test]
+fn a_fence_in_too_narrow_a_scope_orders_nothing() {
+    let outcome = run(SimulationOptions::new(), |module, stream| {
+        stream.launch(&module.get(relay)?, LaunchConfig::new(2, 2), (&mut stream.alloc_zeroed(4)?, true))
+    });
+    report_of(outcome, KernelBug::Race, "no barrier spans blocks");
+}
+
+#[kernel]
+fn wait_apart() {
+    match thread::index_in_block() {
+        0 => thread::sync_threads(),
+        _ => thread::sync_threads(),
+    }
+}
+
+#[test]
+fn threads_at_two_barriers_are_reported_with_both_lines() {
+    let outcome = run(SimulationOptions::new(), |module, stream| {
+        stream.launch(&module.get(wait_apart)?, LaunchConfig::new(1, 64), ())
+    });
+    let report = report_of(outcome, KernelBug::DivergentBarrier, "two barriers");
+    assert_ne!(report.threads[0].at, report.threads[1].at);
+}
+
+#[kernel(instances(<{ 12 * 1024 }>, <{ 12 * 1024 + 1 }>))]
+fn take_shared<const FLOATS: usize>() {
+    shared![f32; FLOATS][0].set(0.0);
+}
+
+#[test]
+fn more_shared_memory_than_a_card_has_is_reported() {
+    let launch = |is_over: bool, dynamic: usize| {
+        run(SimulationOptions::new(), |module, stream| {
+            let kernel = if is_over {
+                module.get(take_shared::<{ 12 * KIB + 1 }>)
+            } else {
+                module.get(take_shared::<{ 12 * KIB }>)
+            };
+            stream.launch(&kernel?, LaunchConfig::new(1, 1).with_shared_memory(dynamic), ())
+        })
+    };
+    launch(false, 179 * KIB).unwrap();
+    report_of(launch(true, 0), KernelBug::TooMuchSharedMemory, "49156 static bytes");
+    report_of(launch(false, 179 * KIB + 1), KernelBug::TooMuchSharedMemory, "183297 dynamic");
+}
+
+#[kernel]
+fn poll(flag: &Atomic<u32>, times: u32) {
+    (0..times).for_each(|_| _ = flag.load(Ordering::Relaxed));
+}
+
+#[test]
+fn the_limit_on_steps_without_progress_can_be_set() {
+    let launch = |times| {
+        run(SimulationOptions::new().step_limit(5000), |module, stream| {
+            stream.launch(&module.get(poll)?, LaunchConfig::new(3, 1), (&mut stream.alloc_zeroed(1)?, times))
+        })
+    };
+    launch(5000).unwrap();
+    report_of(launch(5001), KernelBug::NoProgress, "in 5000 steps");
+}
+
+#[kernel]
+fn take_ticket(next: &Atomic<u32>, tickets: PerThread<u32>) {
+    *tickets.mine().unwrap().1 = next.fetch_add(1, Ordering::Relaxed);
+}
+
+#[test]
+fn the_seed_picks_the_order_of_a_blocks_threads_and_blocks_start_in_rising_order() {
+    let order = |seed| {
+        let mut order = Vec::new();
+        let test = |simulation: &Simulation| {
+            let stream = simulation.devices()[0].stream()?;
+            let (kernel, mut tickets) =
+                (stream.device().load_kernels(Kernels::SIMULATED_ONLY)?.get(take_ticket)?, stream.alloc(192)?);
+            stream.launch(&kernel, LaunchConfig::new(3, 64), (&mut stream.alloc_zeroed(1)?, &mut tickets))?;
+            order = stream.download(&tickets)?;
+            Ok(())
+        };
+        Simulation::explore(SimulationOptions::new(), [seed], test).unwrap();
+        order
+    };
+    assert_eq!(order(1), order(1));
+    assert_ne!(order(1), order(2));
+    assert!(order(3).into_iter().zip(0..).all(|(ticket, thread)| ticket / 64 == thread / 64));
+}
+
+#[kernel]
+fn double_cells(x: &[ReadCell<u32>], out: PerThread<u32>) {
+    out.for_each(|(i, out)| *out = x[i].get().wrapping_mul(2));
+}
+
+#[kernel]
+fn copy_slice(x: &[u32], out: PerThread<u32>) {
+    out.for_each(|(i, out)| *out = x[i]);
+}
+
+#[test]
+fn a_read_of_unwritten_device_memory_is_reported_when_strict_even_in_reused_memory() {
+    let launch = |options, is_seen: bool, written: usize| {
+        run(options, |module, stream| {
+            drop(stream.alloc_zeroed::<u32>(100)?);
+            let (mut x, mut out) = (stream.alloc(100)?, stream.alloc(100)?);
+            // A kernel may write what looks like poison.
+            stream.fill(&mut x.view_mut(..written)?, u32::MAX)?;
+            let kernel = if is_seen { module.get(double_cells) } else { module.get(copy_slice) };
+            stream.launch(&kernel?, LaunchConfig::new(2, 64), (&x, &mut out))?;
+            stream.download(&out).map(drop)
+        })
+    };
+    for is_seen in [true, false] {
+        launch(strict(), is_seen, 100).and_then(|()| launch(SimulationOptions::new(), is_seen, 99)).unwrap();
+        let report = report_of(launch(strict(), is_seen, 99), KernelBug::UnwrittenRead, "element 99 of `");
+        assert!(report.problem.contains("`x`") && report.threads[0].id.thread == [35, 0, 0], "{report}");
+        assert_eq!(report.threads[0].at.is_some(), is_seen);
+    }
+}
+
+#[test]
+fn a_download_of_unwritten_memory_is_an_error_when_strict_and_the_device_goes_on() {
+    let download = |_: &Module, stream: &Stream| {
+        let mut x = stream.alloc::<u32>(8 * MIB)?;
+        stream.fill(&mut x.view_mut(..7 * MIB)?, 1)?;
+        // Moving it about is no use of it.
+        let copy = stream.alloc_copy(&x)?;
+        let outcome = stream.download(&copy).map(drop);
+        assert_eq!(stream.download(&copy.view(7 * MIB - 2..7 * MIB)?)?, [1, 1]);
+        if let Err(Error::Race { report, .. }) = &outcome {
+            assert_eq!((report.kind, report.bytes.start), (RaceKind::Unwritten, copy.address().byte_add(28 * MIB)));
+            assert_eq!(report.later.caller.unwrap().file(), file!());
+        }
+        outcome
+    };
+    run(SimulationOptions::new(), download).unwrap();
+    assert!(matches!(run(strict(), download), Err(Error::Race { .. })));
+}
+
+#[test]
+fn what_another_library_was_lent_for_writing_counts_as_written() {
+    let lend = |_: &Module, stream: &Stream| {
+        let mut x = stream.alloc::<u32>(4)?;
+        stream.borrow_raw(|scope| scope.write(&mut x))?;
+        stream.download(&x).map(drop)
+    };
+    run(strict(), lend).unwrap();
+}
+
+/// Copies between two of 1,000 pages, with 400 listed as read and 401 as written.
+fn copy_raw_page(options: SimulationOptions, from: usize, to: usize) -> Result<()> {
+    run(options, |module, stream| {
+        let mut pages = stream.alloc_zeroed::<u32>(1000 * 256)?.into_chunks(256)?;
+        stream.fill(&mut pages[400], 4)?;
+        let (base, (read, written)) = (pages[0].address(), pages[400..402].split_at_mut(1));
+        // SAFETY: the pages are in the cache. The tests expect a use of one that is not listed to be caught.
+        let kernel = unsafe { module.get_unchecked(copy_page) }?;
+        stream.launch(&kernel, LaunchConfig::new(1, 256), (Pages::new(base, read, written), 256, from, to))?;
+        stream.download(&pages[402]).map(|neighbour| assert_eq!(neighbour, [0; 256]))
+    })
+}
+
+#[test]
+fn a_raw_pointer_that_strays_to_another_page_is_reported() {
+    copy_raw_page(strict(), 400, 401).unwrap();
+    for (from, to) in [(400, 0), (400, 402), (400, 999), (401, 400)] {
+        let report = report_of(
+            copy_raw_page(SimulationOptions::new(), from, to),
+            KernelBug::UnlistedPage,
+            &format!("element {} ", 256 * to),
+        );
+        assert_eq!(report.threads[0].id.thread, [0; 3]);
+    }
+    report_of(copy_raw_page(strict(), 7, 401), KernelBug::OutOfBounds, "depends on memory outside the arguments");
+}
+
+const OTHER_PTX: &str =
+    ".version 8.0\n.entry mark(.param .u64 out, .param .u64 index)\n.maxntid 64\n{\n.shared .b8 tile[1024];\n}";
+
+#[test]
+fn a_simulated_body_that_writes_past_its_pointer_is_reported_when_strict() {
+    let mark = |options, index: usize| {
+        run(options, |_, stream| {
+            // SAFETY: the body writes within the allocator's rounding. The test expects that to be caught.
+            let kernel = unsafe { stream.device().load_module(OTHER_PTX)?.kernel::<(OutPtr<u32>, usize)>("mark") }?
+                .with_simulated_body(|_, (out, index)| unsafe { out.add(index).write(0) });
+            stream.launch(&kernel, LaunchConfig::new(1, 1), (&mut stream.alloc(10)?, index))
+        })
+    };
+    mark(strict(), 9).and_then(|()| mark(SimulationOptions::new(), 10)).unwrap();
+    report_of(mark(strict(), 10), KernelBug::OutOfBounds, "element 10 of argument 0 is written, but it has 10");
+}
+
+#[test]
+fn a_binding_or_a_launch_that_the_ptx_forbids_is_refused_when_strict() {
+    with_deadline(|| {
+        // SAFETY: nothing is launched.
+        let bind_wrongly = |device: &Device| unsafe { device.load_module(OTHER_PTX)?.kernel::<(In<u32>, u32)>("mark") };
+        bind_wrongly(&Device::simulated()?)?;
+        run(strict(), |_, stream| {
+            let refusal = bind_wrongly(stream.device()).unwrap_err().to_string();
+            assert!(
+                refusal.contains("`mark` has parameters of [8, 8] bytes, but the signature gives [8, 8, 4]"),
+                "{refusal}"
+            );
+            // SAFETY: the body does nothing.
+            let kernel = unsafe { stream.device().load_module(OTHER_PTX)?.kernel::<(Out<u32>,)>("mark") }?
+                .with_simulated_body(|_, _| ());
+            let launch = |threads: u32, bytes| {
+                stream.launch(
+                    &kernel,
+                    LaunchConfig::new(1, threads).with_shared_memory(bytes),
+                    (&mut stream.alloc(1)?,),
+                )
+            };
+            assert!(launch(65, 0).is_err() && launch(64, 226 * KIB + 1).is_err());
+            launch(64, 226 * KIB)
+        })
+    });
+}
+
+/// The library launches them on one simulated thread, and unchecked.
+#[test]
+fn the_built_in_kernels_pass_every_check_in_a_launch_like_a_gpus() {
+    use tidegate_kernels::{copy, fill, sequence};
+    let test = |module: &Module, stream: &Stream| {
+        let (config, mut bytes, mut copied) = (LaunchConfig::new(3, 80), stream.alloc(5001)?, stream.alloc(5001)?);
+        stream.launch(&module.get(fill::fill)?, config, (&mut bytes, [0; 2]))?;
+        stream.launch(&module.get(sequence::write_sequence::<u8>)?, config, (&mut bytes.view_mut(3..4000)?, 1, 2))?;
+        stream.launch(&module.get(copy::copy)?, config, (&bytes, &mut copied))?;
+        let mut tally = stream.alloc_zeroed(2)?;
+        stream.launch(&module.get(sequence::verify::<u8>)?, config, (&copied.view(3..)?, 1, 2, &mut tally))?;
+        stream.download(&tally).map(|tally| assert_eq!(tally, [1001, !3997]))
+    };
+    run(strict(), test).unwrap();
+}

@@ -2,23 +2,13 @@
 
 pub mod support;
 
-use std::time::Duration;
-
 use criterion::Criterion;
 use cudarc::driver::result::memset_d8_async;
-use support::{Group, group, timed};
+use support::{Group, group, time_on_device, timed};
 use tidegate::{CsrGraph, Device, Error, Result, Stream};
 
 fn bench(group: &mut Group<'_>, name: &str, stream: &Stream, mut work: impl FnMut() -> Result<()>) {
-    let mut pass = || {
-        // The GPU is kept busy while the host queues, so that no gap is timed.
-        stream.sleep(Duration::from_micros(200))?;
-        let start = stream.record_timed_event()?;
-        work()?;
-        let end = stream.record_timed_event()?;
-        end.synchronize().and_then(|()| end.elapsed_since(&start))
-    };
-    timed(group, name, 1, || pass().unwrap());
+    timed(group, name, 1, || time_on_device(stream, &mut work));
 }
 
 fn sweeps(criterion: &mut Criterion, device: &Device) {

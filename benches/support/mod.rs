@@ -7,7 +7,7 @@ use std::time::Duration;
 use criterion::measurement::WallTime;
 use criterion::{BenchmarkGroup, Criterion, SamplingMode};
 use cudarc::driver::sys::{self, CUevent, CUevent_flags, CUstream};
-use tidegate::Device;
+use tidegate::{Device, Result, Stream};
 
 /// A group of benchmarks of one workload.
 pub type Group<'a> = BenchmarkGroup<'a, WallTime>;
@@ -39,6 +39,19 @@ pub fn timed(group: &mut Group<'_>, name: &str, operations: usize, mut pass: imp
     group.bench_function(name, |bencher| {
         bencher.iter_custom(|passes| (0..passes).map(|_| pass()).sum::<Duration>() / operations as u32);
     });
+}
+
+/// The time between two events around the work that `queue` puts on `stream`.
+pub fn time_on_device(stream: &Stream, mut queue: impl FnMut() -> Result<()>) -> Duration {
+    let mut pass = || {
+        // The GPU is kept busy while the host queues, so that no gap is timed.
+        stream.sleep(Duration::from_micros(200))?;
+        let start = stream.record_timed_event()?;
+        queue()?;
+        let end = stream.record_timed_event()?;
+        end.synchronize().and_then(|()| end.elapsed_since(&start))
+    };
+    pass().unwrap()
 }
 
 /// Prints the median ratio of passes taken in turn. The driver's own time drifts by a tenth from one

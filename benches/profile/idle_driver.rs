@@ -68,6 +68,7 @@ succeed! {
 
     cuInit; cuDriverGetVersion; cuGetErrorString; cuDeviceGet; cuDeviceGetName; cuDevicePrimaryCtxRelease_v2;
     cuCtxSetCurrent; cuCtxSynchronize; cuCtxGetStreamPriorityRange; cuThreadExchangeStreamCaptureMode;
+    cuCtxGetLimit; cuCtxSetLimit;
     cuStreamDestroy_v2; cuStreamIsCapturing; cuStreamQuery; cuStreamSynchronize; cuStreamWaitEvent;
     cuEventDestroy_v2; cuEventRecord; cuEventQuery; cuEventSynchronize; cuEventElapsedTime;
     cuMemAddressFree; cuMemCreate; cuMemRelease; cuMemMap; cuMemSetAccess; cuMemUnmap; cuMemAlloc_v2; cuMemFree_v2;

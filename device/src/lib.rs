@@ -146,5 +146,5 @@ pub mod __private {
     pub use crate::backend::exports::*;
     pub use crate::paged::{PageAccess, RawPages};
     pub use crate::panic_record::PanicRecord;
-    pub use crate::shared::allocate;
+    pub use crate::shared::{allocate, require_atomics};
 }

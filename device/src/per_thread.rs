@@ -3,7 +3,7 @@
 use core::marker::PhantomData;
 use core::slice;
 
-use crate::thread;
+use crate::{backend, thread};
 
 /// An output of which each thread borrows its own elements: element [`global_index`](thread::global_index), and then
 /// one in every [`global_count`](thread::global_count).
@@ -31,6 +31,7 @@ pub struct PerThreadChunks<'a, T, const N: usize> {
     start: *mut T,
     len: usize,
     next_chunk: usize,
+    stride: usize,
     elements: PhantomData<&'a mut [T]>,
 }
 
@@ -65,7 +66,7 @@ impl<'a, T, const N: usize> PerThreadChunks<'a, T, N> {
     #[inline(always)]
     pub unsafe fn new(start: *mut T, len: usize) -> Self {
         const { assert!(N > 0, "a chunk cannot be empty") };
-        Self { start, len, next_chunk: thread::global_index(), elements: PhantomData }
+        Self { start, len, next_chunk: thread::global_index(), stride: thread::global_count(), elements: PhantomData }
     }
 
     /// This thread's first chunk and the index of its first element, unless the output has fewer chunks than that.
@@ -99,7 +100,8 @@ impl<'a, T, const N: usize> Iterator for PerThreadChunks<'a, T, N> {
         if chunk >= self.len.div_ceil(N) {
             return None;
         }
-        self.next_chunk = chunk.saturating_add(thread::global_count());
+        self.next_chunk = chunk + self.stride;
+        backend::note_progress();
         let first = chunk * N;
         // SAFETY: the chunk is in bounds, and its number is given once, to the one thread whose index it is
         // congruent to.

@@ -1,8 +1,11 @@
 //! Memory that the threads of one block share. It is much faster than device memory, and starts unwritten in
 //! each block.
 
+use core::sync::atomic::{AtomicI32, AtomicI64, AtomicU32, AtomicU64, AtomicUsize};
+
 use bytemuck::Pod;
 
+use crate::atomic::{Atomic, Number};
 use crate::backend;
 use crate::cell::Cell;
 
@@ -36,6 +39,7 @@ macro_rules! __shared {
 }
 
 /// A cell, or an array of these.
+#[doc(hidden)]
 pub trait Cells: sealed::Sealed + 'static {
     /// The size of one cell.
     const ELEMENT_BYTES: usize;
@@ -43,6 +47,7 @@ pub trait Cells: sealed::Sealed + 'static {
 
 mod sealed {
     pub trait Sealed {}
+    pub trait Atomics {}
 }
 
 impl<T: Pod> sealed::Sealed for Cell<T> {}
@@ -54,6 +59,26 @@ impl<C: Cells, const N: usize> sealed::Sealed for [C; N] {}
 impl<C: Cells, const N: usize> Cells for [C; N] {
     const ELEMENT_BYTES: usize = C::ELEMENT_BYTES;
 }
+
+/// What a shared static can be if it is not `mut`. Safe code can read that, and a GPU gives it no initial value.
+#[doc(hidden)]
+#[diagnostic::on_unimplemented(message = "a shared static must be `static mut`, unless it is made of atomic numbers")]
+pub trait Atomics: sealed::Atomics {}
+
+#[diagnostic::do_not_recommend]
+impl<A: sealed::Atomics> Atomics for A {}
+impl<T: Number, S> sealed::Atomics for Atomic<T, S> {}
+impl<A: sealed::Atomics, const N: usize> sealed::Atomics for [A; N] {}
+impl<A: sealed::Atomics> sealed::Atomics for core::mem::MaybeUninit<A> {}
+impl sealed::Atomics for AtomicU32 {}
+impl sealed::Atomics for AtomicI32 {}
+impl sealed::Atomics for AtomicU64 {}
+impl sealed::Atomics for AtomicI64 {}
+impl sealed::Atomics for AtomicUsize {}
+
+/// Compiles only for such a static.
+#[doc(hidden)]
+pub const fn require_atomics<A: Atomics>(_: *const A) {}
 
 /// The memory of the [`shared!`](crate::shared!) that has the number `SITE`.
 #[doc(hidden)]

@@ -48,14 +48,19 @@ pub fn index_in_block() -> usize {
 #[inline(always)]
 pub fn global_index() -> usize {
     let along = |axis: usize| block_idx()[axis] as usize * block_dim()[axis] as usize + thread_idx()[axis] as usize;
-    // Each of y and z is under 2^26, and the threads before one that runs have all been started.
-    (along(2) * threads_along(1) + along(1)) * threads_along(0) + along(0)
+    let mut index = along(0);
+    // Most launches are along x alone, and a short kernel would feel the wait for four more registers.
+    if block_dim().y | block_dim().z | grid_dim().y | grid_dim().z != 1 {
+        core::hint::cold_path();
+        index += (along(2) * threads_along(1) + along(1)) * threads_along(0);
+    }
+    index
 }
 
-/// How many threads the launch has.
+/// How many threads the launch has. `tidegate` launches fewer than 2⁶³.
 #[inline(always)]
 pub fn global_count() -> usize {
-    (threads_along(2) * threads_along(1)).saturating_mul(threads_along(0))
+    threads_along(2) * threads_along(1) * threads_along(0)
 }
 
 #[inline(always)]

@@ -2,7 +2,8 @@
 
 use std::thread;
 
-use tidegate::{Buffer, In, Kernel, LaunchConfig, Out, PinnedBuffer, PinnedVec, Result, SharedSlice, Stream, View};
+use tidegate::{Buffer, In, Kernel, LaunchConfig, Module, Out, PinnedBuffer, PinnedVec, Result, SharedSlice, Stream, View};
+use tidegate_device::prelude::*;
 
 type Numbers = Buffer<u32>;
 type Scale = Kernel<(In<u32>, Out<u32>)>;
@@ -99,3 +100,60 @@ pub fn skipping_the_tracking_in_safe_code(x: Numbers) {
 pub struct Local;
 
 impl tidegate::Writable<Local> for SharedSlice<u8> {} //~ error[E0277]: the trait bound `SharedSlice<u8>:
+
+#[kernel]
+fn double(x: &[u32], y: PerThread<u32>) {
+    y.for_each(|(i, y)| *y = 2 * x[i]);
+}
+
+pub fn an_argument_of_another_type(module: &Module, stream: &Stream, x: Buffer<f32>, mut y: Numbers) -> Result<()> {
+    stream.launch(&module.get(double)?, LaunchConfig::new(1, 1), (&x, &mut y)) //~ error[E0277]: the trait bound
+}
+
+pub fn an_output_that_is_only_lent(module: &Module, stream: &Stream, x: Numbers, y: Numbers) -> Result<()> {
+    stream.launch(&module.get(double)?, LaunchConfig::new(1, 1), (&x, &y)) //~ error[E0277]: the trait bound
+}
+
+pub fn too_few_arguments(module: &Module, stream: &Stream, x: Numbers) -> Result<()> {
+    stream.launch(&module.get(double)?, LaunchConfig::new(1, 1), (&x,)) //~ error[E0277]: the trait bound
+}
+
+#[kernel]
+unsafe fn wild(_: *mut u32) {}
+
+pub fn an_unsafe_kernel_in_safe_code(module: &Module) {
+    _ = module.get(wild); //~ error[E0308]: mismatched types
+}
+
+pub fn an_unsafe_kernel_with_no_unsafe(module: &Module) {
+    _ = module.get_unchecked(wild); //~ error[E0133]: call to unsafe function
+}
+
+#[kernel]
+fn alias(_: &mut [u32]) {}
+
+pub fn one_mutable_slice_for_every_thread(module: &Module) {
+    _ = module.get(alias); //~ error[E0277]: a kernel cannot be passed `&mut [u32]`
+}
+
+#[kernel]
+fn keep(_: &'static [u32]) {}
+
+pub fn an_argument_that_outlives_its_launch(module: &Module) {
+    _ = module.get(keep); //~ error: implementation of `Fn` is not general enough
+}
+
+#[kernel]
+pub fn twice(y: PerThread<u32>) {
+    _ = y.mine();
+    _ = y.mine(); //~ error[E0382]: use of moved value: `y`
+}
+
+#[kernel]
+pub fn returning() -> u32 {} //~ error: a kernel returns nothing
+
+#[kernel]
+pub fn unlisted<T>() {} //~ error: list the instances of a generic kernel
+
+#[tidegate_device::address_space(shared)] //~ error[E0277]: a shared static must be `static mut`
+pub static POINTERS: [&[u32]; 2] = [&[], &[]];

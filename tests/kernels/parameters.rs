@@ -101,13 +101,15 @@ fn ptx_from_other_sources_or_features_is_refused_by_name() {
         };
         let refusal = |ptx: String| device.load_module(ptx)?.get(kernels::saxpy).map(drop);
         // SAFETY: the function is not called.
-        let stamp = unsafe { kernels::saxpy(&()).into_parts() }.0.stamp;
+        let ours = unsafe { kernels::saxpy(&()).into_parts() }.0;
+        let (stamp, function) = (ours.stamp, ours.function);
         for (notes, cause) in [
             (String::new(), "is not in this module"),
             ("// tidegate sources another=1".into(), "other sources of the package `feature-kernels`"),
             (format!("// tidegate sources {}", stamp.replace("device=", "device=0")), "the package `tidegate-device`"),
+            (format!("// tidegate sources {stamp}\n// tidegate function {function}0"), "another function of that name"),
             (
-                format!("// tidegate sources {stamp}\n// tidegate feature other"),
+                format!("// tidegate sources {stamp}\n// tidegate function {function}\n// tidegate feature other"),
                 "the features [\"other\"], and the program with []",
             ),
         ] {
@@ -116,6 +118,7 @@ fn ptx_from_other_sources_or_features_is_refused_by_name() {
             };
             assert!(log.contains("kernel `feature_kernels::parameters::saxpy`") && log.contains(cause), "{log}");
         }
+        assert_eq!(KERNELS.ptx().is_empty(), !cfg!(feature = "cuda"));
         let without_ptx = device.load_kernels(Kernels::SIMULATED_ONLY).map(drop).map_err(|error| error.to_string());
         assert_eq!(without_ptx.is_err_and(|error| error.contains("has no PTX")), !device.id().is_simulated());
         Ok(())

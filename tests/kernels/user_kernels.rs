@@ -188,6 +188,7 @@ fn a_shape_that_the_device_cannot_run_is_refused_before_the_driver() {
             LaunchConfig::new(1, 0),
             LaunchConfig::new(1, [64, 32]),
             LaunchConfig::new([1, 1 << 16], 1),
+            LaunchConfig::new([1 << 30, 1 << 15, 1 << 15], 1024),
             LaunchConfig::new(1, 1).with_shared_memory(MIB),
         ] {
             let outcome = stream.launch(&kernel, config, (&mut words,));

@@ -10,19 +10,19 @@ use tidegate_device::prelude::*;
 
 use crate::support::{KIB, MIB, with_deadline};
 
-fn strict() -> SimulationOptions {
+pub fn strict() -> SimulationOptions {
     SimulationOptions::new().strict(true)
 }
 
 /// Runs `test` on a new simulation, and waits for its work.
-fn run(options: SimulationOptions, test: impl FnOnce(&Module, &Stream) -> Result<()>) -> Result<()> {
+pub fn run(options: SimulationOptions, test: impl FnOnce(&Module, &Stream) -> Result<()>) -> Result<()> {
     let device = Simulation::new(options)?.devices()[0].clone();
     let stream = device.stream()?;
     test(&device.load_kernels(Kernels::SIMULATED_ONLY)?, &stream).and_then(|()| stream.synchronize())
 }
 
 #[track_caller]
-fn report_of(outcome: Result<()>, bug: KernelBug, words: &str) -> KernelReport {
+pub fn report_of(outcome: Result<()>, bug: KernelBug, words: &str) -> KernelReport {
     let error = outcome.unwrap_err();
     let report = error.kernel_report().unwrap_or_else(|| panic!("{error}"));
     assert!(report.bug == bug && error.to_string().contains(words), "{error}");

@@ -4,5 +4,6 @@
 pub mod support;
 
 mod kernel_checker;
+mod kernel_edges;
 mod race_checker;
 mod schedules;

@@ -90,12 +90,13 @@ pub fn softmax(x: &[f32], y: &[Cell<f32>], width: usize) {
 pub fn matrix_vector(matrix: &[bf16], x: &[bf16], y: &[Cell<f32>]) {
     let (row, lane) = (thread::global_index() / 32, Lanes::mine() as usize);
     let (weights, x) = (matrix[row * x.len()..][..x.len()].as_wide(), x.as_wide());
-    let mut sum = 0.0;
-    for i in (lane..x.len()).step_by(32) {
+    let (mut i, mut sum) = (lane, 0.0);
+    while i < x.len() {
         let (weights, x) = (weights[i].get(), x[i].get());
         for k in 0..8 {
             sum += weights[k].widen() * x[k].widen();
         }
+        i += 32;
     }
     let sum = Lanes::ALL.sum(sum);
     if lane == 0 {

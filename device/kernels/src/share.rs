@@ -1,4 +1,4 @@
-//! Shares items out among a launch's threads. Neighbouring threads take neighbouring items, so that a warp's accesses
+//! Shares items out among the threads of a launch along x, of which there are under 2³². Neighbouring threads take neighbouring items, so that a warp's accesses
 //! coalesce.
 
 use tidegate_device::prelude::*;
@@ -6,7 +6,7 @@ use tidegate_device::prelude::*;
 /// Visits this thread's share of `count` items.
 #[inline(always)]
 pub fn for_share_of(count: usize, mut visit: impl FnMut(usize)) {
-    let (mut item, stride) = (thread::global_index(), thread::global_count());
+    let (mut item, stride) = (thread::index_1d() as usize, (thread::grid_dim_x() * thread::block_dim_x()) as usize);
     while item < count {
         visit(item);
         item += stride;

@@ -1,5 +1,6 @@
 //! `#[kernel]`: for the GPU, the function and an entry for each instance; for the host, its description.
 
+use std::hash::Hasher;
 use std::path::PathBuf;
 use std::{env, io};
 
@@ -19,6 +20,8 @@ struct Kernel {
     parameters: Vec<(String, Type)>,
     instances: Vec<Instance>,
     origin: Origin,
+    /// Tells it from a function of the same path in another of the package's crates, such as its program.
+    digest: String,
     runtime: TokenStream,
 }
 
@@ -53,7 +56,15 @@ pub fn expand(options: Options, mut function: ItemFn) -> Result<TokenStream> {
         .attrs
         .retain(|attribute| !["inline", "no_mangle", "unsafe"].iter().any(|it| attribute.path().is_ident(it)));
 
-    let kernel = Kernel { function, options, parameters, instances, origin, runtime: crate::runtime() };
+    let kernel = Kernel {
+        digest: digest(&function),
+        function,
+        options,
+        parameters,
+        instances,
+        origin,
+        runtime: crate::runtime(),
+    };
     let (function, description, files) = (&kernel.function, kernel.description(), &kernel.origin.files);
     let entries = kernel.instances.iter().map(|instance| kernel.entry(instance));
     Ok(quote! {
@@ -69,6 +80,13 @@ pub fn expand(options: Options, mut function: ItemFn) -> Result<TokenStream> {
         // So that cargo compiles the crate again whenever its stamp would change.
         #(const _: &[u8] = ::core::include_bytes!(#files);)*
     })
+}
+
+/// Without the spaces, which the compiler's version may change.
+fn digest(ItemFn { sig, block, .. }: &ItemFn) -> String {
+    let mut hasher = fnv::FnvHasher::default();
+    quote!(#sig #block).to_string().split_whitespace().for_each(|word| hasher.write(word.as_bytes()));
+    format!("{:016x}", hasher.finish())
 }
 
 fn parameter((position, input): (usize, &FnArg)) -> Result<(String, Type)> {
@@ -133,7 +151,7 @@ impl Origin {
 
 impl Kernel {
     fn entry(&self, instance: &Instance) -> TokenStream {
-        let Self { runtime, origin: Origin { stamp, features, .. }, .. } = self;
+        let Self { runtime, digest, origin: Origin { stamp, features, .. }, .. } = self;
         let Instance { entry, arguments } = instance;
         let name = &self.function.sig.ident;
         // Items of the generics' names let the parameters' types and the bounds stand as they were written.
@@ -152,14 +170,14 @@ impl Kernel {
                 #(#aliases)*
                 #runtime::entry! {
                     #entry calls #name::<#(#arguments),*>, (#(#parameters)*),
-                    bounds(#max_threads, #min_blocks), stamp(#stamp), features(#(#features)*)
+                    bounds(#max_threads, #min_blocks), digest(#digest), stamp(#stamp), features(#(#features)*)
                 }
             };
         }
     }
 
     fn description(&self) -> TokenStream {
-        let Self { runtime, origin: Origin { stamp, features, .. }, .. } = self;
+        let Self { runtime, digest, origin: Origin { stamp, features, .. }, .. } = self;
         let ItemFn { attrs, vis, sig, block } = &self.function;
         let (name, (names, types)): (_, (Vec<_>, Vec<_>)) = (&sig.ident, self.parameters.iter().cloned().unzip());
         let values: Vec<_> =
@@ -197,6 +215,7 @@ impl Kernel {
                     instances: [#(#instances),*].into(),
                     parameters: &[#(#names),*],
                     max_threads: #max_threads,
+                    function: ::core::concat!(::core::module_path!(), " ", #digest),
                     stamp: #stamp,
                     features: &[#(#[cfg(feature = #features)] #features),*],
                 };

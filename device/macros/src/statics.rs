@@ -17,19 +17,23 @@ pub fn expand(space: &Ident, item: ItemStatic) -> Result<TokenStream> {
 fn shared(item: &ItemStatic) -> TokenStream {
     let (runtime, name) = (crate::runtime(), &item.ident);
     let symbol = format!("tidegate_static_{:016x}", crate::unique_number());
-    let described = match item.mutability {
-        StaticMutability::Mut(_) => quote!(#runtime::PlainStatic::mutable(&raw mut #name)),
-        _ => quote!(#runtime::PlainStatic::immutable()),
+    let (described, condition) = match item.mutability {
+        StaticMutability::Mut(_) => (quote!(unsafe { #runtime::PlainStatic::mutable(&raw mut #name) }), quote!()),
+        _ => (
+            quote!(#runtime::PlainStatic::immutable()),
+            quote!(const _: () = #runtime::require_atomics(&raw const #name);),
+        ),
     };
     quote! {
         #[cfg_attr(target_arch = "nvptx64", unsafe(export_name = #symbol))]
         #item
+        #condition
 
         #[cfg(not(target_arch = "nvptx64"))]
         const _: () = {
             #[#runtime::linkme::distributed_slice(#runtime::PLAIN_STATICS)]
             #[linkme(crate = #runtime::linkme)]
-            static LISTED: #runtime::PlainStatic = unsafe { #described };
+            static LISTED: #runtime::PlainStatic = #described;
         };
     }
 }

@@ -16,7 +16,8 @@ use crate::per_thread::{PerThread, PerThreadChunks};
 macro_rules! __entry {
     (
         $entry:literal calls $function:path, ($($first:ident, $second:ident: $type:ty;)*),
-        bounds($max_threads:expr, $min_blocks:expr), stamp($stamp:literal), features($($feature:literal)*)
+        bounds($max_threads:expr, $min_blocks:expr),
+        digest($digest:literal), stamp($stamp:literal), features($($feature:literal)*)
     ) => {
         #[unsafe(export_name = $entry)]
         #[allow(improper_ctypes_definitions, unused_unsafe, clippy::too_many_arguments)]
@@ -27,7 +28,11 @@ macro_rules! __entry {
             $crate::__private::note_bounds::<{ ($max_threads) as u32 }, { ($min_blocks) as u32 }>();
             // SAFETY: comments do nothing, and whoever launches the entry passes what its parameters stand for.
             unsafe {
-                ::core::arch::asm!(::core::concat!("// tidegate sources ", $stamp), options(nomem, nostack));
+                ::core::arch::asm!(
+                    ::core::concat!("// tidegate function ", ::core::module_path!(), " ", $digest),
+                    ::core::concat!("// tidegate sources ", $stamp),
+                    options(nomem, nostack)
+                );
                 $(
                     #[cfg(feature = $feature)]
                     ::core::arch::asm!(::core::concat!("// tidegate feature ", $feature), options(nomem, nostack));

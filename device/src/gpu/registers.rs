@@ -52,6 +52,9 @@ pub fn nanosleep(nanos: u32) {
 }
 
 #[inline(always)]
+pub fn note_progress() {}
+
+#[inline(always)]
 pub fn breakpoint() {
     // SAFETY: the instruction only stops this thread.
     unsafe { asm!("brkpt;") };

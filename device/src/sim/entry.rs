@@ -32,6 +32,8 @@ pub struct Description {
     pub parameters: &'static [&'static str],
     /// Its launch bound.
     pub max_threads: Option<u32>,
+    /// Its module, and a hash of its text.
+    pub function: &'static str,
     /// The sources that it was compiled from.
     pub stamp: &'static str,
     /// The features that were on.

@@ -162,7 +162,7 @@ impl Run<'_> {
         self.identify(self.turns.current())
     }
 
-    fn report_panic(&self, payload: &(dyn Any + Send)) -> Box<KernelReport> {
+    pub fn report_panic(&self, payload: &(dyn Any + Send)) -> Box<KernelReport> {
         let message = panic_message(payload);
         let is_index =
             ["index out of bounds", "range start index", "range end index"].iter().any(|it| message.starts_with(it));
@@ -179,7 +179,8 @@ impl Run<'_> {
     }
 }
 
-fn leave() {
+/// Ends the launch for whatever this real thread runs next.
+pub fn leave() {
     CURRENT.set(ptr::null());
     IS_CHECKED.set(false);
 }

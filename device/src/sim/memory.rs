@@ -124,7 +124,12 @@ pub unsafe fn atomic<W: AtomicWord>(word: *mut W, update: Update<W>, operand: W,
     // SAFETY: the contract is the same.
     let old = unsafe { W::update(word, update, operand) };
     let is_change = old.updated(update, operand) != old;
-    Run::try_with(|run| if is_change { run.progress.advance() } else { run.idle(Idling::Poll, site) });
+    Run::try_with(|run| {
+        if is_change {
+            run.progress.advance();
+        }
+        run.idle(if is_change { Idling::Change } else { Idling::Poll }, site);
+    });
     old
 }
 

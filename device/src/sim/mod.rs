@@ -18,7 +18,7 @@ mod turns;
 pub use launch::trap;
 pub use memory::*;
 pub use position::{block_dim, block_idx, grid_dim, lane, one_after_another, thread_idx};
-pub use progress::{clock, global_timer, nanosleep};
+pub use progress::{clock, global_timer, nanosleep, note_progress};
 pub use shared::{dynamic_shared, dynamic_shared_bytes, is_in, static_shared, total_shared_bytes};
 pub use together::{active_lanes, ballot, barrier, counting_barrier, match_any, shuffle, sync_warp};
 

@@ -15,6 +15,8 @@ use super::report::{KernelBug, SourceLine};
 pub enum Idling {
     /// Any loop reads cells, so it takes a million.
     Read = 1,
+    /// An atomic that changed something, which a loop may yet undo. It takes 4,096.
+    Change = 1 << 8,
     /// An atomic that changed nothing, or a look at the clock. It takes 64.
     Poll = 1 << 14,
     Sleep = 1 << 17,
@@ -25,7 +27,7 @@ const PATIENCE: u32 = 1 << 20;
 #[derive(Default)]
 pub struct Progress {
     steps: Cell<u64>,
-    /// Within the present turn.
+    /// Since a thread last ended or spun. A warp that spins together takes many turns over it.
     idling: Cell<u32>,
     nanos: Cell<u64>,
 }
@@ -37,7 +39,7 @@ impl Progress {
     }
 
     #[inline]
-    pub fn end_turn(&self) {
+    pub fn stop_idling(&self) {
         self.idling.set(0);
     }
 
@@ -75,6 +77,12 @@ impl Run<'_> {
             self.report(KernelBug::NoProgress, problem, advice).with(self.me(), "is in a loop", SourceLine::of(site));
         self.stop(self.name_a_waiter(report))
     }
+}
+
+/// For a change to memory that is made unseen.
+#[inline]
+pub fn note_progress() {
+    Run::try_with(|run| run.progress.advance());
 }
 
 #[track_caller]

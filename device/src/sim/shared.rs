@@ -52,11 +52,8 @@ impl PlainStatic {
         Self(std::ptr::slice_from_raw_parts_mut(place.cast(), size_of::<T>()))
     }
 
-    /// One that may lie in read-only memory, and so gets no poison.
-    ///
-    /// # Safety
-    /// None; it is `unsafe` to match [`mutable`](Self::mutable).
-    pub const unsafe fn immutable() -> Self {
+    /// One that safe code can use at any time, and so gets no poison.
+    pub const fn immutable() -> Self {
         Self(std::ptr::slice_from_raw_parts_mut(NonNull::dangling().as_ptr(), 0))
     }
 }

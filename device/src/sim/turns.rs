@@ -11,7 +11,7 @@ use corosensei::stack::DefaultStack;
 use corosensei::{Coroutine, CoroutineResult, Yielder};
 use fastrand::Rng;
 
-use super::launch::Run;
+use super::launch::{Run, leave};
 use super::position::{Shape, THREAD, Thread, positions};
 
 /// As much as a thread can have on a GPU. The host backs only the pages that are touched.
@@ -132,20 +132,28 @@ impl Run<'_> {
 
     /// Gives way to every thread that has something better to do.
     pub fn spin(&self) {
+        self.progress.stop_idling();
         self.turns.queue.borrow_mut().spinning.push(self.turns.current());
         self.give_way();
     }
 
     fn run_thread(&self) {
         (self.kernel)();
+        if Run::try_with(|_| ()).is_none() {
+            self.stop(self.report_panic(&"it was caught, which a GPU cannot do"));
+        }
         self.turns.queue.borrow_mut().unfinished -= 1;
         self.progress.advance();
+        self.progress.stop_idling();
     }
 
     #[inline]
     fn resume(&self, thread: Thread, mut coroutine: Coroutine<(), (), ()>) {
         self.turns.switch_to(thread);
-        match coroutine.resume(()) {
+        let unwinding = LeaveOnDrop;
+        let outcome = coroutine.resume(());
+        std::mem::forget(unwinding);
+        match outcome {
             CoroutineResult::Yield(()) => self.turns.threads[thread.index()].coroutine.set(Some(coroutine)),
             CoroutineResult::Return(()) => self.turns.stacks.borrow_mut().push(coroutine.into_stack()),
         }
@@ -154,7 +162,6 @@ impl Run<'_> {
 
     #[inline]
     fn end_turn(&self) {
-        self.progress.end_turn();
         self.check(self.shared.borrow().check_end(self, Some(self.turns.current())));
         if let Some(after_turn) = self.launch.after_turn {
             after_turn(self.me());
@@ -180,6 +187,15 @@ impl Run<'_> {
         }
         let next = self.turns.queue.borrow_mut().ready.pop();
         next.or_else(|| self.stop(self.report_deadlock()))
+    }
+}
+
+/// A thread that has unwound is gone, so the destructors of the one that ran it must find no launch to wait in.
+struct LeaveOnDrop;
+
+impl Drop for LeaveOnDrop {
+    fn drop(&mut self) {
+        leave();
     }
 }
 

@@ -129,8 +129,8 @@ impl Lanes {
         /// associative. It takes five steps for [`ALL`](Self::ALL), and otherwise one for each lane.
         pub fn reduce<T: Pod>(self, mut value: T, combine: impl Fn(T, T) -> T) -> T {
             if self == Self::ALL {
-                for bit in [16, 8, 4, 2, 1] {
-                    value = combine(value, self.shuffle_xor(value, bit));
+                for step in 0..5 {
+                    value = combine(value, self.shuffle_xor(value, 16 >> step));
                 }
                 return value;
             }

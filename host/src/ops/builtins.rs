@@ -20,8 +20,8 @@ use crate::stream::Device;
 
 const BLOCK_THREADS: u32 = 256;
 
-/// A graph, its size, the features, their width and the floats in one access; then the tiles' sums, and `Last`.
-type Sum<Tiles, Last> = (InPtr<u32>, Size, InPtr<f32>, usize, u32, Tiles, Last);
+/// A graph's offsets, sources and size, the features and their width; then the tiles' sums, and `Last`.
+type Sum<Tiles, Last> = (InPtr<u32>, InPtr<u32>, Size, InPtr<f32>, usize, Tiles, Last);
 
 pub struct Builtins {
     pub copy: Kernel<(In<u8>, Out<u8>)>,
@@ -33,8 +33,8 @@ pub struct Builtins {
     /// The [`Sequences`] of each type.
     sequences: [Box<dyn Any + Send + Sync>; 8],
     pub random_graph: Kernel<(Out<u32>, Size, u64)>,
-    pub sum_tiles: Kernel<Sum<OutPtr<f32>, u32>>,
-    pub sum_nodes: Kernel<Sum<InPtr<f32>, OutPtr<f32>>>,
+    /// For 1, 2 and 4 floats in one access.
+    pub sums: [Sums; 3],
     pub cycles_per_millisecond: OnceCell<u64>,
 }
 
@@ -49,6 +49,23 @@ impl<T: Term> Sequences<T> {
             write: module.get(sequence::write_sequence::<T>)?,
             verify: module.get(sequence::verify::<T>)?,
         }))
+    }
+}
+
+pub struct Sums {
+    pub tiles: Kernel<Sum<OutPtr<f32>, u32>>,
+    pub nodes: Kernel<Sum<InPtr<f32>, OutPtr<f32>>>,
+}
+
+impl Sums {
+    fn load<const FLOATS: usize>(module: &Module) -> Result<Self> {
+        // SAFETY: `Stream::copy_u_sum` alone launches them, and keeps their contracts.
+        unsafe {
+            Ok(Self {
+                tiles: module.get_unchecked(graph::sum_tiles::<FLOATS>)?,
+                nodes: module.get_unchecked(graph::sum_nodes::<FLOATS>)?,
+            })
+        }
     }
 }
 
@@ -75,10 +92,7 @@ impl Builtins {
                 Sequences::<f64>::load(module)?,
             ],
             random_graph: module.get(graph::random_graph)?,
-            // SAFETY: `Stream::copy_u_sum` alone launches it, and keeps its contract.
-            sum_tiles: unsafe { module.get_unchecked(graph::sum_tiles) }?,
-            // SAFETY: likewise.
-            sum_nodes: unsafe { module.get_unchecked(graph::sum_nodes) }?,
+            sums: [Sums::load::<1>(module)?, Sums::load::<2>(module)?, Sums::load::<4>(module)?],
             cycles_per_millisecond: OnceCell::new(),
         })
     }

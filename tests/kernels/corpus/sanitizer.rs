@@ -13,8 +13,22 @@ const TOOLS: [&str; 4] = ["memcheck", "racecheck", "initcheck", "synccheck"];
 const SECONDS: &str = "60";
 const FOUND: i32 = 9;
 
-/// The twins that some tool catches, and the tools that do.
-const CAUGHT: &[(&str, &[&str])] = &[];
+/// The twins that some tool catches, each with that tool.
+const CAUGHT: &[(&str, &str)] = &[
+    ("tree_sum", "racecheck"),
+    ("lockstep_sum", "racecheck"),
+    ("doubling_scan", "racecheck"),
+    ("bitonic_sort", "racecheck"),
+    ("transpose", "memcheck"),
+    ("tiled_transpose", "racecheck"),
+    ("tiled_product", "racecheck"),
+    ("softmax", "racecheck"),
+    ("reverse", "memcheck"),
+    ("sum_pages", "memcheck"),
+    ("row_sums", "initcheck"),
+    ("padded_sums", "initcheck"),
+    ("raw_double", "memcheck"),
+];
 
 #[test]
 #[ignore = "needs a GPU"]
@@ -43,7 +57,7 @@ fn compute_sanitizer_catches_these_deliberate_twins_and_no_others() {
             )
         });
         let caught: Vec<_> = twins.filter(|(_, tools)| !tools.is_empty()).collect();
-        assert_eq!(caught, Vec::from_iter(CAUGHT.iter().map(|&(name, tools)| (name, tools.to_vec()))));
+        assert_eq!(caught, Vec::from_iter(CAUGHT.iter().map(|&(name, tool)| (name, vec![tool]))));
         Ok(())
     });
 }

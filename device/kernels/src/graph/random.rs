@@ -6,16 +6,15 @@
 use tidegate_device::prelude::*;
 
 use super::Size;
+use crate::share::for_share_of;
 
 /// Up to this many trials are drawn one by one. More are close to a normal distribution.
 const EXACT_TRIALS: u32 = 32;
 
 /// Writes the valid graph that `seed` picks, given [`words`](super::words) of `size`.
 #[kernel]
-pub fn random_graph(graph: PerThread<u32>, size: Size, seed: u64) {
-    for (index, word) in graph {
-        *word = random_word(size, seed, index);
-    }
+pub fn random_graph(graph: &[Cell<u32>], size: Size, seed: u64) {
+    for_share_of(graph.len(), |index| graph[index].set(random_word(size, seed, index)));
 }
 
 /// Word `index` of the graph that `seed` picks. A graph that has edges must have a node.

@@ -67,57 +67,23 @@ pub fn floats_per_access(width: usize, addresses: [u64; 2]) -> u32 {
     1 << (starts | width as u64).trailing_zeros().min(2)
 }
 
-/// Calls the instance of a generic function that moves so many floats at a time.
-macro_rules! by_floats {
-    ($floats:expr, $function:ident $arguments:tt) => {
-        match $floats {
-            4 => $function::<4> $arguments,
-            2 => $function::<2> $arguments,
-            _ => $function::<1> $arguments,
-        }
-    };
-}
-
 /// Sums each tile of the level at `depth` whose edges all go to one node. The others' rows stay stale.
 ///
 /// # Safety
-/// `graph` must be a valid graph of `size`. `features` must be readable for a row of `width` for each node,
+/// `offsets` and `sources` must be a valid graph's of that size. `features` must be readable for a row of `width` for each node,
 /// and `tiles` writable for one for each tile of [`Level::all`], of which `depth` is one. Every row must be
-/// aligned to `floats` floats.
-#[kernel(max_threads = 256, min_blocks = 8)]
-pub unsafe fn sum_tiles(
-    graph: *const u32,
-    size: Size,
+/// aligned to `N` floats.
+#[kernel(instances(<1>, <2>, <4>))]
+pub unsafe fn sum_tiles<const N: usize>(
+    offsets: *const u32,
+    sources: *const u32,
+    [nodes, edges]: Size,
     features: *const f32,
     width: usize,
-    floats: u32,
     tiles: *mut f32,
     depth: u32,
 ) {
-    // SAFETY: the contract is the same.
-    unsafe { by_floats!(floats, each_tile(Graph::at(graph, size), features, width, tiles, depth)) }
-}
-
-/// Sums each node's in-neighbours, once `sum_tiles` has run for every level from the lowest.
-///
-/// # Safety
-/// As for `sum_tiles`, but `tiles` is only read, and `sums` must be writable for a row for each node.
-#[kernel(max_threads = 256, min_blocks = 6)]
-pub unsafe fn sum_nodes(
-    graph: *const u32,
-    size: Size,
-    features: *const f32,
-    width: usize,
-    floats: u32,
-    tiles: *const f32,
-    sums: *mut f32,
-) {
-    // SAFETY: the contract is the same.
-    unsafe { by_floats!(floats, each_node(Graph::at(graph, size), features, width, tiles, sums)) }
-}
-
-#[inline(always)]
-unsafe fn each_tile<const N: usize>(graph: Graph, features: *const f32, width: usize, tiles: *mut f32, depth: u32) {
+    let graph = Graph { offsets, sources, nodes, edges };
     let lowest = Level::lowest(graph.edges);
     let (below, level) = (0..depth).fold((None, lowest), |(_, level), _| (Some(level), level.above()));
     // SAFETY: a tile of this level is made of edges that exist, or of tiles of the level below, which this
@@ -134,14 +100,21 @@ unsafe fn each_tile<const N: usize>(graph: Graph, features: *const f32, width: u
     });
 }
 
-#[inline(always)]
-unsafe fn each_node<const N: usize>(
-    graph: Graph,
+/// Sums each node's in-neighbours, once `sum_tiles` has run for every level from the lowest.
+///
+/// # Safety
+/// As for `sum_tiles`, but `tiles` is only read, and `sums` must be writable for a row for each node.
+#[kernel(instances(<1>, <2>, <4>))]
+pub unsafe fn sum_nodes<const N: usize>(
+    offsets: *const u32,
+    sources: *const u32,
+    [nodes, edges]: Size,
     features: *const f32,
     width: usize,
     tiles: *const f32,
     sums: *mut f32,
 ) {
+    let graph = Graph { offsets, sources, nodes, edges };
     // SAFETY: the graph is valid, so a node's edges exist, as do their sources' rows and the whole tiles among
     // them. No other thread has this column of the node's sum.
     for_cells(graph.nodes, width, |node, column: Column<N>| unsafe {
@@ -188,11 +161,6 @@ struct Graph {
 }
 
 impl Graph {
-    #[inline(always)]
-    fn at(words: *const u32, [nodes, edges]: Size) -> Self {
-        Self { offsets: words, sources: words.wrapping_add(nodes as usize + 1), nodes, edges }
-    }
-
     #[inline(always)]
     unsafe fn offset(self, node: u32) -> u32 {
         // SAFETY: the caller gives a node, or the number of nodes.

@@ -1,6 +1,5 @@
 //! The graph kernels under grids like a GPU's, which the simulated device never launches.
 
-use tidegate_device::PerThread;
 use tidegate_device::arch::simulate;
 
 use super::*;
@@ -10,9 +9,9 @@ const GRIDS: [(u32, u32); 4] = [(1, 1), (3, 32), (7, 256), (300, 256)];
 
 fn random(size: Size, seed: u64, (blocks, threads): (u32, u32)) -> Vec<u32> {
     let mut graph = vec![u32::MAX; words(size)];
-    // SAFETY: the vector has the graph's words, and each thread gets them once.
+    // SAFETY: the vector has the graph's words, and a cell is laid out as its element.
     simulate([blocks, 1, 1], [threads, 1, 1], || unsafe {
-        random_graph(&()).into_parts().1((PerThread::new(graph.as_mut_ptr(), graph.len()), size, seed));
+        random_graph(&()).into_parts().1((&*(&raw mut graph[..] as *const [_]), size, seed));
     });
     graph
 }
@@ -35,14 +34,19 @@ struct Row([f32; 4]);
 fn sums(graph: &[u32], size: Size, features: &[Row], floats: u32, (blocks, threads): (u32, u32)) -> Vec<[f32; 4]> {
     let stale = |rows: u32| vec![Row([f32::NAN; 4]); rows as usize];
     let (mut tiles, mut sums) = (stale(Level::all(size[1]).map(|level| level.tiles).sum()), stale(size[0]));
-    let (graph, features, tiles) = (graph.as_ptr(), features.as_ptr().cast(), tiles.as_mut_ptr().cast());
+    let (offsets, sources) = (graph.as_ptr(), graph[size[0] as usize + 1..].as_ptr());
+    let (features, tiles) = (features.as_ptr().cast(), tiles.as_mut_ptr().cast());
     let launch = |kernel: &mut dyn FnMut()| simulate([blocks, 1, 1], [threads, 1, 1], kernel);
     // SAFETY: the graph is valid, and each table has its rows, aligned.
-    let (sum_tiles, sum_nodes) = unsafe { (sum_tiles(&()).into_parts().1, sum_nodes(&()).into_parts().1) };
+    let (sum_tiles, sum_nodes) = unsafe {
+        let which = floats.ilog2() as usize;
+        let tiles = [sum_tiles::<1>, sum_tiles::<2>, sum_tiles::<4>][which](&());
+        (tiles.into_parts().1, [sum_nodes::<1>, sum_nodes::<2>, sum_nodes::<4>][which](&()).into_parts().1)
+    };
     for level in Level::all(size[1]) {
-        launch(&mut || sum_tiles((graph, size, features, 4, floats, tiles, level.depth)));
+        launch(&mut || sum_tiles((offsets, sources, size, features, 4, tiles, level.depth)));
     }
-    launch(&mut || sum_nodes((graph, size, features, 4, floats, tiles, sums.as_mut_ptr().cast())));
+    launch(&mut || sum_nodes((offsets, sources, size, features, 4, tiles, sums.as_mut_ptr().cast())));
     sums.iter().map(|row| row.0).collect()
 }
 

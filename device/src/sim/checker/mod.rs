@@ -96,6 +96,9 @@ impl<'a> Checker<'a> {
     }
 
     pub fn add_shared(&mut self, name: String, start: *const u8, bytes: usize, element_bytes: usize) {
+        if bytes == 0 {
+            return;
+        }
         let (base, owner) = (start.addr(), Owner::Block { name, is_all_seen: true });
         let place = self.regions.partition_point(|region| region.addresses.start < base);
         self.regions.insert(place, Region { addresses: base..base + bytes, base, element_bytes, owner, shadow: None });
@@ -146,10 +149,13 @@ impl<'a> Checker<'a> {
     #[inline]
     pub fn access(&mut self, thread: Thread, access: Access) -> Finding {
         let Access { start, bytes, alignment, mut kind, site } = access;
+        let found = self.find(start.addr());
         if let Some(scope) = kind.scope() {
-            self.order.atomic(thread, start.addr(), kind, scope);
+            // The next block's shared memory has the same addresses, and must inherit nothing.
+            let is_shared = found.is_some_and(|found| matches!(self.regions[found].owner, Owner::Block { .. }));
+            self.order.atomic(thread, start.addr(), kind, if is_shared { Scope::Block } else { scope });
         }
-        let Some(found) = self.find(start.addr()) else { return Ok(()) };
+        let Some(found) = found else { return Ok(()) };
         let Region { addresses, owner, shadow, .. } = &mut self.regions[found];
         if let (Owner::Block { .. }, Kind::Load(scope) | Kind::Store(scope) | Kind::Update(scope)) = (&owner, &mut kind)
         {

@@ -74,24 +74,28 @@ impl Order {
     pub fn barrier(&mut self) {
         self.barrier = self.tick();
         if self.is_involved {
-            let mut all = Knowledge::default();
-            for thread in &self.threads {
-                all.known.join(&thread.known, self.block);
-                all.released.join(&thread.released, Scope::Device, self.block);
-                all.picked_up.join(&thread.picked_up, Scope::Device, self.block);
-            }
+            let all = self.pooled(self.threads.iter());
             self.threads.fill(all);
         }
     }
 
+    /// The same, for some lanes of a warp.
     pub fn sync(&mut self, lanes: impl Iterator<Item = Thread> + Clone) {
-        let (now, mut all) = (self.tick(), Clock::Empty);
-        for lane in lanes.clone() {
-            all.join(&self.threads[lane.index()].known, self.block);
-        }
-        lanes.clone().for_each(|lane| all.join(&Clock::One(Key::of(self.block, Some(lane)), now), self.block));
-        lanes.for_each(|lane| self.threads[lane.index()].known = all.clone());
+        let now = self.tick();
+        let mut all = self.pooled(lanes.clone().map(|lane| &self.threads[lane.index()]));
+        lanes.clone().for_each(|lane| all.known.join(&Clock::One(Key::of(self.block, Some(lane)), now), self.block));
+        lanes.for_each(|lane| self.threads[lane.index()] = all.clone());
         self.is_involved = true;
+    }
+
+    fn pooled<'a>(&self, threads: impl Iterator<Item = &'a Knowledge>) -> Knowledge {
+        let mut all = Knowledge::default();
+        for thread in threads {
+            all.known.join(&thread.known, self.block);
+            all.released.join(&thread.released, Scope::Device, self.block);
+            all.picked_up.join(&thread.picked_up, Scope::Device, self.block);
+        }
+        all
     }
 
     pub fn fence(&mut self, thread: Thread, order: Ordering, scope: Scope) {

@@ -1,4 +1,5 @@
-//! Finishes rustc's PTX with what Rust cannot say: address spaces, launch bounds, and which kernel a panic is in.
+//! Finishes rustc's PTX with what Rust cannot say: address spaces, launch bounds, stack sizes, and which kernel a panic
+//! is in.
 //!
 //! `tidegate-device` leaves symbols and comments for these passes to find. Each of their names starts with `tidegate`.
 
@@ -6,6 +7,7 @@ mod instruction;
 mod module;
 mod panics;
 mod shared;
+mod stack;
 #[cfg(test)]
 mod tests;
 
@@ -20,6 +22,7 @@ pub fn finish(assembly: &str) -> Result<String> {
     module.0.iter_mut().for_each(raise_version);
     module.0.iter_mut().for_each(bound_launches);
     shared::place(&mut module)?;
+    stack::note_need(&mut module);
     panics::name_kernels(&mut module);
     Ok(module.to_string())
 }

@@ -53,6 +53,7 @@ pub const EVENT_DISABLE_TIMING: c_uint = 2;
 /// `CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP`, and the same two for registering.
 pub const HOST_PORTABLE_AND_MAPPED: c_uint = 1 | 2;
 pub const HOST_WRITE_COMBINED: c_uint = 4;
+pub const LIMIT_STACK_SIZE: c_uint = 0;
 pub const DEVICE_MAX_SHARED_MEMORY_OPTIN: c_uint = 97;
 pub const DEVICE_VIRTUAL_MEMORY_SUPPORTED: c_uint = 102;
 pub const DEVICE_MEMORY_POOLS_SUPPORTED: c_uint = 115;
@@ -70,6 +71,8 @@ unsafe extern "C" {
     pub fn cuCtxGetCurrent(context: *mut CUcontext) -> Status;
     pub fn cuCtxSetCurrent(context: CUcontext) -> Status;
     pub fn cuCtxSynchronize() -> Status;
+    pub fn cuCtxGetLimit(value: *mut usize, limit: c_uint) -> Status;
+    pub fn cuCtxSetLimit(limit: c_uint, value: usize) -> Status;
     pub fn cuCtxGetStreamPriorityRange(least: *mut c_int, greatest: *mut c_int) -> Status;
     pub fn cuThreadExchangeStreamCaptureMode(mode: *mut c_uint) -> Status;
 

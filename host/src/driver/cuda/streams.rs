@@ -16,6 +16,10 @@ use crate::error::{Error, Result};
 const WORDS: usize = 1024;
 const WORD_SPACING: usize = 64;
 
+unsafe extern "C" {
+    static stdout: *mut libc::FILE;
+}
+
 impl Cuda {
     pub(super) fn allocate_words(&self) -> Result<Option<HostMapping>> {
         let words = self.allocate_host(WORDS * WORD_SPACING, HostCaching::Ordinary)?;
@@ -113,8 +117,8 @@ impl StreamCalls for Cuda {
         // The driver writes what kernels have printed only when it is made to wait, here for nothing, and it writes to
         // C's buffer.
         if is_finished && self.may_print.load(Ordering::SeqCst) {
-            // SAFETY: as above, and null means every open file.
-            unsafe { call!(scope, cuEventSynchronize(event.0 as _)).map(|()| libc::fflush(ptr::null_mut())) }?;
+            // SAFETY: as above, and C's `stdout` is always a file.
+            unsafe { call!(scope, cuEventSynchronize(event.0 as _)).map(|()| libc::fflush(stdout)) }?;
         }
         Ok(is_finished)
     }

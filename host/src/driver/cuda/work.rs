@@ -2,14 +2,15 @@
 
 use std::ffi::{CStr, CString};
 use std::ptr;
+use std::sync::Mutex;
 use std::sync::atomic::Ordering;
 
 use cust::sys::{CUfunction, CUjit_option};
 
 use super::ffi::{self, Status};
-use super::scope::call;
+use super::scope::{Scope, call};
 use super::{Cuda, newer_attribute};
-use crate::driver::{DriverCall, Function, Launch, Location, Origin, RawModule, WorkCalls};
+use crate::driver::{DriverCall, Function, Launch, Location, Origin, RawModule, WorkCalls, ptx};
 use crate::error::{Error, Result};
 
 const LOG_BYTES: usize = 16 << 10;
@@ -23,8 +24,9 @@ impl WorkCalls for Cuda {
         let mut options = [CUjit_option::CU_JIT_ERROR_LOG_BUFFER, CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
         let mut values = [log.as_mut_ptr().cast(), ptr::without_provenance_mut(LOG_BYTES - 1)];
 
-        let probe = self.probe()?;
+        let (probe, text) = (self.probe()?, str::from_utf8(image).unwrap_or_default());
         let (scope, mut module) = (self.enter(DriverCall::Load)?, ptr::null_mut());
+        ptx::stack_bytes(text).map_or(Ok(()), |bytes| grow_stacks(&scope, bytes))?;
         // SAFETY: the pointers are to locals, and the log is as long as its option says.
         let loaded = unsafe {
             call!(
@@ -39,7 +41,7 @@ impl WorkCalls for Cuda {
         loaded?;
         // SAFETY: the module is new, and the probe is never destroyed.
         unsafe { self.connect_panics(&scope, module, probe).inspect_err(|_| _ = ffi::cuModuleUnload(module)) }?;
-        if str::from_utf8(image).is_ok_and(|ptx| ptx.contains("vprintf")) {
+        if text.contains("vprintf") {
             self.may_print.store(true, Ordering::SeqCst);
         }
         Ok(RawModule(module as usize))
@@ -102,6 +104,18 @@ impl WorkCalls for Cuda {
         };
         // SAFETY: the caller vouches for both ends, and primary contexts are never released.
         unsafe { call!(scope, cuMemcpyPeerAsync(target, context(to), source, context(from), bytes, stream)) }
+    }
+}
+
+/// The driver sets this much aside for every thread that can be resident.
+fn grow_stacks(scope: &Scope, bytes: usize) -> Result<()> {
+    // Or a smaller size could be set after a larger.
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let (_turn, mut limit) = (ONE_AT_A_TIME.lock(), 0);
+    // SAFETY: the pointer is to a local.
+    unsafe {
+        call!(scope, cuCtxGetLimit(&mut limit, ffi::LIMIT_STACK_SIZE))?;
+        if limit < bytes { call!(scope, cuCtxSetLimit(ffi::LIMIT_STACK_SIZE, bytes)) } else { Ok(()) }
     }
 }
 

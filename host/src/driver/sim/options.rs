@@ -85,7 +85,7 @@ impl SimulationOptions {
     /// Adds the checks that a working program can fail, which are off by default. It turns the race checker on.
     ///
     /// - A kernel or a download that uses device memory which nothing has written is reported. To find what it cannot
-    ///   see, the device runs such a launch more than once, so a kernel may print twice.
+    ///   see, the device runs such a launch more than once, so a kernel may print, or count in a static, twice.
     /// - A [simulated body](crate::Kernel::with_simulated_body) must stay within its arguments, and its kernel's
     ///   parameters, launch bounds and shared memory are taken from the PTX.
     pub fn strict(self, strict: bool) -> Self {

@@ -26,17 +26,19 @@ impl Stream {
         graph.check_rows(sums.len(), width)?;
         let untracked = graph.untracked_words();
         let words = View::<u32>::new(untracked.as_ref().map_or(Region::of(&graph.words), Region::of));
-        let (size @ [nodes, edges], kernels) = (graph.size, Builtins::of(self.device()));
+        let size @ [nodes, edges] = graph.size;
+        let (offsets, sources) = (&words.view(..=nodes as usize)?, &words.view(nodes as usize + 1..)?);
 
         let floats = floats_per_access(width, [Region::of(features), Region::of(sums)].map(|r| r.extent.start.get()));
+        let kernels = &Builtins::of(self.device()).sums[floats.ilog2() as usize];
         let over = |rows: u32| whole_card(self.device().info(), rows as usize * (width / floats as usize));
         let tile_count: usize = Level::all(edges).map(|level| level.tiles as usize).sum();
         let mut tiles = self.alloc::<f32>(tile_count.saturating_mul(width))?;
         for level in Level::all(edges) {
-            let arguments = (&words, size, features, width, floats, &mut tiles, level.depth);
-            self.launch(&kernels.sum_tiles, over(level.tiles), arguments)?;
+            let arguments = (offsets, sources, size, features, width, &mut tiles, level.depth);
+            self.launch(&kernels.tiles, over(level.tiles), arguments)?;
         }
-        self.launch(&kernels.sum_nodes, over(nodes), (&words, size, features, width, floats, &tiles, sums))
+        self.launch(&kernels.nodes, over(nodes), (offsets, sources, size, features, width, &tiles, sums))
     }
 }
 

@@ -1,7 +1,5 @@
 //! The types that a `#[kernel]` can take, each with the [`Parameter`] that it is to the host.
 
-use std::ptr;
-
 use bytemuck::Pod;
 use tidegate_device::atomic::{Number, Scoped};
 use tidegate_device::{Atomic, Cell, Paged, PerThread, PerThreadChunks, ReadCell};
@@ -49,6 +47,7 @@ pub trait TakesAll<S: super::Signature> {
 
 macro_rules! values {
     ($(impl[$($generics:tt)*] $type:ty as $parameter:ty;)*) => {$(
+        #[diagnostic::do_not_recommend]
         impl<$($generics)*> Takes<$parameter> for $type {
             type Within<'a> = Self;
             const REACH: Reach = Reach::Borrowed;
@@ -66,11 +65,11 @@ values! {
     impl[] bool as Bool;
 }
 
-/// An empty buffer's address is null, which a slice's may not be.
+/// An empty buffer's address is null, which a slice's may not be. It starts aligned like any other.
 #[inline(always)]
 fn any_number<T>([address, _]: &mut [u64; 2]) -> bool {
     if *address == 0 {
-        *address = ptr::dangling::<T>().addr() as u64;
+        *address = align_of::<T>().max(16) as u64;
     }
     true
 }

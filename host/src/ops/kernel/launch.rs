@@ -14,6 +14,8 @@ use crate::stream::Stream;
 /// The same on every device that CUDA supports.
 const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65_535, 65_535];
 const MAX_BLOCK_DEPTH: u32 = 64;
+/// More would take years, and their threads could not all be told apart by a number.
+const MAX_BLOCKS: u64 = 1 << 53;
 
 /// A kernel bound to the signature `S`. Launching it is safe and tracked.
 ///
@@ -89,6 +91,8 @@ impl<S: Signature> Kernel<S> {
             )
         } else if grid.into_iter().zip(MAX_GRID).any(|(blocks, most)| blocks > most) {
             format!("a grid has at most {MAX_GRID:?} blocks, not {grid:?}")
+        } else if grid.map(u64::from).into_iter().product::<u64>() >= MAX_BLOCKS {
+            format!("a grid has under 2^53 blocks in all, not {grid:?}")
         } else if shared > *max_shared_memory {
             format!("`{name}` can have {max_shared_memory} bytes of dynamic shared memory, not {shared}")
         } else {

@@ -9,6 +9,7 @@ use crate::driver::ptx;
 pub struct Origin {
     /// `package=hash`, for the kernel's package and those that it depends on by path.
     stamp: String,
+    function: String,
     features: Vec<String>,
 }
 
@@ -17,7 +18,8 @@ impl Origin {
     pub fn of_entries(image: &[u8]) -> HashMap<String, Self> {
         let of_entry = |entry: ptx::Entry<'_>| {
             let (stamp, features) = (entry.notes("sources").next()?.into(), entry.notes("feature"));
-            Some((entry.name().into(), Self { stamp, features: features.map(String::from).collect() }))
+            let function = entry.notes("function").next().unwrap_or_default().into();
+            Some((entry.name().into(), Self { stamp, function, features: features.map(String::from).collect() }))
         };
         ptx::entries(str::from_utf8(image).unwrap_or_default()).filter_map(of_entry).collect()
     }
@@ -33,6 +35,9 @@ impl Origin {
                 "other sources of the package `{changed}` than the program; build the PTX again, from the very crate \
                  that the program depends on"
             ));
+        }
+        if self.function != program.function {
+            return Some("another function of that name; only a package's library is compiled for the GPU".into());
         }
         (self.features != program.features).then(|| {
             format!(

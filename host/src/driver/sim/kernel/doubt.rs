@@ -48,6 +48,7 @@ impl Trial<'_> {
         let lookout = Lookout::on(address);
         if differs(&[], Some(&lookout))?.is_some() {
             // It differs from run to run anyway, so nothing can be told.
+            self.restore(&first);
             self.note_writes(&Results::new());
             return Ok(());
         }

@@ -1,0 +1,198 @@
+//! Users' projects, outside the checkout, built by cargo. They share a target folder, so they take turns.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use tempfile::TempDir;
+
+const KERNEL: &str = "use tidegate_device::prelude::*;
+#[kernel]
+pub fn mark(out: &[Cell<u32>]) {
+    out[0].set(1001);
+    out[1].set(helper::NUMBER);
+    out[2].set(if cfg!(feature = \"wide\") { 3003 } else { 4004 });
+}";
+const COMPILE: &str = "tidegate_build::compile(\"kernels\")";
+
+/// A program that prints its PTX, a kernel crate, and a crate that the kernels depend on.
+struct Project {
+    folder: TempDir,
+    _turn: MutexGuard<'static, ()>,
+}
+
+impl Project {
+    fn new(script: &str) -> Self {
+        static TURN: Mutex<()> = Mutex::new(());
+        let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+        let project = Self { folder: TempDir::with_prefix("a project ").unwrap(), _turn };
+        project.package(
+            ".",
+            "program",
+            &format!("workspace.members = ['kernels']\nbuild-dependencies.tidegate-build = {}", ours("host/build")),
+        );
+        project.write(
+            "src/main.rs",
+            r#"fn main() { print!("{}", include_str!(concat!(env!("OUT_DIR"), "/kernels.ptx"))) }"#,
+        );
+        project.script(script);
+        let dependencies =
+            format!("dependencies = {{ tidegate-device = {}, helper.path = '../helper' }}", ours("device"));
+        project.package("kernels", "kernels", &format!("features.wide = []\n{dependencies}"));
+        project.write("kernels/src/lib.rs", KERNEL);
+        project.package("helper", "helper", "");
+        project.write("helper/src/lib.rs", "#![no_std]\npub const NUMBER: u32 = 2002;");
+        project.write("Cargo.lock", &fs::read_to_string(root().join("Cargo.lock")).unwrap());
+        project
+    }
+
+    fn write(&self, file: &str, text: &str) {
+        let file = self.folder.path().join(file);
+        fs::create_dir_all(file.parent().unwrap()).and_then(|()| fs::write(file, text)).unwrap();
+    }
+
+    fn package(&self, folder: &str, name: &str, rest: &str) {
+        self.write(
+            &format!("{folder}/Cargo.toml"),
+            &format!("package = {{ name = '{name}', edition = '2024' }}\n{rest}"),
+        );
+    }
+
+    fn script(&self, body: &str) {
+        self.write("build.rs", &format!("use tidegate_build::*;\nfn main() -> Result<()> {{ {body} }}"));
+    }
+
+    /// The PTX if it builds, and what cargo said.
+    fn run_with(&self, variables: &[(&str, &str)]) -> (Option<String>, String) {
+        let mut cargo = Command::new(env!("CARGO"));
+        cargo.arg("run").env("CARGO_TARGET_DIR", Path::new(env!("CARGO_TARGET_TMPDIR")).join("projects"));
+        let output = cargo.envs(variables.iter().copied()).current_dir(&self.folder).output().unwrap();
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        (output.status.success().then(|| text(output.stdout)), text(output.stderr))
+    }
+
+    #[track_caller]
+    fn ptx(&self) -> String {
+        let (ptx, log) = self.run_with(&[]);
+        ptx.unwrap_or_else(|| panic!("{log}"))
+    }
+
+    #[track_caller]
+    fn assert_fails_with(&self, words: &[&str]) {
+        let (ptx, log) = self.run_with(&[]);
+        assert!(ptx.is_none() && words.iter().all(|words| log.contains(words)), "{log}");
+    }
+}
+
+fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap()
+}
+
+fn ours(folder: &str) -> String {
+    format!("{{ path = {:?} }}", root().join(folder))
+}
+
+/// Makes the rest of a build script see a toolchain that has no source.
+const NO_SOURCE: &str = "unsafe { std::env::set_var(\"RUSTC\", \"true\") };";
+
+#[test]
+#[ignore = "needs rust-src"]
+fn a_change_to_the_crate_or_a_dependency_is_compiled_and_nothing_else_is() {
+    let project = Project::new(COMPILE);
+    assert!(["1001", "2002", "4004", ".target sm_75"].iter().all(|it| project.ptx().contains(it)));
+    assert!(!project.run_with(&[]).1.contains("Compiling"));
+    project.write("kernels/src/lib.rs", &KERNEL.replace("1001", "55055"));
+    assert!(project.ptx().contains("55055"));
+    project.write("helper/src/lib.rs", "pub const NUMBER: u32 = 66066;");
+    assert!(project.ptx().contains("66066"));
+}
+
+#[test]
+#[ignore = "needs rust-src"]
+fn a_mistake_reads_as_usual() {
+    let project = Project::new(COMPILE);
+    project.write("kernels/src/lib.rs", &KERNEL.replace("1001", "\"text\""));
+    project.assert_fails_with(&["error[E0308]: mismatched types", "src/lib.rs:4:16", "did not compile for the GPU"]);
+    project.script("compile(\"kernel\")");
+    project.assert_fails_with(&["there is no kernel crate in"]);
+}
+
+#[test]
+#[ignore = "needs rust-src"]
+fn features_architectures_and_line_information_reach_the_ptx() {
+    let options = "features([\"wide\"]).architectures([NvvmArch::Compute75, NvvmArch::Compute90a]).line_info(true)";
+    let ptx = Project::new(&format!("Builder::new(\"kernels\").{options}.compile()")).ptx();
+    for words in
+        ["3003", "// tidegate feature wide", ".target sm_75", ".target sm_90a", ".loc\t", "kernels/src/lib.rs\""]
+    {
+        assert!(ptx.contains(words), "there is no {words}");
+    }
+}
+
+#[test]
+#[ignore = "needs rust-src"]
+fn shipped_ptx_needs_no_rust_source_until_its_sources_change() {
+    let shipping = "Builder::new(\"kernels\").shipped(\"shipped.ptx\").compile()";
+    let project = Project::new(shipping);
+    let (ptx, log) = project.run_with(&[("TIDEGATE_WRITE_PTX", "shipped.ptx")]);
+    project.script(&format!("{NO_SOURCE} {shipping}"));
+    assert_eq!(Some(project.ptx()), ptx, "{log}");
+
+    project.write("kernels/src/lib.rs", &KERNEL.replace("1001", "55055"));
+    project.assert_fails_with(&["rustup component add rust-src"]);
+
+    // As in a published package.
+    project.package(
+        ".",
+        "program",
+        &format!("workspace = {{}}\nbuild-dependencies.tidegate-build = {}", ours("host/build")),
+    );
+    fs::remove_dir_all(project.folder.path().join("kernels")).unwrap();
+    assert_eq!(Some(project.ptx()), ptx);
+}
+
+#[test]
+#[ignore = "needs rust-src"]
+fn a_package_can_be_its_own_kernel_crate() {
+    let project = Project::new("compile(\".\")");
+    let (build, device) = (ours("host/build"), ours("device"));
+    let dependencies = format!("dependencies = {{ tidegate-device = {device}, helper.path = 'helper' }}");
+    project.package(
+        ".",
+        "program",
+        &format!("workspace.members = ['kernels']\nbuild-dependencies.tidegate-build = {build}\n{dependencies}"),
+    );
+    project.write("src/lib.rs", KERNEL);
+    assert!(project.ptx().contains(".entry mark("));
+}
+
+#[test]
+#[ignore = "needs rust-src"]
+fn a_build_script_and_a_crate_for_rust_cuda_compile_unchanged() {
+    let project = Project::new(COMPILE);
+    let renamed = |name: &str, folder: &str| ours(folder).replace('}', &format!(", package = '{name}' }}"));
+    let builder = format!(
+        "workspace.members = ['kernels']\nbuild-dependencies.cuda_builder = {}",
+        renamed("tidegate-build", "host/build")
+    );
+    project.package(".", "program", &builder);
+    project.write(
+        "build.rs",
+        r#"fn main() {
+            let out = std::path::PathBuf::from(std::env::var("OUT_DIR").unwrap());
+            cuda_builder::CudaBuilder::new("kernels").copy_to(out.join("kernels.ptx")).build().unwrap();
+        }"#,
+    );
+    let library = format!(
+        "lib.crate-type = ['cdylib', 'rlib']\ndependencies.cuda_std = {}",
+        renamed("tidegate-device", "device")
+    );
+    project.package("kernels", "kernels", &library);
+    project.write(
+        "kernels/src/lib.rs",
+        &fs::read_to_string(root().join("tests/kernel_crates/rust_cuda/src/lib.rs")).unwrap(),
+    );
+    let ptx = project.ptx();
+    assert!([".entry add(", "ld.shared", "atom.relaxed.gpu.shared.add"].iter().all(|it| ptx.contains(it)), "{ptx}");
+}

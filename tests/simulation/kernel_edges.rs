@@ -1,0 +1,169 @@
+//! Unusual kernels: correct ones that must not be reported, and wrong ones that must not slip by or harm the host.
+
+use std::panic;
+
+use tidegate::{KernelBug, LaunchConfig, SimulationOptions};
+use tidegate_device::prelude::*;
+use tidegate_device::{arch, misc};
+
+use crate::kernel_checker::{report_of, run, strict};
+use crate::support::{rerun_in_child, with_deadline};
+
+/// Launches a kernel whose only argument is four zeros, and returns them.
+macro_rules! launch {
+    ($kernel:expr, $blocks:expr, $threads:expr, $options:expr) => {{
+        let mut words = Vec::new();
+        let outcome = run($options.step_limit(200_000), |module, stream| {
+            let mut out = stream.alloc_zeroed::<u32>(4)?;
+            stream.launch(&module.get($kernel)?, LaunchConfig::new($blocks, $threads), (&mut out,))?;
+            stream.download(&out).map(|out| words = out)
+        });
+        outcome.map(|()| words)
+    }};
+}
+
+#[kernel]
+fn warp_waits_for_warp(out: &[Cell<u32>]) {
+    if thread::index_in_block() < 32 {
+        while !Lanes::ALL.any(out[0].atomic().load(Ordering::Acquire) == 1) {}
+        while Lanes::ALL.any(misc::global_timer() < 1_000_000) {}
+    } else {
+        Lanes::ALL.sync();
+        out[0].atomic().store(1, Ordering::Release);
+    }
+}
+
+#[kernel]
+fn semaphore(out: &[Cell<u32>]) {
+    let count = out[0].atomic();
+    if thread::index_in_block() == 0 {
+        count.fetch_add(1, Ordering::Release);
+    } else {
+        while count.fetch_sub(1, Ordering::Acquire) as i32 <= 0 {
+            count.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+}
+
+#[kernel]
+fn warp_publishes(out: &[Cell<u32>]) {
+    let me = thread::index_in_block();
+    if thread::block_idx_x() == 0 {
+        out[1 + me].set(7);
+        thread::device_fence();
+        Lanes::present().sync();
+        (me == 0).then(|| out[0].atomic().store(1, Ordering::Relaxed));
+    } else if me == 0 && out[0].atomic().load(Ordering::Acquire) == 1 {
+        out[3].set(out[1].get() + out[2].get());
+    }
+}
+
+#[test]
+fn threads_that_wait_for_one_another_in_any_way_get_on() {
+    with_deadline(|| {
+        for options in (0..10).map(|seed| SimulationOptions::new().seed(seed)) {
+            assert_eq!(launch!(warp_waits_for_warp, 1, 64, options.clone())?[0], 1);
+            assert_eq!(launch!(semaphore, 1, 2, options.clone())?[0], 0);
+            assert_eq!(launch!(warp_publishes, 2, 2, options)?[3], 14);
+        }
+        Ok(())
+    });
+}
+
+#[kernel]
+fn long_shuffle(x: &[u32], out: PerThread<u32>) {
+    assert!(x.as_wide().is_empty());
+    out.for_each(|(i, out)| *out = Lanes::ALL.shuffle_xor(i as u32, 1));
+}
+
+#[test]
+fn writing_its_own_elements_is_progress_and_an_empty_slice_is_aligned() {
+    run(SimulationOptions::new().step_limit(1000), |module, stream| {
+        let mut out = stream.alloc(32 * 1000)?;
+        stream.launch(&module.get(long_shuffle)?, LaunchConfig::new(1, 32), (&stream.alloc(0)?, &mut out))?;
+        stream.verify_sequence(&out.view(..2)?, 1, u32::MAX)?.wait().map(|wrong| assert_eq!(wrong, None))
+    })
+    .unwrap();
+}
+
+#[kernel]
+fn last_ticket(out: &[Cell<u32>]) {
+    static TICKETS: Atomic<u32> = Atomic::new(0);
+    if TICKETS.fetch_add(1, Ordering::AcqRel) == 3 {
+        out[0].set(42);
+    }
+}
+
+#[test]
+fn a_strict_launch_that_differs_from_run_to_run_keeps_its_first_result() {
+    run(strict(), |module, stream| {
+        let mut out = stream.alloc(1)?;
+        stream.launch(&module.get(last_ticket)?, LaunchConfig::new(1, 4), (&mut out,))?;
+        stream.download(&out).map(|out| assert_eq!(out, [42]))
+    })
+    .unwrap();
+}
+
+#[kernel]
+fn swap_in_shared(out: &[Cell<u32>]) {
+    let word = shared![u32];
+    word.set(0);
+    word.atomic().swap(1, Ordering::AcqRel);
+    out[0].set(1);
+    word.atomic().swap(2, Ordering::AcqRel);
+}
+
+#[kernel]
+fn race_after_nothing(_: &[Cell<u32>]) {
+    _ = (shared![u32; 4], shared![u32; 0]);
+    shared![u32].set(1);
+}
+
+#[kernel]
+fn catch(_: &[Cell<u32>]) {
+    _ = panic::catch_unwind(|| panic!());
+}
+
+#[test]
+fn nothing_that_a_kernel_does_turns_the_checks_off() {
+    report_of(launch!(swap_in_shared, 2, 1, SimulationOptions::new()).map(drop), KernelBug::Race, "`out`");
+    report_of(launch!(race_after_nothing, 1, 2, SimulationOptions::new()).map(drop), KernelBug::Race, "shared");
+    report_of(launch!(catch, 1, 2, SimulationOptions::new()).map(drop), KernelBug::Panic, "it was caught");
+}
+
+#[kernel]
+fn change_shape(mut out: PerThread<u32>) {
+    arch::simulate([1; 3], [1; 3], || *out.next().unwrap().1 += 1);
+    *out.next().unwrap().1 += 1;
+}
+
+#[test]
+fn no_element_goes_to_two_threads_even_if_the_shape_changes() {
+    assert_eq!(launch!(change_shape, 1, 2, SimulationOptions::new()).unwrap(), [1; 4]);
+}
+
+#[kernel]
+fn wait_when_dropped(_: &[Cell<u32>]) {
+    struct Waits;
+    impl Drop for Waits {
+        fn drop(&mut self) {
+            thread::sync_threads();
+        }
+    }
+    let _waits = (thread::index_in_block() == 0).then(|| Waits);
+    thread::sync_threads();
+    assert_ne!(thread::index_in_block(), 1);
+}
+
+#[test]
+fn a_panic_unwinds_the_other_threads_safely_under_the_users_own_hook() {
+    if let Some(output) = rerun_in_child() {
+        return assert!(output.status.success(), "{output:?}");
+    }
+    launch!(semaphore, 1, 2, SimulationOptions::new()).unwrap();
+    panic::set_hook(Box::new(|_| ()));
+    for seed in 0..8 {
+        let outcome = launch!(wait_when_dropped, 1, 2, SimulationOptions::new().seed(seed));
+        report_of(outcome.map(drop), KernelBug::Panic, "thread 1 of block 0");
+    }
+}

@@ -97,9 +97,9 @@ extern "C" __global__ __launch_bounds__(THREADS) void softmax(const float4 *__re
   }
 }
 
-extern "C" __global__ __launch_bounds__(THREADS) void matrix_vector(const uint4 *__restrict__ matrix, size_t,
-                                                                    const uint4 *__restrict__ x, size_t width,
-                                                                    float *__restrict__ y, size_t) {
+extern "C" __global__ __launch_bounds__(THREADS, 4) void matrix_vector(const uint4 *__restrict__ matrix, size_t,
+                                                                       const uint4 *__restrict__ x, size_t width,
+                                                                       float *__restrict__ y, size_t) {
   int row = (blockIdx.x * blockDim.x + threadIdx.x) / 32, lane = threadIdx.x % 32, count = width / 8;
   const uint4 *weights = matrix + (size_t)row * count;
   float sum = 0;

@@ -48,13 +48,7 @@ pub fn index_in_block() -> usize {
 #[inline(always)]
 pub fn global_index() -> usize {
     let along = |axis: usize| block_idx()[axis] as usize * block_dim()[axis] as usize + thread_idx()[axis] as usize;
-    let mut index = along(0);
-    // Most launches are along x alone, and a short kernel would feel the wait for four more registers.
-    if block_dim().y | block_dim().z | grid_dim().y | grid_dim().z != 1 {
-        core::hint::cold_path();
-        index += (along(2) * threads_along(1) + along(1)) * threads_along(0);
-    }
-    index
+    (along(2) * threads_along(1) + along(1)) * threads_along(0) + along(0)
 }
 
 /// How many threads the launch has. `tidegate` launches fewer than 2⁶³.

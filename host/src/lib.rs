@@ -106,4 +106,5 @@ pub mod __private {
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/streams.md")]
 #[doc = include_str!("../../docs/memory.md")]
+#[doc = include_str!("../../docs/kernels.md")]
 struct Manual;

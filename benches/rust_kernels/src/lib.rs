@@ -75,29 +75,35 @@ pub fn histogram(bytes: &[u8], counts: &[Atomic<u32>]) {
 pub fn softmax(x: &[f32], y: &[Cell<f32>], width: usize) {
     let (row, me) = (thread::block_idx_x() as usize, thread::thread_idx_x() as usize);
     let (x, y) = (x[row * width..][..width].as_wide(), y[row * width..][..width].as_wide());
-    let mine = || (me..x.len()).step_by(THREADS);
-    let most = mine().fold(f32::NEG_INFINITY, |most, i| x[i].get().into_iter().fold(most, f32::max));
+    let (mut most, mut sum) = (f32::NEG_INFINITY, 0.0);
+    for_each_step(me, THREADS, x.len(), |i| most = x[i].get().into_iter().fold(most, f32::max));
     let most = reduce_block(shared![f32; THREADS / 32], most, f32::max);
-    let sum = mine().fold(0.0, |sum, i| x[i].get().into_iter().fold(sum, |sum, x| sum + fast::exp(x - most)));
+    for_each_step(me, THREADS, x.len(), |i| sum = x[i].get().into_iter().fold(sum, |sum, x| sum + fast::exp(x - most)));
     let scale = 1.0 / reduce_block(shared![f32; THREADS / 32], sum, |a, b| a + b);
-    for i in mine() {
-        y[i].set(Wide::new(x[i].get().map(|x| fast::exp(x - most) * scale)));
+    for_each_step(me, THREADS, x.len(), |i| y[i].set(Wide::new(x[i].get().map(|x| fast::exp(x - most) * scale))));
+}
+
+/// From a loop of this form, the compiler drops the checks on `i`, and so can unroll it.
+#[inline(always)]
+fn for_each_step(mut i: usize, step: usize, end: usize, mut visit: impl FnMut(usize)) {
+    while i < end {
+        visit(i);
+        i += step;
     }
 }
 
 /// `y = matrix x`, with a warp for each row.
-#[kernel(max_threads = THREADS)]
+#[kernel(max_threads = THREADS, min_blocks = 4)]
 pub fn matrix_vector(matrix: &[bf16], x: &[bf16], y: &[Cell<f32>]) {
-    let (row, lane) = (thread::global_index() / 32, Lanes::mine() as usize);
+    let (row, lane) = (thread::global_index() / 32, thread::thread_idx_x() as usize % 32);
     let (weights, x) = (matrix[row * x.len()..][..x.len()].as_wide(), x.as_wide());
-    let (mut i, mut sum) = (lane, 0.0);
-    while i < x.len() {
+    let mut sum = 0.0;
+    for_each_step(lane, 32, x.len(), |i| {
         let (weights, x) = (weights[i].get(), x[i].get());
         for k in 0..8 {
             sum += weights[k].widen() * x[k].widen();
         }
-        i += 32;
-    }
+    });
     let sum = Lanes::ALL.sum(sum);
     if lane == 0 {
         y[row].set(sum);

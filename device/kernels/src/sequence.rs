@@ -3,7 +3,7 @@
 use tidegate_device::Packed;
 use tidegate_device::prelude::*;
 
-use crate::share::{for_share_of, for_share_of_ends};
+use crate::share::{for_share_of, for_share_of_ends, my_warp};
 
 /// Sets element `i` to `start + i * step`.
 #[kernel(instances(<u8>, <u16>, <u32>, <u64>, <f16>, <bf16>, <f32>, <f64>))]
@@ -38,7 +38,7 @@ pub fn verify<T: Term>(elements: &[T], start: T, step: T, tally: &[Atomic<u64>])
     });
 
     // The tally is in host memory, where atomics are slow, so a warp reports once.
-    let warp = Lanes::present();
+    let warp = my_warp();
     if warp.any(count > 0) {
         let (count, first) = (warp.sum(count), warp.min(first));
         if Lanes::mine() == 0 {

@@ -19,3 +19,9 @@ pub fn for_share_of_ends<T>(all: &[T], head: &[T], tail: &[T], mut visit: impl F
     for_share_of(head.len(), |index| visit(index, &head[index]));
     for_share_of(tail.len(), |index| visit(all.len() - tail.len() + index, &tail[index]));
 }
+
+/// As `Lanes::present`, which asks about y and z, and so would give a kernel a second copy for the driver to compile.
+#[inline(always)]
+pub fn my_warp() -> Lanes {
+    Lanes::from_mask(u32::MAX >> 32u32.saturating_sub(thread::block_dim_x() - thread::thread_idx_x() / 32 * 32))
+}

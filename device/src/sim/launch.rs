@@ -103,14 +103,14 @@ impl fmt::Debug for Launch<'_> {
 
 impl Run<'_> {
     /// Gives `work` the launch that the calling thread is in, if there is one.
-    #[inline]
+    #[inline(always)]
     pub fn try_with<R>(work: impl FnOnce(&Run<'_>) -> R) -> Option<R> {
         // SAFETY: it is set only during `Launch::run`, which outlasts every call that its threads make.
-        unsafe { CURRENT.get().as_ref() }.map(work)
+        Some(work(unsafe { CURRENT.get().as_ref() }?))
     }
 
     /// As `try_with`, for what means nothing outside a launch. Destructors that run after a bug get `otherwise`.
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     pub fn with<R>(otherwise: R, work: impl FnOnce(&Run<'_>) -> R) -> R {
         let result = Self::try_with(work);

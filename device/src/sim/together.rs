@@ -12,8 +12,6 @@ pub struct Meetings {
     guests: Vec<Guest>,
     /// How many threads are at the barrier, how many of them gave a true predicate, and the first to come.
     at_barrier: (usize, u32, Thread),
-    /// What the last barrier counted.
-    barrier_count: u32,
     /// For each warp, the operations that some lanes have begun, each with those lanes.
     begun: Vec<Vec<(Meeting, u32)>>,
 }
@@ -24,7 +22,7 @@ struct Guest {
     waits: Option<(Wait, Site)>,
     /// What it brought to a warp operation.
     value: u64,
-    /// Before a shuffle, the lane that it reads. After any warp operation, its result.
+    /// Before a shuffle, the lane that it reads. After any wait, its result.
     result: u32,
 }
 
@@ -59,7 +57,7 @@ impl Meetings {
     pub fn new(shape: Shape) -> Self {
         let threads = shape.block_threads();
         let (guests, begun) = (vec![Guest::default(); threads], vec![Vec::new(); threads.div_ceil(32)]);
-        Self { guests, at_barrier: Default::default(), barrier_count: 0, begun }
+        Self { guests, at_barrier: Default::default(), begun }
     }
 
     /// The lanes that exist in the warp of `thread`.
@@ -68,32 +66,38 @@ impl Meetings {
     }
 }
 
+#[inline(always)]
 #[track_caller]
 pub fn barrier() {
     counting_barrier(false);
 }
 
+#[inline(always)]
 #[track_caller]
 pub fn counting_barrier(predicate: bool) -> u32 {
     let site = Location::caller();
-    Run::with(0, |run| run.barrier(predicate, site))
+    wait(|run| run.arrive_at_barrier(predicate, site))
 }
 
+#[inline(always)]
 #[track_caller]
 pub fn sync_warp(mask: u32) {
     meet(Operation::Sync, mask, 0, 0);
 }
 
+#[inline(always)]
 #[track_caller]
 pub fn ballot(mask: u32, predicate: bool) -> u32 {
     meet(Operation::Ballot, mask, predicate.into(), 0)
 }
 
+#[inline(always)]
 #[track_caller]
 pub fn match_any(mask: u32, key: u64) -> u32 {
     meet(Operation::Match, mask, key, 0)
 }
 
+#[inline(always)]
 #[track_caller]
 pub fn shuffle(shuffle: Shuffle, mask: u32, value: u32, operand: u32, width: u32) -> u32 {
     let lane = super::position::lane();
@@ -103,22 +107,34 @@ pub fn shuffle(shuffle: Shuffle, mask: u32, value: u32, operand: u32, width: u32
 #[track_caller]
 pub fn active_lanes() -> u32 {
     let site = Location::caller();
-    Run::with(0, |run| {
-        let me = run.turns.current().index();
+    wait(|run| {
         run.step(site);
-        run.meetings.borrow_mut().guests[me].waits = Some((Wait::ActiveLanes, site));
-        run.give_way();
-        run.meetings.borrow().guests[me].result
+        run.meetings.borrow_mut().guests[run.turns.current().index()].waits = Some((Wait::ActiveLanes, site));
     })
 }
 
-#[inline]
+#[inline(always)]
 #[track_caller]
 fn meet(operation: Operation, mask: u32, value: u64, source: u32) -> u32 {
     let (meeting, site) = (Meeting { operation, mask }, Location::caller());
-    Run::with(0, |run| {
-        run.meet(meeting, Guest { waits: Some((Wait::Warp(meeting), site)), value, result: source }, site)
-    })
+    wait(|run| run.arrive(meeting, value, source, site))
+}
+
+/// Says what the calling thread waits for, and returns its result when that has come.
+///
+/// It is inlined into the kernel, because the processor mispredicts every return from a call that changed stacks.
+#[inline(always)]
+#[track_caller]
+fn wait(arrive: impl FnOnce(&Run<'_>)) -> u32 {
+    Run::with(
+        0,
+        #[inline(always)]
+        |run| {
+            arrive(run);
+            run.give_way();
+            run.meetings.borrow().guests[run.turns.current().index()].result
+        },
+    )
 }
 
 fn is_same(one: Site, other: Site) -> bool {
@@ -126,7 +142,7 @@ fn is_same(one: Site, other: Site) -> bool {
 }
 
 impl Run<'_> {
-    fn barrier(&self, predicate: bool, site: Site) -> u32 {
+    fn arrive_at_barrier(&self, predicate: bool, site: Site) {
         self.step(site);
         let (me, mut meetings) = (self.turns.current(), self.meetings.borrow_mut());
         meetings.guests[me.index()].waits = Some((Wait::Barrier, site));
@@ -139,17 +155,15 @@ impl Run<'_> {
             self.stop(self.name(&meetings, report, [first, me]));
         }
         if arrived == meetings.guests.len() {
-            (meetings.at_barrier, meetings.barrier_count) = (Default::default(), count);
-            meetings.guests.iter_mut().for_each(|guest| guest.waits = None);
+            meetings.at_barrier = Default::default();
+            meetings.guests.fill(Guest { result: count, ..Guest::default() });
             self.checker.borrow_mut().barrier();
             self.turns.wake(self.turns.everyone());
         }
-        drop(meetings);
-        self.give_way();
-        self.meetings.borrow().barrier_count
     }
 
-    fn meet(&self, meeting: Meeting, guest: Guest, site: Site) -> u32 {
+    fn arrive(&self, meeting: Meeting, value: u64, source: u32, site: Site) {
+        let guest = Guest { waits: Some((Wait::Warp(meeting), site)), value, result: source };
         self.step(site);
         let (me, mut meetings) = (self.turns.current(), self.meetings.borrow_mut());
         // A GPU passes over lanes that do not exist, as long as none of them is read.
@@ -180,9 +194,6 @@ impl Run<'_> {
             }
             self.turns.wake(me.lanes(expected));
         }
-        drop(meetings);
-        self.give_way();
-        self.meetings.borrow().guests[me.index()].result
     }
 
     /// Answers the threads that have asked which lanes are with them, and returns whether there were any.

@@ -116,12 +116,19 @@ impl Run<'_> {
     }
 
     /// Suspends the calling thread until it has been woken, and its turn has come.
+    #[inline(always)]
     pub fn give_way(&self) {
         let (turns, me) = (&self.turns, self.turns.current());
         if turns.direct.get() != Some(me) {
             // SAFETY: this is the thread's own yielder, which lives as long as its coroutine.
             return unsafe { &*turns.threads[me.index()].yielder.get() }.suspend(());
         }
+        self.run_others(me);
+    }
+
+    #[inline(never)]
+    fn run_others(&self, me: Thread) {
+        let turns = &self.turns;
         self.end_turn();
         while let Some(other) = self.next_turn().filter(|&next| next != me) {
             let suspended = turns.threads[other.index()].coroutine.take();
@@ -147,7 +154,7 @@ impl Run<'_> {
         self.progress.stop_idling();
     }
 
-    #[inline]
+    #[inline(always)]
     fn resume(&self, thread: Thread, mut coroutine: Coroutine<(), (), ()>) {
         self.turns.switch_to(thread);
         let unwinding = LeaveOnDrop;
@@ -160,7 +167,7 @@ impl Run<'_> {
         self.end_turn();
     }
 
-    #[inline]
+    #[inline(always)]
     fn end_turn(&self) {
         self.check(self.shared.borrow().check_end(self, Some(self.turns.current())));
         if let Some(after_turn) = self.launch.after_turn {

@@ -17,11 +17,19 @@ pub struct RawPool(pub(super) usize);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct RawModule(pub(super) usize);
 
+/// A kernel's code for any launch, and its code for one along x alone, which may be the same.
+#[derive(Clone, Copy, Debug, Default)]
+#[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "the simulator runs Rust instead"))]
+pub(super) struct RawFunctions {
+    pub any: usize,
+    pub along_x: usize,
+}
+
 /// A loaded kernel. It lives as long as its module.
 #[derive(Clone, Debug)]
 pub struct Function {
-    #[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "the simulator runs Rust bodies instead"))]
-    pub(super) raw: usize,
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "the simulator runs Rust instead"))]
+    pub(super) raw: RawFunctions,
     pub name: String,
     /// The size of each parameter, where the driver can tell.
     pub parameter_sizes: Option<Vec<usize>>,

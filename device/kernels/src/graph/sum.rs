@@ -104,7 +104,7 @@ pub unsafe fn sum_tiles<const N: usize>(
 ///
 /// # Safety
 /// As for `sum_tiles`, but `tiles` is only read, and `sums` must be writable for a row for each node.
-#[kernel(instances(<1>, <2>, <4>))]
+#[kernel(max_threads = 256, min_blocks = 6, instances(<1>, <2>, <4>))]
 pub unsafe fn sum_nodes<const N: usize>(
     offsets: *const u32,
     sources: *const u32,

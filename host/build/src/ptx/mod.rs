@@ -3,6 +3,7 @@
 //!
 //! `tidegate-device` leaves symbols and comments for these passes to find. Each of their names starts with `tidegate`.
 
+mod flat;
 mod instruction;
 mod module;
 mod panics;
@@ -24,6 +25,7 @@ pub fn finish(assembly: &str) -> Result<String> {
     shared::place(&mut module)?;
     stack::note_need(&mut module);
     panics::name_kernels(&mut module);
+    flat::copy_entries(&mut module);
     Ok(module.to_string())
 }
 

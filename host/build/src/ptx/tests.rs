@@ -46,3 +46,13 @@ fn the_address_of_a_shared_static_cannot_be_an_initial_value() {
     let error = finish(".global .align 8 .u64 table[1] = {generic(tidegate_static_0)};").unwrap_err();
     assert!(error.to_string().contains("holds the address"));
 }
+
+#[test]
+fn only_an_entry_that_asks_about_y_or_z_gets_a_copy_for_launches_along_x() {
+    assert!(!finished("mov.u32 %r, %tid.x;").contains("along_x"));
+    let ptx = finished("mov.u32 %a, %tid.x;\nmov.u32 %b, %ctaid.y;\nmov.u32 %c, %nctaid.z;");
+    assert!(
+        ptx.ends_with(".entry k$along_x(\n)\n{\nmov.u32 %a, %tid.x;\nmov.u32 %b, 0;\nmov.u32 %c, 1;\n}\n"),
+        "{ptx}"
+    );
+}

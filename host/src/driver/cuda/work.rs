@@ -10,6 +10,7 @@ use cust::sys::{CUfunction, CUjit_option};
 use super::ffi::{self, Status};
 use super::scope::{Scope, call};
 use super::{Cuda, newer_attribute};
+use crate::driver::handles::RawFunctions;
 use crate::driver::{DriverCall, Function, Launch, Location, Origin, RawModule, WorkCalls, ptx};
 use crate::error::{Error, Result};
 
@@ -54,35 +55,23 @@ impl WorkCalls for Cuda {
     }
 
     unsafe fn load_function(&self, module: RawModule, name: &str) -> Result<Option<Function>> {
-        let Ok(symbol) = CString::new(name) else { return Ok(None) };
-        let (scope, mut function) = (self.enter(DriverCall::Load)?, ptr::null_mut());
-        let (mut threads, mut fixed_shared) = (0, 0);
-        // SAFETY: the caller gives a live module, the function is from it, and the pointers are to locals.
-        unsafe {
-            if call!(scope, cuModuleGetFunction(&mut function, module.0 as _, symbol.as_ptr()) unless NOT_FOUND)?
-                .is_none()
-            {
-                return Ok(None);
-            }
-            call!(scope, cuFuncGetAttribute(&mut threads, ffi::FUNCTION_MAX_THREADS_PER_BLOCK, function))?;
-            call!(scope, cuFuncGetAttribute(&mut fixed_shared, ffi::FUNCTION_SHARED_SIZE_BYTES, function))?;
-            // More than 48 KiB must be asked for. Asking now costs a launch that uses less nothing.
-            let shared = newer_attribute(self.device, ffi::DEVICE_MAX_SHARED_MEMORY_OPTIN) - fixed_shared;
-            call!(scope, cuFuncSetAttribute(function, ffi::FUNCTION_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared))?;
-            Ok(Some(Function {
-                raw: function as usize,
-                name: name.into(),
-                parameter_sizes: parameter_sizes(function),
-                max_block_threads: threads as u32,
-                max_shared_memory: shared as usize,
-            }))
+        let scope = self.enter(DriverCall::Load)?;
+        // SAFETY: the caller gives a live module.
+        let load = |symbol: &str| unsafe { self.load_entry(&scope, module, symbol) };
+        let Some(mut function) = load(name)? else { return Ok(None) };
+        // `tidegate-build` makes such a copy where it would be quicker.
+        let copy = load(&format!("{name}$along_x"))?;
+        if let Some(copy) = copy.filter(|copy| copy.max_block_threads >= function.max_block_threads) {
+            function.raw.along_x = copy.raw.any;
         }
+        Ok(Some(function))
     }
 
     unsafe fn launch(&self, origin: Origin, launch: &Launch<'_>) -> Result<()> {
         let scope = self.enter(DriverCall::Launch)?;
         let ([gx, gy, gz], [bx, by, bz]) = (launch.config.grid(), launch.config.block());
-        let (function, stream) = (launch.function.raw as _, origin.raw.0 as _);
+        let RawFunctions { any, along_x } = launch.function.raw;
+        let (function, stream) = ((if gy | gz | by | bz == 1 { along_x } else { any }) as _, origin.raw.0 as _);
         let (shared, parameters) = (launch.config.shared_memory() as u32, launch.parameters.as_ptr() as _);
         // SAFETY: the caller vouches for the kernel and its parameters, which the driver only reads.
         unsafe {
@@ -104,6 +93,35 @@ impl WorkCalls for Cuda {
         };
         // SAFETY: the caller vouches for both ends, and primary contexts are never released.
         unsafe { call!(scope, cuMemcpyPeerAsync(target, context(to), source, context(from), bytes, stream)) }
+    }
+}
+
+impl Cuda {
+    /// # Safety
+    /// The module must be alive.
+    unsafe fn load_entry(&self, scope: &Scope, module: RawModule, name: &str) -> Result<Option<Function>> {
+        let Ok(symbol) = CString::new(name) else { return Ok(None) };
+        let (mut function, mut threads, mut fixed_shared) = (ptr::null_mut(), 0, 0);
+        // SAFETY: the caller gives a live module, the function is from it, and the pointers are to locals.
+        unsafe {
+            if call!(scope, cuModuleGetFunction(&mut function, module.0 as _, symbol.as_ptr()) unless NOT_FOUND)?
+                .is_none()
+            {
+                return Ok(None);
+            }
+            call!(scope, cuFuncGetAttribute(&mut threads, ffi::FUNCTION_MAX_THREADS_PER_BLOCK, function))?;
+            call!(scope, cuFuncGetAttribute(&mut fixed_shared, ffi::FUNCTION_SHARED_SIZE_BYTES, function))?;
+            // More than 48 KiB must be asked for. Asking now costs a launch that uses less nothing.
+            let shared = newer_attribute(self.device, ffi::DEVICE_MAX_SHARED_MEMORY_OPTIN) - fixed_shared;
+            call!(scope, cuFuncSetAttribute(function, ffi::FUNCTION_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared))?;
+            Ok(Some(Function {
+                raw: RawFunctions { any: function as usize, along_x: function as usize },
+                name: name.into(),
+                parameter_sizes: parameter_sizes(function),
+                max_block_threads: threads as u32,
+                max_shared_memory: shared as usize,
+            }))
+        }
     }
 }
 

@@ -70,7 +70,7 @@ impl WorkCalls for Simulated {
         }
         let entry = entry.flatten().filter(|_| self.machine.options.strict);
         Ok(Some(Function {
-            raw: 0,
+            raw: Default::default(),
             name: name.into(),
             parameter_sizes: entry.and_then(ptx::Entry::parameter_sizes),
             max_block_threads: entry.and_then(ptx::Entry::max_block_threads).unwrap_or(MAX_BLOCK_THREADS),

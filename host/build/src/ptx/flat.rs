@@ -1,0 +1,26 @@
+//! Gives each entry that asks about y or z a copy for launches along x alone, in which it knows the answers.
+//!
+//! Safe kernels number their threads in all three dimensions. A short one would lose a twelfth of its speed to that, and
+//! half as much to a test for the usual case. `tidegate` picks the copy when it launches.
+
+use super::module::{Function, Item, Module};
+
+const ANSWERS: [(&str, &str); 4] = [("%tid", "0"), ("%ctaid", "0"), ("%ntid", "1"), ("%nctaid", "1")];
+
+pub fn copy_entries(module: &mut Module) {
+    let copies: Vec<_> = module.functions().filter(|function| function.is_entry()).filter_map(along_x).collect();
+    module.0.extend(copies.into_iter().map(Item::Function));
+}
+
+fn along_x(entry: &Function) -> Option<Function> {
+    let answered = |line: &String| {
+        let questions =
+            ANSWERS.iter().flat_map(|(register, answer)| ["y", "z"].map(|axis| (format!("{register}.{axis}"), answer)));
+        questions.fold(line.clone(), |line, (question, answer)| line.replace(&question, answer))
+    };
+    let body: Vec<_> =
+        entry.body.iter().map(|line| if line.contains("id.") { answered(line) } else { line.clone() }).collect();
+    let (before, after) = entry.head.split_once(".entry")?;
+    let after = after.replacen(entry.name(), &format!("{}$along_x", entry.name()), 1);
+    (body != entry.body).then(|| Function { head: format!("{before}.entry{after}"), body })
+}

@@ -83,7 +83,8 @@ fn halves_are_scalars() {
         assert!(stream.download(&x)?.into_iter().eq((0..1001u16).map(|i| f16::from_f32(1.0 + f32::from(i) / 4.0))));
         assert!(stream.download(&y)?.into_iter().eq((0..1001u16).map(|i| bf16::from_f32(f32::from(i) - 1.0))));
         assert_eq!(stream.verify_sequence(&y, bf16::NEG_ONE, bf16::ONE)?.wait()?, None);
-        Ok(assert_eq!(stream.verify_fill(&x, f16::ONE)?.wait()?.map(|wrong| wrong.count), Some(1000)))
+        assert_eq!(stream.verify_fill(&x, f16::ONE)?.wait()?.map(|wrong| wrong.count), Some(1000));
+        Ok(())
     });
 }
 
@@ -92,7 +93,8 @@ fn wide_read_only_and_streaming_accesses_move_the_right_bytes() {
     on_device(|device| {
         let ((module, stream), x) = (open(&device)?, Vec::from_iter(0..1024));
         let found = map(&stream, module.get(kernels::triple)?, LaunchConfig::new(2, 64), &x, &[0; 1024])?;
-        Ok(assert!(found.into_iter().eq(x.into_iter().map(|x| 3 * x))))
+        assert!(found.into_iter().eq(x.into_iter().map(|x| 3 * x)));
+        Ok(())
     });
 }
 

@@ -141,7 +141,10 @@ fn sum_pages(device: &Device, to: usize) -> Result<Vec<f32>> {
 
 #[test]
 fn a_safe_kernel_uses_the_listed_pages_of_a_cache() {
-    on_device(|device| Ok(assert_eq!(sum_pages(&device, 2)?, [4.0; PAGE_LEN])));
+    on_device(|device| {
+        assert_eq!(sum_pages(&device, 2)?, [4.0; PAGE_LEN]);
+        Ok(())
+    });
 }
 
 #[test]

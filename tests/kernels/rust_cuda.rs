@@ -13,7 +13,8 @@ fn slices_and_raw_pointers_are_passed_as_rust_cuda_passes_them() {
         let add = unsafe { module.get_unchecked(kernels::add) }?;
         let (a, b, mut c) = (stream.upload(&[1.0, 2.0])?, stream.upload(&[-10.0, 20.0])?, stream.alloc(2)?);
         stream.launch(&add, LaunchConfig::for_elements(2), (&a, &b, &mut c))?;
-        Ok(assert_eq!(stream.download(&c)?, [11.0, 22.0]))
+        assert_eq!(stream.download(&c)?, [11.0, 22.0]);
+        Ok(())
     });
 }
 
@@ -41,7 +42,8 @@ fn the_ptx_launches_from_plain_cust() {
             launch!(module.take_struct<<<1, 1, 0, stream>>>(Padded(7, wide.as_device_ptr().as_raw())))?;
         }
         stream.synchronize()?;
-        Ok(assert_eq!((c.as_host_vec()?, wide.as_host_vec()?), (vec![11.0, 22.0], vec![7.0])))
+        assert_eq!((c.as_host_vec()?, wide.as_host_vec()?), (vec![11.0, 22.0], vec![7.0]));
+        Ok(())
     };
     // Any call makes the device's context current.
     crate::support::on_gpu(move |device| device.free_memory().map(|_| run().unwrap()));
@@ -85,7 +87,8 @@ fn a_missing_barrier_between_uses_of_a_static_gives_poison_or_when_strict_a_repo
         let error = reverse(&Simulation::new(SimulationOptions::new().strict(true))?.devices()[0], false).unwrap_err();
         let report = error.kernel_report().unwrap();
         assert!(report.bug == KernelBug::UnwrittenRead && report.problem.contains("shared memory"), "{report}");
-        Ok(assert_eq!(report.threads.len(), 1))
+        assert_eq!(report.threads.len(), 1);
+        Ok(())
     });
 }
 
@@ -103,7 +106,8 @@ fn dynamic_shared_memory_floats_and_atomics_work_and_too_little_memory_is_report
     on_device(|device| {
         assert_eq!(sum_roots(&device, 40)?, [360.0]);
         let error = sum_roots(&Device::simulated()?, 39).unwrap_err();
-        Ok(assert!(error.to_string().contains("thread 39 of block 0 writes it"), "{error}"))
+        assert!(error.to_string().contains("thread 39 of block 0 writes it"), "{error}");
+        Ok(())
     });
 }
 
@@ -121,6 +125,7 @@ fn each_warp_function_gives_what_ptx_defines() {
                 (read(true, lane / 8 * 8 + 1), read(lane & 8 != 0, lane ^ 8), 0xffff << (lane & 16));
             [1, index, up, down, xor, lane ^ 1, 7, 1, 496, -31i32 as u32, half, 1]
         });
-        Ok(assert_eq!(stream.download(&out)?, Vec::from_iter(expected)))
+        assert_eq!(stream.download(&out)?, Vec::from_iter(expected));
+        Ok(())
     });
 }

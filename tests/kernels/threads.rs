@@ -37,7 +37,8 @@ fn each_thread_knows_its_place_in_three_dimensions() {
             let (block, thread) = ((z / 2 * 3 + y / 4) * 2 + x / 5, (z % 2 * 4 + y % 4) * 5 + x % 5);
             [x, y, z, block * 40 + thread, thread, thread % 32]
         });
-        Ok(assert_eq!(stream.download(&out)?, Vec::from_iter(expected)))
+        assert_eq!(stream.download(&out)?, Vec::from_iter(expected));
+        Ok(())
     });
 }
 
@@ -48,7 +49,8 @@ fn a_barrier_counts_its_threads_predicates() {
         let x = [[1; 70], [2; 70], std::array::from_fn(|i| i as u32)].concat();
         let found =
             map(&stream, module.get(kernels::count_at_barriers)?, LaunchConfig::new(3, 70), &x, &[[9; 3]; 210])?;
-        Ok(assert_eq!(found, [[[70, 1, 1]; 70], [[0, 0, 0]; 70], [[35, 0, 1]; 70]].concat()))
+        assert_eq!(found, [[[70, 1, 1]; 70], [[0, 0, 0]; 70], [[35, 0, 1]; 70]].concat());
+        Ok(())
     });
 }
 
@@ -82,7 +84,8 @@ fn groups_of_lanes_reduce_side_by_side_in_whole_and_partial_warps() {
         let found = map(&stream, module.get(kernels::split_warp)?, LaunchConfig::new(1, 45), &x, &[0; 45])?;
         let expected =
             x.chunks(32).flat_map(|warp| warp.iter().map(|x| warp.iter().filter(|&y| y % 3 == x % 3).sum::<u64>()));
-        Ok(assert_eq!(found, Vec::from_iter(expected)))
+        assert_eq!(found, Vec::from_iter(expected));
+        Ok(())
     });
 }
 
@@ -95,7 +98,8 @@ fn atomics_of_every_type_work_in_every_scope_and_kind_of_memory() {
         let (x, sum): (Vec<_>, i32) = ((least..least + 100).map(number).collect(), (least..least + 100).sum());
         let start = [0, 0, 0, 10_000, 50, 50, 0, 0].map(number);
         let found = map(stream, module.get(kernels::arithmetic::<T>)?, LaunchConfig::new(1, 100), &x, &start)?;
-        Ok(assert_eq!(found, [sum, sum, sum, 10_000 - sum, least, least + 99, sum, sum].map(number)))
+        assert_eq!(found, [sum, sum, sum, 10_000 - sum, least, least + 99, sum, sum].map(number));
+        Ok(())
     }
     on_device(|device| {
         let (module, stream) = &open(&device)?;
@@ -112,7 +116,8 @@ fn atomics_of_every_type_work_in_every_scope_and_kind_of_memory() {
             &[7 << 40, 6 << 40, 12 << 40],
             &[!0, 0, 0],
         )?;
-        Ok(assert_eq!(found, [4 << 40, 15 << 40, 13 << 40]))
+        assert_eq!(found, [4 << 40, 15 << 40, 13 << 40]);
+        Ok(())
     });
 }
 
@@ -122,7 +127,8 @@ fn fences_hand_data_from_block_to_block() {
         let (module, stream) = open(&device)?;
         let mut out = stream.alloc_zeroed(2 * 500)?;
         stream.launch(&module.get(kernels::relay)?, LaunchConfig::new(500, 40), (&mut out, false))?;
-        Ok(assert!(stream.download(&out)?.into_iter().eq((1..=500).flat_map(|block| [block, 1]))))
+        assert!(stream.download(&out)?.into_iter().eq((1..=500).flat_map(|block| [block, 1])));
+        Ok(())
     });
 }
 

@@ -70,6 +70,7 @@ pub fn expand(options: Options, mut function: ItemFn) -> Result<TokenStream> {
     Ok(quote! {
         #[cfg(target_arch = "nvptx64")]
         #[inline(always)]
+        #[allow(clippy::too_many_arguments)]
         #function
 
         #(#[cfg(target_arch = "nvptx64")] #entries)*
@@ -201,7 +202,7 @@ impl Kernel {
         };
         quote! {
             #(#attrs)*
-            #[allow(mismatched_lifetime_syntaxes, clippy::type_complexity)]
+            #[allow(mismatched_lifetime_syntaxes, clippy::type_complexity, clippy::multiple_bound_locations)]
             #vis fn #name<#(#bounded),*>(_: &'static ())
                 -> #runtime::Entry<(#(#types,)*), fn((#(#types,)*)), #runtime::#safety> #conditions
             {

@@ -136,6 +136,7 @@ pub unsafe fn set_streaming<T: Pod>(to: *mut T, mut value: T) {
 macro_rules! by_space {
     ($($function:ident -> $output:ty: $class:ident, $before:literal, $after:literal;)*) => {$(
         #[inline(always)]
+        #[allow(clippy::pointers_in_nomem_asm_block, reason = "nothing is read through it")]
         pub fn $function(pointer: *const u8, space: AddressSpace) -> $output {
             let result;
             macro_rules! within {

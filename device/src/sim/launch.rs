@@ -144,8 +144,7 @@ impl Run<'_> {
     #[cold]
     pub fn stop(&self, report: Box<KernelReport>) -> ! {
         leave();
-        assert!(cfg!(panic = "unwind"), "{report}");
-        panic::resume_unwind(report)
+        if cfg!(panic = "unwind") { panic::resume_unwind(report) } else { panic!("{report}") }
     }
 
     pub fn report(&self, bug: KernelBug, problem: impl Into<String>, advice: &str) -> Box<KernelReport> {

@@ -26,7 +26,10 @@ fn options() -> SimulationOptions {
 fn every_correct_kernel_gives_what_the_host_computes() {
     on_device(|device| {
         let bench = Bench::on(&device)?;
-        CASES.iter().try_for_each(|case| Ok(assert_agrees(case, &(case.correct)(&bench)?, &(case.expected)())))
+        CASES.iter().try_for_each(|case| {
+            assert_agrees(case, &(case.correct)(&bench)?, &(case.expected)());
+            Ok(())
+        })
     });
 }
 
@@ -35,7 +38,10 @@ fn every_correct_kernel_gives_what_the_host_computes() {
 fn every_correct_kernel_gives_on_a_gpu_what_it_does_on_the_simulated_device() {
     on_gpu(|device| {
         let (gpu, simulated) = (Bench::on(&device)?, Bench::on(&Device::simulated()?)?);
-        CASES.iter().try_for_each(|case| Ok(assert_agrees(case, &(case.correct)(&gpu)?, &(case.correct)(&simulated)?)))
+        CASES.iter().try_for_each(|case| {
+            assert_agrees(case, &(case.correct)(&gpu)?, &(case.correct)(&simulated)?);
+            Ok(())
+        })
     });
 }
 
@@ -44,9 +50,13 @@ fn no_correct_kernel_is_reported_under_any_seed() {
     with_deadline(|| {
         let test = |simulation: &Simulation| {
             let bench = Bench::on(&simulation.devices()[0])?;
-            CASES.iter().try_for_each(|case| Ok(assert_agrees(case, &(case.correct)(&bench)?, &(case.expected)())))
+            CASES.iter().try_for_each(|case| {
+                assert_agrees(case, &(case.correct)(&bench)?, &(case.expected)());
+                Ok(())
+            })
         };
-        Ok(Simulation::explore(options().strict(true), 0..8, test).unwrap())
+        Simulation::explore(options().strict(true), 0..8, test).unwrap();
+        Ok(())
     });
 }
 

@@ -41,7 +41,7 @@ fn far_barrier() {
 #[kernel]
 pub fn shuffle(x: &[u32], out: &[Cell<u32>]) {
     let me = thread::index_in_block();
-    let mine = (me % 2 == 0).then(|| x[me]);
+    let mine = me.is_multiple_of(2).then(|| x[me]);
     let theirs = Lanes::ALL.shuffle_xor(mine.unwrap_or(0), 1);
     if mine.is_none() {
         out[me].set(theirs);

@@ -82,6 +82,7 @@ impl Watch {
 }
 
 impl Drop for Known {
+    #[cold]
     fn drop(&mut self) {
         if let Some((observer, start)) = &self.observer {
             observer.remove_buffer(*start);

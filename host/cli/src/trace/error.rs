@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
 use super::limits::{self, Limit};
+use super::lookalike::Lookalike;
 use super::types::{Origin, TraceDevice};
 use crate::units::Bytes;
 
@@ -45,6 +46,8 @@ pub enum Problem {
     DamagedGzip(io::Error),
     #[error("this is {0}; expected a CSV trace or a PyTorch memory snapshot, plain or gzipped")]
     Foreign(&'static str),
+    #[error("this is {0}; to record a snapshot, {HOW_TO_RECORD}")]
+    Lookalike(Lookalike),
     #[error("only a snapshot has devices to choose from, and this is text; drop --trace-device")]
     DeviceOfCsv,
 

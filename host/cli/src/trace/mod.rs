@@ -12,6 +12,7 @@ mod csv;
 mod error;
 mod interner;
 mod limits;
+mod lookalike;
 mod pickle;
 mod snapshot;
 mod source;
@@ -24,11 +25,14 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
+use encoding_rs::{Encoding, UTF_8};
+
 pub use error::Error;
 pub use stacks::Frame;
 pub use types::{Op, Origin, Recording, Step, Trace, TraceBlockIndex, TraceDevice};
 
 use error::{Problem, Result};
+use lookalike::Lookalike;
 use source::{Content, Format};
 
 use crate::units::Bytes;
@@ -49,10 +53,22 @@ pub fn read(path: &Path, device: Option<TraceDevice>, progress: impl FnMut(Bytes
 
 /// `length` is what is known of the file's size beforehand: zero for a pipe.
 fn read_from(file: impl Read, length: Bytes, device: Option<TraceDevice>) -> Result<Trace> {
-    let content = Content::identify(file, length)?;
-    match content.format {
-        Format::Pickle => snapshot::read(pickle::decode(content.reader)?, device),
-        Format::Text(_) if device.is_some() => Err(Problem::DeviceOfCsv),
-        Format::Text(encoding) => csv::read(content.reader, encoding),
+    let Content { format, head, reader } = Content::identify(file)?;
+    let content = format.cap(reader, length);
+    match format {
+        Format::Pickle => snapshot::read(pickle::decode(content?)?, device),
+        Format::Text(encoding) => {
+            let trace = match device {
+                Some(_) => Err(Problem::DeviceOfCsv),
+                None => content.and_then(|text| csv::read(text, encoding)),
+            };
+            trace.map_err(|problem| lookalike(&head, encoding).map_or(problem, Problem::Lookalike))
+        }
     }
+}
+
+/// What the text that starts with `head` is, unless it was meant as a CSV trace.
+fn lookalike(head: &[u8], encoding: Option<&'static Encoding>) -> Option<Lookalike> {
+    let (text, ..) = encoding.unwrap_or(UTF_8).decode(head);
+    Lookalike::of(&text).filter(|_| !csv::has_header(head, encoding))
 }

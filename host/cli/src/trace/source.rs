@@ -14,8 +14,8 @@ use crate::units::Bytes;
 /// How much a format should ask for at a time, which is also how often progress is reported.
 pub const BUFFER_BYTES: usize = 64 << 10;
 
-/// Enough of a file's start to hold any signature below.
-const HEAD_BYTES: u64 = 8;
+/// Enough of a file's start to tell what it is.
+const HEAD_BYTES: u64 = 64 << 10;
 
 const GZIP: &[u8] = b"\x1f\x8b";
 
@@ -57,36 +57,35 @@ impl Format {
         })
     }
 
-    fn size_limit(self) -> (Bytes, Limit) {
-        match self {
+    /// Makes `reader` fail with a [`Limit`] once it has given more than this format may hold.
+    ///
+    /// `length` is the file's size if known, so that a huge one is refused without being read.
+    pub fn cap(self, reader: impl Read, length: Bytes) -> Result<impl Read> {
+        let (most, limit) = match self {
             Self::Text(_) => (Bytes(limits::CSV_BYTES), Limit::CsvBytes),
             Self::Pickle => (Bytes(limits::PICKLE_BYTES), Limit::PickleBytes),
-        }
+        };
+        let within_limit = move |size| if size > most { Err(limit) } else { Ok(()) };
+        within_limit(length)?;
+        Ok(Watched::new(reader, move |total| within_limit(total).map_err(io::Error::other)))
     }
 }
 
 /// A file's decompressed bytes, from the first, and what they are.
 pub struct Content<'a> {
     pub format: Format,
-    /// Fails with a [`Limit`] once it has given more than the format may hold.
+    /// A copy of what `reader` starts with.
+    pub head: Vec<u8>,
     pub reader: Box<dyn Read + 'a>,
 }
 
 impl<'a> Content<'a> {
-    /// `length` is the file's size if known, so that a huge one is refused without being read.
-    pub fn identify(file: impl Read + 'a, length: Bytes) -> Result<Self> {
+    pub fn identify(file: impl Read + 'a) -> Result<Self> {
         let (mut head, mut reader) = peek(file)?;
         if head.starts_with(GZIP) {
             (head, reader) = peek(MultiGzDecoder::new(reader))?;
         }
-        let format = Format::of(&head)?;
-
-        let (most, limit) = format.size_limit();
-        let within_limit = move |size| if size > most { Err(limit) } else { Ok(()) };
-        within_limit(length)?;
-        let check = move |total| within_limit(total).map_err(io::Error::other);
-        let reader = Box::new(Watched::new(reader, check));
-        Ok(Self { format, reader })
+        Ok(Self { format: Format::of(&head)?, head, reader })
     }
 }
 

@@ -136,6 +136,59 @@ fn files_of_other_kinds_are_called_what_they_are() {
 }
 
 #[test]
+fn a_profilers_trace_is_named_however_it_is_laid_out_and_stored() {
+    let events = vec![r#"{"ph": "X", "cat": "cpu_op", "name": "aten::empty", "ts": 17, "dur": 3}"#; 20_000];
+    let metadata = "0, ".repeat(50_000);
+    for trace in [
+        format!("\n{{\n  \"traceEvents\": [\n{}\n]}}", events.join(",\n")),
+        format!(r#"{{"deviceProperties": [], "ranks": [{metadata}0], "traceEvents": [{}]}}"#, events.join(",")),
+        format!("\u{feff}[\n\n  {}]", events.join(",")),
+    ] {
+        let utf16 = Vec::from_iter(trace.encode_utf16().flat_map(u16::to_le_bytes));
+        for file in [gzip(&trace), utf16, trace.into_bytes()] {
+            assert_refused(file, "a profiler's Chrome trace, not a memory snapshot; to record a snapshot, call `torch");
+        }
+    }
+}
+
+#[test]
+fn a_profilers_trace_is_named_even_if_it_is_too_large_or_a_gpu_was_chosen() {
+    for (length, device) in [(limits::CSV_BYTES + 1, None), (0, Some(TraceDevice(1)))] {
+        let problem = read_from(&br#"{"traceEvents": []}"#[..], Bytes(length), device).unwrap_err();
+        assert!(matches!(problem, Problem::Lookalike(Lookalike::ChromeTrace)), "{problem}");
+    }
+}
+
+#[test]
+fn a_page_of_the_memory_viewer_is_named_whoever_saved_it() {
+    let data = "gASV".repeat(500_000);
+    for start in [
+        "\n<!DOCTYPE html>\n<script type=\"module\">\nimport * from \"viz/MemoryViz.js\"\nconst files = ",
+        "<html><script>let alloc_data = ",
+        "<!DOCTYPE html>\n<!-- saved from url=(0030)https://pytorch.org/memory_viz -->\n",
+        "From: <Saved by Blink>\r\nSnapshot-Content-Location: https://pytorch.org/memory_viz\r\n",
+    ] {
+        assert_refused(format!("{start}{data}"), "a page of PyTorch's memory viewer, not the snapshot");
+    }
+}
+
+#[test]
+fn other_text_is_not_taken_for_a_profilers_or_a_viewers() {
+    assert_refused("<!doctype html><title>run.pickle at main</title>", "this is a web page");
+    assert_refused("[[0, 1], [512, 1024]]", "this is JSON");
+    assert_refused("version https://git-lfs.github.com/spec/v1\nsize 4096\n", "`git lfs pull`");
+    assert_refused("[rank 0] wrote \"traceEvents\" for memory_viz", "no header");
+}
+
+#[test]
+fn a_csv_trace_is_one_whatever_its_title_looks_like() {
+    for title in [r#"{"traceEvents": "converted"}"#, "<from memory_viz>"] {
+        assert_eq!(outline(&parse(format!("{title}\n{SMALL}"))), outline(&parse(SMALL)));
+        assert_refused(format!("{title}\n{SMALL}free,0,100,0\n"), "line 6: double free");
+    }
+}
+
+#[test]
 fn a_file_past_the_size_limit_is_refused_by_its_length_alone() {
     let length = Bytes(limits::PICKLE_BYTES + 1);
     let problem = read_from(&b"\x80\x04}."[..], length, None).unwrap_err();

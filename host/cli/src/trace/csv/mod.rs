@@ -61,6 +61,10 @@ pub fn read(content: impl Read, encoding: Option<&'static Encoding>) -> Result<T
     builder.finish(Stacks::none(), None).ok_or(Problem::NoSteps)
 }
 
+pub fn has_header(content: impl Read, encoding: Option<&'static Encoding>) -> bool {
+    header::find(&mut Lines::new(content, encoding)).is_ok()
+}
+
 fn add_step(builder: &mut Builder, header: &Header, cells: &Cells, origin: Origin) -> Result<()> {
     header.check_width(cells)?;
     let op = cells.get(header.op);

@@ -5,6 +5,8 @@
 #[path = "../support/mod.rs"]
 pub mod support;
 
+use std::ffi::c_int;
+use std::io;
 use std::process::Command;
 use std::sync::{LazyLock, Mutex, PoisonError};
 
@@ -30,10 +32,29 @@ static STAND_IN: LazyLock<Library> = LazyLock::new(|| {
     unsafe { Library::new(path) }.unwrap()
 });
 
-fn fail_step(step: u32) {
+/// Which GDRCopy the stand-in plays.
+#[derive(Clone, Copy)]
+#[repr(u32)]
+enum Kind {
+    /// 2.5, which cannot say how it works.
+    Old,
+    KernelModule,
+    DmaBuf,
+}
+
+#[derive(Clone, Copy)]
+#[repr(u32)]
+enum Step {
+    None,
+    Open,
+    Pin,
+    Map,
+}
+
+fn fail_step(kind: Kind, step: Step, status: c_int) {
     // SAFETY: that is its type.
-    let fail = unsafe { STAND_IN.get::<extern "C" fn(u32)>("stand_in_fail") }.unwrap();
-    fail(step);
+    let fail = unsafe { STAND_IN.get::<extern "C" fn(Kind, Step, c_int)>("stand_in_fail") }.unwrap();
+    fail(kind, step, status);
 }
 
 /// The open connections, the pins, and the copies so far.
@@ -49,7 +70,7 @@ fn counts() -> [usize; 3] {
 fn with_stand_in(test: fn(&Device) -> Result<()>) {
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-    fail_step(0);
+    fail_step(Kind::Old, Step::None, 0);
     with_deadline(move || {
         let device = Device::simulated()?;
         test(&device)?;
@@ -103,14 +124,57 @@ fn its_memory_counts_towards_the_limit_and_is_given_back_under_pressure() {
 #[test]
 fn whichever_step_fails_the_other_back_end_serves_and_the_reason_is_kept() {
     with_stand_in(|device| {
-        for (step, call) in [(1, "gdr_open"), (2, "gdr_pin_buffer"), (3, "gdr_map")] {
-            fail_step(step);
+        for (step, call) in [(Step::Open, "gdr_open"), (Step::Pin, "gdr_pin_buffer"), (Step::Map, "gdr_map")] {
+            fail_step(Kind::Old, step, 22);
             assert!(GdrCopy.check(device).unwrap_err().to_string().contains(call));
             assert!(HostAccessibleAllocator::with_backend(device, GdrCopy).is_err());
             let allocator = HostAccessibleAllocator::new(device)?;
             assert_eq!(allocator.backend(), MappedPinned);
             assert!(matches!(allocator.passed_over(), [(GdrCopy, reason)] if reason.to_string().contains(call)));
         }
+        Ok(())
+    });
+}
+
+/// Why GDRCopy does not serve, once `step` fails with `status`.
+fn reason(device: &Device, kind: Kind, step: Step, status: c_int) -> String {
+    fail_step(kind, step, status);
+    GdrCopy.check(device).unwrap_err().to_string()
+}
+
+#[test]
+fn a_status_is_the_drivers_only_when_pinning_a_dma_buf() {
+    with_stand_in(|device| {
+        for (kind, step, errno) in [
+            (Kind::Old, Step::Pin, 2),
+            (Kind::KernelModule, Step::Pin, 2),
+            (Kind::DmaBuf, Step::Map, 2),
+            (Kind::DmaBuf, Step::Pin, 12),
+        ] {
+            let reason = reason(device, kind, step, errno);
+            assert!(reason.ends_with(&io::Error::from_raw_os_error(errno).to_string()), "{reason}");
+        }
+        for (status, end) in [
+            (2, "the CUDA driver reports that it is out of memory (code 2)"),
+            (801, "not supported (code 801)"),
+            (999, "the CUDA driver reports an error (code 999)"),
+            (95, "cannot be mapped as a dma-buf"),
+        ] {
+            let reason = reason(device, Kind::DmaBuf, Step::Pin, status);
+            assert!(reason.ends_with(end), "{reason}");
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn the_kernel_module_is_named_as_only_one_of_two_ways_to_open_it() {
+    with_stand_in(|device| {
+        let reason = reason(device, Kind::DmaBuf, Step::Open, 0);
+        assert!(reason.contains("either access to /dev/gdrdrv") && reason.contains("or GDRCopy 2.6"), "{reason}");
+
+        fail_step(Kind::DmaBuf, Step::None, 0);
+        assert_eq!(HostAccessibleAllocator::new(device)?.backend(), GdrCopy);
         Ok(())
     });
 }

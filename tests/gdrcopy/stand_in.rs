@@ -20,6 +20,7 @@ const SHARED: c_int = 1;
 const FIXED: c_int = 0x10;
 const EINVAL: c_int = 22;
 const PAGE: usize = 64 << 10;
+const USING_DMA_BUF: c_int = 3;
 const CONNECTION: usize = 0xc0;
 
 #[derive(Clone, Copy)]
@@ -38,13 +39,19 @@ struct State {
     copies: usize,
     /// Which step fails: 1 opening, 2 pinning, 3 mapping.
     failing: u32,
+    /// What that step returns.
+    status: c_int,
+    /// Which library this is: 0 is 2.5, 1 is 2.6 with its kernel module, and 2 is 2.6 without.
+    kind: u32,
 }
 
-static STATE: Mutex<State> = Mutex::new(State { pins: BTreeMap::new(), connections: 0, copies: 0, failing: 0 });
+static STATE: Mutex<State> =
+    Mutex::new(State { pins: BTreeMap::new(), connections: 0, copies: 0, failing: 0, status: 0, kind: 0 });
 
 #[unsafe(no_mangle)]
-extern "C" fn stand_in_fail(step: u32) {
-    STATE.lock().unwrap().failing = step;
+extern "C" fn stand_in_fail(kind: u32, step: u32, status: c_int) {
+    let mut state = STATE.lock().unwrap();
+    (state.kind, state.failing, state.status) = (kind, step, status);
 }
 
 #[unsafe(no_mangle)]
@@ -71,11 +78,21 @@ extern "C" fn gdr_close(connection: usize) -> c_int {
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn gdr_get_attribute(connection: usize, attribute: c_int, value: &mut c_int) -> c_int {
+    assert_eq!((connection, attribute), (CONNECTION, USING_DMA_BUF));
+    match STATE.lock().unwrap().kind {
+        0 => return EINVAL,
+        kind => *value = c_int::from(kind == 2),
+    }
+    0
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn gdr_pin_buffer(connection: usize, at: c_ulong, bytes: usize, token: u64, space: u32, handle: &mut Handle) -> c_int {
     assert_eq!((connection, at as usize % PAGE, bytes % PAGE, token, space), (CONNECTION, 0, 0, 0, 0));
     let mut state = STATE.lock().unwrap();
     if state.failing == 2 {
-        return EINVAL;
+        return state.status;
     }
     // SAFETY: the pages replaced are a new allocation's, which nothing has used.
     unsafe {
@@ -98,7 +115,7 @@ extern "C" fn gdr_unpin_buffer(_: usize, handle: Handle) -> c_int {
 extern "C" fn gdr_map(_: usize, handle: Handle, window: &mut usize, bytes: usize) -> c_int {
     let mut state = STATE.lock().unwrap();
     if state.failing == 3 {
-        return EINVAL;
+        return state.status;
     }
     let pin = state.pins.get_mut(&handle.0).unwrap();
     assert_eq!(bytes, pin.bytes);

@@ -1,4 +1,4 @@
-//! What reaches the terminal: reports on standard output, and progress on standard error.
+//! What reaches the terminal: reports on standard output, and warnings and progress on standard error.
 
 use std::fmt::{self, Display};
 use std::io::{self, Write};
@@ -21,6 +21,11 @@ pub fn print(report: impl Display) -> Result<()> {
 
 pub fn print_json(report: &impl Serialize) -> Result<()> {
     print(serde_json::to_string_pretty(report).expect("a report is plain data") + "\n")
+}
+
+/// Unlike `eprintln!`, this does not panic when nobody is reading.
+pub fn warn(warning: impl Display) {
+    _ = writeln!(io::stderr(), "warning: {warning}");
 }
 
 /// One line of a report, with its value in the same column as every other's.

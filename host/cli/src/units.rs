@@ -1,6 +1,7 @@
 //! Sizes, times and counts, as people type them and read them.
 
 use std::fmt;
+use std::iter::Sum;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -22,6 +23,10 @@ impl Bytes {
         usize::try_from(self.0).unwrap_or(usize::MAX)
     }
 
+    pub fn saturating_add(self, other: Self) -> Self {
+        Self(self.0.saturating_add(other.0))
+    }
+
     /// How many times `other` this is, unless `other` is nothing.
     pub fn over(self, other: Self) -> Option<f64> {
         (other.0 > 0).then(|| self.0 as f64 / other.0 as f64)
@@ -30,6 +35,13 @@ impl Bytes {
     /// Prints as `1.50 KiB (1,536 bytes)`.
     pub fn in_full(self) -> String {
         if self.0 < 1024 { self.to_string() } else { format!("{self} ({} bytes)", HumanCount(self.0)) }
+    }
+}
+
+/// Sizes may come from a file, so the sum saturates.
+impl Sum for Bytes {
+    fn sum<I: Iterator<Item = Self>>(sizes: I) -> Self {
+        sizes.fold(Self(0), Self::saturating_add)
     }
 }
 

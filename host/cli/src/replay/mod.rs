@@ -7,6 +7,7 @@ mod page;
 mod player;
 mod report;
 mod search;
+mod segments;
 mod simulated;
 
 use std::path::{Path, PathBuf};
@@ -35,7 +36,7 @@ pub struct Options {
     #[arg(long)]
     verify: bool,
 
-    /// Which GPU of a snapshot to replay [default: the busiest]
+    /// Which GPU of a snapshot to replay [default: the busiest, and among equals the one that holds the most]
     #[arg(long, value_name = "N")]
     trace_device: Option<usize>,
 
@@ -56,6 +57,9 @@ pub fn run(spec: DeviceSpec, options: &Options) -> Result<()> {
     let in_file = |error: Error| Failure::run(format_args!("{}: {error}", file.display()));
 
     let trace = read(options)?;
+    for warning in trace.warnings() {
+        output::warn(format_args!("{}: {warning}", file.display()));
+    }
     let device = if spec == DeviceSpec::Simulated { simulated::device_for(&trace) } else { Device::open(spec) }?;
     device.set_memory_limit(limit.map(Bytes::get))?;
     let coverage = options.verify.then(|| Coverage::for_device(&device));

@@ -8,9 +8,14 @@ use tidegate::Device;
 
 use super::marks::Coverage;
 use super::player::Outcome;
+use super::segments::Summary;
 use crate::output::row;
-use crate::trace::Trace;
+use crate::trace::{Trace, Warning};
 use crate::units::{Bytes, count};
+
+/// What the figures mean for a snapshot that has only its final state.
+pub const NO_HISTORY: &str =
+    "no allocations were recorded, so the live blocks are placed afresh; a real run may hold more";
 
 pub struct Report<'a> {
     pub file: &'a Path,
@@ -30,8 +35,17 @@ pub struct Json {
     allocations: usize,
     peak_live_bytes: Bytes,
     peak_held_bytes: Bytes,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    recorded_peak_held_bytes: Option<Bytes>,
+    #[serde(flatten)]
+    snapshot: Option<SnapshotJson>,
+}
+
+/// The keys that only a snapshot has.
+#[derive(Serialize)]
+struct SnapshotJson {
+    trace_device: usize,
+    recorded_peak_held_bytes: Bytes,
+    recorded_end: Summary,
+    warnings: Vec<String>,
 }
 
 impl Report<'_> {
@@ -42,18 +56,25 @@ impl Report<'_> {
             allocations: self.trace.allocations(),
             peak_live_bytes: self.outcome.peak_live,
             peak_held_bytes: self.outcome.peak_held,
-            recorded_peak_held_bytes: self.trace.recording().map(|recording| recording.peak_held),
+            snapshot: self.trace.recording().map(|recording| SnapshotJson {
+                trace_device: recording.device.0,
+                recorded_peak_held_bytes: recording.peak_held,
+                recorded_end: Summary::of(&recording.end),
+                warnings: self.trace.warnings().iter().map(Warning::to_string).collect(),
+            }),
         }
     }
 
-    /// Prints as `437 allocations on 1 stream of GPU 0, after 2 earlier blocks`.
+    /// Prints as `437 allocations on 1 stream of GPU 0, after 2 earlier blocks`, or with no history as
+    /// `2 live blocks of GPU 0`.
     pub fn requests(&self) -> String {
         let trace = self.trace;
-        let mut text =
-            format!("{} on {}", count(trace.allocations(), "allocation"), count(trace.stream_count(), "stream"));
-        if let Some(recording) = trace.recording() {
-            text += &format!(" of GPU {}", recording.device.0);
+        let gpu = trace.recording().map_or(String::new(), |recording| format!(" of GPU {}", recording.device.0));
+        if !trace.has_history() {
+            return count(trace.blocks().len(), "live block") + &gpu;
         }
+        let text =
+            format!("{} on {}{gpu}", count(trace.allocations(), "allocation"), count(trace.stream_count(), "stream"));
         match trace.blocks().len() - trace.allocations() {
             0 => text,
             earlier => format!("{text}, after {}", count(earlier, "earlier block")),
@@ -74,6 +95,9 @@ impl fmt::Display for Report<'_> {
         row(f, "device", self.device)?;
         row(f, "trace", self.file.display())?;
         row(f, "requests", self.requests())?;
+        if !self.trace.has_history() {
+            row(f, "history", NO_HISTORY)?;
+        }
         if let Some(limit) = self.limit {
             row(f, "limit", limit.in_full())?;
         }
@@ -81,6 +105,9 @@ impl fmt::Display for Report<'_> {
         row(f, "peak held", self.footprint(peak_held))?;
         if let Some(recording) = self.trace.recording() {
             row(f, "PyTorch held", self.footprint(recording.peak_held))?;
+            let end = Summary::of(&recording.end);
+            row(f, "  segments", end.segments())?;
+            row(f, "  holes", end.holes())?;
         }
         row(f, "pages", format_args!("{pages_mapped} mapped, {pages_unmapped} unmapped"))?;
         if let Some(coverage) = self.coverage {

@@ -61,6 +61,11 @@ impl Builder {
         StepIndex(self.steps.len() as u32)
     }
 
+    /// The sum of the blocks that are live so far.
+    pub fn live(&self) -> Bytes {
+        self.live
+    }
+
     pub fn alloc(&mut self, alloc: Alloc, origin: Origin) -> Result<()> {
         let Alloc { name, size, .. } = alloc;
         let step = self.next_step();
@@ -105,9 +110,8 @@ impl Builder {
         Ok(())
     }
 
-    /// The trace, unless it has no steps.
-    pub fn finish(self, stacks: Stacks, recording: Option<Recording>) -> Option<Trace> {
-        (!self.steps.is_empty()).then(|| Trace {
+    pub fn finish(self, stacks: Stacks, recording: Option<Recording>) -> Trace {
+        Trace {
             steps: self.steps,
             blocks: self.blocks,
             stream_count: self.streams.into_values().len(),
@@ -115,7 +119,7 @@ impl Builder {
             peak_live: self.peak_live,
             stacks,
             recording,
-        })
+        }
     }
 
     /// Makes the next step the last to use `name`, and returns the one that was.

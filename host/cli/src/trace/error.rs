@@ -110,9 +110,9 @@ pub enum Problem {
     Code(Excerpt),
     #[error("the pickle holds {0}, not a PyTorch memory snapshot; to record one, {HOW_TO_RECORD}")]
     NotSnapshot(&'static str),
-    #[error("the snapshot has no trace of allocations; to record one, {HOW_TO_RECORD}")]
-    NoTrace,
-    #[error("the snapshot has no trace for device {}; --trace-device can be {choices}", asked.0)]
+    #[error("the snapshot has no segments and no trace of allocations; to record one, {HOW_TO_RECORD}")]
+    EmptySnapshot,
+    #[error("the snapshot has no segments and no trace for device {}; --trace-device can be {choices}", asked.0)]
     NoSuchDevice { asked: TraceDevice, choices: String },
     #[error("expected {expected} for {what}, as PyTorch writes it, but found {found}")]
     Shape { what: String, expected: &'static str, found: &'static str },

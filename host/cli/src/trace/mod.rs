@@ -11,6 +11,7 @@ mod builder;
 mod csv;
 mod error;
 mod interner;
+mod layout;
 mod limits;
 mod lookalike;
 mod pickle;
@@ -20,6 +21,7 @@ mod stacks;
 #[cfg(test)]
 pub mod tests;
 mod types;
+mod warning;
 
 use std::fs::File;
 use std::io::Read;
@@ -28,8 +30,10 @@ use std::path::Path;
 use encoding_rs::{Encoding, UTF_8};
 
 pub use error::Error;
+pub use layout::{Layout, Segment};
 pub use stacks::Frame;
 pub use types::{Op, Origin, Recording, Step, Trace, TraceBlockIndex, TraceDevice};
+pub use warning::Warning;
 
 use error::{Problem, Result};
 use lookalike::Lookalike;

@@ -69,6 +69,7 @@ fn the_recorded_snapshots_give_their_published_figures() {
         assert_eq!(trace.allocations(), 437, "{name}");
         assert_eq!(trace.peak_live().bytes, Bytes(peak), "{name}");
         assert_eq!(trace.recording().unwrap().peak_held, Bytes(held), "{name}");
+        assert_eq!(trace.warnings(), [], "{name}");
     }
 }
 

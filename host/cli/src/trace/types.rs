@@ -2,11 +2,13 @@
 
 use std::fmt;
 
+use super::layout::Layout;
 use super::stacks::{Frame, StackIndex, Stacks};
+use super::warning::{Warning, Warnings};
 use crate::units::Bytes;
 
 /// A GPU of the machine that recorded a snapshot, by PyTorch's numbering.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct TraceDevice(pub usize);
 
 /// A position in [`Trace::blocks`]. Each allocation has its own, even where the file reuses an id.
@@ -120,12 +122,15 @@ pub struct Recording {
     pub held: Vec<Held>,
     /// The most that it held.
     pub peak_held: Bytes,
+    /// Its segments when the snapshot was taken.
+    pub end: Layout,
+    pub(super) warnings: Warnings,
 }
 
 /// A sequence of requests that is known to make sense.
 ///
-/// There is at least one step. Blocks are allocated once each, in the order of their indices, and
-/// freed at most once, afterwards. The live bytes never overflow a `u64`.
+/// Blocks are allocated once each, in the order of their indices, and freed at most once, afterwards.
+/// The live bytes never overflow a `u64`. Only a snapshot with no history may have no steps.
 #[derive(Debug)]
 pub struct Trace {
     pub(super) steps: Vec<Step>,
@@ -163,6 +168,11 @@ impl Trace {
         self.allocations
     }
 
+    /// Whether it tells how its blocks came to be. A snapshot may tell only which were live.
+    pub fn has_history(&self) -> bool {
+        self.allocations > 0
+    }
+
     /// The peak of the live bytes, including blocks that were live before the trace began.
     pub fn peak_live(&self) -> Peak {
         self.peak_live
@@ -176,5 +186,10 @@ impl Trace {
     /// What PyTorch's allocator did with these requests, if the trace came from a snapshot.
     pub fn recording(&self) -> Option<&Recording> {
         self.recording.as_ref()
+    }
+
+    /// What the file says that cannot be true.
+    pub fn warnings(&self) -> &[Warning] {
+        self.recording().map_or(&[], |recording| recording.warnings.as_slice())
     }
 }

@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::json;
 
-use crate::snapshot::{entry, snapshot};
+use crate::snapshot::{FREE, LIVE, dump, entry, segment, snapshot};
 use crate::support::{Run, assert_says, csv, on_sim, recorded, replay};
 
 const LARGEST_PAGE: usize = 300 << 10;
@@ -28,6 +28,23 @@ fn a_snapshot_is_drawn_beside_pytorch_with_its_frames() {
     assert_sound(&page);
     assert_says(&page, &["sim (simulated device)", "196.14 MiB", "392.00 MiB", "Held by PyTorch", "Held by tidegate"]);
     assert_says(&page, &["in 8 blocks within", "37.64 MiB", "torch/nn/modules/linear.py"]);
+}
+
+#[test]
+fn thousands_of_holes_make_a_small_page_that_shows_the_worst_segment_first() {
+    let riddled = |index: u64| segment(0, index << 30, &[(LIVE, 512), (FREE, 512 * (index + 1))].repeat(100));
+    let segments = Vec::from_iter((0..40).map(riddled).chain([segment(0, 1 << 40, &[(FREE, 1 << 30)])]));
+    let page = replay(dump(&json!(segments)), &[]).page();
+    assert_sound(&page);
+    assert_says(&page, &["has no history", "4,001 holes", "25 more segments", "only its 48 largest holes"]);
+    assert!(between(&page, "segments at the end</h2>", " free of ").ends_with(">1.95 MiB"));
+}
+
+#[test]
+fn a_snapshot_with_nothing_live_still_has_a_page() {
+    let page = replay(snapshot(json!([[]])), &[]).page();
+    assert_sound(&page);
+    assert_says(&page, &["1.00 GiB free of 1.00 GiB", "--limit 0MiB"]);
 }
 
 #[test]

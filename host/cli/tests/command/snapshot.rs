@@ -6,10 +6,26 @@ use serde_json::{Value, json};
 
 use crate::support::{Run, assert_says, recorded, replay};
 
-/// A snapshot with one trace for each GPU, and nothing left at its end.
+const MIB: u64 = 1 << 20;
+
+/// A snapshot with one trace for each GPU, each of which ends with one empty segment of 1 GiB.
 pub fn snapshot(device_traces: Value) -> Vec<u8> {
-    let root = json!({ "segments": [], "device_traces": device_traces });
-    [b"\x80\x02", &pickle(&root)[..], b"."].concat()
+    let segments = (0..device_traces.as_array().unwrap().len()).map(|gpu| segment(gpu, 0, &[(FREE, 1 << 30)]));
+    dump(&json!({ "segments": segments.collect::<Value>(), "device_traces": device_traces }))
+}
+
+pub const LIVE: &str = "active_allocated";
+pub const FREE: &str = "inactive";
+
+/// Each block is its state and its size.
+pub fn segment(gpu: usize, address: u64, blocks: &[(&str, u64)]) -> Value {
+    let size: u64 = blocks.iter().map(|(_, size)| size).sum();
+    let blocks: Value = blocks.iter().map(|(state, size)| json!({ "state": state, "size": size })).collect();
+    json!({ "device": gpu, "address": address, "total_size": size, "blocks": blocks })
+}
+
+pub fn dump(root: &Value) -> Vec<u8> {
+    [b"\x80\x02", &pickle(root)[..], b"."].concat()
 }
 
 pub fn entry(action: &str, size: u64) -> Value {
@@ -47,8 +63,49 @@ fn a_snapshot_that_does_not_fit_names_the_entry() {
 }
 
 #[test]
-fn a_snapshot_with_no_trace_says_how_to_record_one() {
-    replay(snapshot(json!([[]])), &[]).fails(1, &["_record_memory_history"]);
+fn a_snapshot_with_no_history_reports_its_segments_and_holes_and_what_we_would_hold() {
+    let blocks = [(LIVE, 16 * MIB), (FREE, 32 * MIB), (LIVE, 16 * MIB)];
+    let segments = [segment(1, 0, &blocks), segment(1, 1 << 30, &[(FREE, 2 * MIB)])];
+    let file = dump(&json!({ "segments": segments, "device_traces": [[], []] }));
+    let expected = json!({
+        "device": "sim", "simulated": true, "allocations": 0, "peak_live_bytes": 32 * MIB, "peak_held_bytes": 32 * MIB,
+        "trace_device": 1, "recorded_peak_held_bytes": 66 * MIB, "warnings": [],
+        "recorded_end": {
+            "segments": 2, "held_bytes": 66 * MIB, "live_bytes": 32 * MIB,
+            "holes": 2, "hole_bytes": 34 * MIB, "largest_hole_bytes": 32 * MIB,
+            "empty_segments": 1, "empty_segment_bytes": 2 * MIB,
+        },
+    });
+    assert_eq!(replay(&*file, &["--verify", "--limit", "32MiB"]).json(), expected);
+
+    let holes = "34.00 MiB in 2 holes, the largest 32.00 MiB; 2.00 MiB of that is in 1 empty segment";
+    let phrases = ["2 live blocks of GPU 1", "placed afresh", "66.00 MiB in 2 segments", holes];
+    assert_says(&replay(file, &[]).text(), &phrases);
+}
+
+#[test]
+fn a_snapshot_with_nothing_live_needs_nothing() {
+    let report = replay(snapshot(json!([[]])), &["--verify"]).json();
+    let figures = ["peak_live_bytes", "peak_held_bytes", "recorded_peak_held_bytes"].map(|key| &report[key]);
+    assert_eq!(figures, [0, 0, 1 << 30]);
+}
+
+#[test]
+fn an_empty_snapshot_says_how_to_record_one() {
+    replay(dump(&json!({ "segments": [], "device_traces": [[]] })), &[]).fails(1, &["_record_memory_history"]);
+}
+
+#[test]
+fn impossible_figures_are_replayed_with_a_warning_on_standard_error_in_the_json_and_on_the_page() {
+    let page = tempfile::NamedTempFile::new().unwrap();
+    let mut command = replay(snapshot(json!([[entry("alloc", 2 << 30)]])), &["--json", "--html"]);
+    let output = command.arg(page.path()).assert().success().get_output().clone();
+
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    let warning = report["warnings"][0].as_str().unwrap();
+    assert_says(warning, &["entry 0: 2.00 GiB", "PyTorch holds only 1.00 GiB"]);
+    assert_eq!(String::from_utf8(output.stderr).unwrap(), format!("warning: /dev/stdin: {warning}\n"));
+    assert_says(&fs::read_to_string(page).unwrap(), &[warning]);
 }
 
 #[test]

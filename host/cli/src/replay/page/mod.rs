@@ -3,10 +3,11 @@
 mod addresses;
 mod blocks;
 mod chart;
+mod segments;
 
 use maud::{Markup, html};
 
-use super::report::Report;
+use super::report::{NO_HISTORY, Report};
 use super::search::{GRANULE, PATIENCE, SmallestLimit};
 use crate::html::{figure, page};
 use crate::units::Bytes;
@@ -18,8 +19,15 @@ pub fn render(report: &Report, smallest: SmallestLimit) -> Markup {
     let subtitle = format!("{}. Replayed on {device} with {limit}.", report.requests());
     let ratio = |held: Bytes| held.over(outcome.peak_live).map_or(String::new(), |r| format!("{r:.3} times peak live"));
     let largest = blocks::largest(&outcome.at_peak);
+    let segments = html! {
+        @if let Some(recording) = trace.recording().filter(|recording| !recording.end.segments.is_empty()) {
+            h2 { "PyTorch's segments at the end" }
+            (segments::render(&recording.end))
+        }
+    };
 
     let body = html! {
+        @for warning in trace.warnings() { p.warning { "Warning: " (warning) "." } }
         dl.figures {
             (figure("live", "Peak live", outcome.peak_live, "what the program asked for"))
             (figure("held", "tidegate held", outcome.peak_held, &ratio(outcome.peak_held)))
@@ -28,12 +36,20 @@ pub fn render(report: &Report, smallest: SmallestLimit) -> Markup {
             }
             (smallest_limit(smallest))
         }
-        h2 { "Live and held bytes over time" }
-        (chart::render(trace, &outcome.history, report.limit))
-        h2 { "The address space at the peak" }
-        (addresses::render(outcome, &largest))
-        h2 { "The largest blocks at the peak" }
-        (blocks::render(trace, &largest))
+        @if trace.has_history() {
+            h2 { "Live and held bytes over time" }
+            (chart::render(trace, &outcome.history, report.limit))
+        } @else {
+            p.note { "The snapshot has no history: " (NO_HISTORY) "." }
+            (segments)
+        }
+        @if !largest.is_empty() {
+            h2 { "The address space at the peak" }
+            (addresses::render(outcome, &largest))
+            h2 { "The largest blocks at the peak" }
+            (blocks::render(trace, &largest))
+        }
+        @if trace.has_history() { (segments) }
     };
     page(&format!("tidegate replay: {name}"), &subtitle, body)
 }

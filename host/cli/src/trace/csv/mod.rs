@@ -58,7 +58,8 @@ pub fn read(content: impl Read, encoding: Option<&'static Encoding>) -> Result<T
             add_step(&mut builder, &header, &cells, origin).map_err(|p| p.at(origin))?;
         }
     }
-    builder.finish(Stacks::none(), None).ok_or(Problem::NoSteps)
+    let trace = builder.finish(Stacks::none(), None);
+    if trace.steps().is_empty() { Err(Problem::NoSteps) } else { Ok(trace) }
 }
 
 pub fn has_header(content: impl Read, encoding: Option<&'static Encoding>) -> bool {

@@ -62,6 +62,14 @@ pub fn read(heap: &Heap, trace: &[Value], stacks: &mut StackReader) -> Result<Ve
     (0..).zip(trace).map(read_one).collect()
 }
 
+/// Whether `trace` allocates or frees a block. A bad entry counts, so that reading it will say what is wrong.
+pub fn has_requests(heap: &Heap, trace: &[Value]) -> bool {
+    trace.iter().any(|&value| {
+        let action = Record::new(heap, value, "the entry").and_then(|entry| entry.require("action", Record::text));
+        matches!(action, Ok("alloc" | "free_requested" | "free_completed" | "free") | Err(_))
+    })
+}
+
 fn read_entry(entry: Record, stacks: &mut StackReader) -> Result<Entry> {
     let size = || entry.require("size", Record::size);
     let request = |stack| -> Result<_> {

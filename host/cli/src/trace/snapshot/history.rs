@@ -8,30 +8,37 @@ use crate::trace::builder::{Builder, Free};
 use crate::trace::error::{Name, Problem, Result};
 use crate::trace::stacks::Stacks;
 use crate::trace::types::{Held, Origin, Recording, StepIndex, Trace, TraceDevice};
+use crate::trace::warning::{Warning, Warnings};
 use crate::units::Bytes;
 
-pub fn rebuild(device: TraceDevice, mut entries: Vec<Entry>, end: &FinalState, stacks: Stacks) -> Result<Trace> {
-    complete_frees_if_skipped(&mut entries, end);
-    let is_step = |entry: &Entry| matches!(entry, Entry::Alloc(_) | Entry::FreeCompleted(_));
-    if !entries.iter().any(is_step) {
-        return Err(Problem::NoTrace);
+pub fn rebuild(device: TraceDevice, mut entries: Vec<Entry>, mut end: FinalState, stacks: Stacks) -> Result<Trace> {
+    complete_frees_if_skipped(&mut entries, &end);
+    let has_allocs = entries.iter().any(|entry| matches!(entry, Entry::Alloc(_)));
+    if !has_allocs {
+        drop_frees_if_allocs_skipped(&mut entries, &end);
     }
 
-    let mut replay = Replay {
-        builder: Builder::new(),
-        held: vec![Held { before: StepIndex(0), bytes: held_at_start(&entries, end)? }],
-    };
-    for request in live_at_start(&entries, end) {
+    let held = vec![Held { before: StepIndex(0), bytes: held_at_start(&entries, &mut end)? }];
+    let earlier = live_at_start(&entries, &end);
+    let mut replay = Replay { builder: Builder::new(), held, warnings: end.warnings };
+    for request in earlier {
         replay.apply(Entry::Alloc(request), Origin::BeforeTrace)?;
     }
+    let live_at_start = replay.builder.live();
     for (index, entry) in (0..).zip(entries) {
         replay.apply(entry, Origin::Entry(index))?;
+        // With no allocs, a block may be younger than its segment, though it is put before the trace.
+        if has_allocs {
+            replay.check_held(Origin::Entry(index));
+        }
     }
 
-    let Replay { builder, held } = replay;
-    let recording = Recording { device, peak_held: held.iter().map(|held| held.bytes).max().unwrap_or_default(), held };
-    let trace = builder.finish(stacks, Some(recording));
-    trace.ok_or(Problem::NoTrace)
+    let Replay { builder, held, mut warnings } = replay;
+    let peak_held = held.iter().map(|held| held.bytes).max().unwrap_or_default();
+    if live_at_start > peak_held {
+        warnings.add(Warning::MoreLiveThanHeld { at: Origin::BeforeTrace, live: live_at_start, held: peak_held });
+    }
+    Ok(builder.finish(stacks, Some(Recording { device, held, peak_held, end: end.layout, warnings })))
 }
 
 /// Takes requests as frees in a trace that was recorded with `skip_actions=["free_completed"]`.
@@ -47,6 +54,18 @@ fn complete_frees_if_skipped(entries: &mut [Entry], end: &FinalState) {
         if let Entry::FreeRequested(request) = *entry {
             *entry = Entry::FreeCompleted(request);
         }
+    }
+}
+
+/// Leaves only the final state of a trace that was recorded with `skip_actions=["alloc"]`.
+///
+/// Such a trace allocates nothing, yet frees an address twice, or one that is live at the end. When its
+/// blocks began is lost, so its frees cannot be replayed.
+fn drop_frees_if_allocs_skipped(entries: &mut [Entry], end: &FinalState) {
+    let mut seen: HashSet<_> = end.live.iter().map(|block| block.address).collect();
+    if entries.iter().any(|entry| matches!(entry, Entry::FreeCompleted(block) if !seen.insert(block.address))) {
+        let frees = entries.iter_mut().filter(|entry| matches!(entry, Entry::FreeCompleted(_)));
+        frees.for_each(|free| *free = Entry::Other);
     }
 }
 
@@ -72,7 +91,7 @@ fn live_at_start(entries: &[Entry], end: &FinalState) -> Vec<Request> {
 }
 
 /// What PyTorch held before the first entry: what it held at the end, less every change since.
-fn held_at_start(entries: &[Entry], end: &FinalState) -> Result<Bytes> {
+fn held_at_start(entries: &[Entry], end: &mut FinalState) -> Result<Bytes> {
     let (mut change, mut lowest) = (0_i128, 0_i128);
     for entry in entries {
         match *entry {
@@ -82,15 +101,20 @@ fn held_at_start(entries: &[Entry], end: &FinalState) -> Result<Bytes> {
         }
         lowest = lowest.min(change);
     }
+    let bytes = |sum: i128| sum.try_into().map(Bytes).map_err(|_| Problem::Overflow);
     // Even with the segments stripped from the file, it held at least what it later gave back.
-    let start = (i128::from(end.held.0) - change).max(-lowest);
-    start.try_into().map(Bytes).map_err(|_| Problem::Overflow)
+    let (traced, held) = (bytes(change - lowest)?, end.layout.held);
+    if traced > held {
+        end.warnings.add(Warning::SegmentsMissing { traced, held });
+    }
+    bytes(i128::from(held.max(traced).0) - change)
 }
 
 struct Replay {
     builder: Builder,
     /// Never empty, and starts high enough that no change takes it below zero.
     held: Vec<Held>,
+    warnings: Warnings,
 }
 
 impl Replay {
@@ -107,6 +131,13 @@ impl Replay {
             Entry::FreeRequested(_) | Entry::Other => Ok(()),
         };
         applied.map_err(|problem| problem.at(origin))
+    }
+
+    fn check_held(&mut self, at: Origin) {
+        let (live, held) = (self.builder.live(), self.held.last().map_or(Bytes(0), |held| held.bytes));
+        if live > held {
+            self.warnings.add(Warning::MoreLiveThanHeld { at, live, held });
+        }
     }
 
     fn change_held(&mut self, change: impl FnOnce(u64) -> Option<u64>) -> Result<()> {

@@ -2,6 +2,10 @@
 //!
 //! The tests build a decoded pickle directly, so a value that is used twice is a shared reference.
 
+mod devices;
+mod no_history;
+mod warnings;
+
 use std::cell::RefCell;
 
 use crate::trace::Op::{Alloc, Free};
@@ -172,25 +176,6 @@ fn without_segments_held_bytes_never_fall_below_zero() {
 }
 
 #[test]
-fn the_busiest_device_is_read_unless_another_is_asked_for() {
-    let read = |device| {
-        let py = Python::default();
-        let entries = [py.entry("alloc", 0, 1), py.entry("alloc", 512, 2)];
-        let segments = [0, 2].map(|gpu| {
-            let segment = py.segment(4096, 512, &[py.block("active_allocated", 100 + gpu)]);
-            py.with(segment, "device", py.int(gpu))
-        });
-        let snapshot = py.snapshot(&segments, &[&entries[..1], &[], &entries]);
-        let trace = py.try_read(snapshot, device)?;
-        Ok::<_, String>((trace.recording().unwrap().device, trace.peak_live().bytes))
-    };
-    assert_eq!(read(None), Ok((TraceDevice(2), Bytes(102 + 3))));
-    assert_eq!(read(Some(0)), Ok((TraceDevice(0), Bytes(100 + 1))));
-    let refusal = read(Some(1)).unwrap_err();
-    assert!(refusal.ends_with("device 1; --trace-device can be 0 or 2"));
-}
-
-#[test]
 fn entries_that_change_nothing_need_no_keys() {
     let py = Python::default();
     let bare = |action| py.dict(&[("action", py.text(action))]);
@@ -237,13 +222,13 @@ fn sharing_that_would_multiply_the_work_is_refused() {
 }
 
 #[test]
-fn a_snapshot_with_no_trace_says_how_to_record_one() {
+fn an_empty_snapshot_says_how_to_record_one() {
     let py = Python::default();
     let advice = "no trace of allocations; to record one, call `torch.cuda.memory._record";
     py.assert_refused(py.snapshot(&[], &[&[], &[]]), advice);
     py.assert_refused(py.snapshot(&[], &[&[py.entry("snapshot", 0, 0)]]), advice);
     py.assert_refused(py.dict(&[("segments", py.list(&[]))]), advice);
-    py.assert_refused(py.list(&[py.segment(0, 512, &[])]), advice);
+    py.assert_refused(py.list(&[]), advice);
 }
 
 #[test]

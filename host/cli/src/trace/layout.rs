@@ -1,0 +1,63 @@
+//! How PyTorch's memory lay when a snapshot was taken: its segments, and the holes in them.
+
+use crate::units::Bytes;
+
+/// A stretch of a segment that no live block covers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Hole {
+    /// From the start of the segment.
+    pub offset: Bytes,
+    /// Never zero.
+    pub size: Bytes,
+}
+
+/// Memory that PyTorch got from the driver as one range. An expandable segment is one for each mapped part.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Segment {
+    pub size: Bytes,
+    /// Lowest first. They lie within the segment, and do not overlap.
+    pub holes: Vec<Hole>,
+}
+
+impl Segment {
+    /// `live` is the offset and the size of each live block. They may overlap, or pass the end.
+    pub(super) fn around(size: Bytes, mut live: Vec<(Bytes, Bytes)>) -> Self {
+        live.sort_unstable();
+        let (mut holes, mut covered) = (Vec::new(), 0);
+        for (offset, length) in live.into_iter().chain([(size, Bytes(0))]) {
+            let start = offset.min(size).0;
+            if start > covered {
+                holes.push(Hole { offset: Bytes(covered), size: Bytes(start - covered) });
+            }
+            covered = covered.max(start.saturating_add(length.0));
+        }
+        Self { size, holes }
+    }
+
+    /// The sum of its holes.
+    pub fn free(&self) -> Bytes {
+        self.holes.iter().map(|hole| hole.size).sum()
+    }
+
+    /// Whether nothing in it is live, so that PyTorch could have given it back.
+    pub fn is_empty(&self) -> bool {
+        self.free() == self.size
+    }
+}
+
+/// One GPU's segments. Their sizes never overflow a `u64`.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Layout {
+    /// In the order of the file.
+    pub segments: Vec<Segment>,
+    /// The sum of the segments.
+    pub held: Bytes,
+    /// What the live blocks requested, before any rounding.
+    pub live: Bytes,
+}
+
+impl Layout {
+    pub fn holes(&self) -> impl Iterator<Item = &Hole> {
+        self.segments.iter().flat_map(|segment| &segment.holes)
+    }
+}

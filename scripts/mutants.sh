@@ -2,7 +2,7 @@
 # Shows that the checks can fail: breaks the library in one small way at a time, in a scratch copy, and
 # requires that the tests notice.
 #
-#   scripts/mutants.sh        faults for the property tests to find, with the race checker and without
+#   scripts/mutants.sh        faults for the property tests to find, with the race checker and without, or the memory tests
 #   scripts/mutants.sh loom   faults that only some interleavings show, for the loom tests to find
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -38,6 +38,10 @@ properties() {
     done
 }
 
+memory() {
+    must_fail "$1" cargo test --package tidegate --test memory
+}
+
 loom_test() {
     must_fail "$1" scripts/loom.sh
 }
@@ -63,16 +67,23 @@ case "${1:-}" in
         'Access::Write => &self.all,' 'Access::Write => &self.writes,' properties
     mutant "the caching allocator reuses a piece at once" allocator/caching/arena.rs \
         'let mut state = arena.state.lock();' 'let (mut state, after, free_list) = (arena.state.lock(), Points::default(), FreeList::OPEN);' properties
-    mutant "the pinned pool reuses a buffer at once" allocator/pinned.rs \
-        'after.are_finished()' 'true' properties
+    mutant "the pinned pool reuses a buffer at once" allocator/pinned/spares.rs \
+        'if !is_busy {' 'if !is_busy || self.busy.withdraw(moment) {' properties
+    mutant "a request gives up once it has waited for the frees" allocator/pressure.rs \
+        'if self.supply.cannot_fit(self.bytes) {' 'if true {' memory threads_that_all_just_fit_are_never_refused_pinned
+    mutant "a hole of less than two pages gives none back" allocator/caching/shrink.rs \
+        'hole.bytes < SURE_HOLE' 'hole.bytes == 0' memory a_request_is_refused_only_if_it_cannot_fit
     ;;
 loom)
     mutant "a stream is said to follow a point before its wait is queued" queue.rs \
-        'unsafe { self.context.driver().wait_event(' 'self.line.learn(mark); unsafe { self.context.driver().wait_event(' \
+        'unsafe { self.context.driver().wait_event(' 'self.line.learn(mark, false); unsafe { self.context.driver().wait_event(' \
         loom_test a_thread_skips_a_wait_only_once_another_has_queued_it
     mutant "the count is read after the event is recorded" timeline/line.rs \
         'Point { line: self, tick }, follows' 'self.tail(), follows' \
         loom_test an_event_covers_no_tick_whose_work_was_queued_behind_it
+    mutant "a timeline's loss is a flag, which can land on its next stream" timeline/line.rs \
+        'self.ended.fetch_max(tick.0, SeqCst)' 'self.ended.fetch_max(tick.0 | u64::MAX, SeqCst)' \
+        loom_test a_fault_that_is_confirmed_late_says_nothing_of_the_next_stream_on_the_timeline
     mutant "a change wakes nobody" signal.rs \
         'self.changed.notify_all();' '' \
         loom_test a_recorded_layer_succeeds_and_a_later_one_is_abandoned
@@ -81,7 +92,7 @@ loom)
         'within_limit(self.held.load(SeqCst)).map(|_| self.held.fetch_add(bytes, SeqCst)).ok_or(())' \
         loom_test two_sources_that_race_for_the_last_page_do_not_both_get_it
     mutant "a waiter gives up while work beside still has the memory" allocator/pressure.rs \
-        'Ok(found.is_some() || !may_wait)' 'Ok(true)' \
+        '.filter(|_| work_may_help)' '.filter(|_| work_may_help && false)' \
         loom_test a_waiter_gets_the_memory_of_work_that_frees_it_and_ends
     ;;
 *)

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use criterion::measurement::WallTime;
 use criterion::{BenchmarkGroup, Criterion, SamplingMode};
+use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{self, CUevent, CUevent_flags, CUstream};
 use tidegate::{Device, Result, Stream};
 
@@ -64,7 +65,8 @@ pub fn print_paired_ratio(name: &str, mut ours: impl FnMut() -> Duration, mut th
 
 /// Makes the device's context current on this thread, for peers that call the driver themselves.
 pub fn enter_context(device: &Device) {
-    device.free_memory().unwrap();
+    // Making one binds it to the thread.
+    std::mem::forget(CudaContext::new(device.id().ordinal() as usize).unwrap());
 }
 
 /// A non-blocking stream of the driver's own.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::driver::{DeviceInfo, Process, SharedDriver};
+use crate::driver::{DeviceInfo, Process, SharedDriver, Urge};
 use crate::error::{Error, Result};
 use crate::id::DeviceId;
 use crate::janitor::Janitor;
@@ -16,7 +16,7 @@ pub struct Context {
     events: Arc<EventPool>,
     janitor: Janitor,
     /// The first point of each stream that is alive or may have unfinished work.
-    streams: Mutex<Vec<Point>>,
+    streams: Mutex<Points>,
 }
 
 impl Context {
@@ -54,6 +54,12 @@ impl Context {
         &self.events
     }
 
+    /// Makes a driver call that may need device memory for itself. The caller must hold none of the library's locks.
+    #[inline(always)]
+    pub fn with_room<T>(&self, call: impl FnMut() -> Result<T>) -> Result<T> {
+        self.events.relief.retry(Urge::AllThatIsIdle, call)
+    }
+
     /// Fails unless `found` is this device.
     #[inline]
     pub fn check_same(&self, found: DeviceId) -> Result<()> {
@@ -68,13 +74,13 @@ impl Context {
 
     pub fn note_stream(&self, start: Point) {
         let mut streams = self.streams.lock();
-        streams.retain(|start| start.stream_tail().is_some());
-        streams.push(start);
+        streams.prune(|start| start.stream_tail().is_some());
+        streams.insert(start);
     }
 
     /// Everything queued so far, on every stream.
     pub fn tails(&self) -> Points {
-        self.streams.lock().iter().filter_map(|start| start.stream_tail()).collect()
+        self.streams.lock().iter().filter_map(Point::stream_tail).collect()
     }
 
     /// Blocks until all the work queued so far has finished, and what was dropped behind it is given back.

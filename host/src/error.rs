@@ -30,7 +30,7 @@ pub enum Error {
     #[error(
         "out of memory on {device}: asked for {}; {} live, {} waiting on streams, {} held, {}",
         Size(*requested_bytes), Size(*live_bytes), Size(*pending_bytes), Size(*held_bytes),
-        Bound(*limit_bytes, *capacity_bytes)
+        Bound(*limit_bytes, *capacity_bytes, *headroom_bytes)
     )]
     #[non_exhaustive]
     OutOfMemory {
@@ -48,19 +48,24 @@ pub enum Error {
         limit_bytes: Option<usize>,
         /// The size of the device's memory, which other programs share.
         capacity_bytes: usize,
+        /// How much of that is left free for other libraries.
+        headroom_bytes: usize,
     },
 
-    /// The driver would not pin that much host memory.
+    /// That much more host memory cannot be pinned, because of the limit or of the driver.
     #[error(
-        "out of pinned host memory: asked for {}; {} is pinned already",
-        Size(*requested_bytes), Size(*pinned_bytes)
+        "out of pinned host memory: asked for {}; {} is pinned already{}",
+        Size(*requested_bytes), Size(*pinned_bytes),
+        limit_bytes.map(|limit| format!(", limit {}", Size(limit))).unwrap_or_default()
     )]
     #[non_exhaustive]
     OutOfPinnedMemory {
         /// The bytes asked for.
         requested_bytes: usize,
-        /// The bytes that this device's pinned pool holds.
+        /// The bytes that are pinned for this device.
         pinned_bytes: usize,
+        /// The limit on those, if one is set.
+        limit_bytes: Option<usize>,
     },
 
     /// The size in bytes is more than any address space holds.
@@ -242,6 +247,17 @@ pub enum Error {
 }
 
 impl Error {
+    /// The `code` of a driver call that found no device memory for itself.
+    pub(crate) const OUT_OF_MEMORY: u32 = 2;
+
+    pub(crate) fn is_driver_out_of_memory(&self) -> bool {
+        matches!(self, Self::Driver { code: Self::OUT_OF_MEMORY, .. })
+    }
+
+    pub(crate) fn no_addresses(bytes: usize) -> Self {
+        Self::unavailable(format!("address space for {}", Size(bytes)), "the process may have no more; see `ulimit -v`")
+    }
+
     pub(crate) fn invalid(reason: impl Into<String>) -> Self {
         Self::InvalidArgument { reason: reason.into() }
     }
@@ -289,15 +305,16 @@ impl fmt::Debug for Error {
     }
 }
 
-/// What an out-of-memory error ran into: the limit, or else the card.
-struct Bound(Option<usize>, usize);
+/// What an out-of-memory error ran into: the limit, or else the card; and the headroom.
+struct Bound(Option<usize>, usize, usize);
 
 impl fmt::Display for Bound {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
-            Self(Some(limit), _) => write!(f, "limit {}", Size(limit)),
-            Self(None, capacity) => write!(f, "{} on the device", Size(capacity)),
-        }
+            Self(Some(limit), ..) => write!(f, "limit {}", Size(limit)),
+            Self(None, capacity, _) => write!(f, "{} on the device", Size(capacity)),
+        }?;
+        if self.2 > 0 { write!(f, ", headroom {}", Size(self.2)) } else { Ok(()) }
     }
 }
 

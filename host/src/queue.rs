@@ -17,7 +17,8 @@ pub struct Queue {
 
 impl Queue {
     pub fn create(context: &Arc<Context>, priority: Priority) -> Result<Self> {
-        Ok(Self::open(context, context.driver().create_stream(priority)?, Tenure::Owned))
+        let raw = context.with_room(|| context.driver().create_stream(priority))?;
+        Ok(Self::open(context, raw, Tenure::Owned))
     }
 
     /// # Safety
@@ -41,6 +42,18 @@ impl Queue {
         }
         context.note_stream(line.origin());
         Self { context: context.clone(), handle: handle(), line }
+    }
+
+    /// For a visiting stream.
+    ///
+    /// # Safety
+    /// While this is set, the stream must stay alive.
+    pub unsafe fn set_vouched(&self, is_vouched: bool) {
+        if !is_vouched {
+            // If this fails, the work so far is waited for as any visiting stream's is.
+            _ = self.mark(EventKind::Plain);
+        }
+        self.line.set_tenure(if is_vouched { Tenure::Adopted } else { Tenure::Visiting });
     }
 
     pub fn id(&self) -> StreamId {
@@ -112,6 +125,11 @@ impl Queue {
         self.line.follows(point)
     }
 
+    /// A few of the points that it follows.
+    pub fn some_followed(&self) -> Points {
+        self.line.some_followed()
+    }
+
     #[inline]
     pub fn follows_all(&self, points: &Points) -> bool {
         points.iter().all(|point| self.follows(point))
@@ -141,7 +159,7 @@ impl Queue {
         // SAFETY: the queue keeps its stream alive, and the mark its event, which is of this driver.
         unsafe { self.context.driver().wait_event(self.raw(), mark.raw()) }?;
         self.tick();
-        self.line.learn(mark);
+        self.line.learn(mark, mark.device() != self.context.info().id);
         Ok(())
     }
 }
@@ -161,7 +179,7 @@ impl Drop for Queue {
         let mut is_open = true;
         self.context.janitor().soon_after(end.into(), move || {
             if std::mem::take(&mut is_open) {
-                // The janitor also runs a job whose work died with its device.
+                // The janitor also runs a job whose work was lost.
                 end.poll().map_or_else(|fault| line.abandon(fault), |_| line.recycle());
             }
             // SAFETY: the stream is ours, and its timeline has let go of the handle.

@@ -77,6 +77,11 @@ impl Deadline {
         Self::After { start: Instant::now(), timeout }
     }
 
+    /// This deadline, or `timeout` from now if that is sooner.
+    pub fn at_most(self, timeout: Duration) -> Self {
+        Self::after(self.remaining("").unwrap_or_default().min(timeout))
+    }
+
     /// The time left, or the error if there is none.
     pub fn remaining(self, awaited: &'static str) -> Result<Duration> {
         match self {

@@ -4,7 +4,11 @@
 pub mod support;
 
 mod caching_allocator;
+mod fitting;
+mod histories;
 mod host_accessible;
 mod pinned;
+mod pinned_bounds;
 mod pools;
 mod pressure;
+mod stalls;

@@ -3,5 +3,6 @@
 #[path = "../support/mod.rs"]
 pub mod support;
 
+mod addresses;
 mod endings;
 mod soak;

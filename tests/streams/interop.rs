@@ -235,6 +235,45 @@ fn misaligned_memory_is_not_adopted() {
 }
 
 #[test]
+fn a_stream_that_is_vouched_for_waits_for_no_other() {
+    on_device(|device| {
+        let ((handle, _owner), stalled) = (foreign_stream(&device)?, device.stream()?);
+        // SAFETY: its owner is dropped last, and the promise ends before that.
+        let written = || unsafe { device.with_foreign_stream(handle, |stream| stream.alloc_zeroed::<u32>(LEN)) };
+        let is_held_up = |buffer: Buffer<u32>, patience| -> Result<bool> {
+            Ok(matches!(device.stream()?.download_timeout(&buffer, patience), Err(Error::Timeout { .. })))
+        };
+        assert!(!is_held_up(written()?, LONG)?);
+        let _stall = stalled.stall(LONG)?;
+
+        // SAFETY: as above.
+        unsafe { device.vouch_for_stream(handle) }?;
+        assert!(!is_held_up(written()?, LONG / 3)?);
+        // SAFETY: as above.
+        unsafe { device.withdraw_stream(handle) }?;
+        assert!(is_held_up(written()?, MOMENT)?);
+        // SAFETY: it is refused.
+        assert!(unsafe { device.vouch_for_stream(RawStream::PER_THREAD) }.is_err());
+        Ok(())
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_thread_with_no_context_has_ours_inside_a_raw_scope() {
+    on_device(|device| {
+        assert!(!device.id().is_simulated(), "this test needs a GPU");
+        let (stream, has_context) = (device.stream()?, || result::ctx::get_current().unwrap().is_some());
+        let on_a_new_thread = || {
+            assert!(!has_context() && stream.borrow_raw(|_| Ok::<_, Error>(has_context()))? && !has_context());
+            // To CUDA's runtime, no context means device 0.
+            stream.alloc_zeroed::<u8>(1).map(|_| assert_eq!(has_context(), device.id().ordinal() == 0))
+        };
+        thread::scope(|scope| scope.spawn(on_a_new_thread).join().unwrap())
+    });
+}
+
+#[test]
 #[ignore = "needs a GPU"]
 fn another_librarys_current_context_is_left_as_it_was() {
     on_device(|device| {

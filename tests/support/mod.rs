@@ -1,6 +1,7 @@
 //! What the integration tests share. `TIDEGATE_DEVICE` picks the device that they run on; in a build
 //! with the `cuda` feature that is a GPU unless it says `sim`, and without one they fail.
 
+use std::collections::HashSet;
 use std::panic::resume_unwind;
 use std::process::{Command, Output};
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -8,7 +9,9 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use tidegate::{Device, DeviceSpec, DriverCall, Result, Simulation, SimulationOptions};
+use tidegate::{
+    AllocOptions, Buffer, Device, DeviceSpec, DriverCall, Result, Simulation, SimulationOptions, Source, Stream,
+};
 
 /// One kibibyte.
 pub const KIB: usize = 1 << 10;
@@ -16,6 +19,9 @@ pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
 /// One gibibyte.
 pub const GIB: usize = 1 << 30;
+
+/// The unit in which the caching allocator holds memory.
+pub const GRANULE: usize = 2 * MIB;
 
 /// Far longer than any test should wait: the bound of stalls, and of waits that must succeed.
 pub const LONG: Duration = Duration::from_secs(30);
@@ -95,6 +101,20 @@ pub fn on_device_in_child(test: impl FnOnce(Device) -> Result<()> + Send + 'stat
     assert!(status.success() && stdout.contains("1 passed"), "{status}\n{stdout}\n{stderr}");
 }
 
+/// A buffer from `source`.
+pub fn alloc_from(stream: &Stream, source: Source, bytes: usize) -> Result<Buffer<u8>> {
+    stream.alloc_with(bytes, AllocOptions::new().source(source))
+}
+
+/// The bytes of the granules that these buffers lie in.
+pub fn touched<'a>(buffers: impl IntoIterator<Item = &'a Buffer<u8>>) -> usize {
+    let granules = buffers.into_iter().flat_map(|buffer| {
+        let start = buffer.address().get() as usize;
+        start / GRANULE..(start + buffer.len()).div_ceil(GRANULE)
+    });
+    granules.collect::<HashSet<_>>().len() * GRANULE
+}
+
 /// Blocks until `condition` holds, for something that a background thread will bring about.
 #[track_caller]
 pub fn eventually(mut condition: impl FnMut() -> bool) {
@@ -123,7 +143,9 @@ fn reset(device: &Device) -> Result<()> {
     let pinned = device.pinned_pool();
     pinned.set_buffer_cap(128 * MIB);
     pinned.set_total_cap(GIB);
+    pinned.set_limit(None);
     pinned.release();
+    device.set_headroom(0)?;
     device.set_memory_limit(None)?;
     device.set_driver_pool_cap(None)?;
     device.synchronize()?;

@@ -61,6 +61,13 @@ tidegate_status tidegate_free_checked(void *block, size_t size);
  * NULL stream is the default stream of the block's device. */
 tidegate_status tidegate_record_stream_checked(void *pointer, tidegate_stream stream);
 
+/* Since a stream may be destroyed at any time, tidegate learns that its work has finished from an event
+ * behind the work of the whole device. That waits for every stream, a collective's too, spoils any graph
+ * capture, and before CUDA 12.5 blocks the host. A stream that is vouched for gets events of its own. It
+ * must then stay alive until it has been withdrawn, or the process ends. NULL needs neither call. */
+tidegate_status tidegate_vouch_for_stream(int device, tidegate_stream stream);
+tidegate_status tidegate_withdraw_stream(int device, tidegate_stream stream);
+
 /* Gives the driver back the memory that is cached and idle, without waiting for any that is not, and
  * stores the bytes in `released` unless that is NULL. */
 tidegate_status tidegate_trim(int device, size_t *released);
@@ -68,6 +75,9 @@ tidegate_status tidegate_trim(int device, size_t *released);
 /* Limits the memory held on one device; or on each, in use or not, without creating a context on any. */
 tidegate_status tidegate_set_memory_limit(int device, size_t bytes);
 tidegate_status tidegate_set_memory_limit_all(size_t bytes);
+
+/* Takes no memory that would leave less than `bytes` of the device free for other libraries. */
+tidegate_status tidegate_set_headroom(int device, size_t bytes);
 
 /* Pass sizeof *stats as `size`. Fields that an older library lacks are set to zero. */
 tidegate_status tidegate_get_stats(int device, tidegate_stats *stats, size_t size);

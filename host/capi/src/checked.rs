@@ -4,7 +4,7 @@
 use std::ffi::{c_char, c_int, c_void};
 use std::ptr;
 
-use tidegate::MemoryStats;
+use tidegate::{MemoryStats, RawStream};
 
 use crate::failure::{Failure, Status, last_error, status_of};
 use crate::{blocks, devices};
@@ -81,6 +81,26 @@ pub unsafe extern "C" fn tidegate_record_stream_checked(pointer: *mut c_void, st
     status_of(|| unsafe { blocks::record_stream(pointer, stream) })
 }
 
+/// Promises that `stream` stays alive, so that it gets events of its own.
+///
+/// # Safety
+/// `stream` must be a live stream, and stay so until [`tidegate_withdraw_stream`] or the process's end.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tidegate_vouch_for_stream(device: c_int, stream: *mut c_void) -> Status {
+    // SAFETY: the contract is the same.
+    status_of(|| Ok(unsafe { devices::get(device)?.vouch_for_stream(RawStream::from_ptr(stream)) }?))
+}
+
+/// Ends the promise of [`tidegate_vouch_for_stream`].
+///
+/// # Safety
+/// `stream` must be a live stream.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tidegate_withdraw_stream(device: c_int, stream: *mut c_void) -> Status {
+    // SAFETY: the contract is the same.
+    status_of(|| Ok(unsafe { devices::get(device)?.withdraw_stream(RawStream::from_ptr(stream)) }?))
+}
+
 /// Gives the driver back the memory that is cached and idle, without waiting for any that is not, and
 /// stores the bytes in `released`.
 ///
@@ -108,6 +128,12 @@ pub extern "C" fn tidegate_set_memory_limit(device: c_int, bytes: usize) -> Stat
 #[unsafe(no_mangle)]
 pub extern "C" fn tidegate_set_memory_limit_all(bytes: usize) -> Status {
     status_of(|| devices::limit_all(limit_of(bytes)))
+}
+
+/// Leaves this much of one device free for other libraries.
+#[unsafe(no_mangle)]
+pub extern "C" fn tidegate_set_headroom(device: c_int, bytes: usize) -> Status {
+    status_of(|| Ok(devices::get(device)?.set_headroom(bytes)?))
 }
 
 /// Fills the `size` bytes at `stats`. A caller built with an older header gets the fields that it

@@ -30,8 +30,9 @@ mod hooks;
 
 pub use checked::{
     Stats, TIDEGATE_NO_LIMIT, tidegate_alloc_checked, tidegate_free_checked, tidegate_get_stats, tidegate_is_simulated,
-    tidegate_last_error, tidegate_record_stream_checked, tidegate_reset_peaks, tidegate_set_memory_limit,
-    tidegate_set_memory_limit_all, tidegate_trim,
+    tidegate_last_error, tidegate_record_stream_checked, tidegate_reset_peaks, tidegate_set_headroom,
+    tidegate_set_memory_limit, tidegate_set_memory_limit_all, tidegate_trim, tidegate_vouch_for_stream,
+    tidegate_withdraw_stream,
 };
 pub use failure::Status;
 pub use hooks::{

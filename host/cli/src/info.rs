@@ -34,6 +34,8 @@ struct Description {
     compute_capability: Option<String>,
     total_bytes: Bytes,
     free_bytes: Bytes,
+    /// Whether the driver kills long kernels.
+    watchdog: bool,
     features: Vec<Feature>,
     host_accessible_backends: Vec<Feature>,
 }
@@ -93,6 +95,7 @@ impl Description {
             compute_capability: info.compute_capability.map(|(major, minor)| format!("{major}.{minor}")),
             total_bytes: Bytes::of(info.total_bytes),
             free_bytes: Bytes::of(device.free_memory()?),
+            watchdog: info.watchdog,
             features: vec![
                 feature("virtual memory", info.virtual_memory, "pages cannot be moved out of holes"),
                 feature("driver pools", info.driver_pools, "pool requests get plain allocations"),
@@ -136,6 +139,9 @@ impl fmt::Display for Description {
             None => row(f, &self.device, &self.name),
         }?;
         row(f, "  memory", format_args!("{}, of which {} is free", self.total_bytes, self.free_bytes))?;
+        if self.watchdog {
+            row(f, "  watchdog", "the driver kills a kernel that runs for more than a few seconds")?;
+        }
         self.features.iter().try_for_each(|feature| row(f, "  feature", feature))?;
         self.host_accessible_backends.iter().try_for_each(|backend| row(f, "  host access", backend))
     }

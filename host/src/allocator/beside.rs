@@ -1,8 +1,9 @@
 //! Work beside: who is worth waiting for when memory runs out.
 
+use std::any::Any;
 use std::cell::RefCell;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use crate::error::Result;
@@ -67,6 +68,8 @@ struct Board {
     work: Vec<Work>,
     /// The threads that found no memory, and have seen every change to the board.
     stuck: Vec<(usize, Role)>,
+    /// The threads that are waiting for other work of this board, each for as long as something lives.
+    blocked: Vec<(usize, Weak<dyn Any + Send + Sync>)>,
     /// Rises with every change that could let a stuck thread go on.
     version: u64,
 }
@@ -163,8 +166,35 @@ impl Board {
 
     /// Work that no thread has entered is only slow.
     fn is_deadlocked(&self) -> bool {
-        let is_stuck = |thread: &usize| self.stuck.iter().any(|(stuck, _)| stuck == thread);
+        let is_stuck = |thread: &usize| {
+            self.stuck.iter().any(|(stuck, _)| stuck == thread)
+                || self.blocked.iter().any(|(blocked, on)| blocked == thread && on.strong_count() > 0)
+        };
         self.work.iter().all(|work| !work.threads.is_empty() && work.threads.iter().all(is_stuck))
+    }
+}
+
+/// Some declared work that a thread can wait for. It is unfinished while a token lives.
+#[derive(Clone)]
+pub struct Awaited {
+    beside: WorkBeside,
+    token: Weak<dyn Any + Send + Sync>,
+}
+
+impl Awaited {
+    pub fn new<T: Any + Send + Sync>(beside: &WorkBeside, token: Weak<T>) -> Self {
+        Self { beside: beside.clone(), token }
+    }
+
+    /// Runs `wait`, which ends only when the work has. Meanwhile this thread's own work frees nothing, so the awaited
+    /// work must not wait for it.
+    pub fn during<R>(this: Option<&Self>, wait: impl FnOnce() -> R) -> R {
+        let Some(Self { beside, token }) = this else { return wait() };
+        let me = thread_number();
+        beside.0.change(|board| board.blocked.push((me, token.clone())));
+        let outcome = wait();
+        beside.0.change(|board| board.blocked.retain(|&(thread, _)| thread != me));
+        outcome
     }
 }
 

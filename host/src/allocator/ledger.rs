@@ -1,10 +1,12 @@
-//! One device's accounts: its limit, and what is held and live from every source of device memory.
+//! The accounts of one kind of memory: its limit, and what is held and live from every source. A device has one ledger
+//! for its own memory, and one for pinned memory.
 
 use std::sync::Arc;
 
+use super::turnstile::Turnstile;
 use crate::error::Result;
 use crate::primitives::Ordering::{Relaxed, SeqCst};
-use crate::primitives::{AtomicUsize, Padded};
+use crate::primitives::{AtomicU64, AtomicUsize, Padded};
 
 /// How many arenas keep an exact figure in the ledger. The others share one, and report seldom.
 pub const EXACT_ARENAS: usize = 2;
@@ -37,15 +39,21 @@ pub struct MemoryStats {
     pub peak_held_bytes: usize,
     /// The most that may be held, if a limit is set.
     pub limit_bytes: Option<usize>,
+    /// How much of the device is left free for other libraries.
+    pub headroom_bytes: usize,
 }
 
-/// The figures for live bytes are `Relaxed`: they are statistics, and order nothing.
+/// The arenas' figures and the peak of live bytes are `Relaxed`: they are statistics, and order nothing.
+#[derive(Default)]
 pub struct Ledger {
+    pub turnstile: Turnstile,
     limit: AtomicUsize,
+    headroom: AtomicUsize,
     held: AtomicUsize,
     peak_held: AtomicUsize,
-    /// The part of `held` that is on its way back to the driver.
-    leaving: AtomicUsize,
+    /// All the bytes that have ever set out on their way back to the driver, and those that are no longer on it.
+    departed: AtomicU64,
+    arrived: AtomicU64,
     live: Padded<Live>,
 }
 
@@ -60,9 +68,7 @@ struct Live {
 
 impl Ledger {
     pub fn new() -> Arc<Self> {
-        let zero = || AtomicUsize::new(0);
-        let limit = AtomicUsize::new(NO_LIMIT);
-        Arc::new(Self { limit, held: zero(), peak_held: zero(), leaving: zero(), live: Padded::default() })
+        Arc::new(Self { limit: AtomicUsize::new(NO_LIMIT), ..Self::default() })
     }
 
     pub fn limit(&self) -> Option<usize> {
@@ -71,6 +77,31 @@ impl Ledger {
 
     pub fn set_limit(&self, limit: Option<usize>) {
         self.limit.store(limit.unwrap_or(NO_LIMIT), SeqCst);
+        self.is_overdrawn();
+    }
+
+    /// Whether more is held than the limit allows. The fast paths are shut from a call that says so until one that does not.
+    pub fn is_overdrawn(&self) -> bool {
+        loop {
+            let is_overdrawn = self.shortfall(0) > 0;
+            self.turnstile.set_overdrawn(is_overdrawn);
+            // The limit may have moved meanwhile, and its own verdict have been overwritten.
+            if is_overdrawn == (self.shortfall(0) > 0) {
+                return is_overdrawn;
+            }
+        }
+    }
+
+    pub fn headroom(&self) -> usize {
+        self.headroom.load(SeqCst)
+    }
+
+    pub fn set_headroom(&self, bytes: usize) {
+        self.headroom.store(bytes, SeqCst);
+    }
+
+    pub fn held(&self) -> usize {
+        self.held.load(SeqCst)
     }
 
     /// How much must be given back before `bytes` more may be held.
@@ -94,8 +125,24 @@ impl Ledger {
         }))
     }
 
+    /// The part of what is held that is on its way back to the driver.
     pub fn leaving(&self) -> usize {
-        self.leaving.load(SeqCst)
+        let arrived = self.arrived.load(SeqCst);
+        (self.departed.load(SeqCst) - arrived) as usize
+    }
+
+    pub fn departures(&self) -> Departures {
+        Departures(self.departed.load(SeqCst))
+    }
+
+    /// Whether as much has gone as had set out by then.
+    pub fn have_arrived(&self, departures: Departures) -> bool {
+        self.arrived.load(SeqCst) >= departures.0
+    }
+
+    /// The live bytes that are not in an arena.
+    pub fn live_elsewhere(&self) -> usize {
+        self.live.0.elsewhere.load(SeqCst)
     }
 
     /// Notes that an arena's live bytes are now `live`, where it last reported `before`.
@@ -112,7 +159,7 @@ impl Ledger {
 
     /// Counts a buffer that is not in an arena as live, until the result is dropped.
     pub fn count_live(self: &Arc<Self>, bytes: usize) -> LiveBytes {
-        self.live.0.elsewhere.fetch_add(bytes, Relaxed);
+        self.live.0.elsewhere.fetch_add(bytes, SeqCst);
         self.raise_peak_live(self.reported_live());
         LiveBytes { ledger: self.clone(), bytes }
     }
@@ -132,7 +179,7 @@ impl Ledger {
 
     /// The statistics, given the arenas' exact figures.
     pub fn stats(&self, live_in_arenas: usize, pending_in_arenas: usize) -> MemoryStats {
-        let live_bytes = live_in_arenas + self.live.0.elsewhere.load(Relaxed);
+        let live_bytes = live_in_arenas + self.live_elsewhere();
         self.raise_peak_live(live_bytes);
         MemoryStats {
             live_bytes,
@@ -141,6 +188,7 @@ impl Ledger {
             peak_live_bytes: self.live.0.peak.load(Relaxed),
             peak_held_bytes: self.peak_held.load(SeqCst),
             limit_bytes: self.limit(),
+            headroom_bytes: self.headroom(),
         }
     }
 
@@ -150,6 +198,10 @@ impl Ledger {
     }
 }
 
+/// The bytes that had set out on their way back to the driver by some moment.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Departures(u64);
+
 /// Bytes that count against the limit until this is dropped.
 pub struct Held {
     ledger: Arc<Ledger>,
@@ -158,6 +210,10 @@ pub struct Held {
 }
 
 impl Held {
+    pub fn nothing(ledger: &Arc<Ledger>) -> Self {
+        Self { ledger: ledger.clone(), bytes: 0, is_leaving: false }
+    }
+
     pub fn bytes(&self) -> usize {
         self.bytes
     }
@@ -166,7 +222,7 @@ impl Held {
     #[must_use]
     pub fn leaving(mut self) -> Self {
         if !std::mem::replace(&mut self.is_leaving, true) {
-            self.ledger.leaving.fetch_add(self.bytes, SeqCst);
+            self.ledger.departed.fetch_add(self.bytes as u64, SeqCst);
         }
         self
     }
@@ -180,11 +236,17 @@ impl Held {
     }
 
     /// Takes over the bytes of `other`, which are then no longer leaving.
-    pub fn absorb(&mut self, mut other: Self) {
-        if other.is_leaving {
-            self.ledger.leaving.fetch_sub(other.bytes, SeqCst);
+    pub fn absorb(&mut self, other: Self) {
+        self.bytes += std::mem::take(&mut other.staying().bytes);
+    }
+
+    /// Undoes `leaving`.
+    #[must_use]
+    pub fn staying(mut self) -> Self {
+        if std::mem::take(&mut self.is_leaving) {
+            self.ledger.arrived.fetch_add(self.bytes as u64, SeqCst);
         }
-        self.bytes += std::mem::take(&mut other.bytes);
+        self
     }
 }
 
@@ -193,12 +255,12 @@ impl Drop for Held {
         // In this order, so that whoever finds nothing leaving also finds the room.
         self.ledger.held.fetch_sub(self.bytes, SeqCst);
         if self.is_leaving {
-            self.ledger.leaving.fetch_sub(self.bytes, SeqCst);
+            self.ledger.arrived.fetch_add(self.bytes as u64, SeqCst);
         }
     }
 }
 
-/// Bytes that count as live until this is dropped.
+/// Bytes that count as live until this is dropped, which must be after their memory is cached or leaving.
 pub struct LiveBytes {
     ledger: Arc<Ledger>,
     bytes: usize,
@@ -206,6 +268,6 @@ pub struct LiveBytes {
 
 impl Drop for LiveBytes {
     fn drop(&mut self) {
-        self.ledger.live.0.elsewhere.fetch_sub(self.bytes, Relaxed);
+        self.ledger.live.0.elsewhere.fetch_sub(self.bytes, SeqCst);
     }
 }

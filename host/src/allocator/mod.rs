@@ -13,26 +13,30 @@ mod pinned;
 mod placement;
 mod plain;
 mod pressure;
+mod room;
+mod turnstile;
 mod unfinished;
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
-pub use beside::{Role, WorkBeside, WorkGuard};
+pub use beside::{Awaited, Role, WorkBeside, WorkGuard};
 pub use host_accessible::{Holder, HostAccessibleBackend, HostAccessibleHeap, HostAccessiblePiece, HostView};
-pub use ledger::MemoryStats;
-pub use pinned::{PinnedPool, PinnedStats};
+pub use ledger::{Held, LiveBytes, MemoryStats};
+pub use pinned::{PAGE as PINNED_PAGE, PinnedPool, PinnedStats};
 pub use placement::ALIGNMENT;
 
-use self::caching::{CachedPiece, Caching, Taken};
+use self::caching::{CachedPiece, Caching, Request, Taken};
 use self::driver_pool::DriverPools;
+use self::host_accessible::HeapSlot;
 use self::ledger::Ledger;
+use self::pressure::{Supply, obtain};
 use crate::context::Context;
 use crate::driver::Extent;
 use crate::error::Result;
 use crate::id::DeviceAddress;
 use crate::primitives::Mutex;
 use crate::queue::Queue;
-use crate::timeline::Points;
+use crate::timeline::{Breadth, Points};
 use crate::wait::Deadline;
 
 /// Where a buffer's device memory comes from. The device's limit covers them all.
@@ -108,23 +112,18 @@ pub struct Allocators {
     ledger: Arc<Ledger>,
     caching: Caching,
     pools: Mutex<DriverPools>,
-    /// Weak, so that it ends with its last handle or buffer.
-    host_accessible: Mutex<Weak<HostAccessibleHeap>>,
+    host_accessible: HeapSlot,
     pub pinned: PinnedPool,
 }
 
 impl Allocators {
-    pub fn new(context: &Arc<Context>) -> Self {
-        let ledger = Ledger::new();
-        let caching = Caching::new(context, &ledger);
-        Self {
-            context: context.clone(),
-            ledger,
-            caching,
-            pools: Mutex::default(),
-            host_accessible: Mutex::default(),
-            pinned: PinnedPool::new(context),
-        }
+    pub fn new(context: &Arc<Context>) -> Arc<Self> {
+        let (ledger, host_accessible) = (Ledger::new(), HeapSlot::default());
+        let (caching, pinned) = (Caching::new(context, &ledger), PinnedPool::new(context, &host_accessible));
+        let pools = Mutex::default();
+        let allocators = Arc::new(Self { context: context.clone(), ledger, caching, pools, host_accessible, pinned });
+        context.events().relief.appoint(Arc::<Self>::downgrade(&allocators));
+        allocators
     }
 
     /// A cached piece that is known to serve `queue` at once. This calls no driver.
@@ -139,8 +138,9 @@ impl Allocators {
     /// `bytes`, which is neither zero nor over `isize::MAX`, for work that `queue` gets from now on.
     pub fn allocate(&self, queue: &Arc<Queue>, bytes: usize, source: Source, deadline: Deadline) -> Result<Allocation> {
         self.context.process().check()?;
-        let allocation = self.obtain(bytes, deadline, || match source {
-            Source::Caching => Ok(self.caching.take_anyhow(queue, bytes)?.map(Allocation::from)),
+        let allocation = obtain(self, bytes, deadline, || match source {
+            _ if !self.admits(bytes)? => Ok(None),
+            Source::Caching => Ok(self.caching.take_anyhow(Request { queue, bytes, deadline })?.map(Allocation::from)),
             Source::DriverPool => {
                 self.try_driver_pool(queue, bytes)?.map_or_else(|| self.try_plain(bytes), |found| Ok(Some(found)))
             }
@@ -163,13 +163,26 @@ impl Allocators {
 
     pub fn reset_peaks(&self) {
         self.ledger.reset_peaks();
+        self.pinned.reset_peak();
     }
 
     pub fn set_limit(&self, limit: Option<usize>) -> Result<()> {
         self.context.process().check()?;
         self.ledger.set_limit(limit);
-        if self.ledger.shortfall(0) > 0 {
+        if self.ledger.is_overdrawn() {
             self.trim()?;
+            self.ledger.is_overdrawn();
+        }
+        Ok(())
+    }
+
+    pub fn set_headroom(&self, bytes: usize) -> Result<()> {
+        let short = bytes.saturating_sub(self.context.driver().free_memory()?);
+        self.ledger.set_headroom(bytes);
+        if short > 0 {
+            let short = short.saturating_sub(self.trim_caches()?);
+            self.caching.collect(Breadth::ALL, |_| true);
+            self.caching.release_up_to(short)?;
         }
         Ok(())
     }
@@ -177,11 +190,7 @@ impl Allocators {
     /// Gives back all the device memory that is idle, and returns its bytes.
     pub fn trim(&self) -> Result<usize> {
         self.context.process().check()?;
+        self.caching.collect(Breadth::ALL, |_| true);
         Ok(self.caching.release_up_to(usize::MAX)? + self.trim_caches()?)
-    }
-
-    /// Empties the caches outside the caching allocator.
-    fn trim_caches(&self) -> Result<usize> {
-        Ok(self.trim_driver_pools()? + self.trim_host_accessible())
     }
 }

@@ -41,7 +41,7 @@ impl Storage for Plain {
 /// Nothing may use the allocation once `after` has finished.
 pub(super) unsafe fn free_after(context: &Context, start: DeviceAddress, held: Held, after: Points) {
     let (driver, held) = (context.driver().clone(), held.leaving());
-    context.janitor().after(after, move || {
+    context.janitor().block_after(after, move || {
         let _until_freed = &held;
         // SAFETY: the janitor has waited for `after`.
         unsafe { driver.free(start) }

@@ -1,134 +1,158 @@
-//! The one out-of-memory sequence, for every source of device memory.
+//! The one out-of-memory sequence, for every source of device memory and for pinned memory.
 //!
-//! An attempt does all that needs no waiting: it collects finished pieces, moves pages out of holes,
-//! and lets a stream wait for pieces that other streams still use. Between attempts, caches are given
-//! back. Attempts go on while frees are pending or work beside may end, and then the error has the
-//! numbers. It polls, so a free has nobody to wake, and memory freed by other programs is seen too.
+//! An attempt does all that needs no waiting. A request repeats it while the frees that were pending go through, and
+//! while work beside may end. It polls, so a free has nobody to wake, and memory freed by other programs is seen too.
+//!
+//! Other threads may take what those frees gave, so a failure after them proves nothing. A request is refused only if
+//! a count shows that it cannot fit, or if it fails with the memory to itself and nothing pending.
 
-use super::Allocators;
+use std::time::Duration;
+
 use super::beside::Waiter;
-use super::ledger::Held;
+use super::ledger::{Departures, Ledger};
+use super::turnstile::Turn;
+use crate::context::Context;
 use crate::error::{Error, Result};
-use crate::janitor::Receipt;
+use crate::primitives::Instant;
 use crate::timeline::Points;
 use crate::wait::{Deadline, poll_until};
 
-/// How many times a request waits for the frees that are pending. Other threads may go on making
-/// more for ever, and taking what they give.
-const ROUNDS: u32 = 8;
+/// How long a request may at first keep all others out. It doubles each time that it proves too short.
+const FIRST_PATIENCE: Duration = Duration::from_millis(2);
 
-/// The frees that a request is waiting for.
-#[derive(Default)]
-struct Frees {
-    round: Option<(Points, Option<Receipt>)>,
-    rounds: u32,
-    /// The attempts that were added because the one before had itself begun a free.
-    extra_looks: u32,
+/// One kind of memory, with all its sources.
+pub trait Supply {
+    fn context(&self) -> &Context;
+
+    fn ledger(&self) -> &Ledger;
+
+    /// The most that could ever be held.
+    fn budget(&self) -> usize;
+
+    /// The bytes that live buffers asked for, at one moment.
+    fn live(&self) -> usize;
+
+    /// Whether a count at one moment shows that no free which is pending can make room for `bytes`.
+    fn cannot_fit(&self, bytes: usize) -> bool;
+
+    /// The work that keeps cached memory from being given back.
+    fn unfinished(&self) -> Points;
+
+    /// Gives back the caches that an attempt does not reach.
+    fn trim_caches(&self) -> Result<usize>;
+
+    fn refusal(&self, bytes: usize) -> Error;
 }
 
-impl Frees {
-    fn is_worth_another_look(&mut self) -> bool {
-        self.extra_looks += 1;
-        self.extra_looks <= ROUNDS
+/// Repeats `attempt` until it gives memory or nothing more can be done.
+pub fn obtain<T>(
+    supply: &impl Supply,
+    bytes: usize,
+    deadline: Deadline,
+    mut attempt: impl FnMut() -> Result<Option<T>>,
+) -> Result<T> {
+    if bytes > supply.budget() {
+        return Err(supply.refusal(bytes));
     }
-}
-
-impl Allocators {
-    /// Repeats `attempt` until it gives memory or nothing more can be done.
-    pub fn obtain<T>(
-        &self,
-        bytes: usize,
-        deadline: Deadline,
-        mut attempt: impl FnMut() -> Result<Option<T>>,
-    ) -> Result<T> {
-        if bytes > self.budget() {
-            return Err(self.out_of_memory(bytes));
-        }
-        let mut found = attempt()?;
-        if found.is_none() {
-            let (mut frees, mut waiter) = (Frees::default(), Waiter::for_this_thread());
-            let outcome = poll_until(deadline, "memory", || {
-                let receipt = self.context.janitor().receipt();
-                let frees_may_help = self.are_frees_coming(&mut frees, bytes)?;
-                let work_may_help = !frees_may_help && waiter.as_mut().is_some_and(Waiter::may_wait);
-                self.trim_caches()?;
+    let mut found = supply.ledger().turnstile.pass().map_or(Ok(None), |_pass| attempt())?;
+    if found.is_none() {
+        let (waiter, patience) = (Waiter::for_this_thread(), FIRST_PATIENCE);
+        let mut request = Request { supply, bytes, stage: Stage::sharing(supply), waiter, patience };
+        let outcome = poll_until(deadline, "memory", || {
+            let is_last = request.look(|| {
+                supply.trim_caches()?;
                 found = attempt()?;
-                // Segments and slabs go back by way of the janitor, too late for the attempt that sent them.
-                if found.is_none() && self.context.janitor().receipt() != receipt && frees.is_worth_another_look() {
+                Ok(found.is_some())
+            })?;
+            Ok(is_last || found.is_some())
+        });
+        // A request that ran out of time is better told what there was than that it waited.
+        outcome.or_else(|error| if matches!(error, Error::Timeout { .. }) { Ok(()) } else { Err(error) })?;
+    }
+    found.ok_or_else(|| supply.refusal(bytes))
+}
+
+struct Request<'a, S> {
+    supply: &'a S,
+    bytes: usize,
+    stage: Stage<'a>,
+    waiter: Option<Waiter>,
+    patience: Duration,
+}
+
+enum Stage<'a> {
+    /// Beside other requests, it waits for these frees.
+    Sharing(Points, Departures),
+    /// It has kept other requests out since then.
+    Alone(Turn<'a>, Instant),
+}
+
+impl Stage<'_> {
+    fn sharing(supply: &impl Supply) -> Self {
+        // The janitor first: a pool's memory goes from there to the pool's own frees.
+        let departures = supply.ledger().departures();
+        Self::Sharing(supply.unfinished(), departures)
+    }
+}
+
+impl<S: Supply> Request<'_, S> {
+    /// Makes an attempt if it may, and returns whether there is to be no other.
+    fn look(&mut self, succeeds: impl FnOnce() -> Result<bool>) -> Result<bool> {
+        let (supply, ledger) = (self.supply, self.supply.ledger());
+        supply.context().driver().check_health()?;
+        if ledger.leaving() > 0 {
+            supply.context().janitor().hurry();
+        }
+        match &mut self.stage {
+            Stage::Sharing(work, departures) => {
+                let has_waited = supply.live().saturating_add(self.bytes) > supply.budget()
+                    || is_over(work) && ledger.have_arrived(*departures);
+                let Some(pass) = ledger.turnstile.pass() else { return Ok(false) };
+                let work_may_help = has_waited && self.waiter.as_mut().is_some_and(Waiter::may_wait);
+                if succeeds()? || !has_waited {
                     return Ok(false);
                 }
-                if let Some(waiter) = waiter.as_ref().filter(|_| work_may_help && found.is_none()) {
-                    self.context.driver().check_health()?;
-                    waiter.note_stuck();
+                drop(pass);
+                Ok(self.escalate(work_may_help))
+            }
+            Stage::Alone(turn, since) => {
+                if turn.is_alone() {
+                    let before = (supply.live(), ledger.departures());
+                    let was_quiet = ledger.have_arrived(before.1) && is_over(&mut supply.unfinished());
+                    if succeeds()? || was_quiet && before == (supply.live(), ledger.departures()) {
+                        return Ok(true);
+                    }
                 }
-                let may_wait = frees_may_help || work_may_help;
-                if found.is_none() && !may_wait && waiter.take().is_some() {
-                    // Work beside may have used up the rounds, and then ended with its frees still pending.
-                    frees = Frees::default();
-                    return Ok(false);
+                // What it is waiting for may be stalled, and that is to hold up no other request.
+                if since.elapsed() > self.patience {
+                    (self.stage, self.patience) = (Stage::sharing(supply), self.patience * 2);
                 }
-                Ok(found.is_some() || !may_wait)
-            });
-            // A request that ran out of time is better told what there was than that it waited.
-            outcome.or_else(|error| if matches!(error, Error::Timeout { .. }) { Ok(()) } else { Err(error) })?;
-        }
-        found.ok_or_else(|| self.out_of_memory(bytes))
-    }
-
-    /// Calls `get` for `bytes` from outside the caching allocator, which gives up pages if need be.
-    pub fn hold<T>(&self, bytes: usize, mut get: impl FnMut() -> Result<Option<T>>) -> Result<Option<(T, Held)>> {
-        if let Some(found) = self.ledger.hold(bytes, &mut get)? {
-            return Ok(Some(found));
-        }
-        let made_room = match self.ledger.shortfall(bytes) {
-            // It was the card that had no room, and it does not say by how much.
-            0 => self.caching.release_up_to(bytes)? > 0,
-            short => self.caching.release_exactly(short)?,
-        };
-        if made_room { self.ledger.hold(bytes, get) } else { Ok(None) }
-    }
-
-    fn budget(&self) -> usize {
-        self.ledger.limit().unwrap_or(usize::MAX).min(self.context.info().total_bytes)
-    }
-
-    fn are_frees_coming(&self, frees: &mut Frees, bytes: usize) -> Result<bool> {
-        if self.stats().live_bytes.saturating_add(bytes) > self.budget() {
-            return Ok(false);
-        }
-        let janitor = self.context.janitor();
-        if let Some((points, receipt)) = &frees.round {
-            let is_leaving = receipt.is_some_and(|receipt| self.ledger.leaving() > 0 && !janitor.has_finished(receipt));
-            self.context.driver().check_health()?;
-            points.refresh();
-            if is_leaving || points.iter().any(|point| !point.is_over()) {
-                return Ok(true);
+                Ok(false)
             }
         }
-        // The janitor first: a pool's memory goes from there to the pool's own frees.
-        let receipt = (self.ledger.leaving() > 0).then(|| janitor.receipt());
-        let mut points = self.caching.unfinished();
-        points.merge(&self.unfinished_pool_frees());
-        points.merge(&self.unfinished_host_accessible());
-        // One more attempt follows the end of a round, and may itself hand segments to the janitor.
-        let had_round = frees.round.take().is_some();
-        if frees.rounds < ROUNDS && (receipt.is_some() || !points.is_empty()) {
-            frees.rounds += 1;
-            frees.round = Some((points, receipt));
-        }
-        Ok(had_round || frees.round.is_some())
     }
 
-    fn out_of_memory(&self, requested_bytes: usize) -> Error {
-        let (stats, info) = (self.stats(), self.context.info());
-        Error::OutOfMemory {
-            device: info.id,
-            requested_bytes,
-            live_bytes: stats.live_bytes,
-            pending_bytes: stats.pending_bytes,
-            held_bytes: stats.held_bytes,
-            limit_bytes: stats.limit_bytes,
-            capacity_bytes: info.total_bytes,
+    /// For a request that has waited for the frees, and failed. Returns whether that is final.
+    fn escalate(&mut self, work_may_help: bool) -> bool {
+        if let Some(waiter) = self.waiter.as_ref().filter(|_| work_may_help) {
+            waiter.note_stuck();
+            self.stage = Stage::sharing(self.supply);
+            return false;
         }
+        self.waiter = None;
+        if self.supply.cannot_fit(self.bytes) {
+            return true;
+        }
+        if let Some(turn) = self.supply.ledger().turnstile.turn() {
+            self.stage = Stage::Alone(turn, Instant::now());
+        }
+        false
     }
+}
+
+/// Asks about `work`, and keeps what is not over.
+fn is_over(work: &mut Points) -> bool {
+    work.refresh();
+    work.retain(|point| !point.is_over());
+    work.is_empty()
 }

@@ -1,12 +1,17 @@
 //! Where placement meets timelines: a free piece's unfinished work is a set of points.
 
-use super::placement::{FreeList, Heap, Pending};
-use crate::timeline::{Points, TimelineIndex};
+use super::placement::{FreeList, Heap, Pending, PieceId};
+use crate::timeline::{Backlog, Point, Points, Sweep, TimelineIndex};
 
 impl Pending for Points {
     #[inline]
     fn is_empty(&self) -> bool {
         Points::is_empty(self)
+    }
+
+    #[inline]
+    fn is_over(&self) -> bool {
+        self.iter().all(Point::is_over)
     }
 
     #[inline]
@@ -25,7 +30,17 @@ impl From<TimelineIndex> for FreeList {
 impl Heap<Points> {
     /// The work on free pieces that is not known to have finished.
     pub fn unfinished(&self) -> Points {
-        self.free_pieces().flat_map(|(.., pending)| pending.iter()).filter(|point| !point.is_over()).collect()
+        self.withheld().flat_map(|(_, pending)| pending.iter()).filter(|point| !point.is_over()).collect()
+    }
+
+    /// Opens the pieces whose work `sweep` has found to be over. Pieces enter `backlog` here, so that a drop files nothing.
+    pub fn harvest(&mut self, backlog: &mut Backlog<PieceId>, sweep: &mut Sweep) {
+        while let Some((id, pending)) = self.next_changed() {
+            if !backlog.file(id, pending.clone()) {
+                self.open_if_over(id);
+            }
+        }
+        backlog.harvest(sweep).into_iter().for_each(|id| self.open_if_over(id));
     }
 }
 

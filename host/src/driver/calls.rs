@@ -57,7 +57,7 @@ driver_calls! {
     Announce,
     /// Reserving address space.
     ReserveAddresses,
-    /// Creating a physical page and mapping it.
+    /// Creating a physical page of 2 MiB and mapping it.
     MapPage,
     /// Unmapping a page and freeing it.
     UnmapPage,
@@ -130,8 +130,8 @@ pub struct CallCounter([Padded<[AtomicU64; KINDS]>; 16]);
 
 impl CallCounter {
     #[inline]
-    pub fn count(&self, kind: DriverCall) {
-        self.0[thread_number() % self.0.len()].0[kind as usize].fetch_add(1, Ordering::SeqCst);
+    pub fn count(&self, kind: DriverCall, calls: u64) {
+        self.0[thread_number() % self.0.len()].0[kind as usize].fetch_add(calls, Ordering::SeqCst);
     }
 
     pub fn read(&self) -> DriverCalls {

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::GRANULE;
 use crate::id::{DeviceAddress, HostAddress};
 
 /// The driver's own number for a stream, which it never reuses.
@@ -64,7 +65,7 @@ pub enum EventKind {
 }
 
 /// How the CPU caches pinned memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum HostCaching {
     Ordinary,
     WriteCombined,
@@ -91,6 +92,10 @@ pub enum Access {
     Write,
 }
 
+fn granule_below(address: DeviceAddress) -> DeviceAddress {
+    DeviceAddress::new(address.get() / GRANULE as u64 * GRANULE as u64)
+}
+
 /// A run of device addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Extent {
@@ -114,6 +119,28 @@ impl Extent {
     /// With `bytes` more at each end.
     pub fn widened(self, bytes: usize) -> Self {
         Self::between(DeviceAddress::new(self.start.get().saturating_sub(bytes as u64)), self.end().byte_add(bytes))
+    }
+
+    /// The granules that it touches.
+    pub fn granules_touched(self) -> Self {
+        Self::between(granule_below(self.start), granule_below(self.end().byte_add(GRANULE - 1)))
+    }
+
+    /// The granules that lie wholly within it, if any do.
+    pub fn granules_within(self) -> Option<Self> {
+        let (start, end) = (granule_below(self.start.byte_add(GRANULE - 1)), granule_below(self.end()));
+        (start < end).then(|| Self::between(start, end))
+    }
+
+    /// Its highest `bytes`, or all of it.
+    pub fn top(self, bytes: usize) -> Self {
+        Self::between(self.start.byte_add(self.bytes.saturating_sub(bytes)), self.end())
+    }
+
+    /// What is left below `other`, and what is left above it.
+    pub fn outside(self, other: Self) -> [Option<Self>; 2] {
+        let (below, above) = (self.start..self.end().min(other.start), self.start.max(other.end())..self.end());
+        [below, above].map(|part| (!part.is_empty()).then(|| Self::between(part.start, part.end)))
     }
 
     /// The addresses that both have, if there are any.

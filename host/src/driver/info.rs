@@ -29,4 +29,7 @@ pub struct DeviceInfo {
     pub virtual_memory: bool,
     /// Whether it has stream-ordered driver pools. Without them, pool requests are served plainly.
     pub driver_pools: bool,
+    /// Whether the driver kills a kernel that runs for more than a few seconds, as it may on a card with a display.
+    /// That is a fault.
+    pub watchdog: bool,
 }

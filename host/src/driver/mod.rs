@@ -15,11 +15,13 @@ mod handles;
 mod info;
 mod process;
 pub mod ptx;
+mod relief;
 pub mod sim;
 mod simulated;
 mod watch;
 mod work;
 
+use std::any::Any;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
@@ -30,6 +32,7 @@ pub use cuda::{count as count_cuda, open as open_cuda};
 pub use handles::*;
 pub use info::DeviceInfo;
 pub use process::Process;
+pub use relief::{GivesWay, Relief, Urge};
 pub use simulated::*;
 pub use watch::Watch;
 pub use work::*;
@@ -38,7 +41,8 @@ use crate::error::Result;
 pub use crate::id::RawStream;
 use crate::id::{DeviceAddress, HostAddress, StreamId};
 
-/// Virtual memory is mapped in multiples of this, at addresses that are multiples of it.
+/// The size of a page of virtual memory, and its alignment. A driver cannot split a larger one, so a small piece could
+/// keep all of it in place.
 pub const GRANULE: usize = 2 << 20;
 
 pub type SharedDriver = Arc<dyn Driver>;
@@ -59,6 +63,19 @@ pub trait Driver: StreamCalls + MemoryCalls + WorkCalls + Send + Sync {
 
     /// Says that another library may write this memory. It is no driver call.
     fn lend_for_writing(&self, _extent: Extent) {}
+
+    /// Says that the host has set the word of a [`Hold::Gate`]. It is no driver call.
+    fn note_gate_opened(&self, _word: DeviceAddress) {}
+
+    /// The host memory that the device pinned for itself when it was opened.
+    fn own_pinned_bytes(&self) -> usize {
+        0
+    }
+
+    /// Lets another library find this device on the calling thread, if the thread has none, until the result is dropped.
+    fn lend_context(&self) -> Option<Box<dyn Any>> {
+        None
+    }
 }
 
 /// Streams and events. Every handle passed in must be alive and of this driver.
@@ -114,11 +131,11 @@ pub trait MemoryCalls {
 
     unsafe fn release_addresses(&self, range: Extent) -> Result<()>;
 
-    /// Puts one new physical page behind `page`, which must be reserved and not mapped.
-    unsafe fn map(&self, page: Extent) -> Result<Option<()>>;
+    /// Puts a new page behind each granule of `pages`, or behind none. They must be reserved and not mapped.
+    unsafe fn map(&self, pages: Extent) -> Result<Option<()>>;
 
-    /// Frees the page. It does not wait for work that uses it.
-    unsafe fn unmap(&self, page: Extent) -> Result<()>;
+    /// Frees the pages. It does not wait for work that uses them.
+    unsafe fn unmap(&self, pages: Extent) -> Result<()>;
 
     fn allocate(&self, bytes: usize) -> Result<Option<DeviceAddress>>;
 

@@ -19,9 +19,17 @@ fn interleave(test: fn(&Device) -> Result<()>) {
     interleave_within(3, test);
 }
 
-/// Runs `test` on a new device under each interleaving that has at most `preemptions`, or as many as
-/// `LOOM_MAX_PREEMPTIONS` says.
 fn interleave_within(preemptions: usize, test: fn(&Device) -> Result<()>) {
+    explore(preemptions, 1, move |simulation| test(&simulation.devices()[0]));
+}
+
+fn interleave_on_two(test: fn(&Simulation) -> Result<()>) {
+    explore(3, 2, test);
+}
+
+/// Runs `test` on a new simulation under each interleaving that has at most `preemptions`, or as many as
+/// `LOOM_MAX_PREEMPTIONS` says.
+fn explore(preemptions: usize, devices: u32, test: impl Fn(&Simulation) -> Result<()> + Copy + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound.get_or_insert(preemptions);
     builder.max_branches = 100_000;
@@ -29,7 +37,7 @@ fn interleave_within(preemptions: usize, test: fn(&Device) -> Result<()>) {
     builder.check(move || {
         // loom's own first thread has too small a stack.
         finish(spawn(move || {
-            test(&Simulation::new(SimulationOptions::new().memory(64 << 20))?.devices()[0])?;
+            test(&Simulation::new(SimulationOptions::new().devices(devices).memory(64 << 20))?)?;
             run_deferred();
             Ok(())
         }));

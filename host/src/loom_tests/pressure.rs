@@ -25,6 +25,20 @@ fn two_sources_that_race_for_the_last_page_do_not_both_get_it() {
 }
 
 #[test]
+fn a_request_that_fits_is_not_refused_while_another_thread_takes_and_frees_the_room() {
+    interleave_within(2, |device| {
+        device.set_memory_limit(Some(3 * PAGE))?;
+        let stream = device.stream()?;
+        let (pages, theirs) = ([page(&stream)?, page(&stream)?, page(&stream)?], stream.clone());
+        drop(pages);
+        let thread = spawn(move || (0..2).try_for_each(|_| page(&theirs).map(drop)));
+        let _plain = stream.alloc_with::<u8>(2 * PAGE, AllocOptions::new().source(Source::Plain))?;
+        finish(thread);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_waiter_gets_the_memory_of_work_that_frees_it_and_ends() {
     interleave(|device| {
         device.set_memory_limit(Some(PAGE))?;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{drop_on_a_thread, finish, interleave, spawn, word};
+use super::{drop_on_a_thread, finish, interleave, interleave_on_two, spawn, word};
 use crate::size::MIB;
 
 #[test]
@@ -64,6 +64,27 @@ fn a_timeline_passes_to_a_new_stream_while_the_old_ones_buffer_is_in_use() {
         drop(x);
         let (_new, z) = finish(thread);
         assert_eq!([reader.download(&y)?, reader.download(&z)?], [[7], [8]]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_fault_that_is_confirmed_late_says_nothing_of_the_next_stream_on_the_timeline() {
+    interleave_on_two(|simulation| {
+        let [doomed, healthy] = simulation.devices() else { unreachable!() };
+        let old = doomed.stream()?;
+        let _x = word(&old, 7)?;
+        let (end, event) = (old.queue().tail(), old.record_event()?);
+        // The work finishes, and the device faults, while this thread asks about it.
+        let asker = spawn(move || Ok(end.poll_over()));
+        event.synchronize()?;
+        simulation.raise_fault(doomed)?;
+        drop(old);
+
+        let new = healthy.stream()?;
+        let (_y, unfinished) = (word(&new, 8)?, new.queue().tail());
+        assert!(finish(asker) && unfinished.timeline() == end.timeline());
+        assert!(!unfinished.is_over(), "the new stream's work counts as lost");
         Ok(())
     });
 }

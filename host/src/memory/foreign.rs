@@ -56,6 +56,7 @@ impl Stream {
     ) -> Result<R, E> {
         self.device().context().process().check()?;
         self.queue().refuse_capture()?;
+        let _context = self.device().context().driver().lend_context();
         // So that a wait made inside the scope covers the raw work too.
         self.queue().expose();
         work(&mut RawScope { queue: self.queue(), operands: SmallVec::new(), borrows: PhantomData })

@@ -150,7 +150,8 @@ impl HostAccessibleAllocator {
     /// logarithmic time and never calls the driver.
     ///
     /// Access through the pointer is untracked. With GDRCopy its stores are write-combined, so follow
-    /// them with `std::sync::atomic::fence(SeqCst)` before a kernel depends on them.
+    /// them with a barrier that covers devices before a kernel depends on them: `mfence` on x86, or `dsb sy` on Arm,
+    /// where an atomic fence is not enough.
     pub fn host_ptr(&self, address: DeviceAddress) -> Option<NonNull<u8>> {
         NonNull::new(self.heap.host_address(address)?.as_ptr())
     }

@@ -9,11 +9,11 @@ use bytemuck::Pod;
 use super::buffer::{Buffer, Memory, Sealed};
 use super::element::{bytes_of, check_element};
 use super::span::Span;
-use crate::allocator::{Allocation, Storage};
+use crate::allocator::{Allocation, Held, LiveBytes, PINNED_PAGE, Storage};
 use crate::driver::{Access, HostCaching, HostMapping, Place, Process};
 use crate::error::{Refused, Result};
 use crate::id::HostAddress;
-use crate::stream::Device;
+use crate::stream::{Device, Stream};
 use crate::timeline::Points;
 use crate::wait::Deadline;
 
@@ -45,14 +45,22 @@ pub type PinnedBuffer<T> = Buffer<T, Pinned>;
 
 impl Device {
     /// A buffer of `len` elements from the [pinned pool](Self::pinned_pool). **Its contents are stale.**
+    ///
+    /// Under a [limit](crate::PinnedPool::set_limit), this blocks while room may come.
     pub fn alloc_pinned<T: Pod>(&self, len: usize) -> Result<PinnedBuffer<T>> {
-        self.pinned_from_pool(len, HostCaching::Ordinary, false)
+        self.pinned_from_pool(len, HostCaching::Ordinary, false, Deadline::Never)
+    }
+
+    /// As [`alloc_pinned`](Self::alloc_pinned), but it waits for `timeout` at most before it fails with
+    /// [`OutOfPinnedMemory`](crate::Error::OutOfPinnedMemory).
+    pub fn alloc_pinned_timeout<T: Pod>(&self, len: usize, timeout: Duration) -> Result<PinnedBuffer<T>> {
+        self.pinned_from_pool(len, HostCaching::Ordinary, false, Deadline::after(timeout))
     }
 
     /// As [`alloc_pinned`](Self::alloc_pinned), but write-combined: on some machines the GPU reads it
     /// faster, and the host always reads it very slowly.
     pub fn alloc_pinned_write_combined<T: Pod>(&self, len: usize) -> Result<PinnedBuffer<T>> {
-        self.pinned_from_pool(len, HostCaching::WriteCombined, false)
+        self.pinned_from_pool(len, HostCaching::WriteCombined, false, Deadline::Never)
     }
 
     /// Pins a vector's elements where they are. The vector is unpinned and freed after the buffer is
@@ -63,12 +71,16 @@ impl Device {
         if bytes == 0 {
             return Ok(self.empty_pinned());
         }
+        let (pool, pages) = (self.pinned_pool(), bytes.next_multiple_of(PINNED_PAGE));
         // SAFETY: `PinnedInPlace` keeps the vector, untouched, until it has been unregistered.
-        let registered = unsafe { self.context().driver().register_host(address, bytes) };
-        match registered.and_then(|mapping| mapping.ok_or_else(|| self.pinned_pool().out_of_memory(bytes))) {
-            Ok(mapping) => {
-                Ok(self.pinned_over(mapping, bytes, PinnedInPlace { device: self.clone(), address, elements }))
-            }
+        let register = || unsafe { self.context().driver().register_host(address, bytes) };
+        let attempt = || Ok(pool.hold(pages, register)?.map(|pinned| (pinned, pool.count_live(pages))));
+        match self.context().process().check().and_then(|()| pool.obtain(bytes, Deadline::Never, attempt)) {
+            Ok(((mapping, held), _live)) => Ok(self.pinned_over(
+                mapping,
+                bytes,
+                PinnedInPlace { device: self.clone(), address, elements, held, _live },
+            )),
             Err(error) => Err(Refused::new(error, elements)),
         }
     }
@@ -79,14 +91,15 @@ impl Device {
         len: usize,
         caching: HostCaching,
         whole_piece: bool,
+        deadline: Deadline,
     ) -> Result<PinnedBuffer<T>> {
         let bytes = bytes_of::<T>(len)?;
         if bytes == 0 {
             return Ok(self.empty_pinned());
         }
-        let piece = self.pinned_pool().take(bytes, caching)?;
+        let piece = self.pinned_pool().take(bytes, caching, deadline)?;
         let bytes = if whole_piece { piece.bytes() / size_of::<T>() * size_of::<T>() } else { bytes };
-        Ok(self.pinned_over(piece.mapping, bytes, piece))
+        Ok(self.pinned_over(piece.mapping(), bytes, piece))
     }
 
     pub(super) fn empty_pinned<T: Pod>(&self) -> PinnedBuffer<T> {
@@ -111,19 +124,30 @@ impl Device {
     }
 }
 
+impl Stream {
+    /// A buffer for the next chunk of a copy of `bytes`, which is not zero, to or from ordinary memory.
+    pub(crate) fn staging(&self, bytes: usize, deadline: Deadline) -> Result<PinnedBuffer<u8>> {
+        let piece = self.device().pinned_pool().stage(bytes, self.queue().timeline(), deadline)?;
+        Ok(self.device().pinned_over(piece.mapping(), bytes.min(piece.bytes()), piece))
+    }
+}
+
 struct PinnedInPlace<T> {
     device: Device,
     address: HostAddress,
     elements: Vec<T>,
+    held: Held,
+    _live: LiveBytes,
 }
 
 impl<T: Send + Sync + 'static> Storage for PinnedInPlace<T> {
     fn release(self: Box<Self>, after: Points) {
-        let Self { device, address, elements } = *self;
-        let driver = device.context().driver().clone();
+        let Self { device, address, elements, held, _live } = *self;
+        let (driver, held) = (device.context().driver().clone(), held.leaving());
         // Memory that is still registered must not go back to the heap, so a failure leaks it.
         let mut elements = ManuallyDrop::new(elements);
-        device.context().janitor().after(after, move || {
+        device.context().janitor().block_after(after, move || {
+            let _until_unpinned = &held;
             // SAFETY: the buffer is gone, and the janitor has waited for its work.
             unsafe { driver.unregister_host(address) }.map(|()| drop(std::mem::take(&mut *elements)))
         });

@@ -13,6 +13,7 @@ use super::view::{ViewMut, readable_methods};
 use crate::driver::{Extent, HostCaching};
 use crate::error::Result;
 use crate::stream::Device;
+use crate::wait::Deadline;
 
 /// A growable vector from the pinned pool. Operations see its present elements.
 ///
@@ -68,7 +69,7 @@ impl<T: Pod> PinnedVec<T> {
         let needed = self.len.saturating_add(additional);
         if needed > self.capacity() {
             let capacity = needed.max(self.capacity() + self.capacity() / 2);
-            let mut larger = self.device.pinned_from_pool(capacity, HostCaching::Ordinary, true)?;
+            let mut larger = self.device.pinned_from_pool(capacity, HostCaching::Ordinary, true, Deadline::Never)?;
             larger.write()?[..self.len].copy_from_slice(self.read()?);
             self.buffer = larger;
         }

@@ -73,7 +73,7 @@ impl Tracker {
         let Uses { writes, all, .. } = &mut *self.0.lock();
         match access {
             Access::Read => {
-                all.retain(|earlier| !writes.covers(earlier) && !earlier.is_finished());
+                all.prune(|earlier| !writes.covers(earlier) && !earlier.is_finished());
                 all.insert(point);
             }
             Access::Write => (*writes, *all) = (point.into(), point.into()),

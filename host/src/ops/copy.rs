@@ -7,16 +7,16 @@ use bytemuck::Pod;
 use super::builtins::{Builtins, vectors, whole_card};
 use crate::error::{Error, Result};
 use crate::memory::{Buffer, Readable, Region, View, ViewMut, Writable, submit};
-use crate::size::MIB;
+use crate::size::{KIB, MIB};
 use crate::stream::Stream;
 use crate::wait::Deadline;
 
-/// Ordinary host memory goes through pinned buffers of at most this size, which the pool keeps.
-const STAGING_BYTES: usize = 16 * MIB;
+/// Ordinary memory is copied through pinned chunks of at most these sizes. A download waits for each.
+const UPLOAD_CHUNK: usize = 4 * MIB;
+const DOWNLOAD_CHUNK: usize = 16 * MIB;
 
-fn staging_len<T>() -> usize {
-    (STAGING_BYTES / size_of::<T>()).max(1)
-}
+/// An upload's last bytes are copied in ever smaller slices, down to this, so that little is left to do when it returns.
+const SMALLEST_SLICE: usize = 256 * KIB;
 
 impl Stream {
     /// Queues a copy between two pieces of memory of the same length. Either may be on this device, on
@@ -65,18 +65,29 @@ impl Stream {
         self.upload_into(elements, &mut buffer).map(|()| buffer)
     }
 
-    /// Queues a copy from ordinary host memory. The elements are first copied to pinned memory, so this
-    /// does not wait for the GPU, and they may change as soon as it returns.
+    /// Queues a copy from ordinary host memory. The elements are first copied to pinned memory, so they
+    /// may change as soon as it returns.
+    ///
+    /// It does not wait for the GPU, unless you have set the pinned pool's [total cap](crate::PinnedPool::set_total_cap)
+    /// or [limit](crate::PinnedPool::set_limit) and the copies in flight fill it.
     #[track_caller]
     pub fn upload_into<T: Pod>(&self, elements: &[T], to: &mut impl Writable<T>) -> Result<()> {
         if elements.len() != to.len() {
             return Err(Error::LengthMismatch { expected: elements.len(), found: to.len() });
         }
-        for (number, chunk) in elements.chunks(staging_len::<T>()).enumerate() {
-            let mut staging = self.device().alloc_pinned(chunk.len())?;
-            staging.write()?.copy_from_slice(chunk);
-            let start = number * staging_len::<T>();
-            self.copy(&staging, &mut ViewMut::new(Region::of(to).slice::<T>(start..start + chunk.len())?))?;
+        let (bytes, to, mut done) = (bytemuck::cast_slice::<T, u8>(elements), Region::of(to), 0);
+        while done < bytes.len() {
+            let mut chunk = Some(self.staging(UPLOAD_CHUNK.min(bytes.len() - done), Deadline::Never)?);
+            while let Some(mut slice) = chunk.take() {
+                let half = ((bytes.len() - done) / 2).next_multiple_of(SMALLEST_SLICE);
+                if (1..slice.len().saturating_sub(SMALLEST_SLICE / 2)).contains(&half) {
+                    chunk = Some(slice.split_off(half)?);
+                }
+                let range = done..done + slice.len();
+                slice.write()?.copy_from_slice(&bytes[range.clone()]);
+                self.copy(&slice, &mut ViewMut::new(to.slice::<u8>(range)?))?;
+                done += slice.len();
+            }
         }
         Ok(())
     }
@@ -95,12 +106,14 @@ impl Stream {
 
     #[track_caller]
     fn download_by<T: Pod>(&self, from: &impl Readable<T>, deadline: Deadline) -> Result<Vec<T>> {
-        let mut elements = Vec::with_capacity(from.len());
-        while elements.len() < from.len() {
-            let chunk = elements.len()..from.len().min(elements.len() + staging_len::<T>());
-            let mut staging = self.device().alloc_pinned(chunk.len())?;
-            self.copy(&View::<T>::new(Region::of(from).slice::<T>(chunk)?), &mut staging)?;
-            elements.extend_from_slice(staging.read_by(deadline)?);
+        let (mut elements, mut done) = (bytemuck::zeroed_vec::<T>(from.len()), 0);
+        let bytes = bytemuck::cast_slice_mut::<T, u8>(&mut elements);
+        while done < bytes.len() {
+            let mut chunk = self.staging(DOWNLOAD_CHUNK.min(bytes.len() - done), deadline)?;
+            let range = done..done + chunk.len();
+            self.copy(&View::<u8>::new(Region::of(from).slice::<u8>(range.clone())?), &mut chunk)?;
+            bytes[range].copy_from_slice(chunk.read_by(deadline)?);
+            done += chunk.len();
         }
         Ok(elements)
     }

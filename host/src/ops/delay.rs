@@ -28,6 +28,7 @@ const CALIBRATION_TIMEOUT: Duration = Duration::from_secs(60);
 /// ```
 #[must_use = "dropping a stall releases it"]
 pub struct Stall {
+    device: Device,
     released: PinnedBuffer<u32>,
 }
 
@@ -41,6 +42,7 @@ impl Drop for Stall {
         if let Ok(word) = self.released.elements() {
             // SAFETY: the word is this stall's alone, and the kernel only polls it.
             unsafe { AtomicU32::from_ptr(word.as_ptr().cast()) }.store(1, Ordering::SeqCst);
+            self.device.context().driver().note_gate_opened(self.released.address());
         }
     }
 }
@@ -62,7 +64,7 @@ fn one_thread() -> LaunchConfig {
 }
 
 impl Stream {
-    /// Queues a kernel that runs for `duration`.
+    /// Queues a kernel that runs for `duration`. Mind the card's [watchdog](crate::DeviceInfo::watchdog).
     #[track_caller]
     pub fn sleep(&self, duration: Duration) -> Result<()> {
         let (nanos, delay) = nanos(duration);
@@ -77,7 +79,8 @@ impl Stream {
     }
 
     /// Queues a kernel that runs until the result is released, or for `bound` at most. With it a test
-    /// can keep work unfinished for exactly as long as it needs.
+    /// can keep work unfinished for exactly as long as it needs. A card with a [watchdog](crate::DeviceInfo::watchdog)
+    /// kills a kernel after a few seconds, this one too, and that is a fault.
     #[track_caller]
     pub fn stall(&self, bound: Duration) -> Result<Stall> {
         let mut released = self.device().alloc_pinned(1)?;
@@ -85,7 +88,7 @@ impl Stream {
         let (nanos, bound) = nanos(bound);
         let hold = Hold::Gate { released: released.address(), bound };
         self.launch_held(&Builtins::of(self.device()).stall, one_thread(), (&mut released, nanos), hold)?;
-        Ok(Stall { released })
+        Ok(Stall { device: self.device().clone(), released })
     }
 }
 

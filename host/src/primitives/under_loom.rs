@@ -2,7 +2,7 @@
 //!
 //! Time stands still, so no wait times out and a lost wake-up shows as a deadlock.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::time::Duration;
 
 pub use loom::hint::{spin_loop, spin_loop as pause};
@@ -24,11 +24,18 @@ impl Instant {
 }
 
 pub fn sleep(_: Duration) {
+    // One background thread may be waiting for another.
+    if IS_RUNNING_DEFERRED.get() {
+        run_deferred();
+    }
     loom::thread::yield_now();
 }
 
-// A loom test's threads all run on one real thread, so they share this.
-std::thread_local!(static DEFERRED: RefCell<Vec<Box<dyn FnOnce()>>> = RefCell::default());
+// A loom test's threads all run on one real thread, so they share these.
+std::thread_local! {
+    static DEFERRED: RefCell<Vec<Box<dyn FnOnce()>>> = RefCell::default();
+    static IS_RUNNING_DEFERRED: Cell<bool> = const { Cell::new(false) };
+}
 
 /// A loom test has room for only a few threads, so this one's work waits for `run_deferred`.
 pub fn spawn(_name: &str, work: impl FnOnce() + Send + 'static) -> bool {
@@ -36,11 +43,12 @@ pub fn spawn(_name: &str, work: impl FnOnce() + Send + 'static) -> bool {
     true
 }
 
-#[cfg(test)]
 pub fn run_deferred() {
+    let was_running = IS_RUNNING_DEFERRED.replace(true);
     while let Some(work) = DEFERRED.with_borrow_mut(Vec::pop) {
         work();
     }
+    IS_RUNNING_DEFERRED.set(was_running);
 }
 
 macro_rules! global {

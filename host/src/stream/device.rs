@@ -30,7 +30,7 @@ pub struct Device(pub(super) Arc<State>);
 
 pub(super) struct State {
     context: Arc<Context>,
-    allocators: Allocators,
+    allocators: Arc<Allocators>,
     default_queue: Arc<Queue>,
     /// The streams that threads have returned, the latest last.
     pub returned_queues: Mutex<Vec<Arc<Queue>>>,
@@ -111,7 +111,7 @@ impl Device {
         self.allocators().stats()
     }
 
-    /// Starts the peaks in [`memory_stats`](Self::memory_stats) again from the present figures.
+    /// Starts the peaks in [`memory_stats`](Self::memory_stats) and [`PinnedPool::stats`] again from the present figures.
     pub fn reset_peaks(&self) {
         self.allocators().reset_peaks();
     }
@@ -123,10 +123,18 @@ impl Device {
 
     /// Limits the device memory that tidegate holds from all sources, or with `None` lifts the limit.
     ///
-    /// The caching allocator holds whole pages, of 2 MiB at least, so a smaller limit fits nothing.
-    /// If more is held already, the caches are trimmed, and nothing grows until there is room.
+    /// The caching allocator holds whole pages, of 2 MiB, so a smaller limit fits nothing.
+    /// If more is held already, the caches are trimmed, and only requests that fit under the new limit are served.
     pub fn set_memory_limit(&self, bytes: Option<usize>) -> Result<()> {
         self.allocators().set_limit(bytes)
+    }
+
+    /// Leaves this much of the device free for other libraries, such as cuBLAS or NCCL, which cannot make the caches give way.
+    ///
+    /// tidegate takes no memory from the driver that would leave less free, and now gives back what is idle until that
+    /// much is. It starts at zero.
+    pub fn set_headroom(&self, bytes: usize) -> Result<()> {
+        self.allocators().set_headroom(bytes)
     }
 
     /// Gives the driver back the device memory and the events that are cached and idle, and returns

@@ -66,6 +66,7 @@ impl Device {
     ///
     /// CUDA invalidates a capture on any stream of the device when such a wait is set up, so do not mix
     /// this with captures. With a driver older than CUDA 12.5, setting one up blocks the host.
+    /// [`vouch_for_stream`](Self::vouch_for_stream) spares a stream all of that.
     ///
     /// # Safety
     /// `raw` must be a live stream during the call. `work` must not keep a clone of the stream, nor
@@ -85,6 +86,43 @@ impl Device {
             Ok(Some(visit)) => work(&visit.stream),
             // SAFETY: the contract is the same.
             _ => work(&unsafe { self.first_visit(raw, serial) }?.stream),
+        }
+    }
+
+    /// Promises that a stream which comes to [`with_foreign_stream`](Self::with_foreign_stream) stays alive. It then gets
+    /// events of its own, so that waiting for it waits for no other stream. The default stream needs no promise, and
+    /// the per-thread one can have none.
+    ///
+    /// # Safety
+    /// `raw` must be a live stream, and stay so until [`withdraw_stream`](Self::withdraw_stream) or the process's end.
+    pub unsafe fn vouch_for_stream(&self, raw: RawStream) -> Result<()> {
+        // SAFETY: the contract is the same.
+        unsafe { self.set_vouched(raw, true) }
+    }
+
+    /// Ends the promise of [`vouch_for_stream`](Self::vouch_for_stream), however often it was made. If this succeeds,
+    /// the stream may be destroyed.
+    ///
+    /// # Safety
+    /// `raw` must be a live stream during the call.
+    pub unsafe fn withdraw_stream(&self, raw: RawStream) -> Result<()> {
+        // SAFETY: no promise is made.
+        unsafe { self.set_vouched(raw, false) }
+    }
+
+    unsafe fn set_vouched(&self, raw: RawStream, is_vouched: bool) -> Result<()> {
+        match raw {
+            RawStream::DEFAULT | RawStream::LEGACY => Ok(()),
+            RawStream::PER_THREAD => Err(Error::invalid(
+                "the per-thread default stream cannot be vouched for, because its handle means another stream on every thread",
+            )),
+            // SAFETY: the caller gives a live stream, and keeps it so while it is vouched for.
+            _ => unsafe {
+                self.with_foreign_stream(raw, |stream| {
+                    stream.queue().set_vouched(is_vouched);
+                    Ok(())
+                })
+            },
         }
     }
 

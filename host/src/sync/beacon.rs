@@ -43,10 +43,7 @@ impl Beacon {
         // The spin reads only copies and the word, so it cannot slow the launching thread however fast it is.
         let (word, pause) = (self.word, if self.word.is_some() { spin_loop } else { pause });
         let outcome = poll_pausing(pause, deadline, "GPU work to finish", || match word {
-            Some(word) if word.load(Ordering::SeqCst) >= point.count() => {
-                self.mark.note_finished();
-                Ok(true)
-            }
+            Some(word) if word.load(Ordering::SeqCst) >= point.count() => self.mark.note_reached().map(|()| true),
             Some(_) if start.elapsed() < next_query => Ok(false),
             _ => {
                 next_query += QUERY_PERIOD;

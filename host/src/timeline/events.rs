@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use crate::driver::{EventKind, Process, RawEvent, SharedDriver};
+use crate::driver::{EventKind, Process, RawEvent, Relief, SharedDriver, Urge};
 use crate::error::Result;
 use crate::primitives::QuickMutex;
 
 pub struct EventPool {
     pub driver: SharedDriver,
+    pub relief: Relief,
     process: Process,
     /// Idle events, by kind.
     idle: QuickMutex<[Vec<RawEvent>; 2]>,
@@ -15,12 +16,12 @@ pub struct EventPool {
 
 impl EventPool {
     pub fn new(driver: SharedDriver, process: Process) -> Arc<Self> {
-        Arc::new(Self { driver, process, idle: QuickMutex::default() })
+        Arc::new(Self { driver, relief: Relief::default(), process, idle: QuickMutex::default() })
     }
 
     pub fn take(self: &Arc<Self>, kind: EventKind) -> Result<PooledEvent> {
         let idle = self.idle.lock()[kind as usize].pop();
-        let raw = idle.map_or_else(|| self.driver.create_event(kind), Ok)?;
+        let raw = idle.map_or_else(|| self.relief.retry(Urge::WhatIsKnown, || self.driver.create_event(kind)), Ok)?;
         Ok(PooledEvent { raw, kind, pool: self.clone() })
     }
 

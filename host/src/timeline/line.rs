@@ -6,16 +6,16 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Duration;
 
-use super::events::{EventPool, PooledEvent};
+use super::events::EventPool;
+use super::mark::Mark;
 use super::point::{Point, Tick};
 use super::points::Points;
-use crate::driver::{EventKind, RawEvent, RawStream};
+use crate::driver::{EventKind, RawStream};
 use crate::error::{Error, Result};
-use crate::id::{DeviceId, StreamId};
+use crate::id::StreamId;
 use crate::primitives::Ordering::SeqCst;
-use crate::primitives::{AtomicBool, AtomicU64, AtomicUsize, Mutex, Padded, QuickMutex, RwLock, global};
+use crate::primitives::{AtomicU64, AtomicUsize, Mutex, Padded, QuickMutex, RwLock, global};
 
 /// How many of its marks a timeline keeps for later waiters to share.
 const KEPT_MARKS: usize = 8;
@@ -29,7 +29,7 @@ struct Spares {
 global!(static SPARES: Mutex<Spares>);
 
 /// A timeline's place among all that there are. They are recycled, so it is small enough to index a table.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct TimelineIndex(usize);
 
 impl TimelineIndex {
@@ -53,8 +53,9 @@ pub struct Timeline {
     opened_at: AtomicU64,
     /// While this is not zero the raw handle is known outside, so there may be work that was never counted.
     exposures: AtomicUsize,
-    /// Its device has faulted, and the work of other devices that it followed has finished.
-    is_dead: AtomicBool,
+    /// Every tick up to this one has finished or was lost to a fault, and so has all that it followed. It is a count
+    /// and not a flag, so that news of one stream that comes late says nothing of the next.
+    ended: AtomicU64,
     /// The stream, while events may be recorded on it. Recorders share the lock, and only opening and
     /// closing take it alone, so that no call is in flight on a handle that its owner has taken back.
     tenant: RwLock<Tenant>,
@@ -101,8 +102,10 @@ pub struct Handle {
 
 #[derive(Default)]
 struct State {
-    /// The points of other streams that work queued from now on comes after.
+    /// Points of other streams that work queued from now on comes after. It saves waits, and need not be complete.
     follows: Points,
+    /// Every unfinished point that it follows across devices, however indirectly.
+    peers: Points,
     /// Recent marks, by rising tick.
     marks: VecDeque<Arc<Mark>>,
 }
@@ -141,24 +144,47 @@ impl Timeline {
         handle.tenure = Tenure::Visiting;
     }
 
-    /// Lets go of a stream whose device has faulted. Whoever waits for its work gets `fault`.
+    /// Says whether a stream that is not ours may be used outside the calls that name it. When this returns, no call that
+    /// went by the earlier tenure is in flight.
+    pub fn set_tenure(&self, tenure: Tenure) {
+        if let Tenant::Open(handle) = &mut *self.tenant.write() {
+            handle.tenure = tenure;
+        }
+    }
+
+    /// Lets go of a stream whose work was lost, and never passes its timeline on. Whoever waits for that work gets `fault`.
     pub fn abandon(&self, fault: Error) {
         *self.tenant.write() = Tenant::Lost(fault);
+        self.opened_at.store(u64::MAX, SeqCst);
         // Dropping a mark may call the driver, so they outlive the lock.
         let _marks = std::mem::take(&mut self.state.lock().marks);
     }
 
-    /// For a stream whose device has faulted: whether its points no longer stand for anything. They
-    /// stand for the work that they followed too, and that may be running on another device.
-    pub fn confirm_dead(&self) -> bool {
-        let follows = self.state.lock().follows.clone();
-        let is_dead = follows.iter().all(|point| matches!(point.poll(), Ok(true) | Err(Error::Fault { .. })));
-        self.is_dead.store(is_dead, SeqCst);
-        is_dead
+    /// For a tick that gave a fault when it was polled: whether it no longer stands for anything. It stands for the
+    /// work that it followed too, and that may be running on another device.
+    pub fn confirm_ended(&self, tick: Tick) -> bool {
+        let peers = self.state.lock().peers.clone();
+        let has_ended = peers.iter().all(|point| matches!(point.poll(), Ok(true) | Err(Error::Fault { .. })));
+        if has_ended {
+            self.ended.fetch_max(tick.0, SeqCst);
+        }
+        has_ended
     }
 
-    pub fn is_dead(&self) -> bool {
-        self.is_dead.load(SeqCst)
+    pub fn ended(&self) -> Tick {
+        Tick(self.ended.load(SeqCst))
+    }
+
+    /// Fails if the device of its present stream has faulted.
+    pub(super) fn check_health(&self) -> Result<()> {
+        match &*self.tenant.read() {
+            Tenant::None => Ok(()),
+            tenant => tenant.handle()?.events.driver.check_health(),
+        }
+    }
+
+    pub(super) fn note_finished(&self, tick: Tick) {
+        self.finished.0.fetch_max(tick.0, SeqCst);
     }
 
     /// Lets go of a stream whose work has finished, and passes its timeline on.
@@ -171,7 +197,6 @@ impl Timeline {
         self.finished.0.store(next, SeqCst);
         self.opened_at.store(next, SeqCst);
         self.exposures.store(0, SeqCst);
-        self.is_dead.store(false, SeqCst);
         self.queued.store(next, SeqCst);
         drop(tenant);
         // Dropping a mark may call the driver, so they outlive the lock.
@@ -237,11 +262,18 @@ impl Timeline {
     }
 
     /// Notes that a wait for `mark` has been queued and ticked.
-    pub fn learn(&self, mark: &Mark) {
-        let follows = &mut self.state.lock().follows;
-        follows.forget_finished();
+    pub fn learn(&self, mark: &Mark, is_of_peer: bool) {
+        let State { follows, peers, .. } = &mut *self.state.lock();
+        let is_news = |point: &Point| !std::ptr::eq(self, point.line) && !point.is_finished();
+        follows.prune(|point| !point.is_finished());
         follows.insert(mark.point);
-        follows.extend(mark.follows.iter().filter(|point| !std::ptr::eq(self, point.line) && !point.is_finished()));
+        follows.extend(mark.follows.iter().filter(is_news));
+        peers.extend(mark.peers.iter().filter(is_news).chain(is_of_peer.then_some(mark.point)));
+    }
+
+    /// A few of the points that work queued from now on comes after.
+    pub fn some_followed(&self) -> Points {
+        self.state.lock().follows.few()
     }
 
     /// The earliest mark that covers `tick`, recorded now if there is none. `None` if the tick is
@@ -293,10 +325,11 @@ impl Timeline {
         kind: EventKind,
     ) -> Result<Mark> {
         handle.refuse_capture(self.is_exposed() && stream.is_some())?;
-        let follows = {
+        let (follows, peers) = {
             let mut state = self.state.lock();
             state.forget_finished_marks();
-            state.follows.clone()
+            state.peers.forget_finished();
+            (state.follows.few(), state.peers.clone())
         };
         let event = handle.events.take(kind)?;
         let mut tick = Tick(self.queued.load(SeqCst));
@@ -308,7 +341,7 @@ impl Timeline {
         unsafe {
             stream.map_or_else(|| driver.record_event_on_device(event.raw), |raw| driver.record_event(event.raw, raw))
         }?;
-        Ok(Mark { point: Point { line: self, tick }, follows, event })
+        Ok(Mark { point: Point { line: self, tick }, follows, peers, event })
     }
 
     fn keep(&self, mark: Mark) -> Arc<Mark> {
@@ -346,63 +379,5 @@ impl Handle {
         // SAFETY: the stream is held, or this is a call that names it.
         let is_capturing = unsafe { self.events.driver.is_capturing(self.raw) }?;
         if is_capturing { Err(Error::Capturing { stream: self.raw }) } else { Ok(()) }
-    }
-}
-
-/// An event, and what it proves when it finishes or is waited for.
-pub struct Mark {
-    point: Point,
-    /// What its stream followed when it was recorded.
-    follows: Points,
-    event: PooledEvent,
-}
-
-impl Mark {
-    pub fn point(&self) -> Point {
-        self.point
-    }
-
-    pub fn device(&self) -> DeviceId {
-        self.event.pool.driver.info().id
-    }
-
-    pub fn raw(&self) -> RawEvent {
-        self.event.raw
-    }
-
-    /// Whether the work before it has finished, asking the driver if that is not yet known.
-    pub fn poll(&self) -> Result<bool> {
-        // A timed event must itself have been reached before its time can be read.
-        if self.event.kind == EventKind::Plain && self.point.is_finished() {
-            return Ok(true);
-        }
-        // SAFETY: the mark owns the event.
-        let finished = unsafe { self.event.pool.driver.query_event(self.event.raw) }?;
-        if finished {
-            self.note_finished();
-        }
-        Ok(finished)
-    }
-
-    /// For a caller that has learnt some other way that the work before it has finished.
-    pub fn note_finished(&self) {
-        for point in self.follows.iter().chain([self.point]).filter(|point| !point.is_finished()) {
-            point.line.finished.0.fetch_max(point.tick.0, SeqCst);
-        }
-    }
-
-    /// The time from `start` to this mark. Both must be timed, finished, and of one device.
-    pub fn elapsed_since(&self, start: &Self) -> Result<Duration> {
-        if self.device() != start.device() {
-            return Err(Error::WrongDevice { expected: self.device(), found: start.device() });
-        }
-        if self.event.kind != EventKind::Timed || start.event.kind != EventKind::Timed {
-            return Err(Error::invalid("only events from `record_timed_event` have a time"));
-        }
-        if !start.poll()? || !self.poll()? {
-            return Err(Error::NotReady);
-        }
-        // SAFETY: the marks own the events, which are of this driver.
-        unsafe { self.event.pool.driver.elapsed(start.raw(), self.raw()) }
     }
 }

@@ -14,12 +14,16 @@
 //! Lock order: a timeline's tenant, its state, the event pool. Only the first is held across a
 //! driver call, and then shared.
 
+mod backlog;
 mod events;
 mod line;
+mod mark;
 mod point;
 mod points;
 
+pub use backlog::{Backlog, Breadth, Sweep};
 pub use events::EventPool;
-pub use line::{Handle, Mark, Tenure, Timeline, TimelineIndex};
+pub use line::{Handle, Tenure, Timeline, TimelineIndex};
+pub use mark::Mark;
 pub use point::Point;
 pub use points::Points;

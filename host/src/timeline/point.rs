@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::{fmt, ptr};
 
-use super::line::{Mark, Timeline, TimelineIndex};
+use super::line::{Timeline, TimelineIndex};
+use super::mark::Mark;
 use crate::error::{Error, Result};
 
 /// A count of the work queued on a stream.
@@ -69,16 +70,24 @@ impl Point {
     }
 
     /// Whether it is already known that nothing before it will touch memory again: it has finished, or
-    /// died with its device.
+    /// was lost to a fault.
     pub fn is_over(self) -> bool {
-        self.is_finished() || self.line.is_dead()
+        self.is_finished() || self.tick <= self.line.ended()
     }
 
     /// As `is_over`, asking the driver if that is not yet known. A call that fails counts as no.
     pub fn poll_over(self) -> bool {
         match self.poll() {
-            Err(Error::Fault { .. }) => self.line.confirm_dead(),
+            Err(Error::Fault { .. }) => self.line.confirm_ended(self.tick),
             outcome => outcome.unwrap_or(false),
+        }
+    }
+
+    /// Learns what it can about its stream, for callers that can do without knowing.
+    pub fn refresh(self) {
+        // Even if the point itself is not finished, earlier work on its stream may be.
+        if !self.poll_over() {
+            self.line.catch_up();
         }
     }
 

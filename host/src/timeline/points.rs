@@ -1,12 +1,17 @@
 //! Sets of points: the work that something must come after.
 
+use std::collections::{HashMap, VecDeque};
 use std::{fmt, slice};
 
+use super::line::TimelineIndex;
 use super::point::Point;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::wait::{Deadline, poll_until};
 
-/// The latest of some points on each stream.
+/// Up to this many points are simply searched.
+const FEW: usize = 8;
+
+/// The latest of some points on each stream, in the order that the streams came.
 ///
 /// It is nearly always empty or a single point, and every buffer and piece has some, so it is two
 /// words and those cases take no loop.
@@ -16,8 +21,41 @@ pub struct Points(Set);
 #[derive(Clone)]
 enum Set {
     One(Point),
-    #[expect(clippy::box_collection, reason = "one word, so that it fits beside a point's null niche")]
-    Other(Option<Box<Vec<Point>>>),
+    Other(Option<Box<Many>>),
+}
+
+#[derive(Clone, Default)]
+struct Many {
+    points: Vec<Point>,
+    /// Where each timeline is in `points`, once there are more than a few.
+    places: Option<HashMap<TimelineIndex, usize>>,
+    /// How many were left by the latest `retain`.
+    retained: usize,
+}
+
+impl Many {
+    fn place_of(&self, point: Point) -> Option<usize> {
+        match &self.places {
+            Some(places) => places.get(&point.timeline()).copied(),
+            None => self.points.iter().position(|known| known.is_beside(point)),
+        }
+    }
+
+    fn insert(&mut self, point: Point) {
+        if let Some(place) = self.place_of(point) {
+            return self.points[place].tick = self.points[place].tick.max(point.tick);
+        }
+        self.points.push(point);
+        match &mut self.places {
+            Some(places) => _ = places.insert(point.timeline(), self.points.len() - 1),
+            None => self.index(),
+        }
+    }
+
+    fn index(&mut self) {
+        let places = self.points.iter().map(|point| point.timeline()).zip(0..);
+        self.places = (self.points.len() > FEW).then(|| places.collect());
+    }
 }
 
 impl Default for Points {
@@ -39,11 +77,11 @@ impl Points {
 
     fn insert_among_others(&mut self, point: Point) {
         match &mut self.0 {
-            Set::Other(Some(points)) => match points.iter_mut().find(|known| known.is_beside(point)) {
-                Some(known) => known.tick = known.tick.max(point.tick),
-                None => points.push(point),
-            },
-            _ => self.0 = Set::Other(Some(Box::new(self.iter().chain([point]).collect()))),
+            Set::Other(Some(many)) => many.insert(point),
+            _ => {
+                let points = self.iter().chain([point]).collect();
+                self.0 = Set::Other(Some(Box::new(Many { points, ..Many::default() })));
+            }
         }
     }
 
@@ -56,7 +94,11 @@ impl Points {
 
     #[inline]
     pub fn covers(&self, point: Point) -> bool {
-        self.iter().any(|known| known.covers(point))
+        match &self.0 {
+            Set::One(known) => known.covers(point),
+            Set::Other(None) => false,
+            Set::Other(Some(many)) => many.place_of(point).is_some_and(|place| many.points[place].covers(point)),
+        }
     }
 
     /// Whether none is on another stream than `point`.
@@ -70,11 +112,24 @@ impl Points {
 
     #[inline]
     pub fn iter(&self) -> impl Iterator<Item = Point> + '_ {
-        let points = match &self.0 {
+        self.as_slice().iter().copied()
+    }
+
+    #[inline]
+    fn as_slice(&self) -> &[Point] {
+        match &self.0 {
             Set::One(point) => slice::from_ref(point),
-            Set::Other(points) => points.as_deref().map_or(&[][..], |points| points),
-        };
-        points.iter().copied()
+            Set::Other(many) => many.as_deref().map_or(&[], |many| &many.points),
+        }
+    }
+
+    /// The last few to have come, for a use that can do without the rest.
+    #[inline]
+    pub fn few(&self) -> Self {
+        match self.as_slice() {
+            points if points.len() > FEW => points[points.len() - FEW..].iter().copied().collect(),
+            _ => self.clone(),
+        }
     }
 
     #[inline]
@@ -94,11 +149,23 @@ impl Points {
 
     #[inline(never)]
     fn retain_among_others(&mut self, mut keep: impl FnMut(Point) -> bool) {
-        if let Set::Other(Some(points)) = &mut self.0 {
-            points.retain(|point| keep(*point));
-            if points.len() < 2 {
-                self.0 = points.pop().map_or(Set::Other(None), Set::One);
+        if let Set::Other(Some(many)) = &mut self.0 {
+            let before = many.points.len();
+            many.points.retain(|point| keep(*point));
+            many.retained = many.points.len();
+            match many.retained {
+                0 | 1 => self.0 = many.points.pop().map_or(Set::Other(None), Set::One),
+                left if left < before => many.index(),
+                _ => {}
             }
+        }
+    }
+
+    /// As `retain`, for points that do no harm if they stay. A large set is gone through only when it has doubled.
+    #[inline(always)]
+    pub fn prune(&mut self, keep: impl FnMut(Point) -> bool) {
+        if !matches!(&self.0, Set::Other(Some(many)) if (FEW..2 * many.retained).contains(&many.points.len())) {
+            self.retain(keep);
         }
     }
 
@@ -107,7 +174,7 @@ impl Points {
     pub fn advance(&mut self, later: impl Fn(Point) -> Option<Point>) {
         let points = match &mut self.0 {
             Set::One(point) => slice::from_mut(point),
-            Set::Other(points) => points.as_deref_mut().map_or(&mut [][..], |points| points),
+            Set::Other(many) => many.as_deref_mut().map_or(&mut [][..], |many| &mut many.points),
         };
         for point in points {
             point.tick = later(*point).map_or(point.tick, |later| later.tick.max(point.tick));
@@ -132,18 +199,28 @@ impl Points {
 
     /// Learns what it can about which have finished, for callers that can do without knowing.
     pub fn refresh(&self) {
-        for point in self.iter() {
-            // Even if the point itself is not finished, earlier work on its stream may be.
-            if !point.poll_over() {
-                point.line.catch_up();
-            }
-        }
+        self.iter().for_each(Point::refresh);
     }
 
-    /// Pieces until all have finished.
+    /// Blocks until all have finished.
     pub fn wait(&self, deadline: Deadline) -> Result<()> {
-        let is_done = || if matches!(deadline, Deadline::Known) { Ok(self.are_finished()) } else { self.poll() };
-        poll_until(deadline, "GPU work to finish", is_done)
+        if matches!(deadline, Deadline::Known) {
+            return if self.are_finished() { Ok(()) } else { Err(Error::NotReady) };
+        }
+        if self.poll()? {
+            return Ok(());
+        }
+        // A look ends at the first that has not finished, and the next begins after it, so that any fault is seen.
+        let mut left: VecDeque<_> = self.iter().collect();
+        poll_until(deadline, "GPU work to finish", || {
+            while let Some(point) = left.pop_front() {
+                if !point.poll()? {
+                    left.push_back(point);
+                    break;
+                }
+            }
+            Ok(left.is_empty())
+        })
     }
 }
 

@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::allocator::Awaited;
 use crate::error::{Error, Refused, Result};
 use crate::signal::Signal;
 use crate::wait::Deadline;
@@ -22,7 +23,7 @@ type Outcome<R, X> = Signal<Option<Result<R, X>>>;
 /// # Ok::<(), tidegate::Error>(())
 /// ```
 #[must_use = "a job's error is seen only by waiting for it"]
-pub struct Job<R, X = Error>(Arc<Outcome<R, X>>);
+pub struct Job<R, X = Error>(Arc<Outcome<R, X>>, Option<Awaited>);
 
 /// The worker's end. If it is dropped unused, the job fails.
 pub(super) struct Report<R, X: From<Error>> {
@@ -31,9 +32,9 @@ pub(super) struct Report<R, X: From<Error>> {
 }
 
 impl<R, X: From<Error>> Job<R, X> {
-    pub(super) fn pair() -> (Report<R, X>, Self) {
+    pub(super) fn pair(work: Option<Awaited>) -> (Report<R, X>, Self) {
         let outcome = Arc::<Outcome<R, X>>::default();
-        (Report { to: outcome.clone(), result: None }, Self(outcome))
+        (Report { to: outcome.clone(), result: None }, Self(outcome, work))
     }
 
     /// Whether the job has run, so that [`wait`](Self::wait) would return at once.
@@ -43,7 +44,7 @@ impl<R, X: From<Error>> Job<R, X> {
 
     /// Blocks until the job has run, and returns what it did. A panic comes back as [`Error::JobPanicked`].
     pub fn wait(self) -> Result<R, X> {
-        self.take(Deadline::Never)?
+        Awaited::during(self.1.as_ref(), || self.take(Deadline::Never))?
     }
 
     /// As [`wait`](Self::wait), for `timeout` at most. After that the job goes on, and is handed back

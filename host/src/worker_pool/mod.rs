@@ -9,7 +9,7 @@ use std::thread::{self, JoinHandle};
 use std::{fmt, iter};
 
 pub use self::job::Job;
-use crate::allocator::{Role, WorkBeside, WorkGuard};
+use crate::allocator::{Awaited, Role, WorkBeside, WorkGuard};
 use crate::error::{Error, Result, panic_message};
 use crate::primitives::Mutex;
 use crate::stream::Device;
@@ -132,10 +132,11 @@ impl<E: 'static, X: From<Error> + Send + 'static> WorkerPool<E, X> {
         &self,
         job: impl FnOnce(&mut E) -> Result<R, X> + Send + 'static,
     ) -> (Task<E, X>, Job<R, X>) {
-        let ((report, handle), guard) = (Job::pair(), self.declare());
+        let (unfinished, guard) = (Arc::new(()), self.declare());
+        let (report, handle) = Job::pair(self.awaited(Arc::downgrade(&unfinished)));
         let task = move |worker: &mut Worker<E, X>| {
             let result = match guard {
-                Some(guard) => guard.run(|| worker.run(job)),
+                Some(guard) => guard.run(|| (worker.run(job), drop(unfinished)).0),
                 None => worker.run(job),
             };
             report.send(result);
@@ -164,13 +165,19 @@ impl<E, X: From<Error>> Worker<E, X> {
     }
 }
 
+impl<E, X> WorkerPool<E, X> {
+    fn awaited<T: Send + Sync + 'static>(&self, token: Weak<T>) -> Option<Awaited> {
+        self.role.as_ref().map(|(beside, _)| Awaited::new(beside, token))
+    }
+}
+
 impl<E, X> Drop for WorkerPool<E, X> {
     fn drop(&mut self) {
         self.tasks = None;
+        let jobs = self.awaited(self.declared.lock().clone());
         // A job may own the pool, and a thread cannot join itself.
-        for thread in self.threads.drain(..).filter(|thread| thread.thread().id() != thread::current().id()) {
-            _ = thread.join();
-        }
+        let others = self.threads.drain(..).filter(|thread| thread.thread().id() != thread::current().id());
+        Awaited::during(jobs.as_ref(), || others.for_each(|thread| _ = thread.join()));
     }
 }
 

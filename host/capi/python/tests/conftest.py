@@ -56,10 +56,20 @@ def torch(monkeypatch: pytest.MonkeyPatch, library_path: str) -> SimpleNamespace
             raise RuntimeError("Can't swap an already initialized allocator")
         torch.allocator = allocator
 
+    class Stream:
+        stream_id: int
+        cuda_stream: int
+        device_index = 0
+
+        def __new__(cls, stream_id: int, handle: int) -> "Stream":
+            stream = super().__new__(cls)
+            stream.stream_id, stream.cuda_stream = stream_id, handle
+            return stream
+
     memory = SimpleNamespace(
         CUDAPluggableAllocator=PluggableAllocator, change_current_allocator=change_current_allocator
     )
-    cuda = SimpleNamespace(memory=memory, current_device=lambda: 0)
+    cuda = SimpleNamespace(memory=memory, Stream=Stream, current_device=lambda: 0)
     torch = SimpleNamespace(cuda=cuda, version=SimpleNamespace(cuda="13.0"), allocator=None, has_used_cuda=False)
     monkeypatch.setitem(sys.modules, "torch", torch)
     monkeypatch.setattr(tidegate, "_installed", None)

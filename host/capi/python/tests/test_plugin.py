@@ -54,6 +54,33 @@ def test_a_memory_fraction_replaces_the_limit(torch: SimpleNamespace) -> None:
     assert tidegate.stats().limit_bytes == 2 * quarter
 
 
+def test_only_pytorchs_own_streams_are_vouched_for_and_each_once(torch: SimpleNamespace, library: Any) -> None:
+    calls: list[int] = []
+    statuses = iter([2, 0])
+
+    def vouch(_device: int, handle: int) -> int:
+        calls.append(handle)
+        return next(statuses)
+
+    library.tidegate_vouch_for_stream = vouch
+    tidegate.install()
+    for stream_id, handle in [(0, 0), (0x7000, 0x7000), (3, 0x5000), (3, 0x5000), (3, 0x5000)]:
+        assert torch.cuda.Stream(stream_id, handle).cuda_stream == handle
+    assert calls == [0x5000, 0x5000], "the first call was refused"
+
+
+@with_gpu
+def test_headroom_is_kept_free(torch: SimpleNamespace) -> None:
+    tidegate.install()
+    torch.allocator.free(torch.allocator.alloc(100 * MIB, 0, None), 100 * MIB, 0, None)
+    tidegate.set_headroom(2**50)
+    held = tidegate.stats().held_bytes
+    tidegate.set_headroom(0)
+    assert held == 0
+    with pytest.raises(ValueError, match="headroom must be"):
+        tidegate.set_headroom(-1)
+
+
 @with_gpu
 def test_installing_too_late_says_so(torch: SimpleNamespace) -> None:
     torch.has_used_cuda = True

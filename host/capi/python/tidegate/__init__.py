@@ -8,8 +8,9 @@ import dataclasses
 import operator
 import os
 from pathlib import Path
+from typing import Any
 
-__all__ = ["Stats", "install", "reset_peaks", "stats"]
+__all__ = ["Stats", "install", "reset_peaks", "set_headroom", "stats"]
 
 _NO_LIMIT = ctypes.c_size_t(-1).value
 
@@ -79,7 +80,16 @@ def install(limit: int | None = None) -> None:
             "Call it before anything makes a CUDA tensor or stream, or sets or queries the current device"
         ) from error
     _installed = library
+    _vouch_for_streams(library, torch.cuda.Stream)
     _check(library, library.tidegate_set_memory_limit_all(limit_bytes))
+
+
+def set_headroom(free_bytes: int, device: int | None = None) -> None:
+    """Leaves this much of the device free for libraries that allocate for themselves, such as NCCL."""
+    library = _library()
+    if not 0 <= operator.index(free_bytes) <= _NO_LIMIT:
+        raise ValueError(f"headroom must be from 0 to {_NO_LIMIT} bytes, not {free_bytes}")
+    _check(library, library.tidegate_set_headroom(_index(device), operator.index(free_bytes)))
 
 
 def stats(device: int | None = None) -> Stats:
@@ -97,6 +107,23 @@ def reset_peaks(device: int | None = None) -> None:
     """Starts the peaks that `stats` gives for this device again from the present figures."""
     library = _library()
     _check(library, library.tidegate_reset_peaks(_index(device)))
+
+
+def _vouch_for_streams(library: ctypes.CDLL, stream_class: Any) -> None:
+    """Vouches for each of PyTorch's own streams when Python first sees it. PyTorch never destroys those."""
+    make = stream_class.__new__
+    vouched: set[int] = set()
+
+    def make_and_vouch(cls: type, *args: Any, **kwargs: Any) -> Any:
+        stream = make(cls, *args, **kwargs)
+        # An external stream's identity is its handle, which is even, and the default stream's is zero.
+        is_new = stream.stream_id % 2 == 1 and stream.cuda_stream not in vouched
+        # During a capture this fails, and the stream is as safe as it was.
+        if is_new and library.tidegate_vouch_for_stream(stream.device_index, stream.cuda_stream) == 0:
+            vouched.add(stream.cuda_stream)
+        return stream
+
+    stream_class.__new__ = staticmethod(make_and_vouch)
 
 
 def _library() -> ctypes.CDLL:
@@ -132,6 +159,8 @@ def _load(path: str) -> ctypes.CDLL:
     library.tidegate_is_simulated.restype = ctypes.c_bool
     library.tidegate_last_error.restype = ctypes.c_char_p
     library.tidegate_set_memory_limit_all.argtypes = [ctypes.c_size_t]
+    library.tidegate_set_headroom.argtypes = [ctypes.c_int, ctypes.c_size_t]
+    library.tidegate_vouch_for_stream.argtypes = [ctypes.c_int, ctypes.c_void_p]
     library.tidegate_get_stats.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t]
     return library
 

@@ -5,18 +5,17 @@ use std::ops::Deref;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::SMALL;
 use super::page_table::PageTable;
+use super::{Request, SMALL};
 use crate::allocator::ledger::Ledger;
-use crate::allocator::placement::{ALIGNMENT, FreeList, Heap, LastFreed, PieceId, Placed, Window};
-use crate::allocator::unfinished::open_if_finished;
+use crate::allocator::placement::{ALIGNMENT, Among, FreeList, Heap, LastFreed, PieceId, Placed, Window};
 use crate::context::Context;
 use crate::driver::{Extent, Process};
 use crate::id::DeviceAddress;
 use crate::primitives::Ordering::Relaxed;
 use crate::primitives::{AtomicUsize, Mutex, QuickGuard, QuickMutex};
 use crate::queue::Queue;
-use crate::timeline::{Point, Points};
+use crate::timeline::{Backlog, Breadth, Point, Points, Sweep};
 
 /// Aligned so that arenas on different threads share no cache line, their reference counts included.
 #[repr(align(128))]
@@ -35,6 +34,7 @@ pub struct Arena {
 #[derive(Default)]
 pub struct State {
     heap: Heap<Points>,
+    backlog: Backlog<PieceId>,
     /// Large pieces skip this, because straying from best fit costs them several percent of memory.
     last_freed: LastFreed<Placed<Points>>,
     pub live: usize,
@@ -130,6 +130,9 @@ impl OwnedArena {
     /// The fast path: the best single piece that is known to serve `queue` at once.
     #[inline(always)]
     pub fn take(&self, mut state: QuickGuard<'_, State>, queue: &Queue, bytes: usize) -> Option<Taken> {
+        if self.ledger.turnstile.is_shut() {
+            return None;
+        }
         let (free_list, rounded) = (FreeList::from(queue.timeline()), bytes.next_multiple_of(ALIGNMENT));
         let placed = match state.last_freed.reuse(rounded, free_list) {
             Some(placed) => placed,
@@ -143,9 +146,16 @@ impl OwnedArena {
     }
 
     /// The slow path: any run of pieces whose work is `usable`.
-    pub fn search(&self, queue: &Queue, bytes: usize, usable: impl Fn(&Points) -> bool) -> Search {
-        let mut state = self.state.lock();
-        match state.heap().find_window(bytes.next_multiple_of(ALIGNMENT), usable) {
+    pub fn search(&self, request: Request<'_>, is_thorough: bool, usable: impl Fn(&Points) -> bool) -> Search {
+        let Request { queue, bytes, .. } = request;
+        let (followed, mut state) = (queue.some_followed(), self.state.lock());
+        let streams =
+            followed.iter().map(Point::timeline).chain(state.backlog.some_timelines()).chain([queue.timeline()]);
+        let mut lists: Vec<_> = streams.map(FreeList::from).chain([FreeList::OPEN, FreeList::PARKED]).collect();
+        lists.sort_unstable();
+        lists.dedup();
+        let among = if is_thorough { Among::All } else { Among::Nearest(&lists) };
+        match state.heap().find_window(bytes.next_multiple_of(ALIGNMENT), among, usable) {
             Some(window) if window.gaps.is_empty() => {
                 let placed = state.heap().take_window(&window);
                 Search::Found(self.account(&mut state, placed, FreeList::from(queue.timeline()), bytes))
@@ -164,12 +174,13 @@ impl OwnedArena {
 }
 
 impl Arena {
-    /// Opens the free pieces whose work has finished, asking the driver about the work that `matters`.
-    pub fn collect(&self, matters: impl Fn(Point) -> bool) {
-        let mut unfinished = self.unfinished();
-        unfinished.retain(matters);
-        unfinished.refresh();
-        self.state.lock().heap().review(open_if_finished);
+    /// Opens the free pieces whose work is over, asking the driver about the work that `matters`.
+    pub fn collect(&self, breadth: Breadth, matters: impl Fn(Point) -> bool) {
+        Sweep::run(breadth, matters, |sweep| {
+            let state = &mut *self.state.lock();
+            state.heap();
+            state.heap.harvest(&mut state.backlog, sweep);
+        });
     }
 
     /// The work on free pieces that is not known to have finished.
@@ -181,8 +192,8 @@ impl Arena {
     pub fn usage(&self) -> (usize, usize) {
         let mut state = self.state.lock();
         let live = state.live;
-        let pending = state.heap().free_pieces().filter(|(.., pending)| !pending.are_finished());
-        (live, pending.map(|(_, extent, ..)| extent.bytes).sum())
+        let pending = state.heap().withheld().filter(|(_, pending)| !pending.are_finished());
+        (live, pending.map(|(extent, _)| extent.bytes).sum())
     }
 
     #[inline(always)]

@@ -4,17 +4,19 @@
 //! where they cannot split large holes, in one arena until threads contend for it and spread to more.
 //!
 //! Lock order: `remapping`, an arena's pages, its state, a timeline's state. The first two are held
-//! across calls that map memory, which take microseconds and never wait for the GPU. A cached
-//! allocation and a drop take only an arena's state.
+//! across calls that map memory, which never wait for the GPU, and never while work is asked about. A cached
+//! allocation and a drop take only an arena's state. Several arenas' states are locked in rising order.
 
 mod arena;
+mod grow;
 mod page_table;
-mod remap;
+mod shrink;
 
 use std::cell::Cell;
 use std::sync::Arc;
 
 use once_cell::sync::OnceCell;
+use smallvec::SmallVec;
 
 pub use self::arena::{CachedPiece, Taken};
 use self::arena::{OwnedArena, Search, State};
@@ -24,7 +26,8 @@ use crate::error::Result;
 use crate::primitives::{AtomicUsize, Mutex, QuickGuard, thread_number};
 use crate::queue::Queue;
 use crate::size::MIB;
-use crate::timeline::Points;
+use crate::timeline::{Breadth, Point, Points};
+use crate::wait::Deadline;
 
 /// The largest piece that counts as small.
 const SMALL: usize = MIB;
@@ -49,6 +52,14 @@ pub struct Caching {
     remapping: Mutex<()>,
     /// The bytes released from holes when there was room to grow instead.
     moved: AtomicUsize,
+}
+
+/// An allocation that the fast path could not serve.
+#[derive(Clone, Copy)]
+pub struct Request<'a> {
+    pub queue: &'a Queue,
+    pub bytes: usize,
+    pub deadline: Deadline,
 }
 
 impl Caching {
@@ -86,26 +97,38 @@ impl Caching {
         (arena, arena.state.lock())
     }
 
-    /// Everything that can be done without making the host wait. The piece's inherited work may be
-    /// such that `queue` does not follow it yet.
-    pub fn take_anyhow(&self, queue: &Queue, bytes: usize) -> Result<Option<Taken>> {
+    /// Everything that can be done without waiting for the GPU. The piece's inherited work may be such that the queue
+    /// does not follow it yet.
+    pub fn take_anyhow(&self, request: Request<'_>) -> Result<Option<Taken>> {
+        let Request { queue, bytes, .. } = request;
         let home = self.arena(if bytes > SMALL { LARGE_ARENA } else { SMALL_ARENA.get() });
-        home.collect(|point| !queue.follows(point));
+        home.collect(Breadth::to_save(bytes), |point| !queue.follows(point));
         let at_once = |pending: &Points| queue.follows_all(pending);
-        if let Some(taken) = self.take_growing(home, queue, bytes, at_once)? {
+        if let Some(taken) = self.take_growing(home, request, at_once)? {
             return Ok(Some(taken));
         }
         // There is no room to grow, so a hole anywhere will do, and then one that must be waited for.
-        let in_any_hole = |usable: &dyn Fn(&Points) -> bool| {
-            self.arenas().find_map(|arena| match arena.search(queue, bytes, usable) {
+        self.collect(Breadth::ALL, |_| true);
+        let in_any_hole = |is_thorough, usable: &dyn Fn(&Points) -> bool| {
+            self.arenas().find_map(|arena| match arena.search(request, is_thorough, usable) {
                 Search::Found(taken) => Some(taken),
                 Search::Grow(_) | Search::NoRoom => None,
             })
         };
-        match in_any_hole(&at_once).or_else(|| in_any_hole(&|_| true)) {
-            None => self.take_growing(home, queue, bytes, |_| true),
+        if let Some(taken) = self.take_growing(home, request, at_once)? {
+            return Ok(Some(taken));
+        }
+        let in_a_hole =
+            |is_thorough| in_any_hole(is_thorough, &at_once).or_else(|| in_any_hole(is_thorough, &|_| true));
+        match in_a_hole(false).or_else(|| in_a_hole(true)) {
+            None => self.take_growing(home, request, |_| true),
             found => Ok(found),
         }
+    }
+
+    /// Opens the free pieces whose work is over, asking the driver about the work that `matters`.
+    pub fn collect(&self, breadth: Breadth, matters: impl Fn(Point) -> bool) {
+        self.arenas().for_each(|arena| arena.collect(breadth, &matters));
     }
 
     /// The work on free pieces that is not known to have finished.
@@ -119,6 +142,21 @@ impl Caching {
     /// The live bytes and the pending bytes.
     pub fn usage(&self) -> (usize, usize) {
         self.arenas().map(|arena| arena.usage()).fold((0, 0), |sum, usage| (sum.0 + usage.0, sum.1 + usage.1))
+    }
+
+    /// The bytes that buffers from every source asked for, at one moment.
+    pub fn live_everywhere(&self) -> usize {
+        self.at_one_moment(|state| state.live)
+    }
+
+    /// Likewise, but with a piece counted by the granules that it touches.
+    pub fn touched_everywhere(&self) -> usize {
+        self.at_one_moment(|state| state.heap().touched())
+    }
+
+    fn at_one_moment(&self, count: impl Fn(&mut State) -> usize) -> usize {
+        let mut states: SmallVec<[_; ARENAS]> = self.arenas().map(|arena| arena.state.lock()).collect();
+        states.iter_mut().map(|state| count(state)).sum::<usize>() + self.ledger.live_elsewhere()
     }
 
     fn live(&self) -> usize {

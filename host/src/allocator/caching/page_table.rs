@@ -1,91 +1,104 @@
 //! The memory behind one arena's addresses, as the driver gave it.
 //!
-//! With virtual memory, that is pages mapped into reserved ranges. Without, each page is a plain
-//! allocation, and a range of its own.
+//! With virtual memory, that is pages mapped into reserved ranges. Without, it is segments: plain allocations, each a
+//! range of its own.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use rangemap::RangeSet;
+
 use crate::allocator::ledger::{Held, Ledger};
+use crate::allocator::plain::free_after;
 use crate::context::Context;
 use crate::driver::{Extent, GRANULE};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::id::DeviceAddress;
+use crate::size::GIB;
 use crate::timeline::Points;
+
+/// How much is reserved where addresses are short, so as to leave the process some.
+const MODEST_RANGE: usize = GIB / 4;
 
 pub struct PageTable {
     context: Arc<Context>,
     ledger: Arc<Ledger>,
     ranges: Vec<Extent>,
-    pages: BTreeMap<DeviceAddress, Held>,
+    mapped: RangeSet<DeviceAddress>,
+    segments: BTreeMap<DeviceAddress, Extent>,
+    held: Held,
 }
 
 impl PageTable {
     pub fn new(context: &Arc<Context>, ledger: &Arc<Ledger>) -> Self {
-        Self { context: context.clone(), ledger: ledger.clone(), ranges: Vec::new(), pages: BTreeMap::new() }
+        let (ranges, mapped, segments) = Default::default();
+        Self { context: context.clone(), ledger: ledger.clone(), ranges, mapped, segments, held: Held::nothing(ledger) }
     }
 
-    /// Reserves `wanted` bytes of addresses, or as near as it can while still having `needed`.
-    pub fn reserve(&mut self, wanted: usize, needed: usize) -> Result<Option<Extent>> {
-        let halved =
-            std::iter::successors(Some(wanted.max(needed)), |&bytes| (bytes > needed).then(|| needed.max(bytes / 2)));
-        for bytes in halved.map(|bytes| bytes.next_multiple_of(GRANULE)) {
+    /// Reserves `wanted` bytes of addresses, or fewer, and in any case `needed`.
+    pub fn reserve(&mut self, wanted: usize, needed: usize) -> Result<Extent> {
+        for bytes in [wanted, MODEST_RANGE.min(wanted), 0].map(|bytes| bytes.max(needed).next_multiple_of(GRANULE)) {
             if let Some(start) = self.context.driver().reserve_addresses(bytes)? {
                 self.ranges.push(Extent { start, bytes });
-                return Ok(self.ranges.last().copied());
+                return Ok(Extent { start, bytes });
             }
         }
-        Ok(None)
+        Err(Error::no_addresses(needed))
     }
 
-    /// Maps a page at vacant addresses. Returns false if the limit or the device has no room.
-    pub fn map(&mut self, page: Extent) -> Result<bool> {
+    /// Maps pages at vacant addresses. Returns false, and maps none, if the limit or the device has no room.
+    pub fn map(&mut self, pages: Extent) -> Result<bool> {
         // SAFETY: the heap's vacant addresses are the reserved ones that have no page.
-        let mapped = self.ledger.hold(page.bytes, || unsafe { self.context.driver().map(page) })?;
-        Ok(mapped.map(|((), held)| self.pages.insert(page.start, held)).is_some())
+        let mapped = self.ledger.hold(pages.bytes, || unsafe { self.context.driver().map(pages) })?;
+        let Some(((), held)) = mapped else { return Ok(false) };
+        self.held.absorb(held);
+        self.mapped.insert(pages.addresses());
+        Ok(true)
     }
 
-    /// Makes a plain allocation, on a device without virtual memory.
     pub fn allocate_segment(&mut self, bytes: usize) -> Result<Option<Extent>> {
         Ok(self.ledger.hold(bytes, || self.context.driver().allocate(bytes))?.map(|(start, held)| {
-            self.pages.insert(start, held);
-            Extent { start, bytes }
+            self.held.absorb(held);
+            *self.segments.entry(start).or_insert(Extent { start, bytes })
         }))
     }
 
-    /// The pages that lie wholly within `extent`, lowest first.
-    pub fn within(&self, extent: Extent) -> impl DoubleEndedIterator<Item = Extent> + '_ {
-        let pages =
-            self.pages.range(extent.start..extent.end()).map(|(&start, held)| Extent { start, bytes: held.bytes() });
-        pages.filter(move |page| page.end() <= extent.end())
+    /// The part of a hole that can be given back: its whole pages, or all of it if it is a segment.
+    pub fn releasable(&self, hole: Extent) -> Option<Extent> {
+        if self.context.info().virtual_memory {
+            hole.granules_within()
+        } else {
+            self.segments.get(&hole.start).copied().filter(|&segment| segment == hole)
+        }
     }
 
-    /// Gives a page back. A plain segment goes by way of the janitor, since freeing one blocks.
+    /// Gives back pages or a segment. A segment goes by way of the janitor, since freeing one blocks.
     ///
     /// # Safety
-    /// No buffer or unfinished work may use the page.
-    pub unsafe fn release(&mut self, page: Extent) -> Result<()> {
-        if self.context.info().virtual_memory {
-            // SAFETY: it is one of our pages, and the caller vouches that it is idle.
-            unsafe { self.context.driver().unmap(page) }?;
-            self.pages.remove(&page.start);
-        } else if let Some(held) = self.pages.remove(&page.start) {
+    /// No buffer or unfinished work may use the memory.
+    pub unsafe fn release(&mut self, memory: Extent) -> Result<()> {
+        if self.segments.remove(&memory.start).is_some() {
+            // SAFETY: it is ours, and the caller vouches that it is idle.
+            unsafe { free_after(&self.context, memory.start, self.held.split_off(memory.bytes), Points::default()) };
+        } else {
             // SAFETY: likewise.
-            unsafe { crate::allocator::plain::free_after(&self.context, page.start, held, Points::default()) };
+            unsafe { self.context.driver().unmap(memory) }?;
+            self.mapped.remove(memory.addresses());
+            drop(self.held.split_off(memory.bytes));
         }
         Ok(())
     }
 
     /// Gives everything back once `after`, which is all the work on the arena's memory, has finished.
     pub fn release_all(&mut self, after: Points) {
-        if self.pages.is_empty() && self.ranges.is_empty() {
+        if self.segments.is_empty() && self.ranges.is_empty() {
             return;
         }
         let mut rest = std::mem::replace(self, Self::new(&self.context, &self.ledger));
         self.context.janitor().after(after, move || {
-            while let Some((&start, held)) = rest.pages.first_key_value() {
+            while let Some(memory) = rest.any_memory() {
                 // SAFETY: the arena is gone, so it has no buffers, and their work has finished.
-                unsafe { rest.release(Extent { start, bytes: held.bytes() }) }?;
+                unsafe { rest.release(memory) }?;
             }
             while let Some(&range) = rest.ranges.last() {
                 // SAFETY: the range is ours, and its pages have just been unmapped.
@@ -94,5 +107,11 @@ impl PageTable {
             }
             Ok(())
         });
+    }
+
+    /// A segment, or a run of pages within one range.
+    fn any_memory(&self) -> Option<Extent> {
+        let run = self.mapped.first().map(|run| Extent::between(run.start, run.end));
+        self.segments.values().next().copied().or_else(|| self.ranges.iter().find_map(|range| range.overlap(run?)))
     }
 }

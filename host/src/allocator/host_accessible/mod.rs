@@ -6,19 +6,20 @@
 mod slab;
 mod slab_heap;
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 pub use self::slab::HostAccessibleBackend;
 use self::slab::Supplier;
 use self::slab_heap::{Claim, SlabHeap};
+use super::pressure::obtain;
 use super::{Allocators, Storage};
 use crate::context::Context;
 use crate::driver::gdrcopy::GdrWindow;
 use crate::driver::{Extent, HostMapping, Watch};
 use crate::error::{Error, Result};
 use crate::id::{DeviceAddress, HostAddress};
-use crate::primitives::QuickMutex;
-use crate::timeline::Points;
+use crate::primitives::{Mutex, QuickMutex};
+use crate::timeline::{Breadth, Points, Sweep};
 use crate::wait::Deadline;
 
 pub struct HostAccessibleHeap {
@@ -27,6 +28,18 @@ pub struct HostAccessibleHeap {
     /// The back ends that were tried first, and why each does not serve.
     pub passed_over: Vec<(HostAccessibleBackend, Error)>,
     heap: QuickMutex<SlabHeap>,
+}
+
+/// Where a device's heap is found while it has one. It ends with its last handle or buffer.
+#[derive(Clone, Default)]
+pub struct HeapSlot(Arc<Mutex<Weak<HostAccessibleHeap>>>);
+
+impl HeapSlot {
+    /// The heap, if its slabs come from this back end.
+    pub fn with_backend(&self, backend: HostAccessibleBackend) -> Option<Arc<HostAccessibleHeap>> {
+        let heap = self.0.lock().upgrade();
+        heap.filter(|heap| heap.backend() == backend)
+    }
 }
 
 /// Who frees a piece.
@@ -48,10 +61,10 @@ impl Allocators {
     /// The device's heap, made now if there is none, with the first of `backends` that works.
     pub fn host_accessible(&self, backends: &[HostAccessibleBackend]) -> Result<Arc<HostAccessibleHeap>> {
         self.context.process().check()?;
-        let existing = self.host_accessible.lock().upgrade();
+        let existing = self.host_accessible.0.lock().upgrade();
         let made = existing.map_or_else(|| HostAccessibleHeap::new(self, backends), Ok)?;
         // Making one calls the driver, so it is done unlocked, and another thread may have been first.
-        let mut shared = self.host_accessible.lock();
+        let mut shared = self.host_accessible.0.lock();
         let heap = shared.upgrade().unwrap_or_else(|| made.clone());
         *shared = Arc::downgrade(&heap);
         drop(shared);
@@ -66,18 +79,6 @@ impl Allocators {
 
     pub fn check_backend(&self, backend: HostAccessibleBackend) -> Result<()> {
         Supplier::open(backend, self).map(drop)
-    }
-
-    /// Returns the bytes of device memory that are on their way back.
-    pub(super) fn trim_host_accessible(&self) -> usize {
-        let heap = self.host_accessible.lock().upgrade();
-        heap.map_or(0, |heap| heap.release_idle_slabs() * usize::from(heap.is_device_memory()))
-    }
-
-    /// The work on freed pieces that keeps device memory from being trimmed.
-    pub(super) fn unfinished_host_accessible(&self) -> Points {
-        let heap = self.host_accessible.lock().upgrade();
-        heap.filter(|heap| heap.is_device_memory()).map(|heap| heap.heap.lock().unfinished()).unwrap_or_default()
     }
 }
 
@@ -129,21 +130,21 @@ impl HostAccessibleHeap {
             return Ok(view);
         }
         let attempt = || {
-            self.collect();
+            self.collect(Breadth::to_save(bytes));
             if let Some(view) = self.heap.lock().take(bytes, claim) {
                 return Ok(Some(view));
             }
             // Slabs that are idle now are too small, and would only pile up.
-            self.release_idle_slabs();
+            self.release_open_slabs();
             let Some(slab) = self.supplier.slab(allocators, bytes)? else { return Ok(None) };
             let mut heap = self.heap.lock();
             heap.add_slab(slab);
             Ok(heap.take(bytes, claim))
         };
         if self.is_device_memory() {
-            allocators.obtain(bytes, deadline, attempt)
+            obtain(allocators, bytes, deadline, attempt)
         } else {
-            attempt()?.ok_or_else(|| allocators.pinned.out_of_memory(bytes))
+            allocators.pinned.obtain(bytes, deadline, attempt)
         }
     }
 
@@ -160,15 +161,22 @@ impl HostAccessibleHeap {
         self.heap.lock().host_address(address)
     }
 
-    fn collect(&self) {
-        let unfinished = self.heap.lock().unfinished();
-        unfinished.refresh();
-        self.heap.lock().review();
+    /// The work on freed pieces that keeps slabs from being given back.
+    pub fn unfinished(&self) -> Points {
+        self.heap.lock().unfinished()
+    }
+
+    fn collect(&self, breadth: Breadth) {
+        Sweep::run(breadth, |_| true, |sweep| self.heap.lock().harvest(sweep));
     }
 
     /// Returns their bytes.
-    fn release_idle_slabs(&self) -> usize {
-        self.collect();
+    pub fn release_idle_slabs(&self) -> usize {
+        self.collect(Breadth::ALL);
+        self.release_open_slabs()
+    }
+
+    fn release_open_slabs(&self) -> usize {
         let idle = self.heap.lock().remove_idle_slabs();
         let bytes = idle.iter().map(|slab| slab.bytes).sum();
         idle.into_iter().for_each(|slab| slab.release(&self.context, Points::default()));

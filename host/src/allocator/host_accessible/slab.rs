@@ -12,6 +12,8 @@ use crate::error::{Error, Result};
 use crate::id::DeviceAddress;
 use crate::timeline::Points;
 
+pub const SMALLEST_SLAB: usize = GRANULE - gdrcopy::PAGE;
+
 /// A way to give kernels and the CPU the same memory.
 ///
 /// ```
@@ -28,7 +30,7 @@ use crate::timeline::Points;
 #[non_exhaustive]
 pub enum HostAccessibleBackend {
     /// Device memory, mapped into the CPU by GDRCopy. Kernels reach it at full speed, and it counts
-    /// towards the device's memory limit. It needs `libgdrapi.so.2` and its kernel module, and has been
+    /// towards the device's memory limit. It needs `libgdrapi.so.2` and its kernel module or dma-buf, and has been
     /// tested against a stand-in library only, never on hardware.
     GdrCopy,
     /// Pinned host memory, mapped into the device. It works everywhere, but kernels reach it over PCIe.
@@ -58,12 +60,12 @@ pub enum Supplier {
 pub struct Slab {
     pub mapping: HostMapping,
     pub bytes: usize,
+    held: Held,
     device_memory: Option<DeviceMemory>,
 }
 
 struct DeviceMemory {
     allocation: DeviceAddress,
-    held: Held,
     window: Arc<GdrWindow>,
 }
 
@@ -92,8 +94,9 @@ impl Supplier {
         let context = &allocators.context;
         let Self::GdrCopy(gdr) = self else {
             let bytes = bytes.next_multiple_of(GRANULE);
-            let mapping = context.driver().allocate_host(bytes, HostCaching::Ordinary)?;
-            return Ok(mapping.map(|mapping| Slab { mapping, bytes, device_memory: None }));
+            let pinned =
+                allocators.pinned.hold(bytes, || context.driver().allocate_host(bytes, HostCaching::Ordinary))?;
+            return Ok(pinned.map(|(mapping, held)| Slab { mapping, bytes, held, device_memory: None }));
         };
         // The driver does not promise a page boundary, so leave room to find one.
         let total = (bytes + gdrcopy::PAGE).next_multiple_of(GRANULE);
@@ -109,7 +112,8 @@ impl Supplier {
                 Ok(Some(Slab {
                     mapping,
                     bytes,
-                    device_memory: Some(DeviceMemory { allocation, held, window: Arc::new(window) }),
+                    held,
+                    device_memory: Some(DeviceMemory { allocation, window: Arc::new(window) }),
                 }))
             }
             Err(error) => {
@@ -133,17 +137,14 @@ impl Slab {
 
     /// Frees the slab, which has no pieces, once `after` has finished.
     pub fn release(self, context: &Context, after: Points) {
-        let (driver, host) = (context.driver().clone(), self.mapping.host);
-        let Some(DeviceMemory { allocation, held, window }) = self.device_memory else {
-            // SAFETY: the slab has no pieces, and the janitor has waited for their work.
-            return context.janitor().after(after, move || unsafe { driver.free_host(host) });
-        };
-        let (held, mut window) = (held.leaving(), Some(window));
-        context.janitor().after(after, move || {
+        let Self { mapping, held, mut device_memory, .. } = self;
+        let (driver, held) = (context.driver().clone(), held.leaving());
+        let allocation = device_memory.as_ref().map(|memory| memory.allocation);
+        context.janitor().block_after(after, move || {
             let _until_freed = &held;
-            drop(window.take());
-            // SAFETY: as above.
-            unsafe { driver.free(allocation) }
+            drop(device_memory.take());
+            // SAFETY: the slab has no pieces, and the janitor has waited for their work.
+            unsafe { allocation.map_or_else(|| driver.free_host(mapping.host), |allocation| driver.free(allocation)) }
         });
     }
 }

@@ -2,18 +2,19 @@
 
 use std::collections::BTreeMap;
 
-use super::slab::Slab;
+use super::slab::{SMALLEST_SLAB, Slab};
 use super::{Holder, HostView};
 use crate::allocator::ledger::LiveBytes;
 use crate::allocator::placement::{ALIGNMENT, FreeList, Heap, LastFreed, PieceId};
 use crate::allocator::unfinished::open_if_finished;
 use crate::driver::{Extent, HostMapping, Watch};
 use crate::id::{DeviceAddress, HostAddress};
-use crate::timeline::Points;
+use crate::timeline::{Backlog, Points, Sweep};
 
 #[derive(Default)]
 pub struct SlabHeap {
     heap: Heap<Points>,
+    backlog: Backlog<PieceId>,
     slabs: BTreeMap<DeviceAddress, Slab>,
     taken: BTreeMap<DeviceAddress, SlabPiece>,
     /// Only a piece with no work on it. It is still in `taken`, with no claim, so reuse changes no map.
@@ -98,10 +99,10 @@ impl SlabHeap {
         self.heap.unfinished()
     }
 
-    /// Opens the free pieces whose work is known to have finished.
-    pub fn review(&mut self) {
+    /// Opens the free pieces whose work `sweep` has found to be over.
+    pub fn harvest(&mut self, sweep: &mut Sweep) {
         self.give_back_last_freed();
-        self.heap.review(open_if_finished);
+        self.heap.harvest(&mut self.backlog, sweep);
     }
 
     pub fn is_any_claimed(&self) -> bool {
@@ -111,9 +112,7 @@ impl SlabHeap {
     /// Takes out the slabs that are wholly open.
     pub fn remove_idle_slabs(&mut self) -> Vec<Slab> {
         let is_slab = |extent: Extent| self.slabs.get(&extent.start).is_some_and(|slab| slab.extent() == extent);
-        let idle =
-            self.heap.free_pieces().filter(|&(_, extent, free_list, _)| free_list == FreeList::OPEN && is_slab(extent));
-        let idle: Vec<_> = idle.map(|(id, extent, ..)| (id, extent)).collect();
+        let idle: Vec<_> = self.heap.open_from(SMALLEST_SLAB).filter(|&(_, extent)| is_slab(extent)).collect();
         let remove = |(id, extent): (PieceId, Extent)| {
             self.heap.vacate(id, extent);
             self.heap.remove_range(extent.start);

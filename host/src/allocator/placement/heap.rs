@@ -1,11 +1,12 @@
 //! Ranges of addresses, cut into pieces that are taken, free, or vacant (without memory behind them).
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 use std::ops::{Index, IndexMut};
 
+use super::due::Due;
 use super::index::{Entry, SizeIndex};
-use crate::driver::Extent;
+use crate::driver::{Extent, GRANULE};
 use crate::id::DeviceAddress;
 
 /// More than one, so that the reviews of allocations keep up with the frees.
@@ -14,12 +15,14 @@ const PARKED_PER_REVIEW: usize = 2;
 /// The unfinished work on a free piece's memory.
 pub trait Pending: Clone + Default {
     fn is_empty(&self) -> bool;
+    /// Whether it is already known to have ended.
+    fn is_over(&self) -> bool;
     fn absorb(&mut self, other: &Self);
 }
 
-/// Where a free piece is listed, which says whom it serves without more ado. Pieces of different streams never merge, or a stalled
-/// stream would hold up memory that it never touched.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Where a free piece is listed, which says whom it serves without more ado. Pieces of different streams never merge,
+/// or a stalled stream would hold up memory that it never touched.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct FreeList(u32);
 
 impl FreeList {
@@ -45,6 +48,11 @@ pub struct PieceId(NonZeroU32);
 
 impl PieceId {
     pub(super) const FIRST: Self = Self(NonZeroU32::MIN);
+
+    #[inline(always)]
+    pub(super) fn slot(self) -> usize {
+        self.0.get() as usize - 1
+    }
 }
 
 /// A piece that has just been taken, and the unfinished work that its memory comes with.
@@ -70,6 +78,32 @@ pub(super) struct Piece<P> {
     pub state: State,
     /// Empty unless it is free.
     pub pending: P,
+    /// Where it overlaps a free piece, that part has no work on it.
+    idle: Extent,
+}
+
+const NOWHERE: Extent = Extent { start: DeviceAddress::NULL, bytes: 0 };
+
+impl<P: Pending> Piece<P> {
+    #[inline(always)]
+    fn may_have_idle_pages(&self) -> bool {
+        self.idle.bytes > 0 || self.extent.bytes >= GRANULE && self.pending.is_over()
+    }
+
+    fn idle_part(&self) -> Option<Extent> {
+        if self.pending.is_over() { Some(self.extent) } else { self.idle.overlap(self.extent) }
+    }
+
+    /// The longest stretch of it and the piece above that is known to be idle, so that a little work which merges with
+    /// a large hole need not hold all of that up.
+    #[cold]
+    fn idle_with(&self, upper: &Self) -> Extent {
+        let longest = match (self.idle_part(), upper.idle_part()) {
+            (Some(low), Some(high)) if low.end() == high.start => Some(Extent::between(low.start, high.end())),
+            (low, high) => low.into_iter().chain(high).max_by_key(|part| part.bytes),
+        };
+        longest.filter(|part| part.bytes >= GRANULE).unwrap_or(NOWHERE)
+    }
 }
 
 /// Pieces by identity. A slot that is not in use is `Taken`.
@@ -82,32 +116,39 @@ pub struct Heap<P> {
     pub(super) pieces: Pieces<P>,
     /// The free pieces of each free list: parked, open, and then each stream's.
     free: Vec<SizeIndex>,
-    pub(super) vacant: BTreeMap<DeviceAddress, PieceId>,
+    vacant: BTreeMap<DeviceAddress, PieceId>,
+    pub(super) vacant_by_size: SizeIndex,
     /// The free pieces at the growing end of a range, which are not in `free`. They serve only when no
     /// hole does, since they can serve any size by growing; and cutting one changes no index.
-    tails: Vec<PieceId>,
-    /// Parked pieces in the order that they are due a look. Some may have moved on.
-    parked: VecDeque<PieceId>,
+    pub(super) tails: Vec<PieceId>,
+    /// Parked pieces that are due a look.
+    parked: Due,
+    /// Pieces that have been listed with work on them since `next_changed` last gave them.
+    changed: Due,
+    /// The bytes that are not vacant.
+    filled: usize,
 }
 
 impl<P> Default for Heap<P> {
     fn default() -> Self {
         let pieces = Pieces { slots: Vec::new(), unused: Vec::new() };
-        Self { pieces, free: Vec::new(), tails: Vec::new(), vacant: BTreeMap::new(), parked: VecDeque::new() }
+        let (free, vacant, vacant_by_size, tails, parked, changed) = Default::default();
+        Self { pieces, free, vacant, vacant_by_size, tails, parked, changed, filled: 0 }
     }
 }
 
 impl<P: Pending> Heap<P> {
     /// Adds addresses with no memory behind them. Pieces never span two ranges.
     pub fn add_range(&mut self, extent: Extent) {
-        let id =
-            self.pieces.add(Piece { extent, below: None, above: None, state: State::Vacant, pending: P::default() });
+        let (state, pending) = (State::Vacant, P::default());
+        let id = self.pieces.add(Piece { extent, below: None, above: None, state, pending, idle: NOWHERE });
         self.list(id);
     }
 
     /// Forgets the range that begins at `start`, which must be wholly vacant.
     pub fn remove_range(&mut self, start: DeviceAddress) {
-        let id = self.vacant.remove(&start).expect("the range is vacant");
+        let id = self.vacant[&start];
+        self.unlist(id);
         self.pieces.remove(id);
     }
 
@@ -115,14 +156,16 @@ impl<P: Pending> Heap<P> {
     pub fn fill(&mut self, extent: Extent) {
         let (_, &id) = self.vacant.range(..=extent.start).next_back().expect("the addresses are vacant");
         let id = self.carve(id, extent);
+        self.filled += extent.bytes;
         self.settle(id, State::Free(FreeList::OPEN));
         self.tails.clone().into_iter().for_each(|tail| self.relist(tail));
     }
 
-    /// Notes that `extent`, within the open piece `id`, is losing its memory. Whatever of the piece
-    /// lies below `extent` keeps the identity.
+    /// Notes that `extent`, within the open piece `id`, is losing its memory. Whatever of the piece lies below `extent`
+    /// keeps the identity, and no other free piece loses its own.
     pub fn vacate(&mut self, id: PieceId, extent: Extent) {
         let id = self.carve(id, extent);
+        self.filled -= extent.bytes;
         let vacant = self.settle(id, State::Vacant);
         if let Some(below) = self.pieces[vacant].below.filter(|&below| self.pieces[below].state != State::Taken) {
             self.relist(below);
@@ -147,7 +190,12 @@ impl<P: Pending> Heap<P> {
 
     #[inline(always)]
     fn best_fit(&self, bytes: usize, free_list: FreeList) -> Option<Entry> {
-        self.free.get(free_list.slot())?.best_fit(bytes)
+        self.index_of(free_list)?.best_fit(bytes)
+    }
+
+    #[inline(always)]
+    pub(super) fn index_of(&self, free_list: FreeList) -> Option<&SizeIndex> {
+        self.free.get(free_list.slot())
     }
 
     /// Frees a piece for `free_list`. One with no work is open at once, unless it can merge into that free list.
@@ -158,54 +206,87 @@ impl<P: Pending> Heap<P> {
             |side: Option<PieceId>| side.is_some_and(|side| self.pieces[side].state == State::Free(free_list));
         let free_list =
             if pending.is_empty() && !is_in_list(below) && !is_in_list(above) { FreeList::OPEN } else { free_list };
-        self.pieces[id].pending = pending;
+        (self.pieces[id].pending, self.pieces[id].idle.bytes) = (pending, 0);
         self.settle(id, State::Free(free_list));
     }
 
-    /// Every free piece.
-    pub fn free_pieces(&self) -> impl Iterator<Item = (PieceId, Extent, FreeList, &P)> {
-        self.free.iter().flat_map(SizeIndex::pieces).chain(self.tails.iter().copied()).filter_map(|id| {
-            match &self.pieces[id] {
-                Piece { state: State::Free(free_list), extent, pending, .. } => {
-                    Some((id, *extent, *free_list, pending))
-                }
-                _ => None,
-            }
-        })
+    /// The free pieces that are not open.
+    pub fn withheld(&self) -> impl Iterator<Item = (Extent, &P)> {
+        let lists = self.free.iter().enumerate().filter(|&(slot, _)| slot != FreeList::OPEN.slot());
+        let listed = lists.flat_map(|(_, index)| index.rising_from(0)).map(|entry| entry.piece);
+        let pieces = listed.chain(self.tails.iter().copied()).map(|id| &self.pieces[id]);
+        pieces.filter(|piece| piece.state != State::Free(FreeList::OPEN)).map(|piece| (piece.extent, &piece.pending))
     }
 
-    /// Lets `judge` look again at the work on every piece that is not open, and move it to another free list.
-    pub fn review(&mut self, mut judge: impl FnMut(&mut P) -> Option<FreeList>) {
-        self.parked.clear();
-        let others = self.free_pieces().filter(|&(_, _, free_list, _)| free_list != FreeList::OPEN);
-        for id in others.map(|(id, ..)| id).collect::<Vec<_>>() {
-            self.review_one(id, &mut judge);
+    /// The open pieces of at least `bytes`, smallest first, but with the ends of ranges last.
+    pub fn open_from(&self, bytes: usize) -> impl Iterator<Item = (PieceId, Extent)> {
+        let listed = self.index_of(FreeList::OPEN).into_iter().flat_map(move |index| index.rising_from(bytes));
+        let pieces = listed.map(|entry| entry.piece).chain(self.tails.iter().copied()).map(|id| (id, &self.pieces[id]));
+        pieces
+            .filter(move |(_, piece)| piece.state == State::Free(FreeList::OPEN) && piece.extent.bytes >= bytes)
+            .map(|(id, piece)| (id, piece.extent))
+    }
+
+    /// Every piece that is free or vacant.
+    pub(super) fn untaken(&self) -> impl Iterator<Item = PieceId> {
+        let listed = self.free.iter().chain([&self.vacant_by_size]).flat_map(|index| index.rising_from(0));
+        listed.map(|entry| entry.piece).chain(self.tails.iter().copied())
+    }
+
+    /// The bytes of the granules that taken pieces touch, if ranges are whole granules.
+    pub fn touched(&self) -> usize {
+        let is_free = |id: &PieceId| matches!(self.pieces[*id].state, State::Free(_));
+        let firsts = self.untaken().filter(|id| is_free(id) && self.pieces[*id].below.filter(is_free).is_none());
+        let runs = firsts.filter_map(|first| {
+            let last = std::iter::successors(Some(first), |&id| self.pieces[id].above.filter(is_free)).last()?;
+            Extent::between(self.pieces[first].extent.start, self.pieces[last].extent.end()).granules_within()
+        });
+        self.filled - runs.map(|run| run.bytes).sum::<usize>()
+    }
+
+    /// A piece that has gained work, or changed with work on it, since this last gave it. Its idle pages are opened first.
+    pub fn next_changed(&mut self) -> Option<(PieceId, &P)> {
+        loop {
+            let id = self.changed.pop()?;
+            let piece = &mut self.pieces[id];
+            if !matches!(piece.state, State::Free(free_list) if free_list != FreeList::OPEN) {
+                continue;
+            }
+            let Some(idle) = std::mem::replace(&mut piece.idle, NOWHERE).overlap(piece.extent) else {
+                return Some((id, &self.pieces[id].pending));
+            };
+            // What is left on each side is listed anew, and so comes round again.
+            let id = self.carve(id, idle);
+            self.pieces[id].pending = P::default();
+            self.settle(id, State::Free(FreeList::OPEN));
         }
     }
 
-    /// As `review`, for the next few parked pieces only. Each allocation can afford this.
+    /// Opens the piece that now has this identity, if it is free and its work is over.
+    pub fn open_if_over(&mut self, id: PieceId) {
+        if matches!(self.pieces[id].state, State::Free(_)) && self.pieces[id].pending.is_over() {
+            self.pieces[id].pending = P::default();
+            self.move_to(id, FreeList::OPEN);
+        }
+    }
+
+    /// Lets `judge` look again at the work on the next few parked pieces, and move them to another free list. Each
+    /// allocation can afford this.
     #[inline(always)]
     pub fn review_parked(&mut self, mut judge: impl FnMut(&mut P) -> Option<FreeList>) {
         for _ in 0..PARKED_PER_REVIEW.min(self.parked.len()) {
-            if let Some(id) =
-                self.parked.pop_front().filter(|&id| self.pieces[id].state == State::Free(FreeList::PARKED))
-            {
-                self.review_one(id, &mut judge);
+            if let Some(id) = self.parked.pop().filter(|&id| self.pieces[id].state == State::Free(FreeList::PARKED)) {
+                match judge(&mut self.pieces[id].pending) {
+                    Some(free_list) => self.move_to(id, free_list),
+                    None => self.parked.push(id),
+                }
             }
         }
     }
 
-    fn review_one(&mut self, id: PieceId, judge: impl FnOnce(&mut P) -> Option<FreeList>) {
-        // An earlier piece of the same review may have swallowed this one.
-        let State::Free(free_list) = self.pieces[id].state else { return };
-        match judge(&mut self.pieces[id].pending) {
-            Some(new) if new != free_list => {
-                self.unlist(id);
-                self.settle(id, State::Free(new));
-            }
-            _ if free_list == FreeList::PARKED => self.parked.push_back(id),
-            _ => {}
-        }
+    fn move_to(&mut self, id: PieceId, free_list: FreeList) {
+        self.unlist(id);
+        self.settle(id, State::Free(free_list));
     }
 
     /// Cuts `extent` out of a free or vacant piece, and returns it as taken, with the piece's work.
@@ -249,13 +330,14 @@ impl<P: Pending> Heap<P> {
     /// Cuts an unlisted piece at `at`, and returns the upper part, unlisted.
     #[inline(always)]
     fn split(&mut self, id: PieceId, at: DeviceAddress) -> PieceId {
-        let Piece { extent, above, state, ref pending, .. } = self.pieces[id];
+        let Piece { extent, above, state, ref pending, idle, .. } = self.pieces[id];
         let upper = Piece {
             extent: Extent::between(at, extent.end()),
             below: Some(id),
             above,
             state,
             pending: pending.clone(),
+            idle,
         };
         let upper = self.pieces.add(upper);
         self.pieces[id].extent = Extent::between(extent.start, at);
@@ -269,7 +351,12 @@ impl<P: Pending> Heap<P> {
     /// Makes `upper` part of `lower`. Both are unlisted.
     #[inline(always)]
     pub(super) fn join(&mut self, lower: PieceId, upper: PieceId) {
-        let Piece { extent, above, .. } = self.pieces[upper];
+        let (low, high) = (&self.pieces[lower], &self.pieces[upper]);
+        let Piece { extent, above, .. } = *high;
+        let has_work = !low.pending.is_empty() || !high.pending.is_empty();
+        if has_work && (low.may_have_idle_pages() || high.may_have_idle_pages()) {
+            self.pieces[lower].idle = low.idle_with(high);
+        }
         let pending = self.pieces.remove(upper);
         let piece = &mut self.pieces[lower];
         piece.extent.bytes += extent.bytes;
@@ -283,10 +370,7 @@ impl<P: Pending> Heap<P> {
     #[inline(always)]
     fn list(&mut self, id: PieceId) {
         let Piece { extent: Extent { start, bytes }, state, .. } = self.pieces[id];
-        let State::Free(free_list) = state else {
-            self.vacant.insert(start, id);
-            return;
-        };
+        let State::Free(free_list) = state else { return self.list_vacant(Entry { bytes, start, piece: id }) };
         let is_range_end = |above| matches!(self.pieces[above], Piece { state: State::Vacant, above: None, .. });
         if self.pieces[id].above.is_some_and(is_range_end) {
             self.tails.push(id);
@@ -296,9 +380,24 @@ impl<P: Pending> Heap<P> {
             }
             self.free[free_list.slot()].insert(Entry { bytes, start, piece: id });
         }
-        if free_list == FreeList::PARKED {
-            self.parked.push_back(id);
+        if free_list != FreeList::OPEN {
+            self.changed.push(id);
+            if free_list == FreeList::PARKED {
+                self.parked.push(id);
+            }
         }
+    }
+
+    #[cold]
+    fn list_vacant(&mut self, entry: Entry) {
+        self.vacant.insert(entry.start, entry.piece);
+        self.vacant_by_size.insert(entry);
+    }
+
+    #[cold]
+    fn unlist_vacant(&mut self, entry: Entry) {
+        self.vacant.remove(&entry.start);
+        self.vacant_by_size.remove(entry);
     }
 
     #[inline(always)]
@@ -307,7 +406,7 @@ impl<P: Pending> Heap<P> {
         match (state, self.tails.iter().position(|&tail| tail == id)) {
             (_, Some(tail)) => _ = self.tails.swap_remove(tail),
             (State::Free(free_list), None) => self.free[free_list.slot()].remove(Entry { bytes, start, piece: id }),
-            (_, None) => _ = self.vacant.remove(&start),
+            (_, None) => self.unlist_vacant(Entry { bytes, start, piece: id }),
         }
     }
 
@@ -342,13 +441,13 @@ impl<P> Index<PieceId> for Pieces<P> {
 
     #[inline(always)]
     fn index(&self, id: PieceId) -> &Piece<P> {
-        &self.slots[id.0.get() as usize - 1]
+        &self.slots[id.slot()]
     }
 }
 
 impl<P> IndexMut<PieceId> for Pieces<P> {
     #[inline(always)]
     fn index_mut(&mut self, id: PieceId) -> &mut Piece<P> {
-        &mut self.slots[id.0.get() as usize - 1]
+        &mut self.slots[id.slot()]
     }
 }

@@ -23,6 +23,12 @@ pub struct Entry {
     pub piece: PieceId,
 }
 
+impl Entry {
+    fn least(bytes: usize) -> Self {
+        Self { bytes, start: DeviceAddress::NULL, piece: PieceId::FIRST }
+    }
+}
+
 #[derive(Default)]
 pub struct SizeIndex {
     /// A bit for each word of `in_use` that is not zero.
@@ -75,10 +81,17 @@ impl SizeIndex {
         self.bins[first].best_fit(bytes).or_else(|| self.bins[self.first_in_use(first + 1)?].best_fit(bytes))
     }
 
-    /// Every piece, in no useful order.
-    pub fn pieces(&self) -> impl Iterator<Item = PieceId> + '_ {
-        let bins = std::iter::successors(self.first_in_use(0), |bin| self.first_in_use(bin + 1));
-        bins.flat_map(|bin| self.bins[bin].entries()).map(|entry| entry.piece)
+    /// The pieces of at least `bytes`, smallest first.
+    pub fn rising_from(&self, bytes: usize) -> impl Iterator<Item = Entry> {
+        let bins = std::iter::successors(self.first_in_use(bin_of(bytes)), |bin| self.first_in_use(bin + 1));
+        bins.flat_map(move |bin| self.bins[bin].between(bytes, usize::MAX))
+    }
+
+    /// The pieces of less than `bytes`, largest first.
+    pub fn falling_below(&self, bytes: usize) -> impl Iterator<Item = Entry> {
+        let bins = (0..self.bins.len().min(bin_of(bytes) + 1)).rev();
+        let in_use = bins.filter(|bin| self.in_use[bin / 64] >> (bin % 64) & 1 == 1);
+        in_use.flat_map(move |bin| self.bins[bin].between(0, bytes).rev())
     }
 
     #[inline(always)]
@@ -134,17 +147,17 @@ impl Bin {
     fn best_fit(&self, bytes: usize) -> Option<Entry> {
         match self {
             Self::Few(entries) => entries.iter().rev().find(|entry| entry.bytes >= bytes).copied(),
-            Self::Many(entries) => {
-                entries.range(Entry { bytes, start: DeviceAddress::NULL, piece: PieceId::FIRST }..).next().copied()
-            }
+            Self::Many(entries) => entries.range(Entry::least(bytes)..).next().copied(),
         }
     }
 
-    fn entries(&self) -> impl Iterator<Item = &Entry> {
+    /// The pieces of at least `low` bytes and less than `high`, in rising order.
+    fn between(&self, low: usize, high: usize) -> impl DoubleEndedIterator<Item = Entry> {
         let (few, many) = match self {
-            Self::Few(entries) => (Some(entries), None),
-            Self::Many(entries) => (None, Some(entries)),
+            Self::Few(entries) => (&entries[..], None),
+            Self::Many(entries) => (&[][..], Some(entries.range(Entry::least(low)..Entry::least(high)))),
         };
-        few.into_iter().flatten().chain(many.into_iter().flatten())
+        let few = few.iter().rev().filter(move |entry| (low..high).contains(&entry.bytes));
+        few.chain(many.into_iter().flatten()).copied()
     }
 }

@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod due;
 mod heap;
 mod index;
 mod last_freed;
@@ -14,7 +15,7 @@ mod window;
 
 pub use heap::{FreeList, Heap, Pending, PieceId, Placed};
 pub use last_freed::LastFreed;
-pub use window::{Gap, Window};
+pub use window::{Among, Window};
 
 /// Every piece's address and size are multiples of this.
 pub const ALIGNMENT: usize = 256;

@@ -1,11 +1,18 @@
 use super::*;
-use crate::driver::Extent;
+use crate::driver::{Extent, GRANULE};
 use crate::id::DeviceAddress;
+
+/// Work that has ended.
+const OVER: u32 = 1 << 31;
 
 /// A bit for each piece of unfinished work.
 impl Pending for u32 {
     fn is_empty(&self) -> bool {
         *self == 0
+    }
+
+    fn is_over(&self) -> bool {
+        self & !OVER == 0
     }
 
     fn absorb(&mut self, other: &Self) {
@@ -69,13 +76,33 @@ fn a_merged_piece_inherits_the_work_of_its_parts() {
 }
 
 #[test]
-fn a_piece_serves_another_stream_only_after_a_review_opens_it() {
+fn a_piece_serves_another_stream_only_once_it_is_opened() {
     let mut heap = heap(4, 4);
     let piece = take(&mut heap, 4, 0).unwrap().piece;
     heap.give_back(piece, 1, FreeList::of_stream(0));
+    heap.open_if_over(piece);
     assert!(take(&mut heap, 1, 1).is_none());
-    heap.review(|_| Some(FreeList::OPEN));
+
+    let piece = take(&mut heap, 4, 0).unwrap().piece;
+    heap.give_back(piece, OVER, FreeList::of_stream(0));
+    assert!(take(&mut heap, 1, 1).is_none());
+    heap.open_if_over(piece);
     assert!(take(&mut heap, 4, 1).is_some());
+}
+
+#[test]
+fn work_at_the_ends_of_a_large_hole_does_not_hold_up_its_middle() {
+    const HOLE: usize = 4 * GRANULE / ALIGNMENT;
+    let mut heap = heap(HOLE + 2, HOLE + 2);
+    let [low, middle, high] = [1, HOLE, 1].map(|len| take(&mut heap, len, 0).unwrap().piece);
+    for (id, work) in [(middle, OVER), (low, 0b01), (high, 0b10)] {
+        heap.give_back(id, work, FreeList::of_stream(0));
+    }
+    assert!(take(&mut heap, 1, 1).is_none());
+
+    while heap.next_changed().is_some() {}
+    assert_eq!(heap.withheld().map(|(extent, _)| extent).collect::<Vec<_>>(), [units(0, 1), units(HOLE + 1, 1)]);
+    assert_eq!(take(&mut heap, HOLE, 1).unwrap().pending, 0);
 }
 
 #[test]
@@ -102,11 +129,11 @@ fn a_window_grows_from_the_free_end_and_spans_streams() {
     heap.give_back(first, 0b01, FreeList::PARKED);
     heap.give_back(second, 0b10, FreeList::of_stream(1));
 
-    let cautious = heap.find_window(5 * ALIGNMENT, |&work| work & 0b01 == 0).unwrap();
-    assert_eq!((cautious.extent, cautious.gaps[0].needed), (units(4, 5), units(6, 3)));
+    let cautious = heap.find_window(5 * ALIGNMENT, Among::All, |&work| work & 0b01 == 0).unwrap();
+    assert_eq!((cautious.extent, cautious.gaps[0]), (units(4, 5), units(6, 3)));
 
     heap.fill(units(6, 1));
-    let window = heap.find_window(5 * ALIGNMENT, |_| true).unwrap();
+    let window = heap.find_window(5 * ALIGNMENT, Among::Nearest(&[FreeList::PARKED]), |_| true).unwrap();
     assert!(window.gaps.is_empty());
     let placed = heap.take_window(&window);
     assert_eq!((placed.start, placed.pending), (units(2, 0).start, 0b11));
@@ -115,8 +142,8 @@ fn a_window_grows_from_the_free_end_and_spans_streams() {
 #[test]
 fn a_window_leans_on_free_memory_above_a_hole() {
     let mut heap = heap(10, 10);
-    let (piece, ..) = heap.free_pieces().next().unwrap();
+    let (piece, _) = heap.open_from(0).next().unwrap();
     heap.vacate(piece, units(0, 7));
-    let window = heap.find_window(4 * ALIGNMENT, |_| true).unwrap();
-    assert_eq!((window.extent, window.gaps[0].needed), (units(6, 4), units(6, 1)));
+    let window = heap.find_window(4 * ALIGNMENT, Among::Nearest(&[]), |_| true).unwrap();
+    assert_eq!((window.extent, window.gaps[0]), (units(6, 4), units(6, 1)));
 }

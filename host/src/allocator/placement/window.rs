@@ -1,53 +1,85 @@
-//! The thorough search, for when no single piece fits: a window over neighbouring free and vacant
+//! The search for when no single piece fits: a window over neighbouring free and vacant
 //! pieces, placed so that it needs the least new memory.
 
 use std::iter::successors;
 
-use super::heap::{Heap, Pending, PieceId, Placed, State};
+use super::heap::{FreeList, Heap, Pending, PieceId, Placed, State};
 use crate::driver::Extent;
 use crate::id::DeviceAddress;
 
 pub struct Window {
     pub extent: Extent,
     /// Its vacant parts, lowest first.
-    pub gaps: Vec<Gap>,
+    pub gaps: Vec<Extent>,
     /// The pieces that it overlaps, lowest first.
     pieces: Vec<PieceId>,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub struct Gap {
-    /// The vacant addresses within the window.
-    pub needed: Extent,
-    /// The whole vacant piece that they lie in.
-    pub available: Extent,
+/// How many pieces of each list a quick search starts from, on each side of the size that it wants.
+const SEEDS: usize = 8;
+
+/// Which pieces a search starts from.
+#[derive(Clone, Copy)]
+pub enum Among<'a> {
+    /// Those nearest in size in these lists and among the vacant, and the ends of ranges. It costs the same in any heap.
+    Nearest(&'a [FreeList]),
+    All,
 }
 
 impl<P: Pending> Heap<P> {
     /// The best window of `bytes` over vacant pieces and the free ones that are `usable`.
-    pub fn find_window(&self, bytes: usize, usable: impl Fn(&P) -> bool) -> Option<Window> {
+    pub fn find_window(&self, bytes: usize, among: Among<'_>, usable: impl Fn(&P) -> bool) -> Option<Window> {
         let counts = |id: &PieceId| match self.pieces[*id].state {
             State::Taken => false,
             State::Free(_) => usable(&self.pieces[*id].pending),
             State::Vacant => true,
         };
-        let run_from = |first| successors(Some(first), |&id| self.pieces[id].above.filter(counts));
-        let untaken = self.free_pieces().map(|(id, ..)| id).chain(self.vacant.values().copied());
-        let (_, first, start) = untaken
-            .filter(|id| counts(id) && self.pieces[*id].below.filter(counts).is_none())
-            .filter_map(|first| {
-                let room: usize = run_from(first).map(|id| self.pieces[id].extent.bytes).sum();
-                let (vacant, start) = (room >= bytes).then(|| self.best_in_run(run_from(first), bytes))??;
-                Some(((vacant, room, start), first, start))
-            })
-            .min()?;
+        let (seeds, reach): (Vec<_>, _) = match among {
+            Among::Nearest(lists) => (self.nearest(bytes, lists).collect(), bytes),
+            Among::All => {
+                (self.untaken().filter(|&id| self.pieces[id].below.filter(counts).is_none()).collect(), usize::MAX)
+            }
+        };
+        let (mut best, mut run) = (None::<(_, Vec<PieceId>)>, Vec::new());
+        for seed in seeds.into_iter().filter(counts) {
+            run.clear();
+            run.extend(
+                self.within(reach, successors(self.pieces[seed].below, |&id| self.pieces[id].below)).take_while(counts),
+            );
+            run.reverse();
+            run.push(seed);
+            run.extend(
+                self.within(reach, successors(self.pieces[seed].above, |&id| self.pieces[id].above)).take_while(counts),
+            );
+            let room: usize = run.iter().map(|&id| self.pieces[id].extent.bytes).sum();
+            if room >= bytes
+                && let Some((vacant, start)) = self.best_in_run(run.iter().copied(), bytes)
+                && best.as_ref().is_none_or(|(score, _)| (vacant, room, start) < *score)
+            {
+                best = Some(((vacant, room, start), run.clone()));
+            }
+        }
 
+        let ((.., start), mut pieces) = best?;
         let extent = Extent { start, bytes };
-        let pieces: Vec<_> = run_from(first).filter(|&id| self.pieces[id].extent.overlap(extent).is_some()).collect();
+        pieces.retain(|&id| self.pieces[id].extent.overlap(extent).is_some());
         let vacant = pieces.iter().map(|&id| &self.pieces[id]).filter(|piece| piece.state == State::Vacant);
-        let gaps =
-            vacant.filter_map(|piece| Some(Gap { needed: piece.extent.overlap(extent)?, available: piece.extent }));
-        Some(Window { extent, gaps: gaps.collect(), pieces })
+        Some(Window { extent, gaps: vacant.filter_map(|piece| piece.extent.overlap(extent)).collect(), pieces })
+    }
+
+    fn nearest(&self, bytes: usize, lists: &[FreeList]) -> impl Iterator<Item = PieceId> {
+        let indexes = lists.iter().filter_map(|&list| self.index_of(list)).chain([&self.vacant_by_size]);
+        let near = indexes
+            .flat_map(move |index| index.rising_from(bytes).take(SEEDS).chain(index.falling_below(bytes).take(SEEDS)));
+        near.map(|entry| entry.piece).chain(self.tails.iter().copied())
+    }
+
+    /// The first of `pieces`, until they come to `reach` bytes.
+    fn within(&self, mut reach: usize, pieces: impl Iterator<Item = PieceId>) -> impl Iterator<Item = PieceId> {
+        pieces.take_while(move |&id| {
+            let left = reach.saturating_sub(self.pieces[id].extent.bytes);
+            std::mem::replace(&mut reach, left) > 0
+        })
     }
 
     /// Takes a window that has no gaps, and was found since the heap last changed.

@@ -15,6 +15,8 @@ use cust::sys::{
 };
 use once_cell::sync::Lazy;
 
+use crate::error::Error;
+
 /// A `CUresult`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(transparent)]
@@ -23,7 +25,7 @@ pub struct Status(pub u32);
 
 impl Status {
     pub const SUCCESS: Self = Self(0);
-    pub const OUT_OF_MEMORY: Self = Self(2);
+    pub const OUT_OF_MEMORY: Self = Self(Error::OUT_OF_MEMORY);
     pub const DEINITIALIZED: Self = Self(4);
     pub const STUB_LIBRARY: Self = Self(34);
     pub const NO_DEVICE: Self = Self(100);
@@ -31,9 +33,15 @@ impl Status {
     pub const NOT_SUPPORTED: Self = Self(801);
     pub const NOT_READY: Self = Self(600);
 
-    /// Whether this is one of the codes after which `cuda.h` says that the process must restart.
+    /// Whether the context is lost: the codes after which `cuda.h` says that the process must restart, and the two for
+    /// hardware errors that cannot be corrected.
     pub fn is_sticky(self) -> bool {
-        matches!(self.0, 214 | 226 | 700 | 702 | 710 | 714..=719 | 721 | 810 | 911)
+        matches!(self.0, 214 | 220 | 226 | 700 | 702 | 710 | 714..=719 | 721 | 810 | 911)
+    }
+
+    /// What the driver says it means, and its number.
+    pub fn explain(self) -> String {
+        format!("{} (code {})", self.describe(), self.0)
     }
 
     pub fn describe(self) -> String {
@@ -54,6 +62,11 @@ pub const EVENT_DISABLE_TIMING: c_uint = 2;
 pub const HOST_PORTABLE_AND_MAPPED: c_uint = 1 | 2;
 pub const HOST_WRITE_COMBINED: c_uint = 4;
 pub const LIMIT_STACK_SIZE: c_uint = 0;
+pub const DEVICE_MULTIPROCESSOR_COUNT: c_uint = 16;
+pub const DEVICE_KERNEL_EXEC_TIMEOUT: c_uint = 17;
+pub const DEVICE_MAX_THREADS_PER_MULTIPROCESSOR: c_uint = 39;
+pub const DEVICE_COMPUTE_CAPABILITY_MAJOR: c_uint = 75;
+pub const DEVICE_COMPUTE_CAPABILITY_MINOR: c_uint = 76;
 pub const DEVICE_MAX_SHARED_MEMORY_OPTIN: c_uint = 97;
 pub const DEVICE_VIRTUAL_MEMORY_SUPPORTED: c_uint = 102;
 pub const DEVICE_MEMORY_POOLS_SUPPORTED: c_uint = 115;
@@ -66,6 +79,12 @@ unsafe extern "C" {
     pub fn cuInit(flags: c_uint) -> Status;
     fn cuGetErrorString(status: Status, text: *mut *const c_char) -> Status;
     fn cuGetProcAddress(name: *const c_char, function: *mut *mut c_void, version: c_int, flags: u64) -> Status;
+    pub fn cuDriverGetVersion(version: *mut c_int) -> Status;
+    pub fn cuDeviceGetCount(count: *mut c_int) -> Status;
+    pub fn cuDeviceGet(device: *mut CUdevice, ordinal: c_int) -> Status;
+    pub fn cuDeviceGetName(name: *mut c_char, bytes: c_int, device: CUdevice) -> Status;
+    pub fn cuDeviceTotalMem_v2(bytes: *mut usize, device: CUdevice) -> Status;
+    pub fn cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: CUdevice) -> Status;
     pub fn cuDeviceGetAttribute(value: *mut c_int, attribute: c_uint, device: CUdevice) -> Status;
 
     pub fn cuCtxGetCurrent(context: *mut CUcontext) -> Status;

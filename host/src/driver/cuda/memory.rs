@@ -3,10 +3,9 @@
 use std::ffi::c_void;
 use std::ptr;
 
-use cust::device::Device;
 use cust::sys::{
-    CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationHandleType, CUmemAllocationProp, CUmemAllocationType,
-    CUmemLocation, CUmemLocationType, CUmemPoolProps,
+    CUdevice, CUdeviceptr, CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationHandleType, CUmemAllocationProp,
+    CUmemAllocationType, CUmemLocation, CUmemLocationType, CUmemPoolProps,
 };
 
 use super::scope::{Scope, call};
@@ -15,11 +14,11 @@ use crate::driver::{DriverCall, Extent, GRANULE, HostCaching, HostMapping, Memor
 use crate::error::Result;
 use crate::id::{DeviceAddress, HostAddress};
 
-fn location(device: Device) -> CUmemLocation {
-    CUmemLocation { type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: device.as_raw() }
+fn location(device: CUdevice) -> CUmemLocation {
+    CUmemLocation { type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: device }
 }
 
-fn page_kind(device: Device) -> CUmemAllocationProp {
+fn page_kind(device: CUdevice) -> CUmemAllocationProp {
     CUmemAllocationProp {
         type_: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
         requestedHandleTypes: CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_NONE,
@@ -30,11 +29,26 @@ fn page_kind(device: Device) -> CUmemAllocationProp {
 }
 
 /// Whether the device's smallest page divides the granule that the allocator works in.
-pub fn maps_in_granules(device: Device) -> bool {
+pub fn maps_in_granules(device: CUdevice) -> bool {
     let mut smallest = 0;
     // SAFETY: the pointers are to locals.
     _ = unsafe { ffi::cuMemGetAllocationGranularity(&mut smallest, &page_kind(device), 0) };
     GRANULE.is_multiple_of(smallest)
+}
+
+/// Puts a new page at `address`, which must be reserved and not mapped.
+unsafe fn map_page(scope: &Scope, address: CUdeviceptr, kind: &CUmemAllocationProp) -> Result<Option<()>> {
+    let mut handle = 0;
+    // SAFETY: the pointers are to locals, and the caller vouches for the address.
+    unsafe {
+        let Some(()) = call!(scope, cuMemCreate(&mut handle, GRANULE, kind, 0) unless OUT_OF_MEMORY)? else {
+            return Ok(None);
+        };
+        let mapped = call!(scope, cuMemMap(address, GRANULE, 0, handle, 0) unless OUT_OF_MEMORY);
+        // A mapping keeps its page alive, so unmapping is all that freeing it will take.
+        _ = ffi::cuMemRelease(handle);
+        mapped
+    }
 }
 
 /// Finds where kernels see pinned memory.
@@ -66,37 +80,33 @@ impl MemoryCalls for Cuda {
         unsafe { call!(scope, cuMemAddressFree(range.start.get(), range.bytes)) }
     }
 
-    unsafe fn map(&self, page: Extent) -> Result<Option<()>> {
-        let (scope, mut handle) = (self.enter(DriverCall::MapPage)?, 0);
-        let (address, bytes) = (page.start.get(), page.bytes);
+    unsafe fn map(&self, pages: Extent) -> Result<Option<()>> {
+        let scope = self.enter_many(DriverCall::MapPage, (pages.bytes / GRANULE) as u64)?;
+        let (start, kind, mut mapped) = (pages.start.get(), page_kind(self.device), 0);
         let access = CUmemAccessDesc {
             location: location(self.device),
             flags: CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
         };
         // SAFETY: the caller gives reserved addresses with nothing mapped, so nothing uses them yet.
-        unsafe {
-            if call!(scope, cuMemCreate(&mut handle, bytes, &page_kind(self.device), 0) unless OUT_OF_MEMORY)?.is_none()
-            {
-                return Ok(None);
+        let mut map_all = || unsafe {
+            while mapped < pages.bytes {
+                let Some(()) = map_page(&scope, start + mapped as u64, &kind)? else { return Ok(None) };
+                mapped += GRANULE;
             }
-            let mapped = call!(scope, cuMemMap(address, bytes, 0, handle, 0) unless OUT_OF_MEMORY);
-            // A mapping keeps its page alive, so unmapping is all that freeing it will take.
-            _ = ffi::cuMemRelease(handle);
-            if mapped?.is_none() {
-                return Ok(None);
-            }
-            let opened = call!(scope, cuMemSetAccess(address, bytes, &access, 1) unless OUT_OF_MEMORY);
-            if !matches!(opened, Ok(Some(()))) {
-                _ = ffi::cuMemUnmap(address, bytes);
-            }
-            opened
+            call!(scope, cuMemSetAccess(start, mapped, &access, 1) unless OUT_OF_MEMORY)
+        };
+        let outcome = map_all();
+        if mapped > 0 && !matches!(outcome, Ok(Some(()))) {
+            // SAFETY: likewise.
+            _ = unsafe { ffi::cuMemUnmap(start, mapped) };
         }
+        outcome
     }
 
-    unsafe fn unmap(&self, page: Extent) -> Result<()> {
-        let scope = self.enter(DriverCall::UnmapPage)?;
-        // SAFETY: the caller gives a mapped page that no work uses.
-        unsafe { call!(scope, cuMemUnmap(page.start.get(), page.bytes)) }
+    unsafe fn unmap(&self, pages: Extent) -> Result<()> {
+        let scope = self.enter_many(DriverCall::UnmapPage, (pages.bytes / GRANULE) as u64)?;
+        // SAFETY: the caller gives mapped pages that no work uses.
+        unsafe { call!(scope, cuMemUnmap(pages.start.get(), pages.bytes)) }
     }
 
     fn allocate(&self, bytes: usize) -> Result<Option<DeviceAddress>> {
@@ -158,7 +168,7 @@ impl MemoryCalls for Cuda {
             reserved: [0; 64],
         };
         // CUDA 12.2 put `maxSize` at the front of the reserved bytes. Before it, they must be zero.
-        if cust::CudaApiVersion::get().is_ok_and(|version| (version.major(), version.minor()) >= (12, 2)) {
+        if self.platform.version >= 12020 {
             properties.reserved[..size_of::<usize>()].copy_from_slice(&cap.unwrap_or(0).to_ne_bytes());
         }
         // SAFETY: the pointers are to locals.
@@ -174,15 +184,15 @@ impl MemoryCalls for Cuda {
     fn current_pool(&self) -> Result<RawPool> {
         let (scope, mut pool) = (self.enter(DriverCall::Other)?, ptr::null_mut());
         // SAFETY: the pointer is to a local.
-        unsafe { call!(scope, cuDeviceGetMemPool(&mut pool, self.device.as_raw())) }.map(|()| RawPool(pool as usize))
+        unsafe { call!(scope, cuDeviceGetMemPool(&mut pool, self.device)) }.map(|()| RawPool(pool as usize))
     }
 
     unsafe fn set_current_pool(&self, pool: Option<RawPool>) -> Result<()> {
         let (scope, mut default) = (self.enter(DriverCall::Other)?, ptr::null_mut());
         // SAFETY: the pointer is to a local.
-        unsafe { call!(scope, cuDeviceGetDefaultMemPool(&mut default, self.device.as_raw())) }?;
+        unsafe { call!(scope, cuDeviceGetDefaultMemPool(&mut default, self.device)) }?;
         // SAFETY: the caller gives a live pool, and the default one always is.
-        unsafe { call!(scope, cuDeviceSetMemPool(self.device.as_raw(), pool.map_or(default, |pool| pool.0 as _))) }
+        unsafe { call!(scope, cuDeviceSetMemPool(self.device, pool.map_or(default, |pool| pool.0 as _))) }
     }
 
     unsafe fn acknowledge_frees(&self, behind: RawEvent) -> Result<()> {

@@ -8,18 +8,18 @@ mod scope;
 mod streams;
 mod work;
 
-use std::ffi::c_uint;
+use std::any::Any;
+use std::ffi::{CStr, c_int, c_uint};
 use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use cust::context::Context;
-use cust::device::{Device, DeviceAttribute};
-use cust::error::CudaResult;
+use cust::sys::{CUcontext, CUdevice};
 use once_cell::sync::OnceCell;
+use tidegate_device::__private::PanicRecord;
 
 use self::ffi::Status;
-use self::scope::{Scope, call};
+use self::scope::{Loan, Scope, call};
 use super::{
     CallCounter, DeviceInfo, Driver, DriverCall, HostMapping, Priority, Process, RawStream, SharedDriver, StreamCalls,
 };
@@ -29,10 +29,20 @@ use crate::id::DeviceId;
 /// The oldest compute capability that the shipped PTX runs on.
 const OLDEST: (u32, u32) = (7, 5);
 
+/// A device's primary context. It is retained on first use and never released.
+#[derive(Clone, Copy)]
+struct Context(CUcontext);
+
+// SAFETY: any thread may use a context.
+unsafe impl Send for Context {}
+// SAFETY: and any number at once.
+unsafe impl Sync for Context {}
+
 /// CUDA, once initialised.
 struct Platform {
     process: Process,
-    /// Each device's primary context. It is retained on first use and never released.
+    /// The newest CUDA that the driver supports: 12020 is 12.2.
+    version: c_int,
     contexts: Vec<OnceCell<Context>>,
 }
 
@@ -47,29 +57,26 @@ impl Platform {
         // SAFETY: there is no precondition.
         let reason = match unsafe { ffi::cuInit(0) } {
             Status::SUCCESS => {
-                let count = Device::num_devices().map_err(|error| Error::unavailable("CUDA", error.to_string()))?;
+                let (mut version, mut count) = (0, 0);
+                // SAFETY: the pointers are to locals.
+                unsafe {
+                    require("CUDA", ffi::cuDriverGetVersion(&mut version))?;
+                    require("CUDA", ffi::cuDeviceGetCount(&mut count))?;
+                }
                 let contexts = (0..count).map(|_| OnceCell::new()).collect();
-                return Ok(Self { process: Process::current(), contexts });
+                return Ok(Self { process: Process::current(), version, contexts });
             }
             Status::STUB_LIBRARY => "libcuda.so.1 is the toolkit's stub, so no NVIDIA driver is installed".into(),
             Status::NO_DEVICE => "the driver finds no card; check nvidia-smi and CUDA_VISIBLE_DEVICES".into(),
-            other => format!("the driver did not start: {} (code {})", other.describe(), other.0),
+            other => format!("the driver did not start: {}", other.explain()),
         };
         Err(Error::unavailable("CUDA", reason + ". The device `sim` needs no GPU"))
     }
+}
 
-    fn context(&self, device: Device, ordinal: u32) -> CudaResult<&Context> {
-        self.contexts[ordinal as usize].get_or_try_init(|| {
-            // cust makes a new context current, which another library on this thread would notice.
-            let mut current = ptr::null_mut();
-            // SAFETY: the pointer is to a local.
-            _ = unsafe { ffi::cuCtxGetCurrent(&mut current) };
-            let context = Context::new(device);
-            // SAFETY: it is null, or was current on this thread a moment ago.
-            _ = unsafe { ffi::cuCtxSetCurrent(current) };
-            context
-        })
-    }
+/// Fails unless a call that `what` cannot do without has succeeded.
+fn require(what: impl ToString, status: Status) -> Result<()> {
+    if status == Status::SUCCESS { Ok(()) } else { Err(Error::unavailable(what, status.explain())) }
 }
 
 pub fn count() -> Result<u32> {
@@ -81,7 +88,7 @@ pub fn open(ordinal: u32) -> Result<SharedDriver> {
     if ordinal as usize >= platform.contexts.len() {
         return Err(Error::unavailable(id, format!("the driver finds {} card(s)", platform.contexts.len())));
     }
-    let mut cuda = Cuda::open(platform, id).map_err(|error| Error::unavailable(id, error.to_string()))?;
+    let mut cuda = Cuda::open(platform, id)?;
     if cuda.info.compute_capability < Some(OLDEST) {
         let reason = format!("{} is older than compute capability {}.{}", cuda.info.name, OLDEST.0, OLDEST.1);
         return Err(Error::unavailable(id, reason));
@@ -95,8 +102,8 @@ pub fn open(ordinal: u32) -> Result<SharedDriver> {
 
 struct Cuda {
     platform: &'static Platform,
-    device: Device,
-    context: &'static Context,
+    device: CUdevice,
+    context: Context,
     info: DeviceInfo,
     calls: CallCounter,
     /// A stream that has no work of the user's, so that querying it reports only a fault.
@@ -108,24 +115,34 @@ struct Cuda {
 }
 
 impl Cuda {
-    fn open(platform: &'static Platform, id: DeviceId) -> CudaResult<Self> {
-        let device = Device::get_device(id.ordinal())?;
-        let number = |attribute| device.get_attribute(attribute).map(|value| value as u32);
-        let multiprocessors = number(DeviceAttribute::MultiprocessorCount)?;
-        let context = platform.context(device, id.ordinal())?;
+    fn open(platform: &'static Platform, id: DeviceId) -> Result<Self> {
+        let (mut device, mut name, mut total_bytes) = (0, [0u8; 256], 0);
+        // SAFETY: the pointers are to locals, and the name has the room that is stated.
+        unsafe {
+            require(id, ffi::cuDeviceGet(&mut device, id.ordinal().cast_signed()))?;
+            require(id, ffi::cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int - 1, device))?;
+            require(id, ffi::cuDeviceTotalMem_v2(&mut total_bytes, device))?;
+        }
+        let context = *platform.contexts[id.ordinal() as usize].get_or_try_init(|| {
+            let mut context = ptr::null_mut();
+            // SAFETY: the pointer is to a local.
+            require(id, unsafe { ffi::cuDevicePrimaryCtxRetain(&mut context, device) }).map(|()| Context(context))
+        })?;
+        let number = |which| attribute(device, which).cast_unsigned();
+        let multiprocessors = number(ffi::DEVICE_MULTIPROCESSOR_COUNT);
         let info = DeviceInfo {
             id,
-            name: device.name()?,
-            total_bytes: device.total_memory()?,
+            name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
+            total_bytes,
             compute_capability: Some((
-                number(DeviceAttribute::ComputeCapabilityMajor)?,
-                number(DeviceAttribute::ComputeCapabilityMinor)?,
+                number(ffi::DEVICE_COMPUTE_CAPABILITY_MAJOR),
+                number(ffi::DEVICE_COMPUTE_CAPABILITY_MINOR),
             )),
             multiprocessors,
-            resident_threads: multiprocessors * number(DeviceAttribute::MaxThreadsPerMultiprocessor)?,
-            virtual_memory: newer_attribute(device, ffi::DEVICE_VIRTUAL_MEMORY_SUPPORTED) != 0
-                && memory::maps_in_granules(device),
-            driver_pools: newer_attribute(device, ffi::DEVICE_MEMORY_POOLS_SUPPORTED) != 0,
+            resident_threads: multiprocessors * number(ffi::DEVICE_MAX_THREADS_PER_MULTIPROCESSOR),
+            virtual_memory: number(ffi::DEVICE_VIRTUAL_MEMORY_SUPPORTED) != 0 && memory::maps_in_granules(device),
+            driver_pools: number(ffi::DEVICE_MEMORY_POOLS_SUPPORTED) != 0,
+            watchdog: number(ffi::DEVICE_KERNEL_EXEC_TIMEOUT) != 0,
         };
         let (calls, probe, may_print) = Default::default();
         Ok(Self { platform, device, context, info, calls, probe, words: None, may_print })
@@ -137,17 +154,23 @@ impl Cuda {
 
     #[inline(always)]
     fn enter(&self, kind: DriverCall) -> Result<Scope> {
+        self.enter_many(kind, 1)
+    }
+
+    /// As `enter`, for something that counts as `count` calls.
+    #[inline(always)]
+    fn enter_many(&self, kind: DriverCall, count: u64) -> Result<Scope> {
         self.platform.process.check()?;
-        self.calls.count(kind);
-        Scope::enter(self.info.id, self.context.as_raw(), kind)
+        self.calls.count(kind, count);
+        Scope::enter(self.info.id, self.context.0, kind)
     }
 }
 
-/// An attribute that cust does not list, or zero if the driver does not know it either.
-fn newer_attribute(device: Device, attribute: c_uint) -> i32 {
+/// An attribute, or zero if the driver does not know it.
+fn attribute(device: CUdevice, attribute: c_uint) -> i32 {
     let mut value = 0;
     // SAFETY: the pointer is to a local.
-    _ = unsafe { ffi::cuDeviceGetAttribute(&mut value, attribute, device.as_raw()) };
+    _ = unsafe { ffi::cuDeviceGetAttribute(&mut value, attribute, device) };
     value
 }
 
@@ -165,5 +188,13 @@ impl Driver for Cuda {
         let scope = self.enter(DriverCall::Other)?;
         // SAFETY: the probe is never destroyed.
         unsafe { call!(scope, cuStreamQuery(probe.0 as _) unless NOT_READY) }.map(drop)
+    }
+
+    fn own_pinned_bytes(&self) -> usize {
+        streams::WORDS_BYTES + size_of::<PanicRecord>()
+    }
+
+    fn lend_context(&self) -> Option<Box<dyn Any>> {
+        Loan::of(self.context.0).map(|loan| Box::new(loan) as _)
     }
 }

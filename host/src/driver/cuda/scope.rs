@@ -14,7 +14,7 @@ use crate::id::DeviceId;
 /// While it lives, this thread may call the driver, and the device's context is current.
 pub struct Scope {
     device: DeviceId,
-    /// Another context that was current, to be put back. A thread that had none keeps ours.
+    /// What was current, to be put back. It is null if nothing was.
     displaced: Option<CUcontext>,
     /// The thread's capture mode, to be put back.
     capture_mode: Option<c_uint>,
@@ -32,7 +32,7 @@ impl Scope {
         if current != context {
             // SAFETY: the context is retained for the life of the process.
             scope.check("cuCtxSetCurrent", unsafe { ffi::cuCtxSetCurrent(context) })?;
-            scope.displaced = (!current.is_null()).then_some(current);
+            scope.displaced = (!current.is_null() || !is_default(device)).then_some(current);
         }
         // Queries and allocations would invalidate a graph that any thread is capturing, although
         // they touch nothing of it. The mode does not affect calls that queue work.
@@ -61,9 +61,8 @@ impl Scope {
         match status {
             Status::DEINITIALIZED => Error::Exiting,
             _ if status.is_sticky() => {
-                let (report, code) =
-                    (panics::report(self.device), format!("{} (code {})", status.describe(), status.0));
-                let cause = report.iter().fold(code, |code, report| format!("{code}\n{report}"));
+                let report = panics::report(self.device);
+                let cause = report.iter().fold(status.explain(), |code, report| format!("{code}\n{report}"));
                 Error::Fault { device: self.device, cause, report }
             }
             _ => Error::Driver { device: self.device, call, code: status.0, message: status.describe() },
@@ -79,10 +78,46 @@ impl Drop for Scope {
             _ = unsafe { ffi::cuThreadExchangeStreamCaptureMode(&mut mode) };
         }
         if let Some(context) = self.displaced {
-            // SAFETY: it was current on this thread a moment ago.
+            // SAFETY: it is null, or was current on this thread a moment ago.
             _ = unsafe { ffi::cuCtxSetCurrent(context) };
         }
     }
+}
+
+/// To CUDA's runtime, a thread with no context is on device 0. So that device's context can stay, which saves each
+/// later call two more, and no library sees a change.
+fn is_default(device: DeviceId) -> bool {
+    device.ordinal() == 0
+}
+
+/// Makes a context current on a thread that has none, for another library's calls.
+pub struct Loan(CUcontext);
+
+impl Loan {
+    /// `context` must be a primary context, retained.
+    pub fn of(context: CUcontext) -> Option<Self> {
+        let _inside = exit::enter().ok()?;
+        // SAFETY: the context is retained for the life of the process.
+        (current()?.is_null() && unsafe { ffi::cuCtxSetCurrent(context) } == Status::SUCCESS).then(|| Self(context))
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        // The library may have chosen a device for the thread meanwhile.
+        if let Ok(_inside) = exit::enter()
+            && current() == Some(self.0)
+        {
+            // SAFETY: there is no precondition.
+            _ = unsafe { ffi::cuCtxSetCurrent(ptr::null_mut()) };
+        }
+    }
+}
+
+fn current() -> Option<CUcontext> {
+    let mut current = ptr::null_mut();
+    // SAFETY: the pointer is to a local.
+    (unsafe { ffi::cuCtxGetCurrent(&mut current) } == Status::SUCCESS).then_some(current)
 }
 
 /// Calls a driver function in a scope. With `unless STATUS`, that status gives `Ok(None)`.

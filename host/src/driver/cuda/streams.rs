@@ -15,6 +15,7 @@ use crate::error::{Error, Result};
 /// How many words streams can announce in. Each has a cache line to itself.
 const WORDS: usize = 1024;
 const WORD_SPACING: usize = 64;
+pub const WORDS_BYTES: usize = WORDS * WORD_SPACING;
 
 unsafe extern "C" {
     static stdout: *mut libc::FILE;
@@ -22,9 +23,9 @@ unsafe extern "C" {
 
 impl Cuda {
     pub(super) fn allocate_words(&self) -> Result<Option<HostMapping>> {
-        let words = self.allocate_host(WORDS * WORD_SPACING, HostCaching::Ordinary)?;
+        let words = self.allocate_host(WORDS_BYTES, HostCaching::Ordinary)?;
         // SAFETY: the memory is new, and of that size.
-        Ok(words.inspect(|words| unsafe { words.host.as_ptr::<u8>().write_bytes(0, WORDS * WORD_SPACING) }))
+        Ok(words.inspect(|words| unsafe { words.host.as_ptr::<u8>().write_bytes(0, WORDS_BYTES) }))
     }
 }
 
@@ -55,7 +56,7 @@ impl StreamCalls for Cuda {
         let (scope, mut context) = (self.enter(DriverCall::Other)?, ptr::null_mut());
         // SAFETY: the caller gives a live stream.
         unsafe { call!(scope, cuStreamGetCtx(stream.0 as _, &mut context)) }?;
-        Ok(context == self.context.as_raw())
+        Ok(context == self.context.0)
     }
 
     unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool> {
@@ -107,7 +108,7 @@ impl StreamCalls for Cuda {
         };
         let scope = self.enter(DriverCall::RecordEvent)?;
         // SAFETY: the caller gives a live event of this context.
-        scope.check("cuCtxRecordEvent", unsafe { record(self.context.as_raw(), event.0 as _) })
+        scope.check("cuCtxRecordEvent", unsafe { record(self.context.0, event.0 as _) })
     }
 
     unsafe fn query_event(&self, event: RawEvent) -> Result<bool> {

@@ -9,7 +9,7 @@ use cust::sys::{CUfunction, CUjit_option};
 
 use super::ffi::{self, Status};
 use super::scope::{Scope, call};
-use super::{Cuda, newer_attribute};
+use super::{Cuda, attribute};
 use crate::driver::handles::RawFunctions;
 use crate::driver::{DriverCall, Function, Launch, Location, Origin, RawModule, WorkCalls, ptx};
 use crate::error::{Error, Result};
@@ -35,7 +35,9 @@ impl WorkCalls for Cuda {
                 cuModuleLoadDataEx(&mut module, padded.as_ptr().cast(), 2, options.as_mut_ptr(), values.as_mut_ptr())
             )
         };
-        if let Err(Error::Driver { message, code, .. }) = loaded {
+        if let Err(Error::Driver { message, code, .. }) = &loaded
+            && *code != Error::OUT_OF_MEMORY
+        {
             let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
             return Err(Error::BadModule { log: format!("{message} (code {code})\n{log}").trim_end().into() });
         }
@@ -89,7 +91,7 @@ impl WorkCalls for Cuda {
         // Mapped pages are open to their own device only, so the driver must be told whose they are.
         let context = |end: Location| {
             let opened = self.platform.contexts[end.place.device.ordinal() as usize].get();
-            opened.expect("a device that has memory is open").as_raw()
+            opened.expect("a device that has memory is open").0
         };
         // SAFETY: the caller vouches for both ends, and primary contexts are never released.
         unsafe { call!(scope, cuMemcpyPeerAsync(target, context(to), source, context(from), bytes, stream)) }
@@ -112,7 +114,7 @@ impl Cuda {
             call!(scope, cuFuncGetAttribute(&mut threads, ffi::FUNCTION_MAX_THREADS_PER_BLOCK, function))?;
             call!(scope, cuFuncGetAttribute(&mut fixed_shared, ffi::FUNCTION_SHARED_SIZE_BYTES, function))?;
             // More than 48 KiB must be asked for. Asking now costs a launch that uses less nothing.
-            let shared = newer_attribute(self.device, ffi::DEVICE_MAX_SHARED_MEMORY_OPTIN) - fixed_shared;
+            let shared = attribute(self.device, ffi::DEVICE_MAX_SHARED_MEMORY_OPTIN) - fixed_shared;
             call!(scope, cuFuncSetAttribute(function, ffi::FUNCTION_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared))?;
             Ok(Some(Function {
                 raw: RawFunctions { any: function as usize, along_x: function as usize },

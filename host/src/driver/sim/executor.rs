@@ -6,10 +6,8 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use smallvec::SmallVec;
-
-use super::machine::{Fault, Job, Machine, Operation, Queued, Record, SimStream, SimStreamId, State, Work};
-use super::schedule::Pace;
+use super::agenda::{Record, SimStreamId};
+use super::machine::{Background, Fault, Job, Machine, Operation, Queued, State, Work};
 use super::space::host_address;
 use crate::driver::{Extent, Hold, Origin};
 use crate::error::panic_message;
@@ -20,18 +18,26 @@ impl Machine {
     pub(super) fn enqueue(self: &Arc<Self>, state: &mut State, id: SimStreamId, operation: Operation) {
         let queued = Queued { operation, queued_at: Instant::now(), issued: state.now };
         let stream = state.streams.get_mut(&id).expect("a live stream is listed");
-        if stream.queue.is_empty() {
-            stream.head_since = queued.queued_at;
-            state.busy.push(id);
-        }
         stream.queue.push_back(queued);
+        if stream.queue.len() == 1 {
+            state.advance(id);
+            self.stir(state);
+        }
+    }
 
-        // loom would not know of this thread, and its tests ask for all that they need.
-        if !state.background_is_running && !cfg!(loom) {
-            let machine = self.clone();
-            // If no thread can be had, queries still run the work.
-            let started = thread::Builder::new().name("tidegate-sim".into()).spawn(move || machine.run_in_background());
-            state.background_is_running = started.is_ok();
+    /// Has the background thread watch work that may have become ready.
+    pub(super) fn stir(self: &Arc<Self>, state: &mut State) {
+        match std::mem::replace(&mut state.background, Background::Watching) {
+            // loom would not know of this thread, and its tests ask for all that they need.
+            Background::Gone if !cfg!(loom) => {
+                let (machine, thread) = (self.clone(), thread::Builder::new().name("tidegate-sim".into()));
+                // If no thread can be had, queries still run the work.
+                if thread.spawn(move || machine.run_in_background()).is_err() {
+                    state.background = Background::Gone;
+                }
+            }
+            Background::Asleep => self.stirred.notify_all(),
+            Background::Gone | Background::Watching => {}
         }
     }
 
@@ -39,7 +45,9 @@ impl Machine {
     /// which waits for every other.
     pub(super) fn record_on_device(self: &Arc<Self>, state: &mut State, device: usize) -> Record {
         let (gatherer, all) = (state.open_stream(device), Record::default());
-        for stream in state.busy.iter().copied().filter(|id| id.device == device).collect::<Vec<_>>() {
+        let busy = state.streams.iter().filter(|(id, stream)| id.device == device && !stream.queue.is_empty());
+        let busy: Vec<_> = busy.map(|(&id, _)| id).collect();
+        for stream in busy {
             let tail = Record::default();
             self.enqueue(state, stream, Operation::Record(tail.clone()));
             self.enqueue(state, gatherer, Operation::Wait(tail));
@@ -54,9 +62,14 @@ impl Machine {
             thread::sleep(BACKGROUND_PERIOD);
             while self.state.lock().step_if_overdue() {}
             let mut state = self.state.lock();
-            if state.busy.is_empty() {
-                state.background_is_running = false;
-                return;
+            match state.agenda.next_alarm() {
+                _ if !state.agenda.ready.is_empty() => {}
+                Some(alarm) => {
+                    state.background = Background::Asleep;
+                    let nap = alarm.saturating_duration_since(Instant::now()).saturating_sub(BACKGROUND_PERIOD);
+                    self.stirred.wait_timeout(state, nap).background = Background::Watching;
+                }
+                None => return state.background = Background::Gone,
             }
         }
     }
@@ -66,8 +79,8 @@ impl State {
     /// Runs ready work until `record` is reached. Returns false if all the remaining work is held first.
     pub fn run_until(&mut self, record: &Record) -> bool {
         while record.get().is_none() {
-            let Some(stream) = self.pick(Duration::ZERO) else { return false };
-            self.run_for_host(stream);
+            let Some(place) = self.pick() else { return false };
+            self.run_for_host(place);
         }
         true
     }
@@ -75,56 +88,48 @@ impl State {
     /// Runs what a query of `record` does: as `run_until`, unless the schedule gives up first.
     pub fn run_for_query(&mut self, record: &Record) {
         while record.get().is_none()
-            && let Some(stream) = self.pick(Duration::ZERO)
+            && let Some(place) = self.pick()
             && !self.schedule.gives_up()
         {
-            self.run_for_host(stream);
+            self.run_for_host(place);
         }
     }
 
     /// Runs what the schedule likes to when work has been queued.
     pub fn run_unasked(&mut self) {
         while self.schedule.runs_unasked()
-            && let Some(stream) = self.pick(Duration::ZERO)
+            && let Some(place) = self.pick()
         {
-            self.run_for_host(stream);
+            self.run_for_host(place);
         }
     }
 
-    fn run_for_host(&mut self, stream: SimStreamId) {
-        self.run_head(stream);
+    fn run_for_host(&mut self, place: usize) {
+        self.run_head(place);
         self.host_ran_at = Some(Instant::now());
     }
 
-    /// An erratic schedule leaves work behind on purpose, so it is not overdue while the host runs any.
+    /// Work is not overdue while the host runs any: it may be leaving some behind on purpose.
     fn step_if_overdue(&mut self) -> bool {
         let grace = self.schedule.grace();
-        let is_attended = self.schedule.is_erratic() && self.host_ran_at.is_some_and(|then| then.elapsed() < grace);
-        !is_attended && self.pick(grace).map(|stream| self.run_head(stream)).is_some()
+        if self.host_ran_at.is_some_and(|then| then.elapsed() < grace) {
+            return false;
+        }
+        self.agenda.ring_alarms();
+        let is_overdue = |(id, _): &_| self.streams[id].queue[0].queued_at.elapsed() >= grace;
+        // The seed is drawn on only if something is to run.
+        if !self.agenda.ready.iter().any(is_overdue) {
+            return false;
+        }
+        let (ready, first) = (&self.agenda.ready, self.schedule.pick(&self.agenda.ready).unwrap_or(0));
+        let place = (first..ready.len()).chain(0..first).find(|&place| is_overdue(&ready[place]));
+        place.map(|place| self.run_head(place)).is_some()
     }
 
-    /// A stream whose next operation is ready, and was queued at least `age` ago.
-    fn pick(&mut self, age: Duration) -> Option<SimStreamId> {
-        let now = Instant::now();
-        let ready = self.busy.iter().filter_map(|&id| Some((id, self.pace_if_ready(&self.streams[&id], now, age)?)));
-        let ready: SmallVec<[_; 8]> = ready.collect();
-        self.schedule.pick(&ready)
-    }
-
-    fn pace_if_ready(&self, stream: &SimStream, now: Instant, age: Duration) -> Option<Pace> {
-        let (head, held) = (stream.queue.front().filter(|head| now - head.queued_at >= age)?, now - stream.head_since);
-        let is_ready = match &head.operation {
-            Operation::Work(work) => match work.hold {
-                Hold::None => true,
-                // The host's clock must have no say in a schedule that is to replay.
-                Hold::Delay(_) if self.schedule.is_erratic() => return Some(stream.pace.asleep()),
-                Hold::Delay(delay) => held >= delay,
-                Hold::Gate { released, bound } => held >= bound || self.is_open(Extent { start: released, bytes: 4 }),
-            },
-            Operation::Wait(record) => record.get().is_some(),
-            Operation::Record(_) | Operation::PoolFree(_) => true,
-        };
-        is_ready.then_some(stream.pace)
+    /// The place among the ready streams of the one that goes next.
+    fn pick(&mut self) -> Option<usize> {
+        self.agenda.ring_alarms();
+        self.schedule.pick(&self.agenda.ready)
     }
 
     /// A gate whose word has gone counts as open, so that its work runs and faults.
@@ -134,7 +139,8 @@ impl State {
             || unsafe { AtomicU32::from_ptr(host_address(word.start).as_ptr()) }.load(Ordering::SeqCst) != 0
     }
 
-    fn run_head(&mut self, id: SimStreamId) {
+    fn run_head(&mut self, place: usize) {
+        let (id, _) = self.agenda.ready.swap_remove(place);
         let stream = self.streams.get_mut(&id).expect("a busy stream exists");
         let Queued { operation, issued, .. } = stream.queue.pop_front().expect("a busy stream has work");
         stream.clock = stream.clock.max(issued);
@@ -149,7 +155,7 @@ impl State {
                 };
                 outcome = self.run_job(&work);
             }
-            Operation::Record(record) => _ = record.set(stream.clock),
+            Operation::Record(record) => self.agenda.reach(&record, stream.clock),
             Operation::Wait(record) => stream.clock = stream.clock.max(*record.wait()),
             Operation::PoolFree(address) => _ = self.space.free(address),
         }
@@ -159,14 +165,25 @@ impl State {
         }
     }
 
+    /// Puts a stream on the agenda by the operation that has just come to its head.
     fn advance(&mut self, id: SimStreamId) {
-        let stream = self.streams.get_mut(&id).expect("a busy stream exists");
-        stream.head_since = Instant::now();
-        if stream.queue.is_empty() {
-            self.busy.retain(|&busy| busy != id);
-            if stream.destroyed {
-                self.streams.remove(&id);
-            }
+        let now = Instant::now();
+        self.streams.get_mut(&id).expect("a busy stream exists").head_since = now;
+        let (stream, runner) = (&self.streams[&id], (id, self.streams[&id].pace));
+        match stream.queue.front().map(|head| &head.operation) {
+            None if stream.destroyed => _ = self.streams.remove(&id),
+            None => {}
+            Some(Operation::Work(work)) => match work.hold {
+                // The host's clock must have no say in a schedule that is to replay.
+                Hold::Delay(_) if self.schedule.is_erratic() => self.agenda.ready.push((id, stream.pace.asleep())),
+                Hold::Delay(delay) => self.agenda.hold(runner, now + delay, None),
+                Hold::Gate { released, bound } if !self.is_open(Extent { start: released, bytes: 4 }) => {
+                    self.agenda.hold(runner, now + bound, Some(released));
+                }
+                Hold::None | Hold::Gate { .. } => self.agenda.ready.push(runner),
+            },
+            Some(Operation::Wait(record)) if record.get().is_none() => self.agenda.await_record(runner, record),
+            Some(_) => self.agenda.ready.push(runner),
         }
     }
 

@@ -4,18 +4,18 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use once_cell::sync::OnceCell;
-
+use super::agenda::{Agenda, Record, SimStreamId};
 use super::checker::Checker;
 use super::contents::Contents;
 use super::kernel::KernelRun;
+use super::memory::Object;
 use super::options::SimulationOptions;
 use super::schedule::{Pace, Schedule};
 use super::space::AddressSpace;
 use crate::driver::{Access, DriverCall, Extent, Hold, Origin, Process, RawEvent, RawModule, RawPool, RawStream};
 use crate::error::KernelReport;
 use crate::id::{DeviceAddress, SimulationId};
-use crate::primitives::Mutex;
+use crate::primitives::{Condvar, Mutex};
 
 pub struct Machine {
     pub(super) id: SimulationId,
@@ -23,6 +23,8 @@ pub struct Machine {
     pub(super) process: Process,
     pub(super) state: Mutex<State>,
     pub(super) checker: Arc<Checker>,
+    /// Wakes the background thread.
+    pub(super) stirred: Condvar,
 }
 
 impl Machine {
@@ -37,11 +39,13 @@ impl Machine {
                 current_pool: default_pool,
                 fault: None,
                 failures: Vec::new(),
+                object_bytes: BTreeMap::new(),
             });
         }
         let id = SimulationId::next();
         let checker = Checker::new(id, &options);
-        Arc::new(Self { id, options, process: Process::current(), state: Mutex::new(state), checker })
+        let (process, state) = (Process::current(), Mutex::new(state));
+        Arc::new(Self { id, options, process, state, checker, stirred: Condvar::default() })
     }
 
     /// Makes one call of `kind` on `device` fail: the next if `skip` is zero, and so on.
@@ -49,8 +53,10 @@ impl Machine {
         self.state.lock().cards[device as usize].failures.push((kind, skip));
     }
 
-    pub fn raise_fault(&self, device: u32, cause: &str) {
-        self.state.lock().fault(device as usize, Fault { cause: cause.into(), report: None });
+    pub fn raise_fault(self: &Arc<Self>, device: u32, cause: &str) {
+        let mut state = self.state.lock();
+        state.fault(device as usize, Fault { cause: cause.into(), report: None });
+        self.stir(&mut state);
     }
 }
 
@@ -60,8 +66,7 @@ pub struct State {
     pub space: AddressSpace,
     /// Every live stream, and the destroyed ones until they have drained.
     pub streams: BTreeMap<SimStreamId, SimStream>,
-    /// The streams that have work, in an order that depends only on the calls made.
-    pub busy: Vec<SimStreamId>,
+    pub agenda: Agenda,
     pub stream_of_handle: HashMap<RawStream, SimStreamId>,
     pub spare_stream_handles: Vec<RawStream>,
     /// Each event's latest record.
@@ -74,7 +79,7 @@ pub struct State {
     pub schedule: Schedule,
     /// When work last ran inside a call of the host's.
     pub host_ran_at: Option<Instant>,
-    pub background_is_running: bool,
+    pub background: Background,
     handles: usize,
 }
 
@@ -106,12 +111,22 @@ impl State {
         for (_, stream) in self.streams.iter_mut().filter(|(id, _)| id.device == device) {
             for queued in stream.queue.drain(..) {
                 if let Operation::Record(record) = queued.operation {
-                    record.get_or_init(|| stream.clock);
+                    self.agenda.reach(&record, stream.clock);
                 }
             }
         }
-        self.busy.retain(|id| id.device != device);
+        self.agenda.forget_device(device);
     }
+}
+
+/// What the thread that runs neglected work is doing.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Background {
+    #[default]
+    Gone,
+    Watching,
+    /// Until a hold runs out, since nothing else can run.
+    Asleep,
 }
 
 /// What one device has of its own.
@@ -122,13 +137,16 @@ pub struct Card {
     pub fault: Option<Fault>,
     /// Calls chosen to fail, each with how many of its kind pass first.
     failures: Vec<(DriverCall, u64)>,
+    /// The memory of its streams, events and modules.
+    pub object_bytes: BTreeMap<Object, usize>,
 }
 
 impl Card {
-    pub fn is_due_to_fail(&mut self, call: DriverCall) -> bool {
+    /// Whether one of the next `count` calls was chosen to fail.
+    pub fn is_due_to_fail(&mut self, call: DriverCall, count: u64) -> bool {
         let chosen = self.failures.len();
         self.failures
-            .retain_mut(|(kind, skip)| *kind != call || skip.checked_sub(1).map(|left| *skip = left).is_some());
+            .retain_mut(|(kind, skip)| *kind != call || skip.checked_sub(count).map(|left| *skip = left).is_some());
         self.failures.len() < chosen
     }
 }
@@ -142,13 +160,6 @@ pub struct Fault {
 pub struct Pool {
     pub cap: Option<usize>,
     pub allocations: HashMap<DeviceAddress, usize>,
-}
-
-/// A stream's identity within the machine, which outlives its handle.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct SimStreamId {
-    pub serial: usize,
-    pub device: usize,
 }
 
 /// A stream as the machine runs it.
@@ -190,6 +201,3 @@ pub enum Job {
     Copy { source: Extent, target: Extent, contents: Option<[Contents; 2]> },
     Kernel(KernelRun),
 }
-
-/// One record of an event. It is set, to the simulated time, when the stream reaches it.
-pub type Record = Arc<OnceCell<Duration>>;

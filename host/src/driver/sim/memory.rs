@@ -6,11 +6,11 @@ use std::time::Duration;
 use super::Simulated;
 use super::machine::{Operation, Pool, State};
 use super::space::{host_address, pinned_mapping};
-use crate::driver::{DriverCall, Extent, HostCaching, HostMapping, MemoryCalls, RawEvent, RawPool, RawStream};
-use crate::error::Result;
+use crate::driver::{DriverCall, Extent, GRANULE, HostCaching, HostMapping, MemoryCalls, RawEvent, RawPool, RawStream};
+use crate::error::{Error, Result};
 use crate::id::{DeviceAddress, HostAddress};
 use crate::primitives::MutexGuard;
-use crate::size::{GIB, MIB};
+use crate::size::{GIB, KIB, MIB};
 
 /// CUDA rounds a pool's cap up to a multiple of this.
 const POOL_CHUNK: usize = 32 * MIB;
@@ -18,9 +18,43 @@ const POOL_CHUNK: usize = 32 * MIB;
 /// The largest pinned allocation. Its pages are backed lazily, so the host would not refuse more.
 const HOST_MEMORY: usize = 256 * GIB;
 
+/// What a device sets aside for each kind of object, beyond its stated size. Any more come out of its memory.
+const SET_ASIDE: usize = 16 * MIB;
+
+/// Something that costs a driver device memory, and about how much.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[repr(usize)]
+pub enum Object {
+    Event = KIB,
+    Stream = 256 * KIB,
+    Module = 2 * MIB,
+}
+
 impl Simulated {
+    fn room(&self, state: &State) -> usize {
+        let objects = state.cards[self.index()].object_bytes.values().map(|bytes| bytes.saturating_sub(SET_ASIDE));
+        self.info.total_bytes - state.space.used(self.index()) - objects.sum::<usize>()
+    }
+
     fn has_room(&self, state: &State, bytes: usize) -> bool {
-        bytes <= self.info.total_bytes - state.space.used(self.index())
+        bytes <= self.room(state)
+    }
+
+    pub(super) fn charge(&self, state: &mut State, object: Object, kind: DriverCall) -> Result<()> {
+        let spare = SET_ASIDE.saturating_sub(*self.bytes_of(state, object));
+        if !self.has_room(state, (object as usize).saturating_sub(spare)) {
+            return Err(self.refusal(kind, Error::OUT_OF_MEMORY, "out of memory"));
+        }
+        *self.bytes_of(state, object) += object as usize;
+        Ok(())
+    }
+
+    pub(super) fn refund(&self, state: &mut State, object: Object) {
+        *self.bytes_of(state, object) -= object as usize;
+    }
+
+    fn bytes_of<'a>(&self, state: &'a mut State, object: Object) -> &'a mut usize {
+        state.cards[self.index()].object_bytes.entry(object).or_default()
     }
 
     fn require(&self, valid: bool, kind: DriverCall) -> Result<()> {
@@ -31,7 +65,7 @@ impl Simulated {
     /// know when that happens, so to the checker it orders nothing.
     fn enter_to_free(&self, kind: DriverCall, start: DeviceAddress) -> Result<MutexGuard<'_, State>> {
         let mut state = self.enter(kind)?;
-        self.checker().free(None, state.space.mapping_at(start).ok_or_else(|| self.invalid(kind))?);
+        self.checker().free(None, state.space.allocation_at(start).ok_or_else(|| self.invalid(kind))?);
         let idle = self.machine.record_on_device(&mut state, self.index());
         while !state.run_until(&idle) {
             drop(state);
@@ -44,7 +78,7 @@ impl Simulated {
 
 impl MemoryCalls for Simulated {
     fn free_memory(&self) -> Result<usize> {
-        Ok(self.info.total_bytes - self.enter(DriverCall::Other)?.space.used(self.index()))
+        self.enter(DriverCall::Other).map(|state| self.room(&state))
     }
 
     fn reserve_addresses(&self, bytes: usize) -> Result<Option<DeviceAddress>> {
@@ -55,23 +89,23 @@ impl MemoryCalls for Simulated {
         self.require(self.enter(DriverCall::Other)?.space.release(range.start), DriverCall::Other)
     }
 
-    unsafe fn map(&self, page: Extent) -> Result<Option<()>> {
-        let mut state = self.enter(DriverCall::MapPage)?;
-        if !self.has_room(&state, page.bytes) {
+    unsafe fn map(&self, pages: Extent) -> Result<Option<()>> {
+        let mut state = self.enter_many(DriverCall::MapPage, (pages.bytes / GRANULE) as u64)?;
+        if !self.has_room(&state, pages.bytes) {
             return Ok(None);
         }
-        self.require(state.space.map(page, Some(self.index())), DriverCall::MapPage).map(Some)
+        self.require(state.space.map(pages, Some(self.index())), DriverCall::MapPage).map(Some)
     }
 
-    unsafe fn unmap(&self, page: Extent) -> Result<()> {
-        let mut state = self.enter(DriverCall::UnmapPage)?;
-        self.checker().unmap(page)?;
-        self.require(state.space.unmap(page.start), DriverCall::UnmapPage)
+    unsafe fn unmap(&self, pages: Extent) -> Result<()> {
+        let mut state = self.enter_many(DriverCall::UnmapPage, (pages.bytes / GRANULE) as u64)?;
+        self.checker().unmap(pages)?;
+        self.require(state.space.unmap(pages, Some(self.index())), DriverCall::UnmapPage)
     }
 
     fn allocate(&self, bytes: usize) -> Result<Option<DeviceAddress>> {
         let mut state = self.enter(DriverCall::Allocate)?;
-        Ok(self.has_room(&state, bytes).then(|| state.space.allocate(bytes, Some(self.index()))).flatten())
+        self.has_room(&state, bytes).then(|| state.space.allocate(bytes, Some(self.index()))).transpose()
     }
 
     unsafe fn free(&self, address: DeviceAddress) -> Result<()> {
@@ -80,7 +114,7 @@ impl MemoryCalls for Simulated {
 
     fn allocate_host(&self, bytes: usize, _: HostCaching) -> Result<Option<HostMapping>> {
         let mut state = self.enter(DriverCall::Pin)?;
-        let device = (bytes <= HOST_MEMORY).then(|| state.space.allocate(bytes, None)).flatten();
+        let device = (bytes <= HOST_MEMORY).then(|| state.space.allocate(bytes, None)).transpose()?;
         Ok(device.map(|device| HostMapping { host: host_address(device), device }))
     }
 
@@ -91,13 +125,13 @@ impl MemoryCalls for Simulated {
 
     unsafe fn register_host(&self, address: HostAddress, bytes: usize) -> Result<Option<HostMapping>> {
         let mapping = pinned_mapping(address);
-        let mapped = self.enter(DriverCall::Pin)?.space.map(Extent { start: mapping.device, bytes }, None);
+        let mapped = self.enter(DriverCall::Pin)?.space.register(Extent { start: mapping.device, bytes }, None);
         self.require(mapped, DriverCall::Pin).map(|()| Some(mapping))
     }
 
     unsafe fn unregister_host(&self, address: HostAddress) -> Result<()> {
         let start = pinned_mapping(address).device;
-        self.require(self.enter_to_free(DriverCall::Unpin, start)?.space.unmap(start), DriverCall::Unpin)
+        self.require(self.enter_to_free(DriverCall::Unpin, start)?.space.unregister(start), DriverCall::Unpin)
     }
 
     fn create_pool(&self, cap: Option<usize>) -> Result<RawPool> {
@@ -151,10 +185,10 @@ impl MemoryCalls for Simulated {
         if !has_room || pool.cap.is_some_and(|cap| pool.allocations.values().sum::<usize>() + bytes > cap) {
             return Ok(None);
         }
-        Ok(state.space.allocate(bytes, Some(self.index())).inspect(|&start| {
-            pool.allocations.insert(start, bytes);
-            self.checker().allocate_in_order(id, Extent { start, bytes });
-        }))
+        let start = state.space.allocate(bytes, Some(self.index()))?;
+        pool.allocations.insert(start, bytes);
+        self.checker().allocate_in_order(id, Extent { start, bytes });
+        Ok(Some(start))
     }
 
     unsafe fn free_to_pool(&self, address: DeviceAddress, stream: RawStream) -> Result<()> {

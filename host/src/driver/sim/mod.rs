@@ -8,6 +8,7 @@
 //! It keeps CUDA's awkward habits on purpose: stream handles are reused at once, plain frees wait
 //! for the whole device, unmapping waits for nothing, pools overshoot their caps, and faults stick.
 
+mod agenda;
 mod checker;
 mod contents;
 mod executor;
@@ -29,7 +30,7 @@ use self::checker::Checker;
 use self::machine::{Fault, State};
 use super::{CallCounter, DeviceInfo, Driver, DriverCall, Extent};
 use crate::error::{Error, Result};
-use crate::id::DeviceId;
+use crate::id::{DeviceAddress, DeviceId};
 use crate::primitives::MutexGuard;
 
 /// One device of a machine.
@@ -50,6 +51,7 @@ impl Simulated {
             resident_threads: 1,
             virtual_memory: machine.options.virtual_memory,
             driver_pools: true,
+            watchdog: false,
         };
         Self { machine: machine.clone(), info, calls: CallCounter::default() }
     }
@@ -64,11 +66,16 @@ impl Simulated {
 
     /// Begins a driver call. It fails if the device has faulted, or if this call was chosen to fail.
     fn enter(&self, kind: DriverCall) -> Result<MutexGuard<'_, State>> {
+        self.enter_many(kind, 1)
+    }
+
+    /// As `enter`, for what a real driver would take `count` calls over.
+    fn enter_many(&self, kind: DriverCall, count: u64) -> Result<MutexGuard<'_, State>> {
         self.machine.process.check()?;
-        self.calls.count(kind);
+        self.calls.count(kind, count);
         let mut state = self.machine.state.lock();
         self.check_fault(&state)?;
-        if state.cards[self.index()].is_due_to_fail(kind) {
+        if state.cards[self.index()].is_due_to_fail(kind, count) {
             return Err(self.refusal(kind, UNKNOWN, "the simulation made this call fail"));
         }
         Ok(state)
@@ -117,5 +124,11 @@ impl Driver for Simulated {
 
     fn lend_for_writing(&self, extent: Extent) {
         self.checker().assume_written(extent);
+    }
+
+    fn note_gate_opened(&self, word: DeviceAddress) {
+        let mut state = self.machine.state.lock();
+        state.agenda.open_gate(word);
+        self.machine.stir(&mut state);
     }
 }

@@ -34,7 +34,7 @@ struct Temperament {
 }
 
 /// How likely a stream is to go next, against others.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Pace(u32);
 
 impl Pace {
@@ -78,11 +78,14 @@ impl Schedule {
         self.temperament.is_some_and(|temperament| self.random.f32() < temperament.hesitancy)
     }
 
-    /// One of `ready`. With none, nothing is drawn: how often a host polls in vain must not matter.
-    pub fn pick<T: Copy>(&mut self, ready: &[(T, Pace)]) -> Option<T> {
+    /// The place of one of `ready`. With none, nothing is drawn: how often a host polls in vain must not matter.
+    pub fn pick<T>(&mut self, ready: &[(T, Pace)]) -> Option<usize> {
+        if !self.is_erratic() {
+            // Their paces are all the same.
+            return (!ready.is_empty()).then(|| self.random.usize(..ready.len()));
+        }
         let total: u64 = ready.iter().map(|(_, pace)| u64::from(pace.0)).sum();
         let mut ticket = self.random.u64(..=total.checked_sub(1)?);
-        let is_winner = |(_, pace): &&(T, Pace)| ticket.checked_sub(pace.0.into()).map(|rest| ticket = rest).is_none();
-        ready.iter().find(is_winner).map(|&(winner, _)| winner)
+        ready.iter().position(|(_, pace)| ticket.checked_sub(pace.0.into()).map(|rest| ticket = rest).is_none())
     }
 }

@@ -7,8 +7,10 @@
 use std::collections::{BTreeMap, HashMap};
 
 use memmap2::{MmapMut, MmapOptions, UncheckedAdvice};
+use rangemap::RangeSet;
 
 use crate::driver::{Extent, GRANULE, HostMapping};
+use crate::error::{Error, Result};
 use crate::id::{DeviceAddress, HostAddress};
 use crate::size::KIB;
 
@@ -35,13 +37,15 @@ pub fn pinned_mapping(host: HostAddress) -> HostMapping {
 pub struct AddressSpace {
     /// The host memory behind each reservation and allocation, by its first device address.
     backing: BTreeMap<DeviceAddress, MmapMut>,
-    /// What work may touch, by first address.
-    mapped: BTreeMap<DeviceAddress, Mapping>,
+    /// What work may touch.
+    mapped: RangeSet<DeviceAddress>,
+    /// The part of that which is freed by its first address.
+    allocations: HashMap<DeviceAddress, Allocation>,
     /// The bytes mapped on each device.
     used: HashMap<usize, usize>,
 }
 
-struct Mapping {
+struct Allocation {
     bytes: usize,
     /// The device whose memory it uses up; none if it is pinned.
     device: Option<usize>,
@@ -53,19 +57,12 @@ impl AddressSpace {
     }
 
     pub fn is_mapped(&self, range: Extent) -> bool {
-        let mut next = range.start;
-        while next < range.end() {
-            match self.mapped.range(..=next).next_back() {
-                Some((start, mapping)) if start.byte_add(mapping.bytes) > next => next = start.byte_add(mapping.bytes),
-                _ => return false,
-            }
-        }
-        true
+        range.bytes == 0 || self.mapped.get(&range.start).is_some_and(|run| run.end >= range.end())
     }
 
-    /// The mapping that begins at `start`.
-    pub fn mapping_at(&self, start: DeviceAddress) -> Option<Extent> {
-        self.mapped.get(&start).map(|mapping| Extent { start, bytes: mapping.bytes })
+    /// The allocation that begins at `start`.
+    pub fn allocation_at(&self, start: DeviceAddress) -> Option<Extent> {
+        self.allocations.get(&start).map(|allocation| Extent { start, bytes: allocation.bytes })
     }
 
     /// All that the host backs of the reservation that has `address`, which must be mapped on a device.
@@ -94,40 +91,53 @@ impl AddressSpace {
 
     /// Returns false, and does nothing, if part of `range` is mapped already.
     pub fn map(&mut self, range: Extent, device: Option<usize>) -> bool {
-        let last_before_end = self.mapped.range(..range.end()).next_back();
-        if last_before_end.is_some_and(|(start, mapping)| start.byte_add(mapping.bytes) > range.start) {
+        if self.mapped.overlaps(&range.addresses()) {
             return false;
         }
-        self.mapped.insert(range.start, Mapping { bytes: range.bytes, device });
+        self.mapped.insert(range.addresses());
         if let Some(device) = device {
             *self.used.entry(device).or_default() += range.bytes;
         }
         true
     }
 
-    /// Unmaps the mapping that begins at `start`, and returns whether there was one.
-    pub fn unmap(&mut self, start: DeviceAddress) -> bool {
-        let Some(Mapping { bytes, device }) = self.mapped.remove(&start) else { return false };
+    /// Returns false, and does nothing, unless all of `range` is mapped.
+    pub fn unmap(&mut self, range: Extent, device: Option<usize>) -> bool {
+        if !self.is_mapped(range) {
+            return false;
+        }
+        self.mapped.remove(range.addresses());
         if let Some(device) = device {
-            *self.used.entry(device).or_default() -= bytes;
-            let (_, memory) = self.backing.range(..=start).next_back().expect("device memory is reserved");
-            let offset = start.get() as usize - memory.as_ptr().addr();
+            *self.used.entry(device).or_default() -= range.bytes;
+            let (_, memory) = self.backing.range(..=range.start).next_back().expect("device memory is reserved");
+            let offset = range.start.get() as usize - memory.as_ptr().addr();
             // SAFETY: kernels run under the machine's lock, which the caller holds, so nothing refers
             // to these pages; and the contents of unmapped memory are meant to be lost.
-            _ = unsafe { memory.unchecked_advise_range(UncheckedAdvice::DontNeed, offset, bytes) };
+            _ = unsafe { memory.unchecked_advise_range(UncheckedAdvice::DontNeed, offset, range.bytes) };
         }
         true
     }
 
+    /// As `map`, for memory that `unregister` finds by its start.
+    pub fn register(&mut self, range: Extent, device: Option<usize>) -> bool {
+        self.map(range, device)
+            && self.allocations.insert(range.start, Allocation { bytes: range.bytes, device }).is_none()
+    }
+
+    pub fn unregister(&mut self, start: DeviceAddress) -> bool {
+        self.allocations.remove(&start).is_some_and(|it| self.unmap(Extent { start, bytes: it.bytes }, it.device))
+    }
+
     /// Reserves and maps at once: on `device`, or pinned if there is none.
-    pub fn allocate(&mut self, bytes: usize, device: Option<usize>) -> Option<DeviceAddress> {
-        let reserved = self.reserve(bytes)?;
+    pub fn allocate(&mut self, bytes: usize, device: Option<usize>) -> Result<DeviceAddress> {
+        let reserved = self.reserve(bytes).ok_or_else(|| Error::no_addresses(bytes))?;
         let start = if device.is_some() { reserved } else { pinned_mapping(host_address(reserved)).device };
-        self.map(Extent { start, bytes }, device).then_some(start)
+        self.register(Extent { start, bytes }, device);
+        Ok(start)
     }
 
     /// Undoes `allocate`, and returns whether `start` came from it.
     pub fn free(&mut self, start: DeviceAddress) -> bool {
-        self.unmap(start) && self.release(DeviceAddress::new(start.get() & !PINNED))
+        self.unregister(start) && self.release(DeviceAddress::new(start.get() & !PINNED))
     }
 }

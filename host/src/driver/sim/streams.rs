@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use super::Simulated;
-use super::machine::{Operation, Record, SimStreamId, State};
+use super::agenda::{Record, SimStreamId};
+use super::machine::{Operation, State};
+use super::memory::Object;
 use crate::driver::{DriverCall, EventKind, Priority, RawEvent, RawStream, StreamCalls, StreamSerial};
 use crate::error::Result;
 
@@ -25,6 +27,7 @@ impl StreamCalls for Simulated {
     /// Priorities are ignored: they promise no order, so no program may depend on them.
     fn create_stream(&self, _: Priority) -> Result<RawStream> {
         let mut state = self.enter(DriverCall::CreateStream)?;
+        self.charge(&mut state, Object::Stream, DriverCall::CreateStream)?;
         let id = state.open_stream(self.index());
         let stream = state.spare_stream_handles.pop().unwrap_or(RawStream(id.serial));
         state.stream_of_handle.insert(stream, id);
@@ -35,6 +38,7 @@ impl StreamCalls for Simulated {
         let mut state = self.enter(DriverCall::DestroyStream)?;
         let id = state.stream_of_handle.remove(&stream).ok_or_else(|| self.invalid(DriverCall::DestroyStream))?;
         state.spare_stream_handles.push(stream);
+        self.refund(&mut state, Object::Stream);
         self.checker().order(|order| order.destroy_stream(id));
         state.close_stream(id);
         Ok(())
@@ -56,6 +60,7 @@ impl StreamCalls for Simulated {
 
     fn create_event(&self, _: EventKind) -> Result<RawEvent> {
         let mut state = self.enter(DriverCall::CreateEvent)?;
+        self.charge(&mut state, Object::Event, DriverCall::CreateEvent)?;
         let event = RawEvent(state.next_handle());
         state.events.insert(event, None);
         Ok(event)
@@ -64,7 +69,9 @@ impl StreamCalls for Simulated {
     unsafe fn destroy_event(&self, event: RawEvent) -> Result<()> {
         let mut state = self.enter(DriverCall::DestroyEvent)?;
         self.checker().order(|order| order.destroy_event(event));
-        state.events.remove(&event).map(drop).ok_or_else(|| self.invalid(DriverCall::DestroyEvent))
+        state.events.remove(&event).ok_or_else(|| self.invalid(DriverCall::DestroyEvent))?;
+        self.refund(&mut state, Object::Event);
+        Ok(())
     }
 
     unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<()> {

@@ -8,6 +8,7 @@ use super::Simulated;
 use super::checker::{Actor, Buffer};
 use super::kernel::KernelRun;
 use super::machine::{Job, Operation, State, Work};
+use super::memory::Object;
 use super::space::host_address;
 use crate::driver::{
     Access, Code, DriverCall, Extent, Function, Hold, Launch, Location, Origin, RawModule, SimLaunch, WorkCalls, ptx,
@@ -51,6 +52,7 @@ impl WorkCalls for Simulated {
     /// Nothing is compiled. The text of PTX is kept only for what it says of its kernels.
     fn load_module(&self, image: &[u8]) -> Result<RawModule> {
         let mut state = self.enter(DriverCall::Load)?;
+        self.charge(&mut state, Object::Module, DriverCall::Load)?;
         let module = RawModule(state.next_handle());
         let ptx = str::from_utf8(image).ok().filter(|text| text.contains(".entry"));
         state.modules.insert(module, ptx.map(String::from));
@@ -58,7 +60,10 @@ impl WorkCalls for Simulated {
     }
 
     unsafe fn unload_module(&self, module: RawModule) -> Result<()> {
-        self.enter(DriverCall::Other)?.modules.remove(&module).map(drop).ok_or_else(|| self.invalid(DriverCall::Other))
+        let mut state = self.enter(DriverCall::Other)?;
+        state.modules.remove(&module).ok_or_else(|| self.invalid(DriverCall::Other))?;
+        self.refund(&mut state, Object::Module);
+        Ok(())
     }
 
     unsafe fn load_function(&self, module: RawModule, name: &str) -> Result<Option<Function>> {

@@ -171,6 +171,7 @@ impl Stream {
             Launch { function: &kernel.function, config, parameters: &parameters, simulated: &simulated },
         );
         // SAFETY: whoever bound the kernel vouched for it with these parameters, and `submit` orders it.
-        submit(self.queue(), &arguments, || unsafe { context.driver().launch(origin, &launch) })
+        let launch = || unsafe { context.driver().launch(origin, &launch) };
+        submit(self.queue(), &arguments, || context.with_room(launch))
     }
 }

@@ -43,8 +43,8 @@ impl Device {
 
 impl Module {
     pub(super) fn load(context: &Arc<Context>, image: &[u8]) -> Result<Self> {
-        let (raw, origins) =
-            (context.driver().load_module(image)?, (!image.is_empty()).then(|| Origin::of_entries(image)));
+        let raw = context.with_room(|| context.driver().load_module(image))?;
+        let origins = (!image.is_empty()).then(|| Origin::of_entries(image));
         Ok(Self { loaded: Arc::new(Loaded { context: context.clone(), raw, origins }), is_builtin: false })
     }
 
@@ -71,8 +71,9 @@ impl Module {
     /// If that holds only for some shapes or values, keep the kernel private behind a function that
     /// checks them.
     pub unsafe fn kernel<S: Signature>(&self, name: &str) -> Result<Kernel<S>> {
+        let context = self.context();
         // SAFETY: `self` keeps the module loaded.
-        let function = unsafe { self.loaded.context.driver().load_function(self.loaded.raw, name) }?;
+        let function = context.with_room(|| unsafe { context.driver().load_function(self.loaded.raw, name) })?;
         let function = function.ok_or_else(|| Error::invalid(format!("the module has no kernel called `{name}`")))?;
         let declared = S::sizes();
         if let Some(actual) = function.parameter_sizes.as_ref().filter(|&actual| *actual != declared) {
@@ -96,7 +97,7 @@ impl Drop for Loaded {
         if self.context.process().is_current() {
             let (driver, raw) = (self.context.driver().clone(), self.raw);
             // SAFETY: no kernel of it is left to launch, and every launch so far is among the tails.
-            self.context.janitor().after(self.context.tails(), move || unsafe { driver.unload_module(raw) });
+            self.context.janitor().block_after(self.context.tails(), move || unsafe { driver.unload_module(raw) });
         }
     }
 }

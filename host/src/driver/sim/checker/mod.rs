@@ -17,7 +17,7 @@ pub use self::buffers::Buffer;
 use self::buffers::Buffers;
 use self::history::{History, Use};
 use self::order::Order;
-use super::machine::SimStreamId;
+use super::agenda::SimStreamId;
 use super::options::SimulationOptions;
 use crate::driver::watch::{Observer, observe};
 use crate::driver::{Access, Extent, Origin, Process};
@@ -111,9 +111,9 @@ impl Checker {
         history.add(extent, Use { step, access: Access::Write, actor, buffer: None }, order);
     }
 
-    /// Checks a page that is about to be unmapped.
-    pub fn unmap(&self, page: Extent) -> Result<()> {
-        self.state().map_or(Ok(()), |state| state.check_release(None, &Actor::Unmap, page))
+    /// Checks pages that are about to be unmapped.
+    pub fn unmap(&self, pages: Extent) -> Result<()> {
+        self.state().map_or(Ok(()), |state| state.check_release(None, &Actor::Unmap, pages))
     }
 
     /// Checks a free, by the host or in the order of `stream`. It comes from a drop, which has nobody to

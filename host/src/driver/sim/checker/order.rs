@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 
 use crate::driver::RawEvent;
-use crate::driver::sim::machine::SimStreamId;
+use crate::driver::sim::agenda::SimStreamId;
 
 /// One operation: a stream, and how many that stream had up to and including it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -3,8 +3,11 @@
 //! A pool keeps what is freed to it, so the ledger is charged for the most that tidegate has had out
 //! of it at once, until it is trimmed.
 
+mod frees;
+
 use std::sync::{Arc, Weak};
 
+use self::frees::Frees;
 use super::ledger::{Held, LiveBytes};
 use super::{Allocation, Allocators, Storage};
 use crate::context::Context;
@@ -37,9 +40,7 @@ struct Pool {
 struct Usage {
     in_buffers: usize,
     held: Option<Held>,
-    /// The latest free on each stream, and the bytes freed there that nothing has taken again. Until a
-    /// free has finished, only a stream that follows it can have them.
-    frees: Vec<(Arc<Mark>, usize)>,
+    frees: Frees,
 }
 
 struct Pooled {
@@ -87,8 +88,9 @@ impl Allocators {
             return Err(Error::unavailable("a driver pool", format!("{} has none", self.context.info().id)));
         }
         self.trim_driver_pools()?;
-        let (driver, mut pools) = (self.context.driver(), self.pools.lock());
-        let raw = cap.map(|cap| driver.create_pool(Some(cap))).transpose()?;
+        let driver = self.context.driver();
+        let raw = cap.map(|cap| self.context.with_room(|| driver.create_pool(Some(cap)))).transpose()?;
+        let mut pools = self.pools.lock();
         // The earlier pool is destroyed only after it has stopped being current.
         let _earlier = pools.current.take();
         let _new = raw.map(|raw| pools.make_current(&self.context, raw, cap));
@@ -105,8 +107,8 @@ impl Allocators {
     /// The frees that must finish before trimming can give everything back.
     pub(super) fn unfinished_pool_frees(&self) -> Points {
         let pools = self.pools.lock().all();
-        let frees = pools.iter().flat_map(|pool| pool.usage.lock().marks());
-        frees.map(|free| free.point()).filter(|free| !free.is_finished()).collect()
+        let frees = pools.iter().flat_map(|pool| pool.usage.lock().frees.marks());
+        frees.map(|free| free.point()).filter(|free| !free.is_over()).collect()
     }
 
     fn current_pool(&self) -> Result<Arc<Pool>> {
@@ -129,7 +131,7 @@ impl Allocators {
             Some(all) => all.absorb(held),
             none => *none = Some(held),
         }
-        usage.reuse_frees(queue, bytes);
+        usage.frees.reuse(queue, bytes);
         drop(usage);
         let pooled = Pooled { pool, queue: queue.clone(), start, bytes, live: self.ledger.count_live(bytes) };
         // The memory exists only from this point of the stream on.
@@ -141,8 +143,8 @@ impl Pool {
     /// Counts `bytes` as out of the pool, if its cap allows, and returns how many of them are new.
     fn claim(&self, queue: &Queue, bytes: usize) -> Option<usize> {
         let mut usage = self.usage.lock();
-        let out_of_reach = usage.frees.iter().filter(|(free, _)| !queue.follows(free.point())).map(|(_, bytes)| bytes);
-        let spare = usage.spare().saturating_sub(out_of_reach.sum());
+        usage.frees.review();
+        let spare = usage.spare().saturating_sub(usage.frees.out_of_reach(queue));
         usage.in_buffers = Some(usage.in_buffers + bytes).filter(|&total| self.cap.is_none_or(|cap| total <= cap))?;
         Some(bytes.saturating_sub(spare))
     }
@@ -163,17 +165,17 @@ impl Pool {
     /// Forgets the last frees of the streams that have gone, which no later mark will cover. They stay
     /// listed until the driver has seen them, or a trim could count memory as gone that it still keeps.
     fn retire_orphans(&self) -> Result<()> {
-        let is_orphan = |free: &&Arc<Mark>| free.point().stream_tail().is_none();
-        let orphans: Vec<_> = self.usage.lock().frees.iter().map(|(free, _)| free).filter(is_orphan).cloned().collect();
-        self.acknowledge(&orphans).map(|()| self.usage.lock().forget(&orphans))
+        let orphans = self.usage.lock().frees.review();
+        self.acknowledge(&orphans).map(|()| self.usage.lock().frees.forget(&orphans))
     }
 
     fn trim(&self) -> Result<usize> {
-        let (frees, spare) = {
+        let (mut frees, has_idle) = {
             let usage = self.usage.lock();
-            (usage.marks(), usage.spare())
+            (usage.frees.marks(), usage.spare() > usage.frees.withheld())
         };
-        if frees.is_empty() && spare == 0 || !frees.iter().map(|free| free.point()).collect::<Points>().poll()? {
+        frees.retain(|free| free.point().poll_over());
+        if frees.is_empty() && !has_idle {
             return Ok(0);
         }
         let driver = self.context.driver();
@@ -184,8 +186,8 @@ impl Pool {
             unsafe { driver.trim_pool(self.raw) }?;
         }
         let mut usage = self.usage.lock();
-        usage.forget(&frees);
-        let spare = usage.spare().saturating_sub(usage.frees.iter().map(|(_, bytes)| bytes).sum());
+        usage.frees.forget(&frees);
+        let spare = usage.spare().saturating_sub(usage.frees.withheld());
         Ok(usage.held.as_mut().map_or(0, |held| held.split_off(spare).bytes()))
     }
 }
@@ -193,31 +195,6 @@ impl Pool {
 impl Usage {
     fn spare(&self) -> usize {
         self.held.as_ref().map_or(0, Held::bytes).saturating_sub(self.in_buffers)
-    }
-
-    fn marks(&self) -> Vec<Arc<Mark>> {
-        self.frees.iter().map(|(free, _)| free.clone()).collect()
-    }
-
-    fn forget(&mut self, frees: &[Arc<Mark>]) {
-        self.frees.retain(|(noted, _)| !frees.iter().any(|free| Arc::ptr_eq(noted, free)));
-    }
-
-    fn note_free(&mut self, free: Arc<Mark>, bytes: usize) {
-        match self.frees.iter_mut().find(|(noted, _)| noted.point().timeline() == free.point().timeline()) {
-            // Two threads that free on one stream may get here in either order.
-            Some((noted, freed)) if noted.point().covers(free.point()) => *freed += bytes,
-            Some(entry) => *entry = (free, entry.1 + bytes),
-            None => self.frees.push((free, bytes)),
-        }
-    }
-
-    /// Notes that `queue` has taken `bytes`, from the frees that it follows as far as they go.
-    fn reuse_frees(&mut self, queue: &Queue, mut bytes: usize) {
-        for (_, freed) in self.frees.iter_mut().filter(|(free, _)| queue.follows(free.point())) {
-            let reused = bytes.min(*freed);
-            (*freed, bytes) = (*freed - reused, bytes - reused);
-        }
     }
 }
 
@@ -234,8 +211,7 @@ impl Storage for Pooled {
     /// Frees on the allocating stream: at once if that follows every use, so that it can have the
     /// memory again, and otherwise when the uses have finished, so that it is not held up.
     fn release(self: Box<Self>, mut after: Points) {
-        let Self { pool, queue, start, bytes, live } = *self;
-        drop(live);
+        let Self { pool, queue, start, bytes, live: _until_it_has_left } = *self;
         let context = pool.context.clone();
         if !context.process().is_current() {
             return std::mem::forget(pool);
@@ -259,7 +235,7 @@ impl Storage for Pooled {
                 free_and_mark().inspect_err(|_| leaving = leaving.take().or_else(|| pool.begin_leaving(bytes)))?;
             _ = pool.retire_orphans();
             let mut usage = pool.usage.lock();
-            usage.note_free(free, bytes);
+            usage.frees.note(free, bytes);
             match (leaving.take(), &mut usage.held) {
                 (Some(returned), Some(held)) => held.absorb(returned),
                 _ => usage.in_buffers -= bytes,

@@ -1,0 +1,159 @@
+//! Growing the caching allocator. Moving a page out of a hole is releasing it there, and mapping another where it is
+//! needed. No live address ever changes.
+
+use std::time::Duration;
+
+use super::arena::{Arena, OwnedArena, Search, Taken};
+use super::shrink::IfShort;
+use super::{Caching, Request, SMALL};
+use crate::allocator::placement::Window;
+use crate::driver::{Extent, GRANULE};
+use crate::error::Result;
+use crate::primitives::Ordering::SeqCst;
+use crate::size::{GIB, MIB};
+use crate::timeline::{Breadth, Points};
+use crate::wait::poll_until;
+
+/// Pages are mapped in runs of this many bytes, so that a card which fills up half way has little to undo.
+const RUN: usize = 64 * MIB;
+
+/// Before growing by this much, ask whether the card has room, rather than fill it and fail.
+const GROWTH_WORTH_CHECKING: usize = GIB;
+
+/// No range is reserved larger than this, unless one request is.
+const LARGEST_RANGE: usize = 1024 * GIB;
+
+/// With no limit, a segment for large pieces is at least this large.
+const LEAST_SEGMENT: usize = 16 * MIB;
+
+/// How long a new segment waits for those that it replaces to be freed. A free waits for every stream.
+const SEGMENT_WAIT: Duration = Duration::from_millis(100);
+
+/// With room to spare, pages move out of holes only when the cache would otherwise exceed the peak of
+/// live bytes by both this much and this fraction. Moving them to save less leaves worse holes.
+const TOLERATED_WASTE: usize = 768 * MIB;
+const TOLERATED_SHARE: usize = 16;
+
+/// Such moves may total this many times the memory held, so that a steady state ends up with none.
+const MOVES_PER_GROWTH: usize = 3;
+
+impl Caching {
+    /// Takes a window of `usable` pieces from `arena`, putting memory in its gaps first.
+    pub(super) fn take_growing(
+        &self,
+        arena: &OwnedArena,
+        request: Request<'_>,
+        usable: impl Fn(&Points) -> bool,
+    ) -> Result<Option<Taken>> {
+        let (mut remapping, mut is_thorough) = (None, false);
+        // Other threads go on allocating meanwhile, and may take what was grown for this one.
+        loop {
+            let search = arena.search(request, is_thorough, &usable);
+            let can_go_on = match search {
+                Search::Found(taken) => return Ok(Some(taken)),
+                _ if remapping.is_none() => {
+                    let growth = if let Search::Grow(window) = &search { missing(window) } else { request.bytes };
+                    if self.ledger.headroom() > 0
+                        || self.ledger.shortfall(growth) + self.waste(request.bytes, growth) > 0
+                    {
+                        self.collect(Breadth::to_save(growth), |_| true);
+                    }
+                    remapping.replace(self.remapping.lock()).is_none()
+                }
+                Search::Grow(window) => self.fill_gaps(arena, &window)?,
+                Search::NoRoom if !self.context.info().virtual_memory => self.add_segment(arena, request)?,
+                Search::NoRoom if !is_thorough => !std::mem::replace(&mut is_thorough, true),
+                Search::NoRoom => self.add_range(arena, request.bytes).map(|()| true)?,
+            };
+            if !can_go_on {
+                return Ok(None);
+            }
+        }
+    }
+
+    /// How much must be given back before `bytes` more may be had from the driver.
+    pub(super) fn shortfall(&self, bytes: usize) -> Result<usize> {
+        let headroom = self.ledger.headroom();
+        let is_worth_asking = headroom > 0 || bytes >= GROWTH_WORTH_CHECKING;
+        let free = if is_worth_asking { self.context.driver().free_memory()? } else { usize::MAX };
+        Ok(self.ledger.shortfall(bytes).max(bytes.saturating_add(headroom).saturating_sub(free)))
+    }
+
+    /// How much of `growth`, for a request of `bytes`, had better come out of the cache although there is room to spare.
+    fn waste(&self, bytes: usize, growth: usize) -> usize {
+        let stats = self.ledger.stats(self.live(), 0);
+        let live = stats.peak_live_bytes.max(stats.live_bytes.saturating_add(bytes));
+        let held = (stats.held_bytes.saturating_sub(stats.pending_bytes)).saturating_add(growth);
+        if !self.context.info().virtual_memory {
+            return held.saturating_sub(live.max(LEAST_SEGMENT).saturating_mul(2));
+        }
+        let tolerated = live.saturating_add(TOLERATED_WASTE.max(live / TOLERATED_SHARE));
+        let allowance = (stats.peak_held_bytes * MOVES_PER_GROWTH).saturating_sub(self.moved.load(SeqCst));
+        held.saturating_sub(tolerated).min(growth).min(allowance)
+    }
+
+    fn add_range(&self, arena: &Arena, request: usize) -> Result<()> {
+        // Moving pages leaves vacant holes, so large pieces want more addresses than there is memory.
+        let ample = self.context.info().total_bytes.saturating_mul(2).min(LARGEST_RANGE);
+        let range = arena.pages.lock().reserve(if request > SMALL { ample } else { ample / 32 }, request)?;
+        arena.state.lock().heap().add_range(range);
+        Ok(())
+    }
+
+    fn add_segment(&self, arena: &Arena, request: Request<'_>) -> Result<bool> {
+        let bytes = request.bytes.next_multiple_of(GRANULE);
+        let is_free_to_grow = self.ledger.limit().is_none() && self.ledger.headroom() == 0;
+        let generous = if is_free_to_grow && request.bytes > SMALL { bytes.max(LEAST_SEGMENT) } else { bytes };
+
+        // If earlier frees are still waiting, some stream is held up, and these would wait as long.
+        let may_wait = self.ledger.leaving() == 0;
+        if self.release(self.waste(request.bytes, generous), IfShort::ReleaseAll, None)? > 0 && may_wait {
+            _ = poll_until(request.deadline.at_most(SEGMENT_WAIT), "memory", || Ok(self.ledger.leaving() == 0));
+        }
+
+        let allocate = |bytes| arena.pages.lock().allocate_segment(bytes);
+        let mut segment = if generous > bytes { allocate(generous)? } else { None };
+        if segment.is_none() {
+            segment = self.with_room_held(bytes, || allocate(bytes))?;
+        }
+        let Some(segment) = segment else { return Ok(false) };
+        let mut state = arena.state.lock();
+        let heap = state.heap();
+        heap.add_range(segment);
+        heap.fill(segment);
+        Ok(true)
+    }
+
+    /// Maps the window's gaps, releasing idle pages elsewhere if there is no other room. Each run joins the cache as it
+    /// is mapped, so a failure half way leaves nothing to undo.
+    fn fill_gaps(&self, arena: &Arena, window: &Window) -> Result<bool> {
+        let (mut missing, keep) = (missing(window), Some(window.extent.granules_touched()));
+        match self.shortfall(missing)? {
+            0 => {
+                let moved =
+                    self.release(self.waste(window.extent.bytes, missing), IfShort::ReleaseWhatIsHandy, keep)?;
+                self.moved.fetch_add(moved, SeqCst);
+            }
+            short if self.release(short, IfShort::ReleaseNothing, keep)? == 0 => return Ok(false),
+            _ => {}
+        }
+        for gap in window.gaps.iter().map(|gap| gap.granules_touched()) {
+            for offset in (0..gap.bytes).step_by(RUN) {
+                let run = Extent { start: gap.start.byte_add(offset), bytes: RUN.min(gap.bytes - offset) };
+                while !arena.pages.lock().map(run)? {
+                    if self.release(missing, IfShort::ReleaseAll, keep)? == 0 {
+                        return Ok(false);
+                    }
+                }
+                arena.state.lock().heap().fill(run);
+                missing -= run.bytes;
+            }
+        }
+        Ok(true)
+    }
+}
+
+/// The bytes of the pages that a window lacks.
+fn missing(window: &Window) -> usize {
+    window.gaps.iter().map(|gap| gap.granules_touched().bytes).sum()
+}

@@ -1,0 +1,140 @@
+//! Giving the caching allocator's idle memory back. Only open pieces count, so callers collect first.
+
+use super::Caching;
+use super::arena::{Arena, State};
+use super::page_table::PageTable;
+use crate::allocator::placement::PieceId;
+use crate::driver::{Extent, GRANULE};
+use crate::error::Result;
+
+/// A hole of this size has a whole page in it, wherever it begins.
+const SURE_HOLE: usize = 2 * GRANULE;
+
+/// How much more than it is asked for a driver may need.
+const DRIVER_ROUNDING: usize = 32 * GRANULE;
+
+/// What to do when less can be released than is asked for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum IfShort {
+    ReleaseNothing,
+    /// Do not go through the many holes that may have no whole page.
+    ReleaseWhatIsHandy,
+    ReleaseAll,
+}
+
+impl Caching {
+    /// Gives back idle memory until `bytes` are gone or none is left, and returns how many bytes went.
+    pub fn release_up_to(&self, bytes: usize) -> Result<usize> {
+        let _remapping = self.remapping.lock();
+        self.release(bytes, IfShort::ReleaseAll, None)
+    }
+
+    /// Calls `get` for `bytes` from the driver, if idle memory can be given back to make room for them.
+    pub fn with_room<T>(&self, bytes: usize, get: impl FnMut() -> Result<Option<T>>) -> Result<Option<T>> {
+        let _remapping = self.remapping.lock();
+        self.with_room_held(bytes, get)
+    }
+
+    /// As `with_room`, for a caller that holds `remapping`.
+    pub(super) fn with_room_held<T>(
+        &self,
+        bytes: usize,
+        mut get: impl FnMut() -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
+        if !self.context.info().virtual_memory {
+            // A segment is freed in the background, so the room comes in time for a later attempt.
+            let short = self.shortfall(bytes)?;
+            let found = if short == 0 { get()? } else { None };
+            if found.is_none() {
+                let wanted = if short == 0 { bytes } else { short };
+                self.release(wanted.saturating_sub(self.ledger.leaving()), IfShort::ReleaseAll, None)?;
+            }
+            return Ok(found);
+        }
+        let short = self.shortfall(bytes)?;
+        if short > 0 && self.release(short, IfShort::ReleaseNothing, None)? == 0 {
+            return Ok(None);
+        }
+        loop {
+            let found = get()?;
+            let is_card_full = found.is_none() && self.context.driver().free_memory()? < bytes + DRIVER_ROUNDING;
+            if !is_card_full || self.release(bytes.max(GRANULE), IfShort::ReleaseAll, None)? == 0 {
+                return Ok(found);
+            }
+        }
+    }
+
+    /// Releases idle memory outside `keep` until `wanted` bytes are gone, and returns how many went. The caller holds
+    /// `remapping`.
+    pub(super) fn release(&self, wanted: usize, if_short: IfShort, keep: Option<Extent>) -> Result<usize> {
+        let in_all_arenas = |each: &dyn Fn(&Arena, Choice) -> Result<usize>| {
+            self.arenas().try_fold(0, |bytes, arena| match wanted.saturating_sub(bytes) {
+                0 => Ok(bytes),
+                wanted => Ok(bytes + each(arena, Choice { wanted, if_short, keep })?),
+            })
+        };
+        let count = |arena: &Arena, choice: Choice| {
+            let (pages, mut state) = (arena.pages.lock(), arena.state.lock());
+            Ok(choice.among(&pages, &mut state).iter().map(|(_, memory)| memory.bytes).sum())
+        };
+        if if_short == IfShort::ReleaseNothing && in_all_arenas(&count)? < wanted {
+            return Ok(0);
+        }
+        in_all_arenas(&|arena, choice| self.release_from(arena, choice))
+    }
+
+    fn release_from(&self, arena: &Arena, choice: Choice) -> Result<usize> {
+        let (mut pages, mut state) = (arena.pages.lock(), arena.state.lock());
+        let chosen = choice.among(&pages, &mut state);
+        for &(piece, memory) in &chosen {
+            state.heap().vacate(piece, memory);
+            if !self.context.info().virtual_memory {
+                state.heap().remove_range(memory.start);
+            }
+        }
+        drop(state);
+
+        for (done, &(_, memory)) in chosen.iter().enumerate() {
+            // SAFETY: the memory was open, so its work has finished, and no buffer can have it now.
+            if let Err(error) = unsafe { pages.release(memory) } {
+                let mut state = arena.state.lock();
+                chosen[done..].iter().for_each(|&(_, memory)| state.heap().fill(memory));
+                return Err(error);
+            }
+        }
+        Ok(chosen.iter().map(|(_, memory)| memory.bytes).sum())
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Choice {
+    wanted: usize,
+    if_short: IfShort,
+    keep: Option<Extent>,
+}
+
+impl Choice {
+    /// What to release, in order: from the smallest holes, since they are the least likely to be wanted, and each from
+    /// its top. The holes that may have no whole page come last.
+    fn among(self, pages: &PageTable, state: &mut State) -> Vec<(PieceId, Extent)> {
+        let (heap, mut left) = (&*state.heap(), self.wanted);
+        let unsure = heap.open_from(GRANULE).filter(|(_, hole)| hole.bytes < SURE_HOLE);
+        let unsure = unsure.take(if self.if_short == IfShort::ReleaseWhatIsHandy { 0 } else { usize::MAX });
+        let parts = heap.open_from(SURE_HOLE).chain(unsure).flat_map(|(piece, hole)| {
+            let memory = pages.releasable(hole);
+            let [below, above] = memory.zip(self.keep).map_or([memory, None], |(memory, keep)| memory.outside(keep));
+            [above, below].into_iter().flatten().map(move |part| (piece, part))
+        });
+        let mut chosen = Vec::new();
+        for (piece, part) in parts {
+            let enough = part.top(left.checked_next_multiple_of(GRANULE).unwrap_or(usize::MAX));
+            let part = pages.releasable(enough).unwrap_or(part);
+            chosen.push((piece, part));
+            left = left.saturating_sub(part.bytes);
+            if left == 0 {
+                break;
+            }
+        }
+        chosen
+    }
+}

@@ -1,0 +1,253 @@
+//! The pool of pinned host memory. Pinning takes milliseconds, and unpinning waits for the device.
+
+mod spares;
+mod staging;
+mod supply;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub use self::spares::PAGE;
+use self::spares::{Class, Moment, Pinning, Spares, rounded};
+use self::staging::{SMALL_CHUNK, Staged};
+use super::Storage;
+use super::host_accessible::HeapSlot;
+use super::ledger::{Ledger, LiveBytes};
+use super::pressure::Supply;
+use crate::context::Context;
+use crate::driver::{HostCaching, HostMapping};
+use crate::error::Result;
+use crate::primitives::Mutex;
+use crate::timeline::{Breadth, Points};
+use crate::wait::Deadline;
+
+/// A device's pool of pinned host memory, from [`Device::pinned_pool`](crate::Device::pinned_pool).
+///
+/// Sizes are rounded up by at most a page or an eighth, so that buffers of similar sizes share
+/// memory. A dropped buffer is kept, and handed out again only when the GPU has finished with it.
+///
+/// ```
+/// let device = tidegate::Device::simulated()?;
+/// drop(device.alloc_pinned::<f32>(1000)?);
+/// assert_eq!(device.pinned_pool().release(), 4096);
+/// # Ok::<(), tidegate::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct PinnedPool(Arc<Shared>);
+
+/// The host memory that is pinned for a device, and the bounds on it. All of it is in `held_bytes` or `own_bytes`.
+///
+/// ```
+/// let device = tidegate::Device::simulated()?;
+/// let _buffer = device.alloc_pinned::<u8>(5000)?;
+/// assert_eq!(device.pinned_pool().stats().in_use_bytes, 8192);
+/// # Ok::<(), tidegate::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PinnedStats {
+    /// Pinned for buffers that have not been dropped, those from [`Device::pin`](crate::Device::pin) included.
+    pub in_use_bytes: usize,
+    /// Pinned, and kept for later buffers.
+    pub kept_bytes: usize,
+    /// The largest buffer that is kept: 128 MiB unless it has been set.
+    pub buffer_cap_bytes: usize,
+    /// The most that is kept in all: 1 GiB unless it has been set.
+    pub total_cap_bytes: usize,
+    /// Pinned, and waiting to be unpinned. That waits for every stream of the device.
+    pub leaving_bytes: usize,
+    /// All that the limit covers: the bytes in use, kept and leaving, and the host-accessible allocator's.
+    pub held_bytes: usize,
+    /// The most that was held at once.
+    pub peak_held_bytes: usize,
+    /// The part of what is held that uploads and downloads go through, and that is not known to have been copied.
+    pub staging_bytes: usize,
+    /// The most that may be held, if a limit is set.
+    pub limit_bytes: Option<usize>,
+    /// Pinned outside the limit: a GPU's words for progress and panics, and one chunk of staging once the limit has had
+    /// no room for any.
+    pub own_bytes: usize,
+}
+
+struct Shared {
+    context: Arc<Context>,
+    ledger: Arc<Ledger>,
+    /// The janitor has it too.
+    spares: Arc<Mutex<Spares>>,
+    host_accessible: HeapSlot,
+}
+
+/// Memory out of the pool.
+pub struct PinnedPiece {
+    pool: PinnedPool,
+    pinning: Pinning,
+    live: LiveBytes,
+    staged: Option<Staged>,
+    /// When its class was asked for before.
+    last_asked: Moment,
+}
+
+impl PinnedPool {
+    pub(super) fn new(context: &Arc<Context>, host_accessible: &HeapSlot) -> Self {
+        let (context, host_accessible) = (context.clone(), host_accessible.clone());
+        Self(Arc::new(Shared { context, ledger: Ledger::new(), spares: Arc::default(), host_accessible }))
+    }
+
+    /// The pinned bytes, and the bounds on them. This calls no driver.
+    pub fn stats(&self) -> PinnedStats {
+        self.0.collect(Breadth::NARROW, false);
+        let (spares, all) = (self.0.spares.lock(), self.0.ledger.stats(0, 0));
+        PinnedStats {
+            in_use_bytes: all.live_bytes,
+            kept_bytes: spares.kept_bytes,
+            buffer_cap_bytes: spares.buffer_cap(),
+            total_cap_bytes: spares.total_cap(),
+            leaving_bytes: all.pending_bytes,
+            held_bytes: all.held_bytes,
+            peak_held_bytes: all.peak_held_bytes,
+            staging_bytes: spares.in_flight.bytes,
+            limit_bytes: all.limit_bytes,
+            own_bytes: self.0.context.driver().own_pinned_bytes() + if spares.has_reserve { SMALL_CHUNK } else { 0 },
+        }
+    }
+
+    /// Sets the largest buffer that is kept. A larger one is pinned to the page, and unpinned when dropped.
+    pub fn set_buffer_cap(&self, bytes: usize) {
+        self.0.spares.lock().buffer_cap = Some(bytes);
+        self.0.evict(Spares::evict_past_caps);
+    }
+
+    /// Sets the most that is kept in all. It does not limit the buffers in use.
+    ///
+    /// From now on it also bounds the staging in flight, so an [upload](crate::Stream::upload_into) may wait.
+    pub fn set_total_cap(&self, bytes: usize) {
+        self.0.spares.lock().total_cap = Some(bytes);
+        self.0.evict(Spares::evict_past_caps);
+    }
+
+    /// Limits the host memory that is pinned for this device, or with `None` lifts the limit.
+    ///
+    /// A request that does not fit evicts what is kept, and waits as one for device memory does, before it fails with
+    /// [`OutOfPinnedMemory`](crate::Error::OutOfPinnedMemory). An [upload](crate::Stream::upload_into) or a download may
+    /// wait for room, and never fails for want of it.
+    ///
+    /// ```
+    /// let device = tidegate::Device::simulated()?;
+    /// device.pinned_pool().set_limit(Some(1 << 20));
+    /// assert!(device.alloc_pinned::<u8>(2 << 20).is_err());
+    /// device.stream()?.upload(&vec![0u8; 2 << 20])?;
+    /// assert!(device.pinned_pool().stats().peak_held_bytes <= 1 << 20);
+    /// # Ok::<(), tidegate::Error>(())
+    /// ```
+    pub fn set_limit(&self, bytes: Option<usize>) {
+        self.0.ledger.set_limit(bytes);
+        if self.0.ledger.is_overdrawn() {
+            _ = self.0.trim_caches();
+            self.0.evict(|spares| spares.evict_oldest(self.0.excess()));
+        }
+    }
+
+    /// Frees everything that is kept, and returns its bytes. This does not wait: the memory is unpinned
+    /// in the background, and [`Device::synchronize`](crate::Device::synchronize) waits for that.
+    pub fn release(&self) -> usize {
+        let mut bytes = 0;
+        self.0.evict(|spares| {
+            bytes = spares.kept_bytes;
+            spares.evict_oldest(bytes)
+        });
+        bytes
+    }
+
+    pub(super) fn reset_peak(&self) {
+        self.0.ledger.reset_peaks();
+    }
+
+    /// Counts memory that is pinned outside the pool as in use, until the result is dropped.
+    pub(crate) fn count_live(&self, bytes: usize) -> LiveBytes {
+        self.0.ledger.count_live(bytes)
+    }
+
+    /// At least `bytes`, which is not zero, of memory that no work uses.
+    pub(crate) fn take(&self, bytes: usize, caching: HostCaching, deadline: Deadline) -> Result<PinnedPiece> {
+        self.0.context.process().check()?;
+        self.take_as(bytes, caching, false, deadline)
+    }
+
+    fn take_as(&self, bytes: usize, caching: HostCaching, is_staging: bool, deadline: Deadline) -> Result<PinnedPiece> {
+        let mut spares = self.0.spares.lock();
+        let cap = spares.buffer_cap().min(self.0.room().unwrap_or(usize::MAX));
+        let class = Class { bytes: rounded(bytes, cap), caching, is_reserve: false };
+        let last_asked = spares.note_request(class);
+        let piece = |pinning| self.piece(pinning, class.bytes, last_asked);
+        if !self.0.ledger.turnstile.is_shut()
+            && let Some(pinning) = spares.take(class, is_staging)
+        {
+            return Ok(piece(pinning));
+        }
+        drop(spares);
+
+        let attempt = || {
+            if self.0.ledger.is_overdrawn() && self.0.cannot_fit(class.bytes) {
+                return Ok(None);
+            }
+            for may_ask in [false, true] {
+                self.0.collect(Breadth::to_save(class.bytes), may_ask);
+                if let Some(pinning) = self.0.spares.lock().take(class, is_staging) {
+                    return Ok(Some(piece(pinning)));
+                }
+            }
+            let pinned = self.hold(class.bytes, || self.0.context.driver().allocate_host(class.bytes, caching))?;
+            Ok(pinned.map(|(mapping, held)| piece(Pinning { class, mapping, held })))
+        };
+        self.obtain(bytes, deadline, attempt)
+    }
+
+    fn piece(&self, pinning: Pinning, live: usize, last_asked: Moment) -> PinnedPiece {
+        PinnedPiece { pool: self.clone(), pinning, live: self.count_live(live), staged: None, last_asked }
+    }
+}
+
+impl fmt::Debug for PinnedPool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("PinnedPool").field(&self.stats()).finish()
+    }
+}
+
+impl Shared {
+    /// What is held past the limit, and is not yet on its way out.
+    fn excess(&self) -> usize {
+        self.ledger.shortfall(0).saturating_sub(self.ledger.leaving())
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        if self.context.process().is_current() {
+            self.evict(Spares::evict_all);
+        }
+    }
+}
+
+impl PinnedPiece {
+    pub fn bytes(&self) -> usize {
+        self.pinning.class.bytes
+    }
+
+    pub fn mapping(&self) -> HostMapping {
+        self.pinning.mapping
+    }
+}
+
+impl Storage for PinnedPiece {
+    fn release(self: Box<Self>, after: Points) {
+        let Self { pool: PinnedPool(shared), pinning, live, staged, last_asked } = *self;
+        if shared.context.process().is_current() {
+            shared.evict(|spares| {
+                let mut evictions = spares.put(pinning, after, staged, last_asked);
+                evictions.extend(spares.evict_oldest(shared.excess()));
+                drop(live);
+                evictions
+            });
+        }
+    }
+}

@@ -1,0 +1,35 @@
+//! Pieces that are due a look, each listed once. By the time that one comes up, its identity may be another's.
+
+use std::collections::VecDeque;
+
+use super::heap::PieceId;
+
+#[derive(Default)]
+pub struct Due {
+    order: VecDeque<PieceId>,
+    is_listed: Vec<bool>,
+}
+
+impl Due {
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.order.len()
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, id: PieceId) {
+        if self.is_listed.get(id.slot()) != Some(&true) {
+            self.append(id);
+        }
+    }
+
+    fn append(&mut self, id: PieceId) {
+        self.is_listed.resize(self.is_listed.len().max(id.slot() + 1), false);
+        self.is_listed[id.slot()] = true;
+        self.order.push_back(id);
+    }
+
+    pub fn pop(&mut self) -> Option<PieceId> {
+        self.order.pop_front().inspect(|id| self.is_listed[id.slot()] = false)
+    }
+}

@@ -1,0 +1,215 @@
+//! If it fits, it runs: at the sizes of a real card, under limits that move, and for the driver's own needs.
+
+use std::thread;
+
+use fastrand::Rng;
+use tidegate::{Buffer, Device, DriverCall, Error, Result, SimulationOptions, Source, Stream};
+
+use crate::support::{GIB, GRANULE, LONG, MIB, alloc_from, on_device, on_simulation, touched};
+
+const SOURCES: [Source; 3] = [Source::Caching, Source::Plain, Source::DriverPool];
+
+fn is_refused(outcome: Result<Buffer<u8>>) -> bool {
+    matches!(outcome, Err(Error::OutOfMemory { .. }))
+}
+
+/// Results of 2 to 4 MiB, left behind between large temporaries.
+fn survivors(stream: &Stream, count: usize) -> Result<Vec<Buffer<u8>>> {
+    let mut random = Rng::with_seed(1);
+    let mut pair = || {
+        Ok((stream.alloc::<u8>(random.usize(16 * MIB..=128 * MIB))?, stream.alloc(random.usize(2 * MIB..=4 * MIB))?))
+    };
+    let (_temporaries, results): (Vec<_>, Vec<_>) = (0..count).map(|_| pair()).collect::<Result<_>>()?;
+    Ok(results)
+}
+
+#[test]
+fn small_survivors_leave_every_source_the_rest_of_the_limit_and_no_more() {
+    on_device(|device| {
+        let stream = device.stream()?;
+        device.set_memory_limit(Some(32 * GIB))?;
+        drop(stream.alloc::<u8>(30 * GIB)?);
+        let results = survivors(&stream, 375)?;
+        let rest = 32 * GIB - touched(&results);
+        for source in SOURCES {
+            drop(alloc_from(&stream, source, rest)?);
+            assert!(is_refused(alloc_from(&stream, source, rest + 2 * GRANULE)));
+        }
+        assert!(device.memory_stats().peak_held_bytes <= 32 * GIB);
+        Ok(())
+    });
+}
+
+#[test]
+fn trim_leaves_the_granules_that_are_live() {
+    on_device(|device| {
+        let stream = device.stream()?;
+        drop(stream.alloc::<u8>(8 * GIB)?);
+        let results = survivors(&stream, 100)?;
+        device.trim()?;
+        assert_eq!(device.memory_stats().held_bytes, touched(&results));
+        Ok(())
+    });
+}
+
+#[test]
+fn the_whole_limit_can_be_had_when_nothing_is_live() {
+    on_device(|device| {
+        let stream = device.stream()?;
+        device.set_memory_limit(Some(40 * GIB))?;
+        let (first, second) = (stream.alloc::<u8>(6000 * MIB)?, stream.alloc::<u8>(6000 * MIB)?);
+        drop(first);
+        drop((stream.alloc::<u8>(30_000 * MIB)?, second));
+        stream.alloc::<u8>(40 * GIB).map(drop)
+    });
+}
+
+#[test]
+fn a_lowered_limit_binds_what_is_cached_or_pending() {
+    on_device(|device| {
+        let stream = device.stream()?;
+        for has_finished in [false, true] {
+            device.set_memory_limit(None)?;
+            let (mut warm, stall) = (stream.alloc::<u8>(GIB)?, stream.stall(LONG)?);
+            stream.fill(&mut warm.view_mut(..1)?, 0)?;
+            drop(warm);
+            device.set_memory_limit(Some(64 * MIB))?;
+            if has_finished {
+                drop(stall);
+                stream.synchronize()?;
+            }
+            assert!(is_refused(stream.alloc(512 * MIB)));
+            let _all = [stream.alloc::<u8>(32 * MIB)?, stream.alloc(32 * MIB)?];
+            assert!(is_refused(stream.alloc(1)));
+        }
+        assert_eq!(device.memory_stats().held_bytes, 64 * MIB);
+        Ok(())
+    });
+}
+
+#[test]
+fn what_fits_under_a_lowered_limit_runs() {
+    on_device(|device| {
+        let stream = device.stream()?;
+        drop(stream.alloc::<u8>(GIB)?);
+        let _survivor = stream.alloc::<u8>(2 * MIB)?;
+        device.set_memory_limit(Some(32 * MIB))?;
+        assert_eq!(device.memory_stats().held_bytes, 2 * MIB);
+        SOURCES.into_iter().try_for_each(|source| {
+            [256, 30 * MIB].into_iter().try_for_each(|bytes| alloc_from(&stream, source, bytes).map(drop))
+        })
+    });
+}
+
+#[test]
+fn threads_that_all_just_fit_are_never_refused() {
+    on_device(|device| {
+        device.set_memory_limit(Some(8 * 16 * MIB))?;
+        let churn = |number: usize, sources: &[Source]| {
+            let stream = device.stream()?;
+            (number..number + 150).try_for_each(|round| {
+                let mut block = alloc_from(&stream, sources[round % sources.len()], 16 * MIB)?;
+                stream.fill(&mut block.view_mut(..1)?, 0)
+            })
+        };
+        [&[Source::Plain][..], &SOURCES].into_iter().try_for_each(|sources| {
+            thread::scope(|scope| {
+                let threads: Vec<_> = (0..8).map(|number| scope.spawn(move || churn(number, sources))).collect();
+                threads.into_iter().try_for_each(|thread| thread.join().unwrap())
+            })
+        })
+    });
+}
+
+#[test]
+fn without_virtual_memory_growing_sizes_hold_at_most_twice_what_is_live() {
+    on_simulation(SimulationOptions::new().virtual_memory(false), |simulation| {
+        let device = &simulation.devices()[0];
+        let stream = device.stream()?;
+        for step in 1..=40 {
+            stream.fill(&mut stream.alloc::<u8>(step * 100 * MIB)?.view_mut(..1)?, 0)?;
+            assert!(device.memory_stats().held_bytes <= 2 * step * 100 * MIB, "{step}: {:?}", device.memory_stats());
+        }
+        Ok(())
+    });
+}
+
+/// Fills the card, and drops it all behind work that is not known to have finished.
+fn cache_the_whole_card(device: &Device) -> Result<()> {
+    let (stream, mut blocks) = (device.default_stream(), Vec::new());
+    for bytes in [8 * GIB, 256 * MIB, GRANULE] {
+        blocks.extend(std::iter::from_fn(|| stream.try_alloc::<u8>(bytes).ok()));
+    }
+    assert!(device.free_memory()? < 2 * GRANULE);
+    drop(blocks);
+    Ok(())
+}
+
+#[test]
+fn an_idle_cache_gives_way_to_streams_events_and_modules() {
+    on_device(|device| {
+        let stream = device.stream()?;
+        let module =
+            include_str!("../../host/kernels.ptx").split("\n.version").nth(1).map(|rest| format!(".version{rest}"));
+        let needs: [&dyn Fn() -> Result<()>; 3] = [
+            &|| (0..500).map(|_| device.stream()).collect::<Result<Vec<_>>>().map(drop),
+            &|| (0..12).map(|_| device.load_module(module.as_ref().unwrap())).collect::<Result<Vec<_>>>().map(drop),
+            &|| {
+                device.synchronize().and_then(|()| {
+                    (0..40_000).map(|_| stream.record_timed_event()).collect::<Result<Vec<_>>>().map(drop)
+                })
+            },
+        ];
+        for need in needs {
+            cache_the_whole_card(&device)?;
+            let before = device.driver_calls();
+            need()?;
+            // A real driver may have had room set aside.
+            assert!(device.driver_calls().since(&before).of(DriverCall::UnmapPage) > 0 || !device.id().is_simulated());
+            device.synchronize()?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn headroom_stays_free_whichever_source_asks() {
+    on_simulation(SimulationOptions::new().memory(GIB), |simulation| {
+        let device = &simulation.devices()[0];
+        let stream = device.stream()?;
+        drop(stream.alloc::<u8>(GIB)?);
+        device.set_headroom(100 * MIB)?;
+        assert_eq!(device.free_memory()?, 100 * MIB);
+        let _survivor = stream.alloc::<u8>(24 * MIB)?;
+        for source in SOURCES {
+            let _rest = alloc_from(&stream, source, 900 * MIB)?;
+            assert_eq!(device.free_memory()?, 100 * MIB);
+            let refusal = alloc_from(&stream, source, GRANULE).unwrap_err().to_string();
+            assert!(refusal.ends_with("1.0 GiB on the device, headroom 100.0 MiB"), "{refusal}");
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn headroom_counts_what_other_libraries_hold() {
+    on_device(|device| {
+        let stream = device.stream()?;
+        let headroom = device.free_memory()? - 256 * MIB;
+        device.set_headroom(headroom)?;
+        let blocks: Vec<_> = std::iter::from_fn(|| stream.alloc::<u8>(16 * MIB).ok()).collect();
+        assert!((15..=16).contains(&blocks.len()) && device.free_memory()? + GRANULE >= headroom);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_device_of_the_largest_size_works() {
+    on_simulation(SimulationOptions::new().memory(usize::MAX), |simulation| {
+        let stream = simulation.devices()[0].stream()?;
+        SOURCES.into_iter().try_for_each(|source| alloc_from(&stream, source, 4 * MIB).map(drop))?;
+        assert_eq!(stream.download(&stream.upload(&[7u8])?)?, [7]);
+        assert!(stream.alloc::<u8>(1 << 60).unwrap_err().to_string().contains("address space"));
+        Ok(())
+    });
+}

@@ -1,0 +1,174 @@
+//! Pinned memory is bounded and visible.
+
+use std::thread;
+use std::time::Duration;
+
+use tidegate::{Device, DriverCall, Error, HostAccessibleAllocator, HostAccessibleBackend, Result, SimulationOptions};
+
+use crate::support::{KIB, LONG, MIB, MOMENT, eventually, on_device, on_simulation};
+
+fn pins_during(device: &Device, work: impl FnOnce() -> Result<()>) -> Result<u64> {
+    let before = device.driver_calls();
+    work().map(|()| device.driver_calls().since(&before).of(DriverCall::Pin))
+}
+
+fn is_refused<T>(outcome: Result<T>) -> bool {
+    matches!(outcome, Err(Error::OutOfPinnedMemory { .. }))
+}
+
+#[test]
+fn every_pinned_byte_shows_in_the_statistics() {
+    on_simulation(SimulationOptions::new(), |simulation| {
+        let device = &simulation.devices()[0];
+        let (pool, stream) = (device.pinned_pool(), device.stream()?);
+        let slabs = HostAccessibleAllocator::with_backend(device, HostAccessibleBackend::MappedPinned)?;
+        let (_block, _in_place) = (slabs.alloc::<u8>(1)?, device.pin(vec![0u8; 3 * MIB])?);
+        let (oversize, stall) = (device.alloc_pinned::<u8>(200 * MIB)?, stream.stall(LONG)?);
+        drop((oversize, stream.upload(&vec![0u8; 8 * MIB])?));
+
+        let stats = pool.stats();
+        assert_eq!((stats.in_use_bytes, stats.kept_bytes, stats.staging_bytes), (3 * MIB + 4 * KIB, 8 * MIB, 8 * MIB));
+        assert_eq!((stats.leaving_bytes, stats.held_bytes), (200 * MIB, 213 * MIB + 4 * KIB));
+        stall.release();
+        device.synchronize()?;
+        let later = pool.stats();
+        assert_eq!((later.leaving_bytes, later.staging_bytes, later.peak_held_bytes), (0, 0, stats.held_bytes));
+        Ok(())
+    });
+}
+
+#[test]
+fn with_no_bound_set_an_upload_never_waits() {
+    on_simulation(SimulationOptions::new(), |simulation| {
+        let device = &simulation.devices()[0];
+        let (stream, elements) = (device.stream()?, vec![1u8; 64 * MIB]);
+        let (mut target, _stall) = (stream.alloc(elements.len())?, stream.stall(LONG)?);
+        (0..17).try_for_each(|_| stream.upload_into(&elements, &mut target))?;
+        assert!(
+            !stream.query()?
+                && device.pinned_pool().stats().staging_bytes > device.pinned_pool().stats().total_cap_bytes
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn uploads_behind_a_stalled_stream_wait_at_a_cap_or_a_limit_and_hold_up_no_other_stream() {
+    on_device(|device| {
+        let (pool, stalled, other) = (device.pinned_pool(), device.stream()?, device.stream()?);
+        for is_limit in [false, true] {
+            let (bound, stall) = (64 * MIB, stalled.stall(LONG)?);
+            pool.set_total_cap(if is_limit { usize::MAX } else { bound });
+            pool.set_limit(is_limit.then(|| bound + pool.stats().in_use_bytes));
+            let stream = stalled.clone();
+            let uploader = thread::spawn(move || {
+                (0..200).map(|number| stream.upload(&vec![number; MIB])).collect::<Result<Vec<_>>>()
+            });
+
+            eventually(|| pool.stats().staging_bytes == bound);
+            assert_eq!(other.download(&other.upload(&vec![7u8; MIB])?)?, vec![7; MIB]);
+            assert!(!uploader.is_finished() && !stalled.query()?);
+            stall.release();
+            for (buffer, number) in uploader.join().unwrap()?.iter().zip(0u8..) {
+                assert_eq!(stalled.verify_fill(buffer, number)?.wait()?, None);
+            }
+            let spare = if is_limit { MIB } else { 4 * MIB };
+            assert!(pool.stats().peak_held_bytes <= bound + spare, "{pool:?}");
+            pool.release();
+            device.synchronize()?;
+            device.reset_peaks();
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn copies_go_through_however_low_the_bounds() {
+    on_device(|device| {
+        let (pool, stream) = (device.pinned_pool(), device.stream()?);
+        let elements: Vec<[u8; 3]> =
+            (0..1_000_003u32).map(|number| [number as u8, (number >> 8) as u8, (number >> 16) as u8]).collect();
+        for (cap, limit) in [(0, None), (MIB, Some(MIB)), (MIB, Some(0))] {
+            pool.set_total_cap(cap);
+            pool.set_limit(limit);
+            device.synchronize()?;
+            device.reset_peaks();
+            assert!(stream.download(&stream.upload(&elements)?)? == elements);
+            assert!(limit.is_none_or(|limit| pool.stats().peak_held_bytes <= limit), "{pool:?}");
+        }
+        assert!(pool.stats().own_bytes >= 256 * KIB);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_limit_evicts_and_waits_before_it_refuses() {
+    on_device(|device| {
+        let (pool, stream) = (device.pinned_pool(), device.stream()?);
+        let (pending, stall) = (device.alloc_pinned::<u8>(40 * MIB)?, stream.stall(LONG)?);
+        pool.set_limit(Some(64 * MIB));
+        drop((stream.alloc_copy(&pending)?, pending));
+        assert!(is_refused(device.alloc_pinned_timeout::<u8>(48 * MIB, MOMENT)));
+
+        let _most = thread::scope(|scope| {
+            let waiter = scope.spawn(|| device.alloc_pinned::<u8>(48 * MIB));
+            crate::support::await_waiter(&device);
+            stall.release();
+            waiter.join().unwrap()
+        })?;
+        let refusal = device.alloc_pinned::<u8>(17 * MIB).unwrap_err().to_string();
+        assert!(
+            refusal.starts_with("out of pinned host memory: asked for 17.0 MiB") && refusal.ends_with("limit 64.0 MiB")
+        );
+        assert!(is_refused(device.pin(vec![0u8; 17 * MIB]).map_err(Error::from)));
+        drop(device.pin(vec![0u8; 16 * MIB])?);
+        drop(device.alloc_pinned::<u8>(15 * MIB + 1)?);
+        assert!(pool.stats().peak_held_bytes <= 64 * MIB);
+
+        pool.set_limit(Some(32 * MIB));
+        assert!(is_refused(device.alloc_pinned_timeout::<u8>(1, Duration::ZERO)));
+        Ok(())
+    });
+}
+
+#[test]
+fn threads_that_all_just_fit_are_never_refused_pinned_memory() {
+    on_device(|device| {
+        device.pinned_pool().set_limit(Some(4 * MIB));
+        let churn = |seed| {
+            let mut random = fastrand::Rng::with_seed(seed);
+            (0..100).try_for_each(|_| device.alloc_pinned::<u8>(random.usize(MIB / 2..=MIB)).map(drop))
+        };
+        thread::scope(|scope| {
+            [0, 1, 2, 3]
+                .map(|seed| scope.spawn(move || churn(seed)))
+                .into_iter()
+                .try_for_each(|one| one.join().unwrap())
+        })
+    });
+}
+
+#[test]
+fn a_steady_size_displaces_stale_ones_and_is_pinned_once() {
+    on_device(|device| {
+        device.pinned_pool().set_total_cap(64 * MIB);
+        (1..=10).try_for_each(|mebibytes| device.alloc_pinned::<u8>(mebibytes * MIB).map(drop))?;
+        assert_eq!(
+            pins_during(&device, || (0..100).try_for_each(|_| device.alloc_pinned::<u8>(16 * MIB).map(drop)))?,
+            1
+        );
+        assert!(device.pinned_pool().stats().kept_bytes <= 64 * MIB);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_cycle_of_sizes_just_over_the_cap_keeps_most_of_itself() {
+    on_device(|device| {
+        device.pinned_pool().set_total_cap(85 * 64 * KIB);
+        let cycle = || (8..16).try_for_each(|size| device.alloc_pinned::<u8>(size * 64 * KIB).map(drop));
+        cycle()?;
+        assert_eq!(pins_during(&device, || (0..10).try_for_each(|_| cycle()))?, 10);
+        Ok(())
+    });
+}

@@ -1,0 +1,178 @@
+//! One stalled stream delays nothing else, and no wait is for ever.
+
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
+
+use tidegate::{
+    Buffer, Device, Error, Result, Role, SimulationOptions, Source, Stream, WorkBeside, WorkerPool, WorkerPoolOptions,
+};
+
+use crate::support::{GIB, LONG, MIB, alloc_from, await_waiter, on_device, on_simulation};
+
+/// Ample for something that nothing holds up, and well within a stall's bound.
+const SOON: Duration = Duration::from_secs(10);
+
+/// Adopts `memory`, and drops it at once. `owner` goes with it.
+fn adopt_and_drop(stream: &Stream, memory: Buffer<u8>, owner: impl Send + 'static) -> Result<()> {
+    // SAFETY: the owner has the memory, and never uses it.
+    unsafe { stream.adopt_memory::<u8>(memory.address(), memory.len(), (memory, owner)) }.map(drop)
+}
+
+/// Runs a function when it is dropped.
+struct OnDrop<F: FnMut()>(F);
+
+impl<F: FnMut()> Drop for OnDrop<F> {
+    fn drop(&mut self) {
+        self.0();
+    }
+}
+
+fn owner_is_dropped(stream: &Stream, memory: Buffer<u8>) -> Result<bool> {
+    let (alive, owner) = mpsc::channel::<()>();
+    adopt_and_drop(stream, memory, alive)?;
+    Ok(owner.recv_timeout(SOON) == Err(RecvTimeoutError::Disconnected))
+}
+
+#[test]
+fn frees_that_wait_for_a_stalled_stream_hold_up_no_other_deferred_work() {
+    on_device(|device| {
+        let (stream, unrelated) = (device.stream()?, device.stream()?);
+        let blocking = (
+            alloc_from(&stream, Source::Plain, MIB)?,
+            device.alloc_pinned::<u8>(129 * MIB)?,
+            device.pin(vec![0u8; MIB])?,
+        );
+        let memory = stream.alloc(256)?;
+        assert!(owner_is_dropped(&stream, stream.alloc(256)?)?);
+        let _stall = unrelated.stall(LONG)?;
+        drop(blocking);
+        assert!(owner_is_dropped(&stream, memory)?);
+        Ok(())
+    });
+}
+
+#[test]
+fn owners_that_block_as_they_are_dropped_hold_up_no_other() {
+    on_device(|device| {
+        let (stream, mut gates) = (device.stream()?, Vec::new());
+        for _ in 0..5 {
+            let (gate, opened) = mpsc::channel::<()>();
+            adopt_and_drop(&stream, stream.alloc(256)?, OnDrop(move || _ = opened.recv()))?;
+            gates.push(gate);
+        }
+        assert!(owner_is_dropped(&stream, stream.alloc(256)?)?);
+        Ok(())
+    });
+}
+
+#[test]
+fn owners_may_synchronize_as_they_are_dropped() {
+    on_device(|device| {
+        let (stream, (done, outcomes)) = (device.stream()?, mpsc::channel());
+        for (device, done) in std::iter::repeat_n((device.clone(), done), 3) {
+            adopt_and_drop(&stream, stream.alloc(256)?, OnDrop(move || _ = done.send(device.synchronize())))?;
+        }
+        (0..3).try_for_each(|_| outcomes.recv_timeout(SOON).expect("an owner's `synchronize` never returned"))?;
+        device.synchronize()
+    });
+}
+
+#[test]
+fn a_little_stalled_work_does_not_hold_up_the_idle_memory_around_it() {
+    on_device(|device| {
+        let (stalled, other) = (device.stream()?, device.stream()?);
+        device.set_memory_limit(Some(GIB))?;
+        stalled.fill(&mut stalled.alloc::<u8>(GIB)?.view_mut(..1)?, 0)?;
+        stalled.synchronize()?;
+        let _stall = stalled.stall(LONG)?;
+        stalled.fill(&mut stalled.alloc::<u8>(2 * MIB)?, 0)?;
+
+        other.fill(&mut other.try_alloc::<u8>(GIB - 2 * MIB)?.view_mut(..1)?, 0)?;
+        other.synchronize_timeout(SOON)?;
+        assert_eq!(device.trim()?, GIB - 2 * MIB);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_request_that_waits_for_a_stalled_stream_holds_up_none_that_fits() {
+    on_device(|device| {
+        let (stalled, other) = (device.stream()?, device.stream()?);
+        device.set_memory_limit(Some(64 * MIB))?;
+        let (mut pending, stall) = (stalled.alloc::<u8>(32 * MIB)?, stalled.stall(LONG)?);
+        stalled.fill(&mut pending, 0)?;
+        drop(pending);
+        let waiter = thread::spawn(move || alloc_from(&stalled, Source::DriverPool, 48 * MIB));
+        await_waiter(&device);
+        (0..1000).try_for_each(|_| other.try_alloc::<u8>(8 * MIB).map(drop))?;
+        assert!(!waiter.is_finished());
+        stall.release();
+        waiter.join().unwrap().map(drop)
+    });
+}
+
+#[test]
+fn work_lost_on_a_faulted_peer_is_never_reported_finished() {
+    on_simulation(SimulationOptions::new().devices(2), |simulation| {
+        let [doomed, healthy] = simulation.devices() else { unreachable!() };
+        let (producer, consumer, second_hand) = (doomed.stream()?, healthy.stream()?, healthy.stream()?);
+        let (mut data, _stall) = (producer.alloc::<u32>(4)?, producer.stall(LONG)?);
+        producer.fill(&mut data, 7)?;
+        let filled = producer.record_event()?;
+        consumer.wait_event(&filled)?;
+        let mut result = consumer.alloc::<u8>(16 * MIB)?;
+        consumer.fill(&mut result, 0)?;
+        second_hand.wait_stream(&consumer)?;
+
+        simulation.raise_fault(doomed)?;
+        for outcome in [second_hand.synchronize(), consumer.synchronize(), filled.synchronize(), producer.synchronize()]
+        {
+            assert!(matches!(outcome, Err(Error::Fault { device, .. }) if device == doomed.id()), "{outcome:?}");
+        }
+
+        // The healthy device goes on, and has its memory back.
+        drop((result, consumer, second_hand));
+        assert_eq!(healthy.trim()?, 16 * MIB);
+        let stream = healthy.stream()?;
+        assert_eq!(stream.download(&stream.upload(&[1])?)?, [1]);
+        crate::support::eventually(|| healthy.synchronize().is_ok());
+        Ok(())
+    });
+}
+
+/// Runs `test` in a main pass that has 48 of 64 MiB, with the options for a pool of side work.
+fn in_a_main_pass(test: fn(&[Device], WorkerPoolOptions) -> Result<()>) {
+    on_device(move |device| {
+        device.set_memory_limit(Some(64 * MIB))?;
+        let beside = WorkBeside::new();
+        beside.declare(Role::Main).run(|| {
+            let _most = device.stream()?.alloc::<u8>(48 * MIB)?;
+            test(&[device], WorkerPoolOptions::new().threads(2).role(&beside, Role::Side))
+        })
+    });
+}
+
+fn large_engine(device: &Device) -> Result<Buffer<u8>> {
+    device.stream()?.alloc(32 * MIB)
+}
+
+#[test]
+fn a_side_pool_that_cannot_be_built_fails_inside_a_main_pass() {
+    in_a_main_pass(|devices, options| {
+        assert!(matches!(WorkerPool::new(devices, options, large_engine), Err(Error::OutOfMemory { .. })));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_side_pool_that_is_out_of_memory_can_be_waited_for_and_dropped_inside_a_main_pass() {
+    in_a_main_pass(|devices, options| {
+        let pool = WorkerPool::new(devices, options.lazy(true), large_engine)?;
+        assert!(matches!(pool.submit(|_| Ok(())).wait(), Err(Error::OutOfMemory { .. })));
+        let jobs = [(); 3].map(|()| pool.submit(|_| Ok(())));
+        drop(pool);
+        assert!(jobs.into_iter().all(|job| matches!(job.wait(), Err(Error::OutOfMemory { .. }))));
+        Ok(())
+    });
+}

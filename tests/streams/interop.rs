@@ -253,7 +253,7 @@ fn a_stream_that_is_vouched_for_waits_for_no_other() {
         unsafe { device.withdraw_stream(handle) }?;
         assert!(is_held_up(written()?, MOMENT)?);
         // SAFETY: it is refused.
-        assert!(unsafe { device.vouch_for_stream(RawStream::PER_THREAD) }.is_err());
+        assert!(unsafe { device.vouch_for_stream(RawStream::from_ptr(2 as _)) }.is_err());
         Ok(())
     });
 }

@@ -21,7 +21,7 @@ fn every_device_is_described_and_whatever_is_lacking_has_a_reason() {
     for device in devices {
         assert_eq!(
             keys(device).join(" "),
-            "compute_capability device features free_bytes host_accessible_backends name simulated total_bytes"
+            "compute_capability device features free_bytes host_accessible_backends name simulated total_bytes watchdog"
         );
         assert!(number(device, "free_bytes") <= number(device, "total_bytes"));
         let backends = list(device, "host_accessible_backends");

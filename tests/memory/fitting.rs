@@ -104,20 +104,65 @@ fn what_fits_under_a_lowered_limit_runs() {
 #[test]
 fn threads_that_all_just_fit_are_never_refused() {
     on_device(|device| {
-        device.set_memory_limit(Some(8 * 16 * MIB))?;
-        let churn = |number: usize, sources: &[Source]| {
+        let churn = |number: usize, sources: &[Source], bytes| {
             let stream = device.stream()?;
             (number..number + 150).try_for_each(|round| {
-                let mut block = alloc_from(&stream, sources[round % sources.len()], 16 * MIB)?;
+                let mut block = alloc_from(&stream, sources[round % sources.len()], bytes)?;
                 stream.fill(&mut block.view_mut(..1)?, 0)
             })
         };
-        [&[Source::Plain][..], &SOURCES].into_iter().try_for_each(|sources| {
+        let cases = [(&[Source::Plain][..], MIB / 2), (&[Source::Plain], 16 * MIB), (&SOURCES, 16 * MIB)];
+        cases.into_iter().try_for_each(|(sources, bytes)| {
+            device.set_memory_limit(Some(8 * bytes))?;
             thread::scope(|scope| {
-                let threads: Vec<_> = (0..8).map(|number| scope.spawn(move || churn(number, sources))).collect();
+                let threads: Vec<_> = (0..8).map(|number| scope.spawn(move || churn(number, sources, bytes))).collect();
                 threads.into_iter().try_for_each(|thread| thread.join().unwrap())
             })
         })
+    });
+}
+
+#[test]
+fn a_request_that_cannot_wait_is_served_while_another_thread_is_refused() {
+    on_simulation(SimulationOptions::new().memory(64 * MIB).virtual_memory(false), |simulation| {
+        let stream = simulation.devices()[0].stream()?;
+        let _survivor = stream.alloc::<u8>(1)?;
+        thread::scope(|scope| {
+            // By a count of the bytes it would fit, so each time it fails alone before it is refused.
+            let refused = scope.spawn(|| (0..200).all(|_| is_refused(stream.alloc(63 * MIB))));
+            while !refused.is_finished() {
+                stream.try_alloc::<u8>(256)?;
+            }
+            assert!(refused.join().unwrap());
+            Ok(())
+        })
+    });
+}
+
+#[test]
+fn pages_move_once_into_a_window_that_a_quick_search_overlooks() {
+    on_device(|device| {
+        let stream = device.stream()?;
+        let (mut busy, mut gaps, mut holes, mut walls) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        let lay = |into: &mut Vec<_>, mebibytes| stream.alloc::<u8>(mebibytes * MIB).map(|block| into.push(block));
+        for _ in 0..2 {
+            [lay(&mut busy, 48), lay(&mut gaps, 4), lay(&mut busy, 48), lay(&mut walls, 2)]
+                .into_iter()
+                .collect::<Result<()>>()?;
+        }
+        (0..9).try_for_each(|_| lay(&mut busy, 60).and(lay(&mut walls, 2)))?;
+        (0..9).try_for_each(|_| lay(&mut holes, 20).and(lay(&mut walls, 2)))?;
+        drop(gaps);
+        device.trim()?;
+        drop(holes);
+        device.set_memory_limit(Some(device.memory_stats().held_bytes))?;
+
+        let _stall = stream.stall(LONG)?;
+        busy.into_iter().try_for_each(|mut block| stream.fill(&mut block.view_mut(..1)?, 0))?;
+        let before = device.driver_calls();
+        stream.try_alloc::<u8>(100 * MIB)?;
+        assert_eq!(device.driver_calls().since(&before).of(DriverCall::MapPage), 2);
+        Ok(())
     });
 }
 
@@ -155,9 +200,11 @@ fn an_idle_cache_gives_way_to_streams_events_and_modules() {
             &|| (0..500).map(|_| device.stream()).collect::<Result<Vec<_>>>().map(drop),
             &|| (0..12).map(|_| device.load_module(module.as_ref().unwrap())).collect::<Result<Vec<_>>>().map(drop),
             &|| {
-                device.synchronize().and_then(|()| {
-                    (0..40_000).map(|_| stream.record_timed_event()).collect::<Result<Vec<_>>>().map(drop)
-                })
+                // With no room for an event, only what is known to be idle can give way.
+                if device.id().is_simulated() {
+                    device.synchronize()?;
+                }
+                (0..40_000).map(|_| stream.record_timed_event()).collect::<Result<Vec<_>>>().map(drop)
             },
         ];
         for need in needs {

@@ -102,6 +102,37 @@ fn copies_go_through_however_low_the_bounds() {
 }
 
 #[test]
+fn a_stalled_stream_keeps_no_other_from_copying_under_a_full_limit() {
+    on_device(|device| {
+        let (pool, stalled, other) = (device.pinned_pool(), device.stream()?, device.stream()?);
+        let (own, stall) = (pool.stats().own_bytes, stalled.stall(LONG)?);
+        pool.set_limit(Some(pool.stats().in_use_bytes));
+        stalled.upload(&[1u32])?;
+        assert!(other.download(&other.upload(&vec![2u8; MIB])?)? == vec![2; MIB] && !stalled.query()?);
+        assert_eq!(pool.stats().own_bytes, own + 2 * 256 * KIB);
+
+        stall.release();
+        pool.release();
+        device.synchronize()?;
+        assert_eq!(pool.stats().own_bytes, own);
+        Ok(())
+    });
+}
+
+#[test]
+fn at_a_limit_a_busy_buffer_is_waited_for_rather_than_unpinned() {
+    on_device(|device| {
+        let (pool, stalled, other) = (device.pinned_pool(), device.stream()?, device.stream()?);
+        let _stall = stalled.stall(LONG)?;
+        pool.set_limit(Some(pool.stats().in_use_bytes + 8 * MIB));
+        let round = |_| other.sleep(MOMENT / 10).and(other.alloc_copy(&device.alloc_pinned::<u8>(8 * MIB)?)).map(drop);
+        assert_eq!(pins_during(&device, || (0..10).try_for_each(round))?, 1);
+        assert!(!stalled.query()?);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_limit_evicts_and_waits_before_it_refuses() {
     on_device(|device| {
         let (pool, stream) = (device.pinned_pool(), device.stream()?);

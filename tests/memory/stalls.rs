@@ -96,6 +96,21 @@ fn a_little_stalled_work_does_not_hold_up_the_idle_memory_around_it() {
 }
 
 #[test]
+fn stalled_work_between_holes_holds_up_none_of_them() {
+    on_device(|device| {
+        let stream = device.stream()?;
+        let pairs = (0..20).map(|_| Ok((stream.alloc::<u8>(50 * MIB)?, stream.alloc::<u8>(2 * MIB)?)));
+        let (holes, busy): (Vec<_>, Vec<_>) = pairs.collect::<Result<_>>()?;
+        drop(holes);
+        let _stall = stream.stall(LONG)?;
+        busy.into_iter().try_for_each(|mut block| stream.fill(&mut block, 0))?;
+        device.trim()?;
+        assert_eq!(device.memory_stats().held_bytes, 20 * 2 * MIB);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_request_that_waits_for_a_stalled_stream_holds_up_none_that_fits() {
     on_device(|device| {
         let (stalled, other) = (device.stream()?, device.stream()?);

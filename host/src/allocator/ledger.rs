@@ -119,6 +119,10 @@ impl Ledger {
             |held: usize| held.checked_add(bytes).filter(|&sum| bytes == 0 || sum <= self.limit.load(SeqCst));
         let Ok(before) = self.held.fetch_update(SeqCst, SeqCst, within_limit) else { return Ok(None) };
         let held = Held { ledger: self.clone(), bytes, is_leaving: false };
+        // The limit may have been lowered meanwhile, by a thread that did not see these bytes.
+        if self.shortfall(0) > 0 {
+            self.is_overdrawn();
+        }
         Ok(get()?.map(|memory| {
             self.peak_held.fetch_max(before + bytes, SeqCst);
             (memory, held)

@@ -20,6 +20,9 @@ use crate::wait::{Deadline, poll_until};
 /// How long a request may at first keep all others out. It doubles each time that it proves too short.
 const FIRST_PATIENCE: Duration = Duration::from_millis(2);
 
+/// From this patience on, it also keeps out the requests that cannot wait, although they then fail.
+const STRICT_PATIENCE: Duration = Duration::from_millis(256);
+
 /// One kind of memory, with all its sources.
 pub trait Supply {
     fn context(&self) -> &Context;
@@ -54,7 +57,12 @@ pub fn obtain<T>(
     if bytes > supply.budget() {
         return Err(supply.refusal(bytes));
     }
-    let mut found = supply.ledger().turnstile.pass().map_or(Ok(None), |_pass| attempt())?;
+    let turnstile = &supply.ledger().turnstile;
+    let mut found = match turnstile.pass() {
+        Some(_pass) => attempt()?,
+        None if matches!(deadline, Deadline::Never) => None,
+        None => turnstile.slip_in(&mut attempt).transpose()?.flatten(),
+    };
     if found.is_none() {
         let (waiter, patience) = (Waiter::for_this_thread(), FIRST_PATIENCE);
         let mut request = Request { supply, bytes, stage: Stage::sharing(supply), waiter, patience };
@@ -116,12 +124,13 @@ impl<S: Supply> Request<'_, S> {
                 Ok(self.escalate(work_may_help))
             }
             Stage::Alone(turn, since) => {
-                if turn.is_alone() {
+                let is_last = turn.alone(|| {
                     let before = (supply.live(), ledger.departures());
                     let was_quiet = ledger.have_arrived(before.1) && is_over(&mut supply.unfinished());
-                    if succeeds()? || was_quiet && before == (supply.live(), ledger.departures()) {
-                        return Ok(true);
-                    }
+                    succeeds().map(|has| has || was_quiet && before == (supply.live(), ledger.departures()))
+                });
+                if is_last.transpose()? == Some(true) {
+                    return Ok(true);
                 }
                 // What it is waiting for may be stalled, and that is to hold up no other request.
                 if since.elapsed() > self.patience {
@@ -143,7 +152,7 @@ impl<S: Supply> Request<'_, S> {
         if self.supply.cannot_fit(self.bytes) {
             return true;
         }
-        if let Some(turn) = self.supply.ledger().turnstile.turn() {
+        if let Some(turn) = self.supply.ledger().turnstile.turn(self.patience >= STRICT_PATIENCE) {
             self.stage = Stage::Alone(turn, Instant::now());
         }
         false

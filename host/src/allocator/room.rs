@@ -43,7 +43,7 @@ impl Allocators {
         self.trim_caches()?;
         self.caching.collect(Breadth::ALL, |_| true);
         self.caching.release_up_to(self.ledger.shortfall(0).saturating_sub(self.ledger.leaving()))?;
-        Ok(!self.ledger.is_overdrawn() || !self.cannot_fit(bytes))
+        Ok(!self.ledger.is_overdrawn() || !self.cannot_fit(bytes.next_multiple_of(GRANULE)))
     }
 
     fn heap_in_device_memory(&self) -> Option<Arc<HostAccessibleHeap>> {
@@ -70,12 +70,8 @@ impl Supply for Allocators {
     }
 
     fn cannot_fit(&self, bytes: usize) -> bool {
-        let needed = if self.context.info().virtual_memory {
-            self.caching.touched_everywhere().saturating_add(bytes.next_multiple_of(GRANULE))
-        } else {
-            self.live().saturating_add(bytes)
-        };
-        needed > self.budget()
+        let in_use = if self.context.info().virtual_memory { self.caching.touched_everywhere() } else { self.live() };
+        in_use.saturating_add(bytes) > self.budget()
     }
 
     fn unfinished(&self) -> Points {

@@ -1,17 +1,19 @@
 //! Lets one request have a kind of memory to itself for a while, so that no other takes what it is waiting for.
 
-use crate::primitives::AtomicUsize;
 use crate::primitives::Ordering::SeqCst;
-use crate::primitives::Padded;
+use crate::primitives::{AtomicUsize, Mutex, Padded};
 
 const TURN: usize = 1;
-const OVERDRAWN: usize = 2;
+const STRICT: usize = 2;
+const OVERDRAWN: usize = 4;
 
 #[derive(Default)]
 pub struct Turnstile {
     /// The reasons why the fast paths are shut. It is seldom written, so that they can afford to read it.
     bars: Padded<AtomicUsize>,
     passes: AtomicUsize,
+    /// Held for each attempt during a turn.
+    attempting: Mutex<()>,
 }
 
 /// While it lives, its holder may try for memory beside others.
@@ -46,15 +48,26 @@ impl Turnstile {
         pass.filter(|_| is_clear())
     }
 
-    pub fn turn(&self) -> Option<Turn<'_>> {
-        (self.bars.0.fetch_or(TURN, SeqCst) & TURN == 0).then(|| Turn(self))
+    /// For a request that cannot wait for a turn to end: runs `attempt` between those of its holder, unless it is strict.
+    pub fn slip_in<R>(&self, attempt: impl FnOnce() -> R) -> Option<R> {
+        let _attempting = self.attempting.lock();
+        (self.bars.0.load(SeqCst) & STRICT == 0).then(attempt)
+    }
+
+    pub fn turn(&self, is_strict: bool) -> Option<Turn<'_>> {
+        let turn = (self.bars.0.fetch_or(TURN, SeqCst) & TURN == 0).then(|| Turn(self))?;
+        if is_strict {
+            self.bars.0.fetch_or(STRICT, SeqCst);
+        }
+        Some(turn)
     }
 }
 
 impl Turn<'_> {
-    /// Whether the earlier passes have all ended.
-    pub fn is_alone(&self) -> bool {
-        self.0.passes.load(SeqCst) == 0
+    /// Runs `attempt` with no other under way, if the earlier passes have all ended.
+    pub fn alone<R>(&self, attempt: impl FnOnce() -> R) -> Option<R> {
+        let _attempting = self.0.attempting.lock();
+        (self.0.passes.load(SeqCst) == 0).then(attempt)
     }
 }
 
@@ -66,6 +79,6 @@ impl Drop for Pass<'_> {
 
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
-        self.0.bars.0.fetch_and(!TURN, SeqCst);
+        self.0.bars.0.fetch_and(!(TURN | STRICT), SeqCst);
     }
 }

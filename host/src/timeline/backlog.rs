@@ -70,6 +70,11 @@ impl<K: Copy + Ord> Backlog<K> {
         self.turns.iter().rev().take(Breadth::NARROW.0).copied()
     }
 
+    /// The last that is waited for on each timeline.
+    pub fn latest_points(&self) -> impl Iterator<Item = Point> {
+        self.turns.iter().filter_map(|timeline| self.lines[timeline].values().next_back().copied())
+    }
+
     /// Takes out the keys whose wait the sweep has found to be over, and gives it more to ask about if that is worth it.
     pub fn harvest(&mut self, sweep: &mut Sweep) -> Vec<K> {
         let (mut ready, mut has_gained) = (Vec::new(), sweep.left.is_none());

@@ -45,7 +45,7 @@ impl Caching {
         request: Request<'_>,
         usable: impl Fn(&Points) -> bool,
     ) -> Result<Option<Taken>> {
-        let (mut remapping, mut is_thorough) = (None, false);
+        let (mut remapping, mut is_thorough, mut has_grown) = (None, false, false);
         // Other threads go on allocating meanwhile, and may take what was grown for this one.
         loop {
             let search = arena.search(request, is_thorough, &usable);
@@ -60,10 +60,14 @@ impl Caching {
                     }
                     remapping.replace(self.remapping.lock()).is_none()
                 }
-                Search::Grow(window) => self.fill_gaps(arena, &window)?,
+                // A quick search may miss the window that was just filled, and would then take its pages for another.
+                Search::Grow(window) if is_thorough || !has_grown => {
+                    has_grown = true;
+                    self.fill_gaps(arena, &window)?
+                }
                 Search::NoRoom if !self.context.info().virtual_memory => self.add_segment(arena, request)?,
-                Search::NoRoom if !is_thorough => !std::mem::replace(&mut is_thorough, true),
-                Search::NoRoom => self.add_range(arena, request.bytes).map(|()| true)?,
+                _ if !is_thorough => !std::mem::replace(&mut is_thorough, true),
+                _ => self.add_range(arena, request.bytes).map(|()| true)?,
             };
             if !can_go_on {
                 return Ok(None);

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 pub use self::spares::PAGE;
 use self::spares::{Class, Moment, Pinning, Spares, rounded};
-use self::staging::{SMALL_CHUNK, Staged};
+use self::staging::Staged;
 use super::Storage;
 use super::host_accessible::HeapSlot;
 use super::ledger::{Ledger, LiveBytes};
@@ -64,14 +64,16 @@ pub struct PinnedStats {
     pub staging_bytes: usize,
     /// The most that may be held, if a limit is set.
     pub limit_bytes: Option<usize>,
-    /// Pinned outside the limit: a GPU's words for progress and panics, and one chunk of staging once the limit has had
-    /// no room for any.
+    /// Pinned outside the limit: a GPU's words for progress and panics, and a chunk of staging for each stream for
+    /// which the limit had no room.
     pub own_bytes: usize,
 }
 
 struct Shared {
     context: Arc<Context>,
     ledger: Arc<Ledger>,
+    /// The accounts of the staging that is outside the limit.
+    reserves: Arc<Ledger>,
     /// The janitor has it too.
     spares: Arc<Mutex<Spares>>,
     host_accessible: HeapSlot,
@@ -90,7 +92,8 @@ pub struct PinnedPiece {
 impl PinnedPool {
     pub(super) fn new(context: &Arc<Context>, host_accessible: &HeapSlot) -> Self {
         let (context, host_accessible) = (context.clone(), host_accessible.clone());
-        Self(Arc::new(Shared { context, ledger: Ledger::new(), spares: Arc::default(), host_accessible }))
+        let (ledger, reserves) = (Ledger::new(), Ledger::new());
+        Self(Arc::new(Shared { context, ledger, reserves, spares: Arc::default(), host_accessible }))
     }
 
     /// The pinned bytes, and the bounds on them. This calls no driver.
@@ -107,7 +110,7 @@ impl PinnedPool {
             peak_held_bytes: all.peak_held_bytes,
             staging_bytes: spares.in_flight.bytes,
             limit_bytes: all.limit_bytes,
-            own_bytes: self.0.context.driver().own_pinned_bytes() + if spares.has_reserve { SMALL_CHUNK } else { 0 },
+            own_bytes: self.0.context.driver().own_pinned_bytes() + self.0.reserves.held(),
         }
     }
 
@@ -153,7 +156,7 @@ impl PinnedPool {
         let mut bytes = 0;
         self.0.evict(|spares| {
             bytes = spares.kept_bytes;
-            spares.evict_oldest(bytes)
+            spares.evict_all()
         });
         bytes
     }
@@ -196,7 +199,12 @@ impl PinnedPool {
                     return Ok(Some(piece(pinning)));
                 }
             }
-            let pinned = self.hold(class.bytes, || self.0.context.driver().allocate_host(class.bytes, caching))?;
+            let pinned =
+                self.hold_as_it_is(class.bytes, || self.0.context.driver().allocate_host(class.bytes, caching))?;
+            // Unpinning waits for every stream, so a busy piece of this class comes sooner than any room would.
+            if pinned.is_none() && !self.0.spares.lock().keeps(class) {
+                self.0.make_room(class.bytes);
+            }
             Ok(pinned.map(|(mapping, held)| piece(Pinning { class, mapping, held })))
         };
         self.obtain(bytes, deadline, attempt)

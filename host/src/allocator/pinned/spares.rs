@@ -18,7 +18,7 @@ const DEFAULT_TOTAL_CAP: usize = GIB;
 pub struct Class {
     pub bytes: usize,
     pub caching: HostCaching,
-    /// The one piece that staging falls back on. No cap or limit counts it.
+    /// What a stream's staging falls back on. No cap or limit counts it.
     pub is_reserve: bool,
 }
 
@@ -48,10 +48,9 @@ pub struct Spares {
     pub total_cap: Option<usize>,
     pub kept_bytes: usize,
     pub in_flight: InFlight,
-    pub has_reserve: bool,
     now: Moment,
     all: BTreeMap<Moment, Spare>,
-    /// Those that count against the caps: not the evicted, nor the reserve.
+    /// Those that count against the caps: not the evicted, nor the reserves.
     kept: BTreeSet<Moment>,
     /// Those with no work on them. Of each class the kept come last.
     idle: BTreeSet<(Class, bool, Moment)>,
@@ -122,9 +121,17 @@ impl Spares {
         evictions
     }
 
-    /// For a pool that is ending. The reserve goes too.
+    /// The reserves go too.
     pub fn evict_all(&mut self) -> Vec<Eviction> {
         self.evict(self.all.keys().copied().collect())
+    }
+
+    pub fn keeps(&self, class: Class) -> bool {
+        self.kept.iter().any(|&moment| self.class_of(moment) == class)
+    }
+
+    pub fn unfinished(&self) -> Points {
+        self.busy.latest_points().collect()
     }
 
     /// Forgets a spare whose work is over, unless it has been taken.

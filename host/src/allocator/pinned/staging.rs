@@ -5,15 +5,14 @@ use std::time::Duration;
 
 use super::spares::{Class, Moment, Pinning, rounded};
 use super::{PinnedPiece, PinnedPool};
-use crate::allocator::ledger::Held;
 use crate::driver::HostCaching;
 use crate::error::{Error, Result};
 use crate::size::KIB;
 use crate::timeline::{Breadth, TimelineIndex};
 use crate::wait::{Deadline, poll_until};
 
-/// However low the bound, a chunk may be this large. It is also the size of the reserve.
-pub const SMALL_CHUNK: usize = 256 * KIB;
+/// However low the bound, a chunk may be this large. It is also the size of a reserve.
+const SMALL_CHUNK: usize = 256 * KIB;
 
 /// The staging whose copy is not known to have finished.
 #[derive(Default)]
@@ -75,10 +74,10 @@ impl PinnedPool {
         let staged = spares.in_flight.begin(timeline, bytes);
         drop(spares);
 
-        // Under a limit, room may come from the reserve or from other staging, so the caller does the waiting.
+        // Under a limit, room may come from a reserve or from other staging, so the caller does the waiting.
         let deadline = if room.is_some() { Deadline::after(Duration::ZERO) } else { deadline };
         let outcome = match self.take_as(bytes, HostCaching::Ordinary, true, deadline) {
-            Err(Error::OutOfPinnedMemory { .. }) if room.is_some() && is_first => self.take_reserve(),
+            Err(Error::OutOfPinnedMemory { .. }) if room.is_some() && is_first => self.take_reserve().map(Some),
             Err(Error::OutOfPinnedMemory { .. }) if room.is_some() => Ok(None),
             outcome => outcome.map(Some),
         };
@@ -89,19 +88,18 @@ impl PinnedPool {
         Ok(Some(PinnedPiece { staged: Some(staged), ..piece }))
     }
 
-    /// `None` if another copy has it.
-    fn take_reserve(&self) -> Result<Option<PinnedPiece>> {
+    /// There are as many as streams have needed at once, so that one which is stalled keeps no other from copying.
+    fn take_reserve(&self) -> Result<PinnedPiece> {
         let class = Class { bytes: SMALL_CHUNK, caching: HostCaching::Ordinary, is_reserve: true };
-        let mut spares = self.0.spares.lock();
-        let pinning = if std::mem::replace(&mut spares.has_reserve, true) {
-            spares.take(class, true)
-        } else {
-            drop(spares);
-            let mapping = self.0.context.driver().allocate_host(class.bytes, class.caching);
-            let mapping = mapping.and_then(|mapping| mapping.ok_or_else(|| self.out_of_memory(class.bytes)));
-            let mapping = mapping.inspect_err(|_| self.0.spares.lock().has_reserve = false)?;
-            Some(Pinning { class, mapping, held: Held::nothing(&self.0.ledger) })
+        let pin = || {
+            let driver = self.0.context.driver();
+            let pinned = self.0.reserves.hold(class.bytes, || driver.allocate_host(class.bytes, class.caching))?;
+            pinned
+                .map(|(mapping, held)| Pinning { class, mapping, held })
+                .ok_or_else(|| self.out_of_memory(class.bytes))
         };
-        Ok(pinning.map(|pinning| self.piece(pinning, 0, Moment::default())))
+        self.0.collect(Breadth::ALL, true);
+        let idle = self.0.spares.lock().take(class, true);
+        Ok(self.piece(idle.map_or_else(pin, Ok)?, 0, Moment::default()))
     }
 }

@@ -29,25 +29,29 @@ impl PinnedPool {
     }
 
     /// Calls `pin` for `bytes`, if the limit has room. If they cannot be had, this evicts pieces for a later attempt.
-    pub(crate) fn hold<T>(
+    pub(crate) fn hold<T>(&self, bytes: usize, pin: impl FnMut() -> Result<Option<T>>) -> Result<Option<(T, Held)>> {
+        let found = self.hold_as_it_is(bytes, pin)?;
+        if found.is_none() {
+            self.0.make_room(bytes);
+        }
+        Ok(found)
+    }
+
+    /// As `hold`, but it evicts nothing.
+    pub(super) fn hold_as_it_is<T>(
         &self,
         bytes: usize,
         mut pin: impl FnMut() -> Result<Option<T>>,
     ) -> Result<Option<(T, Held)>> {
         let Shared { context, ledger, .. } = &*self.0;
-        let found = ledger.hold(bytes, || match pin()? {
+        ledger.hold(bytes, || match pin()? {
             None if context.driver().free_memory()? < ROOM_FOR_TABLES
                 && context.events().relief.give_way(ROOM_FOR_TABLES, Urge::AllThatIsIdle) =>
             {
                 pin()
             }
             found => Ok(found),
-        })?;
-        if found.is_none() && !self.0.cannot_fit(bytes) {
-            let wanted = Some(ledger.shortfall(bytes)).filter(|&short| short > 0).unwrap_or(bytes);
-            self.0.evict(|spares| spares.evict_oldest(wanted.saturating_sub(ledger.leaving())));
-        }
-        Ok(found)
+        })
     }
 
     pub(crate) fn out_of_memory(&self, bytes: usize) -> Error {
@@ -59,6 +63,13 @@ impl Shared {
     /// What the limit leaves beside the live buffers, if there is a limit.
     pub(super) fn room(&self) -> Option<usize> {
         self.ledger.limit().map(|limit| limit.saturating_sub(self.live()))
+    }
+
+    pub(super) fn make_room(&self, bytes: usize) {
+        if !self.cannot_fit(bytes) {
+            let wanted = Some(self.ledger.shortfall(bytes)).filter(|&short| short > 0).unwrap_or(bytes);
+            self.evict(|spares| spares.evict_oldest(wanted.saturating_sub(self.ledger.leaving())));
+        }
     }
 
     /// Finds the spares whose work is over.
@@ -106,9 +117,10 @@ impl Supply for Shared {
         bytes > self.room().unwrap_or_else(|| self.ledger.held().saturating_sub(self.live()))
     }
 
-    /// The pool's own pieces wait for their work once they are evicted.
     fn unfinished(&self) -> Points {
-        self.slabs().map(|slabs| slabs.unfinished()).unwrap_or_default()
+        let mut work = self.spares.lock().unfinished();
+        work.merge(&self.slabs().map(|slabs| slabs.unfinished()).unwrap_or_default());
+        work
     }
 
     fn trim_caches(&self) -> Result<usize> {

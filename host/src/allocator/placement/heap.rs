@@ -5,6 +5,7 @@ use std::num::NonZeroU32;
 use std::ops::{Index, IndexMut};
 
 use super::due::Due;
+use super::idle::IdleStretches;
 use super::index::{Entry, SizeIndex};
 use crate::driver::{Extent, GRANULE};
 use crate::id::DeviceAddress;
@@ -78,32 +79,8 @@ pub(super) struct Piece<P> {
     pub state: State,
     /// Empty unless it is free.
     pub pending: P,
-    /// Where it overlaps a free piece, that part has no work on it.
-    idle: Extent,
-}
-
-const NOWHERE: Extent = Extent { start: DeviceAddress::NULL, bytes: 0 };
-
-impl<P: Pending> Piece<P> {
-    #[inline(always)]
-    fn may_have_idle_pages(&self) -> bool {
-        self.idle.bytes > 0 || self.extent.bytes >= GRANULE && self.pending.is_over()
-    }
-
-    fn idle_part(&self) -> Option<Extent> {
-        if self.pending.is_over() { Some(self.extent) } else { self.idle.overlap(self.extent) }
-    }
-
-    /// The longest stretch of it and the piece above that is known to be idle, so that a little work which merges with
-    /// a large hole need not hold all of that up.
-    #[cold]
-    fn idle_with(&self, upper: &Self) -> Extent {
-        let longest = match (self.idle_part(), upper.idle_part()) {
-            (Some(low), Some(high)) if low.end() == high.start => Some(Extent::between(low.start, high.end())),
-            (low, high) => low.into_iter().chain(high).max_by_key(|part| part.bytes),
-        };
-        longest.filter(|part| part.bytes >= GRANULE).unwrap_or(NOWHERE)
-    }
+    /// Whether any of the heap's idle stretches may lie in it.
+    has_idle_stretches: bool,
 }
 
 /// Pieces by identity. A slot that is not in use is `Taken`.
@@ -125,6 +102,7 @@ pub struct Heap<P> {
     parked: Due,
     /// Pieces that have been listed with work on them since `next_changed` last gave them.
     changed: Due,
+    idle: IdleStretches,
     /// The bytes that are not vacant.
     filled: usize,
 }
@@ -132,8 +110,8 @@ pub struct Heap<P> {
 impl<P> Default for Heap<P> {
     fn default() -> Self {
         let pieces = Pieces { slots: Vec::new(), unused: Vec::new() };
-        let (free, vacant, vacant_by_size, tails, parked, changed) = Default::default();
-        Self { pieces, free, vacant, vacant_by_size, tails, parked, changed, filled: 0 }
+        let (free, vacant, vacant_by_size, tails, parked, changed, idle) = Default::default();
+        Self { pieces, free, vacant, vacant_by_size, tails, parked, changed, idle, filled: 0 }
     }
 }
 
@@ -141,7 +119,7 @@ impl<P: Pending> Heap<P> {
     /// Adds addresses with no memory behind them. Pieces never span two ranges.
     pub fn add_range(&mut self, extent: Extent) {
         let (state, pending) = (State::Vacant, P::default());
-        let id = self.pieces.add(Piece { extent, below: None, above: None, state, pending, idle: NOWHERE });
+        let id = self.pieces.add(Piece { extent, below: None, above: None, state, pending, has_idle_stretches: false });
         self.list(id);
     }
 
@@ -206,7 +184,7 @@ impl<P: Pending> Heap<P> {
             |side: Option<PieceId>| side.is_some_and(|side| self.pieces[side].state == State::Free(free_list));
         let free_list =
             if pending.is_empty() && !is_in_list(below) && !is_in_list(above) { FreeList::OPEN } else { free_list };
-        (self.pieces[id].pending, self.pieces[id].idle.bytes) = (pending, 0);
+        self.pieces[id].pending = pending;
         self.settle(id, State::Free(free_list));
     }
 
@@ -252,7 +230,8 @@ impl<P: Pending> Heap<P> {
             if !matches!(piece.state, State::Free(free_list) if free_list != FreeList::OPEN) {
                 continue;
             }
-            let Some(idle) = std::mem::replace(&mut piece.idle, NOWHERE).overlap(piece.extent) else {
+            let Some(idle) = piece.has_idle_stretches.then(|| self.idle.last_in(piece.extent)).flatten() else {
+                piece.has_idle_stretches = false;
                 return Some((id, &self.pieces[id].pending));
             };
             // What is left on each side is listed anew, and so comes round again.
@@ -302,6 +281,9 @@ impl<P: Pending> Heap<P> {
             self.list(rest);
         }
         self.pieces[id].state = State::Taken;
+        if std::mem::take(&mut self.pieces[id].has_idle_stretches) {
+            self.idle.forget(extent);
+        }
         id
     }
 
@@ -316,11 +298,11 @@ impl<P: Pending> Heap<P> {
         };
         while let Some(below) = self.pieces[id].below.filter(|&below| merges(self.pieces[below].state)) {
             self.unlist(below);
-            self.join(below, std::mem::replace(&mut id, below));
+            self.merge(below, std::mem::replace(&mut id, below));
         }
         while let Some(above) = self.pieces[id].above.filter(|&above| merges(self.pieces[above].state)) {
             self.unlist(above);
-            self.join(id, above);
+            self.merge(id, above);
         }
         self.pieces[id].state = state;
         self.list(id);
@@ -330,14 +312,14 @@ impl<P: Pending> Heap<P> {
     /// Cuts an unlisted piece at `at`, and returns the upper part, unlisted.
     #[inline(always)]
     fn split(&mut self, id: PieceId, at: DeviceAddress) -> PieceId {
-        let Piece { extent, above, state, ref pending, idle, .. } = self.pieces[id];
+        let Piece { extent, above, state, ref pending, has_idle_stretches, .. } = self.pieces[id];
         let upper = Piece {
             extent: Extent::between(at, extent.end()),
             below: Some(id),
             above,
             state,
             pending: pending.clone(),
-            idle,
+            has_idle_stretches,
         };
         let upper = self.pieces.add(upper);
         self.pieces[id].extent = Extent::between(extent.start, at);
@@ -348,19 +330,30 @@ impl<P: Pending> Heap<P> {
         upper
     }
 
+    /// Joins pieces that are to stay untaken, and remembers a large one that has none of their work.
+    #[inline(always)]
+    fn merge(&mut self, lower: PieceId, upper: PieceId) {
+        if !self.pieces[lower].pending.is_empty() || !self.pieces[upper].pending.is_empty() {
+            for id in [lower, upper] {
+                let piece = &mut self.pieces[id];
+                if piece.extent.bytes >= GRANULE && piece.pending.is_over() {
+                    self.idle.note(piece.extent);
+                    piece.has_idle_stretches = true;
+                }
+            }
+        }
+        self.join(lower, upper);
+    }
+
     /// Makes `upper` part of `lower`. Both are unlisted.
     #[inline(always)]
     pub(super) fn join(&mut self, lower: PieceId, upper: PieceId) {
-        let (low, high) = (&self.pieces[lower], &self.pieces[upper]);
-        let Piece { extent, above, .. } = *high;
-        let has_work = !low.pending.is_empty() || !high.pending.is_empty();
-        if has_work && (low.may_have_idle_pages() || high.may_have_idle_pages()) {
-            self.pieces[lower].idle = low.idle_with(high);
-        }
+        let Piece { extent, above, has_idle_stretches, .. } = self.pieces[upper];
         let pending = self.pieces.remove(upper);
         let piece = &mut self.pieces[lower];
         piece.extent.bytes += extent.bytes;
         piece.above = above;
+        piece.has_idle_stretches |= has_idle_stretches;
         piece.pending.absorb(&pending);
         if let Some(above) = above {
             self.pieces[above].below = Some(lower);

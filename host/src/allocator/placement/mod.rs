@@ -7,6 +7,7 @@
 
 mod due;
 mod heap;
+mod idle;
 mod index;
 mod last_freed;
 #[cfg(test)]

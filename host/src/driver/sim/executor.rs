@@ -14,9 +14,13 @@ use crate::error::panic_message;
 
 const BACKGROUND_PERIOD: Duration = Duration::from_millis(1);
 
+/// While the host is queueing work, the background thread leaves it the machine, unless some has waited this long.
+const GRACE_WHILE_QUEUEING: Duration = Duration::from_millis(50);
+
 impl Machine {
     pub(super) fn enqueue(self: &Arc<Self>, state: &mut State, id: SimStreamId, operation: Operation) {
         let queued = Queued { operation, queued_at: Instant::now(), issued: state.now };
+        state.host_queued_at = Some(queued.queued_at);
         let stream = state.streams.get_mut(&id).expect("a live stream is listed");
         stream.queue.push_back(queued);
         if stream.queue.len() == 1 {
@@ -111,12 +115,15 @@ impl State {
 
     /// Work is not overdue while the host runs any: it may be leaving some behind on purpose.
     fn step_if_overdue(&mut self) -> bool {
-        let grace = self.schedule.grace();
-        if self.host_ran_at.is_some_and(|then| then.elapsed() < grace) {
+        let (now, mut grace) = (Instant::now(), self.schedule.grace());
+        if self.host_ran_at.is_some_and(|then| now - then < grace) {
             return false;
         }
+        if self.host_queued_at.is_some_and(|then| now - then < BACKGROUND_PERIOD) {
+            grace = grace.max(GRACE_WHILE_QUEUEING);
+        }
         self.agenda.ring_alarms();
-        let is_overdue = |(id, _): &_| self.streams[id].queue[0].queued_at.elapsed() >= grace;
+        let is_overdue = |(id, _): &_| now - self.streams[id].queue[0].queued_at >= grace;
         // The seed is drawn on only if something is to run.
         if !self.agenda.ready.iter().any(is_overdue) {
             return false;

@@ -79,6 +79,7 @@ pub struct State {
     pub schedule: Schedule,
     /// When work last ran inside a call of the host's.
     pub host_ran_at: Option<Instant>,
+    pub host_queued_at: Option<Instant>,
     pub background: Background,
     handles: usize,
 }

@@ -32,8 +32,8 @@ fn uploads(criterion: &mut Criterion, device: &Device) {
             continue;
         }
         enter_context(device);
-        // SAFETY: the target is that long, and idle. The driver may return before the last bytes have landed.
         let theirs = || {
+            // SAFETY: the target is that long, and idle. The driver may return before the last bytes have landed.
             time(|| unsafe {
                 result::memcpy_htod_sync(address, &elements).unwrap();
                 sys::cuStreamSynchronize(std::ptr::null_mut()).result().unwrap();

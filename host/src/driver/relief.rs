@@ -4,7 +4,7 @@ use std::sync::Weak;
 
 use once_cell::sync::OnceCell;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::size::MIB;
 
 /// The driver does not say how much it lacks, so it is given this much, and then twice as much each time.
@@ -39,14 +39,18 @@ impl Relief {
     /// Repeats `call` for as long as it is out of memory and the caches have some to give.
     #[inline(always)]
     pub fn retry<T>(&self, urge: Urge, mut call: impl FnMut() -> Result<T>) -> Result<T> {
-        let mut gift = FIRST_GIFT;
-        loop {
-            match call() {
-                Err(error) if error.is_driver_out_of_memory() && self.give_way(gift, urge) => {
-                    gift = gift.saturating_mul(2);
-                }
-                outcome => return outcome,
-            }
+        match call() {
+            Ok(done) => Ok(done),
+            Err(error) => self.retry_after(error, urge, call),
         }
+    }
+
+    #[cold]
+    fn retry_after<T>(&self, error: Error, urge: Urge, mut call: impl FnMut() -> Result<T>) -> Result<T> {
+        let (mut outcome, mut gift) = (Err(error), FIRST_GIFT);
+        while outcome.as_ref().is_err_and(Error::is_driver_out_of_memory) && self.give_way(gift, urge) {
+            (outcome, gift) = (call(), gift.saturating_mul(2));
+        }
+        outcome
     }
 }

@@ -71,7 +71,7 @@ enum Tenant {
 }
 
 impl Tenant {
-    #[inline]
+    #[inline(always)]
     fn handle(&self) -> Result<&Handle> {
         match self {
             Self::Open(handle) => Ok(handle),
@@ -268,7 +268,10 @@ impl Timeline {
         follows.prune(|point| !point.is_finished());
         follows.insert(mark.point);
         follows.extend(mark.follows.iter().filter(is_news));
-        peers.extend(mark.peers.iter().filter(is_news).chain(is_of_peer.then_some(mark.point)));
+        peers.extend(mark.peers.iter().filter(is_news));
+        if is_of_peer {
+            peers.insert(mark.point);
+        }
     }
 
     /// A few of the points that work queued from now on comes after.

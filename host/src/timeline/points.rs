@@ -124,7 +124,7 @@ impl Points {
     }
 
     /// The last few to have come, for a use that can do without the rest.
-    #[inline]
+    #[inline(always)]
     pub fn few(&self) -> Self {
         match self.as_slice() {
             points if points.len() > FEW => points[points.len() - FEW..].iter().copied().collect(),

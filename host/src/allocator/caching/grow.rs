@@ -111,7 +111,7 @@ impl Caching {
 
         // If earlier frees are still waiting, some stream is held up, and these would wait as long.
         let may_wait = self.ledger.leaving() == 0;
-        if self.release(self.waste(request.bytes, generous), IfShort::ReleaseAll, None)? > 0 && may_wait {
+        if self.release(self.waste(request.bytes, generous), IfShort::All, None)? > 0 && may_wait {
             _ = poll_until(request.deadline.at_most(SEGMENT_WAIT), "memory", || Ok(self.ledger.leaving() == 0));
         }
 
@@ -134,18 +134,17 @@ impl Caching {
         let (mut missing, keep) = (missing(window), Some(window.extent.granules_touched()));
         match self.shortfall(missing)? {
             0 => {
-                let moved =
-                    self.release(self.waste(window.extent.bytes, missing), IfShort::ReleaseWhatIsHandy, keep)?;
+                let moved = self.release(self.waste(window.extent.bytes, missing), IfShort::WhatIsHandy, keep)?;
                 self.moved.fetch_add(moved, SeqCst);
             }
-            short if self.release(short, IfShort::ReleaseNothing, keep)? == 0 => return Ok(false),
+            short if self.release(short, IfShort::Nothing, keep)? == 0 => return Ok(false),
             _ => {}
         }
         for gap in window.gaps.iter().map(|gap| gap.granules_touched()) {
             for offset in (0..gap.bytes).step_by(RUN) {
                 let run = Extent { start: gap.start.byte_add(offset), bytes: RUN.min(gap.bytes - offset) };
                 while !arena.pages.lock().map(run)? {
-                    if self.release(missing, IfShort::ReleaseAll, keep)? == 0 {
+                    if self.release(missing, IfShort::All, keep)? == 0 {
                         return Ok(false);
                     }
                 }

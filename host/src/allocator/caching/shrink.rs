@@ -13,20 +13,20 @@ const SURE_HOLE: usize = 2 * GRANULE;
 /// How much more than it is asked for a driver may need.
 const DRIVER_ROUNDING: usize = 32 * GRANULE;
 
-/// What to do when less can be released than is asked for.
+/// What to release when there is less than is asked for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum IfShort {
-    ReleaseNothing,
+    Nothing,
     /// Do not go through the many holes that may have no whole page.
-    ReleaseWhatIsHandy,
-    ReleaseAll,
+    WhatIsHandy,
+    All,
 }
 
 impl Caching {
     /// Gives back idle memory until `bytes` are gone or none is left, and returns how many bytes went.
     pub fn release_up_to(&self, bytes: usize) -> Result<usize> {
         let _remapping = self.remapping.lock();
-        self.release(bytes, IfShort::ReleaseAll, None)
+        self.release(bytes, IfShort::All, None)
     }
 
     /// Calls `get` for `bytes` from the driver, if idle memory can be given back to make room for them.
@@ -47,18 +47,18 @@ impl Caching {
             let found = if short == 0 { get()? } else { None };
             if found.is_none() {
                 let wanted = if short == 0 { bytes } else { short };
-                self.release(wanted.saturating_sub(self.ledger.leaving()), IfShort::ReleaseAll, None)?;
+                self.release(wanted.saturating_sub(self.ledger.leaving()), IfShort::All, None)?;
             }
             return Ok(found);
         }
         let short = self.shortfall(bytes)?;
-        if short > 0 && self.release(short, IfShort::ReleaseNothing, None)? == 0 {
+        if short > 0 && self.release(short, IfShort::Nothing, None)? == 0 {
             return Ok(None);
         }
         loop {
             let found = get()?;
             let is_card_full = found.is_none() && self.context.driver().free_memory()? < bytes + DRIVER_ROUNDING;
-            if !is_card_full || self.release(bytes.max(GRANULE), IfShort::ReleaseAll, None)? == 0 {
+            if !is_card_full || self.release(bytes.max(GRANULE), IfShort::All, None)? == 0 {
                 return Ok(found);
             }
         }
@@ -77,7 +77,7 @@ impl Caching {
             let (pages, mut state) = (arena.pages.lock(), arena.state.lock());
             Ok(choice.among(&pages, &mut state).iter().map(|(_, memory)| memory.bytes).sum())
         };
-        if if_short == IfShort::ReleaseNothing && in_all_arenas(&count)? < wanted {
+        if if_short == IfShort::Nothing && in_all_arenas(&count)? < wanted {
             return Ok(0);
         }
         in_all_arenas(&|arena, choice| self.release_from(arena, choice))
@@ -119,7 +119,7 @@ impl Choice {
     fn among(self, pages: &PageTable, state: &mut State) -> Vec<(PieceId, Extent)> {
         let (heap, mut left) = (&*state.heap(), self.wanted);
         let unsure = heap.open_from(GRANULE).filter(|(_, hole)| hole.bytes < SURE_HOLE);
-        let unsure = unsure.take(if self.if_short == IfShort::ReleaseWhatIsHandy { 0 } else { usize::MAX });
+        let unsure = unsure.take(if self.if_short == IfShort::WhatIsHandy { 0 } else { usize::MAX });
         let parts = heap.open_from(SURE_HOLE).chain(unsure).flat_map(|(piece, hole)| {
             let memory = pages.releasable(hole);
             let [below, above] = memory.zip(self.keep).map_or([memory, None], |(memory, keep)| memory.outside(keep));

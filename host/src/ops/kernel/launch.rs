@@ -172,6 +172,11 @@ impl Stream {
         );
         // SAFETY: whoever bound the kernel vouched for it with these parameters, and `submit` orders it.
         let launch = || unsafe { context.driver().launch(origin, &launch) };
-        submit(self.queue(), &arguments, || context.with_room(launch))
+        submit(
+            self.queue(),
+            &arguments,
+            #[inline(always)]
+            || context.with_room(launch),
+        )
     }
 }

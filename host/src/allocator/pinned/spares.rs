@@ -121,8 +121,9 @@ impl Spares {
         evictions
     }
 
-    /// The reserves go too.
+    /// The reserves go too, and every size is new again.
     pub fn evict_all(&mut self) -> Vec<Eviction> {
+        self.last_asked.clear();
         self.evict(self.all.keys().copied().collect())
     }
 

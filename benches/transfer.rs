@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use criterion::Criterion;
 use cudarc::driver::{result, sys};
 use support::{enter_context, group, timed};
-use tidegate::Device;
+use tidegate::{Device, WaitMode};
 
 const MIB: usize = 1 << 20;
 const GIB: usize = 1 << 30;
@@ -18,11 +18,19 @@ fn time(work: impl FnOnce()) -> Duration {
     start.elapsed()
 }
 
-/// From ordinary memory, until the bytes are on the device.
+/// The driver spins while it waits, so the first mode is like for like.
 fn uploads(criterion: &mut Criterion, device: &Device) {
+    for mode in [WaitMode::Spin, WaitMode::default()] {
+        mode.set_for_this_thread();
+        time_uploads(criterion, device, mode);
+    }
+}
+
+/// From ordinary memory, until the bytes are on the device.
+fn time_uploads(criterion: &mut Criterion, device: &Device, mode: WaitMode) {
     let stream = device.stream().unwrap();
     for mebibytes in [1, 2, 4, 16, 64, 1024] {
-        let (elements, name) = (vec![1u8; mebibytes * MIB], format!("upload of {mebibytes} MiB"));
+        let (elements, name) = (vec![1u8; mebibytes * MIB], format!("upload of {mebibytes} MiB, {mode:?}"));
         let mut target = stream.alloc::<u8>(elements.len()).unwrap();
         let address = target.address().get();
         let mut ours =

@@ -72,7 +72,7 @@ fn uploads_behind_a_stalled_stream_wait_at_a_cap_or_a_limit_and_hold_up_no_other
             for (buffer, number) in uploader.join().unwrap()?.iter().zip(0u8..) {
                 assert_eq!(stalled.verify_fill(buffer, number)?.wait()?, None);
             }
-            let spare = if is_limit { MIB } else { 4 * MIB };
+            let spare = if is_limit { MIB } else { 2 * MIB };
             assert!(pool.stats().peak_held_bytes <= bound + spare, "{pool:?}");
             pool.release();
             device.synchronize()?;

@@ -5,6 +5,7 @@ use std::time::Duration;
 use bytemuck::Pod;
 
 use super::builtins::{Builtins, vectors, whole_card};
+use super::past_cache::copy_past_cache;
 use crate::error::{Error, Result};
 use crate::memory::{Buffer, Readable, Region, View, ViewMut, Writable, submit};
 use crate::size::{KIB, MIB};
@@ -12,7 +13,7 @@ use crate::stream::Stream;
 use crate::wait::Deadline;
 
 /// Ordinary memory is copied through pinned chunks of at most these sizes. A download waits for each.
-const UPLOAD_CHUNK: usize = 4 * MIB;
+const UPLOAD_CHUNK: usize = 2 * MIB;
 const DOWNLOAD_CHUNK: usize = 16 * MIB;
 
 /// An upload's last bytes are copied in ever smaller slices, down to this, so that little is left to do when it returns.
@@ -84,7 +85,7 @@ impl Stream {
                     chunk = Some(slice.split_off(half)?);
                 }
                 let range = done..done + slice.len();
-                slice.write()?.copy_from_slice(&bytes[range.clone()]);
+                copy_past_cache(&bytes[range.clone()], slice.write()?);
                 self.copy(&slice, &mut ViewMut::new(to.slice::<u8>(range)?))?;
                 done += slice.len();
             }

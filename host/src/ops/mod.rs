@@ -6,6 +6,7 @@ mod delay;
 mod fill;
 mod graph;
 mod kernel;
+mod past_cache;
 mod sequence;
 
 pub use builtins::Builtins;

@@ -1,6 +1,7 @@
 //! The way back from a worker to whoever submitted a job.
 
 use std::fmt;
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -23,7 +24,7 @@ type Outcome<R, X> = Signal<Option<Result<R, X>>>;
 /// # Ok::<(), tidegate::Error>(())
 /// ```
 #[must_use = "a job's error is seen only by waiting for it"]
-pub struct Job<R, X = Error>(Arc<Outcome<R, X>>, Option<Awaited>);
+pub struct Job<R, X = Error>(Arc<Outcome<R, X>>, AssertUnwindSafe<Option<Awaited>>);
 
 /// The worker's end. If it is dropped unused, the job fails.
 pub(super) struct Report<R, X: From<Error>> {
@@ -34,7 +35,7 @@ pub(super) struct Report<R, X: From<Error>> {
 impl<R, X: From<Error>> Job<R, X> {
     pub(super) fn pair(work: Option<Awaited>) -> (Report<R, X>, Self) {
         let outcome = Arc::<Outcome<R, X>>::default();
-        (Report { to: outcome.clone(), result: None }, Self(outcome, work))
+        (Report { to: outcome.clone(), result: None }, Self(outcome, AssertUnwindSafe(work)))
     }
 
     /// Whether the job has run, so that [`wait`](Self::wait) would return at once.

@@ -58,8 +58,9 @@ fn uploads_behind_a_stalled_stream_wait_at_a_cap_or_a_limit_and_hold_up_no_other
         let (pool, stalled, other) = (device.pinned_pool(), device.stream()?, device.stream()?);
         for is_limit in [false, true] {
             let (bound, stall) = (64 * MIB, stalled.stall(LONG)?);
+            let with_stall = bound + pool.stats().in_use_bytes;
             pool.set_total_cap(if is_limit { usize::MAX } else { bound });
-            pool.set_limit(is_limit.then(|| bound + pool.stats().in_use_bytes));
+            pool.set_limit(is_limit.then_some(with_stall));
             let stream = stalled.clone();
             let uploader = thread::spawn(move || {
                 (0..200).map(|number| stream.upload(&vec![number; MIB])).collect::<Result<Vec<_>>>()
@@ -69,11 +70,14 @@ fn uploads_behind_a_stalled_stream_wait_at_a_cap_or_a_limit_and_hold_up_no_other
             assert_eq!(other.download(&other.upload(&vec![7u8; MIB])?)?, vec![7; MIB]);
             assert!(!uploader.is_finished() && !stalled.query()?);
             stall.release();
-            for (buffer, number) in uploader.join().unwrap()?.iter().zip(0u8..) {
-                assert_eq!(stalled.verify_fill(buffer, number)?.wait()?, None);
+            let buffers = uploader.join().unwrap()?;
+
+            // Past a cap go the other stream's chunk, and an earlier one whose unpinning waits for the stall.
+            let past_bound = if is_limit { 0 } else { 2 * MIB };
+            assert!(pool.stats().peak_held_bytes <= with_stall + past_bound, "{pool:?}");
+            for (buffer, number) in buffers.iter().zip(0u8..) {
+                assert!(stalled.download(buffer)? == vec![number; MIB]);
             }
-            let spare = if is_limit { MIB } else { 2 * MIB };
-            assert!(pool.stats().peak_held_bytes <= bound + spare, "{pool:?}");
             pool.release();
             device.synchronize()?;
             device.reset_peaks();

@@ -10,16 +10,13 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use criterion::Criterion;
-use support::{DriverEvent, DriverStream, Group, enter_context, group, print_paired_ratio, timed};
+use support::{DriverEvent, DriverStream, Group, clock, enter_context, group, print_paired_ratio, timed};
 use tidegate::{ContextProgress, CpuGpuEvent, Device, Error, Stall, Stream, WaitMode};
 
 const BOUND: Duration = Duration::from_secs(10);
 
 fn cpu_time_of_this_thread() -> Duration {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: the pointer is to a local.
-    unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) };
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+    clock(libc::CLOCK_THREAD_CPUTIME_ID)
 }
 
 /// One wait for a stalled kernel, which another thread releases one to two milliseconds later.
@@ -100,6 +97,33 @@ fn wake(criterion: &mut Criterion, device: &Device) {
             );
         }
     }
+}
+
+fn awaited(criterion: &mut Criterion, device: &Device) {
+    let runtime = &tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+    let (mut group, stream) = (group(criterion, device, "wake"), device.stream().unwrap());
+    let ours = waker(&stream, || {
+        let (mut recorder, progress) = ContextProgress::pair(device, 1);
+        recorder.record(0, &stream).unwrap();
+        move || runtime.block_on(progress.wait_async(0)).unwrap()
+    });
+    let blocking = layer_waker(&stream, WaitMode::default());
+    timed(&mut group, "tidegate, awaited", 1, || ours().latency);
+    print_paired_ratio("wake: awaited over the default wait", || ours().latency, || blocking().latency);
+
+    let streams = [(); 8].map(|()| device.stream().unwrap());
+    let stalls = streams.each_ref().map(|stream| stream.stall(BOUND).unwrap());
+    runtime.block_on(async {
+        let tasks: tokio::task::JoinSet<_> =
+            streams.iter().cycle().take(10_000).map(Stream::synchronize_async).collect();
+        tokio::task::yield_now().await;
+        let (start, cpu) = (Instant::now(), clock(libc::CLOCK_PROCESS_CPUTIME_ID));
+        tokio::time::sleep(Duration::from_secs(2)).await;
+        let share = (clock(libc::CLOCK_PROCESS_CPUTIME_ID) - cpu).div_duration_f64(start.elapsed());
+        println!("10,000 pending futures on 8 streams: the process takes {:.1}% of a core", 100.0 * share);
+        drop(stalls);
+        tasks.join_all().await.into_iter().for_each(Result::unwrap);
+    });
 }
 
 /// The launching thread's time for one layer, while other threads spin on each layer in turn. The
@@ -209,5 +233,5 @@ fn round_trip(criterion: &mut Criterion, device: &Device) {
 }
 
 fn main() {
-    support::run(&[wake, launch_beside_waiters, round_trip]);
+    support::run(&[wake, awaited, launch_beside_waiters, round_trip]);
 }

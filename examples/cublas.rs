@@ -1,7 +1,8 @@
 //! Multiplies matrices through cudarc's cuBLAS, with the call tracked like one of tidegate's own.
 //!
 //! One factor is tidegate's, and is uploaded on another stream. The other is cudarc's, and is wrapped by
-//! `adopt_memory`. `borrow_raw` lends cuBLAS both, and the product. It needs a GPU and `libcublas`.
+//! `adopt_memory`. `borrow_raw` lends cuBLAS both, and the product. The same code is then captured
+//! into a graph, and replayed on new inputs. It needs a GPU and `libcublas`.
 
 use std::error::Error;
 use std::sync::Arc;
@@ -48,6 +49,10 @@ fn multiply(blas: &CudaBlas, stream: &Stream, a: &Buffer<f32>, b: &Buffer<f32>) 
     Ok(product)
 }
 
+fn multiply_on_host(a: &[f32], b: &[f32]) -> Vec<f32> {
+    (0..N * N).map(|index| (0..N).map(|k| a[k * N + index % N] * b[index / N * N + k]).sum()).collect()
+}
+
 fn main() -> Result<()> {
     let device = Device::from_env()?;
     println!("on {device}");
@@ -65,8 +70,17 @@ fn main() -> Result<()> {
     let product = multiply(&blas, &compute, &a, &b)?;
     drop((a, b));
 
-    let element = |index: usize| (0..N).map(|k| host_a[k * N + index % N] * host_b[index / N * N + k]).sum::<f32>();
-    assert!(upload.download(&product)?.into_iter().eq((0..N * N).map(element)), "the product is wrong");
+    assert!(upload.download(&product)? == multiply_on_host(&host_a, &host_b), "the product is wrong");
     println!("the product of two {N} by {N} matrices agrees with the host");
+
+    let mut x = compute.alloc(N * N)?;
+    let (graph, cube) = compute.capture(|stream| multiply(&blas, stream, &multiply(&blas, stream, &x, &x)?, &x))?;
+    for host_x in [host_a, host_b] {
+        upload.upload_into(&host_x, &mut x)?;
+        compute.replay(&graph)?;
+        let expected = multiply_on_host(&multiply_on_host(&host_x, &host_x), &host_x);
+        assert!(upload.download(&cube)? == expected, "the cube is wrong");
+    }
+    println!("so do two replays of this graph, which cubes one:\n{}", graph.to_graphviz());
     Ok(device.synchronize()?)
 }

@@ -65,6 +65,8 @@ case "${1:-}" in
         'queue.follow_all(&missing)' 'Ok(drop(missing))' properties
     mutant "a write does not wait for reads" memory/tracker.rs \
         'Access::Write => &self.all,' 'Access::Write => &self.writes,' properties
+    mutant "a replay does not wait for other uses of its buffers" memory/replays.rs \
+        'self.state.lock().awaited.merge(work);' '_ = work;' properties
     mutant "the caching allocator reuses a piece at once" allocator/caching/arena.rs \
         'let mut state = arena.state.lock();' 'let (mut state, after, free_list) = (arena.state.lock(), Points::default(), FreeList::OPEN);' properties
     mutant "the pinned pool reuses a buffer at once" allocator/pinned/spares.rs \
@@ -79,11 +81,17 @@ loom)
         'unsafe { self.context.driver().wait_event(' 'self.line.learn(mark, false); unsafe { self.context.driver().wait_event(' \
         loom_test a_thread_skips_a_wait_only_once_another_has_queued_it
     mutant "the count is read after the event is recorded" timeline/line.rs \
-        'Point { line: self, tick }, follows' 'self.tail(), follows' \
+        'Point { line: self, tick }, part' 'self.tail(), part' \
         loom_test an_event_covers_no_tick_whose_work_was_queued_behind_it
     mutant "a timeline's loss is a flag, which can land on its next stream" timeline/line.rs \
         'self.ended.fetch_max(tick.0, SeqCst)' 'self.ended.fetch_max(tick.0 | u64::MAX, SeqCst)' \
         loom_test a_fault_that_is_confirmed_late_says_nothing_of_the_next_stream_on_the_timeline
+    mutant "a replay does not wait for its turn" memory/turns.rs \
+        'if granted.is_none() {' 'if granted.is_none() && false {' \
+        loom_test a_replay_and_a_write_on_another_thread_are_ordered_one_way_or_the_other
+    mutant "a change wakes no future" signal.rs \
+        '.for_each(Waker::wake);' '.for_each(drop);' \
+        loom_test a_change_wakes_the_future_that_waits_for_it
     mutant "a change wakes nobody" signal.rs \
         'self.changed.notify_all();' '' \
         loom_test a_recorded_layer_succeeds_and_a_later_one_is_abandoned

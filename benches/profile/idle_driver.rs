@@ -27,7 +27,7 @@ fn attribute(number: c_int) -> c_int {
 fn newer_function(name: &CStr) -> *const c_void {
     match name.to_bytes() {
         b"cuStreamGetId" => cuStreamGetId as _,
-        b"cuCtxRecordEvent" => cuEventRecord as _,
+        b"cuCtxRecordEvent" | b"cuStreamBatchMemOp" => cuEventRecord as _,
         _ => std::ptr::null(),
     }
 }
@@ -76,4 +76,9 @@ succeed! {
     cuMemPoolCreate; cuMemPoolDestroy; cuMemPoolTrimTo; cuMemAllocFromPoolAsync; cuMemFreeAsync;
     cuDeviceGetMemPool; cuDeviceGetDefaultMemPool; cuDeviceSetMemPool;
     cuModuleLoadDataEx; cuModuleUnload; cuModuleGetFunction; cuModuleGetGlobal_v2; cuFuncSetAttribute; cuLaunchKernel;
+    cuGraphCreate; cuGraphDestroy; cuGraphAddKernelNode; cuGraphAddMemcpyNode; cuGraphAddEventRecordNode;
+    cuStreamGetCaptureInfo_v2; cuStreamEndCapture; cuGraphInstantiateWithFlags; cuGraphExecDestroy;
+    cuGraphExecEventRecordNodeSetEvent; cuGraphLaunch; cuGraphNodeGetType; cuGraphDestroyNode;
+    cuDeviceGetUuid_v2; cuDeviceCanAccessPeer; cuCtxEnablePeerAccess; cuPointerGetAttribute; cuMemPoolSetAccess;
+    cuMemExportToShareableHandle; cuMemImportFromShareableHandle;
 }

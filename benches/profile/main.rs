@@ -9,7 +9,7 @@ use std::env;
 use std::ffi::{c_int, c_void};
 
 use libloading::Library;
-use tidegate::{Device, HostAccessibleAllocator, In, LaunchConfig, Out, Stream};
+use tidegate::{Device, HostAccessibleAllocator, In, LaunchConfig, Out, PageSet, Stream};
 use workloads::{Step, TRACES};
 
 const MIB: usize = 1 << 20;
@@ -99,6 +99,21 @@ fn launches(device: &Device) {
     });
 }
 
+fn page_set(device: &Device) {
+    let stream = device.stream().unwrap();
+    let cache = stream.alloc::<u8>(4096 * 256).unwrap();
+    let (mut set, mut pages) = (PageSet::new(&stream, &cache, 256).unwrap(), cache.into_chunks(256).unwrap());
+    let mut joining = pages.split_off(4092);
+    stream.update_pages(&mut set, pages, &[]).unwrap();
+    let mut numbers = (0..).map(|step| step * 517 % 4096);
+    profile("4 pages leave and 4 join", REPEATS, || {
+        for _ in 0..REPEATS {
+            let leaving = [(); 4].map(|()| numbers.find(|&number| set.contains(number)).unwrap());
+            joining = stream.update_pages(&mut set, std::mem::take(&mut joining), &leaving).unwrap();
+        }
+    });
+}
+
 fn main() {
     let path = env::args_os().nth(1).expect("run this through scripts/profile");
     // SAFETY: the library is ours, and does nothing as it loads.
@@ -107,4 +122,5 @@ fn main() {
     allocations(&device, library);
     host_accessible(&device);
     launches(&device);
+    page_set(&device);
 }

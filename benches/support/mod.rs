@@ -63,6 +63,14 @@ pub fn print_paired_ratio(name: &str, mut ours: impl FnMut() -> Duration, mut th
     println!("{name}: {:.3}", ratios[ratios.len() / 2]);
 }
 
+/// The time on one of the system's clocks.
+pub fn clock(clock: libc::clockid_t) -> Duration {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the pointer is to a local.
+    unsafe { libc::clock_gettime(clock, &mut time) };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
 /// Makes the device's context current on this thread, for peers that call the driver themselves.
 pub fn enter_context(device: &Device) {
     // Making one binds it to the thread.

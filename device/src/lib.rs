@@ -23,6 +23,8 @@
 //! | shuffle, vote and reduce within a warp | [`Lanes`] |
 //! | move 16 bytes at a time, or steer the caches | [`Wide`], [`mem`] |
 //! | compute | the methods of `f32` and `f64`, [`fast`], [`Half`] |
+//! | multiply matrices on the tensor cores | [`mma`] |
+//! | begin before the kernel ahead has ended | [`overlap`] |
 //!
 //! Renamed to `cuda_std`, this crate also builds kernels that were written for rust-cuda.
 
@@ -52,10 +54,12 @@ mod cell;
 pub mod float;
 pub mod mem;
 pub mod misc;
+pub mod overlap;
 mod paged;
 mod per_thread;
 pub mod ptr;
 pub mod shared;
+mod tensor_cores;
 pub mod thread;
 pub mod warp;
 mod wide;
@@ -65,8 +69,9 @@ pub use bytemuck::Pod;
 pub use cell::{Cell, ReadCell};
 pub use float::{FloatExt, GpuFloat, Half, fast};
 pub use half::{bf16, f16};
-pub use paged::Paged;
+pub use paged::{Paged, ReadPaged};
 pub use per_thread::{PerThread, PerThreadChunks};
+pub use tensor_cores::mma;
 /// With `shared`, puts a `static mut` in each block's shared memory, as rust-cuda does. Its initial value is not
 /// used. [`shared!`] is the safe way.
 pub use tidegate_macros::address_space;
@@ -82,7 +87,8 @@ pub use tidegate_macros::address_space;
 /// | `&[`[`Cell<T>`]`]` | `&mut buffer` | get and set any element |
 /// | `&[`[`Atomic<T>`]`]` | `&mut buffer` | update any element atomically |
 /// | `&T`, `&Cell<T>`, `&Atomic<T>` | the same, not empty | do the same to the first element |
-/// | [`Paged<T>`] | `Pages` | use the pages that the launch lists |
+/// | [`Paged<T>`] | `Pages`, `&mut page_set` | use the pages that the launch lists |
+/// | [`ReadPaged<T>`] | `ReadPages`, `&page_set` | read those pages |
 /// | `*const T`; `*mut T` | `&buffer`; `&mut buffer` or `Pages` | do what `unsafe` allows |
 ///
 /// | Option | Meaning |
@@ -131,7 +137,9 @@ pub mod prelude {
 
     #[doc(no_inline)]
     pub use crate::__shared as shared;
-    pub use crate::{AsWide, Atomic, Cell, Half, Lanes, Paged, PerThread, PerThreadChunks, Pod, ReadCell, Wide};
+    pub use crate::{
+        AsWide, Atomic, Cell, Half, Lanes, Paged, PerThread, PerThreadChunks, Pod, ReadCell, ReadPaged, Wide,
+    };
     pub use crate::{assert_eq, assert_ne, bf16, f16, kernel, thread};
     #[cfg(any(tidegate_build, not(target_arch = "nvptx64")))]
     pub use crate::{print, println};

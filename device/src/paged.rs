@@ -33,6 +33,47 @@ pub struct Paged<'a, T> {
     pages: PhantomData<&'a [Cell<T>]>,
 }
 
+/// As [`Paged`], for pages that the launch only reads, and so gets as plain slices.
+///
+/// ```
+/// use tidegate_device::prelude::*;
+///
+/// /// Sets each element of `firsts` to the first of its page.
+/// #[kernel]
+/// pub fn first_of_each(cache: ReadPaged<f32>, table: &[u32], firsts: PerThread<f32>) {
+///     for (i, first) in firsts {
+///         *first = cache.page(table[i] as usize)[0];
+///     }
+/// }
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct ReadPaged<'a, T>(Paged<'a, T>);
+
+impl<'a, T: Pod> ReadPaged<'a, T> {
+    /// # Safety
+    /// As for [`Paged::new`], and nothing may write the pages for `'a`.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub unsafe fn new(base: *const T, pages: RawPages) -> Self {
+        // SAFETY: the contract is the same, and no page is ever asked for as written.
+        Self(unsafe { Paged::new(base.cast_mut(), pages) })
+    }
+
+    /// How many elements a page has.
+    #[inline(always)]
+    pub fn page_len(&self) -> usize {
+        self.0.page_len
+    }
+
+    /// A page that is listed.
+    #[inline(always)]
+    #[track_caller]
+    pub fn page(&self, page: usize) -> &'a [T] {
+        // SAFETY: the launch may read the page, and nothing writes it.
+        unsafe { slice::from_raw_parts(self.0.start_of(page, PageAccess::Read), self.0.page_len) }
+    }
+}
+
 /// What a launch may do to a page.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]

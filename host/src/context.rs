@@ -54,6 +54,14 @@ impl Context {
         &self.events
     }
 
+    /// Runs `task` on the reactor, when the result is first polled.
+    pub async fn in_background<T: Send + 'static>(
+        &self,
+        task: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        self.events.reactor.run(None, task)?.await
+    }
+
     /// Makes a driver call that may need device memory for itself. The caller must hold none of the library's locks.
     #[inline(always)]
     pub fn with_room<T>(&self, call: impl FnMut() -> Result<T>) -> Result<T> {
@@ -87,6 +95,7 @@ impl Context {
     pub fn synchronize(&self, deadline: Deadline) -> Result<()> {
         self.driver().check_frees()?;
         self.driver().check_health()?;
+        poll_until(deadline, "a cancelled future to let go", || Ok(!self.events.reactor.is_tidying()))?;
         // A job can queue a free on a stream, or drop something that leaves a job of its own.
         for _ in 0..2 {
             self.tails().wait(deadline)?;

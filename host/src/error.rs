@@ -170,8 +170,9 @@ pub enum Error {
         reason: String,
     },
 
-    /// The stream is being captured into a CUDA graph. Nothing was queued, so the capture is valid.
-    #[error("stream {:p} is being captured into a CUDA graph, which tidegate does not support", stream.as_ptr())]
+    /// The driver is capturing the stream into a CUDA graph, so tidegate could not track work on it. Nothing was
+    /// queued, and the capture is still valid.
+    #[error("stream {:p} is being captured into a CUDA graph by the driver; tidegate's work needs `Stream::capture`", stream.as_ptr())]
     #[non_exhaustive]
     Capturing {
         /// The stream under capture.
@@ -244,6 +245,41 @@ pub enum Error {
     /// The process is exiting, and the driver may be gone.
     #[error("the process is exiting")]
     Exiting,
+
+    /// A call was made inside [`Stream::capture`](crate::Stream::capture) that a graph cannot hold. It did nothing, and
+    /// the capture can go on.
+    #[error("`{call}` cannot be captured into a CUDA graph; call it before the capture, or between replays")]
+    #[non_exhaustive]
+    NotCapturable {
+        /// The call's name.
+        call: &'static str,
+    },
+
+    /// The host asked for a slice of pinned memory that a [`CapturedGraph`](crate::CapturedGraph) could be replayed on
+    /// meanwhile.
+    #[error("a CUDA graph uses this buffer, so it lends no slice; use `read_at` or `write_at`, or drop the graph")]
+    HeldByGraph,
+
+    /// The process at the other end of a [`Link`](crate::Link) has ended, closed it, or lost its device. What had been
+    /// received stays usable.
+    #[error("the other process has gone: {reason}")]
+    #[non_exhaustive]
+    PeerGone {
+        /// How it went.
+        reason: &'static str,
+    },
+
+    /// What came over a [`Link`](crate::Link) cannot be used.
+    #[error("the other process sent a message that cannot be used: {reason}")]
+    #[non_exhaustive]
+    BadMessage {
+        /// What is wrong with it.
+        reason: String,
+    },
+
+    /// A buffer would be written while another process may still read it.
+    #[error("the buffer is on loan to another process; wait for the loan to end")]
+    OnLoan,
 }
 
 impl Error {

@@ -22,6 +22,8 @@
 //! | open a device, limit its memory, read statistics | [`Device`] |
 //! | allocate, copy and launch | [`Stream`], [`Buffer`], [`PinnedBuffer`] |
 //! | hand work from one thread to another | [`CpuGpuEvent`], [`ContextProgress`] |
+//! | capture work once, and replay it | [`Stream::capture`], [`CapturedGraph`] |
+//! | hand memory and progress to another process | [`Link`] |
 //! | run your own kernels | [`Module::get`], and the crates `tidegate-device` and `tidegate-build` |
 //! | run other compilers' kernels, or call another library | [`Kernel`], [`RawScope`] |
 //! | wait for memory instead of failing | [`WorkBeside`], [`WorkerPool`] |
@@ -38,10 +40,12 @@ mod primitives;
 mod race;
 mod size;
 
+mod capturing;
 mod driver;
 
 mod wait;
 
+mod reactor;
 mod signal;
 mod timeline;
 
@@ -56,10 +60,13 @@ mod allocator;
 mod stream;
 
 mod memory;
+
 mod sync;
 
 mod ops;
 
+#[cfg(target_os = "linux")]
+mod link;
 mod open;
 mod simulation;
 mod worker_pool;
@@ -73,14 +80,17 @@ pub use bytemuck::Pod;
 pub use driver::{DeviceInfo, Dim3, DriverCall, DriverCalls, LaunchConfig, Priority, RawStream};
 pub use error::{Error, KernelBug, KernelReport, Refused, Result, SourceLine, ThreadAction, ThreadId};
 pub use id::{DeviceAddress, DeviceId, StreamId};
+#[cfg(target_os = "linux")]
+pub use link::{Link, LinkListener, Loan, Parcel};
 pub use memory::{
-    AllocOptions, Buffer, HostAccessible, HostAccessibleAllocator, HostAccessibleBuffer, Memory, OnDevice, Pinned,
-    PinnedBuffer, PinnedVec, RawScope, Readable, SharedSlice, View, ViewMut, Writable,
+    AllocOptions, Buffer, CapturedGraph, GraphPool, HostAccessible, HostAccessibleAllocator, HostAccessibleBuffer,
+    Memory, OnDevice, PageSet, Pinned, PinnedBuffer, PinnedVec, RawScope, Readable, SharedSlice, SimulatedMemory, View,
+    ViewMut, Writable,
 };
 pub use open::DeviceSpec;
 pub use ops::{
-    Argument, Arguments, Bool, CsrGraph, DeviceGraph, In, InPtr, Kernel, Kernels, Mismatches, Module, Out, OutPages,
-    OutPtr, Pages, Parameter, Scalar, Signature, Stall, Verification,
+    Argument, Arguments, Bool, CsrGraph, DeviceGraph, In, InPages, InPtr, Kernel, Kernels, Mismatches, Module, Out,
+    OutPages, OutPtr, Pages, PagesPtr, Parameter, ReadPages, Scalar, Signature, Stall, Verification,
 };
 pub use race::{MemoryAccess, RaceKind, RaceReport};
 pub use simulation::{FailedSeed, Simulation, SimulationOptions};
@@ -107,4 +117,7 @@ pub mod __private {
 #[doc = include_str!("../../docs/streams.md")]
 #[doc = include_str!("../../docs/memory.md")]
 #[doc = include_str!("../../docs/kernels.md")]
+#[doc = include_str!("../../docs/graphs.md")]
+#[doc = include_str!("../../docs/async.md")]
+#[doc = include_str!("../../docs/sharing.md")]
 struct Manual;

@@ -130,6 +130,11 @@ impl Queue {
         self.line.some_followed()
     }
 
+    /// All that it follows across devices.
+    pub fn followed_peers(&self) -> Points {
+        self.line.followed_peers()
+    }
+
     #[inline]
     pub fn follows_all(&self, points: &Points) -> bool {
         points.iter().all(|point| self.follows(point))
@@ -150,6 +155,10 @@ impl Queue {
     /// Orders work queued from now on after `mark`, and after nothing queued behind it.
     pub fn follow_mark(&self, mark: &Mark) -> Result<()> {
         self.context.check_peer(mark.device())?;
+        if mark.is_partial() && mark.device() != self.context.info().id {
+            // A peer's fault is found by the points that were waited for, and such a mark stands for none.
+            return self.follow(mark.point());
+        }
         if self.follows(mark.point()) { Ok(()) } else { self.wait_for(mark) }
     }
 

@@ -1,13 +1,17 @@
-//! How a thread waits for another.
+//! How a thread or a future waits for another thread.
 
+use std::collections::BTreeMap;
+use std::future::poll_fn;
+use std::pin::pin;
+use std::task::{Poll, Waker};
 use std::time::Duration;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::primitives::{Condvar, Mutex, pause};
 use crate::wait::{Deadline, Rest, spin_then_sleep};
 
 /// How often a waiting thread checks that the device still works.
-const HEALTH_PERIOD: Duration = Duration::from_millis(20);
+pub const HEALTH_PERIOD: Duration = Duration::from_millis(20);
 
 /// State behind a lock, which threads change and wait on. With no state, it wakes the threads that
 /// [`watch`](Self::watch) something that needs no lock.
@@ -22,6 +26,9 @@ struct Guarded<T> {
     state: T,
     /// Counted so that a change with nobody asleep costs no system call.
     sleepers: usize,
+    /// The futures that wait for a change, each by its number.
+    wakers: BTreeMap<u64, Waker>,
+    futures: u64,
 }
 
 impl<T> Signal<T> {
@@ -32,11 +39,30 @@ impl<T> Signal<T> {
     pub fn change<R>(&self, change: impl FnOnce(&mut T) -> R) -> R {
         let mut guarded = self.guarded.lock();
         let (result, sleepers) = (change(&mut guarded.state), guarded.sleepers);
+        let wakers = (!guarded.wakers.is_empty()).then(|| std::mem::take(&mut guarded.wakers));
         drop(guarded);
         if sleepers > 0 {
             self.changed.notify_all();
         }
+        wakers.into_iter().flat_map(BTreeMap::into_values).for_each(Waker::wake);
         result
+    }
+
+    /// As [`wait`](Self::wait). `fault` is first polled when there is something to wait for, and its end is an error.
+    pub async fn taken<R>(&self, fault: impl Future<Output = Error>, take: impl Fn(&mut T) -> Option<R>) -> Result<R> {
+        let (mut seat, mut fault) = (Seat { signal: self, number: None }, pin!(fault));
+        poll_fn(move |context| {
+            let mut guarded = seat.signal.guarded.lock();
+            if let Some(taken) = take(&mut guarded.state) {
+                return Poll::Ready(Ok(taken));
+            }
+            guarded.futures += 1;
+            let number = *seat.number.get_or_insert(guarded.futures);
+            let replaced = guarded.wakers.insert(number, context.waker().clone());
+            drop((guarded, replaced));
+            fault.as_mut().poll(context).map(Err)
+        })
+        .await
     }
 
     /// Blocks until `take` gives something. What it changes wakes nobody. `health` is called now and then
@@ -88,6 +114,18 @@ impl<T> Signal<T> {
             guarded.sleepers -= 1;
             take(&mut guarded.state)
         })
+    }
+}
+
+/// A future's place among a signal's wakers.
+struct Seat<'a, T> {
+    signal: &'a Signal<T>,
+    number: Option<u64>,
+}
+
+impl<T> Drop for Seat<'_, T> {
+    fn drop(&mut self) {
+        let _waker = self.number.map(|number| self.signal.guarded.lock().wakers.remove(&number));
     }
 }
 

@@ -1,13 +1,15 @@
-//! Kernels: tidegate's own, its graphs, and those that users write.
+//! Kernels: tidegate's own, its sparse graphs, and those that users write.
 
 #[path = "../support/mod.rs"]
 pub mod support;
 
 mod builtin_kernels;
 mod corpus;
-mod graphs;
+mod csr_graphs;
 mod numbers;
+mod pages;
 mod parameters;
+mod recent;
 #[path = "released/main.rs"]
 mod released;
 mod rust_cuda;

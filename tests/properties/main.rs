@@ -3,6 +3,7 @@
 //!
 //! `TIDEGATE_CASES` is how many programs each test runs, and `TIDEGATE_SEED` picks which.
 
+mod graphs;
 mod oracle;
 mod player;
 mod program;

@@ -2,14 +2,21 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use tidegate::{Buffer, DeviceAddress, HostAccessibleBuffer, PinnedBuffer, Result, SharedSlice, Stream, View, ViewMut};
 
-use crate::program::Shape;
+use crate::program::{Shape, Writer};
 
 /// How many words at the start of a cell are written and checked.
 pub const WORDS: usize = 64;
+
+/// A value that no write has used, even in an earlier program on the same GPU.
+pub fn fresh_value() -> u32 {
+    static WRITES: AtomicU32 = AtomicU32::new(1);
+    WRITES.fetch_add(1, Ordering::SeqCst)
+}
 
 pub enum Memory {
     Device(Buffer<u32>),
@@ -23,29 +30,37 @@ pub struct CheckedBuffer {
     claim: Arc<Claim>,
     pub memory: Memory,
     cell_words: usize,
-    /// `None` while a cell is stale.
-    values: Vec<Option<u32>>,
+    /// Which of the allocation's cells it has.
+    cells: Range<usize>,
+}
+
+/// One cell of an allocation, whichever buffer has it. It keeps the allocation among the live ones.
+pub struct CellValue(Arc<Claim>, usize);
+
+impl CellValue {
+    pub fn get(&self) -> Option<u32> {
+        self.0.values.lock().unwrap()[self.1]
+    }
+
+    pub fn set(&self, value: Option<u32>) {
+        self.0.values.lock().unwrap()[self.1] = value;
+    }
 }
 
 impl CheckedBuffer {
     /// Panics if the memory overlaps that of a live buffer.
     pub fn new(memory: Memory, shape: Shape, live: &LiveBlocks) -> Result<Self> {
         let start = memory.view(0..0)?.address();
-        let claim = Arc::new(live.claim(start..start.byte_add(shape.cells * shape.cell_bytes)));
-        Ok(Self { claim, memory, cell_words: shape.cell_bytes / 4, values: vec![None; shape.cells] })
+        let claim = Arc::new(live.claim(start..start.byte_add(shape.cells * shape.cell_bytes), shape.cells));
+        Ok(Self { claim, memory, cell_words: shape.cell_bytes / 4, cells: 0..shape.cells })
     }
 
-    pub fn value(&self, cell: usize) -> Option<u32> {
-        self.values[cell % self.values.len()]
-    }
-
-    pub fn set_value(&mut self, cell: usize, value: Option<u32>) {
-        let cells = self.values.len();
-        self.values[cell % cells] = value;
+    pub fn value(&self, cell: usize) -> CellValue {
+        CellValue(self.claim.clone(), self.cells.start + cell % self.cells.len())
     }
 
     pub fn words(&self, cell: usize) -> Range<usize> {
-        let start = cell % self.values.len() * self.cell_words;
+        let start = cell % self.cells.len() * self.cell_words;
         start..start + WORDS
     }
 
@@ -62,6 +77,17 @@ impl CheckedBuffer {
             Memory::HostAccessible(buffer) => buffer.view_mut(words).map(Some),
             Memory::Shared(_) => Ok(None),
         }
+    }
+
+    /// Has `stream` write a cell, and returns whether the buffer can be written.
+    pub fn queue_write(&mut self, stream: &Stream, cell: usize, value: u32, writer: Writer) -> Result<bool> {
+        let Some(mut view) = self.view_mut(cell)? else { return Ok(false) };
+        let queued = match writer {
+            Writer::Fill => stream.fill(&mut view, value),
+            Writer::SlowFill(delay) => stream.fake_attention(&mut view, value, delay),
+            Writer::Host => stream.upload_into(&[value; WORDS], &mut view),
+        };
+        queued.map(|()| true)
     }
 
     pub fn record_stream(&self, stream: &Stream) -> Result<()> {
@@ -82,18 +108,19 @@ impl CheckedBuffer {
             Memory::HostAccessible(buffer) if at > 0 => Memory::HostAccessible(buffer.split_off(at)?),
             _ => return Ok(None),
         };
-        let values = self.values.split_off(at / self.cell_words);
-        Ok(Some(Self { claim: self.claim.clone(), memory, values, ..*self }))
+        let middle = self.cells.start + at / self.cell_words;
+        let cells = middle..std::mem::replace(&mut self.cells.end, middle);
+        Ok(Some(Self { claim: self.claim.clone(), memory, cells, ..*self }))
     }
 
     pub fn is_followed_by(&self, next: &Self) -> Result<bool> {
-        let end = self.view(0)?.address().byte_add(self.values.len() * self.cell_words * 4);
+        let end = self.view(0)?.address().byte_add(self.cells.len() * self.cell_words * 4);
         let are_parts = ![self, next].iter().any(|part| matches!(part.memory, Memory::Shared(_)));
         Ok(are_parts && Arc::ptr_eq(&self.claim, &next.claim) && end == next.view(0)?.address())
     }
 
     pub fn join(&mut self, next: Self) -> Result<()> {
-        self.values.extend(next.values);
+        self.cells.end = next.cells.end;
         match (&mut self.memory, next.memory) {
             (Memory::Device(ours), Memory::Device(theirs)) => Ok(ours.join(theirs)?),
             (Memory::Pinned(ours), Memory::Pinned(theirs)) => Ok(ours.join(theirs)?),
@@ -103,7 +130,7 @@ impl CheckedBuffer {
     }
 
     pub fn into_two_owners(self) -> [Self; 2] {
-        let Self { claim, memory, cell_words, values } = self;
+        let Self { claim, memory, cell_words, cells } = self;
         let slice = match memory {
             Memory::Device(buffer) => buffer.into_shared(),
             Memory::Pinned(buffer) => buffer.into_shared(),
@@ -114,7 +141,7 @@ impl CheckedBuffer {
             claim: claim.clone(),
             memory: Memory::Shared(slice),
             cell_words,
-            values: values.clone(),
+            cells: cells.clone(),
         })
     }
 }
@@ -135,20 +162,25 @@ impl Memory {
 pub struct LiveBlocks(Arc<Mutex<BTreeMap<DeviceAddress, DeviceAddress>>>);
 
 /// An allocation's place among the live ones, which its parts share.
-struct Claim(LiveBlocks, DeviceAddress);
+struct Claim {
+    live: LiveBlocks,
+    start: DeviceAddress,
+    /// `None` while a cell is stale.
+    values: Mutex<Vec<Option<u32>>>,
+}
 
 impl LiveBlocks {
-    fn claim(&self, block: Range<DeviceAddress>) -> Claim {
+    fn claim(&self, block: Range<DeviceAddress>, cells: usize) -> Claim {
         let mut live = self.0.lock().unwrap();
         let overlapping = live.range(..block.end).next_back().filter(|&(_, &end)| end > block.start);
         assert_eq!(overlapping, None, "a new block, {block:?}, overlaps a live one");
         live.insert(block.start, block.end);
-        Claim(self.clone(), block.start)
+        Claim { live: self.clone(), start: block.start, values: Mutex::new(vec![None; cells]) }
     }
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        self.0.0.lock().unwrap_or_else(PoisonError::into_inner).remove(&self.1);
+        self.live.0.lock().unwrap_or_else(PoisonError::into_inner).remove(&self.start);
     }
 }

@@ -4,15 +4,17 @@
 //! and alone for a write, and updates the oracle under them. So the oracle has the order that the threads
 //! really took.
 
-use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, RwLock, RwLockWriteGuard};
 use std::thread;
 use std::time::Duration;
 
-use tidegate::{AllocOptions, Device, Error, Event, HostAccessibleAllocator, Result, Stall, Stream, Verification};
+use tidegate::{
+    AllocOptions, Device, Error, Event, GraphPool, HostAccessibleAllocator, Result, Stall, Stream, Verification,
+};
 
-use crate::oracle::{CheckedBuffer, LiveBlocks, Memory, WORDS};
-use crate::program::{Cell, Kind, Program, Reader, SLOTS, STREAMS, Shape, Step, StreamKind, Writer};
+use crate::graphs::CheckedGraph;
+use crate::oracle::{CheckedBuffer, LiveBlocks, Memory, WORDS, fresh_value};
+use crate::program::{Cell, GRAPHS, Kind, Program, Reader, SLOTS, STREAMS, Shape, Step, StreamKind, Writer};
 
 /// Longer than the steps behind a stall take to queue. It is short because a thread, or the driver
 /// itself, can come to wait for a stall that nobody is about to release.
@@ -29,16 +31,12 @@ pub struct Player<'a> {
     /// The streams whose handles have been adopted.
     lenders: Mutex<Vec<Stream>>,
     slots: [RwLock<Slot>; SLOTS],
+    graphs: [Mutex<Option<CheckedGraph>>; GRAPHS],
+    pool: GraphPool,
     live: LiveBlocks,
     event: Mutex<Option<Event>>,
     stalls: Mutex<Vec<Stall>>,
     verifications: Mutex<Vec<(Cell, Verification)>>,
-}
-
-/// A value that no write has used, even in an earlier program on the same GPU.
-fn fresh_value() -> u32 {
-    static WRITES: AtomicU32 = AtomicU32::new(1);
-    WRITES.fetch_add(1, Ordering::SeqCst)
 }
 
 /// Repeats `call` past the failures that were injected, of which each happens once.
@@ -63,6 +61,8 @@ impl<'a> Player<'a> {
             streams: [stream(0)?, stream(1)?, stream(2)?],
             lenders: Mutex::default(),
             slots: Default::default(),
+            graphs: Default::default(),
+            pool: GraphPool::new(),
             live: LiveBlocks::default(),
             event: Mutex::default(),
             stalls: Mutex::default(),
@@ -84,7 +84,7 @@ impl<'a> Player<'a> {
         let last_reads = (0..SLOTS).map(|slot| (slot % STREAMS, Step::Check(Cell { slot, index: 0 }, Reader::Kernel)));
         self.run(&last_reads.collect::<Vec<_>>())?;
 
-        drop(self.slots);
+        drop((self.slots, self.graphs));
         with_work_in_flight(&self.streams[0].lock().unwrap())?;
         for (cell, verification) in self.verifications.into_inner().unwrap() {
             assert_eq!(retry(self.expects_failures, || verification.wait())?, None, "a kernel read {cell:?} wrong");
@@ -93,8 +93,8 @@ impl<'a> Player<'a> {
     }
 
     fn run(&self, steps: &[(usize, Step)]) -> Result<()> {
-        for &(number, step) in steps {
-            match self.step(number, step) {
+        for (number, step) in steps {
+            match self.step(*number, step.clone()) {
                 // A step that fails must have changed nothing, so the oracle stands.
                 Err(Error::Driver { .. }) if self.expects_failures => {}
                 Err(Error::OutOfMemory { .. }) if self.program.limit.is_some() => {}
@@ -167,6 +167,19 @@ impl<'a> Player<'a> {
                 };
             }
             Step::Trim => _ = device.trim()?,
+            Step::Capture { graph, is_pooled, nodes } => {
+                self.release_stalls();
+                let (mut slots, pool) =
+                    (self.all_slots(), if is_pooled { self.pool.clone() } else { GraphPool::new() });
+                let mut slots = slots.each_mut().map(|slot| &mut **slot);
+                *self.graphs[graph].lock().unwrap() =
+                    Some(CheckedGraph::capture(stream, &pool, &nodes, &mut slots, &self.live)?);
+            }
+            Step::Replay { graph } => {
+                // The library needs no such locks. The oracle does, to know the order.
+                let _slots = self.all_slots();
+                self.graphs[graph].lock().unwrap().iter().try_for_each(|graph| graph.replay(stream))?;
+            }
         }
         Ok(())
     }
@@ -202,19 +215,17 @@ impl<'a> Player<'a> {
         let (value, words) = (fresh_value(), buffer.words(cell));
         if let (Writer::Host, Memory::Pinned(pinned)) = (writer, &mut buffer.memory) {
             self.release_stalls();
-            pinned.write()?[words].fill(value);
+            match pinned.write() {
+                Err(Error::HeldByGraph) => pinned.write_at(words.start, &[value; WORDS])?,
+                slice => slice?[words].fill(value),
+            }
         } else if let (Writer::Host, Memory::HostAccessible(reachable)) = (writer, &mut buffer.memory) {
             self.release_stalls();
             reachable.write_at(words.start, &[value; WORDS])?;
-        } else {
-            let Some(mut view) = buffer.view_mut(cell)? else { return Ok(()) };
-            match writer {
-                Writer::Fill => stream.fill(&mut view, value),
-                Writer::SlowFill(delay) => stream.fake_attention(&mut view, value, delay),
-                Writer::Host => stream.upload_into(&[value; WORDS], &mut view),
-            }?;
+        } else if !buffer.queue_write(stream, cell, value, writer)? {
+            return Ok(());
         }
-        buffer.set_value(cell, Some(value));
+        buffer.value(cell).set(Some(value));
         Ok(())
     }
 
@@ -231,14 +242,15 @@ impl<'a> Player<'a> {
             && let Some(mut view) = target.view_mut(to.index)?
         {
             stream.copy(&source.view(from.index)?, &mut view)?;
-            target.set_value(to.index, source.value(from.index));
+            target.value(to.index).set(source.value(from.index).get());
         }
         Ok(())
     }
 
     fn check(&self, stream: &Stream, cell: Cell, reader: Reader) -> Result<()> {
         let slot = self.slots[cell.slot].read().unwrap();
-        let Some((buffer, value)) = slot.as_ref().and_then(|buffer| Some((buffer, buffer.value(cell.index)?))) else {
+        let Some((buffer, value)) = slot.as_ref().and_then(|buffer| Some((buffer, buffer.value(cell.index).get()?)))
+        else {
             return Ok(());
         };
         if let Reader::Kernel = reader {
@@ -247,14 +259,15 @@ impl<'a> Player<'a> {
             return Ok(());
         }
         self.release_stalls();
-        let words = match &buffer.memory {
-            Memory::Pinned(pinned) => pinned.read()?[buffer.words(cell.index)].to_vec(),
-            Memory::HostAccessible(reachable) => {
-                let mut words = vec![0; WORDS];
-                reachable.read_at(buffer.words(cell.index).start, &mut words).map(|()| words)?
-            }
-            _ => stream.download(&buffer.view(cell.index)?)?,
-        };
+        let (range, mut words) = (buffer.words(cell.index), vec![0; WORDS]);
+        match &buffer.memory {
+            Memory::Pinned(pinned) => match pinned.read() {
+                Err(Error::HeldByGraph) => pinned.read_at(range.start, &mut words)?,
+                slice => words = slice?[range].to_vec(),
+            },
+            Memory::HostAccessible(reachable) => reachable.read_at(range.start, &mut words)?,
+            _ => words = stream.download(&buffer.view(cell.index)?)?,
+        }
         assert_eq!(words, [value; WORDS], "the host read {cell:?} wrong");
         Ok(())
     }
@@ -266,6 +279,10 @@ impl<'a> Player<'a> {
     fn with_next(&self, slot: usize) -> (RwLockWriteGuard<'_, Slot>, RwLockWriteGuard<'_, Slot>) {
         let next = (slot + 1) % SLOTS;
         in_slot_order(slot < next, || self.slots[slot].write().unwrap(), || self.slots[next].write().unwrap())
+    }
+
+    fn all_slots(&self) -> [RwLockWriteGuard<'_, Slot>; SLOTS] {
+        self.slots.each_ref().map(|slot| slot.write().unwrap())
     }
 
     fn release_stalls(&self) {

@@ -12,6 +12,8 @@ use crate::support::{KIB, MIB};
 
 pub const STREAMS: usize = 3;
 pub const SLOTS: usize = 5;
+pub const GRAPHS: usize = 2;
+pub const NODES: usize = 6;
 const MOST_CELLS: usize = 6;
 const STEPS_IN_ALL_THREADS: usize = 80;
 
@@ -23,7 +25,7 @@ pub struct Program {
     pub threads: Vec<Vec<(usize, Step)>>,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub enum Step {
     /// Replaces the slot's buffer with a new one, and writes its first cell.
     Allocate {
@@ -65,6 +67,30 @@ pub enum Step {
     Synchronize,
     ReplaceStream(StreamKind),
     Trim,
+    /// Replaces a graph with a new one.
+    Capture {
+        graph: usize,
+        is_pooled: bool,
+        nodes: Vec<Node>,
+    },
+    Replay {
+        graph: usize,
+    },
+}
+
+/// What a graph does.
+#[derive(Clone, Copy, Debug)]
+pub enum Node {
+    Write(Cell, Writer),
+    /// By way of this many temporaries.
+    Copy {
+        from: Cell,
+        to: Cell,
+        relays: usize,
+    },
+    /// Copies to a new buffer, which takes the next slot when the capture has ended.
+    Result(Cell),
+    Layer,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -155,6 +181,13 @@ fn step() -> impl Strategy<Value = Step> {
     let slot = || 0..SLOTS;
     let delay = || (0..200u64).prop_map(Duration::from_micros);
     let writer = prop_oneof![2 => Just(Writer::Fill), 1 => delay().prop_map(Writer::SlowFill), 1 => Just(Writer::Host)];
+    let node = prop_oneof![
+        3 => (cell(), writer.clone()).prop_map(|(cell, writer)| Node::Write(cell, writer)),
+        5 => (cell(), cell(), 0..4usize).prop_map(|(from, to, relays)| Node::Copy { from, to, relays }),
+        1 => cell().prop_map(Node::Result),
+        1 => Just(Node::Layer),
+    ];
+    let capture = (0..GRAPHS, any::<bool>(), collection::vec(node, 0..=NODES));
     let reader = prop_oneof![4 => Just(Reader::Kernel), 1 => Just(Reader::Host)];
     let stream_kind = select(&[StreamKind::New, StreamKind::Exposed, StreamKind::Adopted, StreamKind::Default][..]);
     prop_oneof![
@@ -169,10 +202,12 @@ fn step() -> impl Strategy<Value = Step> {
         16 => (cell(), reader).prop_map(|(cell, reader)| Step::Check(cell, reader)),
         2 => delay().prop_map(Step::Sleep),
         4 => Just(Step::Stall),
+        5 => capture.prop_map(|(graph, is_pooled, nodes)| Step::Capture { graph, is_pooled, nodes }),
+        12 => (0..GRAPHS).prop_map(|graph| Step::Replay { graph }),
         2 => (0..STREAMS).prop_map(|other| Step::WaitStream { other }),
         2 => stream_kind.prop_map(Step::ReplaceStream),
-        3 => select(&[Step::RecordEvent, Step::WaitEvent][..]),
-        6 => select(&[Step::ReleaseStalls, Step::Query, Step::Synchronize, Step::Trim][..]),
+        3 => select(vec![Step::RecordEvent, Step::WaitEvent]),
+        6 => select(vec![Step::ReleaseStalls, Step::Query, Step::Synchronize, Step::Trim]),
     ]
 }
 

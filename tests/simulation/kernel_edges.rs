@@ -4,7 +4,7 @@ use std::panic;
 
 use tidegate::{KernelBug, LaunchConfig, SimulationOptions};
 use tidegate_device::prelude::*;
-use tidegate_device::{arch, misc};
+use tidegate_device::{arch, misc, mma, overlap};
 
 use crate::kernel_checker::{report_of, run, strict};
 use crate::support::{rerun_in_child, with_deadline};
@@ -166,4 +166,53 @@ fn a_panic_unwinds_the_other_threads_safely_under_the_users_own_hook() {
         let outcome = launch!(wait_when_dropped, 1, 2, SimulationOptions::new().seed(seed));
         report_of(outcome.map(drop), KernelBug::Panic, "thread 1 of block 0");
     }
+}
+
+#[kernel]
+fn first_32_multiply(out: &[Cell<u32>]) {
+    if thread::global_index() < 32 {
+        let sums = mma([bf16::ONE; 8], [bf16::ONE; 4], [1.0; 4]);
+        out[0].atomic().fetch_add(sums.iter().sum::<f32>() as u32, Ordering::Relaxed);
+    }
+}
+
+#[kernel]
+fn half_of_a_warp_multiplies(_out: &[Cell<u32>]) {
+    if Lanes::mine() < 16 {
+        mma([bf16::ONE; 8], [bf16::ONE; 4], [0.0; 4]);
+    }
+}
+
+#[test]
+fn an_mma_needs_a_whole_warp() {
+    assert_eq!(launch!(first_32_multiply, 1, 40, strict()).unwrap()[0], 128 * 17);
+    report_of(launch!(first_32_multiply, 1, 31, strict()).map(drop), KernelBug::WrongMask, "which this warp lacks");
+    report_of(launch!(half_of_a_warp_multiplies, 1, 32, strict()).map(drop), KernelBug::WrongMask, "an `mma`");
+}
+
+/// Threads below `waiters` wait, and then thread `writer` writes.
+#[kernel]
+fn some_wait(waiters: usize, writer: usize, out: &Cell<u32>) {
+    shared![u32; 2][thread::index_in_block()].set(1);
+    if thread::global_index() < waiters {
+        overlap::wait_for_earlier();
+    }
+    if thread::global_index() == writer {
+        out.set(1);
+    }
+}
+
+#[test]
+fn a_thread_of_an_overlapping_kernel_must_wait_before_it_uses_an_argument_and_before_it_ends() {
+    let launch = |overlaps, waiters, writer| {
+        run(strict(), |module, stream| {
+            let kernel = module.get(some_wait)?;
+            // SAFETY: the simulated device runs one launch at a time.
+            let kernel = if overlaps { unsafe { kernel.overlapping() } } else { kernel };
+            stream.launch(&kernel, LaunchConfig::new(2, 2), (waiters, writer, &mut stream.alloc(1)?))
+        })
+    };
+    launch(true, 4, 3).and(launch(false, 0, 3)).unwrap();
+    report_of(launch(true, 3, 3), KernelBug::Race, "thread 1 of block 1 uses element 0 of `out`");
+    report_of(launch(true, 3, 0), KernelBug::Race, "thread 1 of block 1 ends");
 }

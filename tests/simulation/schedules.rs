@@ -1,11 +1,13 @@
 //! Seeded schedules and injected faults.
 
 use std::collections::HashSet;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread;
 use std::time::Duration;
 
 use tidegate::{
-    AllocOptions, DriverCall, Error, Kernel, LaunchConfig, RaceKind, Result, Simulation, SimulationOptions, Source,
+    AllocOptions, Device, DriverCall, Error, Kernel, LaunchConfig, RaceKind, Result, Simulation, SimulationOptions,
+    Source,
 };
 
 use crate::support::{LONG, MIB, eventually, on_simulation, with_deadline};
@@ -214,5 +216,33 @@ fn a_device_has_the_memory_that_it_was_given() {
             matches!(stream.alloc::<u8>(1), Err(Error::OutOfMemory { capacity_bytes, .. }) if capacity_bytes == 64 * MIB)
         );
         Ok(())
+    });
+}
+
+#[test]
+fn a_call_does_not_wait_for_all_the_work_that_runs_in_the_background() {
+    const LAUNCHES: usize = 400;
+    with_deadline(|| {
+        let (device, (ran, runs)) = (Device::simulated()?, mpsc::channel());
+        // SAFETY: it touches no memory.
+        let slow = unsafe { device.load_module(".version 8.0 .entry slow(")?.kernel::<(u32,)>("slow") }?;
+        let slow = slow.with_simulated_body(move |_, _| {
+            if ran.send(()).is_ok() {
+                thread::sleep(Duration::from_millis(5));
+            }
+        });
+        let (stream, config) = (device.stream()?, LaunchConfig::new(1, 1));
+        let (graph, ()) =
+            stream.capture(|stream| (0..LAUNCHES).try_for_each(|_| stream.launch(&slow, config, (0,))))?;
+        stream.replay(&graph)?;
+        let mut count = 0;
+        for _ in 0..10 {
+            runs.recv().unwrap();
+            stream.launch(&slow, config, (0,))?;
+            count += 1 + runs.try_iter().count();
+        }
+        assert!(count < LAUNCHES / 2, "{count} launches ran during ten calls");
+        drop(runs);
+        stream.synchronize()
     });
 }

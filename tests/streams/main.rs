@@ -3,8 +3,12 @@
 #[path = "../support/mod.rs"]
 pub mod support;
 
+mod awaiting;
+mod capture;
 mod cpu_gpu_event;
 mod interop;
+mod peers;
 mod progress;
 mod tracking;
+mod views;
 mod waiting;

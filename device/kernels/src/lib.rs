@@ -5,5 +5,6 @@ pub mod copy;
 pub mod delay;
 pub mod fill;
 pub mod graph;
+pub mod pages;
 pub mod sequence;
 mod share;

@@ -1,7 +1,6 @@
 //! `#[kernel]`: for the GPU, the function and an entry for each instance; for the host, its description.
 
 use std::hash::Hasher;
-use std::path::PathBuf;
 use std::{env, io};
 
 use proc_macro2::{Span, TokenStream};
@@ -141,10 +140,13 @@ fn instances(function: &ItemFn, options: &Options) -> Result<Vec<Instance>> {
 impl Origin {
     fn of_this_crate() -> io::Result<Self> {
         let folder = env::var_os("CARGO_MANIFEST_DIR").ok_or_else(|| io::Error::other("a kernel is built by cargo"))?;
-        let package = Package::at(&PathBuf::from(folder))?;
+        let package = Package::at(folder.as_ref())?;
+        // A dependency's file counts even where this target leaves it out, and cargo would not notice it.
+        let packages = Package::at(folder.as_ref())?.with_local_dependencies()?;
+        let files = packages.iter().map(Package::sources).collect::<io::Result<Vec<_>>>()?.concat();
         Ok(Self {
             features: package.features().into_iter().map(String::from).collect(),
-            files: package.sources()?.iter().filter_map(|file| Some(file.to_str()?.into())).collect(),
+            files: files.iter().filter_map(|file| Some(file.to_str()?.into())).collect(),
             stamp: package.stamp()?,
         })
     }

@@ -6,7 +6,7 @@ use core::{ptr, slice};
 
 use bytemuck::Pod;
 
-use crate::paged::{Paged, RawPages};
+use crate::paged::{Paged, RawPages, ReadPaged};
 use crate::per_thread::{PerThread, PerThreadChunks};
 
 /// Defines one entry. Its comments in the PTX are for `tidegate-build` and for `Module::get`.
@@ -114,4 +114,5 @@ passed! {
     impl['a, T, const N: usize] PerThreadChunks<'a, T, N> = (start: &'a mut [T; 0], len: usize) =>
         Self::new(start.as_mut_ptr(), len);
     impl['a, T: Pod] Paged<'a, T> = (base: *mut T, pages: RawPages) => Self::new(base, pages);
+    impl['a, T: Pod] ReadPaged<'a, T> = (base: *const T, pages: RawPages) => Self::new(base, pages);
 }

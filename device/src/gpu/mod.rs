@@ -11,12 +11,14 @@ mod memory;
 mod registers;
 #[cfg(tidegate_build)]
 mod runtime;
+mod tensor_cores;
 mod together;
 
 pub use atomic::*;
 pub(crate) use maths::compute;
 pub use memory::*;
 pub use registers::*;
+pub use tensor_cores::mma;
 pub use together::*;
 
 /// What the macros expand to.

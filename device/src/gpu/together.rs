@@ -1,4 +1,4 @@
-//! Barriers and warp operations.
+//! Barriers, warp operations, and the wait for an earlier kernel.
 
 use crate::operations::Shuffle;
 
@@ -46,5 +46,23 @@ pub fn shuffle(shuffle: Shuffle, mask: u32, value: u32, operand: u32, width: u32
         Shuffle::Up => shuffle_up(mask, value, operand, down_to_first),
         Shuffle::Down => shuffle_down(mask, value, operand, up_to_last),
         Shuffle::Xor => shuffle_xor(mask, value, operand, up_to_last),
+    }
+}
+
+#[inline(always)]
+pub fn let_next_begin() {
+    // SAFETY: a kernel that begins early has a contract of its own.
+    #[cfg(target_feature = "compute_90")]
+    unsafe {
+        core::arch::asm!("griddepcontrol.launch_dependents;")
+    }
+}
+
+#[inline(always)]
+pub fn wait_for_earlier() {
+    // SAFETY: it only waits. As `asm!` it may touch any memory, so no access is moved across it.
+    #[cfg(target_feature = "compute_90")]
+    unsafe {
+        core::arch::asm!("griddepcontrol.wait;")
     }
 }

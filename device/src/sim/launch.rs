@@ -43,6 +43,8 @@ pub struct Launch<'a> {
     pub shared_poison: u8,
     /// Whether the kernel may use an `#[address_space(shared)]` static.
     pub may_use_statics: bool,
+    /// Whether a GPU could begin it before the work ahead of it has ended.
+    pub overlaps: bool,
     /// Called whenever a thread ends or gives way, for whoever watches what it does unseen.
     pub after_turn: Option<&'a dyn Fn(ThreadId)>,
 }
@@ -203,6 +205,13 @@ fn catch_sites_of_panics() {
 pub fn panic_message(panic: &dyn Any) -> &str {
     let text = panic.downcast_ref::<String>().map(String::as_str);
     text.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("no message")
+}
+
+#[inline]
+pub fn wait_for_earlier() {
+    if Run::is_checked() {
+        Run::try_with(|run| run.checker.borrow_mut().wait_for_earlier(run.turns.current()));
+    }
 }
 
 #[track_caller]

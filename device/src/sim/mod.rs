@@ -12,15 +12,16 @@ mod position;
 mod progress;
 mod report;
 mod shared;
+mod tensor_cores;
 mod together;
 mod turns;
 
-pub use launch::trap;
+pub use launch::{trap, wait_for_earlier};
 pub use memory::*;
 pub use position::{block_dim, block_idx, grid_dim, lane, one_after_another, thread_idx};
 pub use progress::{clock, global_timer, nanosleep, note_progress};
 pub use shared::{dynamic_shared, dynamic_shared_bytes, is_in, static_shared, total_shared_bytes};
-pub use together::{active_lanes, ballot, barrier, counting_barrier, match_any, shuffle, sync_warp};
+pub use together::{active_lanes, ballot, barrier, counting_barrier, match_any, mma, shuffle, sync_warp};
 
 /// What the macros expand to, and what `tidegate` launches with.
 pub mod exports {
@@ -34,5 +35,8 @@ pub mod exports {
 }
 
 pub fn breakpoint() {}
+
+/// Launches run one at a time.
+pub fn let_next_begin() {}
 
 pub fn profiler_event(_counter: u32) {}

@@ -6,6 +6,8 @@ use super::launch::{Run, Site};
 use super::position::{Shape, Thread};
 use super::report::{KernelBug, KernelReport, SourceLine};
 use super::shared::POISON;
+use super::tensor_cores::Matrices;
+use crate::float::Half;
 use crate::operations::Shuffle;
 
 pub struct Meetings {
@@ -14,6 +16,8 @@ pub struct Meetings {
     at_barrier: (usize, u32, Thread),
     /// For each warp, the operations that some lanes have begun, each with those lanes.
     begun: Vec<Vec<(Meeting, u32)>>,
+    /// For each warp, up to the last that has multiplied any.
+    matrices: Vec<Matrices>,
 }
 
 /// One thread.
@@ -46,6 +50,7 @@ enum Operation {
     Ballot,
     Match,
     Shuffle(Shuffle),
+    Product,
 }
 
 const MASK_ADVICE: &str = "let every lane of the mask make the call, those with no work too; or name only the lanes that \
@@ -57,7 +62,7 @@ impl Meetings {
     pub fn new(shape: Shape) -> Self {
         let threads = shape.block_threads();
         let (guests, begun) = (vec![Guest::default(); threads], vec![Vec::new(); threads.div_ceil(32)]);
-        Self { guests, at_barrier: Default::default(), begun }
+        Self { guests, at_barrier: Default::default(), begun, matrices: Vec::new() }
     }
 
     /// The lanes that exist in the warp of `thread`.
@@ -102,6 +107,24 @@ pub fn match_any(mask: u32, key: u64) -> u32 {
 pub fn shuffle(shuffle: Shuffle, mask: u32, value: u32, operand: u32, width: u32) -> u32 {
     let lane = super::position::lane();
     meet(Operation::Shuffle(shuffle), mask, value.into(), shuffle.source(lane, operand, width).unwrap_or(lane))
+}
+
+#[inline(always)]
+#[track_caller]
+pub fn mma<T: Half>(a: [T; 8], b: [T; 4], c: [f32; 4]) -> [f32; 4] {
+    Run::with((), |run| {
+        let (me, matrices) = (run.turns.current(), &mut run.meetings.borrow_mut().matrices);
+        if matrices.len() <= me.warp() {
+            matrices.resize_with(me.warp() + 1, Matrices::default);
+        }
+        matrices[me.warp()].bring(me.lane(), a, b);
+    });
+    // It reads every lane, so it must have the last.
+    meet(Operation::Product, u32::MAX, 0, 31);
+    Run::with(c, |run| {
+        let me = run.turns.current();
+        run.meetings.borrow().matrices[me.warp()].take(me.lane(), c)
+    })
 }
 
 #[track_caller]
@@ -172,7 +195,8 @@ impl Run<'_> {
         if meeting.mask & my_bit == 0 {
             self.stop_for_mask(&meetings, me, format!("leaves out lane {}, which makes the call", me.lane()));
         }
-        if matches!(meeting.operation, Operation::Shuffle(_)) && (meeting.mask & !expected) >> guest.result & 1 == 1 {
+        let reads_a_lane = matches!(meeting.operation, Operation::Shuffle(_) | Operation::Product);
+        if reads_a_lane && (meeting.mask & !expected) >> guest.result & 1 == 1 {
             self.stop_for_mask(
                 &meetings,
                 me,
@@ -189,8 +213,10 @@ impl Run<'_> {
         if begun[place].1 == expected {
             begun.swap_remove(place);
             conclude(meeting.operation, expected, &mut meetings.guests[me.warp() * 32..]);
-            if meeting.operation == Operation::Sync {
-                self.checker.borrow_mut().sync(me.lanes(expected));
+            match meeting.operation {
+                Operation::Sync => self.checker.borrow_mut().sync(me.lanes(expected)),
+                Operation::Product => meetings.matrices[me.warp()].multiply(),
+                _ => {}
             }
             self.turns.wake(me.lanes(expected));
         }
@@ -287,7 +313,7 @@ fn conclude(operation: Operation, lanes: u32, warp: &mut [Guest]) {
         let Guest { value, result: source, .. } = warp[lane];
         warp[lane].waits = None;
         warp[lane].result = match operation {
-            Operation::Sync | Operation::Ballot => ballot,
+            Operation::Sync | Operation::Ballot | Operation::Product => ballot,
             Operation::Match => having(warp, value),
             Operation::Shuffle(_) if lanes >> source & 1 == 1 => warp[source as usize].value as u32,
             Operation::Shuffle(_) => u32::from_ne_bytes([POISON; 4]),
@@ -302,6 +328,7 @@ impl Operation {
             Self::Ballot => "a vote",
             Self::Match => "a match",
             Self::Shuffle(_) => "a shuffle",
+            Self::Product => "an `mma`",
         }
     }
 }

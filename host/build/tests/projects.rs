@@ -106,6 +106,14 @@ fn a_change_to_the_crate_or_a_dependency_is_compiled_and_nothing_else_is() {
     assert!(project.ptx().contains("55055"));
     project.write("helper/src/lib.rs", "pub const NUMBER: u32 = 66066;");
     assert!(project.ptx().contains("66066"));
+
+    // The host's build would have another stamp, though the GPU's compiles none of this file.
+    let stamp_with = |text| {
+        project.write("helper/src/for_the_host.rs", text);
+        project.ptx().lines().find(|line| line.contains("// tidegate sources")).unwrap().to_owned()
+    };
+    project.write("helper/src/lib.rs", "pub const NUMBER: u32 = 1; #[cfg(unix)] mod for_the_host;");
+    assert_ne!(stamp_with("// one"), stamp_with("// another"));
 }
 
 #[test]

@@ -99,6 +99,8 @@ impl Description {
             features: vec![
                 feature("virtual memory", info.virtual_memory, "pages cannot be moved out of holes"),
                 feature("driver pools", info.driver_pools, "pool requests get plain allocations"),
+                feature("shareable memory", info.shareable_memory, "no buffer can go to another process"),
+                feature("GPUDirect RDMA", info.rdma, "a network card cannot reach its memory"),
             ],
             host_accessible_backends: HostAccessibleBackend::ALL.iter().map(backend).collect(),
         })

@@ -33,6 +33,10 @@ struct Arguments {
 enum Command {
     /// Export a KV cache layer by layer while later layers compute, and time it against doing both in turn
     Pipeline(pipeline::Options),
+    /// The second process of `pipeline --processes 2`
+    #[cfg(target_os = "linux")]
+    #[command(hide = true)]
+    PipelineConsumer(pipeline::consumer::Options),
     /// Run an allocation trace through the allocator, and report the memory that it needed
     Replay(replay::Options),
     /// List the devices, what each has, and why it lacks the rest; with --device, that one alone
@@ -54,6 +58,8 @@ fn run(Arguments { device: flag, command }: Arguments) -> Result<()> {
     let device = flag.map_or_else(DeviceSpec::from_env, Ok).map_err(|error| Failure::Usage(error.to_string()))?;
     match command {
         Command::Pipeline(options) => pipeline::run(device, &options),
+        #[cfg(target_os = "linux")]
+        Command::PipelineConsumer(options) => pipeline::consumer::run(device, &options).map_err(Failure::run),
         Command::Replay(options) => replay::run(device, &options),
         Command::Info(options) => info::run(device, flag.is_some(), &options),
     }

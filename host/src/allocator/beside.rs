@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::cell::RefCell;
 use std::fmt;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -198,10 +199,13 @@ impl Awaited {
     }
 }
 
-/// A thread that has a role, and is out of memory.
+/// A thread or a future that has a role, and is out of memory.
 pub struct Waiter {
     beside: WorkBeside,
     role: Role,
+    /// Its thread's number, or for a future, one that no thread has.
+    me: usize,
+    is_task: bool,
     /// The board's version before this thread's latest attempt.
     seen: u64,
 }
@@ -209,13 +213,21 @@ pub struct Waiter {
 impl Waiter {
     pub fn for_this_thread() -> Option<Self> {
         let (beside, role) = DECLARED.try_with(|declared| declared.borrow().clone()).ok()??;
-        Some(Self { beside, role, seen: 0 })
+        Some(Self { beside, role, me: thread_number(), is_task: false, seen: 0 })
+    }
+
+    /// For a future, which counts as a thread inside `work` while this lives.
+    pub fn for_task(work: &WorkGuard) -> Self {
+        static TASKS: AtomicUsize = AtomicUsize::new(usize::MAX);
+        let me = TASKS.fetch_sub(1, Ordering::SeqCst);
+        work.change_threads(|threads| threads.push(me));
+        Self { beside: work.beside.clone(), role: work.role, me, is_task: true, seen: 0 }
     }
 
     /// Whether to go on waiting if the next attempt fails. It is decided before the attempt, so
     /// that work which ends in between has had its memory tried.
     pub fn may_wait(&mut self) -> bool {
-        let me = thread_number();
+        let me = self.me;
         self.beside.0.change(|board| {
             let gives_way = self.role == Role::Side || board.stuck.iter().all(|&(_, role)| role == Role::Main);
             if gives_way && board.is_deadlocked() {
@@ -230,7 +242,7 @@ impl Waiter {
 
     /// Notes that an attempt failed, and that only work beside can help.
     pub fn note_stuck(&self) {
-        let me = (thread_number(), self.role);
+        let me = (self.me, self.role);
         self.beside.0.change(|board| {
             if board.version == self.seen && !board.stuck.contains(&me) {
                 board.stuck.push(me);
@@ -241,6 +253,11 @@ impl Waiter {
 
 impl Drop for Waiter {
     fn drop(&mut self) {
-        self.beside.0.change(Board::reconsider);
+        self.beside.0.change(|board| {
+            board.reconsider();
+            if self.is_task {
+                board.work.iter_mut().for_each(|work| work.threads.retain(|&thread| thread != self.me));
+            }
+        });
     }
 }

@@ -14,22 +14,25 @@ mod placement;
 mod plain;
 mod pressure;
 mod room;
+mod shareable;
 mod turnstile;
 mod unfinished;
 
 use std::sync::Arc;
+use std::time::Duration;
 
-pub use beside::{Awaited, Role, WorkBeside, WorkGuard};
+pub use beside::{Awaited, Role, Waiter, WorkBeside, WorkGuard};
 pub use host_accessible::{Holder, HostAccessibleBackend, HostAccessibleHeap, HostAccessiblePiece, HostView};
 pub use ledger::{Held, LiveBytes, MemoryStats};
-pub use pinned::{PAGE as PINNED_PAGE, PinnedPool, PinnedStats};
+pub use pinned::{PAGE as PINNED_PAGE, PinnedPiece, PinnedPool, PinnedStats};
 pub use placement::ALIGNMENT;
+pub use shareable::{Shareable, ShareableId};
 
 use self::caching::{CachedPiece, Caching, Request, Taken};
 use self::driver_pool::DriverPools;
 use self::host_accessible::HeapSlot;
 use self::ledger::Ledger;
-use self::pressure::{Supply, obtain};
+use self::pressure::{Supply, obtain, obtain_in_steps};
 use crate::context::Context;
 use crate::driver::Extent;
 use crate::error::Result;
@@ -60,12 +63,19 @@ pub enum Source {
     /// A plain allocation, as from `cudaMalloc`, for libraries that need one. It is slow to make,
     /// and is freed in the background.
     Plain,
+    /// One that a [`Link`](crate::Link) can give another process. It is whole pages of 2 MiB, and an allocation of its
+    /// own, so sharing it exposes no neighbour. It is slow to make, so keep it.
+    Shareable,
 }
 
 /// Memory that knows how to give itself back.
 pub trait Storage: Send + Sync {
     /// Gives the memory back without waiting. It is in use until `after` has finished.
     fn release(self: Box<Self>, after: Points);
+
+    fn as_shareable(&self) -> Option<&Shareable> {
+        None
+    }
 }
 
 /// What keeps some memory allocated.
@@ -138,15 +148,43 @@ impl Allocators {
     /// `bytes`, which is neither zero nor over `isize::MAX`, for work that `queue` gets from now on.
     pub fn allocate(&self, queue: &Arc<Queue>, bytes: usize, source: Source, deadline: Deadline) -> Result<Allocation> {
         self.context.process().check()?;
-        let allocation = obtain(self, bytes, deadline, || match source {
+        let allocation = obtain(self, bytes, deadline, || self.attempt(queue, bytes, source, deadline))?;
+        Self::make_ready(queue, bytes, allocation)
+    }
+
+    /// As `allocate`, as a task for the reactor.
+    pub async fn allocate_in_steps(
+        &self,
+        queue: &Arc<Queue>,
+        bytes: usize,
+        source: Source,
+        deadline: Deadline,
+        waiter: Option<Waiter>,
+    ) -> Result<Allocation> {
+        let attempt = || self.attempt(queue, bytes, source, Deadline::after(Duration::ZERO));
+        Self::make_ready(queue, bytes, obtain_in_steps(self, bytes, deadline, waiter, attempt).await?)
+    }
+
+    fn attempt(
+        &self,
+        queue: &Arc<Queue>,
+        bytes: usize,
+        source: Source,
+        deadline: Deadline,
+    ) -> Result<Option<Allocation>> {
+        match source {
             _ if !self.admits(bytes)? => Ok(None),
             Source::Caching => Ok(self.caching.take_anyhow(Request { queue, bytes, deadline })?.map(Allocation::from)),
             Source::DriverPool => {
                 self.try_driver_pool(queue, bytes)?.map_or_else(|| self.try_plain(bytes), |found| Ok(Some(found)))
             }
             Source::Plain => self.try_plain(bytes),
-        })?;
-        // Tracking would add these waits by itself, but untracked work on this stream needs them too.
+            Source::Shareable => self.try_shareable(bytes),
+        }
+    }
+
+    /// Tracking would add these waits by itself, but untracked work on this stream needs them too.
+    fn make_ready(queue: &Queue, bytes: usize, allocation: Allocation) -> Result<Allocation> {
         match queue.follow_all(&allocation.inherited) {
             Ok(()) => Ok(allocation),
             Err(error) => {

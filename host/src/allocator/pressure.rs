@@ -6,6 +6,8 @@
 //! Other threads may take what those frees gave, so a failure after them proves nothing. A request is refused only if
 //! a count shows that it cannot fit, or if it fails with the memory to itself and nothing pending.
 
+use std::future::poll_fn;
+use std::task::Poll;
 use std::time::Duration;
 
 use super::beside::Waiter;
@@ -54,30 +56,59 @@ pub fn obtain<T>(
     deadline: Deadline,
     mut attempt: impl FnMut() -> Result<Option<T>>,
 ) -> Result<T> {
-    if bytes > supply.budget() {
-        return Err(supply.refusal(bytes));
-    }
-    let turnstile = &supply.ledger().turnstile;
-    let mut found = match turnstile.pass() {
-        Some(_pass) => attempt()?,
-        None if matches!(deadline, Deadline::Never) => None,
-        None => turnstile.slip_in(&mut attempt).transpose()?.flatten(),
-    };
+    let mut found = first_attempt(supply, bytes, deadline, &mut attempt)?;
     if found.is_none() {
-        let (waiter, patience) = (Waiter::for_this_thread(), FIRST_PATIENCE);
-        let mut request = Request { supply, bytes, stage: Stage::sharing(supply), waiter, patience };
+        let mut request = Request::new(supply, bytes, Waiter::for_this_thread());
         let outcome = poll_until(deadline, "memory", || {
-            let is_last = request.look(|| {
-                supply.trim_caches()?;
-                found = attempt()?;
-                Ok(found.is_some())
-            })?;
-            Ok(is_last || found.is_some())
+            request.step(&mut attempt).map(|it| found = it).map(|()| found.is_some())
         });
         // A request that ran out of time is better told what there was than that it waited.
         outcome.or_else(|error| if matches!(error, Error::Timeout { .. }) { Ok(()) } else { Err(error) })?;
     }
     found.ok_or_else(|| supply.refusal(bytes))
+}
+
+/// As `obtain`, as a task for the reactor.
+pub async fn obtain_in_steps<T>(
+    supply: &impl Supply,
+    bytes: usize,
+    deadline: Deadline,
+    waiter: Option<Waiter>,
+    mut attempt: impl FnMut() -> Result<Option<T>>,
+) -> Result<T> {
+    if let Some(found) = first_attempt(supply, bytes, deadline, &mut attempt)? {
+        return Ok(found);
+    }
+    let mut request = Request::new(supply, bytes, waiter);
+    poll_fn(move |context| match request.step(&mut attempt)? {
+        Some(found) => Poll::Ready(Ok(found)),
+        None if deadline.remaining("memory").is_err() => Poll::Ready(Err(supply.refusal(bytes))),
+        None => {
+            // It is keeping all other requests out.
+            if matches!(request.stage, Stage::Alone(..)) {
+                context.waker().wake_by_ref();
+            }
+            Poll::Pending
+        }
+    })
+    .await
+}
+
+fn first_attempt<T>(
+    supply: &impl Supply,
+    bytes: usize,
+    deadline: Deadline,
+    mut attempt: impl FnMut() -> Result<Option<T>>,
+) -> Result<Option<T>> {
+    if bytes > supply.budget() {
+        return Err(supply.refusal(bytes));
+    }
+    let turnstile = &supply.ledger().turnstile;
+    match turnstile.pass() {
+        Some(_pass) => attempt(),
+        None if matches!(deadline, Deadline::Never) => Ok(None),
+        None => turnstile.slip_in(attempt).transpose().map(Option::flatten),
+    }
 }
 
 struct Request<'a, S> {
@@ -103,7 +134,22 @@ impl Stage<'_> {
     }
 }
 
-impl<S: Supply> Request<'_, S> {
+impl<'a, S: Supply> Request<'a, S> {
+    fn new(supply: &'a S, bytes: usize, waiter: Option<Waiter>) -> Self {
+        Self { supply, bytes, stage: Stage::sharing(supply), waiter, patience: FIRST_PATIENCE }
+    }
+
+    /// Does all that it can without waiting. None means that it is to be called again.
+    fn step<T>(&mut self, mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<Option<T>> {
+        let (supply, mut found) = (self.supply, None);
+        let is_last = self.look(|| {
+            supply.trim_caches()?;
+            found = attempt()?;
+            Ok(found.is_some())
+        })?;
+        if is_last && found.is_none() { Err(supply.refusal(self.bytes)) } else { Ok(found) }
+    }
+
     /// Makes an attempt if it may, and returns whether there is to be no other.
     fn look(&mut self, succeeds: impl FnOnce() -> Result<bool>) -> Result<bool> {
         let (supply, ledger) = (self.supply, self.supply.ledger());

@@ -77,10 +77,16 @@ driver_calls! {
     Load,
     /// Launching a kernel.
     Launch,
-    /// Queuing a copy.
+    /// Queuing a copy, or a few stores.
     Copy,
-    /// Any other call. A later version may give some of these a kind of their own.
+    /// A call of no other kind. A later version may give some of these a kind of their own.
     Other,
+    /// Creating a graph, adding to it, or making it ready to launch.
+    BuildGraph,
+    /// Launching a graph.
+    LaunchGraph,
+    /// Destroying a graph.
+    DestroyGraph,
 }
 
 const KINDS: usize = DriverCall::ALL.len();

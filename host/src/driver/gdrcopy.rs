@@ -230,6 +230,12 @@ impl GdrWindow {
     }
 }
 
+impl std::fmt::Debug for GdrWindow {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("GdrWindow").field(&self.mapping).finish()
+    }
+}
+
 impl Drop for GdrWindow {
     fn drop(&mut self) {
         let (api, connection, _lock) = (&self.gdr.api, self.gdr.connection, lock());

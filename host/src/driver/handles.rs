@@ -18,6 +18,24 @@ pub struct RawPool(pub(super) usize);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct RawModule(pub(super) usize);
 
+/// One allocation that processes can share, and where this one has mapped it.
+#[derive(Clone, Copy, Debug)]
+pub struct RawShareable {
+    pub(super) handle: u64,
+    pub extent: Extent,
+}
+
+/// A graph's nodes and edges.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RawGraph(pub(super) usize);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RawNode(pub(super) usize);
+
+/// A graph in the form that can be launched.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RawExecutable(pub(super) usize);
+
 /// A kernel's code for any launch, and its code for one along x alone, which may be the same.
 #[derive(Clone, Copy, Debug, Default)]
 #[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "the simulator runs Rust instead"))]
@@ -36,6 +54,31 @@ pub struct Function {
     pub parameter_sizes: Option<Vec<usize>>,
     pub max_block_threads: u32,
     pub max_shared_memory: usize,
+    pub overlap: Overlap,
+}
+
+/// Whether a kernel's launches begin before the kernel ahead of them has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Overlap {
+    /// The card, the driver or the code cannot do that.
+    Unsupported,
+    /// They could, and nobody has asked.
+    Off,
+    On,
+}
+
+impl Function {
+    /// One that has no code for a GPU.
+    pub fn simulated(name: &str) -> Self {
+        Self {
+            raw: RawFunctions::default(),
+            name: name.into(),
+            parameter_sizes: None,
+            max_block_threads: 1,
+            max_shared_memory: 0,
+            overlap: Overlap::Unsupported,
+        }
+    }
 }
 
 /// Which stream's blocks the GPU starts first when several have work ready.
@@ -86,7 +129,7 @@ impl HostMapping {
 }
 
 /// Whether work only reads some memory, or may also write it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Access {
     Read,
     Write,
@@ -121,9 +164,16 @@ impl Extent {
         Self::between(DeviceAddress::new(self.start.get().saturating_sub(bytes as u64)), self.end().byte_add(bytes))
     }
 
+    /// Widened to whole multiples of `unit`.
+    #[inline]
+    pub fn aligned_out(self, unit: usize) -> Self {
+        let (start, end, unit) = (self.start.get(), self.end().get(), unit as u64);
+        Self::between(DeviceAddress::new(start / unit * unit), DeviceAddress::new(end.next_multiple_of(unit)))
+    }
+
     /// The granules that it touches.
     pub fn granules_touched(self) -> Self {
-        Self::between(granule_below(self.start), granule_below(self.end().byte_add(GRANULE - 1)))
+        self.aligned_out(GRANULE)
     }
 
     /// The granules that lie wholly within it, if any do.

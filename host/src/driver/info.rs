@@ -32,4 +32,10 @@ pub struct DeviceInfo {
     /// Whether the driver kills a kernel that runs for more than a few seconds, as it may on a card with a display.
     /// That is a fault.
     pub watchdog: bool,
+    /// Whether it has [`Source::Shareable`](crate::Source::Shareable).
+    pub shareable_memory: bool,
+    /// Whether a network card can reach the caching allocator's memory, and shareable memory, with GPUDirect RDMA.
+    pub rdma: bool,
+    /// Tells the device from every other, in any process. Simulated devices of one ordinal have the same.
+    pub uuid: u128,
 }

@@ -16,12 +16,14 @@ mod info;
 mod process;
 pub mod ptx;
 mod relief;
+pub mod shared_file;
 pub mod sim;
 mod simulated;
 mod watch;
 mod work;
 
 use std::any::Any;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
@@ -39,7 +41,7 @@ pub use work::*;
 
 use crate::error::Result;
 pub use crate::id::RawStream;
-use crate::id::{DeviceAddress, HostAddress, StreamId};
+use crate::id::{DeviceAddress, DeviceId, HostAddress, StreamId};
 
 /// The size of a page of virtual memory, and its alignment. A driver cannot split a larger one, so a small piece could
 /// keep all of it in place.
@@ -48,7 +50,7 @@ pub const GRANULE: usize = 2 << 20;
 pub type SharedDriver = Arc<dyn Driver>;
 
 /// One device.
-pub trait Driver: StreamCalls + MemoryCalls + WorkCalls + Send + Sync {
+pub trait Driver: StreamCalls + MemoryCalls + SharingCalls + WorkCalls + GraphCalls + Send + Sync {
     fn info(&self) -> &DeviceInfo;
 
     fn calls(&self) -> &CallCounter;
@@ -117,6 +119,11 @@ pub trait StreamCalls {
         Ok(None)
     }
 
+    /// Queues a write of `value` to an aligned word of pinned memory. False if the driver cannot.
+    unsafe fn announce_at(&self, _stream: RawStream, _word: DeviceAddress, _value: u64) -> Result<bool> {
+        Ok(false)
+    }
+
     /// The time between two timed events that have finished; zero if `end` came first.
     unsafe fn elapsed(&self, start: RawEvent, end: RawEvent) -> Result<Duration>;
 }
@@ -183,6 +190,25 @@ pub trait MemoryCalls {
     unsafe fn free_to_pool(&self, address: DeviceAddress, stream: RawStream) -> Result<()>;
 }
 
+/// Memory that other processes and devices reach.
+pub trait SharingCalls {
+    /// `bytes` is a whole number of granules.
+    fn create_shareable(&self, bytes: usize) -> Result<Option<RawShareable>>;
+
+    /// The memory lasts for as long as any process has it mapped, or has a descriptor of it. What was imported cannot be
+    /// exported.
+    unsafe fn export(&self, memory: RawShareable) -> Result<OwnedFd>;
+
+    /// Maps what another process exported from this device, which is to be of `bytes`.
+    fn import(&self, exported: BorrowedFd<'_>, bytes: usize, access: Access) -> Result<RawShareable>;
+
+    /// No unfinished work of this process may use it. It does not wait.
+    unsafe fn release_shareable(&self, memory: RawShareable) -> Result<()>;
+
+    /// Lets this device's work reach live memory of `peer`, until that is freed or unmapped. False if the two cannot.
+    unsafe fn open_peer_memory(&self, peer: DeviceId, memory: Extent) -> Result<bool>;
+}
+
 /// Work. The memory that it touches must stay mapped, and free of conflicting accesses, until it
 /// has finished.
 pub trait WorkCalls {
@@ -198,7 +224,45 @@ pub trait WorkCalls {
 
     unsafe fn launch(&self, origin: Origin, launch: &Launch<'_>) -> Result<()>;
 
+    /// An end on another device must have been opened, unless both ends are on devices.
     unsafe fn copy(&self, origin: Origin, from: Location, to: Location, bytes: usize) -> Result<()>;
+
+    /// Queues stores of 32-bit words to device memory. For a few, it costs the host less than a copy or a launch.
+    unsafe fn write_words(&self, origin: Origin, words: &[(DeviceAddress, u32)]) -> Result<()>;
+}
+
+/// Graphs. Every handle passed in must be alive and of this driver, and one thread at a time may use a graph.
+pub trait GraphCalls {
+    fn create_graph(&self) -> Result<RawGraph>;
+
+    /// Its executable must have been destroyed.
+    unsafe fn destroy_graph(&self, graph: RawGraph) -> Result<()>;
+
+    /// Each launch of the graph does `work`, as [`WorkCalls`] would.
+    unsafe fn add_work(&self, graph: RawGraph, after: &[RawNode], origin: Origin, work: Work<'_>) -> Result<RawNode>;
+
+    /// Each launch of the graph records an event. The node's event must live until it is given another.
+    unsafe fn add_record(&self, graph: RawGraph, after: &[RawNode], event: RawEvent) -> Result<RawNode>;
+
+    /// Turns the work that `stream` is given from now on into nodes. Asking about the stream, making it wait for an
+    /// event, and recording on the whole device all fail meanwhile, and spoil the capture.
+    unsafe fn begin_capture(&self, graph: RawGraph, after: &[RawNode], stream: RawStream) -> Result<()>;
+
+    /// Returns the nodes that the stream's next work would have followed. **If it fails, the graph is gone.**
+    unsafe fn end_capture(&self, stream: RawStream) -> Result<Vec<RawNode>>;
+
+    unsafe fn instantiate(&self, graph: RawGraph) -> Result<RawExecutable>;
+
+    /// Launches that are queued still run.
+    unsafe fn destroy_executable(&self, executable: RawExecutable) -> Result<()>;
+
+    /// Gives each of `records` its event, and queues the graph. The events count as recorded when it returns.
+    unsafe fn launch_graph(
+        &self,
+        origin: Origin,
+        executable: RawExecutable,
+        records: &[(RawNode, RawEvent)],
+    ) -> Result<()>;
 }
 
 /// Where a piece of work goes, and for the simulator's reports, where it came from.

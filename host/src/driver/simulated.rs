@@ -1,7 +1,10 @@
 //! A launch as the simulated device needs it told: Rust to run, and what that may reach.
 
+use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::Duration;
+
+use spin::mutex::SpinMutex;
 
 use super::handles::{Access, Extent};
 use crate::id::{DeviceAddress, HostAddress};
@@ -9,12 +12,17 @@ use crate::id::{DeviceAddress, HostAddress};
 /// Where code that runs on the host finds what is at a device address.
 pub type Locate = fn(DeviceAddress) -> HostAddress;
 
+/// One thread of a kernel, or all of a [`Code::Body`]. A graph runs it many times. The machine runs one thing at a time,
+/// so the lock is never contended, and is there only because a plain argument need not be `Sync`.
+pub type SimCode = Arc<SpinMutex<dyn Fn() + Send>>;
+
+#[derive(Clone)]
 pub struct SimLaunch {
     pub hold: Hold,
     pub operands: Vec<SimOperand>,
     pub outline: Arc<Outline>,
-    /// One thread of the kernel, or all of a [`Code::Body`]. It may be called only while the operands are its own.
-    pub code: Box<dyn Fn() + Send>,
+    /// It may be called only while the operands are its own.
+    pub code: SimCode,
 }
 
 /// What keeps simulated work at the head of its stream while other streams go on.
@@ -30,7 +38,7 @@ pub enum Hold {
 }
 
 /// A buffer that a launch is given, or a page.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct SimOperand {
     pub extent: Extent,
     pub access: Access,
@@ -38,11 +46,22 @@ pub struct SimOperand {
     pub position: usize,
     /// Where its cache begins, if it is a page.
     pub cache: Option<DeviceAddress>,
+    /// If it is the table of a set of pages, the pages. They are asked for at each launch, since a graph outlasts changes.
+    pub members: Option<Members>,
+}
+
+pub type Members = Arc<dyn Membership>;
+
+pub trait Membership: Debug + Send + Sync {
+    fn extents(&self) -> Vec<Extent>;
 }
 
 /// What is the same for every launch of a kernel.
+#[derive(Clone)]
 pub struct Outline {
     pub code: Code,
+    /// Whether a GPU could begin it before the work ahead of it has ended.
+    pub overlaps: bool,
     pub parameters: Vec<Formal>,
 }
 

@@ -14,6 +14,13 @@ pub struct Place {
     pub on_host: bool,
 }
 
+impl Place {
+    #[inline]
+    pub fn on(device: DeviceId) -> Self {
+        Self { device, on_host: false }
+    }
+}
+
 /// One end of a copy.
 #[derive(Clone, Copy, Debug)]
 pub struct Location {
@@ -94,6 +101,13 @@ impl LaunchConfig {
     pub fn shared_memory(&self) -> usize {
         self.shared_memory
     }
+}
+
+/// What a stream or a graph's node can be given to do.
+#[derive(Clone, Copy)]
+pub enum Work<'a> {
+    Launch(&'a Launch<'a>),
+    Copy { from: Location, to: Location, bytes: usize },
 }
 
 pub struct Launch<'a> {

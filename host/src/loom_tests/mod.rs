@@ -4,6 +4,8 @@
 //! The tests call the public API on a simulated device, so what runs is the real code, and the race
 //! checker judges each interleaving.
 
+mod awaiting;
+mod graphs;
 mod handoff;
 mod pressure;
 mod ticks;

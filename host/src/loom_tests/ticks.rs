@@ -104,3 +104,19 @@ fn a_buffer_dropped_on_one_thread_serves_another_only_after_its_work() {
         Ok(())
     });
 }
+
+#[test]
+fn a_read_follows_the_writes_that_two_threads_made_through_disjoint_views() {
+    interleave(|device| {
+        let (a, b) = (device.stream()?, device.stream()?);
+        let x = Box::into_raw(Box::new(a.alloc::<u32>(2)?));
+        // SAFETY: loom has no scoped threads. The views are gone before the buffer is taken back.
+        let (mut front, mut back) = unsafe { &mut *x }.view_mut(..)?.split_at(1)?;
+        let thread = spawn(move || b.fill(&mut back, 2));
+        a.fill(&mut front, 1)?;
+        finish(thread);
+        // SAFETY: as above.
+        assert_eq!(a.download(&*unsafe { Box::from_raw(x) })?, [1, 2]);
+        Ok(())
+    });
+}

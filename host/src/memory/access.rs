@@ -1,9 +1,15 @@
-//! What operations take as operands, and the one path by which work on them is queued.
+//! What operations take as operands.
 
 use std::convert::Infallible;
 use std::ops::{Bound, Range, RangeBounds};
 
+use bytemuck::Pod;
+
+use super::temporary::Temporary;
 use super::tracker::Tracker;
+use super::turns::Visits;
+use super::view::{View, ViewMut};
+use crate::context::Context;
 use crate::driver::{Access, Extent, Location, Place};
 use crate::error::{Error, Result};
 use crate::id::DeviceAddress;
@@ -35,10 +41,28 @@ pub trait Readable<T>: sealed::Reads<T> {
     fn is_empty(&self) -> bool {
         self.len() == 0
     }
+
+    /// Borrows some elements for reading. They are tracked together with the rest.
+    fn view(&self, range: impl RangeBounds<usize>) -> Result<View<'_, T>>
+    where
+        Self: Sized,
+        T: Pod,
+    {
+        Region::of(self).slice::<T>(range).map(View::new)
+    }
 }
 
 /// Memory that GPU work can write, given `&mut` to it: a buffer of any kind, a part or a mutable view.
-pub trait Writable<T>: Readable<T> + sealed::Writes<T> {}
+pub trait Writable<T>: Readable<T> + sealed::Writes<T> {
+    /// Borrows some elements for writing. They are tracked together with the rest.
+    fn view_mut(&mut self, range: impl RangeBounds<usize>) -> Result<ViewMut<'_, T>>
+    where
+        Self: Sized,
+        T: Pod,
+    {
+        Region::of(self).slice::<T>(range).map(ViewMut::new)
+    }
+}
 
 impl<T, R: sealed::Reads<T>> Readable<T> for R {}
 impl<T, W: sealed::Writes<T>> Writable<T> for W {}
@@ -77,14 +101,58 @@ pub struct Region<'a> {
     pub(crate) place: Place,
     /// Where the allocation that it lies in begins.
     pub(crate) allocation: DeviceAddress,
-    /// None on the untracked route.
-    pub(super) tracker: Option<&'a Tracker>,
+    pub(super) tracker: &'a Tracker,
+    pub(super) tracking: Tracking,
+    /// Set if a capture allocated it, and may have moved it since these addresses were read.
+    pub(super) temporary: Option<&'a Temporary>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Tracking {
+    /// The borrow rules keep conflicting uses of the buffer from being queued at once.
+    Whole,
+    /// Another thread may be queuing work on other bytes of the buffer.
+    Split,
+    None,
 }
 
 impl<'a> Region<'a> {
-    #[inline]
+    #[inline(always)]
+    pub(super) fn is_tracked(self) -> bool {
+        self.tracking != Tracking::None
+    }
+
+    /// Some of its elements, for a borrow that others may be used beside.
+    pub(super) fn part<T>(self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let tracking = if self.is_tracked() { Tracking::Split } else { Tracking::None };
+        Self { tracking, ..self }.slice::<T>(range)
+    }
+
+    #[inline(always)]
     pub(crate) fn of<T>(memory: &'a impl Readable<T>) -> Self {
-        memory.region()
+        memory.region().up_to_date()
+    }
+
+    #[inline(always)]
+    pub(crate) fn up_to_date(self) -> Self {
+        let Some(temporary) = self.temporary else { return self };
+        let (allocation, is_settled) = temporary.whereabouts();
+        let extent =
+            Extent { start: allocation.byte_add(self.extent.start.bytes_from(self.allocation)), ..self.extent };
+        Self { extent, allocation, temporary: self.temporary.filter(|_| !is_settled), ..self }
+    }
+
+    /// Its first address, for a user who may keep it.
+    #[inline(always)]
+    pub(crate) fn disclose(self) -> DeviceAddress {
+        self.temporary.inspect(|temporary| temporary.note_disclosed());
+        self.extent.start
+    }
+
+    /// Fails if only an unfinished capture may use it. Once this has passed, it never moves again.
+    #[inline(always)]
+    pub(crate) fn check_settled(self) -> Result<()> {
+        self.temporary.map_or(Ok(()), |_| Err(Temporary::refusal()))
     }
 
     #[inline]
@@ -98,6 +166,21 @@ impl<'a> Region<'a> {
         Operand { region: self, access: Access::Write }
     }
 
+    /// Opens it to the context's device if it is a peer's. Returns whether that device can reach it.
+    #[inline(always)]
+    pub(crate) fn open_to(self, context: &Context) -> Result<bool> {
+        if self.place.device == context.info().id {
+            return Ok(true);
+        }
+        context.check_peer(self.place.device)?;
+        self.check_settled()?;
+        if self.place.on_host || self.extent.bytes == 0 {
+            return Ok(true);
+        }
+        // SAFETY: the memory is borrowed, so it is live.
+        unsafe { context.driver().open_peer_memory(self.place.device, self.extent) }
+    }
+
     /// Where its byte `offset` is.
     pub(crate) fn location(self, offset: usize) -> Location {
         Location { place: self.place, address: self.extent.start.byte_add(offset) }
@@ -109,6 +192,27 @@ impl<'a> Region<'a> {
         let extent =
             Extent { start: self.extent.start.byte_add(start * size_of::<T>()), bytes: (end - start) * size_of::<T>() };
         Ok(Self { extent, ..self })
+    }
+
+    /// How many bytes into the cache at `base` it begins.
+    #[inline]
+    pub(crate) fn offset_in(self, base: DeviceAddress) -> Result<usize> {
+        let start = self.extent.start;
+        if (self.allocation..=start).contains(&base) {
+            return Ok(start.bytes_from(base));
+        }
+        Err(Error::invalid(format!("the page at {start} is not part of the cache at {base}")))
+    }
+
+    /// Which page it is, of those of `page_bytes` that start at `base`.
+    #[inline]
+    pub(crate) fn page_number(self, base: DeviceAddress, page_bytes: usize) -> Result<usize> {
+        let (offset, Extent { start, bytes }) = (self.offset_in(base)?, self.extent);
+        offset.checked_div(bytes).filter(|page| bytes == page_bytes && page * bytes == offset).ok_or_else(|| {
+            Error::invalid(format!(
+                "the {bytes} bytes at {start} are not one of the pages of {page_bytes} bytes that start at {base}"
+            ))
+        })
     }
 
     /// Fails unless the bytes are a whole number of aligned `U`s.
@@ -149,16 +253,17 @@ pub struct Operand<'a> {
 impl Operand<'_> {
     /// Orders `queue` after the work that conflicts with this.
     #[inline(always)]
-    pub(super) fn order(self, queue: &Queue) -> Result<()> {
-        let Some(tracker) = self.region.tracker else { return Ok(()) };
-        tracker.order(queue, self.access)
+    pub(super) fn order(self, queue: &Queue, visits: &mut Visits) -> Result<()> {
+        if self.region.is_tracked() { self.region.tracker.order(queue, self.access, visits) } else { Ok(()) }
     }
 
     /// Notes that the work was queued at `point`.
     #[inline(always)]
     pub(super) fn note(self, point: Point) {
-        if let Some(tracker) = self.region.tracker {
-            tracker.note(point, self.access);
+        match self.region.tracking {
+            Tracking::Whole => self.region.tracker.note(point, self.access),
+            Tracking::Split => self.region.tracker.note_beside_others(point, self.access),
+            Tracking::None => {}
         }
     }
 }
@@ -171,10 +276,19 @@ pub trait Operands<S = ()> {
 
     #[inline(always)]
     fn each(&self, mut visit: impl FnMut(Operand<'_>)) {
-        let Ok(()) = self.try_each::<Infallible>(|operand| {
-            visit(operand);
-            Ok(())
-        });
+        let Ok(()) = self.try_each::<Infallible>(
+            #[inline(always)]
+            |operand| {
+                visit(operand);
+                Ok(())
+            },
+        );
+    }
+}
+
+impl Operands for [Operand<'_>] {
+    fn try_each<E>(&self, visit: impl FnMut(Operand<'_>) -> Result<(), E>) -> Result<(), E> {
+        self.iter().copied().try_for_each(visit)
     }
 }
 
@@ -183,21 +297,4 @@ impl<const N: usize> Operands for [Operand<'_>; N] {
     fn try_each<E>(&self, visit: impl FnMut(Operand<'_>) -> Result<(), E>) -> Result<(), E> {
         self.iter().copied().try_for_each(visit)
     }
-}
-
-/// Orders `queue` after the work that conflicts with `operands`, lets `work` queue on it, and notes
-/// the use. The caller has checked that the operands' devices are ones that `work` can reach.
-#[inline(always)]
-pub fn submit<S>(queue: &Queue, operands: &impl Operands<S>, work: impl FnOnce() -> Result<()>) -> Result<()> {
-    queue.context().process().check()?;
-    queue.refuse_capture()?;
-    operands.try_each(
-        #[inline(always)]
-        |operand| operand.order(queue),
-    )?;
-    // Work that fails may have queued part of itself.
-    let outcome = work();
-    let point = queue.tick();
-    operands.each(|operand| operand.note(point));
-    outcome
 }

@@ -5,9 +5,11 @@ use std::time::Duration;
 use bytemuck::Pod;
 
 use super::buffer::{Buffer, OnDevice};
+use super::capture;
 use super::element::bytes_of;
 use super::span::Span;
-use crate::allocator::{Allocation, Source};
+use crate::allocator::Source;
+use crate::capturing;
 use crate::driver::Place;
 use crate::error::Result;
 use crate::stream::Stream;
@@ -27,7 +29,7 @@ use crate::wait::Deadline;
 #[derive(Clone, Copy, Debug, Default)]
 #[must_use]
 pub struct AllocOptions {
-    source: Source,
+    pub(super) source: Source,
     timeout: Option<Duration>,
 }
 
@@ -46,6 +48,10 @@ impl AllocOptions {
     /// [`OutOfMemory`](crate::Error::OutOfMemory).
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
+    }
+
+    pub(super) fn deadline(self) -> Deadline {
+        self.timeout.map_or(Deadline::Never, Deadline::after)
     }
 }
 
@@ -74,30 +80,23 @@ impl Stream {
         let bytes = bytes_of::<T>(len)?;
         if options.source == Source::Caching
             && bytes > 0
+            && !capturing::is_on()
             && let Some(allocation) = self.device().allocators().take_cached(self.queue(), bytes)
         {
-            return Ok(Buffer::new(self.span_of(allocation, bytes), OnDevice(())));
+            return Ok(Buffer::new(Span::on(self, allocation, bytes), OnDevice(())));
         }
         self.alloc_slowly(bytes, options).map(|span| Buffer::new(span, OnDevice(())))
     }
 
     #[cold]
     fn alloc_slowly(&self, bytes: usize, options: AllocOptions) -> Result<Span> {
-        if bytes == 0 {
-            return Ok(Span::empty(self.place()));
+        let deadline = options.deadline();
+        match options.source {
+            _ if bytes == 0 => Ok(Span::empty(Place::on(self.device().id()))),
+            Source::Caching if capturing::is_on() => {
+                capture::with(self, |capture| capture.allocate(self, bytes, deadline))
+            }
+            source => Span::allocate(self, bytes, source, deadline),
         }
-        let deadline = options.timeout.map_or(Deadline::Never, Deadline::after);
-        let allocation = self.device().allocators().allocate(self.queue(), bytes, options.source, deadline)?;
-        Ok(self.span_of(allocation, bytes))
-    }
-
-    #[inline(always)]
-    pub(super) fn span_of(&self, allocation: Allocation, bytes: usize) -> Span {
-        Span::new(allocation, bytes, self.place(), Some(self.queue().start()))
-    }
-
-    #[inline]
-    fn place(&self) -> Place {
-        Place { device: self.device().id(), on_host: false }
     }
 }

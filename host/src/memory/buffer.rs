@@ -6,8 +6,8 @@ use std::ops::RangeBounds;
 
 use bytemuck::Pod;
 
-use super::access::Region;
 use super::access::sealed::{Reads, Writes};
+use super::access::{Region, Tracking};
 use super::span::Span;
 use super::view::{ViewMut, readable_methods};
 use crate::error::{Refused, Result};
@@ -86,7 +86,7 @@ impl<T: Pod, M: Memory> Buffer<T, M> {
         if let Some(home) = self.span.home {
             self.span.tracker.record_stream(home);
         }
-        ViewMut::new(Region { tracker: None, ..self.region() })
+        ViewMut::new(Region { tracking: Tracking::None, ..self.region() })
     }
 
     /// Withholds the memory, once the buffer is dropped, until the work that `stream` has by then has

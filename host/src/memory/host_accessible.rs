@@ -7,14 +7,15 @@ use std::time::Duration;
 
 use bytemuck::Pod;
 
-use super::access::within;
 use super::buffer::{Buffer, Memory, Sealed};
 use super::element::bytes_of;
+use super::in_place::InPlace;
 use super::span::Span;
 use crate::allocator::{Allocation, Holder, HostAccessibleBackend, HostAccessibleHeap, HostAccessiblePiece, HostView};
-use crate::driver::{Access, Place, Process};
+use crate::driver::gdrcopy::GdrWindow;
+use crate::driver::{HostMapping, Place, Process};
 use crate::error::{Error, Result};
-use crate::id::{DeviceAddress, HostAddress};
+use crate::id::DeviceAddress;
 use crate::stream::Device;
 use crate::timeline::Points;
 use crate::wait::Deadline;
@@ -166,86 +167,12 @@ impl fmt::Debug for HostAccessibleAllocator {
     }
 }
 
-impl<T: Pod> HostAccessibleBuffer<T> {
-    /// Fills `elements` from index `start` on, after blocking until the GPU work that writes the buffer
-    /// has finished.
-    #[track_caller]
-    pub fn read_at(&self, start: usize, elements: &mut [T]) -> Result<()> {
-        self.read_by(start, elements, Deadline::Never)
+impl InPlace for HostAccessible {
+    fn process(&self) -> Process {
+        self.process
     }
 
-    /// As [`read_at`](Self::read_at), for `timeout` at most.
-    #[track_caller]
-    pub fn read_at_timeout(&self, start: usize, elements: &mut [T], timeout: Duration) -> Result<()> {
-        self.read_by(start, elements, Deadline::after(timeout))
-    }
-
-    /// As [`read_at`](Self::read_at), but [`NotReady`](Error::NotReady) unless that work is known to have finished.
-    #[track_caller]
-    pub fn try_read_at(&self, start: usize, elements: &mut [T]) -> Result<()> {
-        self.read_by(start, elements, Deadline::Known)
-    }
-
-    /// Stores `elements` from index `start` on, after blocking until all the GPU work on the buffer has finished.
-    #[track_caller]
-    pub fn write_at(&mut self, start: usize, elements: &[T]) -> Result<()> {
-        self.write_by(start, elements, Deadline::Never)
-    }
-
-    /// As [`write_at`](Self::write_at), for `timeout` at most.
-    #[track_caller]
-    pub fn write_at_timeout(&mut self, start: usize, elements: &[T], timeout: Duration) -> Result<()> {
-        self.write_by(start, elements, Deadline::after(timeout))
-    }
-
-    /// As [`write_at`](Self::write_at), but [`NotReady`](Error::NotReady) unless that work is known to have finished.
-    #[track_caller]
-    pub fn try_write_at(&mut self, start: usize, elements: &[T]) -> Result<()> {
-        self.write_by(start, elements, Deadline::Known)
-    }
-
-    #[track_caller]
-    fn read_by(&self, start: usize, elements: &mut [T], deadline: Deadline) -> Result<()> {
-        let Some((view, from)) = self.reach(start, elements.len(), Access::Read, deadline)? else { return Ok(()) };
-        let to: &mut [u8] = bytemuck::cast_slice_mut(elements);
-        // SAFETY: the bytes are the buffer's, their writes have finished, and no other can be queued
-        // while it is borrowed.
-        unsafe {
-            match &view.window {
-                Some(window) => window.read(from, to)?,
-                None => from.as_ptr::<u8>().copy_to_nonoverlapping(to.as_mut_ptr(), to.len()),
-            }
-        }
-        Ok(())
-    }
-
-    #[track_caller]
-    fn write_by(&mut self, start: usize, elements: &[T], deadline: Deadline) -> Result<()> {
-        let Some((view, to)) = self.reach(start, elements.len(), Access::Write, deadline)? else { return Ok(()) };
-        let from: &[u8] = bytemuck::cast_slice(elements);
-        // SAFETY: as for reading, and the same holds for reads.
-        unsafe {
-            match &view.window {
-                Some(window) => window.write(to, from)?,
-                None => to.as_ptr::<u8>().copy_from_nonoverlapping(from.as_ptr(), from.len()),
-            }
-        }
-        Ok(())
-    }
-
-    /// Where the host finds `len` elements from `start`, once it may. `None` if there are none.
-    #[track_caller]
-    fn reach(
-        &self,
-        start: usize,
-        len: usize,
-        access: Access,
-        deadline: Deadline,
-    ) -> Result<Option<(&HostView, HostAddress)>> {
-        within(start..start.saturating_add(len), self.len())?;
-        self.memory.process.check()?;
-        self.span.wait_for_host(access, deadline)?;
-        let address = self.address().byte_add(start * size_of::<T>());
-        Ok(self.memory.view.as_ref().filter(|_| len > 0).map(|view| (view, view.mapping.host_of(address))))
+    fn reach(&self) -> Option<(HostMapping, Option<&GdrWindow>)> {
+        self.view.as_ref().map(|view| (view.mapping, view.window.as_deref()))
     }
 }

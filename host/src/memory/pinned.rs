@@ -8,8 +8,10 @@ use bytemuck::Pod;
 
 use super::buffer::{Buffer, Memory, Sealed};
 use super::element::{bytes_of, check_element};
+use super::in_place::InPlace;
 use super::span::Span;
-use crate::allocator::{Allocation, Held, LiveBytes, PINNED_PAGE, Storage};
+use crate::allocator::{Allocation, Held, LiveBytes, PINNED_PAGE, PinnedPiece, Storage};
+use crate::driver::gdrcopy::GdrWindow;
 use crate::driver::{Access, HostCaching, HostMapping, Place, Process};
 use crate::error::{Refused, Result};
 use crate::id::HostAddress;
@@ -27,8 +29,20 @@ pub struct Pinned {
 impl Sealed for Pinned {}
 impl Memory for Pinned {}
 
+impl InPlace for Pinned {
+    fn process(&self) -> Process {
+        self.process
+    }
+
+    fn reach(&self) -> Option<(HostMapping, Option<&GdrWindow>)> {
+        self.mapping.map(|mapping| (mapping, None))
+    }
+}
+
 /// A [`Buffer`] in pinned host memory. The host borrows its elements with
-/// [`read`](Buffer::read) and [`write`](Buffer::write), which first wait for the GPU work on it.
+/// [`read`](Buffer::read) and [`write`](Buffer::write), which first wait for the GPU work on it. While a
+/// [`CapturedGraph`](crate::CapturedGraph) uses it, the host copies with [`read_at`](Buffer::read_at) and
+/// [`write_at`](Buffer::write_at) instead.
 ///
 /// ```
 /// let device = tidegate::Device::simulated()?;
@@ -99,7 +113,12 @@ impl Device {
         }
         let piece = self.pinned_pool().take(bytes, caching, deadline)?;
         let bytes = if whole_piece { piece.bytes() / size_of::<T>() * size_of::<T>() } else { bytes };
-        Ok(self.pinned_over(piece.mapping(), bytes, piece))
+        Ok(self.buffer_in(piece, bytes))
+    }
+
+    /// A buffer of `bytes`, or of all the piece if that is less.
+    pub(super) fn buffer_in<T: Pod>(&self, piece: PinnedPiece, bytes: usize) -> PinnedBuffer<T> {
+        self.pinned_over(piece.mapping(), bytes.min(piece.bytes()), piece)
     }
 
     pub(super) fn empty_pinned<T: Pod>(&self) -> PinnedBuffer<T> {
@@ -128,7 +147,12 @@ impl Stream {
     /// A buffer for the next chunk of a copy of `bytes`, which is not zero, to or from ordinary memory.
     pub(crate) fn staging(&self, bytes: usize, deadline: Deadline) -> Result<PinnedBuffer<u8>> {
         let piece = self.device().pinned_pool().stage(bytes, self.queue().timeline(), deadline)?;
-        Ok(self.device().pinned_over(piece.mapping(), bytes.min(piece.bytes()), piece))
+        Ok(self.device().buffer_in(piece, bytes))
+    }
+
+    /// As `staging`, for a future.
+    pub(crate) fn staging_at_once(&self, bytes: usize) -> Result<PinnedBuffer<u8>> {
+        Ok(self.device().buffer_in(self.device().pinned_pool().stage_at_once(bytes)?, bytes))
     }
 }
 
@@ -181,8 +205,7 @@ impl<T: Pod> PinnedBuffer<T> {
 
     #[track_caller]
     pub(crate) fn read_by(&self, deadline: Deadline) -> Result<&[T]> {
-        let elements = self.elements()?;
-        self.span.wait_for_host(Access::Read, deadline)?;
+        let elements = self.lend(Access::Read, deadline)?;
         // SAFETY: the memory is the buffer's, any bytes are a `T`, its writes have finished, and no
         // other can be queued while it is borrowed.
         Ok(unsafe { elements.as_ref() })
@@ -190,10 +213,16 @@ impl<T: Pod> PinnedBuffer<T> {
 
     #[track_caller]
     pub(crate) fn write_by(&mut self, deadline: Deadline) -> Result<&mut [T]> {
-        let mut elements = self.elements()?;
-        self.span.wait_for_host(Access::Write, deadline)?;
+        let mut elements = self.lend(Access::Write, deadline)?;
         // SAFETY: as for reading, and the same holds for reads.
         Ok(unsafe { elements.as_mut() })
+    }
+
+    #[track_caller]
+    fn lend(&self, access: Access, deadline: Deadline) -> Result<NonNull<[T]>> {
+        let elements = self.elements()?;
+        self.span.tracker.check_lendable(access)?;
+        self.span.wait_for_host(access, deadline).map(|_| elements)
     }
 
     /// Where the host finds the elements, whatever the GPU is doing to them. A forked child lacks them.

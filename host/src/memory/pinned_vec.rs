@@ -10,7 +10,7 @@ use super::access::Region;
 use super::access::sealed::{Reads, Writes};
 use super::pinned::PinnedBuffer;
 use super::view::{ViewMut, readable_methods};
-use crate::driver::{Extent, HostCaching};
+use crate::driver::{Access, Extent, HostCaching};
 use crate::error::Result;
 use crate::stream::Device;
 use crate::wait::Deadline;
@@ -68,6 +68,8 @@ impl<T: Pod> PinnedVec<T> {
     pub fn reserve(&mut self, additional: usize) -> Result<()> {
         let needed = self.len.saturating_add(additional);
         if needed > self.capacity() {
+            // A graph would go on using the old memory.
+            self.buffer.elements().and_then(|_| self.buffer.span.tracker.check_lendable(Access::Write))?;
             let capacity = needed.max(self.capacity() + self.capacity() / 2);
             let mut larger = self.device.pinned_from_pool(capacity, HostCaching::Ordinary, true, Deadline::Never)?;
             larger.write()?[..self.len].copy_from_slice(self.read()?);
@@ -130,6 +132,18 @@ impl<T: Pod> PinnedVec<T> {
     #[track_caller]
     pub fn write_timeout(&mut self, timeout: Duration) -> Result<&mut [T]> {
         Ok(&mut self.buffer.write_timeout(timeout)?[..self.len])
+    }
+
+    /// As [`read`](Self::read), as a future.
+    pub fn read_async(&self) -> impl Future<Output = Result<&[T]>> + Send {
+        let (all, len) = (self.buffer.read_async(), self.len);
+        async move { Ok(&all.await?[..len]) }
+    }
+
+    /// As [`write`](Self::write), as a future.
+    pub fn write_async(&mut self) -> impl Future<Output = Result<&mut [T]>> + Send {
+        let (all, len) = (self.buffer.write_async(), self.len);
+        async move { Ok(&mut all.await?[..len]) }
     }
 
     /// Lengthens the vector, and returns the new elements for the caller to set.

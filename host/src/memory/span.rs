@@ -2,9 +2,12 @@
 
 use std::sync::Arc;
 
-use super::access::Region;
+use super::access::{Region, Tracking};
+use super::replays::Replays;
+use super::temporary::Temporary;
 use super::tracker::Tracker;
-use crate::allocator::{Allocation, Owner};
+use super::turns::Turn;
+use crate::allocator::{Allocation, Owner, Shareable, Source};
 use crate::driver::{Access, Extent, Place, Watch};
 use crate::error::Result;
 use crate::id::DeviceAddress;
@@ -31,6 +34,8 @@ enum Backing {
     #[default]
     Nothing,
     Whole(Owner, Watch),
+    /// A capture allocated it. The span's extent is where it was at first.
+    Temporary(Arc<Temporary>),
     /// The whole allocation. Parts leave their uses with it, and the last one frees it.
     PartOf(Arc<Span>),
 }
@@ -48,12 +53,28 @@ impl Span {
         }
     }
 
+    /// Device memory that is ready on `stream`.
+    #[inline(always)]
+    pub fn on(stream: &Stream, allocation: Allocation, bytes: usize) -> Self {
+        Self::new(allocation, bytes, Place::on(stream.device().id()), Some(stream.queue().start()))
+    }
+
+    pub fn allocate(stream: &Stream, bytes: usize, source: Source, deadline: Deadline) -> Result<Self> {
+        let allocation = stream.device().allocators().allocate(stream.queue(), bytes, source, deadline)?;
+        Ok(Self::on(stream, allocation, bytes))
+    }
+
     /// Marks a new span as lying in memory that something else allocated.
     pub fn foreign(mut self) -> Self {
         if let Backing::Whole(_, watch) = &mut self.backing {
             *watch = Watch::none();
         }
         self
+    }
+
+    pub fn temporary(temporary: Arc<Temporary>, bytes: usize, place: Place, home: Point) -> Self {
+        let extent = Extent { start: temporary.whereabouts().0, bytes };
+        Self { extent, place, tracker: Tracker::default(), home: Some(home), backing: Backing::Temporary(temporary) }
     }
 
     pub fn empty(place: Place) -> Self {
@@ -63,11 +84,14 @@ impl Span {
 
     #[inline(always)]
     pub fn region(&self) -> Region<'_> {
-        let whole = self.whole();
-        if let Backing::Whole(_, watch) = &whole.backing {
-            watch.reveal(whole.place.device, whole.extent);
+        let (whole, mut temporary) = (self.whole(), None);
+        match &whole.backing {
+            Backing::Whole(_, watch) => watch.reveal(whole.place.device, whole.extent),
+            Backing::Temporary(it) => temporary = Some(&**it),
+            _ => {}
         }
-        Region { extent: self.extent, place: self.place, allocation: whole.extent.start, tracker: Some(&self.tracker) }
+        let (extent, place, allocation) = (self.extent, self.place, whole.extent.start);
+        Region { extent, place, allocation, tracker: &self.tracker, tracking: Tracking::Whole, temporary }
     }
 
     #[inline]
@@ -78,17 +102,32 @@ impl Span {
         }
     }
 
+    pub fn shareable(&self) -> Option<&Shareable> {
+        match &self.whole().backing {
+            Backing::Whole(Owner::Other(storage), _) => storage.as_shareable(),
+            _ => None,
+        }
+    }
+
+    /// Whether it has all of its allocation, and no other part of that is left.
+    pub fn is_all(&self) -> bool {
+        match &self.backing {
+            Backing::PartOf(whole) => whole.extent == self.extent && Arc::strong_count(whole) == 1,
+            _ => true,
+        }
+    }
+
     pub fn record_stream(&self, stream: &Stream) -> Result<()> {
         stream.device().context().check_peer(self.place.device)?;
         self.tracker.record_stream(stream.queue().start());
         Ok(())
     }
 
-    /// Blocks until the host may make this access.
+    /// Blocks until the host may make this access, which it may for as long as it has the result.
     #[track_caller]
-    pub fn wait_for_host(&self, access: Access, deadline: Deadline) -> Result<()> {
-        self.tracker.before(access).wait(deadline)?;
-        self.check_host_access(access)
+    pub fn wait_for_host(&self, access: Access, deadline: Deadline) -> Result<Option<Turn>> {
+        let turn = self.tracker.wait_for_host(access, deadline)?;
+        self.check_host_access(access).map(|()| turn)
     }
 
     /// Shows the race checker, if there is one, an access that the host is about to make. This never
@@ -125,17 +164,44 @@ impl Span {
         self.extent.bytes += next.extent.bytes;
         self.tracker.absorb(&mut next.tracker);
     }
+
+    /// Leaves its memory to the graphs that use it, if any do.
+    #[cold]
+    fn bequeath(&mut self) {
+        let graphs = self.tracker.untie();
+        if !graphs.is_empty() {
+            let (tracker, backing) = (std::mem::take(&mut self.tracker), std::mem::take(&mut self.backing));
+            let bequest = Arc::new(Bequest { span: Self { tracker, backing, ..*self }, graphs });
+            bequest.graphs.iter().for_each(|graph| graph.keep(bequest.clone()));
+        }
+    }
 }
 
 impl Drop for Span {
     fn drop(&mut self) {
+        if self.tracker.may_be_tied() {
+            self.bequeath();
+        }
         match std::mem::take(&mut self.backing) {
             Backing::Nothing => {}
             Backing::Whole(owner, watch) => {
                 drop(watch);
                 owner.release(self.extent, self.tracker.finish(self.home));
             }
+            Backing::Temporary(temporary) => temporary.release(self.tracker.finish(self.home)),
             Backing::PartOf(whole) => whole.tracker.absorb(&mut self.tracker),
         }
+    }
+}
+
+/// A dropped span that graphs still use. It goes with the last of them.
+struct Bequest {
+    span: Span,
+    graphs: Vec<Arc<Replays>>,
+}
+
+impl Drop for Bequest {
+    fn drop(&mut self) {
+        self.graphs.iter().for_each(|graph| self.span.tracker.withhold(&graph.end()));
     }
 }

@@ -8,7 +8,7 @@ use bytemuck::Pod;
 
 use super::access::Region;
 use super::access::sealed::{Reads, Writes};
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// The methods that everything readable has, without importing a trait.
 macro_rules! readable_methods {
@@ -24,8 +24,9 @@ macro_rules! readable_methods {
         }
 
         /// Where kernels find the first element. Work that uses it directly is not tracked.
+        #[inline(always)]
         pub fn address(&self) -> $crate::DeviceAddress {
-            $crate::memory::Region::of(self).extent.start
+            $crate::memory::Region::of(self).disclose()
         }
 
         /// The device that has the memory, or that pinned it.
@@ -41,7 +42,7 @@ macro_rules! readable_methods {
         fn describe(&self, name: &str, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
             f.debug_struct(name)
                 .field("device", &self.device_id())
-                .field("address", &self.address())
+                .field("address", &$crate::memory::Region::of(self).extent.start)
                 .field("len", &self.len())
                 .finish()
         }
@@ -95,6 +96,29 @@ impl<'a, T: Pod> ViewMut<'a, T> {
     /// Borrows some of these elements for writing.
     pub fn view_mut(&mut self, range: impl RangeBounds<usize>) -> Result<ViewMut<'_, T>> {
         self.0.slice::<T>(range).map(ViewMut::new)
+    }
+
+    /// The elements before `at`, and the rest, which one launch can write both of. They are still tracked together.
+    ///
+    /// ```
+    /// let stream = tidegate::Device::simulated()?.stream()?;
+    /// let mut numbers = stream.upload(&[1, 2, 0, 0])?;
+    /// let (front, mut back) = numbers.view_mut(..)?.split_at(2)?;
+    /// stream.copy(&front, &mut back)?;
+    /// assert_eq!(stream.download(&numbers)?, [1, 2, 1, 2]);
+    /// # Ok::<(), tidegate::Error>(())
+    /// ```
+    pub fn split_at(self, at: usize) -> Result<(Self, Self)> {
+        Ok((Self::new(self.0.part::<T>(..at)?), Self::new(self.0.part::<T>(at..)?)))
+    }
+
+    /// Cuts it as [`split_at`](Self::split_at) does, into views of `len` elements. The last may be shorter.
+    pub fn into_chunks(self, len: usize) -> Result<Vec<Self>> {
+        if len == 0 {
+            return Err(Error::invalid("a view cannot be cut into chunks of no elements"));
+        }
+        let chunk = |start: usize| self.0.part::<T>(start..self.len().min(start.saturating_add(len))).map(Self::new);
+        (0..self.len()).step_by(len).map(chunk).collect()
     }
 
     /// The same bytes as another type, if their length and address suit it.

@@ -9,9 +9,9 @@ use tidegate_device::{bf16, f16};
 use tidegate_kernels::fill::{self, Pattern};
 use tidegate_kernels::graph::{self, Size};
 use tidegate_kernels::sequence::{self, Term};
-use tidegate_kernels::{copy, delay};
+use tidegate_kernels::{copy, delay, pages};
 
-use super::kernel::{In, InPtr, Kernel, Kernels, Module, Out, OutPtr};
+use super::kernel::{In, InPages, InPtr, Kernel, Kernels, Module, Out, OutPages, OutPtr};
 use crate::context::Context;
 use crate::driver::{DeviceInfo, LaunchConfig};
 use crate::error::Result;
@@ -25,6 +25,8 @@ type Sum<Tiles, Last> = (InPtr<u32>, InPtr<u32>, Size, InPtr<f32>, usize, Tiles,
 
 pub struct Builtins {
     pub copy: Kernel<(In<u8>, Out<u8>)>,
+    pub gather: Kernel<(InPages<u8>, In<u64>, Out<u8>)>,
+    pub scatter: Kernel<(In<u8>, In<u64>, OutPages<u8>)>,
     pub sleep_cycles: Kernel<(u64,)>,
     pub sleep_nanos: Kernel<(u64,)>,
     pub stall: Kernel<(OutPtr<u32>, u64)>,
@@ -76,6 +78,8 @@ impl Builtins {
         let module = &Module::load_kernels(context, kernels)?.builtin();
         Ok(Self {
             copy: module.get(copy::copy)?,
+            gather: module.get(pages::gather)?,
+            scatter: module.get(pages::scatter)?,
             sleep_cycles: module.get(delay::sleep_cycles)?,
             sleep_nanos: module.get(delay::sleep_nanos)?,
             stall: module.get(delay::stall)?,

@@ -1,20 +1,21 @@
-//! Copies, in every direction.
-
-use std::time::Duration;
+//! Copies that the host does not wait for.
 
 use bytemuck::Pod;
 
 use super::builtins::{Builtins, vectors, whole_card};
 use super::past_cache::copy_past_cache;
+use crate::capturing;
+use crate::driver::Work;
 use crate::error::{Error, Result};
-use crate::memory::{Buffer, Readable, Region, View, ViewMut, Writable, submit};
+use crate::memory::{Buffer, Readable, Region, Route, View, ViewMut, Visibility, Writable, as_one_operation};
 use crate::size::{KIB, MIB};
 use crate::stream::Stream;
 use crate::wait::Deadline;
 
-/// Ordinary memory is copied through pinned chunks of at most these sizes. A download waits for each.
+/// Ordinary memory is copied through pinned chunks of at most this size.
 const UPLOAD_CHUNK: usize = 2 * MIB;
-const DOWNLOAD_CHUNK: usize = 16 * MIB;
+
+const RELAY_CHUNK: usize = 16 * MIB;
 
 /// An upload's last bytes are copied in ever smaller slices, down to this, so that little is left to do when it returns.
 const SMALLEST_SLICE: usize = 256 * KIB;
@@ -30,17 +31,36 @@ impl Stream {
         let (from, to, context) = (Region::of(from), Region::of(to), self.device().context());
         context.check_peer(from.place.device)?;
         context.check_peer(to.place.device)?;
-        let (origin, bytes) = (self.queue().origin(), from.extent.bytes);
+        let bytes = from.extent.bytes;
         if bytes == 0 {
             return Ok(());
         }
         if from.place.on_host && to.place.on_host {
             return self.copy_within_host(from, to);
         }
-        // SAFETY: both regions have `bytes`, the borrows keep them apart, and `submit` orders the copy.
-        submit(self.queue(), &[from.read(), to.write()], || unsafe {
-            context.driver().copy(origin, from.location(0), to.location(0), bytes)
-        })
+        if !(from.open_to(context)? & to.open_to(context)?) {
+            // The driver relays a copy between two devices, but not in a graph, and no other copy.
+            capturing::refuse("copy, between devices that cannot reach each other")?;
+            if from.place.on_host || to.place.on_host {
+                return self.copy_by_way_of_this_device(from, to);
+            }
+        }
+        let route = Route::of(self, &[from.read(), to.write()], Visibility::Clear, |_| Ok(()))?;
+        let (from, to) = (from.up_to_date(), to.up_to_date());
+        let work = Work::Copy { from: from.location(0), to: to.location(0), bytes };
+        // SAFETY: both regions have `bytes`, and the borrows keep them apart.
+        unsafe { route.submit(&[from.read(), to.write()], work) }
+    }
+
+    #[track_caller]
+    fn copy_by_way_of_this_device(&self, from: Region<'_>, to: Region<'_>) -> Result<()> {
+        let _whole = as_one_operation(self, &[from.read(), to.write()])?;
+        for start in (0..from.extent.bytes).step_by(RELAY_CHUNK) {
+            let range = start..from.extent.bytes.min(start + RELAY_CHUNK);
+            let relay = self.alloc_copy(&View::<u8>::new(from.slice::<u8>(range.clone())?))?;
+            self.copy(&relay, &mut ViewMut::new(to.slice::<u8>(range)?))?;
+        }
+        Ok(())
     }
 
     /// The driver would make the host wait for this copy, so a kernel does it.
@@ -77,6 +97,13 @@ impl Stream {
             return Err(Error::LengthMismatch { expected: elements.len(), found: to.len() });
         }
         let (bytes, to, mut done) = (bytemuck::cast_slice::<T, u8>(elements), Region::of(to), 0);
+        if capturing::is_on() {
+            // The graph keeps the elements, and copies them again at each replay.
+            let mut kept = self.device().alloc_pinned(bytes.len())?;
+            kept.write()?.copy_from_slice(bytes);
+            return self.copy(&kept, &mut ViewMut::new(to));
+        }
+        let _whole = (bytes.len() > SMALLEST_SLICE).then(|| as_one_operation(self, &[to.write()])).transpose()?;
         while done < bytes.len() {
             let mut chunk = Some(self.staging(UPLOAD_CHUNK.min(bytes.len() - done), Deadline::Never)?);
             while let Some(mut slice) = chunk.take() {
@@ -91,31 +118,5 @@ impl Stream {
             }
         }
         Ok(())
-    }
-
-    /// Copies `from` to a vector, and blocks until that has finished.
-    #[track_caller]
-    pub fn download<T: Pod>(&self, from: &impl Readable<T>) -> Result<Vec<T>> {
-        self.download_by(from, Deadline::Never)
-    }
-
-    /// As [`download`](Self::download), for `timeout` at most.
-    #[track_caller]
-    pub fn download_timeout<T: Pod>(&self, from: &impl Readable<T>, timeout: Duration) -> Result<Vec<T>> {
-        self.download_by(from, Deadline::after(timeout))
-    }
-
-    #[track_caller]
-    fn download_by<T: Pod>(&self, from: &impl Readable<T>, deadline: Deadline) -> Result<Vec<T>> {
-        let (mut elements, mut done) = (bytemuck::zeroed_vec::<T>(from.len()), 0);
-        let bytes = bytemuck::cast_slice_mut::<T, u8>(&mut elements);
-        while done < bytes.len() {
-            let mut chunk = self.staging(DOWNLOAD_CHUNK.min(bytes.len() - done), deadline)?;
-            let range = done..done + chunk.len();
-            self.copy(&View::<u8>::new(Region::of(from).slice::<u8>(range.clone())?), &mut chunk)?;
-            bytes[range].copy_from_slice(chunk.read_by(deadline)?);
-            done += chunk.len();
-        }
-        Ok(elements)
     }
 }

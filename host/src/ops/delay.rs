@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use super::builtins::Builtins;
+use crate::capturing;
 use crate::driver::{Hold, LaunchConfig};
 use crate::error::Result;
 use crate::memory::PinnedBuffer;
@@ -103,6 +104,7 @@ impl Device {
 }
 
 fn calibrate(stream: &Stream) -> Result<u64> {
+    let _at_once = capturing::suspend();
     // The first sleep wakes the clock up, and lets the host queue ahead so that no gap is timed.
     let mut events = Vec::new();
     for _ in 0..=CALIBRATION_TIMINGS {

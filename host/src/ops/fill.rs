@@ -10,7 +10,7 @@ use super::delay::nanos;
 use super::sequence::Scalar;
 use crate::driver::Hold;
 use crate::error::Result;
-use crate::memory::{Buffer, Region, View, ViewMut, Writable};
+use crate::memory::{Buffer, Region, View, ViewMut, Writable, as_one_operation};
 use crate::stream::Stream;
 
 const PATTERN_BYTES: usize = size_of::<Pattern>();
@@ -42,6 +42,7 @@ impl Stream {
             return self.fill_bytes(region, repeated(value));
         }
         // No pattern repeats an element of this size, so set the first, and double what is set.
+        let _whole = as_one_operation(self, &[region.write()])?;
         for (number, piece) in value.chunks(PATTERN_BYTES).enumerate() {
             self.fill_bytes(
                 region.slice::<u8>(number * PATTERN_BYTES..number * PATTERN_BYTES + piece.len())?,

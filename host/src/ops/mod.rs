@@ -2,17 +2,20 @@
 
 mod builtins;
 mod copy;
+mod csr;
 mod delay;
+mod download;
 mod fill;
-mod graph;
+mod gather;
 mod kernel;
 mod past_cache;
 mod sequence;
 
 pub use builtins::Builtins;
+pub use csr::{CsrGraph, DeviceGraph};
 pub use delay::Stall;
-pub use graph::{CsrGraph, DeviceGraph};
 pub use kernel::{
-    Argument, Arguments, Bool, In, InPtr, Kernel, Kernels, Module, Out, OutPages, OutPtr, Pages, Parameter, Signature,
+    Argument, Arguments, Bool, In, InPages, InPtr, Kernel, Kernels, Module, Out, OutPages, OutPtr, Pages, PagesPtr,
+    Parameter, ReadPages, Signature,
 };
 pub use sequence::{Mismatches, Scalar, Verification};

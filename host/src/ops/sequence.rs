@@ -7,6 +7,7 @@ use tidegate_device::{bf16, f16};
 use tidegate_kernels::sequence::Term;
 
 use super::builtins::{Builtins, vectors, whole_card};
+use crate::capturing;
 use crate::error::Result;
 use crate::memory::{PinnedBuffer, Readable, Region, View, ViewMut, Writable};
 use crate::stream::Stream;
@@ -74,9 +75,20 @@ impl Verification {
         self.wait_until(Deadline::after(timeout))
     }
 
+    /// As [`wait`](Self::wait), as a future.
+    pub fn wait_async(&self) -> impl Future<Output = Result<Option<Mismatches>>> + Send {
+        let tally = self.tally.read_async();
+        async { tally.await.map(Mismatches::of) }
+    }
+
     fn wait_until(&self, deadline: Deadline) -> Result<Option<Mismatches>> {
-        let tally = self.tally.read_by(deadline)?;
-        Ok((tally[0] > 0).then(|| Mismatches { count: tally[0] as usize, first: !tally[1] as usize }))
+        self.tally.read_by(deadline).map(Mismatches::of)
+    }
+}
+
+impl Mismatches {
+    fn of(tally: &[u64]) -> Option<Self> {
+        (tally[0] > 0).then(|| Self { count: tally[0] as usize, first: !tally[1] as usize })
     }
 }
 
@@ -97,12 +109,14 @@ impl Stream {
     /// Queues a check that `memory` is, bit for bit, what [`write_sequence`](Self::write_sequence) writes.
     #[track_caller]
     pub fn verify_sequence<T: Scalar>(&self, memory: &impl Readable<T>, start: T, step: T) -> Result<Verification> {
+        capturing::refuse("verify_sequence")?;
         self.verify(Region::of(memory), start, step)
     }
 
     /// Queues a check that every element has the bits of `value`.
     #[track_caller]
     pub fn verify_fill<T: Scalar>(&self, memory: &impl Readable<T>, value: T) -> Result<Verification> {
+        capturing::refuse("verify_fill")?;
         self.verify(Region::of(memory), cast(value), T::KernelBits::zeroed())
     }
 

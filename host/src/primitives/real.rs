@@ -17,6 +17,15 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> bool {
     std::thread::Builder::new().name(name.into()).spawn(work).is_ok()
 }
 
+/// Has the kernel wake this thread when its sleeps end, and not some 50 µs later.
+pub fn tighten_sleeps() {
+    #[cfg(target_os = "linux")]
+    // SAFETY: it only sets a number for the calling thread.
+    unsafe {
+        libc::prctl(libc::PR_SET_TIMERSLACK, 1000);
+    }
+}
+
 /// A static that starts as its type's default.
 macro_rules! global {
     (static $name:ident: $type:ty) => {

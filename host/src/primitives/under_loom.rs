@@ -33,7 +33,7 @@ pub fn sleep(_: Duration) {
 
 // A loom test's threads all run on one real thread, so they share these.
 std::thread_local! {
-    static DEFERRED: RefCell<Vec<Box<dyn FnOnce()>>> = RefCell::default();
+    static DEFERRED: RefCell<Vec<Box<dyn FnOnce() + Send>>> = RefCell::default();
     static IS_RUNNING_DEFERRED: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -43,9 +43,16 @@ pub fn spawn(_name: &str, work: impl FnOnce() + Send + 'static) -> bool {
     true
 }
 
+pub fn tighten_sleeps() {}
+
+/// The work of a thread that has been started, for a test to give a real one.
+pub fn take_deferred() -> Option<Box<dyn FnOnce() + Send>> {
+    DEFERRED.with_borrow_mut(Vec::pop)
+}
+
 pub fn run_deferred() {
     let was_running = IS_RUNNING_DEFERRED.replace(true);
-    while let Some(work) = DEFERRED.with_borrow_mut(Vec::pop) {
+    while let Some(work) = take_deferred() {
         work();
     }
     IS_RUNNING_DEFERRED.set(was_running);

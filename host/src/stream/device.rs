@@ -8,6 +8,7 @@ use std::time::Duration;
 use super::foreign::Visitors;
 use super::handle::Stream;
 use crate::allocator::{Allocators, MemoryStats, PinnedPool};
+use crate::capturing;
 use crate::context::Context;
 use crate::driver::{DeviceInfo, DriverCalls, Priority, RawStream};
 use crate::error::Result;
@@ -98,11 +99,13 @@ impl Device {
     /// Blocks until the work queued so far on every stream that tidegate knows has finished, and
     /// the memory that was being freed in the background has gone.
     pub fn synchronize(&self) -> Result<()> {
+        capturing::refuse("Device::synchronize")?;
         self.context().synchronize(Deadline::Never)
     }
 
     /// As [`synchronize`](Self::synchronize), for `timeout` at most.
     pub fn synchronize_timeout(&self, timeout: Duration) -> Result<()> {
+        capturing::refuse("Device::synchronize_timeout")?;
         self.context().synchronize(Deadline::after(timeout))
     }
 

@@ -4,9 +4,10 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::capturing;
 use crate::error::Result;
 use crate::timeline::Mark;
-use crate::wait::{Deadline, poll_until};
+use crate::wait::Deadline;
 
 /// The work that a stream had when [`record_event`](crate::Stream::record_event) was called.
 ///
@@ -29,17 +30,25 @@ pub struct Event(pub(super) Arc<Mark>);
 impl Event {
     /// Whether the work has finished.
     pub fn query(&self) -> Result<bool> {
+        capturing::refuse("Event::query")?;
         self.0.poll()
     }
 
     /// Blocks until the work has finished.
     pub fn synchronize(&self) -> Result<()> {
-        self.wait(Deadline::Never)
+        capturing::refuse("Event::synchronize")?;
+        self.0.wait(Deadline::Never)
     }
 
     /// As [`synchronize`](Self::synchronize), for `timeout` at most.
     pub fn synchronize_timeout(&self, timeout: Duration) -> Result<()> {
-        self.wait(Deadline::after(timeout))
+        capturing::refuse("Event::synchronize_timeout")?;
+        self.0.wait(Deadline::after(timeout))
+    }
+
+    /// As [`synchronize`](Self::synchronize), as a future.
+    pub fn synchronize_async(&self) -> impl Future<Output = Result<()>> + Send + use<> {
+        self.0.clone().reached()
     }
 
     /// The device's time from `start` to this event, or zero if this one came first. On the simulated
@@ -49,10 +58,6 @@ impl Event {
     /// [`NotReady`](crate::Error::NotReady).
     pub fn elapsed_since(&self, start: &Event) -> Result<Duration> {
         self.0.elapsed_since(&start.0)
-    }
-
-    fn wait(&self, deadline: Deadline) -> Result<()> {
-        poll_until(deadline, "GPU work to finish", || self.query())
     }
 }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::device::Device;
 use super::event::Event;
+use crate::capturing;
 use crate::driver::{EventKind, RawStream};
 use crate::error::Result;
 use crate::id::StreamId;
@@ -68,17 +69,32 @@ impl Stream {
 
     /// Whether all the work queued so far has finished.
     pub fn query(&self) -> Result<bool> {
-        self.check_process()?.tail().poll()
+        self.uncaptured("query")?.tail().poll()
     }
 
     /// Blocks until all the work queued so far has finished.
     pub fn synchronize(&self) -> Result<()> {
-        Points::from(self.check_process()?.tail()).wait(Deadline::Never)
+        Points::from(self.uncaptured("synchronize")?.tail()).wait(Deadline::Never)
     }
 
     /// As [`synchronize`](Self::synchronize), for `timeout` at most.
     pub fn synchronize_timeout(&self, timeout: Duration) -> Result<()> {
-        Points::from(self.check_process()?.tail()).wait(Deadline::after(timeout))
+        Points::from(self.uncaptured("synchronize_timeout")?.tail()).wait(Deadline::after(timeout))
+    }
+
+    /// As [`synchronize`](Self::synchronize), for the work queued before this call. The manual's page on async says what
+    /// all the futures have in common.
+    ///
+    /// ```
+    /// # tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(async {
+    /// let stream = tidegate::Device::simulated()?.stream()?;
+    /// stream.sleep(std::time::Duration::from_millis(1))?;
+    /// stream.synchronize_async().await
+    /// # }).unwrap();
+    /// ```
+    pub fn synchronize_async(&self) -> impl Future<Output = Result<()>> + Send + use<> {
+        let finished = self.uncaptured("synchronize_async").map(|queue| Points::from(queue.tail()).finished());
+        async { finished?.await }
     }
 
     /// Orders this stream's later work after all that is queued on `other` so far. The host does not wait.
@@ -89,17 +105,22 @@ impl Stream {
 
     /// Orders this stream's later work after `event`, and after nothing queued behind it.
     pub fn wait_event(&self, event: &Event) -> Result<()> {
-        self.check_process()?.follow_mark(&event.0)
+        self.uncaptured("wait_event")?.follow_mark(&event.0)
     }
 
     /// An event that finishes with the work queued so far.
     pub fn record_event(&self) -> Result<Event> {
-        self.check_process()?.mark(EventKind::Plain).map(Event)
+        self.uncaptured("record_event")?.mark(EventKind::Plain).map(Event)
     }
 
     /// As [`record_event`](Self::record_event), and the event also notes the time.
     pub fn record_timed_event(&self) -> Result<Event> {
-        self.check_process()?.mark(EventKind::Timed).map(Event)
+        self.uncaptured("record_timed_event")?.mark(EventKind::Timed).map(Event)
+    }
+
+    /// The queue, for a `call` that a graph cannot hold.
+    pub(crate) fn uncaptured(&self, call: &'static str) -> Result<&Queue> {
+        capturing::refuse(call).and_then(|()| self.check_process())
     }
 
     fn check_process(&self) -> Result<&Queue> {

@@ -3,6 +3,7 @@
 //! Querying an event takes a lock that launches take too, so spinning on one slows the thread that is
 //! queuing the next work. Behind a beacon's event, the stream also writes the tick to a word of host memory.
 
+use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -35,23 +36,40 @@ impl Beacon {
 
     /// Blocks until the work before the mark has finished.
     pub fn wait(&self, deadline: Deadline) -> Result<()> {
-        let (point, start, mut next_query) = (self.mark.point(), Instant::now(), QUERY_PERIOD);
         // Two threads that light beacons on one stream can leave the word behind the later one.
-        if point.is_finished() {
+        if self.mark.point().is_finished() {
             return Ok(());
         }
-        // The spin reads only copies and the word, so it cannot slow the launching thread however fast it is.
-        let (word, pause) = (self.word, if self.word.is_some() { spin_loop } else { pause });
-        let outcome = poll_pausing(pause, deadline, "GPU work to finish", || match word {
-            Some(word) if word.load(Ordering::SeqCst) >= point.count() => self.mark.note_reached().map(|()| true),
-            Some(_) if start.elapsed() < next_query => Ok(false),
-            _ => {
-                next_query += QUERY_PERIOD;
-                self.mark.poll()
-            }
-        });
+        let pause = if self.word.is_some() { spin_loop } else { pause };
+        let outcome = poll_pausing(pause, deadline, "GPU work to finish", lookout(&*self.mark, self.word));
         // The event has the last word, since the write comes a moment after it, or never.
         outcome.or_else(|error| if self.mark.poll()? { Ok(()) } else { Err(error) })
+    }
+
+    /// As `wait`, by way of the reactor.
+    pub async fn reached(&self) -> Result<()> {
+        self.mark.reached_by(lookout(self.mark.clone(), self.word)).await
+    }
+}
+
+/// Says whether `mark` has been reached. Mostly it reads only copies and the word, so it cannot slow the launching thread
+/// however fast it spins.
+fn lookout(mark: impl Deref<Target = Mark>, word: Option<&'static AtomicU64>) -> impl FnMut() -> Result<bool> {
+    let (count, start, mut next_query) = (mark.point().count(), Instant::now(), QUERY_PERIOD);
+    move || match word {
+        Some(word) if word.load(Ordering::SeqCst) >= count => mark.note_reached().map(|()| true),
+        Some(_) if start.elapsed() < next_query => Ok(false),
+        _ => {
+            next_query = start.elapsed() + QUERY_PERIOD;
+            mark.poll()
+        }
+    }
+}
+
+/// A graph's node would announce the same tick in every replay, so its event is asked instead.
+impl From<Arc<Mark>> for Beacon {
+    fn from(mark: Arc<Mark>) -> Self {
+        Self { mark, word: None }
     }
 }
 

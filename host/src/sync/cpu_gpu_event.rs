@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::capturing;
 use crate::error::{Error, Result};
 use crate::signal::Signal;
 use crate::stream::{Device, Event, Stream};
@@ -73,22 +74,39 @@ impl CpuGpuEvent {
         self.wait_until(stream, Deadline::after(timeout))
     }
 
+    /// As [`wait`](Self::wait), as a future. If it is dropped before it ends, the record is not used up.
+    pub async fn wait_async(&mut self, stream: &Stream) -> Result<()> {
+        let slot = self.check(stream)?;
+        let (record, follower) =
+            (slot.taken(self.0.device.context().events().fault(), Slot::look).await??, stream.clone());
+        stream.device().context().in_background(async move { follower.wait_event(&record) }).await?;
+        slot.change(|slot| slot.record = None);
+        Ok(())
+    }
+
     /// Whether there is a record that has not been used up.
     pub fn is_recorded(&self) -> bool {
         self.0.slot().is_ok_and(|slot| slot.read(|slot| slot.record.is_some()))
     }
 
     fn wait_until(&mut self, stream: &Stream, deadline: Deadline) -> Result<()> {
-        let (device, slot) = (&self.0.device, self.0.slot()?);
-        stream.device().context().check_peer(device.id())?;
-        let health = || device.context().driver().check_health();
-        let record = slot.wait(deadline, "the event to be recorded", health, |slot| match &slot.record {
-            Some(record) => Some(Ok(record.clone())),
-            None => slot.is_alone.then_some(Err(Error::Abandoned)),
-        })??;
-        stream.wait_event(&record)?;
+        let (slot, health) = (self.check(stream)?, || self.0.device.context().driver().check_health());
+        stream.wait_event(&slot.wait(deadline, "the event to be recorded", health, Slot::look)??)?;
         slot.change(|slot| slot.record = None);
         Ok(())
+    }
+
+    fn check(&self, stream: &Stream) -> Result<&Signal<Slot>> {
+        capturing::refuse("CpuGpuEvent::wait")?;
+        stream.device().context().check_peer(self.0.device.id())?;
+        self.0.slot()
+    }
+}
+
+impl Slot {
+    /// None while a record may still come.
+    fn look(&mut self) -> Option<Result<Event>> {
+        self.record.clone().map(Ok).or(self.is_alone.then_some(Err(Error::Abandoned)))
     }
 }
 
@@ -99,6 +117,7 @@ impl CpuGpuRecorder {
     /// [`AlreadyRecorded`](Error::AlreadyRecorded) and nothing changes. Once the waiting half has been
     /// dropped, recording does nothing.
     pub fn record(&mut self, stream: &Stream) -> Result<()> {
+        capturing::refuse("CpuGpuRecorder::record")?;
         self.0.device.context().check_same(stream.device().id())?;
         match self.0.slot()?.read(|slot| (slot.is_alone, slot.record.is_some())) {
             (true, _) => Ok(()),

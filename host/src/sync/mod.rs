@@ -6,6 +6,8 @@
 mod beacon;
 mod cpu_gpu_event;
 mod progress;
+mod remote;
 
 pub use cpu_gpu_event::{CpuGpuEvent, CpuGpuRecorder};
 pub use progress::{ContextProgress, ProgressRecorder};
+pub use remote::{Listener, Place, Promise, Words};

@@ -1,13 +1,19 @@
 //! The progress of one pass through a model's layers.
 
-use std::sync::Arc;
+use std::any::Any;
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::beacon::Beacon;
+use super::remote::{Listener, Promise};
+use crate::capturing;
 use crate::error::{Error, Result};
+use crate::memory::{CapturedGraph, capture_layer};
 use crate::primitives::AtomicBool;
 use crate::primitives::Ordering::SeqCst;
 use crate::primitives::Padded;
+use crate::queue::Queue;
 use crate::signal::Signal;
 use crate::stream::{Device, Stream};
 use crate::wait::Deadline;
@@ -46,6 +52,23 @@ pub struct ContextProgress(Arc<Shared>);
 pub struct ProgressRecorder {
     shared: Arc<Shared>,
     next: usize,
+    listeners: Vec<Box<dyn Listener>>,
+}
+
+#[derive(Debug)]
+enum Record {
+    Here(Beacon),
+    /// In another process.
+    Elsewhere(Promise),
+}
+
+impl Record {
+    fn wait(&self, deadline: Deadline) -> Result<()> {
+        match self {
+            Self::Here(beacon) => beacon.wait(deadline),
+            Self::Elsewhere(promise) => promise.wait(deadline),
+        }
+    }
 }
 
 /// Waiters read it with no lock, so however many spin, the recorder never waits for one.
@@ -53,7 +76,11 @@ pub struct ProgressRecorder {
 struct Shared {
     device: Device,
     layers: usize,
-    recorded: boxcar::Vec<Beacon>,
+    recorded: boxcar::Vec<Record>,
+    /// What keeps the records of another process coming.
+    source: OnceLock<Arc<dyn Any + Send + Sync>>,
+    /// Why they stopped, unless their recorder was dropped.
+    failure: OnceLock<Error>,
     is_abandoned: AtomicBool,
     signal: Padded<Signal>,
 }
@@ -66,10 +93,12 @@ impl ContextProgress {
             device: device.clone(),
             layers,
             recorded: boxcar::Vec::new(),
+            source: OnceLock::new(),
+            failure: OnceLock::new(),
             is_abandoned: AtomicBool::new(false),
             signal: Padded::default(),
         });
-        (ProgressRecorder { shared: shared.clone(), next: 0 }, ContextProgress(shared))
+        (ProgressRecorder { shared: shared.clone(), next: 0, listeners: Vec::new() }, ContextProgress(shared))
     }
 
     /// How many layers the pass has.
@@ -79,26 +108,51 @@ impl ContextProgress {
 
     /// Whether `layer` has been recorded and its GPU work has finished.
     pub fn query(&self, layer: usize) -> Result<bool> {
+        capturing::refuse("ContextProgress::query")?;
         self.0.check(layer)?;
         match self.0.record_of(layer) {
-            Some(record) => record?.mark.poll(),
+            Some(record) => match record? {
+                Record::Here(beacon) => beacon.mark.poll(),
+                Record::Elsewhere(promise) => promise.poll(),
+            },
             None => self.0.device.context().driver().check_health().map(|()| false),
         }
     }
 
     /// Blocks until `layer` has been recorded and its GPU work has finished.
     pub fn wait(&self, layer: usize) -> Result<()> {
+        capturing::refuse("ContextProgress::wait")?;
         self.wait_for_record(layer, Deadline::Never)?.wait(Deadline::Never)
     }
 
     /// As [`wait`](Self::wait), for `timeout` at most.
     pub fn wait_timeout(&self, layer: usize, timeout: Duration) -> Result<()> {
+        capturing::refuse("ContextProgress::wait_timeout")?;
         let deadline = Deadline::after(timeout);
         self.wait_for_record(layer, deadline)?.wait(deadline)
     }
 
+    /// As [`wait`](Self::wait), as a future.
+    pub async fn wait_async(&self, layer: usize) -> Result<()> {
+        match self.recorded(layer).await? {
+            Record::Here(beacon) => beacon.reached().await,
+            Record::Elsewhere(promise) => promise.kept(self.0.device.context()).await,
+        }
+    }
+
+    /// As [`wait_on`](Self::wait_on), as a future.
+    pub async fn wait_on_async(&self, layer: usize, stream: &Stream) -> Result<()> {
+        stream.device().context().check_peer(self.0.device.id())?;
+        stream.uncaptured("ContextProgress::wait_on")?;
+        let (mark, follower) = match self.recorded(layer).await? {
+            Record::Here(beacon) => (beacon.mark.clone(), stream.clone()),
+            Record::Elsewhere(promise) => return promise.kept(self.0.device.context()).await,
+        };
+        stream.device().context().in_background(async move { follower.queue().follow_mark(&mark) }).await
+    }
+
     /// Blocks until `layer` has been recorded, and orders `stream`'s later work after it. The thread
-    /// does not wait for the GPU.
+    /// does not wait for the GPU, unless the pass is another process's.
     pub fn wait_on(&self, layer: usize, stream: &Stream) -> Result<()> {
         self.order(layer, stream, Deadline::Never)
     }
@@ -110,10 +164,19 @@ impl ContextProgress {
 
     fn order(&self, layer: usize, stream: &Stream, deadline: Deadline) -> Result<()> {
         stream.device().context().check_peer(self.0.device.id())?;
-        stream.queue().follow_mark(&self.wait_for_record(layer, deadline)?.mark)
+        let queue = stream.uncaptured("ContextProgress::wait_on")?;
+        match self.wait_for_record(layer, deadline)? {
+            Record::Here(beacon) => queue.follow_mark(&beacon.mark),
+            Record::Elsewhere(promise) => promise.wait(deadline),
+        }
     }
 
-    fn wait_for_record(&self, layer: usize, deadline: Deadline) -> Result<&Beacon> {
+    async fn recorded(&self, layer: usize) -> Result<&Record> {
+        self.0.check(layer)?;
+        self.0.signal.0.taken(self.0.device.context().events().fault(), |()| self.0.record_of(layer)).await?
+    }
+
+    fn wait_for_record(&self, layer: usize, deadline: Deadline) -> Result<&Record> {
         self.0.check(layer)?;
         let health = || self.0.device.context().driver().check_health();
         self.0.signal.0.watch(deadline, "the layer to be recorded", health, || self.0.record_of(layer))?
@@ -122,16 +185,97 @@ impl ContextProgress {
 
 impl ProgressRecorder {
     /// Marks `layer` as the work queued on `stream` so far. Layers are recorded in order, once each.
+    ///
+    /// Inside [`Stream::capture`] this marks the layer in the graph, and leaves the recorder as it was.
+    /// [`Stream::replay_pass`] then records it.
+    #[track_caller]
     pub fn record(&mut self, layer: usize, stream: &Stream) -> Result<()> {
-        self.shared.check(layer)?;
-        if layer != self.next {
-            return Err(Error::LayerOutOfOrder { layer, expected: self.next });
+        if capturing::is_on() {
+            self.shared.check(layer)?;
+            self.shared.device.context().check_same(stream.device().id())?;
+            return capture_layer(stream, layer);
         }
-        self.shared.device.context().check_same(stream.device().id())?;
-        self.shared.recorded.push(Beacon::light(stream.queue())?);
+        self.check_next(layer..layer.saturating_add(1), stream)?;
+        Beacon::light(stream.queue()).map(|beacon| self.publish([Record::Here(beacon)], Some(stream.queue())))
+    }
+
+    fn check_next(&self, layers: Range<usize>, stream: &Stream) -> Result<()> {
+        self.shared.check(layers.start.max(layers.end - 1))?;
+        if layers.start != self.next {
+            return Err(Error::LayerOutOfOrder { layer: layers.start, expected: self.next });
+        }
+        self.shared.device.context().check_same(stream.device().id())
+    }
+
+    fn publish(&mut self, layers: impl IntoIterator<Item = Record>, queue: Option<&Queue>) {
+        let first = self.next;
+        layers.into_iter().for_each(|record| self.next = self.shared.recorded.push(record) + 1);
         self.shared.signal.0.notify();
-        self.next += 1;
-        Ok(())
+        self.listeners.iter().for_each(|listener| self.tell(&**listener, first, queue));
+    }
+
+    fn tell(&self, listener: &dyn Listener, first: usize, queue: Option<&Queue>) {
+        for layer in first..self.next {
+            if let Some(Record::Here(beacon)) = self.shared.recorded.get(layer) {
+                listener.note_layer(&beacon.mark, queue);
+            }
+        }
+    }
+}
+
+/// What a link needs.
+#[cfg_attr(not(target_os = "linux"), expect(dead_code, reason = "only Linux has links"))]
+impl ProgressRecorder {
+    pub(crate) fn shape(&self) -> (&Device, usize) {
+        (&self.shared.device, self.shared.layers)
+    }
+
+    /// It is told of the layers so far too.
+    pub(crate) fn add_listener(&mut self, listener: Box<dyn Listener>) {
+        self.tell(&*listener, 0, None);
+        self.listeners.push(listener);
+    }
+
+    /// Makes this the pass of another process, whose records come for as long as `source` lives.
+    pub(crate) fn mirror(&self, source: Arc<dyn Any + Send + Sync>) {
+        _ = self.shared.source.set(source);
+    }
+
+    pub(crate) fn record_promise(&mut self, promise: Promise) -> Result<()> {
+        self.shared.check(self.next).map(|()| self.publish([Record::Elsewhere(promise)], None))
+    }
+
+    pub(crate) fn fail(self, failure: Error) {
+        _ = self.shared.failure.set(failure);
+    }
+}
+
+impl Stream {
+    /// As [`replay`](Self::replay), and records in `recorder` the layers that were recorded in the graph. They must be
+    /// the ones that its pass is due next.
+    ///
+    /// ```
+    /// # use tidegate::{ContextProgress, Device, Error};
+    /// let stream = Device::simulated()?.stream()?;
+    /// let mut cache = stream.alloc::<f32>(4 * 100)?.into_chunks(100)?;
+    /// let (mut recorder, progress) = ContextProgress::pair(stream.device(), 4);
+    /// let (graph, ()) = stream.capture(|stream| {
+    ///     cache.iter_mut().enumerate().try_for_each(|(layer, part)| {
+    ///         stream.fill(part, layer as f32)?;
+    ///         recorder.record(layer, stream)
+    ///     })
+    /// })?;
+    ///
+    /// stream.replay_pass(&graph, &mut recorder)?;
+    /// progress.wait(2)?;
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn replay_pass(&self, graph: &CapturedGraph, recorder: &mut ProgressRecorder) -> Result<()> {
+        if !graph.layers().is_empty() {
+            recorder.check_next(graph.layers(), self)?;
+        }
+        graph.launch_on(self).map(|marks| recorder.publish(marks.into_iter().map(Beacon::from).map(Record::Here), None))
     }
 }
 
@@ -151,9 +295,12 @@ impl Shared {
     }
 
     /// `None` while the layer may still be recorded.
-    fn record_of(&self, layer: usize) -> Option<Result<&Beacon>> {
+    fn record_of(&self, layer: usize) -> Option<Result<&Record>> {
         // Read first, since every record comes before it.
         let is_abandoned = self.is_abandoned.load(SeqCst);
-        self.recorded.get(layer).map(Ok).or(is_abandoned.then_some(Err(Error::Abandoned)))
+        self.recorded
+            .get(layer)
+            .map(Ok)
+            .or_else(|| is_abandoned.then(|| Err(self.failure.get().cloned().unwrap_or(Error::Abandoned))))
     }
 }

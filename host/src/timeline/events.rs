@@ -1,14 +1,20 @@
 //! A device's events, pooled so that a warm program creates none.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 
+use super::gate::CaptureGate;
 use crate::driver::{EventKind, Process, RawEvent, Relief, SharedDriver, Urge};
-use crate::error::Result;
-use crate::primitives::QuickMutex;
+use crate::error::{Error, Result};
+use crate::primitives::{Instant, QuickMutex};
+use crate::reactor::{Line, Reactor, stepping};
+use crate::signal::HEALTH_PERIOD;
 
 pub struct EventPool {
     pub driver: SharedDriver,
     pub relief: Relief,
+    pub reactor: Reactor,
+    pub gate: CaptureGate,
     process: Process,
     /// Idle events, by kind.
     idle: QuickMutex<[Vec<RawEvent>; 2]>,
@@ -16,13 +22,28 @@ pub struct EventPool {
 
 impl EventPool {
     pub fn new(driver: SharedDriver, process: Process) -> Arc<Self> {
-        Arc::new(Self { driver, relief: Relief::default(), process, idle: QuickMutex::default() })
+        let (relief, gate, idle) = Default::default();
+        Arc::new(Self { driver, relief, reactor: Reactor::new(process), gate, process, idle })
     }
 
     pub fn take(self: &Arc<Self>, kind: EventKind) -> Result<PooledEvent> {
         let idle = self.idle.lock()[kind as usize].pop();
         let raw = idle.map_or_else(|| self.relief.retry(Urge::WhatIsKnown, || self.driver.create_event(kind)), Ok)?;
         Ok(PooledEvent { raw, kind, pool: self.clone() })
+    }
+
+    /// Ends, with the error, only if the device faults.
+    pub async fn fault(&self) -> Error {
+        let (driver, mut checked_at) = (self.driver.clone(), Instant::now());
+        let watch = stepping(move || {
+            if checked_at.elapsed() >= HEALTH_PERIOD {
+                driver.check_health()?;
+                checked_at = Instant::now();
+            }
+            Ok(None::<Infallible>)
+        });
+        let Err(error) = async { self.reactor.run(Some((Line::Health, (0, 0))), watch)?.await }.await;
+        error
     }
 
     /// Destroys the idle events.

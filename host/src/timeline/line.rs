@@ -266,7 +266,7 @@ impl Timeline {
         let State { follows, peers, .. } = &mut *self.state.lock();
         let is_news = |point: &Point| !std::ptr::eq(self, point.line) && !point.is_finished();
         follows.prune(|point| !point.is_finished());
-        follows.insert(mark.point);
+        follows.extend((!mark.is_partial()).then_some(mark.point));
         follows.extend(mark.follows.iter().filter(is_news));
         peers.extend(mark.peers.iter().filter(is_news));
         if is_of_peer {
@@ -277,6 +277,11 @@ impl Timeline {
     /// A few of the points that work queued from now on comes after.
     pub fn some_followed(&self) -> Points {
         self.state.lock().follows.few()
+    }
+
+    /// All that work queued from now on comes after, across devices.
+    pub fn followed_peers(&self) -> Points {
+        self.state.lock().peers.clone()
     }
 
     /// The earliest mark that covers `tick`, recorded now if there is none. `None` if the tick is
@@ -342,9 +347,12 @@ impl Timeline {
         let driver = &handle.events.driver;
         // SAFETY: the stream is alive while the caller holds the tenant's lock, and the event is ours.
         unsafe {
-            stream.map_or_else(|| driver.record_event_on_device(event.raw), |raw| driver.record_event(event.raw, raw))
+            match stream {
+                Some(raw) => driver.record_event(event.raw, raw),
+                None => handle.events.gate.between_captures(|| driver.record_event_on_device(event.raw)),
+            }
         }?;
-        Ok(Mark { point: Point { line: self, tick }, follows, peers, event })
+        Ok(Mark { point: Point { line: self, tick }, part: None, follows, peers, event })
     }
 
     fn keep(&self, mark: Mark) -> Arc<Mark> {

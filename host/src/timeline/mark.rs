@@ -1,5 +1,6 @@
 //! Events, as proofs about points.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::events::PooledEvent;
@@ -8,10 +9,15 @@ use super::points::Points;
 use crate::driver::{EventKind, RawEvent};
 use crate::error::{Error, Result};
 use crate::id::DeviceId;
+use crate::reactor::{Line, Pending, Rank, stepping};
+use crate::wait::{Deadline, poll_until};
 
 /// An event, and what it proves when it finishes or is waited for.
 pub struct Mark {
     pub(super) point: Point,
+    /// Set if the event is this one of several inside the work that ends at `point`. Then the point's end proves the
+    /// event, but not the reverse.
+    pub(super) part: Option<usize>,
     /// Some of what its stream followed when it was recorded.
     pub(super) follows: Points,
     /// All that its stream followed across devices.
@@ -20,6 +26,15 @@ pub struct Mark {
 }
 
 impl Mark {
+    /// For an event that a graph records on its way to `end`. Its stream followed `peers` before it was launched.
+    pub fn within(end: Point, part: usize, peers: Points, event: PooledEvent) -> Self {
+        Self { point: end, part: Some(part), follows: Points::default(), peers, event }
+    }
+
+    pub fn is_partial(&self) -> bool {
+        self.part.is_some()
+    }
+
     pub fn point(&self) -> Point {
         self.point
     }
@@ -34,8 +49,7 @@ impl Mark {
 
     /// Whether the work before it has finished, asking the driver if that is not yet known.
     pub fn poll(&self) -> Result<bool> {
-        // A timed event must itself have been reached before its time can be read.
-        if self.event.kind == EventKind::Plain && self.point.is_finished() {
+        if self.is_known_reached() {
             return Ok(true);
         }
         // SAFETY: the mark owns the event.
@@ -46,6 +60,43 @@ impl Mark {
         Ok(finished)
     }
 
+    /// Blocks until the work before it has finished.
+    pub fn wait(&self, deadline: Deadline) -> Result<()> {
+        match deadline {
+            Deadline::Known => Points::from(self.point).wait(deadline),
+            _ => poll_until(deadline, "GPU work to finish", || self.poll()),
+        }
+    }
+
+    /// As `wait`, by way of the reactor.
+    pub async fn reached(self: Arc<Self>) -> Result<()> {
+        let mark = self.clone();
+        self.reached_by(move || mark.poll()).await
+    }
+
+    /// As `reached`, with another way to ask.
+    pub async fn reached_by(&self, mut is_reached: impl FnMut() -> Result<bool> + Send + 'static) -> Result<()> {
+        if self.is_known_reached() {
+            return Ok(());
+        }
+        self.in_turn(stepping(move || Ok(is_reached()?.then_some(()))))?.await
+    }
+
+    /// Has the reactor step `task` once the earlier marks of its timeline that are awaited have been reached.
+    pub fn in_turn(&self, task: impl Future<Output = Result<()>> + Send + 'static) -> Result<Pending<()>> {
+        self.event.pool.reactor.run(Some((Line::Timeline(self.point.timeline().get()), self.rank())), task)
+    }
+
+    /// The marks of one timeline are reached in this order.
+    pub fn rank(&self) -> Rank {
+        (self.point.count(), self.part.unwrap_or(usize::MAX))
+    }
+
+    /// A timed event must itself have been reached before its time can be read.
+    fn is_known_reached(&self) -> bool {
+        self.event.kind == EventKind::Plain && self.point.is_finished()
+    }
+
     /// For a caller that has learnt some other way that the stream has got here. A wait for a device that faults ends
     /// with the work undone, so this fails if any peer that the stream waited for has.
     pub fn note_reached(&self) -> Result<()> {
@@ -54,7 +105,8 @@ impl Mark {
             // If it has finished meanwhile, its timeline may be another stream's.
             peer.line.check_health().or_else(|fault| if peer.is_finished() { Ok(()) } else { Err(fault) })?;
         }
-        for point in self.peers.iter().chain(self.follows.iter()).chain([self.point]).filter(is_open) {
+        let own = (!self.is_partial()).then_some(self.point);
+        for point in self.peers.iter().chain(self.follows.iter()).chain(own).filter(is_open) {
             point.line.note_finished(point.tick);
         }
         Ok(())

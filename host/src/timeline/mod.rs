@@ -16,6 +16,7 @@
 
 mod backlog;
 mod events;
+mod gate;
 mod line;
 mod mark;
 mod point;

@@ -1,6 +1,8 @@
 //! Sets of points: the work that something must come after.
 
 use std::collections::{HashMap, VecDeque};
+use std::future::poll_fn;
+use std::task::Poll;
 use std::{fmt, slice};
 
 use super::line::TimelineIndex;
@@ -200,6 +202,21 @@ impl Points {
     /// Learns what it can about which have finished, for callers that can do without knowing.
     pub fn refresh(&self) {
         self.iter().for_each(Point::refresh);
+    }
+
+    /// As `wait`. The events are recorded now, so the future calls no driver.
+    pub fn finished(&self) -> impl Future<Output = Result<()>> + use<> {
+        let marks = self.iter().filter_map(|point| point.mark().transpose()).collect::<Result<Vec<_>>>();
+        async {
+            // They are awaited together, so that any fault is seen.
+            let mut left: Vec<_> = marks?.into_iter().map(|mark| Box::pin(mark.reached())).collect();
+            poll_fn(|context| {
+                let mut fault = Ok(());
+                left.retain_mut(|wait| wait.as_mut().poll(context).map_err(|error| fault = Err(error)).is_pending());
+                if fault.is_err() || left.is_empty() { Poll::Ready(fault) } else { Poll::Pending }
+            })
+            .await
+        }
     }
 
     /// Blocks until all have finished.

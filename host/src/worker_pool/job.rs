@@ -54,6 +54,11 @@ impl<R, X: From<Error>> Job<R, X> {
         self.take(Deadline::after(timeout)).map_err(|error| Refused::new(error, self))
     }
 
+    /// As [`wait`](Self::wait), as a future. Dropping it does not cancel the job.
+    pub async fn wait_async(self) -> Result<R, X> {
+        self.0.taken(std::future::pending(), Option::take).await?
+    }
+
     fn take(&self, deadline: Deadline) -> Result<Result<R, X>> {
         self.0.wait(deadline, "the job to finish", || Ok(()), Option::take)
     }

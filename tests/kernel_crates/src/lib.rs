@@ -16,6 +16,8 @@ macro_rules! crates {
 crates! {
     corpus, "corpus": corpus;
     features, "features": feature_kernels;
+    for_75, "for_75": recent_kernels;
+    for_90, "for_90": recent_kernels;
     rust_cuda, "rust_cuda": rust_cuda_kernels;
     timed, "timed": bench_kernels;
 }

@@ -56,6 +56,8 @@ pub struct Checker<'a> {
     /// The first read of unwritten memory, and whether that was shared. It is held back, because a write that races
     /// with it may yet come, and is the better report.
     unwritten_read: Option<(Box<KernelReport>, bool)>,
+    /// For a launch that overlaps, whether each thread of the block has yet to wait for earlier work. Otherwise empty.
+    is_early: Vec<bool>,
 }
 
 struct Region {
@@ -92,7 +94,8 @@ impl<'a> Checker<'a> {
         let mut regions: Vec<_> = arguments.map(region).collect();
         regions.sort_by_key(|region| region.addresses.start);
         let order = Order::new(if launch.checked.is_some() { shape.block_threads() } else { 0 });
-        Self { launch, shape, order, regions, recent: [0; 2], unwritten_read: None }
+        let is_early = vec![true; if launch.overlaps && launch.checked.is_some() { shape.block_threads() } else { 0 }];
+        Self { launch, shape, order, regions, recent: [0; 2], unwritten_read: None, is_early }
     }
 
     pub fn add_shared(&mut self, name: String, start: *const u8, bytes: usize, element_bytes: usize) {
@@ -115,11 +118,19 @@ impl<'a> Checker<'a> {
 
     pub fn begin_block(&mut self, block: BlockNumber) {
         self.order.begin_block(block);
+        self.is_early.fill(true);
         let shared = self.regions.iter_mut().filter(|region| matches!(region.owner, Owner::Block { .. }));
         shared.flat_map(|region| &mut region.shadow).for_each(Shadow::clear);
     }
 
+    pub fn wait_for_earlier(&mut self, thread: Thread) {
+        self.is_early.get_mut(thread.index()).into_iter().for_each(|is_early| *is_early = false);
+    }
+
     pub fn end_block(&mut self) -> Finding {
+        if let Some(thread) = self.is_early.iter().position(|&is_early| is_early) {
+            return Err(self.report_early(Thread(thread as u16), "ends".into(), None));
+        }
         self.unwritten_read.take_if(|(_, is_shared)| *is_shared).map_or(Ok(()), |(report, _)| Err(report))
     }
 
@@ -156,6 +167,12 @@ impl<'a> Checker<'a> {
             self.order.atomic(thread, start.addr(), kind, if is_shared { Scope::Block } else { scope });
         }
         let Some(found) = found else { return Ok(()) };
+        if self.is_early.get(thread.index()) == Some(&true)
+            && matches!(self.regions[found].owner, Owner::Argument { .. })
+        {
+            let action = format!("uses {}", self.regions[found].element_at(start.addr()));
+            return Err(self.report_early(thread, action, SourceLine::of(site)));
+        }
         let Region { addresses, owner, shadow, .. } = &mut self.regions[found];
         if let (Owner::Block { .. }, Kind::Load(scope) | Kind::Store(scope) | Kind::Update(scope)) = (&owner, &mut kind)
         {
@@ -181,6 +198,15 @@ impl<'a> Checker<'a> {
             self.look_for_poison(found, access, stamp);
         }
         Ok(())
+    }
+
+    #[cold]
+    fn report_early(&self, thread: Thread, action: String, at: Option<SourceLine>) -> Box<KernelReport> {
+        let problem = "it may overlap earlier work, and a thread has not waited for that";
+        let advice =
+            "call `overlap::wait_for_earlier()` in every thread, before it uses any cell or atomic of an argument";
+        let report = KernelReport::new(KernelBug::Race, self.launch.kernel, problem, advice);
+        report.with(self.shape.identify(self.order.block, thread), action, at)
     }
 
     #[inline]

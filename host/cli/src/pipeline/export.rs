@@ -4,32 +4,38 @@ use std::sync::mpsc;
 use std::time::Duration;
 use std::{panic, thread};
 
-use tidegate::{Buffer, ContextProgress, Device, PinnedBuffer, Result, Stream};
+use tidegate::{
+    AllocOptions, Buffer, CapturedGraph, ContextProgress, Device, PinnedBuffer, ProgressRecorder, Result, Source,
+    Stream,
+};
 
+use super::cache::{self, POISON, value_of};
 use super::error::Error;
 use super::timing::{Timed, Tracks};
-use super::workload::{Schedule, Workload};
-
-/// What both ends hold before a run. No layer writes it, so a copy that is early or missing shows.
-const POISON: u8 = 0;
+use super::workload::{Launching, Schedule, Workload};
 
 /// Everything that a run needs, made beforehand so that making it is not timed.
 pub struct Rig {
-    workload: Workload,
-    compute_stream: Stream,
-    copy_stream: Stream,
+    pub workload: Workload,
+    pub compute_stream: Stream,
+    pub copy_stream: Stream,
     /// One allocation, in parts that are tracked apart: copying one layer does not wait for the next.
-    cache: Vec<Buffer<u8>>,
+    pub cache: Vec<Buffer<u8>>,
     exported: Vec<PinnedBuffer<u8>>,
+    pub graph: Option<CapturedGraph>,
 }
 
 impl Rig {
     pub fn new(device: &Device, workload: Workload) -> Result<Self> {
         let (whole, layer) = (workload.cache_size().get(), workload.layer_size.get());
         let (compute_stream, copy_stream) = (device.stream()?, device.stream()?);
-        let cache = compute_stream.alloc(whole)?.into_chunks(layer)?;
+        let source = if workload.processes > 1 { Source::Shareable } else { Source::Caching };
+        let cache = compute_stream.alloc_with(whole, AllocOptions::new().source(source))?.into_chunks(layer)?;
         let exported = device.alloc_pinned(whole)?.into_chunks(layer)?;
-        let mut rig = Self { workload, compute_stream, copy_stream, cache, exported };
+        let mut rig = Self { workload, compute_stream, copy_stream, cache, exported, graph: None };
+        if workload.launching == Launching::Graph {
+            rig.graph = Some(rig.capture()?);
+        }
         // A first pass fills the pool of events and touches every page.
         rig.overlapped(Duration::ZERO)?;
         Ok(rig)
@@ -45,8 +51,20 @@ impl Rig {
         self.check(schedule).map(|()| tracks)
     }
 
+    fn capture(&mut self) -> Result<CapturedGraph> {
+        let (mut recorder, _) = ContextProgress::pair(self.compute_stream.device(), self.cache.len());
+        let (graph, ()) = self.compute_stream.capture(|stream| {
+            self.cache.iter_mut().enumerate().try_for_each(|(layer, part)| {
+                stream.fake_attention(part, value_of(layer), self.workload.compute)?;
+                recorder.record(layer, stream)
+            })
+        })?;
+        Ok(graph)
+    }
+
+    /// A graph's layers take the time that they were captured with.
     fn overlapped(&mut self, compute: Duration) -> Result<Tracks> {
-        let Self { compute_stream, copy_stream, cache, exported, .. } = self;
+        let Self { compute_stream, copy_stream, cache, exported, graph, .. } = self;
         let (mut recorder, progress) = ContextProgress::pair(compute_stream.device(), cache.len());
         // The channel lends each layer to the exporter; `progress` says when the GPU has written it.
         let (lend, lent) = mpsc::channel::<&Buffer<u8>>();
@@ -59,9 +77,13 @@ impl Rig {
             });
             copies.collect()
         };
-        let (compute_stream, parts) = (&*compute_stream, cache.iter_mut());
+        let (compute_stream, parts, progress) = (&*compute_stream, cache.iter_mut(), &progress);
         // It owns `lend`, so that the exporter stops when this does, even on an error.
         let launch = move || -> Result<Vec<Timed>> {
+            if let Some(graph) = graph {
+                parts.for_each(|part| _ = lend.send(part));
+                return replay(compute_stream, graph, &mut recorder, progress);
+            }
             let kernels = parts.enumerate().map(|(layer, part)| {
                 let kernel =
                     Timed::on(compute_stream, || compute_stream.fake_attention(part, value_of(layer), compute))?;
@@ -90,35 +112,32 @@ impl Rig {
         Tracks::measure(&kernels, &copies)
     }
 
-    fn poison(&mut self) -> Result<()> {
-        for layer in &mut self.exported {
-            layer.write()?.fill(POISON);
-        }
+    pub fn poison(&mut self) -> Result<()> {
+        cache::poison(&mut self.exported)?;
         self.cache.iter_mut().try_for_each(|layer| self.compute_stream.fill(layer, POISON))?;
         self.compute_stream.synchronize()
     }
 
     fn check(&self, schedule: Schedule) -> Result<(), Error> {
-        for (layer, exported) in self.exported.iter().enumerate() {
-            let (bytes, expected) = (exported.read()?, value_of(layer));
-            if let Some(offset) = first_other_than(expected, bytes) {
-                return Err(Error::WrongByte { schedule, layer, offset, found: bytes[offset], expected });
-            }
-        }
-        Ok(())
+        cache::check(&self.exported, schedule)
     }
 }
 
-/// What `layer` writes to each of its bytes.
-fn value_of(layer: usize) -> u8 {
-    POISON + 1 + (layer % usize::from(u8::MAX)) as u8
-}
-
-/// Compares a page at a time, which is `memcmp` and so is fast in any build.
-fn first_other_than(value: u8, bytes: &[u8]) -> Option<usize> {
-    let page = [value; 4096];
-    let start = page.len() * bytes.chunks(page.len()).position(|chunk| *chunk != page[..chunk.len()])?;
-    bytes[start..].iter().position(|&byte| byte != value).map(|offset| start + offset)
+/// A graph has no timed events, so another stream follows its layers and times them.
+pub fn replay(
+    stream: &Stream,
+    graph: &CapturedGraph,
+    recorder: &mut ProgressRecorder,
+    progress: &ContextProgress,
+) -> Result<Vec<Timed>> {
+    let clock = stream.device().stream()?;
+    let mut events = vec![stream.record_timed_event()?];
+    stream.replay_pass(graph, recorder)?;
+    for layer in 0..progress.layer_count() {
+        progress.wait_on(layer, &clock)?;
+        events.push(clock.record_timed_event()?);
+    }
+    Ok(Timed::between(&events))
 }
 
 #[cfg(test)]
@@ -127,7 +146,13 @@ mod tests {
     use crate::units::Bytes;
 
     fn rig() -> Rig {
-        let workload = Workload { layers: 3, layer_size: Bytes(10_001), compute: Duration::ZERO };
+        let workload = Workload {
+            layers: 3,
+            layer_size: Bytes(10_001),
+            compute: Duration::ZERO,
+            launching: Launching::Eager,
+            processes: 1,
+        };
         Rig::new(&Device::simulated().unwrap(), workload).unwrap()
     }
 

@@ -1,8 +1,13 @@
 //! `tidegate pipeline`: layer-wise export of a KV cache, overlapped with compute and then serial.
 
+mod cache;
+#[cfg(target_os = "linux")]
+pub mod consumer;
 mod error;
 mod export;
 mod page;
+#[cfg(target_os = "linux")]
+mod producer;
 mod report;
 mod timing;
 mod workload;
@@ -17,7 +22,7 @@ use tidegate::{Device, DeviceSpec};
 use self::error::Error;
 use self::export::Rig;
 use self::report::Report;
-use self::workload::{Schedule, Workload};
+use self::workload::{Launching, Schedule, Workload};
 use crate::failure::{Failure, Result};
 use crate::units::Bytes;
 use crate::{html, output};
@@ -41,6 +46,15 @@ pub struct Options {
     #[arg(long, value_name = "TIME", default_value = "1ms", value_parser = humantime::parse_duration)]
     compute: Duration,
 
+    /// Capture the layers once as a CUDA graph, and replay that in the overlapped run
+    #[arg(long)]
+    graph: bool,
+
+    /// With 2, a second process copies the layers in the overlapped run
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=if cfg!(target_os = "linux") { 2 } else { 1 }))]
+    processes: usize,
+
     /// Print the report as JSON
     #[arg(long)]
     json: bool,
@@ -63,7 +77,7 @@ pub fn run(spec: DeviceSpec, options: &Options) -> Result<()> {
 
 impl Options {
     fn workload(&self) -> Result<Workload> {
-        let Self { layers, layer_size, compute, .. } = *self;
+        let Self { layers, layer_size, compute, graph, processes, .. } = *self;
         let fault = if layer_size == Bytes(0) {
             "--layer-size must be at least 1 byte".into()
         } else if layer_size.0.checked_mul(layers as u64).is_none() {
@@ -71,7 +85,13 @@ impl Options {
         } else if compute > MOST_COMPUTE / layers as u32 {
             format!("--layers times --compute must be at most {} seconds", MOST_COMPUTE.as_secs())
         } else {
-            return Ok(Workload { layers, layer_size, compute });
+            return Ok(Workload {
+                layers,
+                layer_size,
+                compute,
+                launching: if graph { Launching::Graph } else { Launching::Eager },
+                processes,
+            });
         };
         Err(Failure::Usage(fault))
     }
@@ -80,7 +100,7 @@ impl Options {
 /// The kernel grants more memory than it has, and kills the process that then touches it all.
 fn check_host_memory(device: &Device, workload: Workload) -> Result<(), Error> {
     // A simulated device keeps its cache on the host too.
-    let copies = if device.id().is_simulated() { 2 } else { 1 };
+    let copies = (workload.processes + usize::from(device.id().is_simulated())) as u64;
     let needed = Bytes(workload.cache_size().0.saturating_mul(copies));
     match available_host_memory() {
         Some(available) if needed > available => Err(Error::HostMemory { workload, needed, available }),
@@ -99,7 +119,11 @@ fn measure(device: Device, workload: Workload) -> Result<Report, Error> {
     let progress = output::spinner("warming up");
     let mut rig = Rig::new(&device, workload)?;
     progress.set_message("exporting while computing");
-    let overlapped = rig.run(Schedule::Overlapped)?;
+    let overlapped = match workload.processes {
+        #[cfg(target_os = "linux")]
+        2 => producer::run(&mut rig)?,
+        _ => rig.run(Schedule::Overlapped)?,
+    };
     progress.set_message("exporting and computing in turn");
     let serial = rig.run(Schedule::Serial)?;
     Ok(Report { device, workload, overlapped, serial })

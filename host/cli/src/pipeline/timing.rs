@@ -7,7 +7,7 @@ use tidegate::{Event, Result, Stream};
 
 /// Queued work, between two timed events.
 pub struct Timed {
-    start: Event,
+    pub start: Event,
     end: Event,
 }
 
@@ -19,10 +19,20 @@ impl Timed {
         Ok(Self { start, end: stream.record_timed_event()? })
     }
 
-    fn span_since(&self, origin: &Event) -> Result<Span> {
+    /// The stretches between each event and the next.
+    pub fn between(events: &[Event]) -> Vec<Self> {
+        events.windows(2).map(|pair| Self { start: pair[0].clone(), end: pair[1].clone() }).collect()
+    }
+
+    pub fn span_since(&self, origin: &Event) -> Result<Span> {
         self.end.synchronize()?;
         Ok(self.start.elapsed_since(origin)?..self.end.elapsed_since(origin)?)
     }
+}
+
+/// The time on a clock that every process of the machine shares.
+pub fn now() -> Duration {
+    rustix::time::clock_gettime(rustix::time::ClockId::Monotonic).try_into().unwrap_or_default()
 }
 
 /// When some work ran, counted from the start of its run.

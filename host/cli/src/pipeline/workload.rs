@@ -13,6 +13,16 @@ pub struct Workload {
     pub layer_size: Bytes,
     /// For each layer.
     pub compute: Duration,
+    pub launching: Launching,
+    /// One, or two if another process makes the overlapped run's copies.
+    pub processes: usize,
+}
+
+/// How the overlapped run queues its layers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Launching {
+    Eager,
+    Graph,
 }
 
 impl Workload {
@@ -23,7 +33,9 @@ impl Workload {
 
 impl fmt::Display for Workload {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} of {}", count(self.layers, "layer"), self.layer_size)
+        write!(f, "{} of {}", count(self.layers, "layer"), self.layer_size)?;
+        f.write_str(if self.launching == Launching::Graph { ", in one graph" } else { "" })?;
+        f.write_str(if self.processes > 1 { ", between two processes" } else { "" })
     }
 }
 

@@ -32,6 +32,26 @@ fn in_simulated_time_overlap_hides_all_of_the_faster_track_but_one_layer() {
 }
 
 #[test]
+fn a_graph_exports_every_layer_and_overlaps_as_well() {
+    let report =
+        on_device(&["pipeline", "--graph", "--layers", "5", "--layer-size", "1000003", "--compute", "200us"]).json();
+    assert_eq!(report["layers_verified"], 5);
+    let report = on_sim(&["pipeline", "--graph", "--layers", "8", "--layer-size", "5MB", "--compute", "0.2ms"]).json();
+    assert!((1.0..1.05).contains(&(number(&report, "overlapped_ms") / 1.7)), "{report}");
+}
+
+#[test]
+fn a_second_process_exports_every_layer_with_or_without_a_graph() {
+    let workload = ["pipeline", "--processes", "2", "--layers", "8", "--layer-size", "5000001", "--compute", "0.2ms"];
+    for graph in [&[][..], &["--graph"]] {
+        let arguments = [&workload, graph].concat();
+        assert_eq!(on_device(&arguments).json()["layers_verified"], 8);
+        let report = on_sim(&arguments).json();
+        assert!((1.0..1.05).contains(&(number(&report, "overlapped_ms") / 1.7)), "{report}");
+    }
+}
+
+#[test]
 fn one_layer_of_one_byte_with_no_compute_has_nothing_to_overlap() {
     let report = on_sim(&["pipeline", "--layers", "1", "--layer-size", "1", "--compute", "0"]).json();
     assert_eq!(report["layers_verified"], 1);
@@ -46,6 +66,7 @@ fn an_empty_or_absurd_workload_is_bad_usage() {
         ("--layer-size", "0", "at least 1 byte"),
         ("--layer-size", "8EiB", "64 bits"),
         ("--compute", "1", "unit"),
+        ("--processes", "3", "1..=2"),
         ("--compute", "1year", "at most 600 seconds"),
     ] {
         on_sim(&["pipeline", flag, value]).fails(2, &[flag, cause]);

@@ -10,10 +10,10 @@ use std::sync::Arc;
 pub use self::spares::PAGE;
 use self::spares::{Class, Moment, Pinning, Spares, rounded};
 use self::staging::Staged;
-use super::Storage;
 use super::host_accessible::HeapSlot;
 use super::ledger::{Ledger, LiveBytes};
-use super::pressure::Supply;
+use super::pressure::{Supply, obtain_in_steps};
+use super::{Storage, Waiter};
 use crate::context::Context;
 use crate::driver::{HostCaching, HostMapping};
 use crate::error::Result;
@@ -86,6 +86,14 @@ pub struct PinnedPiece {
     live: LiveBytes,
     staged: Option<Staged>,
     /// When its class was asked for before.
+    last_asked: Moment,
+}
+
+/// A request, as its attempts need it.
+#[derive(Clone, Copy)]
+struct Asked {
+    class: Class,
+    is_staging: bool,
     last_asked: Moment,
 }
 
@@ -176,38 +184,48 @@ impl PinnedPool {
         self.take_as(bytes, caching, false, deadline)
     }
 
+    /// As `take`, as a task for the reactor.
+    pub(crate) async fn take_in_steps(&self, bytes: usize, waiter: Option<Waiter>) -> Result<PinnedPiece> {
+        match self.ask(bytes, HostCaching::Ordinary, false) {
+            (_, Some(piece)) => Ok(piece),
+            (asked, None) => obtain_in_steps(&*self.0, bytes, Deadline::Never, waiter, || self.attempt(asked)).await,
+        }
+    }
+
     fn take_as(&self, bytes: usize, caching: HostCaching, is_staging: bool, deadline: Deadline) -> Result<PinnedPiece> {
+        let (asked, piece) = self.ask(bytes, caching, is_staging);
+        piece.map_or_else(|| self.obtain(bytes, deadline, || self.attempt(asked)), Ok)
+    }
+
+    /// Notes a request, and serves it if a spare is known to be idle.
+    #[inline]
+    fn ask(&self, bytes: usize, caching: HostCaching, is_staging: bool) -> (Asked, Option<PinnedPiece>) {
         let mut spares = self.0.spares.lock();
         let cap = spares.buffer_cap().min(self.0.room().unwrap_or(usize::MAX));
         let class = Class { bytes: rounded(bytes, cap), caching, is_reserve: false };
         let last_asked = spares.note_request(class);
-        let piece = |pinning| self.piece(pinning, class.bytes, last_asked);
-        if !self.0.ledger.turnstile.is_shut()
-            && let Some(pinning) = spares.take(class, is_staging)
-        {
-            return Ok(piece(pinning));
-        }
-        drop(spares);
+        let spare = (!self.0.ledger.turnstile.is_shut()).then(|| spares.take(class, is_staging)).flatten();
+        (Asked { class, is_staging, last_asked }, spare.map(|pinning| self.piece(pinning, class.bytes, last_asked)))
+    }
 
-        let attempt = || {
-            if self.0.ledger.is_overdrawn() && self.0.cannot_fit(class.bytes) {
-                return Ok(None);
+    fn attempt(&self, Asked { class, is_staging, last_asked }: Asked) -> Result<Option<PinnedPiece>> {
+        let piece = |pinning| self.piece(pinning, class.bytes, last_asked);
+        if self.0.ledger.is_overdrawn() && self.0.cannot_fit(class.bytes) {
+            return Ok(None);
+        }
+        for may_ask in [false, true] {
+            self.0.collect(Breadth::to_save(class.bytes), may_ask);
+            if let Some(pinning) = self.0.spares.lock().take(class, is_staging) {
+                return Ok(Some(piece(pinning)));
             }
-            for may_ask in [false, true] {
-                self.0.collect(Breadth::to_save(class.bytes), may_ask);
-                if let Some(pinning) = self.0.spares.lock().take(class, is_staging) {
-                    return Ok(Some(piece(pinning)));
-                }
-            }
-            let pinned =
-                self.hold_as_it_is(class.bytes, || self.0.context.driver().allocate_host(class.bytes, caching))?;
-            // Unpinning waits for every stream, so a busy piece of this class comes sooner than any room would.
-            if pinned.is_none() && !self.0.spares.lock().keeps(class) {
-                self.0.make_room(class.bytes);
-            }
-            Ok(pinned.map(|(mapping, held)| piece(Pinning { class, mapping, held })))
-        };
-        self.obtain(bytes, deadline, attempt)
+        }
+        let pinned =
+            self.hold_as_it_is(class.bytes, || self.0.context.driver().allocate_host(class.bytes, class.caching))?;
+        // Unpinning waits for every stream, so a busy piece of this class comes sooner than any room would.
+        if pinned.is_none() && !self.0.spares.lock().keeps(class) {
+            self.0.make_room(class.bytes);
+        }
+        Ok(pinned.map(|(mapping, held)| piece(Pinning { class, mapping, held })))
     }
 
     fn piece(&self, pinning: Pinning, live: usize, last_asked: Moment) -> PinnedPiece {

@@ -61,6 +61,17 @@ impl PinnedPool {
         Ok(found.expect("the wait ends with a piece"))
     }
 
+    /// As `stage`, for a future, and it never waits. A future keeps its chunk until it is polled, which may be never, so that
+    /// counts as a buffer in use: no other copy is to wait for it.
+    pub(crate) fn stage_at_once(&self, bytes: usize) -> Result<PinnedPiece> {
+        let room = self.0.room();
+        let largest = (room.unwrap_or(usize::MAX) / 2).max(SMALL_CHUNK);
+        match self.take(bytes.min(1 << largest.ilog2()), HostCaching::Ordinary, Deadline::after(Duration::ZERO)) {
+            Err(Error::OutOfPinnedMemory { .. }) if room.is_some() => self.take_reserve(),
+            outcome => outcome,
+        }
+    }
+
     fn try_to_stage(&self, bytes: usize, timeline: TimelineIndex, deadline: Deadline) -> Result<Option<PinnedPiece>> {
         let (room, mut spares) = (self.0.room(), self.0.spares.lock());
         let bound = room.unwrap_or(usize::MAX).min(spares.total_cap.unwrap_or(usize::MAX));

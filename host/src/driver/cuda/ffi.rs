@@ -10,8 +10,9 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::ptr;
 
 use cust::sys::{
-    CUcontext, CUdevice, CUdeviceptr, CUevent, CUfunction, CUjit_option, CUmemAccessDesc, CUmemAllocationProp,
-    CUmemGenericAllocationHandle, CUmemPoolProps, CUmemoryPool, CUmodule, CUstream,
+    CUDA_KERNEL_NODE_PARAMS, CUDA_MEMCPY3D, CUcontext, CUdevice, CUdeviceptr, CUevent, CUfunction, CUgraph,
+    CUgraphExec, CUgraphNode, CUjit_option, CUmemAccessDesc, CUmemAllocationProp, CUmemGenericAllocationHandle,
+    CUmemPoolProps, CUmemoryPool, CUmodule, CUstream,
 };
 use once_cell::sync::Lazy;
 
@@ -30,6 +31,8 @@ impl Status {
     pub const STUB_LIBRARY: Self = Self(34);
     pub const NO_DEVICE: Self = Self(100);
     pub const NOT_FOUND: Self = Self(500);
+    pub const PEER_ACCESS_ALREADY_ENABLED: Self = Self(704);
+    pub const TOO_MANY_PEERS: Self = Self(711);
     pub const NOT_SUPPORTED: Self = Self(801);
     pub const NOT_READY: Self = Self(600);
 
@@ -57,6 +60,8 @@ impl Status {
 
 pub const STREAM_NON_BLOCKING: c_uint = 1;
 pub const STREAM_CAPTURE_MODE_RELAXED: c_uint = 2;
+pub const STREAM_CAPTURE_STATUS_ACTIVE: c_uint = 1;
+pub const GRAPH_AUTO_FREE_ON_LAUNCH: u64 = 1;
 pub const EVENT_DISABLE_TIMING: c_uint = 2;
 /// `CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP`, and the same two for registering.
 pub const HOST_PORTABLE_AND_MAPPED: c_uint = 1 | 2;
@@ -69,10 +74,53 @@ pub const DEVICE_COMPUTE_CAPABILITY_MAJOR: c_uint = 75;
 pub const DEVICE_COMPUTE_CAPABILITY_MINOR: c_uint = 76;
 pub const DEVICE_MAX_SHARED_MEMORY_OPTIN: c_uint = 97;
 pub const DEVICE_VIRTUAL_MEMORY_SUPPORTED: c_uint = 102;
+pub const DEVICE_FILE_DESCRIPTOR_SUPPORTED: c_uint = 103;
+pub const DEVICE_RDMA_WITH_VIRTUAL_MEMORY_SUPPORTED: c_uint = 110;
 pub const DEVICE_MEMORY_POOLS_SUPPORTED: c_uint = 115;
+pub const HANDLE_TYPE_FILE_DESCRIPTOR: c_uint = 1;
+pub const POINTER_MEMORY_POOL: c_uint = 17;
 pub const FUNCTION_MAX_THREADS_PER_BLOCK: c_uint = 0;
 pub const FUNCTION_SHARED_SIZE_BYTES: c_uint = 1;
+pub const FUNCTION_PTX_VERSION: c_uint = 5;
 pub const FUNCTION_MAX_DYNAMIC_SHARED_SIZE_BYTES: c_uint = 8;
+
+pub const STREAM_MEM_OP_WRITE_VALUE_32: c_uint = 2;
+/// How many operations a batch may have.
+pub const STREAM_BATCH_LIMIT: usize = 255;
+
+/// A `CUstreamBatchMemOpParams`, as its member `writeValue` has it.
+#[repr(C)]
+pub struct WriteWord {
+    pub operation: c_uint,
+    pub address: CUdeviceptr,
+    pub value: u64,
+    pub flags: c_uint,
+    pub reserved: [u64; 2],
+}
+
+pub const GRAPH_NODE_TYPE_KERNEL: c_uint = 0;
+/// A `CUgraphEdgeData` of the programmatic type, from the programmatic port.
+pub const PROGRAMMATIC_EDGE: [u8; 8] = [1, 0, 1, 0, 0, 0, 0, 0];
+pub const LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION: c_uint = 6;
+
+/// A `CUlaunchAttribute` whose value is an `int`.
+#[repr(C, align(8))]
+pub struct LaunchAttribute {
+    pub id: c_uint,
+    pub padding: c_uint,
+    pub value: [c_int; 16],
+}
+
+/// A `CUlaunchConfig`.
+#[repr(C)]
+pub struct ExtendedLaunch {
+    pub grid: [c_uint; 3],
+    pub block: [c_uint; 3],
+    pub shared_memory: c_uint,
+    pub stream: CUstream,
+    pub attributes: *const LaunchAttribute,
+    pub attribute_count: c_uint,
+}
 
 // cust links the driver.
 unsafe extern "C" {
@@ -83,12 +131,15 @@ unsafe extern "C" {
     pub fn cuDeviceGetCount(count: *mut c_int) -> Status;
     pub fn cuDeviceGet(device: *mut CUdevice, ordinal: c_int) -> Status;
     pub fn cuDeviceGetName(name: *mut c_char, bytes: c_int, device: CUdevice) -> Status;
+    pub fn cuDeviceGetUuid_v2(uuid: *mut [u8; 16], device: CUdevice) -> Status;
+    pub fn cuDeviceCanAccessPeer(can: *mut c_int, device: CUdevice, peer: CUdevice) -> Status;
     pub fn cuDeviceTotalMem_v2(bytes: *mut usize, device: CUdevice) -> Status;
     pub fn cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: CUdevice) -> Status;
     pub fn cuDeviceGetAttribute(value: *mut c_int, attribute: c_uint, device: CUdevice) -> Status;
 
     pub fn cuCtxGetCurrent(context: *mut CUcontext) -> Status;
     pub fn cuCtxSetCurrent(context: CUcontext) -> Status;
+    pub fn cuCtxEnablePeerAccess(peer: CUcontext, flags: c_uint) -> Status;
     pub fn cuCtxSynchronize() -> Status;
     pub fn cuCtxGetLimit(value: *mut usize, limit: c_uint) -> Status;
     pub fn cuCtxSetLimit(limit: c_uint, value: usize) -> Status;
@@ -137,6 +188,18 @@ unsafe extern "C" {
     ) -> Status;
     pub fn cuMemSetAccess(address: CUdeviceptr, bytes: usize, access: *const CUmemAccessDesc, count: usize) -> Status;
     pub fn cuMemUnmap(address: CUdeviceptr, bytes: usize) -> Status;
+    pub fn cuMemExportToShareableHandle(
+        descriptor: *mut c_int,
+        memory: CUmemGenericAllocationHandle,
+        kind: c_uint,
+        flags: u64,
+    ) -> Status;
+    pub fn cuMemImportFromShareableHandle(
+        memory: *mut CUmemGenericAllocationHandle,
+        descriptor: *mut c_void,
+        kind: c_uint,
+    ) -> Status;
+    pub fn cuPointerGetAttribute(value: *mut c_void, attribute: c_uint, address: CUdeviceptr) -> Status;
     pub fn cuMemAlloc_v2(address: *mut CUdeviceptr, bytes: usize) -> Status;
     pub fn cuMemFree_v2(address: CUdeviceptr) -> Status;
 
@@ -148,6 +211,7 @@ unsafe extern "C" {
 
     pub fn cuMemPoolCreate(pool: *mut CUmemoryPool, properties: *const CUmemPoolProps) -> Status;
     pub fn cuMemPoolDestroy(pool: CUmemoryPool) -> Status;
+    pub fn cuMemPoolSetAccess(pool: CUmemoryPool, access: *const CUmemAccessDesc, count: usize) -> Status;
     pub fn cuMemPoolTrimTo(pool: CUmemoryPool, keep: usize) -> Status;
     pub fn cuDeviceGetMemPool(pool: *mut CUmemoryPool, device: CUdevice) -> Status;
     pub fn cuDeviceGetDefaultMemPool(pool: *mut CUmemoryPool, device: CUdevice) -> Status;
@@ -201,6 +265,46 @@ unsafe extern "C" {
         parameters: *mut *mut c_void,
         extra: *mut *mut c_void,
     ) -> Status;
+
+    pub fn cuGraphCreate(graph: *mut CUgraph, flags: c_uint) -> Status;
+    pub fn cuGraphDestroy(graph: CUgraph) -> Status;
+    pub fn cuGraphAddKernelNode(
+        node: *mut CUgraphNode,
+        graph: CUgraph,
+        after: *const CUgraphNode,
+        count: usize,
+        launch: *const CUDA_KERNEL_NODE_PARAMS,
+    ) -> Status;
+    pub fn cuGraphDestroyNode(node: CUgraphNode) -> Status;
+    pub fn cuGraphNodeGetType(node: CUgraphNode, kind: *mut c_uint) -> Status;
+    pub fn cuGraphAddMemcpyNode(
+        node: *mut CUgraphNode,
+        graph: CUgraph,
+        after: *const CUgraphNode,
+        count: usize,
+        copy: *const CUDA_MEMCPY3D,
+        context: CUcontext,
+    ) -> Status;
+    pub fn cuGraphAddEventRecordNode(
+        node: *mut CUgraphNode,
+        graph: CUgraph,
+        after: *const CUgraphNode,
+        count: usize,
+        event: CUevent,
+    ) -> Status;
+    pub fn cuStreamGetCaptureInfo_v2(
+        stream: CUstream,
+        status: *mut c_uint,
+        id: *mut u64,
+        graph: *mut CUgraph,
+        last: *mut *const CUgraphNode,
+        count: *mut usize,
+    ) -> Status;
+    pub fn cuStreamEndCapture(stream: CUstream, graph: *mut CUgraph) -> Status;
+    pub fn cuGraphInstantiateWithFlags(executable: *mut CUgraphExec, graph: CUgraph, flags: u64) -> Status;
+    pub fn cuGraphExecDestroy(executable: CUgraphExec) -> Status;
+    pub fn cuGraphExecEventRecordNodeSetEvent(executable: CUgraphExec, node: CUgraphNode, event: CUevent) -> Status;
+    pub fn cuGraphLaunch(executable: CUgraphExec, stream: CUstream) -> Status;
 }
 
 /// Declares functions that a driver may lack, each with the CUDA version that brought it.
@@ -217,7 +321,13 @@ macro_rules! newer {
 
 newer! {
     STREAM_WRITE_VALUE_64 = c"cuStreamWriteValue64", 11070, fn(CUstream, CUdeviceptr, u64, c_uint);
+    STREAM_BATCH_MEM_OP = c"cuStreamBatchMemOp", 11070, fn(CUstream, c_uint, *mut WriteWord, c_uint);
     STREAM_GET_ID = c"cuStreamGetId", 12000, fn(CUstream, *mut u64);
+    STREAM_BEGIN_CAPTURE_TO_GRAPH = c"cuStreamBeginCaptureToGraph", 12030,
+        fn(CUstream, CUgraph, *const CUgraphNode, *const c_void, usize, c_uint);
+    LAUNCH_KERNEL_EX = c"cuLaunchKernelEx", 11060, fn(*const ExtendedLaunch, CUfunction, *mut *mut c_void, *mut *mut c_void);
+    GRAPH_ADD_DEPENDENCIES = c"cuGraphAddDependencies", 12030,
+        fn(CUgraph, *const CUgraphNode, *const CUgraphNode, *const [u8; 8], usize);
     CTX_RECORD_EVENT = c"cuCtxRecordEvent", 12050, fn(CUcontext, CUevent);
     FUNC_GET_PARAM_INFO = c"cuFuncGetParamInfo", 12040, fn(CUfunction, usize, *mut usize, *mut usize);
 }

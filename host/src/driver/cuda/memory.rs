@@ -5,12 +5,15 @@ use std::ptr;
 
 use cust::sys::{
     CUdevice, CUdeviceptr, CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationHandleType, CUmemAllocationProp,
-    CUmemAllocationType, CUmemLocation, CUmemLocationType, CUmemPoolProps,
+    CUmemAllocationProp_st__bindgen_ty_1, CUmemAllocationType, CUmemLocation, CUmemLocationType, CUmemPoolProps,
 };
 
 use super::scope::{Scope, call};
+use super::sharing::Mapping;
 use super::{Cuda, ffi};
-use crate::driver::{DriverCall, Extent, GRANULE, HostCaching, HostMapping, MemoryCalls, RawEvent, RawPool, RawStream};
+use crate::driver::{
+    Access, DriverCall, Extent, GRANULE, HostCaching, HostMapping, MemoryCalls, RawEvent, RawPool, RawStream,
+};
 use crate::error::Result;
 use crate::id::{DeviceAddress, HostAddress};
 
@@ -18,13 +21,25 @@ fn location(device: CUdevice) -> CUmemLocation {
     CUmemLocation { type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: device }
 }
 
-fn page_kind(device: CUdevice) -> CUmemAllocationProp {
+/// `access`, for `device`.
+pub(super) fn permit(device: CUdevice, access: Access) -> CUmemAccessDesc {
+    let flags = match access {
+        Access::Read => CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READ,
+        Access::Write => CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+    };
+    CUmemAccessDesc { location: location(device), flags }
+}
+
+pub(super) fn page_kind(device: CUdevice, is_for_rdma: bool) -> CUmemAllocationProp {
     CUmemAllocationProp {
         type_: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
         requestedHandleTypes: CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_NONE,
         location: location(device),
         win32HandleMetaData: ptr::null_mut(),
-        allocFlags: Default::default(),
+        allocFlags: CUmemAllocationProp_st__bindgen_ty_1 {
+            gpuDirectRDMACapable: is_for_rdma.into(),
+            ..Default::default()
+        },
     }
 }
 
@@ -32,7 +47,7 @@ fn page_kind(device: CUdevice) -> CUmemAllocationProp {
 pub fn maps_in_granules(device: CUdevice) -> bool {
     let mut smallest = 0;
     // SAFETY: the pointers are to locals.
-    _ = unsafe { ffi::cuMemGetAllocationGranularity(&mut smallest, &page_kind(device), 0) };
+    _ = unsafe { ffi::cuMemGetAllocationGranularity(&mut smallest, &page_kind(device, false), 0) };
     GRANULE.is_multiple_of(smallest)
 }
 
@@ -82,11 +97,8 @@ impl MemoryCalls for Cuda {
 
     unsafe fn map(&self, pages: Extent) -> Result<Option<()>> {
         let scope = self.enter_many(DriverCall::MapPage, (pages.bytes / GRANULE) as u64)?;
-        let (start, kind, mut mapped) = (pages.start.get(), page_kind(self.device), 0);
-        let access = CUmemAccessDesc {
-            location: location(self.device),
-            flags: CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
-        };
+        let (start, kind, mut mapped) = (pages.start.get(), page_kind(self.device, self.info.rdma), 0);
+        let access = permit(self.device, Access::Write);
         // SAFETY: the caller gives reserved addresses with nothing mapped, so nothing uses them yet.
         let mut map_all = || unsafe {
             while mapped < pages.bytes {
@@ -100,13 +112,18 @@ impl MemoryCalls for Cuda {
             // SAFETY: likewise.
             _ = unsafe { ffi::cuMemUnmap(start, mapped) };
         }
+        if matches!(outcome, Ok(Some(()))) {
+            self.platform.openings.lock().note_mapped(pages, Mapping::Pages);
+        }
         outcome
     }
 
     unsafe fn unmap(&self, pages: Extent) -> Result<()> {
         let scope = self.enter_many(DriverCall::UnmapPage, (pages.bytes / GRANULE) as u64)?;
         // SAFETY: the caller gives mapped pages that no work uses.
-        unsafe { call!(scope, cuMemUnmap(pages.start.get(), pages.bytes)) }
+        unsafe { call!(scope, cuMemUnmap(pages.start.get(), pages.bytes)) }?;
+        self.platform.openings.lock().forget(pages);
+        Ok(())
     }
 
     fn allocate(&self, bytes: usize) -> Result<Option<DeviceAddress>> {

@@ -2,9 +2,12 @@
 
 mod exit;
 mod ffi;
+mod graphs;
 mod memory;
+mod overlap;
 mod panics;
 mod scope;
+mod sharing;
 mod streams;
 mod work;
 
@@ -20,11 +23,13 @@ use tidegate_device::__private::PanicRecord;
 
 use self::ffi::Status;
 use self::scope::{Loan, Scope, call};
+use self::sharing::Openings;
 use super::{
     CallCounter, DeviceInfo, Driver, DriverCall, HostMapping, Priority, Process, RawStream, SharedDriver, StreamCalls,
 };
 use crate::error::{Error, Result};
 use crate::id::DeviceId;
+use crate::primitives::Mutex;
 
 /// The oldest compute capability that the shipped PTX runs on.
 const OLDEST: (u32, u32) = (7, 5);
@@ -44,6 +49,7 @@ struct Platform {
     /// The newest CUDA that the driver supports: 12020 is 12.2.
     version: c_int,
     contexts: Vec<OnceCell<Context>>,
+    openings: Mutex<Openings>,
 }
 
 impl Platform {
@@ -51,6 +57,11 @@ impl Platform {
         static PLATFORM: OnceCell<Platform> = OnceCell::new();
         let platform = PLATFORM.get_or_try_init(Self::initialise)?;
         platform.process.check().map(|()| platform)
+    }
+
+    /// For a device that has memory, and so is open.
+    fn context_of(&self, device: DeviceId) -> Context {
+        *self.contexts[device.ordinal() as usize].get().expect("a device that has memory is open")
     }
 
     fn initialise() -> Result<Self> {
@@ -64,7 +75,7 @@ impl Platform {
                     require("CUDA", ffi::cuDeviceGetCount(&mut count))?;
                 }
                 let contexts = (0..count).map(|_| OnceCell::new()).collect();
-                return Ok(Self { process: Process::current(), version, contexts });
+                return Ok(Self { process: Process::current(), version, contexts, openings: Mutex::default() });
             }
             Status::STUB_LIBRARY => "libcuda.so.1 is the toolkit's stub, so no NVIDIA driver is installed".into(),
             Status::NO_DEVICE => "the driver finds no card; check nvidia-smi and CUDA_VISIBLE_DEVICES".into(),
@@ -116,11 +127,12 @@ struct Cuda {
 
 impl Cuda {
     fn open(platform: &'static Platform, id: DeviceId) -> Result<Self> {
-        let (mut device, mut name, mut total_bytes) = (0, [0u8; 256], 0);
+        let (mut device, mut name, mut total_bytes, mut uuid) = (0, [0u8; 256], 0, [0; 16]);
         // SAFETY: the pointers are to locals, and the name has the room that is stated.
         unsafe {
             require(id, ffi::cuDeviceGet(&mut device, id.ordinal().cast_signed()))?;
             require(id, ffi::cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int - 1, device))?;
+            require(id, ffi::cuDeviceGetUuid_v2(&mut uuid, device))?;
             require(id, ffi::cuDeviceTotalMem_v2(&mut total_bytes, device))?;
         }
         let context = *platform.contexts[id.ordinal() as usize].get_or_try_init(|| {
@@ -130,6 +142,7 @@ impl Cuda {
         })?;
         let number = |which| attribute(device, which).cast_unsigned();
         let multiprocessors = number(ffi::DEVICE_MULTIPROCESSOR_COUNT);
+        let virtual_memory = number(ffi::DEVICE_VIRTUAL_MEMORY_SUPPORTED) != 0 && memory::maps_in_granules(device);
         let info = DeviceInfo {
             id,
             name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
@@ -140,7 +153,10 @@ impl Cuda {
             )),
             multiprocessors,
             resident_threads: multiprocessors * number(ffi::DEVICE_MAX_THREADS_PER_MULTIPROCESSOR),
-            virtual_memory: number(ffi::DEVICE_VIRTUAL_MEMORY_SUPPORTED) != 0 && memory::maps_in_granules(device),
+            virtual_memory,
+            shareable_memory: virtual_memory && number(ffi::DEVICE_FILE_DESCRIPTOR_SUPPORTED) != 0,
+            rdma: virtual_memory && number(ffi::DEVICE_RDMA_WITH_VIRTUAL_MEMORY_SUPPORTED) != 0,
+            uuid: u128::from_be_bytes(uuid),
             driver_pools: number(ffi::DEVICE_MEMORY_POOLS_SUPPORTED) != 0,
             watchdog: number(ffi::DEVICE_KERNEL_EXEC_TIMEOUT) != 0,
         };

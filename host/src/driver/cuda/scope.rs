@@ -36,8 +36,8 @@ impl Scope {
         }
         // Queries and allocations would invalidate a graph that any thread is capturing, although
         // they touch nothing of it. The mode does not affect calls that queue work.
-        use DriverCall::{Announce, Copy, Launch, QueryStream, RecordEvent, WaitEvent};
-        if !matches!(kind, Launch | Copy | RecordEvent | WaitEvent | Announce | QueryStream) {
+        use DriverCall::{Announce, Copy, Launch, LaunchGraph, QueryStream, RecordEvent, WaitEvent};
+        if !matches!(kind, Launch | LaunchGraph | Copy | RecordEvent | WaitEvent | Announce | QueryStream) {
             let mut mode = ffi::STREAM_CAPTURE_MODE_RELAXED;
             // SAFETY: the pointer is to a local.
             let status = unsafe { ffi::cuThreadExchangeStreamCaptureMode(&mut mode) };

@@ -11,6 +11,7 @@ use crate::driver::{
     StreamSerial,
 };
 use crate::error::{Error, Result};
+use crate::id::DeviceAddress;
 
 /// How many words streams can announce in. Each has a cache line to itself.
 const WORDS: usize = 1024;
@@ -131,20 +132,21 @@ impl StreamCalls for Cuda {
     }
 
     unsafe fn announce(&self, stream: RawStream, word: usize, value: u64) -> Result<Option<&'static AtomicU64>> {
-        let (Some(write), Some(words), true) = (*ffi::STREAM_WRITE_VALUE_64, self.words, word < WORDS) else {
-            return Ok(None);
-        };
-        let (scope, address) = (self.enter(DriverCall::Announce)?, words.device.byte_add(word * WORD_SPACING));
+        let Some(words) = self.words.filter(|_| word < WORDS) else { return Ok(None) };
+        let address = words.device.byte_add(word * WORD_SPACING);
         // SAFETY: the caller gives a live stream, and the word is aligned, pinned for good, and only ever
         // written whole.
         unsafe {
-            let written = scope.check_unless(
-                ffi::Status::NOT_SUPPORTED,
-                "cuStreamWriteValue64",
-                write(stream.0 as _, address.get(), value, 0),
-            )?;
-            Ok(written.map(|()| AtomicU64::from_ptr(words.host_of(address).as_ptr())))
+            Ok(self.announce_at(stream, address, value)?.then(|| AtomicU64::from_ptr(words.host_of(address).as_ptr())))
         }
+    }
+
+    unsafe fn announce_at(&self, stream: RawStream, word: DeviceAddress, value: u64) -> Result<bool> {
+        let Some(write) = *ffi::STREAM_WRITE_VALUE_64 else { return Ok(false) };
+        let scope = self.enter(DriverCall::Announce)?;
+        // SAFETY: the caller gives a live stream, and vouches for the word.
+        let status = unsafe { write(stream.0 as _, word.get(), value, 0) };
+        scope.check_unless(ffi::Status::NOT_SUPPORTED, "cuStreamWriteValue64", status).map(|written| written.is_some())
     }
 
     unsafe fn elapsed(&self, start: RawEvent, end: RawEvent) -> Result<Duration> {

@@ -9,10 +9,11 @@ use cust::sys::{CUfunction, CUjit_option};
 
 use super::ffi::{self, Status};
 use super::scope::{Scope, call};
-use super::{Cuda, attribute};
+use super::{Cuda, attribute, overlap};
 use crate::driver::handles::RawFunctions;
-use crate::driver::{DriverCall, Function, Launch, Location, Origin, RawModule, WorkCalls, ptx};
+use crate::driver::{DriverCall, Function, Launch, Location, Origin, Overlap, RawModule, WorkCalls, ptx};
 use crate::error::{Error, Result};
+use crate::id::DeviceAddress;
 
 const LOG_BYTES: usize = 16 << 10;
 
@@ -71,9 +72,12 @@ impl WorkCalls for Cuda {
 
     unsafe fn launch(&self, origin: Origin, launch: &Launch<'_>) -> Result<()> {
         let scope = self.enter(DriverCall::Launch)?;
+        if launch.function.overlap == Overlap::On {
+            // SAFETY: whoever let the kernel overlap vouched for that, and the caller for the rest.
+            return unsafe { overlap::launch(&scope, origin, launch) };
+        }
         let ([gx, gy, gz], [bx, by, bz]) = (launch.config.grid(), launch.config.block());
-        let RawFunctions { any, along_x } = launch.function.raw;
-        let (function, stream) = ((if gy | gz | by | bz == 1 { along_x } else { any }) as _, origin.raw.0 as _);
+        let (function, stream) = (code_for(launch), origin.raw.0 as _);
         let (shared, parameters) = (launch.config.shared_memory() as u32, launch.parameters.as_ptr() as _);
         // SAFETY: the caller vouches for the kernel and its parameters, which the driver only reads.
         unsafe {
@@ -88,13 +92,30 @@ impl WorkCalls for Cuda {
             // SAFETY: the caller vouches for both ends.
             return unsafe { call!(scope, cuMemcpyAsync(target, source, bytes, stream)) };
         }
-        // Mapped pages are open to their own device only, so the driver must be told whose they are.
-        let context = |end: Location| {
-            let opened = self.platform.contexts[end.place.device.ordinal() as usize].get();
-            opened.expect("a device that has memory is open").0
-        };
+        // This goes directly if the ends are open to each other, and otherwise through the host.
+        let context = |end: Location| self.platform.context_of(end.place.device).0;
         // SAFETY: the caller vouches for both ends, and primary contexts are never released.
         unsafe { call!(scope, cuMemcpyPeerAsync(target, context(to), source, context(from), bytes, stream)) }
+    }
+
+    unsafe fn write_words(&self, origin: Origin, words: &[(DeviceAddress, u32)]) -> Result<()> {
+        let write = ffi::STREAM_BATCH_MEM_OP
+            .ok_or_else(|| Error::unavailable("a set of pages", "it needs a driver for CUDA 11.7"))?;
+        let scope = self.enter(DriverCall::Copy)?;
+        words.chunks(ffi::STREAM_BATCH_LIMIT).try_for_each(|words| {
+            let describe = |&(address, value): &(DeviceAddress, u32)| ffi::WriteWord {
+                operation: ffi::STREAM_MEM_OP_WRITE_VALUE_32,
+                address: address.get(),
+                value: value.into(),
+                flags: 0,
+                reserved: [0; 2],
+            };
+            let mut batch: Vec<_> = words.iter().map(describe).collect();
+            // SAFETY: the caller vouches for the words, and the batch is as long as it is said to be.
+            scope.check("cuStreamBatchMemOp", unsafe {
+                write(origin.raw.0 as _, batch.len() as u32, batch.as_mut_ptr(), 0)
+            })
+        })
     }
 }
 
@@ -122,9 +143,18 @@ impl Cuda {
                 parameter_sizes: parameter_sizes(function),
                 max_block_threads: threads as u32,
                 max_shared_memory: shared as usize,
+                overlap: overlap::support(scope, function)?,
             }))
         }
     }
+}
+
+/// The copy of the kernel that suits the launch's shape.
+#[inline(always)]
+pub(super) fn code_for(launch: &Launch<'_>) -> CUfunction {
+    let ([_, gy, gz], [_, by, bz]) = (launch.config.grid(), launch.config.block());
+    let RawFunctions { any, along_x } = launch.function.raw;
+    (if gy | gz | by | bz == 1 { along_x } else { any }) as _
 }
 
 /// The driver sets this much aside for every thread that can be resident.

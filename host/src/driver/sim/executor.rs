@@ -8,11 +8,14 @@ use std::time::{Duration, Instant};
 
 use super::agenda::{Record, SimStreamId};
 use super::machine::{Background, Fault, Job, Machine, Operation, Queued, State, Work};
-use super::space::host_address;
+use super::space::{host_address, is_pinned};
 use crate::driver::{Extent, Hold, Origin};
 use crate::error::panic_message;
 
 const BACKGROUND_PERIOD: Duration = Duration::from_millis(1);
+
+/// The machine's lock is not fair, so the background thread rests after this much work, or a host's call would wait for it all.
+const BACKGROUND_SHIFT: Duration = Duration::from_millis(10);
 
 /// While the host is queueing work, the background thread leaves it the machine, unless some has waited this long.
 const GRACE_WHILE_QUEUEING: Duration = Duration::from_millis(50);
@@ -64,7 +67,8 @@ impl Machine {
     fn run_in_background(&self) {
         loop {
             thread::sleep(BACKGROUND_PERIOD);
-            while self.state.lock().step_if_overdue() {}
+            let began = Instant::now();
+            while self.state.lock().step_if_overdue() && began.elapsed() < BACKGROUND_SHIFT {}
             let mut state = self.state.lock();
             match state.agenda.next_alarm() {
                 _ if !state.agenda.ready.is_empty() => {}
@@ -160,7 +164,7 @@ impl State {
                     Hold::Delay(delay) => delay,
                     Hold::Gate { bound, .. } => bound.min(stream.head_since.elapsed()),
                 };
-                outcome = self.run_job(&work);
+                outcome = self.run_job(id.device, &work);
             }
             Operation::Record(record) => self.agenda.reach(&record, stream.clock),
             Operation::Wait(record) => stream.clock = stream.clock.max(*record.wait()),
@@ -194,12 +198,18 @@ impl State {
         }
     }
 
-    fn run_job(&self, Work { origin, accesses, job, .. }: &Work) -> Result<(), Fault> {
+    fn run_job(&self, device: usize, Work { origin, accesses, job, .. }: &Work) -> Result<(), Fault> {
         let Origin { stream, caller, .. } = origin;
-        if let Some((range, _)) = accesses.iter().find(|(range, _)| !self.space.is_mapped(*range)) {
-            let (start, end) = (range.start, range.end());
-            let cause = format!("the work queued on {stream} at {caller} touched {start}..{end}, which is not mapped");
-            return Err(Fault { cause, report: None });
+        // The driver itself takes a copy between devices through the host.
+        let is_relayed =
+            matches!(job, Job::Copy { source, target, .. } if !is_pinned(source.start) && !is_pinned(target.start));
+        for &(range, access) in accesses {
+            if let Some(objection) = self.space.objection(Some(device).filter(|_| !is_relayed), range, access) {
+                let (start, end) = (range.start, range.end());
+                let cause =
+                    format!("the work queued on {stream} at {caller} touched {start}..{end}, which {objection}");
+                return Err(Fault { cause, report: None });
+            }
         }
         match job {
             Job::Copy { source, target, contents } => {
@@ -207,6 +217,13 @@ impl State {
                 // SAFETY: both ends are mapped, and tracking keeps the host off them.
                 unsafe { from.copy_to(to, source.bytes) };
                 contents.iter().for_each(|[theirs, ours]| ours.copy(*target, (theirs, *source), *origin));
+                Ok(())
+            }
+            Job::Words(words) => {
+                // SAFETY: likewise, and they are aligned.
+                words
+                    .iter()
+                    .for_each(|&(address, value)| unsafe { host_address(address).as_ptr::<u32>().write(value) });
                 Ok(())
             }
             Job::Kernel(kernel) => {

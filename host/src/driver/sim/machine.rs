@@ -1,12 +1,14 @@
 //! Everything that the devices of one simulation share.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::fs::File;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::agenda::{Agenda, Record, SimStreamId};
 use super::checker::Checker;
 use super::contents::Contents;
+use super::graphs::Graphs;
 use super::kernel::KernelRun;
 use super::memory::Object;
 use super::options::SimulationOptions;
@@ -74,6 +76,9 @@ pub struct State {
     pub pools: HashMap<RawPool, Pool>,
     /// The text of each module that is PTX.
     pub modules: HashMap<RawModule, Option<String>>,
+    pub graphs: Graphs,
+    /// The file behind each shareable allocation that was made here, and whose memory each counts as.
+    pub shareable: HashMap<DeviceAddress, (Option<File>, Option<usize>)>,
     /// Simulated time as the host knows it: the latest moment that it has seen work finish at.
     pub now: Duration,
     pub schedule: Schedule,
@@ -201,4 +206,5 @@ pub struct Work {
 pub enum Job {
     Copy { source: Extent, target: Extent, contents: Option<[Contents; 2]> },
     Kernel(KernelRun),
+    Words(Vec<(DeviceAddress, u32)>),
 }

@@ -26,6 +26,7 @@ const SET_ASIDE: usize = 16 * MIB;
 #[repr(usize)]
 pub enum Object {
     Event = KIB,
+    Graph = 64 * KIB,
     Stream = 256 * KIB,
     Module = 2 * MIB,
 }
@@ -36,7 +37,7 @@ impl Simulated {
         self.info.total_bytes - state.space.used(self.index()) - objects.sum::<usize>()
     }
 
-    fn has_room(&self, state: &State, bytes: usize) -> bool {
+    pub(super) fn has_room(&self, state: &State, bytes: usize) -> bool {
         bytes <= self.room(state)
     }
 
@@ -57,7 +58,7 @@ impl Simulated {
         state.cards[self.index()].object_bytes.entry(object).or_default()
     }
 
-    fn require(&self, valid: bool, kind: DriverCall) -> Result<()> {
+    pub(super) fn require(&self, valid: bool, kind: DriverCall) -> Result<()> {
         if valid { Ok(()) } else { Err(self.invalid(kind)) }
     }
 

@@ -6,17 +6,20 @@
 //! still makes progress.
 //!
 //! It keeps CUDA's awkward habits on purpose: stream handles are reused at once, plain frees wait
-//! for the whole device, unmapping waits for nothing, pools overshoot their caps, and faults stick.
+//! for the whole device, unmapping waits for nothing, pools overshoot their caps, a spoiled capture
+//! takes its graph with it, and faults stick.
 
 mod agenda;
 mod checker;
 mod contents;
 mod executor;
+mod graphs;
 mod kernel;
 mod machine;
 mod memory;
 mod options;
 mod schedule;
+mod sharing;
 mod space;
 mod streams;
 mod work;
@@ -52,6 +55,9 @@ impl Simulated {
             virtual_memory: machine.options.virtual_memory,
             driver_pools: true,
             watchdog: false,
+            shareable_memory: machine.options.virtual_memory && cfg!(target_os = "linux"),
+            rdma: false,
+            uuid: ordinal.into(),
         };
         Self { machine: machine.clone(), info, calls: CallCounter::default() }
     }

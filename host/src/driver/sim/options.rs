@@ -18,6 +18,7 @@ pub struct SimulationOptions {
     pub(crate) memory: usize,
     pub(crate) seed: u64,
     pub(crate) virtual_memory: bool,
+    pub(crate) peer_access: bool,
     pub(crate) race_checker: bool,
     pub(crate) kernel_checker: bool,
     pub(crate) strict: bool,
@@ -33,6 +34,7 @@ impl Default for SimulationOptions {
             memory: 192 * GIB,
             seed: 0,
             virtual_memory: true,
+            peer_access: true,
             race_checker: true,
             kernel_checker: true,
             strict: false,
@@ -67,6 +69,11 @@ impl SimulationOptions {
     /// Whether the devices have virtual memory management, as they do by default.
     pub fn virtual_memory(self, virtual_memory: bool) -> Self {
         Self { virtual_memory, ..self }
+    }
+
+    /// Whether the devices can reach each other's memory, as they can by default. If not, copies go through the host.
+    pub fn peer_access(self, peer_access: bool) -> Self {
+        Self { peer_access, ..self }
     }
 
     /// Whether races are reported as [`Error::Race`](crate::Error::Race), as they are by default.

@@ -7,9 +7,9 @@
 use std::collections::{BTreeMap, HashMap};
 
 use memmap2::{MmapMut, MmapOptions, UncheckedAdvice};
-use rangemap::RangeSet;
+use rangemap::{RangeMap, RangeSet};
 
-use crate::driver::{Extent, GRANULE, HostMapping};
+use crate::driver::{Access, Extent, GRANULE, HostMapping};
 use crate::error::{Error, Result};
 use crate::id::{DeviceAddress, HostAddress};
 use crate::size::KIB;
@@ -43,6 +43,12 @@ pub struct AddressSpace {
     allocations: HashMap<DeviceAddress, Allocation>,
     /// The bytes mapped on each device.
     used: HashMap<usize, usize>,
+    /// Which device has each part of device memory.
+    owners: RangeMap<DeviceAddress, usize>,
+    /// What each device has been let into, of other devices' memory.
+    opened: HashMap<usize, RangeSet<DeviceAddress>>,
+    /// What other processes may have mapped too, and what this one may do to it.
+    shared: RangeMap<DeviceAddress, Access>,
 }
 
 struct Allocation {
@@ -58,6 +64,35 @@ impl AddressSpace {
 
     pub fn is_mapped(&self, range: Extent) -> bool {
         range.bytes == 0 || self.mapped.get(&range.start).is_some_and(|run| run.end >= range.end())
+    }
+
+    /// Why `device` cannot make an access to `range`, which is not empty, if it cannot. None is the driver itself.
+    pub fn objection(&self, device: Option<usize>, range: Extent, access: Access) -> Option<&'static str> {
+        let is_closed_to = |device| {
+            self.owners.get(&range.start).is_some_and(|&owner| owner != device)
+                && self.opened.get(&device).is_none_or(|opened| opened.gaps(&range.addresses()).next().is_some())
+        };
+        if !self.is_mapped(range) {
+            Some("is not mapped")
+        } else if self.shared.get(&range.start).is_some_and(|&allowed| allowed < access) {
+            Some("is mapped read-only")
+        } else {
+            device.is_some_and(is_closed_to).then_some("is another device's, and has not been opened to this one")
+        }
+    }
+
+    pub fn open(&mut self, device: usize, range: Extent) {
+        self.opened.entry(device).or_default().insert(range.addresses());
+    }
+
+    /// Notes that `range`, which is mapped, is of `device` and of a file.
+    pub fn share(&mut self, range: Extent, device: usize, access: Access) {
+        self.owners.insert(range.addresses(), device);
+        self.shared.insert(range.addresses(), access);
+    }
+
+    pub fn is_shared(&self, address: DeviceAddress) -> bool {
+        self.shared.contains_key(&address)
     }
 
     /// The allocation that begins at `start`.
@@ -96,6 +131,7 @@ impl AddressSpace {
         }
         self.mapped.insert(range.addresses());
         if let Some(device) = device {
+            self.owners.insert(range.addresses(), device);
             *self.used.entry(device).or_default() += range.bytes;
         }
         true
@@ -107,6 +143,9 @@ impl AddressSpace {
             return false;
         }
         self.mapped.remove(range.addresses());
+        self.owners.remove(range.addresses());
+        self.shared.remove(range.addresses());
+        self.opened.values_mut().for_each(|opened| opened.remove(range.addresses()));
         if let Some(device) = device {
             *self.used.entry(device).or_default() -= range.bytes;
             let (_, memory) = self.backing.range(..=range.start).next_back().expect("device memory is reserved");

@@ -21,6 +21,20 @@ impl Simulated {
     fn record(&self, state: &State, event: RawEvent, kind: DriverCall) -> Result<Option<Record>> {
         state.events.get(&event).cloned().ok_or_else(|| self.invalid(kind))
     }
+
+    pub(super) fn queue_record(&self, state: &mut State, stream: SimStreamId, event: RawEvent) {
+        let record = Record::default();
+        state.events.insert(event, Some(record.clone()));
+        self.checker().order(|order| order.record(event, stream));
+        self.machine.enqueue(state, stream, Operation::Record(record));
+    }
+
+    pub(super) fn queue_wait(&self, state: &mut State, stream: SimStreamId, event: RawEvent) {
+        if let Some(record) = state.events[&event].clone() {
+            self.checker().order(|order| order.wait(stream, event));
+            self.machine.enqueue(state, stream, Operation::Wait(record));
+        }
+    }
 }
 
 impl StreamCalls for Simulated {
@@ -49,13 +63,15 @@ impl StreamCalls for Simulated {
         Ok(self.stream_id(&state, stream, DriverCall::Other)?.device == self.index())
     }
 
-    unsafe fn is_capturing(&self, _: RawStream) -> Result<bool> {
-        self.enter(DriverCall::QueryStream).map(|_| false)
+    unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool> {
+        let state = self.enter(DriverCall::QueryStream)?;
+        Ok(state.stream_of_handle.get(&stream).is_some_and(|&id| state.graphs.is_capturing(id)))
     }
 
     unsafe fn identify_stream(&self, stream: RawStream) -> Result<Option<StreamSerial>> {
         let state = self.enter(DriverCall::QueryStream)?;
-        self.stream_id(&state, stream, DriverCall::QueryStream).map(|id| Some(StreamSerial(id.serial as u64)))
+        let id = self.stream_id(&state, stream, DriverCall::QueryStream)?;
+        Ok((!state.graphs.is_capturing(id)).then_some(StreamSerial(id.serial as u64)))
     }
 
     fn create_event(&self, _: EventKind) -> Result<RawEvent> {
@@ -76,15 +92,16 @@ impl StreamCalls for Simulated {
 
     unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<()> {
         let mut state = self.enter(DriverCall::RecordEvent)?;
-        let (id, record) = (self.stream_id(&state, stream, DriverCall::RecordEvent)?, Record::default());
-        *state.events.get_mut(&event).ok_or_else(|| self.invalid(DriverCall::RecordEvent))? = Some(record.clone());
-        self.checker().order(|order| order.record(event, id));
-        self.machine.enqueue(&mut state, id, Operation::Record(record));
+        let id = self.stream_id(&state, stream, DriverCall::RecordEvent)?;
+        self.spoil_captures(&mut state, DriverCall::RecordEvent, |captured| captured == id)?;
+        self.record(&state, event, DriverCall::RecordEvent)?;
+        self.queue_record(&mut state, id, event);
         Ok(())
     }
 
     unsafe fn record_event_on_device(&self, event: RawEvent) -> Result<()> {
         let mut state = self.enter(DriverCall::RecordEvent)?;
+        self.spoil_captures(&mut state, DriverCall::RecordEvent, |captured| captured.device == self.index())?;
         let record = self.machine.record_on_device(&mut state, self.index());
         *state.events.get_mut(&event).ok_or_else(|| self.invalid(DriverCall::RecordEvent))? = Some(record);
         self.checker().order(|order| order.record_on_device(event, self.index()));
@@ -105,10 +122,9 @@ impl StreamCalls for Simulated {
     unsafe fn wait_event(&self, stream: RawStream, event: RawEvent) -> Result<()> {
         let mut state = self.enter(DriverCall::WaitEvent)?;
         let id = self.stream_id(&state, stream, DriverCall::WaitEvent)?;
-        if let Some(record) = self.record(&state, event, DriverCall::WaitEvent)? {
-            self.checker().order(|order| order.wait(id, event));
-            self.machine.enqueue(&mut state, id, Operation::Wait(record));
-        }
+        self.spoil_captures(&mut state, DriverCall::WaitEvent, |captured| captured == id)?;
+        self.record(&state, event, DriverCall::WaitEvent)?;
+        self.queue_wait(&mut state, id, event);
         Ok(())
     }
 

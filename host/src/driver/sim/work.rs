@@ -5,15 +5,18 @@ use std::time::Duration;
 use tidegate_device::__private::MAX_SHARED_BYTES;
 
 use super::Simulated;
-use super::checker::{Actor, Buffer};
+use super::agenda::SimStreamId;
+use super::checker::Actor;
 use super::kernel::KernelRun;
 use super::machine::{Job, Operation, State, Work};
 use super::memory::Object;
 use super::space::host_address;
 use crate::driver::{
-    Access, Code, DriverCall, Extent, Function, Hold, Launch, Location, Origin, RawModule, SimLaunch, WorkCalls, ptx,
+    self, Access, Code, DriverCall, Extent, Function, Hold, Launch, LaunchConfig, Location, Origin, RawModule,
+    SimLaunch, SimOperand, WorkCalls, ptx,
 };
 use crate::error::{Error, Result};
+use crate::id::DeviceAddress;
 
 // Round figures for a data-centre card.
 const OVERHEAD: Duration = Duration::from_micros(2);
@@ -21,31 +24,94 @@ const DEVICE_BYTES_PER_NANO: usize = 3000;
 const LINK_BYTES_PER_NANO: usize = 50;
 const MAX_BLOCK_THREADS: u32 = 1024;
 
-/// Work that is about to be checked and queued.
-struct Request {
-    actor: Actor,
-    origin: Origin,
-    hold: Hold,
-    accesses: Vec<(Extent, Access)>,
-    nanos: usize,
+/// Work as a stream is given it, and as a graph keeps it.
+#[derive(Clone)]
+pub enum Request {
+    Launch { name: String, config: LaunchConfig, launch: SimLaunch },
+    Copy { from: Location, to: Location, bytes: usize },
+    Words(Vec<(DeviceAddress, u32)>),
+}
+
+impl Request {
+    pub fn of(work: driver::Work<'_>) -> Result<Self> {
+        let launch = match work {
+            driver::Work::Copy { from, to, bytes } => return Ok(Self::Copy { from, to, bytes }),
+            driver::Work::Launch(launch) => launch,
+        };
+        let (name, config) = (launch.function.name.clone(), launch.config);
+        let Some(mut launch) = (launch.simulated)(host_address) else {
+            return Err(Error::NoSimulatedBody { kernel: name });
+        };
+        if launch.outline.code != Code::Body && config.grid().into_iter().try_fold(1u32, u32::checked_mul).is_none() {
+            let reason = "the simulated device would take hours over 2³² blocks or more";
+            return Err(Error::unavailable(format!("a grid of {:?}", config.grid()), reason));
+        }
+        launch.operands.retain(|operand| operand.extent.bytes > 0);
+        Ok(Self::Launch { name, config, launch })
+    }
 }
 
 impl Simulated {
-    /// `job` is given the buffer of each access.
-    fn queue_work(
-        &self,
-        kind: DriverCall,
-        Request { actor, origin, hold, accesses, nanos }: Request,
-        job: impl FnOnce(&mut State, Vec<Option<Buffer>>) -> Job,
-    ) -> Result<()> {
+    fn submit(&self, kind: DriverCall, origin: Origin, request: Request) -> Result<()> {
         let mut state = self.enter(kind)?;
         let id = self.stream_id(&state, origin.raw, kind)?;
-        let buffers = self.checker().work(id, actor, &accesses)?;
-        let (job, cost) = (job(&mut state, buffers), OVERHEAD + Duration::from_nanos(nanos as u64));
-        self.machine.enqueue(&mut state, id, Operation::Work(Box::new(Work { origin, hold, accesses, cost, job })));
-        state.run_unasked();
+        if state.graphs.is_capturing(id) {
+            state.graphs.capture(id, origin, request);
+            return Ok(());
+        }
+        self.queue_work(&mut state, id, origin, request).map(|()| state.run_unasked())
+    }
+
+    /// Checks work, and queues it if it is sound.
+    pub(super) fn queue_work(
+        &self,
+        state: &mut State,
+        id: SimStreamId,
+        origin: Origin,
+        request: Request,
+    ) -> Result<()> {
+        let (accesses, hold, nanos, job);
+        match request {
+            Request::Launch { name, config, launch: SimLaunch { hold: held, operands, outline, code } } => {
+                let operands: Vec<_> = operands.into_iter().flat_map(with_members).collect();
+                accesses = operands.iter().map(|operand| (operand.extent, operand.access)).collect::<Vec<_>>();
+                let buffers = self.checker().work(id, Actor::Kernel(name.clone(), origin), &accesses)?;
+                let bytes: usize = operands.iter().map(|operand| operand.extent.bytes).sum();
+                let (operands, options) = (operands.into_iter().zip(buffers).collect(), self.machine.options.clone());
+                let seed = state.schedule.seed_launch();
+                (hold, nanos) = (held, bytes / DEVICE_BYTES_PER_NANO);
+                job = Job::Kernel(KernelRun { name, config, outline, operands, code, seed, options });
+            }
+            Request::Words(words) => {
+                accesses = words.iter().map(|&(start, _)| (Extent { start, bytes: 4 }, Access::Write)).collect();
+                self.checker().work(id, Actor::Copy(origin), &accesses)?;
+                (hold, nanos, job) = (Hold::None, 0, Job::Words(words));
+            }
+            Request::Copy { from, to, bytes } => {
+                let [source, target] = [from, to].map(|end| Extent { start: end.address, bytes });
+                accesses = vec![(source, Access::Read), (target, Access::Write)];
+                let buffers = self.checker().work(id, Actor::Copy(origin), &accesses)?;
+                let contents: Vec<_> = buffers.into_iter().filter_map(|buffer| buffer?.contents).collect();
+                let within_device = from.place == to.place && !from.place.on_host;
+                let is_relayed = !from.place.on_host && !to.place.on_host && !self.machine.options.peer_access;
+                nanos = match within_device {
+                    true => 2 * bytes / DEVICE_BYTES_PER_NANO,
+                    false => (1 + usize::from(is_relayed)) * bytes / LINK_BYTES_PER_NANO,
+                };
+                (hold, job) = (Hold::None, Job::Copy { source, target, contents: contents.try_into().ok() });
+            }
+        }
+        let cost = OVERHEAD + Duration::from_nanos(nanos as u64);
+        self.machine.enqueue(state, id, Operation::Work(Box::new(Work { origin, hold, accesses, cost, job })));
         Ok(())
     }
+}
+
+/// An operand, and if it is the table of a set, that set's pages.
+fn with_members(operand: SimOperand) -> Vec<SimOperand> {
+    let Some(members) = operand.members.clone() else { return vec![operand] };
+    let pages = members.extents().into_iter().map(|extent| SimOperand { extent, ..operand.clone() });
+    pages.chain([SimOperand { access: Access::Read, ..operand.clone() }]).collect()
 }
 
 impl WorkCalls for Simulated {
@@ -80,53 +146,19 @@ impl WorkCalls for Simulated {
             parameter_sizes: entry.and_then(ptx::Entry::parameter_sizes),
             max_block_threads: entry.and_then(ptx::Entry::max_block_threads).unwrap_or(MAX_BLOCK_THREADS),
             max_shared_memory: MAX_SHARED_BYTES.saturating_sub(entry.map_or(0, ptx::Entry::shared_bytes)),
+            overlap: driver::Overlap::Unsupported,
         }))
     }
 
     unsafe fn launch(&self, origin: Origin, launch: &Launch<'_>) -> Result<()> {
-        let (name, config) = (launch.function.name.clone(), launch.config);
-        let Some(SimLaunch { hold, mut operands, outline, code }) = (launch.simulated)(host_address) else {
-            return Err(Error::NoSimulatedBody { kernel: name });
-        };
-        if outline.code != Code::Body && config.grid().into_iter().try_fold(1u32, u32::checked_mul).is_none() {
-            let reason = "the simulated device would take hours over 2³² blocks or more";
-            return Err(Error::unavailable(format!("a grid of {:?}", config.grid()), reason));
-        }
-        operands.retain(|operand| operand.extent.bytes > 0);
-        let request = Request {
-            actor: Actor::Kernel(name.clone(), origin),
-            origin,
-            hold,
-            accesses: operands.iter().map(|operand| (operand.extent, operand.access)).collect(),
-            nanos: operands.iter().map(|operand| operand.extent.bytes).sum::<usize>() / DEVICE_BYTES_PER_NANO,
-        };
-        self.queue_work(DriverCall::Launch, request, |state, buffers| {
-            let (operands, options) = (operands.into_iter().zip(buffers).collect(), self.machine.options.clone());
-            Job::Kernel(KernelRun {
-                name,
-                config,
-                outline,
-                operands,
-                code,
-                seed: state.schedule.seed_launch(),
-                options,
-            })
-        })
+        self.submit(DriverCall::Launch, origin, Request::of(driver::Work::Launch(launch))?)
     }
 
     unsafe fn copy(&self, origin: Origin, from: Location, to: Location, bytes: usize) -> Result<()> {
-        let [source, target] = [from, to].map(|end| Extent { start: end.address, bytes });
-        let within_device = from.place == to.place && !from.place.on_host;
-        let request = Request {
-            actor: Actor::Copy(origin),
-            origin,
-            hold: Hold::None,
-            accesses: vec![(source, Access::Read), (target, Access::Write)],
-            nanos: if within_device { 2 * bytes / DEVICE_BYTES_PER_NANO } else { bytes / LINK_BYTES_PER_NANO },
-        };
-        self.queue_work(DriverCall::Copy, request, |_, buffers| {
-            let contents: Vec<_> = buffers.into_iter().filter_map(|buffer| buffer?.contents).collect();
-            Job::Copy { source, target, contents: contents.try_into().ok() }
-        })
+        self.submit(DriverCall::Copy, origin, Request::Copy { from, to, bytes })
+    }
+
+    unsafe fn write_words(&self, origin: Origin, words: &[(DeviceAddress, u32)]) -> Result<()> {
+        self.submit(DriverCall::Copy, origin, Request::Words(words.into()))
     }
 }

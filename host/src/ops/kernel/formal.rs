@@ -2,10 +2,9 @@
 
 use bytemuck::Pod;
 use tidegate_device::atomic::{Number, Scoped};
-use tidegate_device::{Atomic, Cell, Paged, PerThread, PerThreadChunks, ReadCell};
+use tidegate_device::{Atomic, Cell, Paged, PerThread, PerThreadChunks, ReadCell, ReadPaged};
 
-use super::pages::OutPages;
-use super::parameter::{Bool, In, InPtr, Out, OutPtr, Parameter, elements};
+use super::parameter::{Bool, In, InPages, InPtr, Out, OutPages, OutPtr, Parameter, elements};
 use crate::driver::Reach;
 
 /// A kernel's parameter that the host passes as `P`.
@@ -137,5 +136,16 @@ impl<T: Pod> Takes<OutPages<T>> for Paged<'_, T> {
     unsafe fn take<'a>(raw: [u64; 4]) -> Self::Within<'a> {
         // SAFETY: the contract is the same.
         unsafe { OutPages::<T>::simulate(raw) }
+    }
+}
+
+impl<T: Pod> Takes<InPages<T>> for ReadPaged<'_, T> {
+    type Within<'a> = ReadPaged<'a, T>;
+    const REACH: Reach = Reach::Borrowed;
+
+    #[inline(always)]
+    unsafe fn take<'a>(raw: [u64; 4]) -> Self::Within<'a> {
+        // SAFETY: the contract is the same.
+        unsafe { InPages::<T>::simulate(raw) }
     }
 }

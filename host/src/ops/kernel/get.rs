@@ -83,7 +83,11 @@ impl Module {
             formals.map(|((&name, formal), &reach)| Formal { name: Some(name), reach, ..formal }).collect();
         kernel.admit = P::admit;
         kernel.simulated = Some(Simulated {
-            outline: Arc::new(Outline { code: if self.is_builtin { Code::Builtin } else { code }, parameters }),
+            outline: Arc::new(Outline {
+                code: if self.is_builtin { Code::Builtin } else { code },
+                overlaps: false,
+                parameters,
+            }),
             // SAFETY: a launch admits and locates its arguments, and the simulator calls this once for each thread.
             code: Arc::new(move |_, raw| thread(unsafe { P::take(raw) })),
         });

@@ -3,12 +3,15 @@
 use std::fmt;
 use std::sync::Arc;
 
+use spin::mutex::SpinMutex;
+
 use super::module::Module;
 use super::parameter::Pointers;
 use super::signature::{Arguments, Signature};
-use crate::driver::{Code, Function, Hold, Launch, LaunchConfig, Locate, Outline, SimLaunch};
+use crate::driver::{Access, Code, Function, Hold, Launch, LaunchConfig, Locate, Outline, Overlap, SimLaunch, Work};
 use crate::error::{Error, Result};
-use crate::memory::submit;
+use crate::id::DeviceId;
+use crate::memory::{Operand, Route, Visibility};
 use crate::stream::Stream;
 
 /// The same on every device that CUDA supports.
@@ -69,10 +72,35 @@ impl<S: Signature> Kernel<S> {
         self,
         body: impl for<'a> Fn(LaunchConfig, S::Simulated<'a>) + Send + Sync + 'static,
     ) -> Self {
-        let outline = Arc::new(Outline { code: Code::Body, parameters: S::formals() });
+        let outline = Arc::new(Outline { code: Code::Body, overlaps: false, parameters: S::formals() });
         // SAFETY: the arguments are the body's while it runs, and the launch's borrows keep them apart.
         let code = Arc::new(move |config, raw: &S::Raw| body(config, unsafe { S::simulate(*raw) }));
         Self { simulated: Some(Simulated { outline, code }), ..self }
+    }
+
+    /// Lets each launch begin while the kernel ahead of it, in its stream or its graph, is still running. That is
+    /// programmatic dependent launch; `tidegate_device::overlap` has the kernel's side. It needs a driver for CUDA 12.3 and a
+    /// kernel that was built for compute capability 9.0 or later. Without those, launches are ordered as usual.
+    ///
+    /// # Safety
+    /// Tracking takes it that a stream's work runs in order, so every launch of the result must put that order back:
+    ///
+    /// - Every thread calls `overlap::wait_for_earlier` (`griddepcontrol.wait`) before it ends.
+    /// - Until then it touches no memory outside its block, except to read a `&T`, a `&[T]` or a `ReadPaged`.
+    /// - The compiler may move any read of those above the wait, and the launch may begin ahead of any number of earlier
+    ///   kernels. So an upload must be the last work to have written them, or else work that the host has seen finish. A
+    ///   fill, `alloc_zeroed` and a scatter are kernels. Take what kernels write as cells, atomics or a `Paged`.
+    /// - It takes no `PerThread` or `PerThreadChunks`, whose reads may be moved too.
+    ///
+    /// The simulated device reports a thread that ends, or uses a cell or an atomic of an argument, before it has waited.
+    /// It does not check the last two rules.
+    #[must_use]
+    pub unsafe fn overlapping(mut self) -> Self {
+        if self.function.overlap == Overlap::Off {
+            self.function.overlap = Overlap::On;
+        }
+        self.simulated.iter_mut().for_each(|simulated| Arc::make_mut(&mut simulated.outline).overlaps = true);
+        self
     }
 
     /// The kernel's name in its module.
@@ -123,7 +151,7 @@ impl<S: Signature> fmt::Debug for Kernel<S> {
 }
 
 impl Stream {
-    /// Queues a kernel. `arguments` is a tuple in which `&buffer` is a read and `&mut buffer` a write.
+    /// Queues a kernel. `arguments` is a tuple in which `&buffer` is a read and `&mut buffer` a write. What it reads may be on another device.
     /// On one stream, this makes one driver call and no heap allocation.
     #[track_caller]
     #[inline]
@@ -134,6 +162,12 @@ impl Stream {
         arguments: impl Arguments<S>,
     ) -> Result<()> {
         self.launch_held(kernel, config, arguments, Hold::None)
+    }
+
+    #[cold]
+    fn unreachable(&self, peer: DeviceId) -> Error {
+        let what = format!("the memory of {peer}, to a kernel on {},", self.device().id());
+        Error::unavailable(what, "the two cannot reach each other; copy the buffer across")
     }
 
     /// `hold` tells the simulated device how long the kernel takes before it runs.
@@ -147,8 +181,20 @@ impl Stream {
     ) -> Result<()> {
         let context = self.device().context();
         context.check_same(kernel.module.context().info().id)?;
-        arguments.try_each(|operand| context.check_same(operand.region.place.device))?;
         kernel.check(config)?;
+        let visibility = if matches!(hold, Hold::None) { Visibility::Clear } else { Visibility::Opaque };
+        let route = Route::of(
+            self,
+            &arguments,
+            visibility,
+            #[inline(always)]
+            |Operand { region, access }| match access {
+                Access::Write => context.check_same(region.place.device),
+                Access::Read => {
+                    region.open_to(context)?.then_some(()).ok_or_else(|| self.unreachable(region.place.device))
+                }
+            },
+        )?;
         let mut raw = arguments.raw(self)?;
         if config.grid().contains(&0) {
             return Ok(());
@@ -163,20 +209,12 @@ impl Stream {
                 hold,
                 operands: arguments.describe(),
                 outline,
-                code: Box::new(move || code(config, &raw)),
+                code: Arc::new(SpinMutex::new(move || code(config, &raw))),
             })
         };
-        let (origin, launch) = (
-            self.queue().origin(),
-            Launch { function: &kernel.function, config, parameters: &parameters, simulated: &simulated },
-        );
-        // SAFETY: whoever bound the kernel vouched for it with these parameters, and `submit` orders it.
-        let launch = || unsafe { context.driver().launch(origin, &launch) };
-        submit(
-            self.queue(),
-            &arguments,
-            #[inline(always)]
-            || context.with_room(launch),
-        )
+        let launch = Launch { function: &kernel.function, config, parameters: &parameters, simulated: &simulated };
+        route.keep(|| kernel.module.clone())?;
+        // SAFETY: whoever bound the kernel vouched for it with these parameters.
+        unsafe { route.submit(&arguments, Work::Launch(&launch)) }
     }
 }

@@ -14,6 +14,6 @@ mod signature;
 pub use bundle::Kernels;
 pub use launch::Kernel;
 pub use module::Module;
-pub use pages::{OutPages, Pages};
-pub use parameter::{Argument, Bool, In, InPtr, Out, OutPtr, Parameter};
+pub use pages::{Pages, PagesPtr, ReadPages, SetBytes};
+pub use parameter::{Argument, Bool, In, InPages, InPtr, Out, OutPages, OutPtr, Parameter};
 pub use signature::{Arguments, Signature};

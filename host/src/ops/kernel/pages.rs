@@ -1,20 +1,19 @@
-//! A paged cache as one argument.
+//! A paged cache as one argument: pages that are listed for one launch, or a set.
 
-use std::marker::PhantomData;
+use std::iter;
 use std::panic::AssertUnwindSafe;
-use std::ptr;
 
 use bytemuck::Pod;
 use once_cell::sync::OnceCell;
-use tidegate_device::__private::{PageAccess, RawPages};
-use tidegate_device::Paged;
+use tidegate_device::__private::PageAccess;
 
 use super::parameter::sealed::{Passed, Passes};
-use super::parameter::{OutPtr, Parameter, Pointers, elements, located};
-use crate::driver::{Access, Formal, Locate, Reach};
-use crate::error::{Error, Result};
+use super::parameter::{InPages, InPtr, OutPages, OutPtr};
+use crate::capturing;
+use crate::driver::{Access, Members};
+use crate::error::Result;
 use crate::id::DeviceAddress;
-use crate::memory::{Buffer, Operand, Readable, Region, Writable};
+use crate::memory::{Buffer, Operand, PageSet, PageTable, Readable, Region, Writable};
 use crate::stream::Stream;
 
 /// The argument for a paged cache: the kernel gets the cache's base address, and only the listed pages are
@@ -23,6 +22,8 @@ use crate::stream::Stream;
 /// The pages are parts of one buffer, from [`into_chunks`](crate::Buffer::into_chunks), and the kernel learns which
 /// to use from its other arguments. One that takes `Paged<T>` can reach only those that are listed, which must be of
 /// one length. For one that takes a pointer, whoever binds it vouches for that.
+///
+/// Each launch visits every page. For many pages that seldom change, use a [`PageSet`].
 ///
 /// ```
 /// use tidegate::{LaunchConfig, Pages};
@@ -49,18 +50,74 @@ use crate::stream::Stream;
 /// ```
 #[derive(Debug)]
 pub struct Pages<'a, R, W> {
-    base: DeviceAddress,
+    listing: Listing,
     read: &'a [R],
     written: &'a mut [W],
-    /// For [`OutPages`], once it has been passed: a [`PageAccess`] for each page.
+}
+
+/// As [`Pages`], for a kernel that only reads: one that takes `ReadPaged<T>` or `*const T`.
+///
+/// ```
+/// let stream = tidegate::Device::simulated()?.stream()?;
+/// let cache = stream.alloc_zeroed::<f32>(3 * 4)?;
+/// let (base, pages) = (cache.address(), cache.into_chunks(4)?);
+/// let last_two = tidegate::ReadPages::new(base, &pages[1..]);
+/// # Ok::<(), tidegate::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct ReadPages<'a, R> {
+    listing: Listing,
+    read: &'a [R],
+}
+
+/// Passes a [`PageSet`] to a kernel that takes the cache's address: `PagesPtr(&set)` for an [`InPtr`], and
+/// `PagesPtr(&mut set)` for an [`OutPtr`]. Whoever binds the kernel vouches that it touches only the set's pages.
+#[derive(Debug)]
+pub struct PagesPtr<S>(pub S);
+
+#[derive(Debug)]
+struct Listing {
+    base: DeviceAddress,
+    /// Once it has been passed to a kernel that checks: a [`PageAccess`] for each page.
     table: AssertUnwindSafe<OnceCell<Buffer<u8>>>,
+}
+
+impl Listing {
+    fn new(base: DeviceAddress) -> Self {
+        Self { base, table: AssertUnwindSafe::default() }
+    }
+
+    fn pointer<'a>(&self, mut pages: impl Iterator<Item = Operand<'a>>) -> Result<[u64; 2]> {
+        pages.try_for_each(|page| page.region.offset_in(self.base).map(drop)).map(|()| [self.base.get(), 0])
+    }
+
+    fn paged<'a, T>(&self, stream: &Stream, pages: impl Iterator<Item = Operand<'a>>) -> Result<[u64; 4]> {
+        let (mut page_bytes, mut table) = (None, Vec::new());
+        for Operand { region, access } in pages {
+            let page = region.page_number(self.base, *page_bytes.get_or_insert(region.extent.bytes))?;
+            table.resize(table.len().max(page + 1), PageAccess::Unlisted as u8);
+            table[page] = if access == Access::Write { PageAccess::Write } else { PageAccess::Read } as u8;
+        }
+        let _at_once = capturing::suspend();
+        Ok(paged::<T>(self.base, page_bytes.unwrap_or(0), self.table.get_or_try_init(|| stream.upload(&table))?))
+    }
+
+    fn table(&self) -> Option<Operand<'_>> {
+        self.table.get().map(|table| Region::of(table).read())
+    }
+}
+
+#[inline]
+fn paged<T>(base: DeviceAddress, page_bytes: usize, table: &Buffer<u8>) -> [u64; 4] {
+    // An empty buffer's address is null, which a slice's may not be.
+    [base.get(), (page_bytes / size_of::<T>()) as u64, table.address().get().max(1), table.len() as u64]
 }
 
 impl<'a, R, W> Pages<'a, R, W> {
     /// The cache that begins at `base`, of which the kernel reads the pages in `read`, and may read and
     /// write those in `written`. The launch fails if they are not all in the allocation that has `base`.
     pub fn new(base: DeviceAddress, read: &'a [R], written: &'a mut [W]) -> Self {
-        Self { base, read, written, table: AssertUnwindSafe::default() }
+        Self { listing: Listing::new(base), read, written }
     }
 
     fn listed<T>(&self) -> impl Iterator<Item = Operand<'_>>
@@ -71,89 +128,95 @@ impl<'a, R, W> Pages<'a, R, W> {
         let read = self.read.iter().map(|page| Region::of(page).read());
         read.chain(self.written.iter().map(|page| Region::of(page).write()))
     }
+}
 
-    /// How many bytes into the cache `page` begins.
-    fn offset_of(&self, page: Region<'_>) -> Result<usize> {
-        let (start, base) = (page.extent.start, self.base);
-        if (page.allocation..=start).contains(&base) {
-            return Ok(start.bytes_from(base));
+impl<'a, R> ReadPages<'a, R> {
+    /// The cache that begins at `base`, of which the kernel reads these pages.
+    pub fn new(base: DeviceAddress, pages: &'a [R]) -> Self {
+        Self { listing: Listing::new(base), read: pages }
+    }
+
+    fn listed<T>(&self) -> impl Iterator<Item = Operand<'_>>
+    where
+        R: Readable<T>,
+    {
+        self.read.iter().map(|page| Region::of(page).read())
+    }
+}
+
+macro_rules! listed {
+    ($([$($generics:tt)*] $argument:ty: $pointer:ident, $paged:ident;)*) => {$(
+        impl<T: Pod, $($generics)*> Passes<$pointer<T>> for $argument {
+            fn raw(&self, _: &Stream) -> Result<[u64; 2]> {
+                self.listing.pointer(self.listed())
+            }
+
+            fn operands(&self) -> impl Iterator<Item = Operand<'_>> {
+                self.listed()
+            }
+
+            fn cache(&self) -> Option<DeviceAddress> {
+                Some(self.listing.base)
+            }
         }
-        Err(Error::invalid(format!("the page at {start} is not part of the cache at {base}")))
-    }
-}
 
-impl<T: Pod, R: Readable<T>, W: Writable<T>> Passes<OutPtr<T>> for Pages<'_, R, W> {
-    fn raw(&self, _: &Stream) -> Result<[u64; 2]> {
-        self.listed().try_for_each(|page| self.offset_of(page.region).map(drop)).map(|()| [self.base.get(), 0])
-    }
+        impl<T: Pod, $($generics)*> Passes<$paged<T>> for $argument {
+            fn raw(&self, stream: &Stream) -> Result<[u64; 4]> {
+                self.listing.paged::<T>(stream, self.listed())
+            }
 
-    fn operands(&self) -> impl Iterator<Item = Operand<'_>> {
-        self.listed()
-    }
+            fn operands(&self) -> impl Iterator<Item = Operand<'_>> {
+                self.listed().chain(self.listing.table())
+            }
 
-    fn cache(&self) -> Option<DeviceAddress> {
-        Some(self.base)
-    }
-}
-
-/// The parameter for a kernel's `Paged<T>`, which is passed [`Pages`]. Each launch uploads a byte for each page, up to
-/// the last that is listed.
-#[derive(Debug)]
-pub struct OutPages<T>(PhantomData<T>);
-
-impl<T: Pod> Passed for OutPages<T> {
-    /// The cache's address, and the words of a [`RawPages`].
-    type Raw = [u64; 4];
-    const SIZES: &[usize] = &[size_of::<u64>(), size_of::<RawPages>()];
-    const FORMAL: Formal = Formal { name: None, element_bytes: size_of::<T>(), reach: Reach::Seen };
-
-    #[inline(always)]
-    fn point_at([base, pages @ ..]: &[u64; 4], pointers: &mut Pointers) {
-        pointers.extend([ptr::from_ref(base).cast(), ptr::from_ref(pages).cast()]);
-    }
-
-    fn locate([base, page_len, table, pages]: [u64; 4], locate: Locate) -> [u64; 4] {
-        [located(base, locate), page_len, located(table, locate), pages]
-    }
-}
-
-impl<T: Pod> Parameter for OutPages<T> {
-    type Simulated<'a> = Paged<'a, T>;
-
-    #[inline(always)]
-    unsafe fn simulate<'a>([base, page_len, table, pages]: [u64; 4]) -> Self::Simulated<'a> {
-        let table = elements::<u8>([table, pages]);
-        let pages = RawPages { page_len: page_len as usize, table: table.cast(), pages: table.len() };
-        // SAFETY: the caller lends the table, and the pages that it lists.
-        unsafe { Paged::new(elements::<T>([base, 0]).cast(), pages) }
-    }
-}
-
-impl<T: Pod, R: Readable<T>, W: Writable<T>> Passes<OutPages<T>> for Pages<'_, R, W> {
-    fn raw(&self, stream: &Stream) -> Result<[u64; 4]> {
-        let (page_bytes, mut table) = (self.listed().next().map_or(0, |page| page.region.extent.bytes), Vec::new());
-        for Operand { region, access } in self.listed() {
-            let (offset, bytes) = (self.offset_of(region)?, region.extent.bytes);
-            let Some(page) = offset.checked_div(bytes).filter(|page| bytes == page_bytes && page * bytes == offset)
-            else {
-                return Err(Error::invalid(format!(
-                    "the {bytes} bytes at {} are not one of the pages of {page_bytes} bytes that start at {}",
-                    region.extent.start, self.base
-                )));
-            };
-            table.resize(table.len().max(page + 1), PageAccess::Unlisted as u8);
-            table[page] = if access == Access::Write { PageAccess::Write } else { PageAccess::Read } as u8;
+            fn cache(&self) -> Option<DeviceAddress> {
+                Some(self.listing.base)
+            }
         }
-        let table = self.table.get_or_try_init(|| stream.upload(&table))?;
-        // An empty buffer's address is null, which a slice's may not be.
-        Ok([self.base.get(), (page_bytes / size_of::<T>()) as u64, table.address().get().max(1), table.len() as u64])
-    }
+    )*};
+}
 
-    fn operands(&self) -> impl Iterator<Item = Operand<'_>> {
-        self.listed().chain(self.table.get().map(|table| Region::of(table).read()))
-    }
+listed! {
+    [R: Readable<T>, W: Writable<T>] Pages<'_, R, W>: OutPtr, OutPages;
+    [R: Readable<T>] ReadPages<'_, R>: InPtr, InPages;
+}
 
-    fn cache(&self) -> Option<DeviceAddress> {
-        Some(self.base)
-    }
+/// A set of any element type as bytes, for tidegate's own kernels. They have `&mut` to the set if they write.
+pub struct SetBytes<'a>(pub &'a PageTable);
+
+/// `$table` is the set's [`PageTable`], and `$raw` what the driver is given for it.
+macro_rules! sets {
+    ($this:ident, $it:ident; $([$($generics:tt)*] $argument:ty: $parameter:ty, $access:ident, $table:expr, $raw:expr;)*) => {$(
+        impl<$($generics)*> Passes<$parameter> for $argument {
+            #[inline]
+            fn raw(&$this, stream: &Stream) -> Result<<$parameter as Passed>::Raw> {
+                let $it: &PageTable = $table;
+                // Only the table would be opened to another device.
+                stream.device().context().check_same($it.on_device.device_id()).map(|()| $raw)
+            }
+
+            #[inline(always)]
+            fn operands(&$this) -> impl Iterator<Item = Operand<'_>> {
+                iter::once(Region::of(&$table.on_device).$access())
+            }
+
+            fn cache(&$this) -> Option<DeviceAddress> {
+                Some($table.base)
+            }
+
+            fn members(&$this) -> Option<Members> {
+                Some($table.on_host.clone())
+            }
+        }
+    )*};
+}
+
+sets! {
+    self, it;
+    [T: Pod] &PageSet<T>: InPages<T>, read, &self.table, paged::<T>(it.base, it.page_bytes, &it.on_device);
+    [T: Pod] &mut PageSet<T>: OutPages<T>, write, &self.table, paged::<T>(it.base, it.page_bytes, &it.on_device);
+    [T: Pod] PagesPtr<&PageSet<T>>: InPtr<T>, read, &self.0.table, [it.base.get(), 0];
+    [T: Pod] PagesPtr<&mut PageSet<T>>: OutPtr<T>, write, &self.0.table, [it.base.get(), 0];
+    [] SetBytes<'_>: InPages<u8>, read, self.0, paged::<u8>(it.base, it.page_bytes, &it.on_device);
+    [] SetBytes<'_>: OutPages<u8>, write, self.0, paged::<u8>(it.base, it.page_bytes, &it.on_device);
 }

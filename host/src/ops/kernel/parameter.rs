@@ -6,8 +6,10 @@ use std::{iter, ptr};
 
 use bytemuck::Pod;
 use smallvec::SmallVec;
+use tidegate_device::__private::RawPages;
+use tidegate_device::{Paged, ReadPaged};
 
-use crate::driver::{Formal, Locate, Reach};
+use crate::driver::{Formal, Locate, Members, Reach};
 use crate::error::Result;
 use crate::id::DeviceAddress;
 use crate::memory::{Operand, Readable, Region, Writable};
@@ -22,9 +24,10 @@ pub type Pointers = SmallVec<[*const c_void; 48]>;
 /// |---|---|---|---|---|
 /// | [`In<T>`] | `&buffer` | `&[T]`, `&[ReadCell<T>]` | `*const T, usize` | `&[T]` |
 /// | [`Out<T>`] | `&mut buffer` | `PerThread<T>`, `&[Cell<T>]`, `&[Atomic<T>]` | `*mut T, usize` | `&mut [T]` |
-/// | [`InPtr<T>`] | `&buffer` | `&T`, `*const T` | `*const T` | `*const T` |
+/// | [`InPtr<T>`] | `&buffer`, or [`ReadPages`](crate::ReadPages) | `&T`, `*const T` | `*const T` | `*const T` |
 /// | [`OutPtr<T>`] | `&mut buffer`, or [`Pages`](crate::Pages) | `&Cell<T>`, `&Atomic<T>`, `*mut T` | `*mut T` | `*mut T` |
-/// | [`OutPages<T>`](crate::OutPages) | [`Pages`](crate::Pages) | `Paged<T>` | | `Paged<T>` |
+/// | [`InPages<T>`] | [`ReadPages`](crate::ReadPages), `&page_set` | `ReadPaged<T>` | | `ReadPaged<T>` |
+/// | [`OutPages<T>`] | [`Pages`](crate::Pages), `&mut page_set` | `Paged<T>` | | `Paged<T>` |
 /// | [`Bool`] | a `bool` | `bool` | one byte | `bool` |
 /// | any `T: Pod`, structs too | the value | `T` | `T` | `T` |
 pub trait Parameter: sealed::Passed + 'static {
@@ -43,7 +46,7 @@ pub trait Argument<P: Parameter>: sealed::Passes<P> {}
 impl<P: Parameter, A: sealed::Passes<P>> Argument<P> for A {}
 
 pub(super) mod sealed {
-    use super::{DeviceAddress, Formal, Locate, Operand, Parameter, Pointers, Reach, Result, Stream};
+    use super::{DeviceAddress, Formal, Locate, Members, Operand, Parameter, Pointers, Reach, Result, Stream};
 
     pub trait Passed {
         /// The values that the driver is given.
@@ -77,6 +80,11 @@ pub(super) mod sealed {
 
         /// Where the cache begins, if the operands are pages.
         fn cache(&self) -> Option<DeviceAddress> {
+            None
+        }
+
+        /// The pages, if the operand is the table of a set.
+        fn members(&self) -> Option<Members> {
             None
         }
     }
@@ -215,4 +223,51 @@ memory_parameter! {
 memory_parameter! {
     /// Elements that the kernel may read and write, passed as their address alone.
     OutPtr, 1, &mut M: Writable, write, Raw, *mut T, |all: *mut [T]| all.cast()
+}
+
+/// Defines a parameter for a paged cache. The driver is given the cache's address, and the words of a [`RawPages`].
+macro_rules! paged_parameter {
+    ($(#[$doc:meta])* $name:ident, $reach:ident, $simulated:ident) => {
+        $(#[$doc])*
+        #[derive(Debug)]
+        pub struct $name<T>(PhantomData<T>);
+
+        impl<T: Pod> sealed::Passed for $name<T> {
+            type Raw = [u64; 4];
+            const SIZES: &[usize] = &[size_of::<u64>(), size_of::<RawPages>()];
+            const FORMAL: Formal = Formal { name: None, element_bytes: size_of::<T>(), reach: Reach::$reach };
+
+            #[inline(always)]
+            fn point_at([base, pages @ ..]: &[u64; 4], pointers: &mut Pointers) {
+                pointers.extend([ptr::from_ref(base).cast(), ptr::from_ref(pages).cast()]);
+            }
+
+            fn locate([base, page_len, table, pages]: [u64; 4], locate: Locate) -> [u64; 4] {
+                [located(base, locate), page_len, located(table, locate), pages]
+            }
+        }
+
+        impl<T: Pod> Parameter for $name<T> {
+            type Simulated<'a> = $simulated<'a, T>;
+
+            #[inline(always)]
+            unsafe fn simulate<'a>([base, page_len, table, pages]: [u64; 4]) -> Self::Simulated<'a> {
+                let table = elements::<u8>([table, pages]);
+                let pages = RawPages { page_len: page_len as usize, table: table.cast(), pages: table.len() };
+                // SAFETY: the caller lends the table, and the pages that it lists.
+                unsafe { $simulated::new(elements::<T>([base, 0]).cast::<T>(), pages) }
+            }
+        }
+    };
+}
+
+paged_parameter! {
+    /// The parameter for a kernel's `ReadPaged<T>`, which is passed [`ReadPages`](crate::ReadPages) or
+    /// [`&PageSet`](crate::PageSet).
+    InPages, Borrowed, ReadPaged
+}
+
+paged_parameter! {
+    /// The parameter for a kernel's `Paged<T>`, which is passed [`Pages`](crate::Pages) or [`&mut PageSet`](crate::PageSet).
+    OutPages, Seen, Paged
 }

@@ -91,7 +91,7 @@ macro_rules! tuples {
             fn describe(&self) -> Vec<SimOperand> {
                 let mut all = Vec::new();
                 $(all.extend(self.$i.operands().map(|Operand { region, access }| {
-                    SimOperand { extent: region.extent, access, position: $i, cache: self.$i.cache() }
+                    SimOperand { extent: region.extent, access, position: $i, cache: self.$i.cache(), members: self.$i.members() }
                 }));)*
                 all
             }

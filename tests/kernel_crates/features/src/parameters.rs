@@ -12,6 +12,26 @@ pub fn saxpy(a: f32, x: &[f32], y: PerThread<f32>) {
     }
 }
 
+/// `y = y + 1`.
+#[kernel]
+pub fn add_one(y: PerThread<u32>) {
+    y.into_iter().for_each(|(_, y)| *y += 1);
+}
+
+/// Sets each element of `firsts` to the first of its page.
+#[kernel]
+pub fn first_of_each(cache: ReadPaged<u32>, numbers: &[u32], firsts: PerThread<u32>) {
+    firsts.into_iter().for_each(|(i, first)| *first = cache.page(numbers[i] as usize)[0]);
+}
+
+/// Adds one to the first element of each of these pages.
+#[kernel]
+pub fn bump_each(cache: Paged<u32>, numbers: &[u32]) {
+    if let Some(&number) = numbers.get(thread::global_index()) {
+        cache.page_mut(number as usize)[0].update(|first| first + 1);
+    }
+}
+
 /// Sets each element to 1,000 times the index that its chunk begins at, plus that chunk's length.
 #[kernel]
 pub fn label_chunks(out: PerThreadChunks<u32, 3>) {

@@ -28,7 +28,8 @@ impl Guards {
     /// Nothing but `run` may use device memory while the result lives.
     pub unsafe fn around(run: &KernelRun, space: &AddressSpace) -> Self {
         let is_guarded = |operand: &SimOperand| match (run.outline.code, run.formal(operand).reach) {
-            _ if is_pinned(operand.extent.start) => false,
+            // The host, or another process, would see the poison.
+            _ if is_pinned(operand.extent.start) || space.is_shared(operand.extent.start) => false,
             (Code::Unsafe, _) | (Code::Safe, Reach::Raw) => run.options.kernel_checker,
             (Code::Body, Reach::Raw) => run.options.strict,
             _ => false,

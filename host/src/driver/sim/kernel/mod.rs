@@ -15,7 +15,7 @@ use self::guards::Guards;
 use super::checker::Buffer;
 use super::options::SimulationOptions;
 use super::space::{AddressSpace, host_address};
-use crate::driver::{Access, Code, Extent, Formal, LaunchConfig, Outline, Reach, SimOperand};
+use crate::driver::{Access, Code, Extent, Formal, LaunchConfig, Outline, Reach, SimCode, SimOperand};
 use crate::error::{KernelReport, ThreadId};
 use crate::id::DeviceAddress;
 
@@ -25,7 +25,7 @@ pub struct KernelRun {
     pub outline: Arc<Outline>,
     /// Each that has any bytes, with its buffer if that is known.
     pub operands: Vec<(SimOperand, Option<Buffer>)>,
-    pub code: Box<dyn Fn() + Send>,
+    pub code: SimCode,
     pub seed: u64,
     pub options: SimulationOptions,
 }
@@ -120,6 +120,7 @@ impl Trial<'_> {
             // SAFETY: it is part of an operand, and no thread is running.
             unsafe { bytes(run) }.fill(poison(Poisoned::Argument(position)));
         }
+        let code = &*code.lock();
         if outline.code == Code::Body {
             code();
             return Ok(());
@@ -142,6 +143,7 @@ impl Trial<'_> {
             unwritten: &unwritten.iter().map(|run| run.start.addr()..run.end.addr()).collect::<Vec<_>>(),
             shared_poison: poison(Poisoned::Shared),
             may_use_statics: is_users,
+            overlaps: outline.overlaps,
             after_turn: after_turn.as_ref().map(|look| look as _),
         };
         launch.run(code)

@@ -362,10 +362,14 @@ fn features_and_sums_of_the_wrong_length_are_refused() {
 }
 
 #[test]
-fn a_graph_from_another_device_is_refused() {
+fn a_graph_on_a_peer_is_read_in_place_and_one_of_another_simulation_is_refused() {
     on_simulation(SimulationOptions::new().devices(2), |simulation| {
         let (here, there) = (simulation.devices()[0].stream()?, simulation.devices()[1].stream()?);
-        let outcome = here.copy_u_sum(&there.random_graph(4, 9, 1)?, &here.alloc(4)?, 1, &mut here.alloc(4)?);
+        let (ones, mut sums) = (here.upload(&[1.0; 4])?, here.alloc(4)?);
+        here.copy_u_sum(&there.random_graph(4, 9, 1)?, &ones, 1, &mut sums)?;
+        assert_eq!(here.download(&sums)?.iter().sum::<f32>(), 9.0);
+        let outcome =
+            here.copy_u_sum(&tidegate::Device::simulated()?.stream()?.random_graph(4, 9, 1)?, &ones, 1, &mut sums);
         assert!(matches!(outcome, Err(Error::WrongDevice { .. })));
         Ok(())
     });

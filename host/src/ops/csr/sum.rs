@@ -4,7 +4,7 @@ use tidegate_kernels::graph::{Level, floats_per_access};
 
 use super::device::DeviceGraph;
 use crate::error::{Error, Result};
-use crate::memory::{Buffer, Readable, Region, View, Writable};
+use crate::memory::{Buffer, Readable, Region, View, Writable, as_one_operation};
 use crate::ops::builtins::{Builtins, whole_card};
 use crate::stream::Stream;
 
@@ -34,6 +34,7 @@ impl Stream {
         let over = |rows: u32| whole_card(self.device().info(), rows as usize * (width / floats as usize));
         let tile_count: usize = Level::all(edges).map(|level| level.tiles as usize).sum();
         let mut tiles = self.alloc::<f32>(tile_count.saturating_mul(width))?;
+        let _whole = as_one_operation(self, &[Region::of(features).read()])?;
         for level in Level::all(edges) {
             let arguments = (offsets, sources, size, features, width, &mut tiles, level.depth);
             self.launch(&kernels.tiles, over(level.tiles), arguments)?;

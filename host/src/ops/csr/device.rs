@@ -5,6 +5,7 @@ use std::fmt;
 use tidegate_kernels::graph::{self, Size};
 
 use super::host::{CsrGraph, checked_size};
+use crate::capturing;
 use crate::error::Result;
 use crate::id::DeviceAddress;
 use crate::memory::{Buffer, ViewMut};
@@ -39,6 +40,7 @@ impl Stream {
     /// wait for the GPU, and `graph` can be dropped at once.
     #[track_caller]
     pub fn upload_graph(&self, graph: &CsrGraph) -> Result<DeviceGraph> {
+        let _at_once = capturing::suspend();
         Ok(DeviceGraph::new(self, graph.size, self.upload(&graph.words)?))
     }
 
@@ -46,6 +48,8 @@ impl Stream {
     #[track_caller]
     pub fn random_graph(&self, nodes: usize, edges: usize, seed: u64) -> Result<DeviceGraph> {
         let size = checked_size(nodes, edges)?;
+        // Kernels trust it, so it must be whole before any replay.
+        let _at_once = capturing::suspend();
         let mut words = self.alloc(graph::words(size))?;
         let config = whole_card(self.device().info(), words.len());
         self.launch(&Builtins::of(self.device()).random_graph, config, (&mut words, size, seed))?;

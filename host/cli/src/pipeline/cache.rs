@@ -1,0 +1,35 @@
+//! What the cache holds, and the check of a copy of it.
+
+use tidegate::PinnedBuffer;
+
+use super::error::Error;
+use super::workload::Schedule;
+
+/// What both ends hold before a run. No layer writes it, so a copy that is early or missing shows.
+pub const POISON: u8 = 0;
+
+/// What `layer` writes to each of its bytes.
+pub fn value_of(layer: usize) -> u8 {
+    POISON + 1 + (layer % usize::from(u8::MAX)) as u8
+}
+
+pub fn poison(exported: &mut [PinnedBuffer<u8>]) -> tidegate::Result<()> {
+    exported.iter_mut().try_for_each(|layer| layer.write().map(|bytes| bytes.fill(POISON)))
+}
+
+pub fn check(exported: &[PinnedBuffer<u8>], schedule: Schedule) -> Result<(), Error> {
+    for (layer, exported) in exported.iter().enumerate() {
+        let (bytes, expected) = (exported.read()?, value_of(layer));
+        if let Some(offset) = first_other_than(expected, bytes) {
+            return Err(Error::WrongByte { schedule, layer, offset, found: bytes[offset], expected });
+        }
+    }
+    Ok(())
+}
+
+/// Compares a page at a time, which is `memcmp` and so is fast in any build.
+fn first_other_than(value: u8, bytes: &[u8]) -> Option<usize> {
+    let page = [value; 4096];
+    let start = page.len() * bytes.chunks(page.len()).position(|chunk| *chunk != page[..chunk.len()])?;
+    bytes[start..].iter().position(|&byte| byte != value).map(|offset| start + offset)
+}

@@ -1,0 +1,103 @@
+//! The overlapped run between two processes: this one computes the layers, and lends each to the other.
+
+use std::env;
+use std::io::{self, BufRead, BufReader};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use tidegate::{ContextProgress, Link, Loan, WaitMode};
+
+use super::cache::value_of;
+use super::consumer::PASSES;
+use super::error::Error;
+use super::export::{Rig, replay};
+use super::timing::{Span, Timed, Track, Tracks, now};
+
+pub fn run(rig: &mut Rig) -> Result<Tracks, Error> {
+    let ((ours, theirs), device) = (UnixStream::pair()?, rig.compute_stream.device().clone());
+    let mut child = Command::new(env::current_exe()?)
+        .args(["pipeline-consumer", "--device", &device.id().to_string()])
+        .args([rig.workload.layers, rig.workload.layer_size.get()].map(|number| number.to_string()))
+        .stdin(OwnedFd::from(theirs))
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()?;
+    let mut lines = BufReader::new(child.stdout.take().expect("it is piped")).lines();
+    let mut next_line = || lines.next().unwrap_or_else(|| Err(io::ErrorKind::UnexpectedEof.into()));
+    let outcome = Link::new(&device, ours).map_err(Error::from).and_then(|link| {
+        (1..PASSES).try_for_each(|_| pass(rig, &link, &mut next_line).map(drop))?;
+        pass(rig, &link, &mut next_line)
+    });
+    match outcome {
+        // Whatever else went wrong here followed from that.
+        Err(Error::Process(_) | Error::Device(tidegate::Error::PeerGone { .. })) => {
+            _ = child.kill();
+            let output = child.wait_with_output()?;
+            let said = String::from_utf8_lossy(&output.stderr);
+            Err(Error::Consumer(
+                said.trim().strip_prefix("error: ").map_or_else(|| output.status.to_string(), String::from),
+            ))
+        }
+        outcome => {
+            _ = (child.kill(), child.wait());
+            outcome
+        }
+    }
+}
+
+fn pass(rig: &mut Rig, link: &Link, mut next_line: impl FnMut() -> io::Result<String>) -> Result<Tracks, Error> {
+    rig.poison()?;
+    next_line()?;
+    // The processes' times meet on the host's clock, so this one must learn at once when the card's has a known time.
+    WaitMode::Spin.set_for_this_thread();
+    let anchor = rig.compute_stream.record_timed_event()?;
+    let anchored_at = anchor.synchronize().map(|()| now())?;
+    WaitMode::default().set_for_this_thread();
+
+    let (kernels, loans) = compute(rig, link)?;
+    let copies: Vec<Span> = serde_json::from_str(&next_line()?).map_err(io::Error::from)?;
+    for loan in loans {
+        loan.wait().and_then(|()| Ok(loan.reclaim()?)).map(|part| rig.cache.push(part))?;
+    }
+
+    let origin = &kernels[0].start;
+    let compute = kernels.iter().map(|kernel| kernel.span_since(origin)).collect::<tidegate::Result<Vec<_>>>()?;
+    let started_at = anchored_at + origin.elapsed_since(&anchor)?;
+    let copy = match rig.compute_stream.device().id().is_simulated() {
+        true => on_one_clock(&compute, &copies),
+        false => copies
+            .iter()
+            .map(|copy| copy.start.saturating_sub(started_at)..copy.end.saturating_sub(started_at))
+            .collect(),
+    };
+    Ok(Tracks { compute: Track(compute), copy: Track(copy) })
+}
+
+fn compute(rig: &mut Rig, link: &Link) -> tidegate::Result<(Vec<Timed>, Vec<Loan<u8>>)> {
+    let Rig { compute_stream: stream, copy_stream, cache, graph, workload, .. } = rig;
+    let (mut recorder, progress) = ContextProgress::pair(stream.device(), cache.len());
+    link.send_progress(&mut recorder)?;
+    if let Some(graph) = graph {
+        let kernels = replay(stream, graph, &mut recorder, &progress)?;
+        let loans = cache.drain(..).map(|part| Ok(link.lend(copy_stream, part)?));
+        return Ok((kernels, loans.collect::<tidegate::Result<_>>()?));
+    }
+    let layers = cache.drain(..).enumerate().map(|(layer, mut part)| {
+        let kernel = Timed::on(stream, || stream.fake_attention(&mut part, value_of(layer), workload.compute))?;
+        recorder.record(layer, stream)?;
+        Ok((kernel, link.lend(stream, part)?))
+    });
+    layers.collect()
+}
+
+/// Each simulation has a clock of its own. As on one, a copy begins when its layer and the copy before it have ended.
+fn on_one_clock(compute: &[Span], copies: &[Span]) -> Vec<Span> {
+    let spans = compute.iter().zip(copies).scan(Duration::ZERO, |free_at, (layer, copy)| {
+        let start = layer.end.max(*free_at);
+        *free_at = start + (copy.end - copy.start);
+        Some(start..*free_at)
+    });
+    spans.collect()
+}

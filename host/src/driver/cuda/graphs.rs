@@ -1,0 +1,172 @@
+//! CUDA's graphs.
+
+use std::{ptr, slice};
+
+use cust::sys::{CUDA_KERNEL_NODE_PARAMS, CUDA_MEMCPY3D, CUgraphNode, CUmemorytype};
+
+use super::scope::call;
+use super::work::code_for;
+use super::{Cuda, ffi, overlap};
+use crate::driver::{
+    DriverCall, GraphCalls, Launch, Location, Origin, Overlap, RawEvent, RawExecutable, RawGraph, RawNode, RawStream,
+    Work,
+};
+use crate::error::{Error, Result};
+
+fn handles(nodes: &[RawNode]) -> Vec<CUgraphNode> {
+    nodes.iter().map(|node| node.0 as _).collect()
+}
+
+fn describe_launch(launch: &Launch<'_>) -> CUDA_KERNEL_NODE_PARAMS {
+    let (grid, block) = (launch.config.grid(), launch.config.block());
+    CUDA_KERNEL_NODE_PARAMS {
+        func: code_for(launch),
+        gridDimX: grid[0],
+        gridDimY: grid[1],
+        gridDimZ: grid[2],
+        blockDimX: block[0],
+        blockDimY: block[1],
+        blockDimZ: block[2],
+        sharedMemBytes: launch.config.shared_memory() as u32,
+        kernelParams: launch.parameters.as_ptr() as _,
+        extra: ptr::null_mut(),
+    }
+}
+
+/// A node's copy has three dimensions, so this is one row.
+fn describe_copy(from: Location, to: Location, bytes: usize) -> CUDA_MEMCPY3D {
+    CUDA_MEMCPY3D {
+        srcXInBytes: 0,
+        srcY: 0,
+        srcZ: 0,
+        srcLOD: 0,
+        srcMemoryType: CUmemorytype::CU_MEMORYTYPE_UNIFIED,
+        srcHost: ptr::null(),
+        srcDevice: from.address.get(),
+        srcArray: ptr::null_mut(),
+        reserved0: ptr::null_mut(),
+        srcPitch: 0,
+        srcHeight: 0,
+        dstXInBytes: 0,
+        dstY: 0,
+        dstZ: 0,
+        dstLOD: 0,
+        dstMemoryType: CUmemorytype::CU_MEMORYTYPE_UNIFIED,
+        dstHost: ptr::null_mut(),
+        dstDevice: to.address.get(),
+        dstArray: ptr::null_mut(),
+        reserved1: ptr::null_mut(),
+        dstPitch: 0,
+        dstHeight: 0,
+        WidthInBytes: bytes,
+        Height: 1,
+        Depth: 1,
+    }
+}
+
+impl GraphCalls for Cuda {
+    fn create_graph(&self) -> Result<RawGraph> {
+        let (scope, mut graph) = (self.enter(DriverCall::BuildGraph)?, ptr::null_mut());
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(scope, cuGraphCreate(&mut graph, 0)) }.map(|()| RawGraph(graph as usize))
+    }
+
+    unsafe fn destroy_graph(&self, graph: RawGraph) -> Result<()> {
+        let scope = self.enter(DriverCall::DestroyGraph)?;
+        // SAFETY: the caller gives a live graph.
+        unsafe { call!(scope, cuGraphDestroy(graph.0 as _)) }
+    }
+
+    unsafe fn add_work(&self, graph: RawGraph, after: &[RawNode], _: Origin, work: Work<'_>) -> Result<RawNode> {
+        let (scope, after, mut node) = (self.enter(DriverCall::BuildGraph)?, handles(after), ptr::null_mut());
+        if let Work::Launch(launch) = work
+            && launch.function.overlap == Overlap::On
+            // SAFETY: whoever let the kernel overlap vouched for that, and the caller for the rest.
+            && let Some(node) = unsafe { overlap::add_node(&scope, graph.0 as _, &after, &describe_launch(launch)) }?
+        {
+            return Ok(RawNode(node as usize));
+        }
+        let (graph, count, after) = (graph.0 as _, after.len(), after.as_ptr());
+        // SAFETY: the caller gives live handles and vouches for the work. The driver copies what describes it.
+        let added = unsafe {
+            match work {
+                Work::Launch(launch) => {
+                    call!(scope, cuGraphAddKernelNode(&mut node, graph, after, count, &describe_launch(launch)))
+                }
+                Work::Copy { from, to, bytes } => {
+                    let copy = describe_copy(from, to, bytes);
+                    call!(scope, cuGraphAddMemcpyNode(&mut node, graph, after, count, &copy, self.context.0))
+                }
+            }
+        };
+        added.map(|()| RawNode(node as usize))
+    }
+
+    unsafe fn add_record(&self, graph: RawGraph, after: &[RawNode], event: RawEvent) -> Result<RawNode> {
+        let (scope, after, mut node) = (self.enter(DriverCall::BuildGraph)?, handles(after), ptr::null_mut());
+        // SAFETY: the caller gives live handles.
+        unsafe {
+            call!(scope, cuGraphAddEventRecordNode(&mut node, graph.0 as _, after.as_ptr(), after.len(), event.0 as _))
+        }?;
+        Ok(RawNode(node as usize))
+    }
+
+    unsafe fn begin_capture(&self, graph: RawGraph, after: &[RawNode], stream: RawStream) -> Result<()> {
+        // A graph of its own could not be nested in ours if it allocated, and cuBLAS does.
+        let begin = ffi::STREAM_BEGIN_CAPTURE_TO_GRAPH
+            .ok_or_else(|| Error::unavailable("capturing another library's work", "it needs a driver for CUDA 12.3"))?;
+        let (scope, after, mode) =
+            (self.enter(DriverCall::BuildGraph)?, handles(after), ffi::STREAM_CAPTURE_MODE_RELAXED);
+        let first = if after.is_empty() { ptr::null() } else { after.as_ptr() };
+        // SAFETY: the caller gives live handles.
+        let status = unsafe { begin(stream.0 as _, graph.0 as _, first, ptr::null(), after.len(), mode) };
+        scope.check("cuStreamBeginCaptureToGraph", status)
+    }
+
+    unsafe fn end_capture(&self, stream: RawStream) -> Result<Vec<RawNode>> {
+        let (scope, stream) = (self.enter(DriverCall::BuildGraph)?, stream.0 as _);
+        let (mut status, mut graph, mut last, mut count) = (0, ptr::null_mut(), ptr::null(), 0);
+        // SAFETY: the caller gives a live stream, and the driver's list is copied before the next call on it.
+        unsafe {
+            let asked = call!(
+                scope,
+                cuStreamGetCaptureInfo_v2(stream, &mut status, ptr::null_mut(), &mut graph, &mut last, &mut count)
+            );
+            let is_listed = asked.is_ok() && status == ffi::STREAM_CAPTURE_STATUS_ACTIVE && count > 0;
+            let last: &[CUgraphNode] = if is_listed { slice::from_raw_parts(last, count) } else { &[] };
+            let last = last.iter().map(|&node| RawNode(node as usize)).collect();
+            call!(scope, cuStreamEndCapture(stream, &mut graph)).and(asked).map(|()| last)
+        }
+    }
+
+    unsafe fn instantiate(&self, graph: RawGraph) -> Result<RawExecutable> {
+        let (scope, mut executable) = (self.enter(DriverCall::BuildGraph)?, ptr::null_mut());
+        // What a library allocated in the graph and never freed would make its second launch fail.
+        let flags = ffi::GRAPH_AUTO_FREE_ON_LAUNCH;
+        // SAFETY: the caller gives a live graph.
+        unsafe { call!(scope, cuGraphInstantiateWithFlags(&mut executable, graph.0 as _, flags)) }?;
+        Ok(RawExecutable(executable as usize))
+    }
+
+    unsafe fn destroy_executable(&self, executable: RawExecutable) -> Result<()> {
+        let scope = self.enter(DriverCall::DestroyGraph)?;
+        // SAFETY: the caller gives a live executable.
+        unsafe { call!(scope, cuGraphExecDestroy(executable.0 as _)) }
+    }
+
+    unsafe fn launch_graph(
+        &self,
+        origin: Origin,
+        executable: RawExecutable,
+        records: &[(RawNode, RawEvent)],
+    ) -> Result<()> {
+        let (scope, executable) = (self.enter(DriverCall::LaunchGraph)?, executable.0 as _);
+        // SAFETY: the caller gives live handles, and vouches for the graph's work.
+        unsafe {
+            for (node, event) in records {
+                call!(scope, cuGraphExecEventRecordNodeSetEvent(executable, node.0 as _, event.0 as _))?;
+            }
+            call!(scope, cuGraphLaunch(executable, origin.raw.0 as _))
+        }
+    }
+}

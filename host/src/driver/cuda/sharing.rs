@@ -1,0 +1,170 @@
+//! CUDA's memory for other processes, and its access between devices.
+
+use std::collections::HashMap;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::ptr;
+
+use cust::sys::{CUmemAllocationHandleType, CUmemGenericAllocationHandle, CUmemoryPool};
+use rangemap::{RangeMap, RangeSet};
+
+use super::memory::{page_kind, permit};
+use super::scope::{Scope, call};
+use super::{Cuda, ffi};
+use crate::driver::{Access, DriverCall, Extent, GRANULE, RawShareable, SharingCalls};
+use crate::error::{Error, Result};
+use crate::id::{DeviceAddress, DeviceId};
+
+/// The virtual memory of every device, and who it is open to. Each mapping is open to its own device alone at first.
+#[derive(Default)]
+pub struct Openings {
+    mapped: RangeMap<DeviceAddress, Mapping>,
+    by_peer: HashMap<DeviceId, RangeSet<DeviceAddress>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Mapping {
+    Pages,
+    /// It is opened all at once, for no more than this access.
+    Whole(Extent, Access),
+}
+
+impl Openings {
+    pub fn note_mapped(&mut self, extent: Extent, mapping: Mapping) {
+        self.mapped.insert(extent.addresses(), mapping);
+    }
+
+    pub fn forget(&mut self, extent: Extent) {
+        self.mapped.remove(extent.addresses());
+        self.by_peer.values_mut().for_each(|opened| opened.remove(extent.addresses()));
+    }
+}
+
+impl Cuda {
+    /// Maps `handle` at new addresses, or releases it.
+    ///
+    /// # Safety
+    /// The handle must be the caller's, and of this device.
+    unsafe fn map_whole(
+        &self,
+        scope: &Scope,
+        handle: CUmemGenericAllocationHandle,
+        bytes: usize,
+        access: Access,
+    ) -> Result<RawShareable> {
+        let mut start = 0;
+        // SAFETY: the pointers are to locals, and each call is undone if a later one fails.
+        unsafe {
+            let reserved = call!(scope, cuMemAddressReserve(&mut start, bytes, GRANULE, 0, 0) unless OUT_OF_MEMORY);
+            let mapped =
+                reserved.and_then(|reserved| reserved.ok_or_else(|| Error::no_addresses(bytes))).and_then(|()| {
+                    let opened = call!(scope, cuMemMap(start, bytes, 0, handle, 0)).and_then(|()| {
+                        call!(scope, cuMemSetAccess(start, bytes, &permit(self.device, access), 1))
+                            .inspect_err(|_| _ = ffi::cuMemUnmap(start, bytes))
+                    });
+                    opened.inspect_err(|_| _ = ffi::cuMemAddressFree(start, bytes))
+                });
+            mapped.inspect_err(|_| _ = ffi::cuMemRelease(handle))?;
+        }
+        let extent = Extent { start: DeviceAddress::new(start), bytes };
+        self.platform.openings.lock().note_mapped(extent, Mapping::Whole(extent, access));
+        Ok(RawShareable { handle, extent })
+    }
+
+    /// Plain allocations are opened all at once, and so are those of each pool.
+    ///
+    /// # Safety
+    /// `address` must be in live memory of `peer`.
+    unsafe fn open_allocation(&self, scope: &Scope, peer: DeviceId, address: DeviceAddress) -> Result<bool> {
+        let mut pool: CUmemoryPool = ptr::null_mut();
+        // SAFETY: the pointers are to locals, and primary contexts are never released.
+        unsafe {
+            call!(scope, cuPointerGetAttribute((&raw mut pool).cast(), ffi::POINTER_MEMORY_POOL, address.get()))?;
+            if !pool.is_null() {
+                return call!(scope, cuMemPoolSetAccess(pool, &permit(self.device, Access::Write), 1)).map(|()| true);
+            }
+            match ffi::cuCtxEnablePeerAccess(self.platform.context_of(peer).0, 0) {
+                ffi::Status::PEER_ACCESS_ALREADY_ENABLED => Ok(true),
+                ffi::Status::TOO_MANY_PEERS => Ok(false),
+                status => scope.check("cuCtxEnablePeerAccess", status).map(|()| true),
+            }
+        }
+    }
+}
+
+impl SharingCalls for Cuda {
+    fn create_shareable(&self, bytes: usize) -> Result<Option<RawShareable>> {
+        let (scope, mut kind, mut handle) =
+            (self.enter(DriverCall::Allocate)?, page_kind(self.device, self.info.rdma), 0);
+        kind.requestedHandleTypes = CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+        // SAFETY: the pointers are to locals, and the handle is new.
+        unsafe {
+            let created = call!(scope, cuMemCreate(&mut handle, bytes, &kind, 0) unless OUT_OF_MEMORY)?;
+            match created.map(|()| self.map_whole(&scope, handle, bytes, Access::Write)).transpose() {
+                Err(error) if error.is_driver_out_of_memory() => Ok(None),
+                outcome => outcome,
+            }
+        }
+    }
+
+    unsafe fn export(&self, memory: RawShareable) -> Result<OwnedFd> {
+        let (scope, mut descriptor) = (self.enter(DriverCall::Other)?, -1);
+        // SAFETY: the caller gives live memory, and the descriptor is new.
+        let exported = unsafe {
+            call!(
+                scope,
+                cuMemExportToShareableHandle(&mut descriptor, memory.handle, ffi::HANDLE_TYPE_FILE_DESCRIPTOR, 0)
+            )?;
+            OwnedFd::from_raw_fd(descriptor)
+        };
+        Ok(exported)
+    }
+
+    fn import(&self, exported: BorrowedFd<'_>, bytes: usize, access: Access) -> Result<RawShareable> {
+        let (scope, mut handle) = (self.enter(DriverCall::Other)?, 0);
+        let descriptor = ptr::without_provenance_mut(exported.as_raw_fd() as usize);
+        // SAFETY: the pointer is to a local, the driver checks the descriptor, and the handle is new.
+        unsafe {
+            call!(scope, cuMemImportFromShareableHandle(&mut handle, descriptor, ffi::HANDLE_TYPE_FILE_DESCRIPTOR))?;
+            self.map_whole(&scope, handle, bytes, access)
+        }
+    }
+
+    unsafe fn release_shareable(&self, RawShareable { handle, extent }: RawShareable) -> Result<()> {
+        let scope = self.enter(DriverCall::Free)?;
+        // SAFETY: the caller gives live memory that no work uses.
+        unsafe {
+            call!(scope, cuMemUnmap(extent.start.get(), extent.bytes))?;
+            self.platform.openings.lock().forget(extent);
+            // To fail now would have the caller unmap it again.
+            _ = (ffi::cuMemRelease(handle), ffi::cuMemAddressFree(extent.start.get(), extent.bytes));
+        }
+        Ok(())
+    }
+
+    unsafe fn open_peer_memory(&self, peer: DeviceId, memory: Extent) -> Result<bool> {
+        self.platform.process.check()?;
+        let Openings { mapped, by_peer } = &mut *self.platform.openings.lock();
+        let (opened, mapping) = (by_peer.entry(self.info.id).or_default(), mapped.get(&memory.start).copied());
+        if opened.gaps(&memory.addresses()).next().is_none() {
+            return Ok(true);
+        }
+        let (scope, mut owner, mut can) = (self.enter(DriverCall::Other)?, 0, 0);
+        // SAFETY: the pointers are to locals, and the caller keeps the memory mapped.
+        unsafe {
+            call!(scope, cuDeviceGet(&mut owner, peer.ordinal().cast_signed()))?;
+            call!(scope, cuDeviceCanAccessPeer(&mut can, self.device, owner))?;
+            let (extent, access) = match mapping {
+                _ if can == 0 => return Ok(false),
+                None => return self.open_allocation(&scope, peer, memory.start),
+                Some(Mapping::Pages) => (memory.granules_touched(), Access::Write),
+                Some(Mapping::Whole(extent, access)) => (extent, access),
+            };
+            for closed in opened.gaps(&extent.addresses()).collect::<Vec<_>>() {
+                let bytes = closed.end.bytes_from(closed.start);
+                call!(scope, cuMemSetAccess(closed.start.get(), bytes, &permit(self.device, access), 1))?;
+                opened.insert(closed);
+            }
+        }
+        Ok(true)
+    }
+}

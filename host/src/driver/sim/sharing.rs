@@ -1,0 +1,90 @@
+//! The simulated device's memory for other processes, which is a file that each maps, and its access between devices.
+
+use std::fs::File;
+use std::os::fd::{BorrowedFd, OwnedFd};
+
+use super::Simulated;
+use super::machine::State;
+use super::space::host_address;
+use crate::driver::{Access, DriverCall, Extent, RawShareable, SharingCalls, shared_file};
+use crate::error::{Error, Result};
+use crate::id::{DeviceAddress, DeviceId};
+
+impl Simulated {
+    /// Memory that is only borrowed uses up none of this simulation's.
+    fn map_file(&self, state: &mut State, file: &File, bytes: usize, access: Access) -> Result<RawShareable> {
+        let extent = Extent { start: state.space.reserve(bytes).ok_or_else(|| Error::no_addresses(bytes))?, bytes };
+        // SAFETY: the addresses have just been reserved.
+        unsafe { shared_file::map_over(file, host_address(extent.start), bytes, access) }
+            .inspect_err(|_| _ = state.space.release(extent.start))?;
+        let charged = (access == Access::Write && self.has_room(state, bytes)).then_some(self.index());
+        state.space.map(extent, charged);
+        state.space.share(extent, self.index(), access);
+        state.shareable.insert(extent.start, (None, charged));
+        Ok(RawShareable { handle: extent.start.get(), extent })
+    }
+}
+
+impl SharingCalls for Simulated {
+    fn create_shareable(&self, bytes: usize) -> Result<Option<RawShareable>> {
+        let mut state = self.enter(DriverCall::Allocate)?;
+        let Some(file) = self.has_room(&state, bytes).then(|| shared_file::create(bytes)).transpose()? else {
+            return Ok(None);
+        };
+        let memory = self.map_file(&mut state, &file, bytes, Access::Write)?;
+        state.shareable.entry(memory.extent.start).and_modify(|(kept, _)| *kept = Some(file));
+        Ok(Some(memory))
+    }
+
+    unsafe fn export(&self, memory: RawShareable) -> Result<OwnedFd> {
+        let state = self.enter(DriverCall::Other)?;
+        let file = state.shareable.get(&DeviceAddress::new(memory.handle)).and_then(|(file, _)| file.as_ref());
+        shared_file::duplicate(file.ok_or_else(|| self.invalid(DriverCall::Other))?).map(OwnedFd::from)
+    }
+
+    fn import(&self, exported: BorrowedFd<'_>, bytes: usize, access: Access) -> Result<RawShareable> {
+        self.map_file(&mut *self.enter(DriverCall::Other)?, &shared_file::duplicate(exported)?, bytes, access)
+    }
+
+    unsafe fn release_shareable(&self, RawShareable { extent, .. }: RawShareable) -> Result<()> {
+        let mut state = self.enter(DriverCall::Free)?;
+        self.checker().free(None, extent);
+        let (_, charged) = state.shareable.remove(&extent.start).ok_or_else(|| self.invalid(DriverCall::Free))?;
+        self.require(state.space.unmap(extent, charged) && state.space.release(extent.start), DriverCall::Free)
+    }
+
+    unsafe fn open_peer_memory(&self, _: DeviceId, memory: Extent) -> Result<bool> {
+        let (mut state, can) = (self.enter(DriverCall::Other)?, self.machine.options.peer_access);
+        if can {
+            state.space.open(self.index(), memory);
+        }
+        Ok(can)
+    }
+}
+
+#[cfg(test)]
+#[cfg(not(loom))]
+mod tests {
+    use crate::driver::{Location, Place};
+    use crate::{Error, Simulation, SimulationOptions};
+
+    #[test]
+    fn work_on_a_peers_memory_faults_unless_that_has_been_opened() {
+        for is_opened in [true, false] {
+            let simulation = Simulation::new(SimulationOptions::new().devices(2)).unwrap();
+            let [ours, theirs] = [0, 1].map(|ordinal| simulation.devices()[ordinal].stream().unwrap());
+            let (remote, pinned) = (theirs.alloc::<u8>(8).unwrap(), ours.device().alloc_pinned::<u8>(8).unwrap());
+            if is_opened {
+                ours.download(&remote).unwrap();
+            }
+            let from = Location { place: Place::on(remote.device_id()), address: remote.address() };
+            let to = Location { place: Place { on_host: true, ..from.place }, address: pinned.address() };
+            // SAFETY: both buffers are idle, and outlive the copy.
+            unsafe { ours.device().context().driver().copy(ours.queue().origin(), from, to, 8) }.unwrap();
+            ours.queue().tick();
+            let is_refused =
+                matches!(ours.synchronize(), Err(Error::Fault { cause, .. }) if cause.contains("not been opened"));
+            assert_eq!(is_refused, !is_opened);
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! A finished graph, and its replay.
+
+use std::any::Any;
+use std::fmt::{self, Write};
+use std::ops::Range;
+use std::panic::Location;
+use std::sync::Arc;
+
+use super::order::NodeId;
+use crate::context::Context;
+use crate::driver::{Driver, EventKind, RawExecutable, RawGraph, RawNode};
+use crate::error::Result;
+use crate::memory::replays::Replays;
+use crate::memory::turns::Turn;
+use crate::primitives::Mutex;
+use crate::stream::Stream;
+use crate::timeline::Mark;
+
+/// Work that was captured once, and that any stream of its device can replay with one driver call.
+///
+/// It keeps alive all that it uses, and dropping it never waits. [`Stream::capture`] has an example.
+pub struct CapturedGraph {
+    pub(super) context: Arc<Context>,
+    pub(super) replays: Arc<Replays>,
+    pub(super) nodes: Vec<Node>,
+    pub(super) layers: Range<usize>,
+    /// The node that records each of `layers`.
+    pub(super) records: Vec<RawNode>,
+    pub(super) handles: Handles,
+}
+
+pub(super) struct Node {
+    pub name: String,
+    pub caller: &'static Location<'static>,
+    pub parents: Vec<NodeId>,
+}
+
+/// What the driver has of a graph, and what must outlive that.
+#[derive(Default)]
+pub(super) struct Handles {
+    pub graph: Option<RawGraph>,
+    pub executable: Option<RawExecutable>,
+    pub needed: Vec<Box<dyn Any + Send + Sync>>,
+    /// Among them are the events that its nodes have now.
+    marks: Mutex<Vec<Arc<Mark>>>,
+}
+
+impl Handles {
+    /// It can be tried again if it fails.
+    fn destroy(&mut self, driver: &dyn Driver) -> Result<()> {
+        // SAFETY: the handles are this value's, and each is forgotten once it has been destroyed.
+        unsafe {
+            self.executable.map_or(Ok(()), |raw| driver.destroy_executable(raw)).map(|()| self.executable = None)?;
+            self.graph.map_or(Ok(()), |raw| driver.destroy_graph(raw)).map(|()| self.graph = None)
+        }
+    }
+}
+
+impl Stream {
+    /// Queues all of a graph's work, as one operation that reads and writes the buffers that it was captured with.
+    ///
+    /// It follows the work that conflicts with it, its own last replay included, on whichever streams that is.
+    #[track_caller]
+    pub fn replay(&self, graph: &CapturedGraph) -> Result<()> {
+        graph.launch_on(self).map(drop)
+    }
+}
+
+impl CapturedGraph {
+    /// The graph in Graphviz's DOT language. Each node has its name and the line that queued it.
+    pub fn to_graphviz(&self) -> String {
+        let mut text = String::from("digraph {\n  node [shape=box];\n");
+        for (number, Node { name, caller, parents }) in self.nodes.iter().enumerate() {
+            let place = format!("{}:{}", caller.file(), caller.line());
+            let [name, place] = [name, &place].map(|text| text.replace('\\', "\\\\").replace('"', "\\\""));
+            _ = writeln!(text, "  n{number} [label=\"{name}\\n{place}\"];");
+            parents.iter().rev().for_each(|parent| _ = writeln!(text, "  n{} -> n{number};", parent.0));
+        }
+        text + "}\n"
+    }
+
+    pub(crate) fn layers(&self) -> Range<usize> {
+        self.layers.clone()
+    }
+
+    /// Replays it, and returns the mark of each layer.
+    #[track_caller]
+    pub(crate) fn launch_on(&self, stream: &Stream) -> Result<Vec<Arc<Mark>>> {
+        let (queue, context) = (stream.uncaptured("replay")?, &self.context);
+        queue.context().check_same(context.info().id)?;
+        queue.refuse_capture()?;
+        // A mark never changes its meaning, so each replay records events of its own.
+        let events =
+            self.records.iter().map(|_| context.events().take(EventKind::Plain)).collect::<Result<Vec<_>>>()?;
+        let records: Vec<_> = self.records.iter().zip(&events).map(|(&node, event)| (node, event.raw)).collect();
+        let (origin, executable) = (queue.origin(), self.handles.executable.expect("a finished graph has one"));
+
+        let _turn = Turn::to_replay(&self.replays)?;
+        queue.follow_all(&self.replays.before_next()?)?;
+        let peers = queue.followed_peers();
+        // SAFETY: the graph keeps all that its nodes use, it has been ordered, and the turn keeps other threads off it.
+        let outcome = context.with_room(|| unsafe { context.driver().launch_graph(origin, executable, &records) });
+        let end = queue.tick();
+        let marks: Vec<_> = events
+            .into_iter()
+            .zip(0..)
+            .map(|(event, part)| Arc::new(Mark::within(end, part, peers.clone(), event)))
+            .collect();
+
+        // A launch that failed may have queued part of itself, and changed only some of the events.
+        let mut in_use = self.handles.marks.lock();
+        outcome.iter().for_each(|()| in_use.clear());
+        in_use.extend_from_slice(&marks);
+        self.replays.note(end, if outcome.is_ok() { marks.clone() } else { Vec::new() });
+        outcome.map(|()| marks)
+    }
+}
+
+impl Drop for CapturedGraph {
+    fn drop(&mut self) {
+        let (mut handles, driver) = (std::mem::take(&mut self.handles), self.context.driver().clone());
+        if !self.context.process().is_current() {
+            return std::mem::forget(handles);
+        }
+        self.replays.note_dropped();
+        self.context.janitor().soon_after(self.replays.end(), move || handles.destroy(&*driver));
+    }
+}
+
+impl fmt::Debug for CapturedGraph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CapturedGraph")
+            .field("device", &self.context.info().id)
+            .field("nodes", &self.nodes.len())
+            .field("layers", &self.layers)
+            .finish()
+    }
+}

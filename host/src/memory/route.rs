@@ -1,0 +1,118 @@
+//! The one path by which work on buffers reaches the driver: now, or as a node of a graph.
+
+use std::any::Any;
+
+use super::access::{Operand, Operands};
+use super::capture::{self, Visibility};
+use super::turns::Visits;
+use crate::capturing;
+use crate::driver::Work;
+use crate::error::Result;
+use crate::queue::Queue;
+use crate::stream::Stream;
+
+/// The way that one piece of work is to go.
+#[derive(Clone, Copy)]
+pub struct Route<'a> {
+    stream: &'a Stream,
+    /// Set if it goes into a graph.
+    captured: Option<Visibility>,
+}
+
+/// For a call that is several operations: no graph that conflicts with `operands` is replayed while the result lives.
+pub fn as_one_operation(stream: &Stream, operands: &[Operand<'_>]) -> Result<Visits> {
+    stream.device().context().process().check()?;
+    let mut visits = Visits::long();
+    let mut tracked = operands.iter().filter(|operand| operand.region.is_tracked());
+    tracked.try_for_each(|operand| operand.region.tracker.visit(operand.access, &mut visits)).map(|()| visits)
+}
+
+impl<'a> Route<'a> {
+    /// A capture can move its temporaries here, so the operands' addresses must be read after this.
+    /// Each operand must pass `check`.
+    #[inline(always)]
+    pub fn of<S>(
+        stream: &'a Stream,
+        operands: &impl Operands<S>,
+        visibility: Visibility,
+        check: impl Fn(Operand<'_>) -> Result<()>,
+    ) -> Result<Self> {
+        stream.device().context().process().check()?;
+        if capturing::is_on() {
+            return operands.try_each(check).and_then(|()| Self::into_graph(stream, operands, visibility));
+        }
+        operands.try_each(
+            #[inline(always)]
+            |operand| check(operand).and_then(|()| operand.region.check_settled()),
+        )?;
+        Ok(Self { stream, captured: None })
+    }
+
+    #[cold]
+    fn into_graph<S>(stream: &'a Stream, operands: &impl Operands<S>, visibility: Visibility) -> Result<Self> {
+        let is_all_tracked = operands.try_each(|operand| operand.region.is_tracked().then_some(()).ok_or(())).is_ok();
+        let visibility = if is_all_tracked { visibility } else { Visibility::Opaque };
+        capture::with(stream, |capture| capture.place(operands, visibility))?;
+        Ok(Self { stream, captured: Some(visibility) })
+    }
+
+    /// Keeps what `needed` gives alive for as long as a graph may do the work again.
+    #[inline(always)]
+    pub fn keep<T: Any + Send + Sync>(self, needed: impl FnOnce() -> T) -> Result<()> {
+        let Some(_) = self.captured else { return Ok(()) };
+        capture::with(self.stream, |capture| {
+            capture.keep(needed());
+            Ok(())
+        })
+    }
+
+    /// Orders the stream after the work that conflicts with `operands`, queues `work`, and notes the use.
+    ///
+    /// # Safety
+    /// `work` must touch only `operands`, as they say, and be able to reach their devices.
+    #[inline(always)]
+    #[track_caller]
+    pub unsafe fn submit<S>(self, operands: &impl Operands<S>, work: Work<'_>) -> Result<()> {
+        let (queue, context) = (self.stream.queue(), self.stream.device().context());
+        let origin = queue.origin();
+        if let Some(visibility) = self.captured {
+            // SAFETY: the contract is the same.
+            return capture::with(self.stream, |capture| unsafe {
+                capture.add_work(operands, visibility, origin, work)
+            });
+        }
+        // SAFETY: the caller vouches for the work, and it is ordered first.
+        let queue_work = || unsafe {
+            match work {
+                Work::Launch(launch) => context.driver().launch(origin, launch),
+                Work::Copy { from, to, bytes } => context.driver().copy(origin, from, to, bytes),
+            }
+        };
+        Self::now(
+            queue,
+            operands,
+            #[inline(always)]
+            || context.with_room(queue_work),
+        )
+    }
+
+    /// As `submit`, for work that is never captured, and that `work` queues itself.
+    #[inline(always)]
+    pub fn now<S>(queue: &Queue, operands: &impl Operands<S>, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        queue.refuse_capture()?;
+        let mut visits = Visits::default();
+        operands.try_each(
+            #[inline(always)]
+            |operand| operand.order(queue, &mut visits),
+        )?;
+        // Work that fails may have queued part of itself.
+        let outcome = work();
+        let point = queue.tick();
+        operands.each(
+            #[inline(always)]
+            |operand| operand.note(point),
+        );
+        visits.end(point);
+        outcome
+    }
+}

@@ -1,0 +1,328 @@
+//! What a link does, with both ends in one process. `killing` has two.
+
+use std::io::{Read, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use tidegate::{
+    AllocOptions, Buffer, ContextProgress, Device, DriverCall, Error, Link, LinkListener, Result, SharedSlice,
+    SimulationOptions, Source, Stream,
+};
+
+use crate::support::{GIB, GRANULE, LONG, MIB, MOMENT, eventually, on_device, on_simulation};
+
+const LEN: usize = 1000;
+
+pub fn shareable(stream: &Stream, len: usize) -> Result<Buffer<u32>> {
+    stream.alloc_with(len, AllocOptions::new().source(Source::Shareable))
+}
+
+fn filled(stream: &Stream, value: u32) -> Result<Buffer<u32>> {
+    let mut buffer = shareable(stream, LEN)?;
+    stream.fill(&mut buffer, value).map(|()| buffer)
+}
+
+struct End {
+    link: Link,
+    stream: Stream,
+}
+
+fn ends_on(devices: [&Device; 2]) -> Result<[End; 2]> {
+    let (near, far) = UnixStream::pair().unwrap();
+    let end =
+        |device: &Device, socket| Ok::<_, Error>(End { link: Link::new(device, socket)?, stream: device.stream()? });
+    Ok([end(devices[0], near)?, end(devices[1], far)?])
+}
+
+/// Two simulations share nothing, as two processes would. A card is the same for both.
+fn ends(device: &Device) -> Result<[End; 2]> {
+    ends_on([device, &if device.id().is_simulated() { Device::simulated()? } else { device.clone() }])
+}
+
+fn is_timeout<T>(outcome: Result<T>) -> bool {
+    matches!(outcome, Err(Error::Timeout { .. }))
+}
+
+#[test]
+fn a_loan_arrives_after_its_writes_and_comes_back_after_its_reads() {
+    on_device(|device| {
+        let [producer, consumer] = ends(&device)?;
+        let (mut buffer, mut copy) = (shareable(&producer.stream, LEN)?, consumer.stream.alloc(LEN)?);
+        for value in 1..4 {
+            let stall = producer.stream.stall(LONG)?;
+            producer.stream.fill(&mut buffer, value)?;
+            let loan = producer.link.lend(&device.stream()?, buffer)?;
+            assert!(is_timeout(consumer.link.receive_timeout::<SharedSlice<u32>>(MOMENT)));
+            stall.release();
+
+            let (lent, stall) = (consumer.link.receive::<SharedSlice<u32>>()?, consumer.stream.stall(LONG)?);
+            consumer.stream.copy(&lent, &mut copy)?;
+            drop(lent);
+            assert!(is_timeout(loan.wait_timeout(MOMENT)));
+            let refused = loan.reclaim().unwrap_err();
+            assert!(matches!(refused.error(), Error::OnLoan));
+            let loan = refused.into_inner();
+            assert_eq!(producer.stream.download(&*loan)?, [value; LEN]);
+            stall.release();
+            loan.wait()?;
+            buffer = loan.reclaim()?;
+            assert_eq!(consumer.stream.download(&copy)?, [value; LEN]);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_gibibyte_that_is_handed_over_moves_with_its_accounts_and_can_come_back() {
+    on_device(|device| {
+        let [near, far] = ends(&device)?;
+        let (mut buffer, last) = (shareable(&near.stream, GIB / 4)?, GIB / 4 - 1..);
+        near.stream.sleep(MOMENT).and_then(|()| near.stream.fill(&mut buffer.view_mut(last.clone())?, 1))?;
+        let before = device.driver_calls();
+        near.link.hand_over(&near.stream, buffer)?;
+        let mut buffer: Buffer<u32> = far.link.receive()?;
+        assert_eq!(
+            (far.stream.device().memory_stats().live_bytes, device.driver_calls().since(&before).of(DriverCall::Copy)),
+            (GIB, 0)
+        );
+        assert_eq!(far.stream.download(&buffer.view(last.clone())?)?, [1]);
+
+        far.stream.fill(&mut buffer.view_mut(last.clone())?, 2)?;
+        far.link.hand_over(&far.stream, buffer)?;
+        assert_eq!(near.stream.download(&near.link.receive::<Buffer<u32>>()?.view(last)?)?, [2]);
+        for device in [near, far].map(|end| end.stream.device().clone()) {
+            eventually(|| device.memory_stats().held_bytes == 0);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn the_consumer_reads_layer_three_while_layer_four_is_computed_eagerly_or_in_a_graph() {
+    on_device(|device| {
+        for is_graph in [false, true] {
+            let [producer, consumer] = ends(&device)?;
+            let (mut cache, export) = (shareable(&producer.stream, 5 * LEN)?.into_chunks(LEN)?, device.stream()?);
+            let ((mut recorder, _), mut stall) = (ContextProgress::pair(&device, 5), None);
+            producer.link.send_progress(&mut recorder)?;
+            let mut compute = |stream: &Stream| {
+                cache.iter_mut().enumerate().try_for_each(|(layer, part)| {
+                    stall = (layer == 4).then(|| stream.stall(LONG)).transpose()?;
+                    stream.fill(part, layer as u32).and_then(|()| recorder.record(layer, stream))
+                })
+            };
+            let graph = is_graph.then(|| producer.stream.capture(&mut compute)).transpose()?;
+            match &graph {
+                Some((graph, ())) => producer.stream.replay_pass(graph, &mut recorder),
+                None => compute(&producer.stream),
+            }?;
+            let loans =
+                cache.drain(3..).map(|part| Ok(producer.link.lend(&export, part)?)).collect::<Result<Vec<_>>>()?;
+
+            let progress: ContextProgress = consumer.link.receive()?;
+            progress.wait(3)?;
+            assert_eq!(consumer.stream.download(&consumer.link.receive::<SharedSlice<u32>>()?)?, [3; LEN]);
+            assert!(!progress.query(4)? && is_timeout(progress.wait_on_timeout(4, &consumer.stream, MOMENT)));
+            assert!(graph.iter().all(|(graph, ())| matches!(producer.stream.replay(graph), Err(Error::OnLoan))));
+            drop(stall);
+            tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(async {
+                progress.wait_async(4).await?;
+                assert_eq!(
+                    consumer.stream.download(&consumer.link.receive_async::<SharedSlice<u32>>().await?)?,
+                    [4; LEN]
+                );
+                loans[0].wait_async().await.and(loans[1].wait_async().await)
+            })?;
+            graph.iter().try_for_each(|(graph, ())| producer.stream.replay(graph))?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_pass_that_is_sent_midway_has_its_earlier_layers_and_can_be_abandoned() {
+    on_device(|device| {
+        let ([producer, consumer], (mut recorder, _)) = (ends(&device)?, ContextProgress::pair(&device, 3));
+        recorder.record(0, &producer.stream)?;
+        producer.link.send_progress(&mut recorder)?;
+        let progress: ContextProgress = consumer.link.receive()?;
+        // The pass outlives both links.
+        drop((producer.link, consumer.link));
+        producer.stream.sleep(MOMENT).and_then(|()| recorder.record(1, &producer.stream))?;
+        drop(recorder);
+        progress.wait(1).and(progress.wait(0))?;
+        assert!(matches!(progress.wait(2), Err(Error::Abandoned)));
+        Ok(())
+    });
+}
+
+#[test]
+fn dropping_a_link_gives_back_what_was_not_received_and_keeps_what_was() {
+    on_device(|device| {
+        let [producer, consumer] = ends(&device)?;
+        let [first, second] =
+            [1, 2].map(|value| producer.link.lend(&producer.stream, filled(&producer.stream, value).unwrap()).unwrap());
+        let lent: SharedSlice<u32> = consumer.link.receive()?;
+        drop(consumer.link);
+        second.wait()?;
+        assert!(matches!(producer.link.receive::<Buffer<u32>>(), Err(Error::PeerGone { .. })));
+        let refused = producer.link.lend(&producer.stream, second.reclaim()?).unwrap_err();
+        assert!(matches!(refused.error(), Error::PeerGone { .. }) && is_timeout(first.wait_timeout(MOMENT)));
+
+        drop((first, refused, producer));
+        device.synchronize()?;
+        assert_eq!((device.memory_stats().live_bytes, consumer.stream.download(&lent)?), (0, vec![1; LEN]));
+        drop(lent);
+        eventually(|| {
+            [&device, consumer.stream.device()]
+                .map(|it| it.pinned_pool().stats())
+                .iter()
+                .all(|it| it.held_bytes == it.kept_bytes)
+        });
+        Ok(())
+    });
+}
+
+#[test]
+fn a_thousand_parts_are_lent_with_one_mapping() {
+    on_device(|device| {
+        let [producer, consumer] = ends(&device)?;
+        let mut cache = shareable(&producer.stream, 1000 * LEN)?;
+        producer.stream.write_sequence(&mut cache, 0, 1)?;
+        let lend = |part| Ok(producer.link.lend(&producer.stream, part)?);
+        let loans = cache.into_chunks(LEN)?.into_iter().map(lend).collect::<Result<Vec<_>>>()?;
+        let lent = loans.iter().map(|_| consumer.link.receive()).collect::<Result<Vec<SharedSlice<u32>>>>()?;
+        assert_eq!(
+            (lent[0].address().byte_add(999 * 4 * LEN), consumer.stream.download(&lent[999])?[1]),
+            (lent[999].address(), 999_001)
+        );
+        drop(lent);
+        loans.iter().try_for_each(|loan| loan.wait())
+    });
+}
+
+#[test]
+fn what_cannot_be_sent_is_refused_with_the_cause_and_given_back() {
+    on_device(|device| {
+        let [End { link, stream }, _far] = ends(&device)?;
+        let (mut part, mut captured) = (filled(&stream, 0)?, filled(&stream, 0)?);
+        let (_rest, _graph) = (part.split_off(1)?, stream.capture(|stream| stream.fill(&mut captured, 0))?);
+        for (buffer, cause) in
+            [(stream.alloc(1)?, "Source::Shareable"), (part, "a part cannot"), (captured, "a graph uses it")]
+        {
+            let (address, refused) = (buffer.address(), link.hand_over(&stream, buffer).unwrap_err());
+            assert!(refused.to_string().contains(cause), "{refused}");
+            assert_eq!(refused.into_inner().address(), address);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_buffer_of_another_type_or_that_does_not_fit_is_an_error_and_is_not_lost() {
+    on_simulation(SimulationOptions::new().strict(true), |simulation| {
+        let (device, other) = (&simulation.devices()[0], Device::simulated()?);
+        let [receiver, sender] = ends_on([device, &other])?;
+        sender.link.hand_over(&sender.stream, filled(&sender.stream, 5)?)?;
+        let error = receiver.link.receive::<Buffer<u16>>().unwrap_err();
+        assert!(matches!(error, Error::BadMessage { .. }) && error.to_string().contains("have 4 bytes"), "{error}");
+        device.set_memory_limit(Some(MIB))?;
+        assert!(matches!(receiver.link.receive::<Buffer<u32>>(), Err(Error::OutOfMemory { .. })));
+        device.set_memory_limit(Some(GRANULE))?;
+        assert_eq!(receiver.stream.download(&receiver.link.receive::<Buffer<u32>>()?)?, [5; LEN]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_buffer_on_another_device_is_an_error() {
+    on_simulation(SimulationOptions::new().devices(2), |simulation| {
+        let [sender, receiver] = ends_on([&simulation.devices()[0], &simulation.devices()[1]])?;
+        let _loan = sender.link.lend(&sender.stream, filled(&sender.stream, 5)?)?;
+        let error = receiver.link.receive::<SharedSlice<u32>>().unwrap_err();
+        assert!(matches!(error, Error::BadMessage { .. }) && error.to_string().contains("another device"), "{error}");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_message_that_is_cut_short_or_of_another_version_or_program_is_named() {
+    on_device(|device| {
+        let (mut tap, socket) = UnixStream::pair().unwrap();
+        let (_link, mut hello) = (Link::new(&device, socket)?, [0; 64]);
+        tap.read_exact(&mut hello).unwrap();
+        assert_eq!(hello[..8], *b"TGLK\x01\0\0\0", "the format has changed, so its version must");
+        let unknown = [&hello[..6], &[99], &hello[7..]].concat();
+        for (bytes, is_closed, cause) in [
+            (&hello[..40], true, "cut short, at 40 of 64"),
+            (&hello[..3], false, "cut short, at 3 of 64"),
+            (b"TGLK\x02\0", false, "version 2, and this process reads version 1"),
+            (b"GET / HTTP/1.1", false, "not from a tidegate link"),
+            (&hello, false, "descriptor is missing"),
+            (&unknown, false, "kind 99"),
+        ] {
+            let (mut far, near) = UnixStream::pair().unwrap();
+            let link = Link::new(&device, near)?;
+            far.write_all(bytes).unwrap();
+            let _open = (!is_closed).then_some(far);
+            let error = link.receive::<Buffer<u8>>().unwrap_err();
+            assert!(matches!(error, Error::BadMessage { .. }) && error.to_string().contains(cause), "{error}");
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_fault_of_the_producers_device_ends_the_consumers_waits() {
+    on_simulation(SimulationOptions::new(), |simulation| {
+        let device = &simulation.devices()[0];
+        let ([producer, consumer], (mut recorder, _)) = (ends(device)?, ContextProgress::pair(device, 2));
+        producer.link.send_progress(&mut recorder)?;
+        producer.stream.sleep(LONG).and_then(|()| recorder.record(0, &producer.stream))?;
+        let (_loan, progress) = (
+            producer.link.lend(&producer.stream, filled(&producer.stream, 1)?)?,
+            consumer.link.receive::<ContextProgress>()?,
+        );
+        simulation.raise_fault(device)?;
+        let outcomes = [progress.wait(0), progress.wait(1), consumer.link.receive::<SharedSlice<u32>>().map(drop)];
+        assert!(outcomes.iter().all(|outcome| matches!(outcome, Err(Error::PeerGone { .. }))), "{outcomes:?}");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_listener_is_for_its_owner_alone_and_leaves_no_file() {
+    on_device(|device| {
+        let (folder, stream) = (tempfile::tempdir().unwrap(), device.stream()?);
+        let path = folder.path().join("socket");
+        let listener = LinkListener::bind(&path)?;
+        assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+        assert!(LinkListener::bind(&path).is_err() && is_timeout(listener.accept(&device, Duration::ZERO)));
+
+        let (far, near) = (Link::connect(&device, &path)?, listener.accept(&device, LONG)?);
+        far.hand_over(&stream, filled(&stream, 3)?)?;
+        assert_eq!(stream.download(&near.receive::<Buffer<u32>>()?)?, [3; LEN]);
+        drop(listener);
+        assert!(!path.exists() && Link::connect(&device, &path).is_err());
+        Ok(())
+    });
+}
+
+#[test]
+fn a_graph_cannot_write_what_is_borrowed_even_when_the_lender_has_dropped_the_loan_and_the_link() {
+    on_device(|device| {
+        let [End { link, stream }, consumer] = ends(&device)?;
+        let mut buffer = filled(&stream, 1)?;
+        let (graph, ()) = stream.capture(|stream| stream.fill(&mut buffer, 2))?;
+        drop((link.lend(&stream, buffer)?, link));
+        let lent: SharedSlice<u32> = consumer.link.receive()?;
+        device.synchronize()?;
+        assert!(matches!(consumer.link.receive::<Buffer<u32>>(), Err(Error::PeerGone { .. })));
+        std::thread::sleep(MOMENT);
+        assert!(matches!(stream.replay(&graph), Err(Error::OnLoan)));
+        drop(lent);
+        eventually(|| stream.replay(&graph).is_ok());
+        Ok(())
+    });
+}

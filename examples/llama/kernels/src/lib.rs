@@ -1,0 +1,21 @@
+//! The kernels of a Llama language model. A layer is five of them:
+//!
+//! | Kernel | Does |
+//! |---|---|
+//! | [`layer::project_heads`] | RMS norm, the product that gives queries, keys and values, and rotary positions |
+//! | [`attention::attend`] | Attention over the paged cache |
+//! | [`layer::project_back`] | The output product, added to the residual |
+//! | [`layer::gate`] | RMS norm, and the gated half of the MLP |
+//! | [`layer::project_back`] | The other half, added to the residual |
+//!
+//! Every kernel may overlap the one before it. So each takes what other kernels write as cells, and waits for
+//! them before it looks.
+
+#![forbid(unsafe_code)]
+#![expect(clippy::needless_range_loop, reason = "an array stays in registers if its indices are constants")]
+
+pub mod attention;
+pub mod layer;
+pub mod matrix;
+pub mod norm;
+pub mod sampling;

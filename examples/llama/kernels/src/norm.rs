@@ -1,0 +1,79 @@
+//! RMS norm, which has no kernel of its own.
+//!
+//! Whoever changes the residual also multiplies it by the next norm's gain, and notes the sum of each tile's squares. The
+//! product that reads it then divides its results by the root of their mean.
+
+use bytemuck::{Pod, Zeroable};
+use tidegate_device::fast;
+use tidegate_device::prelude::*;
+
+use crate::matrix::{PADDING, Pair, TILE_ROWS, across_row};
+
+/// What every norm of a model has in common.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Norm {
+    /// The residual's length, without padding.
+    pub width: u32,
+    /// Added to the mean of the squares.
+    pub epsilon: f32,
+}
+
+impl Norm {
+    #[inline(always)]
+    pub(crate) fn columns(self) -> u32 {
+        self.width.next_multiple_of(PADDING as u32)
+    }
+
+    /// One over the root of the mean of a token's squares. Four lanes work on each token.
+    #[inline(always)]
+    pub(crate) fn scale(self, squares: &[ReadCell<f32>], token: usize) -> f32 {
+        let len = self.columns() as usize / TILE_ROWS;
+        let squares = squares[token * len..][..len].as_wide();
+        let (mut sum, mut i) = (0.0, Lanes::mine() as usize % 4);
+        while i < squares.len() {
+            sum += squares[i].get().iter().sum::<f32>();
+            i += 4;
+        }
+        fast::rsqrt(fast::div(across_row(sum, |a, b| a + b), self.width as f32) + self.epsilon)
+    }
+}
+
+/// The residual of each token, in the forms that are kept of it.
+pub(crate) struct Residual<'a> {
+    pub values: &'a [Cell<f32>],
+    pub gain: &'a [bf16],
+    pub gained: &'a [Cell<bf16>],
+    pub squares: &'a [Cell<f32>],
+}
+
+impl Residual<'_> {
+    #[inline(always)]
+    pub fn add(&self, pair: Pair) {
+        let old = &self.values.as_chunks::<2>().0[self.place(pair)];
+        self.set(Pair { values: [0, 1].map(|side| old[side].get() + pair.values[side]), ..pair });
+    }
+
+    /// Eight lanes call this at once, for one tile's pairs.
+    #[inline(always)]
+    pub fn set(&self, pair: Pair) {
+        let (place, gain) = (self.place(pair), self.gain.as_chunks::<2>().0[pair.index]);
+        for side in 0..2 {
+            self.values[2 * place + side].set(pair.values[side]);
+            self.gained[2 * place + side].set(bf16::narrow(pair.values[side] * gain[side].widen()));
+        }
+        let tile = Lanes::from_mask(0xff << (Lanes::mine() / 8 * 8));
+        let mut square = pair.values[0] * pair.values[0] + pair.values[1] * pair.values[1];
+        for bit in 0..3 {
+            square += tile.shuffle_xor(square, 1 << bit);
+        }
+        if place % 8 == 0 {
+            self.squares[place / 8].set(square);
+        }
+    }
+
+    #[inline(always)]
+    fn place(&self, pair: Pair) -> usize {
+        pair.token * self.gain.len() / 2 + pair.index
+    }
+}

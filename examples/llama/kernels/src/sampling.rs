@@ -1,0 +1,103 @@
+//! Picking each sequence's next token.
+
+use bytemuck::{Pod, Zeroable};
+use tidegate_device::prelude::*;
+use tidegate_device::{fast, overlap};
+
+use crate::matrix::PADDING;
+
+/// The threads that [`sample`] takes in each block.
+pub const THREADS: u32 = 1024;
+
+/// How tokens are picked. The default is greedy.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C, packed(4))]
+pub struct Sampling {
+    /// With the sequence and the position, it fixes each draw.
+    pub seed: u64,
+    /// Zero always picks the likeliest.
+    pub temperature: f32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Candidate {
+    score: f32,
+    token: u32,
+}
+
+impl Candidate {
+    /// On a tie, it is the lower token.
+    #[inline(always)]
+    fn better(self, other: Self) -> Self {
+        if other.score > self.score || other.score == self.score && other.token < self.token { other } else { self }
+    }
+}
+
+/// Sets each sequence's token, and moves its position on. It takes a block for each sequence.
+///
+/// The highest logit after adding Gumbel noise is a draw from their softmax, so one pass serves any temperature.
+#[kernel(max_threads = THREADS)]
+pub fn sample(
+    sampling: Sampling,
+    vocabulary: u32,
+    logits: &[ReadCell<f32>],
+    tokens: &[Cell<u32>],
+    positions: &[Cell<u32>],
+) {
+    overlap::let_next_begin();
+    overlap::wait_for_earlier();
+    let (sequence, me) = (thread::block_idx_x() as usize, thread::index_in_block());
+    let width = (vocabulary as usize).next_multiple_of(PADDING);
+    let (logits, position) = (logits[sequence * width..][..width].as_wide(), positions[sequence].get());
+    let draw = mix(mix(sampling.seed) ^ (sequence as u64) << 32 ^ u64::from(position));
+
+    let best_with = |noise: &dyn Fn(u32) -> f32| {
+        let (mut best, mut i) = (Candidate { score: f32::NEG_INFINITY, token: 0 }, me);
+        while i < logits.len() {
+            let four = logits[i].get().get();
+            for (token, logit) in (0..4).map(|n| ((4 * i + n) as u32, four[n])) {
+                let score = logit + noise(token);
+                if token < vocabulary && score > best.score {
+                    best = Candidate { score, token };
+                }
+            }
+            i += THREADS as usize;
+        }
+        best
+    };
+    let best = match sampling.temperature {
+        0.0 => best_with(&|_| 0.0),
+        temperature => best_with(&|token| temperature * gumbel(mix(draw.wrapping_add(token.into())))),
+    };
+
+    let (of_warps, best) = (shared![Candidate; 32], Lanes::ALL.reduce(best, Candidate::better));
+    if me % 32 == 0 {
+        of_warps[me / 32].set(best);
+    }
+    thread::sync_threads();
+    if me < 32 {
+        let best = Lanes::ALL.reduce(of_warps[me].get(), Candidate::better);
+        if me == 0 {
+            tokens[sequence].set(best.token);
+            positions[sequence].set(position + 1);
+        }
+    }
+}
+
+/// One step of SplitMix64.
+#[inline(always)]
+fn mix(bits: u64) -> u64 {
+    let bits = bits.wrapping_add(0x9e37_79b9_7f4a_7c15);
+    let bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    bits ^ bits >> 31
+}
+
+#[inline(always)]
+fn gumbel(bits: u64) -> f32 {
+    let u = ((bits >> 32) as u32 as f32 + 0.5) / 4_294_967_296.0;
+    // The winners are the least of these, where the fast logarithm of `1 - u` has few right digits.
+    let exponential = if u < 0.01 { u * (1.0 + u * (0.5 + u * (1.0 / 3.0))) } else { -fast::ln(1.0 - u) };
+    -fast::ln(exponential)
+}

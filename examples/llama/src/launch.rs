@@ -1,0 +1,150 @@
+//! The kernels on a device, and the shapes that they are launched in.
+
+use kernels::attention::{self, Layout, Part};
+use kernels::layer;
+use kernels::matrix::{STEP_COLUMNS, TILE_ROWS, TILE_TOKENS, max_threads};
+use kernels::norm::Norm;
+use kernels::sampling::{self, Sampling};
+use tidegate::{Buffer, Device, In, Kernel, LaunchConfig, Module, Out, OutPages, Result, Signature, Stream, bf16};
+
+use crate::config::Config;
+use crate::weights::Matrix;
+
+/// Up to this many tokens, the narrow products are the quicker.
+const MOST_NARROW_TOKENS: usize = 32;
+
+/// What a block can have on any card.
+const SHARED_BYTES: usize = 48 << 10;
+
+type Embed = (In<bf16>, In<u32>, In<bf16>, Out<f32>, Out<bf16>, Out<f32>);
+type ProjectHeads = (In<bf16>, Norm, In<bf16>, In<f32>, Layout, In<f32>, In<u32>, In<u32>, Out<bf16>, OutPages<bf16>);
+type Attend = (Layout, In<bf16>, In<u32>, In<u32>, OutPages<bf16>, Out<Part>, Out<u32>, Out<bf16>);
+type ProjectBack = (In<bf16>, In<bf16>, u32, In<bf16>, Out<f32>, Out<bf16>, Out<f32>);
+type Normed<T> = (In<bf16>, Norm, In<bf16>, In<f32>, usize, Out<T>);
+type Sample = (Sampling, u32, In<f32>, Out<u32>, Out<u32>);
+
+/// Every kernel of the model.
+#[derive(Debug)]
+pub struct Kernels {
+    pub(crate) embed: Kernel<Embed>,
+    /// The instance for the model's head size.
+    pub attend: Kernel<Attend>,
+    pub(crate) sample: Kernel<Sample>,
+    narrow: Products,
+    wide: Products,
+}
+
+#[derive(Debug)]
+pub(crate) struct Products {
+    pub project_heads: Kernel<ProjectHeads>,
+    pub project_back: Kernel<ProjectBack>,
+    pub gate: Kernel<Normed<bf16>>,
+    pub unembed: Kernel<Normed<f32>>,
+    /// The rows and the tokens that a warp takes.
+    warp_share: [usize; 2],
+    stage_columns: usize,
+    /// The most that a block can have, which is also all that a multiprocessor has registers for.
+    block_warps: usize,
+    multiprocessors: usize,
+}
+
+fn overlapping<S: Signature>(kernel: Kernel<S>) -> Kernel<S> {
+    // SAFETY: every thread of these kernels waits before it uses a cell, an atomic or a page, which `--check` verifies. Their
+    // plain slices are weights and tables of pages. Uploads are the last to write those.
+    unsafe { kernel.overlapping() }
+}
+
+impl Kernels {
+    /// Loads them for a model of this shape.
+    pub fn load(device: &Device, config: &Config) -> Result<Self> {
+        let module = device.load_kernels(tidegate::include_kernels!())?;
+        Ok(Self {
+            embed: overlapping(module.get(layer::embed)?),
+            attend: overlapping(match config.head_size {
+                64 => module.get(attention::attend::<2>)?,
+                _ => module.get(attention::attend::<4>)?,
+            }),
+            sample: overlapping(module.get(sampling::sample)?),
+            narrow: Products::load::<1, 1, 4>(device, &module)?,
+            wide: Products::load::<4, 4, 1>(device, &module)?,
+        })
+    }
+
+    pub(crate) fn products_for(&self, tokens: usize) -> &Products {
+        if tokens <= MOST_NARROW_TOKENS { &self.narrow } else { &self.wide }
+    }
+}
+
+impl Products {
+    fn load<const ROWS: usize, const TOKENS: usize, const STEPS: usize>(
+        device: &Device,
+        module: &Module,
+    ) -> Result<Self> {
+        Ok(Self {
+            project_heads: overlapping(module.get(layer::project_heads::<ROWS, TOKENS, STEPS>)?),
+            project_back: overlapping(module.get(layer::project_back::<ROWS, TOKENS, STEPS>)?),
+            gate: overlapping(module.get(layer::gate::<ROWS, TOKENS, STEPS>)?),
+            unembed: overlapping(module.get(layer::unembed::<ROWS, TOKENS, STEPS>)?),
+            warp_share: [ROWS * TILE_ROWS, TOKENS * TILE_TOKENS],
+            stage_columns: STEPS * STEP_COLUMNS,
+            block_warps: max_threads(TOKENS) / 32,
+            multiprocessors: multiprocessors(device),
+        })
+    }
+
+    /// Splits the columns among as many warps as keep the whole launch on the card at once.
+    pub fn shape(&self, weights: &Matrix, tokens: usize) -> LaunchConfig {
+        let [warp_rows, warp_tokens] = self.warp_share;
+        let teams = [tokens.div_ceil(warp_tokens), weights.rows / warp_rows];
+        let warp_bytes = warp_rows * warp_tokens * size_of::<f32>();
+        let most = (self.multiprocessors * self.block_warps / (teams[0] * teams[1]))
+            .min(self.block_warps)
+            .min(SHARED_BYTES / warp_bytes)
+            .min(weights.columns.div_ceil(2 * self.stage_columns));
+        let splits = 1 << most.max(1).ilog2();
+
+        // Small teams share a block, and so share what they load.
+        let token_teams = if splits <= 2 { teams[0].min(2) } else { 1 };
+        let row_teams = if splits == 1 { 2 } else { 1 };
+        let grid = [teams[0].div_ceil(token_teams), teams[1] / row_teams].map(|it| it as u32);
+        LaunchConfig::new(grid, [32 * splits, token_teams, row_teams].map(|it| it as u32))
+            .with_shared_memory(splits * token_teams * row_teams * warp_bytes)
+    }
+}
+
+/// The simulated device is given a large card's shapes, so that those are what it checks.
+fn multiprocessors(device: &Device) -> usize {
+    if device.id().is_simulated() { 132 } else { device.info().multiprocessors as usize }
+}
+
+/// The shape of a pass's attention, and the memory in which its blocks meet.
+#[derive(Debug)]
+pub struct Attention {
+    /// That of each launch.
+    pub shape: LaunchConfig,
+    /// What each block has found.
+    pub parts: Buffer<Part>,
+    /// How many of each tile's blocks have ended.
+    pub arrivals: Buffer<u32>,
+}
+
+impl Attention {
+    /// Splits long sequences among as many blocks as keep the whole launch on the card at once.
+    pub fn new(stream: &Stream, layout: Layout, sequences: usize) -> Result<Self> {
+        let pages = layout.table_len as usize;
+        let [along_y, along_z] = [layout.kv_heads * layout.tiles(), sequences as u32];
+        let (tiles, tile_bytes) = (along_y as usize * along_z as usize, layout.most_parts() * size_of::<Part>());
+        let warps = pages.min(4).min(SHARED_BYTES / tile_bytes);
+        // Larger heads take more registers.
+        let resident_warps = multiprocessors(stream.device()) * if layout.head_size == 64 { 12 } else { 8 };
+        let splits = (resident_warps / (warps * tiles)).clamp(1, pages.div_ceil(warps));
+
+        let split_tiles = if splits == 1 { 0 } else { tiles };
+        Ok(Self {
+            shape: LaunchConfig::new([splits as u32, along_y, along_z], 32 * warps as u32)
+                .with_shared_memory(warps * tile_bytes),
+            parts: stream.alloc(split_tiles * splits * layout.most_parts())?,
+            arrivals: stream.alloc_zeroed(split_tiles)?,
+        })
+    }
+}

@@ -1,0 +1,17 @@
+//! A Llama language model on tidegate.
+//!
+//! [`model`] is the forward pass, and [`generate`] the loop around it. The kernels are in the crate `llama-kernels`.
+
+pub mod cache;
+pub mod checkpoint;
+pub mod config;
+pub mod disaggregate;
+pub mod generate;
+pub mod launch;
+pub mod model;
+mod weights;
+
+/// The length that `len` elements take on the device.
+fn padded(len: usize) -> usize {
+    len.next_multiple_of(kernels::matrix::PADDING)
+}

@@ -1,0 +1,150 @@
+//! The kernels, beside the plain reference.
+
+use std::process::Command;
+
+use llama::config::Config;
+use llama::disaggregate::Prefiller;
+use llama::generate::{Continuation, Request, Sampling, generate};
+use llama::model::Model;
+use safetensors::Dtype;
+use serde_json::json;
+use tidegate::{Device, DriverCall, Simulation, SimulationOptions};
+
+use crate::seeded::Seeded;
+use crate::{is_simulated, llama3_rope, reference, tiny};
+
+/// How far bf16 activations may take a logit from the reference's. The logits' own spread is about 1.5.
+const TOLERANCE: f64 = 0.1;
+
+fn load(seeded: &Seeded) -> Model {
+    let simulated = || Simulation::new(SimulationOptions::new().strict(true)).unwrap().devices()[0].clone();
+    let device = if is_simulated() { simulated() } else { Device::from_env().unwrap() };
+    let folder = seeded.save(Dtype::BF16, 1);
+    Model::load(&device, Config::read(folder.path()).unwrap(), folder.path()).unwrap()
+}
+
+fn request(lengths: &[usize], tokens: usize) -> Request {
+    let mut random = fastrand::Rng::with_seed(2);
+    let prompts = lengths.iter().map(|&len| (0..len).map(|_| random.u32(..301)).collect()).collect();
+    Request { prompts, tokens: tokens.try_into().unwrap(), sampling: Sampling::default(), ignore_end: false }
+}
+
+async fn run(model: &Model, request: &Request) -> Vec<Continuation> {
+    generate(model, request, None, |_| Ok(())).await.unwrap()
+}
+
+/// The first logits must be the reference's, and each token one that it would pick after the same tokens.
+async fn compare(seeded: Seeded, lengths: &[usize], tokens: usize) {
+    let request = request(lengths, tokens);
+    for (prompt, continuation) in request.prompts.iter().zip(run(&load(&seeded), &request).await) {
+        assert_eq!((continuation.tokens.len(), continuation.first_logits.len()), (tokens, 301));
+        let expected = &reference::logits(&seeded, &[&prompt[..], &continuation.tokens].concat())[prompt.len() - 1..];
+        for (token, (&found, expected)) in continuation.first_logits.iter().zip(&expected[0]).enumerate() {
+            assert!((f64::from(found) - expected).abs() < TOLERANCE, "token {token} has {found} for {expected}");
+        }
+        for (step, (&token, logits)) in continuation.tokens.iter().zip(expected).enumerate() {
+            let shortfall = logits.iter().copied().fold(f64::MIN, f64::max) - logits[token as usize];
+            assert!(
+                shortfall < TOLERANCE,
+                "after {} + {step} tokens, the pick is {shortfall} from the best",
+                prompt.len()
+            );
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_batch_of_uneven_prompts_matches_as_it_grows_into_new_pages() {
+    compare(tiny(json!({})), &[1, 31, 32, 64, 97], 36).await;
+}
+
+#[tokio::test]
+async fn large_heads_with_llama_3_s_rope_and_tied_weights_match() {
+    let changes = json!({
+        "head_dim": 128, "num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": true,
+        "rope_parameters": llama3_rope(),
+    });
+    compare(tiny(changes), &[5, 150], 8).await;
+}
+
+#[tokio::test]
+async fn heads_that_share_nothing_and_a_group_larger_than_a_tile_match() {
+    compare(tiny(json!({ "num_key_value_heads": 3 })), &[40], 4).await;
+    compare(tiny(json!({ "num_attention_heads": 20 })), &[3, 40], 4).await;
+}
+
+#[tokio::test]
+async fn rows_so_long_that_each_warp_loops_match() {
+    compare(tiny(json!({ "intermediate_size": 4500, "num_hidden_layers": 1 })), &[2, 66], 3).await;
+}
+
+#[tokio::test]
+async fn a_prompt_of_two_passes_and_attention_that_is_split_among_blocks_match() {
+    compare(tiny(json!({ "hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2 })), &[2100, 7], 6)
+        .await;
+}
+
+#[tokio::test]
+async fn a_batch_so_large_that_it_takes_the_wide_products_matches() {
+    compare(tiny(json!({ "num_hidden_layers": 1 })), &[2; 70], 3).await;
+}
+
+#[tokio::test]
+async fn a_step_is_one_replay_and_steps_are_queued_before_a_token_is_shown() {
+    // A card's counts are shared with the other tests.
+    let (device, folder) = (Device::simulated().unwrap(), tiny(json!({})).save(Dtype::BF16, 1));
+    let model = Model::load(&device, Config::read(folder.path()).unwrap(), folder.path()).unwrap();
+    let mut counts = Vec::new();
+    let note = |_: &[Continuation]| {
+        counts.push([DriverCall::LaunchGraph, DriverCall::Launch].map(|call| device.driver_calls().of(call)));
+        Ok(())
+    };
+    generate(&model, &request(&[30], 6), None, note).await.unwrap();
+    assert_eq!(counts, [2, 3, 4, 5, 5, 5].map(|replays| [replays, counts[0][1]]));
+}
+
+#[tokio::test]
+async fn a_sequence_stops_at_its_end_token_while_the_others_go_on() {
+    let (mut model, mut request) = (load(&tiny(json!({}))), request(&[4, 9], 6));
+    let tokens = |continuations: Vec<Continuation>| Vec::from_iter(continuations.into_iter().map(|it| it.tokens));
+    let whole = tokens(run(&model, &request).await);
+    let end = whole[0][2];
+    assert!(!whole[0][..2].contains(&end) && !whole[1].contains(&end));
+
+    model.config.end_tokens = vec![end];
+    assert_eq!(tokens(run(&model, &request).await), [&whole[0][..3], &whole[1]]);
+    request.ignore_end = true;
+    assert_eq!(tokens(run(&model, &request).await), whole);
+}
+
+#[tokio::test]
+async fn tokens_are_drawn_from_the_softmax_at_the_temperature() {
+    const DRAWS: usize = 600;
+    let changes =
+        json!({ "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1, "num_hidden_layers": 1 });
+    let (model, mut request) = (load(&tiny(changes)), request(&[1], 1));
+    (request.prompts, request.sampling) =
+        (vec![request.prompts[0].clone(); DRAWS], Sampling { seed: 5, temperature: 0.6 });
+    let draws = run(&model, &request).await;
+
+    let weights = Vec::from_iter(draws[0].first_logits.iter().map(|logit| (logit / 0.6).exp()));
+    let mut likeliest = Vec::from_iter(0..weights.len());
+    likeliest.sort_by(|&a, &b| weights[b].total_cmp(&weights[a]));
+    for class in [&likeliest[..1], &likeliest[1..4], &likeliest[4..20], &likeliest[20..]] {
+        let chance = class.iter().map(|&token| weights[token]).sum::<f32>() / weights.iter().sum::<f32>();
+        let count = draws.iter().filter(|draw| class.contains(&(draw.tokens[0] as usize))).count() as f32;
+        let (mean, deviation) = (DRAWS as f32 * chance, (DRAWS as f32 * chance * (1.0 - chance)).sqrt());
+        assert!((count - mean).abs() < 4.0 * deviation, "{count} draws where {mean} were expected");
+    }
+}
+
+#[tokio::test]
+async fn a_prefilling_process_that_has_ended_is_an_error_with_its_status() {
+    let failing = || Prefiller::spawn(Command::new("false")).unwrap();
+    assert_eq!(failing().ready().unwrap_err().to_string(), "the prefilling process has ended with exit status: 1");
+
+    // Whether it is found out at the prompts or at the first pages depends on when it ends.
+    let (model, request) = (load(&tiny(json!({}))), request(&[4], 2));
+    let error = generate(&model, &request, Some(failing()), |_| Ok(())).await.unwrap_err();
+    assert!(error.to_string().contains("process has") && !error.is::<std::io::Error>(), "{error}");
+}

@@ -1,0 +1,60 @@
+//! The example's tests. `TIDEGATE_DEVICE` picks their device, and a simulated one has all of its checks on.
+
+mod command;
+mod forward;
+mod real_model;
+mod reference;
+mod refusals;
+mod seeded;
+
+use std::env;
+use std::path::Path;
+use std::time::Duration;
+
+use assert_cmd::Command;
+use serde_json::{Value, json};
+use tidegate::DeviceSpec;
+
+use crate::seeded::Seeded;
+
+/// A model of which no size is a multiple of the padding, with `changes` to its config.
+fn tiny(changes: Value) -> Seeded {
+    let mut config = json!({
+        "model_type": "llama", "vocab_size": 301, "hidden_size": 200, "intermediate_size": 330, "num_hidden_layers": 2,
+        "num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 64, "max_position_embeddings": 4096,
+        "rms_norm_eps": 1e-4, "tie_word_embeddings": false,
+        "rope_parameters": { "rope_type": "default", "rope_theta": 500.0 },
+    });
+    config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    Seeded::new(config)
+}
+
+fn llama3_rope() -> Value {
+    json!({
+        "rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 64,
+    })
+}
+
+fn is_simulated() -> bool {
+    DeviceSpec::from_env().unwrap() == DeviceSpec::Simulated
+}
+
+/// The command, which `LLAMA_BIN` names where cargo's build is not at hand.
+fn llama() -> Command {
+    let mut command = Command::new(env::var_os("LLAMA_BIN").unwrap_or(env!("CARGO_BIN_EXE_llama").into()));
+    command.timeout(Duration::from_secs(900));
+    command
+}
+
+fn llama_on(folder: &impl AsRef<Path>) -> Command {
+    let mut command = llama();
+    command.arg("--model").arg(folder.as_ref()).args(is_simulated().then_some("--check"));
+    command
+}
+
+/// What `--json` prints for each prompt.
+fn reports(command: &mut Command) -> Vec<Value> {
+    let output = command.arg("--json").assert().success().get_output().stdout.clone();
+    serde_json::Deserializer::from_slice(&output).into_iter().map(Result::unwrap).collect()
+}

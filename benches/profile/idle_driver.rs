@@ -80,5 +80,5 @@ succeed! {
     cuStreamGetCaptureInfo_v2; cuStreamEndCapture; cuGraphInstantiateWithFlags; cuGraphExecDestroy;
     cuGraphExecEventRecordNodeSetEvent; cuGraphLaunch; cuGraphNodeGetType; cuGraphDestroyNode;
     cuDeviceGetUuid_v2; cuDeviceCanAccessPeer; cuCtxEnablePeerAccess; cuPointerGetAttribute; cuMemPoolSetAccess;
-    cuMemExportToShareableHandle; cuMemImportFromShareableHandle;
+    cuMemExportToShareableHandle; cuMemImportFromShareableHandle; cuMemRetainAllocationHandle;
 }

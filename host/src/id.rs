@@ -113,6 +113,7 @@ impl fmt::Display for StreamId {
 /// # Ok::<(), tidegate::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(transparent)]
 pub struct RawStream(pub(crate) usize);
 
 impl RawStream {

@@ -68,6 +68,7 @@ mod ops;
 #[cfg(target_os = "linux")]
 mod link;
 mod open;
+mod plug_in;
 mod simulation;
 mod worker_pool;
 
@@ -104,10 +105,14 @@ pub use worker_pool::{Job, WorkerPool, WorkerPoolOptions};
 /// What `tidegate-capi` shares with this crate, whose exact version it pins. It is not part of the API, and any
 /// release may change it.
 #[doc(hidden)]
-#[cfg(not(loom))]
 pub mod __private {
-    pub use crate::driver::Process;
+    pub use crate::allocator::{FreeRuns, Observer, SizeClass};
+    pub use crate::driver::{Extent, GRANULE, Process};
     pub use crate::error::panic_message;
+    #[cfg(target_os = "linux")]
+    pub use crate::link::{ImportedPages, PageServer, Ticket};
+    pub use crate::plug_in::{Hush, Insides, Streams, Work};
+    #[cfg(not(loom))]
     pub use crate::primitives::{QuickGuard, QuickMutex};
 }
 

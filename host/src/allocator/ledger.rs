@@ -3,6 +3,9 @@
 
 use std::sync::Arc;
 
+use once_cell::sync::OnceCell;
+
+use super::observer::Observer;
 use super::turnstile::Turnstile;
 use crate::error::Result;
 use crate::primitives::Ordering::{Relaxed, SeqCst};
@@ -47,6 +50,7 @@ pub struct MemoryStats {
 #[derive(Default)]
 pub struct Ledger {
     pub turnstile: Turnstile,
+    pub observer: OnceCell<&'static dyn Observer>,
     limit: AtomicUsize,
     headroom: AtomicUsize,
     held: AtomicUsize,

@@ -9,6 +9,7 @@ mod caching;
 mod driver_pool;
 mod host_accessible;
 mod ledger;
+mod observer;
 mod pinned;
 mod placement;
 mod plain;
@@ -24,8 +25,9 @@ use std::time::Duration;
 pub use beside::{Awaited, Role, Waiter, WorkBeside, WorkGuard};
 pub use host_accessible::{Holder, HostAccessibleBackend, HostAccessibleHeap, HostAccessiblePiece, HostView};
 pub use ledger::{Held, LiveBytes, MemoryStats};
+pub use observer::{Observer, SizeClass};
 pub use pinned::{PAGE as PINNED_PAGE, PinnedPiece, PinnedPool, PinnedStats};
-pub use placement::ALIGNMENT;
+pub use placement::{ALIGNMENT, FreeRuns};
 pub use shareable::{Shareable, ShareableId};
 
 use self::caching::{CachedPiece, Caching, Request, Taken};
@@ -35,7 +37,7 @@ use self::ledger::Ledger;
 use self::pressure::{Supply, obtain, obtain_in_steps};
 use crate::context::Context;
 use crate::driver::Extent;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::id::DeviceAddress;
 use crate::primitives::Mutex;
 use crate::queue::Queue;
@@ -197,6 +199,20 @@ impl Allocators {
     pub fn stats(&self) -> MemoryStats {
         let (live, pending) = self.caching.usage();
         self.ledger.stats(live, pending)
+    }
+
+    /// Tells `observer` of the memory that the caching allocator has, and of every change. Only the first is kept.
+    pub fn observe(&self, observer: &'static dyn Observer) -> Result<()> {
+        self.ledger.observer.set(observer).map_or(Ok(()), |()| self.caching.introduce())
+    }
+
+    /// The work on free memory that is not known to have finished.
+    pub fn pending_work(&self) -> Points {
+        self.unfinished()
+    }
+
+    pub fn refusal_of(&self, bytes: usize) -> Error {
+        self.refusal(bytes)
     }
 
     pub fn reset_peaks(&self) {

@@ -46,6 +46,16 @@ impl Allocators {
         Ok(!self.ledger.is_overdrawn() || !self.cannot_fit(bytes.next_multiple_of(GRANULE)))
     }
 
+    /// The most that one request could get, once the pending frees have gone through.
+    pub fn room(&self) -> Result<usize> {
+        let within_reach = self.context.driver().free_memory()? + self.ledger.held();
+        Ok(within_reach.saturating_sub(self.ledger.headroom()).min(self.budget()).saturating_sub(self.in_use()))
+    }
+
+    fn in_use(&self) -> usize {
+        if self.context.info().virtual_memory { self.caching.touched_everywhere() } else { self.live() }
+    }
+
     fn heap_in_device_memory(&self) -> Option<Arc<HostAccessibleHeap>> {
         self.host_accessible.with_backend(HostAccessibleBackend::GdrCopy)
     }
@@ -70,8 +80,7 @@ impl Supply for Allocators {
     }
 
     fn cannot_fit(&self, bytes: usize) -> bool {
-        let in_use = if self.context.info().virtual_memory { self.caching.touched_everywhere() } else { self.live() };
-        in_use.saturating_add(bytes) > self.budget()
+        self.in_use().saturating_add(bytes) > self.budget()
     }
 
     fn unfinished(&self) -> Points {

@@ -142,19 +142,24 @@ fn granule_below(address: DeviceAddress) -> DeviceAddress {
 /// A run of device addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Extent {
+    /// The first address.
     pub start: DeviceAddress,
+    /// How many there are.
     pub bytes: usize,
 }
 
 impl Extent {
+    /// From `start`, up to `end`.
     pub fn between(start: DeviceAddress, end: DeviceAddress) -> Self {
         Self { start, bytes: end.bytes_from(start) }
     }
 
+    /// The address after its last.
     pub fn end(self) -> DeviceAddress {
         self.start.byte_add(self.bytes)
     }
 
+    /// The same, as a range.
     pub fn addresses(self) -> Range<DeviceAddress> {
         self.start..self.end()
     }

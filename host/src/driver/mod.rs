@@ -39,7 +39,7 @@ pub use simulated::*;
 pub use watch::Watch;
 pub use work::*;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 pub use crate::id::RawStream;
 use crate::id::{DeviceAddress, DeviceId, HostAddress, StreamId};
 
@@ -205,8 +205,26 @@ pub trait SharingCalls {
     /// No unfinished work of this process may use it. It does not wait.
     unsafe fn release_shareable(&self, memory: RawShareable) -> Result<()>;
 
+    /// Has `map` make pages that can be exported, from now on, if the device can.
+    fn share_new_pages(&self) {}
+
+    /// A descriptor of the page that `map` put at this address. It fails if there is none.
+    fn export_page(&self, _page: DeviceAddress) -> Result<OwnedFd> {
+        Err(no_shared_pages())
+    }
+
+    /// Puts an exported page at an address that is reserved and not mapped, for `unmap` to take away.
+    unsafe fn import_page(&self, _exported: BorrowedFd<'_>, _page: DeviceAddress) -> Result<()> {
+        Err(no_shared_pages())
+    }
+
     /// Lets this device's work reach live memory of `peer`, until that is freed or unmapped. False if the two cannot.
     unsafe fn open_peer_memory(&self, peer: DeviceId, memory: Extent) -> Result<bool>;
+}
+
+/// Only PyTorch's plug-in shares the cache's pages, and it refuses the simulated device.
+fn no_shared_pages() -> Error {
+    Error::unavailable("sharing cached memory", "it needs a GPU")
 }
 
 /// Work. The memory that it touches must stay mapped, and free of conflicting accesses, until it
@@ -275,7 +293,7 @@ pub struct Origin {
 
 #[cfg(not(feature = "cuda"))]
 pub fn count_cuda() -> Result<u32> {
-    Err(crate::Error::unavailable("CUDA", "this build lacks it; build with `--features cuda`, or use the device `sim`"))
+    Err(Error::unavailable("CUDA", "this build lacks it; build with `--features cuda`, or use the device `sim`"))
 }
 
 #[cfg(not(feature = "cuda"))]

@@ -5,7 +5,9 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::allocator::ShareableId;
+use crate::driver::Extent;
 use crate::error::{Error, Result};
+use crate::id::DeviceAddress;
 use crate::sync::Place;
 
 const MAGIC: [u8; 4] = *b"TGLK";
@@ -60,6 +62,8 @@ pub enum Message {
     EndOfPass(Serial),
     /// No buffer or pass will follow, and none will be received.
     Farewell,
+    /// Asks a page server for these pages. It answers with an allocation for each, or with a farewell.
+    WantPages(Extent),
 }
 
 pub fn bad(reason: impl Into<String>) -> Error {
@@ -94,6 +98,7 @@ impl Message {
             Self::Layer { pass, ready } => (7, vec![pass.0, ready.word as u64, ready.value]),
             Self::EndOfPass(pass) => (8, vec![pass.0]),
             Self::Farewell => (9, Vec::new()),
+            Self::WantPages(pages) => (10, vec![pages.start.get(), pages.bytes as u64]),
         };
         let fields = std::array::from_fn(|index| fields.get(index).map_or(0, |field| field.to_le()));
         Frame { magic: MAGIC, version: VERSION.to_le(), kind: kind.to_le(), fields }
@@ -121,6 +126,7 @@ impl Message {
             7 => Self::Layer { pass: Serial(a), ready: Place { word: b as usize, value: c } },
             8 => Self::EndOfPass(Serial(a)),
             9 => Self::Farewell,
+            10 => Self::WantPages(Extent { start: DeviceAddress::new(a), bytes: b as usize }),
             kind => return Err(bad(format!("there is no message of kind {kind}"))),
         })
     }

@@ -35,7 +35,7 @@ pub struct Stream {
 }
 
 impl Stream {
-    pub(super) fn new(device: &Device, queue: Arc<Queue>) -> Self {
+    pub(crate) fn new(device: &Device, queue: Arc<Queue>) -> Self {
         Self { device: device.clone(), queue }
     }
 

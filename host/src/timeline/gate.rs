@@ -1,10 +1,15 @@
-//! An event behind the whole device spoils any capture that the driver is making, so the two take turns.
+//! Keeping our events out of the driver's captures.
+//!
+//! An event behind the whole device spoils any capture, so it takes turns with ours. Another library's capture may
+//! spread to any of its streams at any moment, so while we know of one, we record only on streams of our own.
 
 use std::time::Duration;
 
+use super::points::Points;
 use crate::driver::RawStream;
 use crate::error::{Error, Result};
-use crate::primitives::thread_number;
+use crate::primitives::Ordering::SeqCst;
+use crate::primitives::{AtomicUsize, thread_number};
 use crate::signal::Signal;
 use crate::wait::Deadline;
 
@@ -12,7 +17,11 @@ use crate::wait::Deadline;
 const PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-pub struct CaptureGate(Signal<State>);
+pub struct CaptureGate {
+    ours: Signal<State>,
+    /// How many captures other libraries have announced.
+    theirs: AtomicUsize,
+}
 
 #[derive(Default)]
 struct State {
@@ -22,6 +31,22 @@ struct State {
 }
 
 impl CaptureGate {
+    /// Whether events are being kept off other libraries' streams.
+    #[inline]
+    pub fn is_hushed(&self) -> bool {
+        self.theirs.load(SeqCst) > 0
+    }
+
+    /// Keeps events off other libraries' `streams`, and any that come later, until `unhush`.
+    pub fn hush(&self, streams: impl FnOnce() -> Points) {
+        self.theirs.fetch_add(1, SeqCst);
+        streams().iter().for_each(|stream| stream.line.outlast_recorders());
+    }
+
+    pub fn unhush(&self) {
+        self.theirs.fetch_sub(1, SeqCst);
+    }
+
     /// Calls `record` while no capture is open.
     pub(super) fn between_captures(&self, record: impl FnOnce() -> Result<()>) -> Result<()> {
         let deadline = Deadline::after(PATIENCE);
@@ -33,20 +58,20 @@ impl CaptureGate {
             let is_ours = state.captures.iter().any(|&(_, thread)| thread == thread_number());
             (is_ours || deadline.remaining("").is_err()).then_some(Err(Error::Capturing { stream }))
         };
-        self.0.wait(Deadline::Never, "a capture to end", || Ok(()), enter)??;
+        self.ours.wait(Deadline::Never, "a capture to end", || Ok(()), enter)??;
         let outcome = record();
-        self.0.change(|state| state.recorders -= 1);
+        self.ours.change(|state| state.recorders -= 1);
         outcome
     }
 
     /// Must come before the driver begins to capture `stream`.
     pub fn open(&self, stream: RawStream) {
-        self.0.change(|state| state.captures.push((stream, thread_number())));
+        self.ours.change(|state| state.captures.push((stream, thread_number())));
         let is_clear = |state: &mut State| (state.recorders == 0).then_some(());
-        _ = self.0.wait(Deadline::Never, "an event to be recorded", || Ok(()), is_clear);
+        _ = self.ours.wait(Deadline::Never, "an event to be recorded", || Ok(()), is_clear);
     }
 
     pub fn close(&self, stream: RawStream) {
-        self.0.change(|state| state.captures.retain(|&(captured, _)| captured != stream));
+        self.ours.change(|state| state.captures.retain(|&(captured, _)| captured != stream));
     }
 }

@@ -152,6 +152,11 @@ impl Timeline {
         }
     }
 
+    /// Returns when the events that were being recorded have been.
+    pub(super) fn outlast_recorders(&self) {
+        drop(self.tenant.write());
+    }
+
     /// Lets go of a stream whose work was lost, and never passes its timeline on. Whoever waits for that work gets `fault`.
     pub fn abandon(&self, fault: Error) {
         *self.tenant.write() = Tenant::Lost(fault);
@@ -332,6 +337,9 @@ impl Timeline {
         at_least: Tick,
         kind: EventKind,
     ) -> Result<Mark> {
+        if handle.tenure != Tenure::Owned && handle.events.gate.is_hushed() {
+            return Err(Error::Capturing { stream: handle.raw });
+        }
         handle.refuse_capture(self.is_exposed() && stream.is_some())?;
         let (follows, peers) = {
             let mut state = self.state.lock();

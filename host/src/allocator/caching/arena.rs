@@ -106,10 +106,16 @@ pub enum Search {
 }
 
 impl OwnedArena {
-    pub fn new(context: &Arc<Context>, ledger: &Arc<Ledger>, number: usize, tolerance: usize) -> Self {
+    pub fn new(
+        context: &Arc<Context>,
+        ledger: &Arc<Ledger>,
+        pages: PageTable,
+        number: usize,
+        tolerance: usize,
+    ) -> Self {
         Self(Arc::new(Arena {
             state: QuickMutex::default(),
-            pages: Mutex::new(PageTable::new(context, ledger)),
+            pages: Mutex::new(pages),
             last_thread: AtomicUsize::new(usize::MAX),
             number,
             tolerance,

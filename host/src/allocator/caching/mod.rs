@@ -20,7 +20,9 @@ use smallvec::SmallVec;
 
 pub use self::arena::{CachedPiece, Taken};
 use self::arena::{OwnedArena, Search, State};
+use self::page_table::PageTable;
 use super::ledger::{EXACT_ARENAS, Ledger};
+use super::observer::{SMALL, SizeClass};
 use crate::context::Context;
 use crate::error::Result;
 use crate::primitives::{AtomicUsize, Mutex, QuickGuard, thread_number};
@@ -28,9 +30,6 @@ use crate::queue::Queue;
 use crate::size::MIB;
 use crate::timeline::{Breadth, Point, Points};
 use crate::wait::Deadline;
-
-/// The largest piece that counts as small.
-const SMALL: usize = MIB;
 
 const ARENAS: usize = 17;
 const LARGE_ARENA: usize = 0;
@@ -139,6 +138,11 @@ impl Caching {
         })
     }
 
+    /// Tells a new observer of the memory so far.
+    pub fn introduce(&self) -> Result<()> {
+        self.arenas().try_for_each(|arena| arena.pages.lock().introduce())
+    }
+
     /// The live bytes and the pending bytes.
     pub fn usage(&self) -> (usize, usize) {
         self.arenas().map(|arena| arena.usage()).fold((0, 0), |sum, usage| (sum.0 + usage.0, sum.1 + usage.1))
@@ -166,7 +170,15 @@ impl Caching {
     #[inline]
     fn arena(&self, number: usize) -> &OwnedArena {
         self.arenas[number].get_or_init(|| {
-            OwnedArena::new(&self.context, &self.ledger, number, if number < EXACT_ARENAS { 0 } else { TOLERANCE })
+            let class = if number == LARGE_ARENA { SizeClass::Large } else { SizeClass::Small };
+            let pages = PageTable::new(&self.context, &self.ledger, class);
+            OwnedArena::new(
+                &self.context,
+                &self.ledger,
+                pages,
+                number,
+                if number < EXACT_ARENAS { 0 } else { TOLERANCE },
+            )
         })
     }
 

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use rangemap::RangeSet;
 
 use crate::allocator::ledger::{Held, Ledger};
+use crate::allocator::observer::SizeClass;
 use crate::allocator::plain::free_after;
 use crate::context::Context;
 use crate::driver::{Extent, GRANULE};
@@ -23,6 +24,7 @@ const MODEST_RANGE: usize = GIB / 4;
 pub struct PageTable {
     context: Arc<Context>,
     ledger: Arc<Ledger>,
+    class: SizeClass,
     ranges: Vec<Extent>,
     mapped: RangeSet<DeviceAddress>,
     segments: BTreeMap<DeviceAddress, Extent>,
@@ -30,9 +32,17 @@ pub struct PageTable {
 }
 
 impl PageTable {
-    pub fn new(context: &Arc<Context>, ledger: &Arc<Ledger>) -> Self {
+    pub fn new(context: &Arc<Context>, ledger: &Arc<Ledger>, class: SizeClass) -> Self {
         let (ranges, mapped, segments) = Default::default();
-        Self { context: context.clone(), ledger: ledger.clone(), ranges, mapped, segments, held: Held::nothing(ledger) }
+        Self {
+            context: context.clone(),
+            ledger: ledger.clone(),
+            class,
+            ranges,
+            mapped,
+            segments,
+            held: Held::nothing(ledger),
+        }
     }
 
     /// Reserves `wanted` bytes of addresses, or fewer, and in any case `needed`.
@@ -53,14 +63,32 @@ impl PageTable {
         let Some(((), held)) = mapped else { return Ok(false) };
         self.held.absorb(held);
         self.mapped.insert(pages.addresses());
-        Ok(true)
+        self.announce(pages).map(|()| true)
     }
 
     pub fn allocate_segment(&mut self, bytes: usize) -> Result<Option<Extent>> {
-        Ok(self.ledger.hold(bytes, || self.context.driver().allocate(bytes))?.map(|(start, held)| {
-            self.held.absorb(held);
-            *self.segments.entry(start).or_insert(Extent { start, bytes })
-        }))
+        let Some((start, held)) = self.ledger.hold(bytes, || self.context.driver().allocate(bytes))? else {
+            return Ok(None);
+        };
+        self.held.absorb(held);
+        let segment = *self.segments.entry(start).or_insert(Extent { start, bytes });
+        self.announce(segment).map(|()| Some(segment))
+    }
+
+    /// Tells a new observer of the memory so far.
+    pub fn introduce(&self) -> Result<()> {
+        let runs = self.mapped.iter().map(|run| Extent::between(run.start, run.end));
+        runs.chain(self.segments.values().copied()).try_for_each(|memory| self.tell(memory))
+    }
+
+    fn tell(&self, memory: Extent) -> Result<()> {
+        self.ledger.observer.get().map_or(Ok(()), |observer| observer.gained(memory, self.class))
+    }
+
+    /// Tells the observer of memory that is new, and gives that back if it objects.
+    fn announce(&mut self, memory: Extent) -> Result<()> {
+        // SAFETY: the heap does not know of it yet.
+        self.tell(memory).inspect_err(|_| _ = unsafe { self.release(memory) })
     }
 
     /// The part of a hole that can be given back: its whole pages, or all of it if it is a segment.
@@ -77,12 +105,13 @@ impl PageTable {
     /// # Safety
     /// No buffer or unfinished work may use the memory.
     pub unsafe fn release(&mut self, memory: Extent) -> Result<()> {
+        self.ledger.observer.get().inspect(|observer| observer.losing(memory));
         if self.segments.remove(&memory.start).is_some() {
             // SAFETY: it is ours, and the caller vouches that it is idle.
             unsafe { free_after(&self.context, memory.start, self.held.split_off(memory.bytes), Points::default()) };
         } else {
             // SAFETY: likewise.
-            unsafe { self.context.driver().unmap(memory) }?;
+            unsafe { self.context.driver().unmap(memory) }.inspect_err(|_| _ = self.tell(memory))?;
             self.mapped.remove(memory.addresses());
             drop(self.held.split_off(memory.bytes));
         }
@@ -94,7 +123,7 @@ impl PageTable {
         if self.segments.is_empty() && self.ranges.is_empty() {
             return;
         }
-        let mut rest = std::mem::replace(self, Self::new(&self.context, &self.ledger));
+        let mut rest = std::mem::replace(self, Self::new(&self.context, &self.ledger, self.class));
         self.context.janitor().after(after, move || {
             while let Some(memory) = rest.any_memory() {
                 // SAFETY: the arena is gone, so it has no buffers, and their work has finished.

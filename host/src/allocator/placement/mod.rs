@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod due;
+mod free_runs;
 mod heap;
 mod idle;
 mod index;
@@ -14,6 +15,7 @@ mod last_freed;
 mod tests;
 mod window;
 
+pub use free_runs::FreeRuns;
 pub use heap::{FreeList, Heap, Pending, PieceId, Placed};
 pub use last_freed::LastFreed;
 pub use window::{Among, Window};

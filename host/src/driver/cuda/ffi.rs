@@ -179,6 +179,7 @@ unsafe extern "C" {
         flags: u64,
     ) -> Status;
     pub fn cuMemRelease(page: CUmemGenericAllocationHandle) -> Status;
+    pub fn cuMemRetainAllocationHandle(page: *mut CUmemGenericAllocationHandle, address: *mut c_void) -> Status;
     pub fn cuMemMap(
         address: CUdeviceptr,
         bytes: usize,

@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::ptr;
+use std::sync::atomic::Ordering;
 
 use cust::sys::{
     CUdevice, CUdeviceptr, CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationHandleType, CUmemAllocationProp,
@@ -30,10 +31,13 @@ pub(super) fn permit(device: CUdevice, access: Access) -> CUmemAccessDesc {
     CUmemAccessDesc { location: location(device), flags }
 }
 
-pub(super) fn page_kind(device: CUdevice, is_for_rdma: bool) -> CUmemAllocationProp {
+pub(super) fn page_kind(device: CUdevice, is_for_rdma: bool, can_be_exported: bool) -> CUmemAllocationProp {
     CUmemAllocationProp {
         type_: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
-        requestedHandleTypes: CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_NONE,
+        requestedHandleTypes: match can_be_exported {
+            true => CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
+            false => CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_NONE,
+        },
         location: location(device),
         win32HandleMetaData: ptr::null_mut(),
         allocFlags: CUmemAllocationProp_st__bindgen_ty_1 {
@@ -47,7 +51,7 @@ pub(super) fn page_kind(device: CUdevice, is_for_rdma: bool) -> CUmemAllocationP
 pub fn maps_in_granules(device: CUdevice) -> bool {
     let mut smallest = 0;
     // SAFETY: the pointers are to locals.
-    _ = unsafe { ffi::cuMemGetAllocationGranularity(&mut smallest, &page_kind(device, false), 0) };
+    _ = unsafe { ffi::cuMemGetAllocationGranularity(&mut smallest, &page_kind(device, false, false), 0) };
     GRANULE.is_multiple_of(smallest)
 }
 
@@ -97,8 +101,8 @@ impl MemoryCalls for Cuda {
 
     unsafe fn map(&self, pages: Extent) -> Result<Option<()>> {
         let scope = self.enter_many(DriverCall::MapPage, (pages.bytes / GRANULE) as u64)?;
-        let (start, kind, mut mapped) = (pages.start.get(), page_kind(self.device, self.info.rdma), 0);
-        let access = permit(self.device, Access::Write);
+        let kind = page_kind(self.device, self.info.rdma, self.shares_pages.load(Ordering::SeqCst));
+        let (start, access, mut mapped) = (pages.start.get(), permit(self.device, Access::Write), 0);
         // SAFETY: the caller gives reserved addresses with nothing mapped, so nothing uses them yet.
         let mut map_all = || unsafe {
             while mapped < pages.bytes {

@@ -123,6 +123,8 @@ struct Cuda {
     words: Option<HostMapping>,
     /// Whether a module that prints has been loaded.
     may_print: AtomicBool,
+    /// Whether the pages that are mapped from now on can be exported.
+    shares_pages: AtomicBool,
 }
 
 impl Cuda {
@@ -160,8 +162,8 @@ impl Cuda {
             driver_pools: number(ffi::DEVICE_MEMORY_POOLS_SUPPORTED) != 0,
             watchdog: number(ffi::DEVICE_KERNEL_EXEC_TIMEOUT) != 0,
         };
-        let (calls, probe, may_print) = Default::default();
-        Ok(Self { platform, device, context, info, calls, probe, words: None, may_print })
+        let (calls, probe, may_print, shares_pages) = Default::default();
+        Ok(Self { platform, device, context, info, calls, probe, words: None, may_print, shares_pages })
     }
 
     fn probe(&self) -> Result<RawStream> {

@@ -3,8 +3,9 @@
 use std::collections::HashMap;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::ptr;
+use std::sync::atomic::Ordering;
 
-use cust::sys::{CUmemAllocationHandleType, CUmemGenericAllocationHandle, CUmemoryPool};
+use cust::sys::{CUmemGenericAllocationHandle, CUmemoryPool};
 use rangemap::{RangeMap, RangeSet};
 
 use super::memory::{page_kind, permit};
@@ -37,6 +38,25 @@ impl Openings {
         self.mapped.remove(extent.addresses());
         self.by_peer.values_mut().for_each(|opened| opened.remove(extent.addresses()));
     }
+}
+
+/// # Safety
+/// The handle must be live.
+unsafe fn descriptor_of(scope: &Scope, handle: CUmemGenericAllocationHandle) -> Result<OwnedFd> {
+    let mut descriptor = -1;
+    // SAFETY: the pointer is to a local, and the descriptor is new.
+    unsafe {
+        call!(scope, cuMemExportToShareableHandle(&mut descriptor, handle, ffi::HANDLE_TYPE_FILE_DESCRIPTOR, 0))?;
+        Ok(OwnedFd::from_raw_fd(descriptor))
+    }
+}
+
+/// A new handle, for the caller to release.
+fn handle_of(scope: &Scope, exported: BorrowedFd<'_>) -> Result<CUmemGenericAllocationHandle> {
+    let (mut handle, descriptor) = (0, ptr::without_provenance_mut(exported.as_raw_fd() as usize));
+    // SAFETY: the pointer is to a local, and the driver checks the descriptor.
+    unsafe { call!(scope, cuMemImportFromShareableHandle(&mut handle, descriptor, ffi::HANDLE_TYPE_FILE_DESCRIPTOR)) }?;
+    Ok(handle)
 }
 
 impl Cuda {
@@ -93,9 +113,8 @@ impl Cuda {
 
 impl SharingCalls for Cuda {
     fn create_shareable(&self, bytes: usize) -> Result<Option<RawShareable>> {
-        let (scope, mut kind, mut handle) =
-            (self.enter(DriverCall::Allocate)?, page_kind(self.device, self.info.rdma), 0);
-        kind.requestedHandleTypes = CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+        let (scope, kind, mut handle) =
+            (self.enter(DriverCall::Allocate)?, page_kind(self.device, self.info.rdma, true), 0);
         // SAFETY: the pointers are to locals, and the handle is new.
         unsafe {
             let created = call!(scope, cuMemCreate(&mut handle, bytes, &kind, 0) unless OUT_OF_MEMORY)?;
@@ -107,26 +126,44 @@ impl SharingCalls for Cuda {
     }
 
     unsafe fn export(&self, memory: RawShareable) -> Result<OwnedFd> {
-        let (scope, mut descriptor) = (self.enter(DriverCall::Other)?, -1);
-        // SAFETY: the caller gives live memory, and the descriptor is new.
-        let exported = unsafe {
-            call!(
-                scope,
-                cuMemExportToShareableHandle(&mut descriptor, memory.handle, ffi::HANDLE_TYPE_FILE_DESCRIPTOR, 0)
-            )?;
-            OwnedFd::from_raw_fd(descriptor)
-        };
-        Ok(exported)
+        // SAFETY: the caller gives live memory.
+        unsafe { descriptor_of(&self.enter(DriverCall::Other)?, memory.handle) }
     }
 
     fn import(&self, exported: BorrowedFd<'_>, bytes: usize, access: Access) -> Result<RawShareable> {
+        let scope = self.enter(DriverCall::Other)?;
+        // SAFETY: the handle is new.
+        unsafe { self.map_whole(&scope, handle_of(&scope, exported)?, bytes, access) }
+    }
+
+    fn share_new_pages(&self) {
+        self.shares_pages.store(self.info.shareable_memory, Ordering::SeqCst);
+    }
+
+    fn export_page(&self, page: DeviceAddress) -> Result<OwnedFd> {
         let (scope, mut handle) = (self.enter(DriverCall::Other)?, 0);
-        let descriptor = ptr::without_provenance_mut(exported.as_raw_fd() as usize);
-        // SAFETY: the pointer is to a local, the driver checks the descriptor, and the handle is new.
+        // SAFETY: the pointer is to a local, the driver checks the address, and the handle is retained while it is used.
         unsafe {
-            call!(scope, cuMemImportFromShareableHandle(&mut handle, descriptor, ffi::HANDLE_TYPE_FILE_DESCRIPTOR))?;
-            self.map_whole(&scope, handle, bytes, access)
+            call!(scope, cuMemRetainAllocationHandle(&mut handle, ptr::without_provenance_mut(page.get() as usize)))?;
+            let exported = descriptor_of(&scope, handle);
+            _ = ffi::cuMemRelease(handle);
+            exported
         }
+    }
+
+    unsafe fn import_page(&self, exported: BorrowedFd<'_>, page: DeviceAddress) -> Result<()> {
+        let scope = self.enter(DriverCall::MapPage)?;
+        let handle = handle_of(&scope, exported)?;
+        // SAFETY: the caller vouches for the address, and a mapping keeps its page alive.
+        unsafe {
+            let mapped = call!(scope, cuMemMap(page.get(), GRANULE, 0, handle, 0));
+            _ = ffi::cuMemRelease(handle);
+            mapped?;
+            call!(scope, cuMemSetAccess(page.get(), GRANULE, &permit(self.device, Access::Write), 1))
+                .inspect_err(|_| _ = ffi::cuMemUnmap(page.get(), GRANULE))?;
+        }
+        self.platform.openings.lock().note_mapped(Extent { start: page, bytes: GRANULE }, Mapping::Pages);
+        Ok(())
     }
 
     unsafe fn release_shareable(&self, RawShareable { handle, extent }: RawShareable) -> Result<()> {

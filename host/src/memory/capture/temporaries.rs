@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use rangemap::RangeSet;
 
-use crate::allocator::{ALIGNMENT, Source, Storage};
+use crate::allocator::{ALIGNMENT, FreeRuns, Source, Storage};
 use crate::driver::{Access, Extent};
 use crate::error::{Error, Result};
 use crate::id::DeviceAddress;
@@ -56,6 +56,8 @@ pub struct Temporaries {
     pool: GraphPool,
     /// By first address.
     pieces: BTreeMap<DeviceAddress, Piece>,
+    /// Each run is of one piece, which its kind names.
+    free: FreeRuns<DeviceAddress>,
     live: BTreeMap<TemporaryId, (Weak<Temporary>, Site)>,
     farewells: (Sender<TemporaryId>, Receiver<TemporaryId>),
 }
@@ -63,7 +65,6 @@ pub struct Temporaries {
 /// An allocation that temporaries lie in.
 struct Piece {
     span: Arc<Span>,
-    free: RangeSet<DeviceAddress>,
     /// Whether an earlier graph made it.
     is_shared: bool,
     is_used: bool,
@@ -86,12 +87,13 @@ pub struct Survivor {
 impl Temporaries {
     pub fn new(stream: &Stream, graph: &Arc<Replays>, pool: &GraphPool) -> Self {
         let shared: Vec<_> = pool.0.lock().iter().filter_map(Weak::upgrade).collect();
+        let mut free = FreeRuns::default();
         let pieces = shared.into_iter().filter(|span| span.place.device == stream.device().id()).map(|span| {
-            let free = RangeSet::from_iter([span.extent.addresses()]);
-            (span.extent.start, Piece { span, free, is_shared: true, is_used: false })
+            free.insert(span.extent, span.extent.start);
+            (span.extent.start, Piece { span, is_shared: true, is_used: false })
         });
         let (graph, pool, pieces) = (graph.clone(), pool.clone(), pieces.collect());
-        Self { graph, pool, pieces, live: BTreeMap::new(), farewells: mpsc::channel() }
+        Self { graph, pool, pieces, free, live: BTreeMap::new(), farewells: mpsc::channel() }
     }
 
     pub fn allocate(&mut self, stream: &Stream, bytes: usize, deadline: Deadline) -> Result<Arc<Temporary>> {
@@ -120,9 +122,7 @@ impl Temporaries {
     /// The smallest free stretch of at least `bytes`, leaving out what `busy` gives for each.
     pub fn best_fit(&mut self, bytes: usize, busy: impl Fn(Extent) -> Vec<Extent>) -> Option<Extent> {
         self.collect();
-        let free = self.pieces.values().flat_map(|piece| piece.free.iter());
-        let roomy = free.map(|run| Extent::between(run.start, run.end)).filter(|run| run.bytes >= bytes);
-        let usable = roomy.flat_map(|run| {
+        let usable = self.free.rising_from(bytes).flat_map(|(run, _)| {
             let busy: RangeSet<_> = busy(run).into_iter().map(|busy| busy.aligned_out(ALIGNMENT).addresses()).collect();
             busy.gaps(&run.addresses()).map(|gap| Extent::between(gap.start, gap.end)).collect::<Vec<_>>()
         });
@@ -171,15 +171,16 @@ impl Temporaries {
     fn collect(&mut self) {
         while let Ok(id) = self.farewells.1.try_recv() {
             if let Some((_, Site::Placed(extent))) = self.live.remove(&id) {
-                self.piece_of(extent).free.insert(extent.addresses());
+                let piece = self.piece_of(extent).span.extent.start;
+                self.free.insert(extent, piece);
             }
         }
     }
 
     fn add_piece(&mut self, span: Span) -> Arc<Span> {
         self.graph.inherit(&span.tracker.before(Access::Write));
-        let (span, free) = (Arc::new(span), RangeSet::new());
-        self.pieces.insert(span.extent.start, Piece { span: span.clone(), free, is_shared: false, is_used: false });
+        let span = Arc::new(span);
+        self.pieces.insert(span.extent.start, Piece { span: span.clone(), is_shared: false, is_used: false });
         span
     }
 
@@ -188,8 +189,8 @@ impl Temporaries {
     }
 
     fn occupy(&mut self, stretch: Extent) -> Site {
+        self.free.remove(stretch);
         let (graph, piece) = (self.graph.clone(), self.piece_of(stretch));
-        piece.free.remove(stretch.addresses());
         if !std::mem::replace(&mut piece.is_used, true) {
             // So it follows, and takes turns with, the other graphs that use the piece.
             piece.span.region().tracker.tie(Tie::new(&graph, Some(Access::Write), Stage::default()));

@@ -1,0 +1,34 @@
+//! Telling another party which memory the caching allocator has.
+
+use crate::driver::Extent;
+use crate::error::Result;
+use crate::size::MIB;
+
+/// The largest piece that counts as small.
+pub const SMALL: usize = MIB;
+
+/// Small pieces are kept apart from large ones, where they cannot split large holes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SizeClass {
+    /// Up to 1 MiB.
+    Small,
+    /// The rest.
+    Large,
+}
+
+impl SizeClass {
+    /// The class of a piece of `bytes`.
+    #[inline]
+    pub fn of(bytes: usize) -> Self {
+        if bytes > SMALL { Self::Large } else { Self::Small }
+    }
+}
+
+/// It is called under the allocator's locks, so it must not allocate, trim or ask about work.
+pub trait Observer: Send + Sync {
+    /// The memory is mapped, and no buffer has it yet. If this fails, it goes back.
+    fn gained(&self, memory: Extent, class: SizeClass) -> Result<()>;
+
+    /// The memory is idle, and is about to go back.
+    fn losing(&self, memory: Extent);
+}

@@ -1,0 +1,147 @@
+//! What PyTorch's plug-in needs of a device, beyond the API. It is reached through `__private`.
+
+use std::sync::Arc;
+
+use crate::allocator::Observer;
+use crate::driver::{Extent, RawStream};
+use crate::error::{Error, Result};
+use crate::queue::Queue;
+use crate::stream::{Device, Stream};
+use crate::timeline::{Point, Points};
+use crate::wait::Deadline;
+
+/// A device whose streams are mostly another library's.
+#[derive(Clone, Copy, Debug)]
+pub struct Insides<'a>(pub &'a Device);
+
+impl Insides<'_> {
+    /// Makes the caching allocator's new pages shareable, and tells `observer` of them all.
+    pub fn observe(self, observer: &'static dyn Observer) -> Result<()> {
+        self.0.context().driver().share_new_pages();
+        self.0.allocators().observe(observer)
+    }
+
+    /// As [`Device::adopt_stream`], but it asks the driver nothing, so the stream may be under capture.
+    ///
+    /// # Safety
+    /// `raw` must be a stream of this device that is never destroyed, and not a default one.
+    pub unsafe fn adopt_for_good(self, raw: RawStream) -> Stream {
+        // SAFETY: the contract is the same.
+        Stream::new(self.0, Arc::new(unsafe { Queue::adopt(self.0.context(), raw) }))
+    }
+
+    /// A stream whose work is that of the whole device. It stands in for one that cannot be named.
+    pub fn any_stream(self) -> Stream {
+        // SAFETY: the default stream always lives.
+        Stream::new(self.0, Arc::new(unsafe { Queue::visiting(self.0.context(), RawStream::DEFAULT) }))
+    }
+
+    /// Whether the driver is capturing a stream. A failure counts as yes.
+    ///
+    /// # Safety
+    /// `raw` must be a live stream of this device.
+    pub unsafe fn is_capturing(self, raw: RawStream) -> bool {
+        // SAFETY: the contract is the same.
+        unsafe { self.0.context().driver().is_capturing(raw) }.unwrap_or(true)
+    }
+
+    /// Must come before another library begins a capture.
+    pub fn hush(self) -> Hush {
+        // The work that free memory is behind gets its events now, so that the capture can have that memory.
+        self.pending_work().0.refresh();
+        self.0.context().events().gate.hush(|| self.0.context().tails());
+        Hush(self.0.clone())
+    }
+
+    /// The work that keeps free memory from being given back.
+    pub fn pending_work(self) -> Work {
+        Work(self.0.allocators().pending_work())
+    }
+
+    /// The most that one allocation could get.
+    pub fn room(self) -> Result<usize> {
+        self.0.allocators().room()
+    }
+
+    /// The error for an allocation of `bytes` that does not fit.
+    pub fn refusal(self, bytes: usize) -> Error {
+        self.0.allocators().refusal_of(bytes)
+    }
+
+    /// Lets this device's work reach `memory` of `peer`.
+    ///
+    /// # Safety
+    /// The memory must stay mapped during the call.
+    pub unsafe fn open_peer_memory(self, peer: &Device, memory: Extent) -> Result<()> {
+        // SAFETY: the contract is the same.
+        let is_open = unsafe { self.0.context().driver().open_peer_memory(peer.id(), memory) }?;
+        let closed =
+            || Error::unavailable(format!("access to {}", peer.id()), format!("{} has no way there", self.0.id()));
+        is_open.then_some(()).ok_or_else(closed)
+    }
+}
+
+/// While it lives, no event is recorded on another library's stream or behind the whole device, and no allocation waits
+/// for work that would need one.
+#[derive(Debug)]
+pub struct Hush(Device);
+
+impl Drop for Hush {
+    fn drop(&mut self) {
+        self.0.context().events().gate.unhush();
+    }
+}
+
+/// Some streams, of any devices.
+#[derive(Clone, Debug, Default)]
+pub struct Streams(Points);
+
+impl Streams {
+    /// Adds one.
+    pub fn insert(&mut self, stream: &Stream) {
+        self.0.insert(stream.queue().start());
+    }
+
+    /// Whether there are none.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// All that they have been given so far.
+    pub fn work(&self) -> Work {
+        Work(self.0.iter().filter_map(Point::stream_tail).collect())
+    }
+}
+
+impl<'a> FromIterator<&'a Stream> for Streams {
+    fn from_iter<I: IntoIterator<Item = &'a Stream>>(streams: I) -> Self {
+        Self(streams.into_iter().map(|stream| stream.queue().start()).collect())
+    }
+}
+
+/// Work that was queued by some moment.
+#[derive(Clone, Debug, Default)]
+pub struct Work(Points);
+
+impl Work {
+    /// Whether it is already known to have ended. This calls no driver.
+    pub fn is_over(&self) -> bool {
+        self.0.iter().all(Point::is_over)
+    }
+
+    /// As `is_over`, after asking the driver.
+    pub fn poll_over(&self) -> bool {
+        self.0.refresh();
+        self.is_over()
+    }
+
+    /// Blocks until it has finished, but for the part that a capture keeps us from asking about.
+    pub fn wait(&self) -> Result<()> {
+        let within_reach = self.0.iter().filter(|point| !matches!(point.mark(), Err(Error::Capturing { .. })));
+        match within_reach.collect::<Points>().wait(Deadline::Never) {
+            Err(Error::Capturing { .. }) => Ok(()),
+            outcome => outcome,
+        }
+    }
+}

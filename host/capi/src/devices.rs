@@ -8,7 +8,7 @@ use tidegate::{Device, DeviceSpec};
 
 use crate::failure::{Failure, Result};
 
-const MAX_DEVICES: usize = 128;
+pub const MAX_DEVICES: usize = 128;
 
 static DEVICES: [OnceLock<Device>; MAX_DEVICES] = [const { OnceLock::new() }; MAX_DEVICES];
 
@@ -45,6 +45,15 @@ pub fn limit_all(bytes: Option<usize>) -> Result<()> {
     let mut initial = initial_limit();
     *initial = bytes;
     Ok(opened().try_for_each(|device| device.set_memory_limit(bytes))?)
+}
+
+/// Limits a device to a part of its memory. The whole is no limit.
+pub fn limit_to_fraction(number: c_int, fraction: f64) -> Result<()> {
+    if !(0.0..=1.0).contains(&fraction) {
+        return Err(Failure::invalid(format!("a memory fraction is from 0 to 1, not {fraction}")));
+    }
+    let device = get(number)?;
+    Ok(device.set_memory_limit((fraction < 1.0).then(|| (fraction * device.info().total_bytes as f64) as usize))?)
 }
 
 #[cold]

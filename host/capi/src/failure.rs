@@ -39,12 +39,16 @@ pub type Result<T> = std::result::Result<T, Failure>;
 #[derive(Debug)]
 pub struct Failure {
     pub status: Status,
-    text: String,
+    pub text: String,
 }
 
 impl Failure {
     pub fn invalid(text: impl Into<String>) -> Self {
         Self { status: Status::InvalidArgument, text: text.into() }
+    }
+
+    pub fn out_of_memory(text: impl Into<String>) -> Self {
+        Self { status: Status::OutOfMemory, text: text.into() }
     }
 
     #[cold]

@@ -8,7 +8,7 @@ use std::ffi::{CStr, c_int, c_void};
 use std::io::{self, Write};
 use std::ptr;
 
-use crate::failure::{Failure, Result, Status, guard, last_error, status_of};
+use crate::failure::{Result, Status, guard, last_error, status_of};
 use crate::throw::throw_last_error;
 use crate::{blocks, devices};
 
@@ -68,14 +68,7 @@ pub extern "C-unwind" fn tidegate_empty_cache() {
 /// The hook of `torch.cuda.set_per_process_memory_fraction`: limits a device to a part of its memory.
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn tidegate_set_memory_fraction(fraction: f64, device: c_int) {
-    or_throw(|| {
-        if !(0.0..=1.0).contains(&fraction) {
-            return Err(Failure::invalid(format!("a memory fraction is from 0 to 1, not {fraction}")));
-        }
-        let device = devices::get(device)?;
-        let limit = (fraction < 1.0).then(|| (fraction * device.info().total_bytes as f64) as usize);
-        Ok(device.set_memory_limit(limit)?)
-    });
+    or_throw(|| devices::limit_to_fraction(device, fraction));
 }
 
 #[inline]

@@ -27,6 +27,8 @@ mod blocks;
 
 mod checked;
 mod hooks;
+#[cfg(target_os = "linux")]
+mod torch;
 
 pub use checked::{
     Stats, TIDEGATE_NO_LIMIT, tidegate_alloc_checked, tidegate_free_checked, tidegate_get_stats, tidegate_is_simulated,

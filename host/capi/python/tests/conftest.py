@@ -49,7 +49,7 @@ def library_path() -> str:
 
 @pytest.fixture
 def torch(monkeypatch: pytest.MonkeyPatch, library_path: str) -> SimpleNamespace:
-    """As much of PyTorch as the plug-in uses, in a process where it has not been installed."""
+    """As much of a PyTorch that has no adapter as the plug-in uses, in a process where it has not been installed."""
 
     def change_current_allocator(allocator: PluggableAllocator) -> None:
         if torch.has_used_cuda:
@@ -70,7 +70,9 @@ def torch(monkeypatch: pytest.MonkeyPatch, library_path: str) -> SimpleNamespace
         CUDAPluggableAllocator=PluggableAllocator, change_current_allocator=change_current_allocator
     )
     cuda = SimpleNamespace(memory=memory, Stream=Stream, current_device=lambda: 0)
-    torch = SimpleNamespace(cuda=cuda, version=SimpleNamespace(cuda="13.0"), allocator=None, has_used_cuda=False)
+    torch = SimpleNamespace(
+        cuda=cuda, __version__="2.10.0", version=SimpleNamespace(cuda="13.0"), allocator=None, has_used_cuda=False
+    )
     monkeypatch.setitem(sys.modules, "torch", torch)
     monkeypatch.setattr(tidegate, "_installed", None)
     monkeypatch.setenv("TIDEGATE_LIBRARY", library_path)

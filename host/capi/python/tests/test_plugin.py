@@ -1,4 +1,4 @@
-"""`install` and `stats`, with no GPU and no PyTorch."""
+"""`install` and `stats` over the pluggable hooks, with no GPU and no PyTorch."""
 
 import ctypes
 from pathlib import Path
@@ -11,6 +11,7 @@ import tidegate
 
 MIB = 2**20
 
+pytestmark = pytest.mark.filterwarnings("ignore:tidegate runs without")
 with_gpu = pytest.mark.usefixtures("library")
 
 

@@ -1,27 +1,25 @@
 """Runs PyTorch on tidegate's GPU allocator.
 
-Call `install` before anything uses CUDA, and `stats` in place of PyTorch's memory statistics.
+Call `install` before anything uses CUDA, or run a script as `python -m tidegate train.py`.
 """
 
 import ctypes
 import dataclasses
 import operator
 import os
+import warnings
 from pathlib import Path
-from typing import Any
+
+from tidegate import _adapter, _hooks
 
 __all__ = ["Stats", "install", "reset_peaks", "set_headroom", "stats"]
 
 _NO_LIMIT = ctypes.c_size_t(-1).value
 
-# Each setter of PyTorch's allocator, and the function of the library that it is given.
-_HOOKS = {
-    "set_record_stream_fn": "tidegate_record_stream",
-    "set_reset_fn": "tidegate_empty_cache",
-    "set_memory_fraction_fn": "tidegate_set_memory_fraction",
-}
-
 _installed: ctypes.CDLL | None = None
+_has_adapter = False
+# Whether `python -m tidegate` installed it, and the script has not asked for it too.
+_is_unclaimed = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,17 +45,26 @@ def install(limit: int | None = None) -> None:
 
     `limit` is the most bytes that it may hold on each device.
 
+    The first call on a machine compiles a small C++ adapter. Where that cannot be done, it warns with the cause, and
+    PyTorch goes without some features.
+
     Raises `TypeError` or `ValueError` for a bad limit, and `RuntimeError` if PyTorch has used CUDA
     already, if this is the second call, or if there is no GPU to serve. Nothing is changed then.
     """
-    global _installed
+    global _installed, _has_adapter, _is_unclaimed
     limit_bytes = _NO_LIMIT if limit is None else _checked_limit(limit)
-    if _installed is not None:
-        raise RuntimeError(
-            "tidegate is installed already; to change its limit, call torch.cuda.set_per_process_memory_fraction"
-        )
 
     import torch
+
+    if _installed is not None:
+        if not _is_unclaimed:
+            raise RuntimeError(
+                "tidegate is installed already; to change its limit, call torch.cuda.set_per_process_memory_fraction"
+            )
+        _is_unclaimed = False
+        if limit is not None:
+            _check(_installed, _installed.tidegate_set_memory_limit_all(limit_bytes))
+        return
 
     if torch.version.cuda is None:
         raise RuntimeError("tidegate needs a build of PyTorch with CUDA")
@@ -69,19 +76,27 @@ def install(limit: int | None = None) -> None:
             "unset TIDEGATE_DEVICE, and use a library built with the cuda feature"
         )
 
-    allocator = torch.cuda.memory.CUDAPluggableAllocator(path, "tidegate_alloc", "tidegate_free")
-    for setter, function in _HOOKS.items():
-        getattr(allocator.allocator(), setter)(ctypes.cast(library[function], ctypes.c_void_p).value)
     try:
-        torch.cuda.memory.change_current_allocator(allocator)
-    except RuntimeError as error:
+        adapter = _adapter.load(torch)
+    except _adapter.UnavailableError as cause:
+        adapter, warning = None, f"tidegate runs without {_hooks.MISSING}, because {cause}"
+    if not (adapter.tidegate_adapter_install() if adapter else _hooks.install(torch, library, path)):
         raise RuntimeError(
             "tidegate.install() was called too late: PyTorch has initialised CUDA, or was given another allocator. "
             "Call it before anything makes a CUDA tensor or stream, or sets or queries the current device"
-        ) from error
-    _installed = library
-    _vouch_for_streams(library, torch.cuda.Stream)
+        )
+    _installed, _has_adapter = library, adapter is not None
     _check(library, library.tidegate_set_memory_limit_all(limit_bytes))
+    if adapter is None:
+        warnings.warn(warning, RuntimeWarning, stacklevel=2)
+
+
+def _install_for_runner() -> None:
+    """PyTorch calls this at the end of its import, under `python -m tidegate`."""
+    global _is_unclaimed
+    limit = os.environ.get("TIDEGATE_LIMIT")
+    install(int(limit) if limit else None)
+    _is_unclaimed = True
 
 
 def set_headroom(free_bytes: int, device: int | None = None) -> None:
@@ -99,6 +114,13 @@ def stats(device: int | None = None) -> Stats:
     words = (ctypes.c_size_t * len(names))()
     _check(library, library.tidegate_get_stats(_index(device), words, ctypes.sizeof(words)))
     figures = dict(zip(names, words, strict=True))
+    if _has_adapter:
+        import torch
+
+        # The library also counts PyTorch's rounding, and the free memory of its private pools.
+        asked = torch.cuda.memory_stats(_index(device))
+        figures["live_bytes"] = asked.get("requested_bytes.all.current", 0)
+        figures["peak_live_bytes"] = asked.get("requested_bytes.all.peak", 0)
     limit = figures.pop("limit_bytes")
     return Stats(**figures, limit_bytes=None if limit == _NO_LIMIT else limit)
 
@@ -107,23 +129,10 @@ def reset_peaks(device: int | None = None) -> None:
     """Starts the peaks that `stats` gives for this device again from the present figures."""
     library = _library()
     _check(library, library.tidegate_reset_peaks(_index(device)))
+    if _has_adapter:
+        import torch
 
-
-def _vouch_for_streams(library: ctypes.CDLL, stream_class: Any) -> None:
-    """Vouches for each of PyTorch's own streams when Python first sees it. PyTorch never destroys those."""
-    make = stream_class.__new__
-    vouched: set[int] = set()
-
-    def make_and_vouch(cls: type, *args: Any, **kwargs: Any) -> Any:
-        stream = make(cls, *args, **kwargs)
-        # An external stream's identity is its handle, which is even, and the default stream's is zero.
-        is_new = stream.stream_id % 2 == 1 and stream.cuda_stream not in vouched
-        # During a capture this fails, and the stream is as safe as it was.
-        if is_new and library.tidegate_vouch_for_stream(stream.device_index, stream.cuda_stream) == 0:
-            vouched.add(stream.cuda_stream)
-        return stream
-
-    stream_class.__new__ = staticmethod(make_and_vouch)
+        torch.cuda.reset_peak_memory_stats(_index(device))
 
 
 def _library() -> ctypes.CDLL:
@@ -153,7 +162,7 @@ def _checked_limit(limit: int) -> int:
 
 def _load(path: str) -> ctypes.CDLL:
     try:
-        library = ctypes.CDLL(path)
+        library = ctypes.CDLL(path, os.RTLD_GLOBAL)
     except OSError as error:
         raise RuntimeError(f"tidegate could not load {path}, which needs NVIDIA's driver: {error}") from error
     library.tidegate_is_simulated.restype = ctypes.c_bool

@@ -1,0 +1,108 @@
+"""Child processes, and the stand-in's controls. Import PyTorch from here, so that the stand-in is loaded first."""
+
+import contextlib
+import ctypes
+import faulthandler
+import multiprocessing
+import os
+import subprocess
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tidegate
+
+cuda = ctypes.CDLL(os.environ["STAND_IN"], os.RTLD_GLOBAL)
+cuda.stand_in_used.restype = cuda.stand_in_device_waits.restype = ctypes.c_long
+
+import torch  # noqa: E402
+
+MIB, GIB = 2**20, 2**30
+CARD = 8 * GIB
+TIME_LIMIT = 240
+
+
+def in_child(call: Callable[[], Any], *, with_tidegate: bool) -> Any:
+    """What `call` returns in a forked process. This one must not have used CUDA."""
+    ours, theirs = multiprocessing.Pipe()
+
+    def serve() -> None:
+        faulthandler.dump_traceback_later(TIME_LIMIT, exit=True, file=sys.__stderr__)
+        try:
+            if with_tidegate:
+                with warnings.catch_warnings(action="error"):
+                    tidegate.install()
+            outcome = call(), None
+        except BaseException:
+            outcome = None, traceback.format_exc()
+        faulthandler.cancel_dump_traceback_later()
+        theirs.send(outcome)
+
+    faulthandler.cancel_dump_traceback_later()
+    child = multiprocessing.get_context("fork").Process(target=serve)
+    child.start()
+    theirs.close()
+    value, error = ours.recv()
+    child.join()
+    assert error is None, error
+    assert child.exitcode == 0
+    return value
+
+
+def on_both(call: Callable[[], Any]) -> list[Any]:
+    """What `call` returns on tidegate, and on PyTorch's own allocator."""
+    return [in_child(call, with_tidegate=with_tidegate) for with_tidegate in (True, False)]
+
+
+def python(*arguments: object, **environment: str) -> subprocess.CompletedProcess[str]:
+    environment = {**os.environ, "LD_PRELOAD": os.environ["STAND_IN"], **environment}
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=TIME_LIMIT)
+
+
+def block(size: int, device: int = 0) -> torch.Tensor:
+    return torch.empty(size, dtype=torch.uint8, device=device)
+
+
+def filled(size: int, value: int, device: int = 0) -> torch.Tensor:
+    return torch.full((size,), value, dtype=torch.uint8).to(device)
+
+
+def values(tensor: torch.Tensor) -> list[int]:
+    return torch.bincount(tensor.cpu()).nonzero().flatten().tolist()
+
+
+def overlap(start: int, size: int, tensor: torch.Tensor) -> bool:
+    return start < tensor.data_ptr() + tensor.nbytes and tensor.data_ptr() < start + size
+
+
+def is_mapped(address: int) -> bool:
+    return bool(cuda.stand_in_is_mapped(ctypes.c_void_p(address)))
+
+
+def limit(size: int) -> None:
+    torch.cuda.set_per_process_memory_fraction(size / CARD)
+
+
+def external_stream() -> torch.cuda.Stream:
+    handle = ctypes.c_void_p()
+    cuda.cudaStreamCreate(ctypes.byref(handle))
+    return torch.cuda.ExternalStream(handle.value)
+
+
+def supplier() -> Any:
+    """An allocator for a `MemPool`, which refuses more than 1 GiB."""
+    names = "stand_in_supply", "stand_in_take_back"
+    return torch.cuda.memory.CUDAPluggableAllocator(os.environ["STAND_IN"], *names).allocator()
+
+
+@contextlib.contextmanager
+def stalled(stream: torch.cuda.Stream) -> Iterator[None]:
+    """What the stream is given meanwhile has not finished."""
+    cuda.stand_in_stall(ctypes.c_void_p(stream.cuda_stream))
+    try:
+        yield
+    finally:
+        cuda.stand_in_release()

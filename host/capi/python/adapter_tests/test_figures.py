@@ -1,0 +1,122 @@
+"""Statistics, limits and running out of memory."""
+
+import random
+from typing import Any
+
+import pytest
+
+import tidegate
+from support import CARD, GIB, MIB, block, cuda, limit, on_both, overlap, stalled, torch
+
+
+@pytest.mark.without_tidegate
+def test_the_figures_of_a_random_program_are_those_of_pytorchs_own_allocator() -> None:
+    def program() -> list[dict[str, int]]:
+        chance, live, figures = random.Random(1), [], []
+        for step in range(6000):
+            if live and chance.random() < 0.45:
+                live.pop(chance.randrange(len(live)))
+            else:
+                live.append(block(int(2 ** chance.uniform(0, 25))))
+            if step % 1700 == 0:
+                torch.cuda.reset_peak_memory_stats()
+            if step % 2300 == 0:
+                torch.cuda.reset_accumulated_memory_stats()
+            if step % 100 == 0:
+                # For a large block, PyTorch's own also counts what was not worth splitting off.
+                same = ("allocation.", "active.", "requested_bytes.", "allocated_bytes.small", "active_bytes.small")
+                stats = torch.cuda.memory_stats()
+                figures.append({"keys": len(stats), **{key: stats[key] for key in stats if key.startswith(same)}})
+        return figures
+
+    ours, theirs = on_both(program)
+    assert ours == theirs
+    assert ours[-1]["requested_bytes.all.current"] > GIB // 2
+
+
+def test_what_is_reserved_is_what_the_driver_has_given() -> None:
+    small, large = block(1), block(3 * GIB + 1)
+    assert torch.cuda.memory_allocated() == torch.accelerator.memory_allocated() == 3 * GIB + 1024
+    assert small.data_ptr() % 512 == large.data_ptr() % 512 == 0
+    assert torch.cuda.memory_reserved() == cuda.stand_in_used(0) == 3 * GIB + 4 * MIB
+    assert "3076 MiB" in torch.cuda.memory_summary()
+    assert (tidegate.stats().live_bytes, tidegate.stats().held_bytes) == (3 * GIB + 2, 3 * GIB + 4 * MIB)
+
+    del large
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() == cuda.stand_in_used(0) == 2 * MIB
+    assert torch.cuda.max_memory_reserved() == 3 * GIB + 4 * MIB
+    tidegate.reset_peaks()
+    assert (torch.cuda.max_memory_reserved(), tidegate.stats().peak_live_bytes) == (2 * MIB, 1)
+    assert torch.cuda.memory_reserved(1) == 0
+    with pytest.raises(RuntimeError, match="Invalid device"):
+        torch.cuda.memory_stats(2)
+
+
+def test_running_out_of_memory_is_pytorchs_error_and_is_observed() -> None:
+    assert torch.cuda.get_per_process_memory_fraction() == 1
+    limit(GIB)
+    assert torch.cuda.get_per_process_memory_fraction() == GIB / CARD
+    observed: list[Any] = []
+    torch._C._cuda_attach_out_of_memory_observer(lambda *figures: observed.append((*figures, block(1).numel())))
+    kept = block(512 * MIB)
+    with pytest.raises(torch.OutOfMemoryError, match=r"^CUDA out of memory\..*asked for 768.0 MiB.*limit 1.0 GiB"):
+        block(768 * MIB)
+    assert observed == [(0, 768 * MIB, GIB, CARD - 512 * MIB, 1)]
+    assert torch.cuda.memory_stats()["num_ooms"] == 1
+    with pytest.raises(torch.OutOfMemoryError):
+        block(2**63 - 1)
+    del kept
+    assert block(GIB).numel() == GIB
+
+
+def test_a_recorded_block_is_active_and_withheld_until_its_stream_has_finished() -> None:
+    side, source = torch.cuda.Stream(), block(8 * MIB)
+    start = source.data_ptr()
+    with stalled(side):
+        source[MIB:].record_stream(side)
+        del source
+        newcomer = block(8 * MIB)
+        assert not overlap(start, 8 * MIB, newcomer)
+        assert torch.cuda.memory_stats()["active_bytes.all.current"] == 16 * MIB
+        states = [part["state"] for segment in torch.cuda.memory_snapshot() for part in segment["blocks"]]
+        assert sorted(states) == ["active_allocated", "active_pending_free"]
+    assert block(8 * MIB).data_ptr() == start
+    assert torch.cuda.memory_stats()["active_bytes.all.current"] == 8 * MIB
+
+
+def test_nothing_waits_for_a_stream_that_has_no_freed_memory() -> None:
+    limit(GIB)
+    collective, side = torch.cuda.Stream(), torch.cuda.Stream()
+    with torch.cuda.stream(collective):
+        kept = block(MIB)
+    with stalled(collective):
+        with torch.cuda.stream(side):
+            block(768 * MIB).record_stream(torch.cuda.default_stream())
+        block(900 * MIB)
+        with pytest.raises(torch.OutOfMemoryError):
+            block(GIB)
+        pool = torch.cuda.MemPool()
+        with torch.cuda.use_mem_pool(pool):
+            block(8 * MIB)
+        del pool
+        torch.cuda.empty_cache()
+    assert (torch.cuda.memory_reserved(), cuda.stand_in_device_waits(), kept.numel()) == (2 * MIB, 0, MIB)
+
+
+def test_the_profiler_sees_each_block() -> None:
+    block(1)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        kept = block(3 * MIB)
+    assert [event.device_memory_usage for event in profile.events() if event.name == "aten::empty"] == [kept.nbytes]
+
+
+def test_raw_blocks_and_what_is_refused_by_name() -> None:
+    address = torch.cuda.caching_allocator_alloc(1000, stream=torch.cuda.Stream())
+    assert torch.cuda.memory_allocated() == 1024
+    torch.cuda.caching_allocator_delete(address)
+    assert (torch.cuda.memory_allocated(), block(0).data_ptr()) == (0, 0)
+    with pytest.raises(RuntimeError, match="freed already"):
+        torch.cuda.caching_allocator_delete(address)
+    with pytest.raises(RuntimeError, match="caching_allocator_enable"):
+        torch.cuda.caching_allocator_enable(False)

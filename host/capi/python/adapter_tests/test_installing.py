@@ -1,0 +1,104 @@
+"""Building the adapter, doing without it, and `python -m tidegate`."""
+
+import os
+import subprocess
+import warnings
+from pathlib import Path
+
+import pytest
+
+import tidegate
+from support import GIB, block, python, torch
+from tidegate import _adapter
+
+pytestmark = pytest.mark.without_tidegate
+
+SCRIPT = """
+import os, sys
+assert "torch" not in sys.modules
+import torch, tidegate
+
+def report(who):
+    torch.empty(1, device="cuda")
+    os.write(1, f"{who} {torch.cuda.get_allocator_backend()} {tidegate.stats().limit_bytes}\\n".encode())
+
+if __name__ == "__main__":
+    report(" ".join([os.environ.get("RANK", "main"), *sys.argv[1:]]))
+    if "--spawn" in sys.argv:
+        torch.multiprocessing.spawn(report)
+        tidegate.install(limit=2**31)
+        report("again")
+        sys.exit(3)
+"""
+
+
+def test_the_adapter_compiles_with_no_warning() -> None:
+    command = _adapter.command(Path(torch.__file__).parent)
+    subprocess.run([*command, "-Wall", "-Wextra", "-Werror", "-fsyntax-only"], check=True)
+
+
+def test_the_adapter_is_compiled_once_and_installing_does_not_initialise_cuda() -> None:
+    assert python("-W", "error", "-c", "import tidegate; tidegate.install()").returncode == 0
+    os.environ["CXX"] = "false"
+    tidegate.install()
+    assert (torch.cuda.get_allocator_backend(), torch.cuda.is_initialized()) == ("tidegate", False)
+
+
+def test_installing_too_late_says_so_and_changes_nothing() -> None:
+    block(1)
+    with pytest.raises(RuntimeError, match="too late"):
+        tidegate.install()
+    assert (torch.cuda.get_allocator_backend(), torch.accelerator.max_memory_allocated()) == ("native", 512)
+
+
+@pytest.mark.parametrize(
+    ("compiler", "version", "cause"),
+    [
+        ("no-such-compiler", "2.11.0", "there is no no-such-compiler"),
+        ("false", "2.11.0", "did not compile"),
+        ("c++", "2.12.1", "this is 2.12.1"),
+    ],
+)
+def test_without_the_adapter_it_warns_once_and_uses_the_hooks(
+    tmp_path: Path, compiler: str, version: str, cause: str
+) -> None:
+    os.environ.update(CXX=compiler, XDG_CACHE_HOME=str(tmp_path))
+    torch.__version__ = version
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        tidegate.install(limit=GIB)
+        kept = block(1000)
+    (warning,) = (str(warning.message) for warning in caught)
+    assert cause in warning
+    assert "CUDA graphs" in warning
+    assert (torch.cuda.get_allocator_backend(), tidegate.stats().live_bytes) == ("pluggable", kept.nbytes)
+
+
+def test_a_script_and_its_children_run_unedited(tmp_path: Path) -> None:
+    (script := tmp_path / "train.py").write_text(SCRIPT)
+    run = python("-m", "tidegate", "--limit", GIB, script, "--spawn", "--limit")
+    expected = [f"main --spawn --limit tidegate {GIB}", f"0 tidegate {GIB}", f"again tidegate {2 * GIB}"]
+    assert (run.returncode, run.stdout.splitlines()) == (3, expected), run.stderr
+
+
+@pytest.mark.parametrize("is_outside", [True, False])
+def test_each_rank_of_torchrun_has_it(tmp_path: Path, is_outside: bool) -> None:
+    (script := tmp_path / "train.py").write_text(SCRIPT)
+    ours, torchrun = ["-m", "tidegate"], ["-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    run = python(*(ours + torchrun if is_outside else torchrun + ours), script)
+    assert sorted(run.stdout.splitlines()) == ["0 tidegate None", "1 tidegate None"], run.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ([], "no program"),
+        (["--limit", "8GiB", "train.py"], "not '8GiB'"),
+        (["--limit"], "not ''"),
+        (["absent.py"], "absent.py"),
+    ],
+)
+def test_a_bad_command_line_is_refused_with_the_cause(arguments: list[str], words: str) -> None:
+    run = python("-m", "tidegate", *arguments)
+    assert run.returncode != 0
+    assert words in run.stderr

@@ -1,0 +1,44 @@
+"""Runs a Python program with tidegate as PyTorch's CUDA allocator, in its child processes too.
+
+    python -m tidegate [--limit BYTES] train.py [ARGUMENT ...]
+    python -m tidegate [--limit BYTES] -m module [ARGUMENT ...]
+    torchrun --nproc-per-node 8 -m tidegate train.py
+
+BYTES is the most that may be held on each device, in each process.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+# At the end of its import, PyTorch calls the entry points that it finds on the path. This folder has one, so tidegate
+# is installed no sooner than the program imports PyTorch, and only in the processes that do.
+AUTOLOAD = Path(__file__).with_name("autoload")
+
+
+def main(arguments: list[str]) -> str | int:
+    environment = dict(os.environ)
+    if arguments and arguments[0].startswith("--limit="):
+        arguments = [*arguments[0].split("=", 1), *arguments[1:]]
+    if arguments[:1] == ["--limit"]:
+        limit, arguments = "".join(arguments[1:2]), arguments[2:]
+        if not (limit.isdecimal() and 0 < int(limit) < 2**63):
+            return f"tidegate: --limit takes a whole number of bytes, such as {20 * 2**30}; not {limit!r}"
+        environment["TIDEGATE_LIMIT"] = limit
+    if arguments[:1] in (["-h"], ["--help"]):
+        print(__doc__, end="")
+        return 0
+    if not arguments:
+        return f"tidegate: there is no program to run.\n\n{__doc__}"
+    if environment.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
+        return "tidegate: unset TORCH_DEVICE_BACKEND_AUTOLOAD, or call tidegate.install() in the program"
+
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), str(AUTOLOAD)]))
+    # Python's own options came before `-m tidegate`, which may be written as one word.
+    options = sys.orig_argv[1 : -len(sys.argv)]
+    options = options[:-1] if options[-1:] == ["-m"] else options
+    os.execve(sys.executable, [sys.executable, *options, *arguments], environment)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

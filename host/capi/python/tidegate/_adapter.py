@@ -1,0 +1,106 @@
+"""Compiles the C++ adapter against the PyTorch that is installed, once, and loads it."""
+
+import ctypes
+import fcntl
+import hashlib
+import importlib.util
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+PYTORCH = "2.11"
+
+_SOURCES = [Path(__file__).with_name(name) for name in ("adapter.cpp", "adapter.h")]
+
+
+class UnavailableError(Exception):
+    """Why the adapter cannot be used here."""
+
+
+def load(torch: Any) -> ctypes.CDLL:
+    """The library must have been loaded with its symbols global."""
+    if not torch.__version__.startswith(f"{PYTORCH}."):
+        raise UnavailableError(f"its adapter is for PyTorch {PYTORCH}, and this is {torch.__version__}")
+    try:
+        adapter = ctypes.CDLL(str(_built(torch)))
+    except OSError as error:
+        raise UnavailableError(f"its adapter could not be loaded, or kept under XDG_CACHE_HOME: {error}") from error
+    adapter.tidegate_adapter_matches.restype = adapter.tidegate_adapter_install.restype = ctypes.c_bool
+    if not adapter.tidegate_adapter_matches():
+        raise UnavailableError("its library is of another version than its Python package")
+    return adapter
+
+
+def _built(torch: Any) -> Path:
+    home = Path(torch.__file__).parent
+    identity = [
+        str(home),
+        torch.__version__,
+        torch.version.git_version,
+        *map(Path.read_text, [*_SOURCES, Path(__file__)]),
+    ]
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser(), "tidegate")
+    built = cache / f"adapter-{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.so"
+    if built.exists():
+        return built
+
+    cache.mkdir(parents=True, exist_ok=True)
+    # The ranks of a job all start at once. One compiles, and the rest wait for it.
+    with built.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not built.exists():
+            # Machines that share this folder may not share the lock.
+            partial = built.with_suffix(f".{os.urandom(4).hex()}.partial")
+            outcome = subprocess.run([*command(home), "-o", str(partial)], capture_output=True, text=True)
+            if outcome.returncode != 0:
+                raise UnavailableError(f"its adapter did not compile:\n{outcome.stderr[:2000]}")
+            partial.replace(built)
+    return built
+
+
+def command(torch_home: Path) -> list[str]:
+    """The compiler's command, without its output."""
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    if not shutil.which(compiler[0]):
+        raise UnavailableError(
+            f"its adapter needs a C++ compiler, and there is no {compiler[0]}; install g++, or set CXX"
+        )
+    return [
+        *compiler,
+        *["-std=c++17", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", str(_SOURCES[0])],
+        *(f"-isystem{folder}" for folder in [torch_home / "include", *cuda_headers()]),
+        # CUDA's runtime is left to be found among what PyTorch has loaded, so that there is only one.
+        *[f"-L{torch_home / 'lib'}", f"-Wl,-rpath,{torch_home / 'lib'}", "-lc10", "-lc10_cuda", "-ltorch_cuda"],
+    ]
+
+
+def cuda_headers() -> list[Path]:
+    """PyTorch's wheels bring the runtime's headers but for `crt/`, which Triton's has. So does a toolkit."""
+
+    def inside(package: str, pattern: str) -> list[Path]:
+        spec = importlib.util.find_spec(package)
+        homes = spec.submodule_search_locations if spec else None
+        return [folder for home in homes or [] for folder in sorted(Path(home).glob(pattern))]
+
+    toolkits = [
+        Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda", "include"),
+        *Path(sys.prefix).glob("targets/*/include"),
+    ]
+    folders = [
+        *inside("nvidia", "*/include"),
+        *toolkits,
+        *inside("triton", "backends/nvidia/include"),
+        Path("/usr/include"),
+    ]
+    found = []
+    for header in ("cuda_runtime_api.h", "crt/host_defines.h"):
+        folder = next((folder for folder in folders if (folder / header).exists()), None)
+        if folder is None:
+            raise UnavailableError(f"its adapter needs CUDA's {header}; set CUDA_HOME to a toolkit")
+        found.append(folder)
+    # The compiler has its own folder last, and needs it so.
+    return [folder for folder in found if folder != Path("/usr/include")]

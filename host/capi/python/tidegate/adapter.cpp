@@ -1,0 +1,573 @@
+// PyTorch 2.11's allocator interface is a C++ class. This is its subclass, and only translates: every decision is
+// made in Rust, behind adapter.h. `_adapter.py` compiles it against the PyTorch that is installed.
+
+#include "adapter.h"
+
+#include <c10/core/impl/GPUTrace.h>
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAGuard.h>
+#include <c10/util/env.h>
+#include <torch/csrc/cuda/CUDAPluggableAllocator.h>
+
+#include <algorithm>
+#include <mutex>
+
+namespace {
+
+using namespace c10::cuda::CUDACachingAllocator;
+using c10::DeviceIndex;
+using c10::MempoolId_t;
+using c10::CachingDeviceAllocator::AnnotationEntry;
+using c10::cuda::CUDAStream;
+
+// ---- Values ----
+
+void check(tg_status status) {
+  TORCH_CHECK(status == TG_OK, tidegate_last_error());
+}
+
+// For what destructors call. They also run in a forked child, and after the driver has gone.
+void check_if_available(tg_status status) {
+  check(status == TG_UNAVAILABLE ? TG_OK : status);
+}
+
+tg_pool to_pool(MempoolId_t id) {
+  return {id.first, id.second};
+}
+
+c10::Device gpu(int index) {
+  return {c10::kCUDA, static_cast<DeviceIndex>(index)};
+}
+
+// The identity of one of PyTorch's own streams is zero or odd. That of another library's is its handle.
+tg_stream to_stream(CUDAStream stream) {
+  return {stream.stream(), stream.device_index(), stream.id() == 0 || stream.id() % 2 != 0};
+}
+
+template <class T>
+tg_object give(T value) {
+  return {new T(std::move(value)), [](void* pointer) { delete static_cast<T*>(pointer); }};
+}
+
+template <class T>
+const T& as(const void* pointer) {
+  return *static_cast<const T*>(pointer);
+}
+
+template <class Container>
+constexpr auto append = [](void* target, auto value) { static_cast<Container*>(target)->push_back(value); };
+
+// Calls PyTorch's or a user's code from Rust, which no exception may cross.
+template <class Call>
+auto or_default(Call call) noexcept -> decltype(call()) {
+  try {
+    return call();
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "tidegate: a callback failed: %s\n", error.what());
+    return decltype(call())();
+  }
+}
+
+// Callbacks that are only ever added. A caller gets a copy, so that one of them may add another.
+template <class Callback>
+class Callbacks {
+ public:
+  void add(Callback callback) {
+    std::lock_guard lock(mutex_);
+    all_.push_back(std::move(callback));
+  }
+
+  std::vector<Callback> copy() {
+    std::lock_guard lock(mutex_);
+    return all_;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<Callback> all_;
+};
+
+// ---- History ----
+
+// Where a call came from.
+struct Note {
+  std::shared_ptr<c10::GatheredContext> stack;
+  bool is_for_events = false;
+  std::string compile_context = "N/A", user_metadata;
+};
+
+std::atomic<bool> is_recording{false};
+std::atomic<RecordContext> stacks_for{RecordContext::NEVER};
+std::atomic<CreateContextFn> gather_stack{nullptr};
+thread_local std::vector<std::string> compile_contexts;
+thread_local std::string user_metadata;
+
+// Tensors are still freed while statics are being destroyed, so these never are.
+auto& observers = *new Callbacks<OutOfMemoryObserver>;
+auto& trackers = *new Callbacks<AllocatorTraceTracker>;
+
+// It may take Python's lock, so it comes before any call into the library.
+tg_object take_note(RecordContext level) {
+  if (!is_recording) {
+    return {};
+  }
+  const auto gather = gather_stack.load();
+  return give(Note{
+      gather && stacks_for >= level ? gather() : nullptr,
+      stacks_for >= RecordContext::ALLOC,
+      compile_contexts.empty() ? "N/A" : compile_contexts.back(),
+      user_metadata});
+}
+
+TraceEntry to_entry(const tg_event& event, const void* kept) {
+  const Note note = kept ? as<Note>(kept) : Note{};
+  return {
+      static_cast<TraceEntry::Action>(event.action), gpu(event.device).index(), event.address, event.bytes,
+      event.stream, {event.pool.first, event.pool.second}, c10::getApproximateTime(),
+      note.is_for_events ? note.stack : nullptr, note.compile_context, note.user_metadata};
+}
+
+void add_segment(void* target, const tg_segment* segment) noexcept {
+  auto& info = static_cast<SnapshotInfo*>(target)->segments.emplace_back();
+  info.device = gpu(segment->device).index();
+  info.address = segment->address;
+  info.total_size = segment->bytes;
+  info.stream = segment->stream;
+  info.is_large = segment->is_large;
+  info.is_expandable = !segment->is_supplied;
+  info.owner_private_pool_id = {segment->pool.first, segment->pool.second};
+}
+
+void add_part(void* target, const tg_part* part, const void* note) noexcept {
+  auto& segment = static_cast<SnapshotInfo*>(target)->segments.back();
+  segment.blocks.push_back(
+      {part->bytes, part->requested, 0, part->is_allocated, part->is_active, note ? as<Note>(note).stack : nullptr});
+  segment.requested_size += part->requested;
+  segment.allocated_size += part->is_allocated ? part->bytes : 0;
+  segment.active_size += part->is_active ? part->bytes : 0;
+}
+
+void add_event(void* target, const tg_event* event, const void* note) noexcept {
+  auto& trace = static_cast<SnapshotInfo*>(target)->device_traces.at(event->device);
+  trace.emplace_back(to_entry(*event, note)).time_.t_ = event->time;
+}
+
+void add_annotation(void* target, const void* annotation) noexcept {
+  static_cast<SnapshotInfo*>(target)->external_annotations.push_back(as<AnnotationEntry>(annotation));
+}
+
+// ---- Blocks ----
+
+void reclaim() noexcept {
+  for (const auto& name : c10::FreeCudaMemoryCallbacksRegistry()->Keys()) {
+    or_default([&] { return c10::FreeCudaMemoryCallbacksRegistry()->Create(name)->Execute(); });
+  }
+}
+
+tg_room room_on(int device) {
+  tg_room room;
+  check(tidegate_torch_room(device, &room));
+  return room;
+}
+
+// Batch-size finders look for the first words.
+[[noreturn]] void refuse(size_t bytes, int device) {
+  const std::string cause = tidegate_last_error();
+  const auto room = room_on(device);
+  tg_stats stats;
+  check(tidegate_torch_stats(device, &stats));
+  c10::reportOutOfMemoryToProfiler(
+      static_cast<int64_t>(bytes), stats.allocated.bytes.all.current, stats.reserved.bytes.all.current, gpu(device));
+  for (const auto& observe : observers.copy()) {
+    observe(device, bytes, room.budget, room.free);
+  }
+  TORCH_CHECK_WITH(
+      OutOfMemoryError, false, "CUDA out of memory. Tried to allocate ", c10::CachingAllocator::format_size(bytes), ". ",
+      cause);
+}
+
+void* allocate_on(size_t bytes, tg_stream stream) {
+  if (bytes == 0) {
+    return nullptr;
+  }
+  tg_receipt got;
+  const auto status = tidegate_torch_allocate(bytes, stream, take_note(RecordContext::STATE), reclaim, &got);
+  if (status == TG_OUT_OF_MEMORY) {
+    refuse(bytes, stream.device);
+  }
+  check(status);
+  c10::reportMemoryUsageToProfiler(got.block, got.bytes, got.allocated, got.reserved, gpu(got.device));
+  if (const auto* sanitizer = c10::impl::GPUTrace::get_trace()) {
+    (*sanitizer)->trace_gpu_memory_allocation(c10::kCUDA, reinterpret_cast<uintptr_t>(got.block));
+  }
+  return got.block;
+}
+
+void free_block(void* block) {
+  if (!block) {
+    return;
+  }
+  tg_receipt gone;
+  // A free with no note has that of its allocation.
+  const auto note = stacks_for == RecordContext::ALLOC ? tg_object{} : take_note(RecordContext::ALL);
+  const auto status = tidegate_torch_free(block, note, &gone);
+  if (status == TG_UNAVAILABLE) { // A forked child has no device.
+    return;
+  }
+  check(status);
+  c10::reportMemoryUsageToProfiler(
+      block, -static_cast<int64_t>(gone.bytes), gone.allocated, gone.reserved, gpu(gone.device));
+  if (const auto* sanitizer = c10::impl::GPUTrace::get_trace()) {
+    (*sanitizer)->trace_gpu_memory_deallocation(c10::kCUDA, reinterpret_cast<uintptr_t>(block));
+  }
+}
+
+c10::CachingAllocator::StatArray to_stats(const tg_by_size& stats) {
+  const auto one = [](const tg_stat& it) { return c10::CachingAllocator::Stat{it.current, it.peak, it.rises, it.falls}; };
+  return {one(stats.all), one(stats.small), one(stats.large)};
+}
+
+// ---- Private pools ----
+
+using Filter = std::function<bool(cudaStream_t)>;
+
+struct Supplier {
+  std::shared_ptr<CUDAAllocator> allocator;
+  DeviceIndex device;
+
+  static void* allocate(const void* self, size_t bytes) noexcept {
+    return or_default([&] {
+      const c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
+      const c10::cuda::CUDAGuard guard(as<Supplier>(self).device);
+      return as<Supplier>(self).allocator->raw_alloc(bytes);
+    });
+  }
+
+  static void free(const void* self, void* memory) noexcept {
+    or_default([&] {
+      const c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
+      const c10::cuda::CUDAGuard guard(as<Supplier>(self).device);
+      as<Supplier>(self).allocator->raw_delete(memory);
+    });
+  }
+};
+
+struct Checkpoint final : AllocatorState {
+  tg_checkpoint* kept = nullptr;
+
+  ~Checkpoint() override {
+    if (kept) {
+      tidegate_torch_drop_checkpoint(kept);
+    }
+  }
+
+  std::vector<void*> blocks() const {
+    std::vector<void*> blocks;
+    tidegate_torch_checkpoint_blocks(kept, {&blocks, append<decltype(blocks)>});
+    return blocks;
+  }
+};
+
+// ---- The class ----
+
+class Allocator final : public CUDAAllocator {
+ public:
+  std::string name() override { return "tidegate"; }
+  void init(int device_count) override { device_count_ = device_count; }
+  bool initialized() override { return device_count_ > 0; }
+  bool isEnabled() const override { return true; }
+
+  void enable(bool value) override {
+    TORCH_CHECK(value, "tidegate does not support torch.cuda.caching_allocator_enable(False): it always caches");
+  }
+
+  c10::DataPtr allocate(size_t bytes) override {
+    const auto stream = c10::cuda::getCurrentCUDAStream();
+    void* block = allocate_on(bytes, to_stream(stream));
+    return {block, block, free_block, stream.device()};
+  }
+
+  void* raw_alloc(size_t bytes) override { return allocate_on(bytes, to_stream(c10::cuda::getCurrentCUDAStream())); }
+
+  void* raw_alloc_with_stream(size_t bytes, cudaStream_t handle) override {
+    const auto current = to_stream(c10::cuda::getCurrentCUDAStream());
+    return allocate_on(bytes, {handle, current.device, current.is_lasting && handle == current.handle});
+  }
+
+  void raw_delete(void* block) override { free_block(block); }
+  c10::DeleterFnPtr raw_deleter() const override { return free_block; }
+
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    C10_CUDA_CHECK(cudaMemcpy(to, from, bytes, cudaMemcpyDeviceToDevice));
+  }
+
+  using CUDAAllocator::recordStream;
+  void recordStream(const c10::DataPtr& block, CUDAStream stream) override {
+    if (block.get()) {
+      check(tidegate_torch_record_stream(block.get(), to_stream(stream)));
+    }
+  }
+
+  void emptyCache(MempoolId_t pool) override {
+    const auto current = to_stream(c10::cuda::getCurrentCUDAStream());
+    check_if_available(tidegate_torch_empty_cache(to_pool(pool), current, take_note(RecordContext::ALL)));
+  }
+
+  void cacheInfo(DeviceIndex device, size_t* largest) override {
+    *largest = std::max(*largest, room_on(device).largest_block);
+  }
+
+  void* getBaseAllocation(void* address, size_t* size) override {
+    void* start;
+    size_t bytes;
+    check(tidegate_torch_segment_of(address, &start, size ? size : &bytes));
+    return start;
+  }
+
+  double getMemoryFraction(DeviceIndex device) override {
+    const auto room = room_on(device);
+    return static_cast<double>(room.budget) / static_cast<double>(room.total);
+  }
+
+  void setMemoryFraction(double fraction, DeviceIndex device) override {
+    check(tidegate_torch_set_fraction(device, fraction));
+  }
+
+  void attachOutOfMemoryObserver(OutOfMemoryObserver observer) override { observers.add(std::move(observer)); }
+
+  // Statistics
+
+  DeviceStats getDeviceStats(DeviceIndex device) override {
+    tg_stats ours;
+    check(tidegate_torch_stats(checked(device), &ours));
+    DeviceStats stats;
+    stats.allocation = to_stats(ours.allocated.count);
+    stats.allocated_bytes = to_stats(ours.allocated.bytes);
+    stats.active = to_stats(ours.active.count);
+    stats.active_bytes = to_stats(ours.active.bytes);
+    stats.segment = to_stats(ours.reserved.count);
+    stats.reserved_bytes = to_stats(ours.reserved.bytes);
+    stats.requested_bytes = to_stats(ours.requested);
+    stats.num_alloc_retries = ours.retries;
+    stats.num_ooms = ours.refusals;
+    stats.num_sync_all_streams = ours.device_waits;
+    stats.num_device_alloc = ours.driver_allocations;
+    stats.num_device_free = ours.driver_frees;
+    stats.max_split_size = -1;
+    return stats;
+  }
+
+  void resetPeakStats(DeviceIndex device) override { tidegate_torch_reset_peaks(checked(device)); }
+  void resetAccumulatedStats(DeviceIndex device) override { tidegate_torch_reset_sums(checked(device)); }
+
+  std::vector<StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex device) override {
+    std::vector<StreamSegmentSize> sizes;
+    for (const auto& segment : snapshot({0, 0}, false).segments) {
+      if (segment.device == device && segment.is_expandable) {
+        sizes.emplace_back(static_cast<cudaStream_t>(segment.stream), !segment.is_large, segment.total_size);
+      }
+    }
+    return sizes;
+  }
+
+  // Private pools
+
+  void createOrIncrefPool(DeviceIndex device, MempoolId_t pool, std::shared_ptr<CUDAAllocator> own) override {
+    const auto object = own && own.get() != this ? give(Supplier{std::move(own), device}) : tg_object{};
+    check(tidegate_torch_hold_pool(device, to_pool(pool), {object, Supplier::allocate, Supplier::free}));
+  }
+
+  void releasePool(DeviceIndex device, MempoolId_t pool) override {
+    check_if_available(tidegate_torch_release_pool(device, to_pool(pool)));
+  }
+
+  int getPoolUseCount(DeviceIndex device, MempoolId_t pool) override {
+    size_t users;
+    check(tidegate_torch_pool_users(device, to_pool(pool), &users));
+    return static_cast<int>(users);
+  }
+
+  void setUseOnOOM(DeviceIndex device, MempoolId_t pool, bool lends) override {
+    check_if_available(tidegate_torch_set_pool_lends(device, to_pool(pool), lends));
+  }
+
+  void setNoSplit(DeviceIndex device, MempoolId_t pool) override {
+    check(tidegate_torch_set_pool_never_splits(device, to_pool(pool)));
+  }
+
+  void beginAllocateToPool(DeviceIndex device, MempoolId_t pool, Filter filter) override {
+    // PyTorch does not say what the route is for. But only a graph's filter refuses the current stream: it wants the
+    // capture, which has yet to begin.
+    const auto current = c10::cuda::getCurrentCUDAStream(device);
+    const bool is_capture = !filter(current.stream()) || is_capturing(current);
+    const auto accepts = [](const void* filter, void* stream) {
+      return or_default([&] { return as<Filter>(filter)(static_cast<cudaStream_t>(stream)); });
+    };
+    const auto stream = to_stream(current);
+    check(tidegate_torch_begin_route(
+        device, to_pool(pool), {give(std::move(filter)), accepts}, is_capture ? &stream : nullptr));
+  }
+
+  void endAllocateToPool(DeviceIndex device, MempoolId_t pool) override {
+    check(tidegate_torch_end_route(device, to_pool(pool)));
+  }
+
+  std::shared_ptr<AllocatorState> getCheckpointState(DeviceIndex device, MempoolId_t pool) override {
+    auto checkpoint = std::make_shared<Checkpoint>();
+    check(tidegate_torch_checkpoint(device, to_pool(pool), &checkpoint->kept));
+    return checkpoint;
+  }
+
+  CheckpointDelta setCheckpointPoolState(DeviceIndex device, std::shared_ptr<AllocatorState> state) override {
+    const auto* wanted = dynamic_cast<const Checkpoint*>(state.get());
+    TORCH_CHECK(wanted, "tidegate: the checkpoint is of another allocator");
+    Checkpoint before;
+    check(tidegate_torch_restore(device, wanted->kept, take_note(RecordContext::STATE), &before.kept));
+    CheckpointDelta delta{before.blocks(), {}};
+    for (void* block : wanted->blocks()) {
+      delta.dataptrs_allocd.emplace_back(block, block, free_block, gpu(device));
+    }
+    return delta;
+  }
+
+  bool checkPoolLiveAllocations(DeviceIndex device, MempoolId_t pool, const std::unordered_set<void*>& expected)
+      override {
+    Checkpoint now;
+    check(tidegate_torch_checkpoint(device, to_pool(pool), &now.kept));
+    const auto live = now.blocks();
+    return std::unordered_set<void*>(live.begin(), live.end()) == expected;
+  }
+
+  // History
+
+  bool isHistoryEnabled() override { return is_recording; }
+
+  void recordHistory(
+      bool enabled, CreateContextFn gather, size_t most_entries, RecordContext when, bool clear,
+      const std::vector<std::string>& skipped) override {
+    tg_history settings{enabled, most_entries, 0};
+    for (const auto& action : skipped) {
+      settings.skipped_actions |= 1u << c10::CachingDeviceAllocator::parseTraceEntryAction(action);
+    }
+    gather_stack = gather;
+    stacks_for = when;
+    is_recording = enabled;
+    tidegate_torch_set_history(settings, clear);
+  }
+
+  void recordAnnotation(const std::vector<std::pair<std::string, std::string>>& metadata) override {
+    if (is_recording) {
+      AnnotationEntry annotation(c10::cuda::current_device(), {});
+      annotation.time_.t_ = c10::getTime() / 1000;
+      annotation.metadata_.insert(metadata.begin(), metadata.end());
+      tidegate_torch_annotate(give(std::move(annotation)));
+    }
+  }
+
+  void pushCompileContext(std::string& context) override { compile_contexts.push_back(context); }
+
+  void popCompileContext() override {
+    if (!compile_contexts.empty()) {
+      compile_contexts.pop_back();
+    }
+  }
+
+  void setUserMetadata(const std::string& metadata) override { user_metadata = metadata; }
+  std::string getUserMetadata() override { return user_metadata; }
+
+  void attachAllocatorTraceTracker(AllocatorTraceTracker tracker) override {
+    // NCCL would register every segment once and for all, but ours grow and shrink by the page.
+    constexpr auto setting = "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK";
+    TORCH_CHECK(c10::utils::check_env(setting) != true, "tidegate does not support ", setting, "; register a MemPool");
+    trackers.add(std::move(tracker));
+    tidegate_torch_set_tracker([](const tg_event* event, const void* note) {
+      for (const auto& track : trackers.copy()) {
+        or_default([&] { track(to_entry(*event, note)); });
+      }
+    });
+  }
+
+  SnapshotInfo snapshot(MempoolId_t pool, bool with_history) override {
+    SnapshotInfo info{};
+    info.device_traces.resize(with_history ? c10::cuda::device_count() : 0);
+    info.config_metadata.max_split_size = SIZE_MAX;
+    info.config_metadata.expandable_segments = true;
+    const tg_sink sink{&info, add_segment, add_part, add_event, add_annotation};
+    check(tidegate_torch_snapshot(to_pool(pool), with_history, &sink));
+    return info;
+  }
+
+  // Other processes and devices
+
+  ShareableHandle shareIpcHandle(void* block) override {
+    std::string handle;
+    size_t offset;
+    check(tidegate_torch_share(block, {&handle, append<std::string>}, &offset));
+    return {static_cast<ptrdiff_t>(offset), handle};
+  }
+
+  std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
+    const auto stream = c10::cuda::getCurrentCUDAStream();
+    void* start;
+    tg_import* import;
+    check(tidegate_torch_import(stream.device_index(), handle.data(), handle.size(), &start, &import));
+    return {start, [import, device = stream.device_index()](void*) {
+              tidegate_torch_drop_import(import, to_stream(c10::cuda::getCurrentCUDAStream(device)));
+            }};
+  }
+
+  void enablePeerAccess(DeviceIndex reader, DeviceIndex owner) override {
+    // This is for memory that is not ours, which PyTorch's kernels may now touch too.
+    const c10::cuda::CUDAGuard guard(reader);
+    const auto status = cudaDeviceEnablePeerAccess(owner, 0);
+    if (status == cudaErrorPeerAccessAlreadyEnabled) {
+      C10_CUDA_CLEAR_ERROR();
+    } else {
+      C10_CUDA_CHECK(status);
+    }
+    check(tidegate_torch_enable_peer(reader, owner));
+  }
+
+  cudaError_t memcpyAsync(
+      void* to, int to_device, const void* from, int from_device, size_t bytes, cudaStream_t stream,
+      bool has_peer_access) override {
+    return has_peer_access || to_device == from_device
+        ? cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream)
+        : cudaMemcpyPeerAsync(to, to_device, from, from_device, bytes, stream);
+  }
+
+ private:
+  static bool is_capturing(CUDAStream stream) {
+    auto status = cudaStreamCaptureStatusNone;
+    if (stream.stream()) { // The default stream never is.
+      C10_CUDA_CHECK(cudaStreamIsCapturing(stream, &status));
+    }
+    return status != cudaStreamCaptureStatusNone;
+  }
+
+  static int checked(DeviceIndex device) {
+    TORCH_CHECK(0 <= device && device < c10::cuda::device_count(), "Invalid device argument ", int{device});
+    return device;
+  }
+
+  std::atomic<int> device_count_{0};
+};
+
+} // namespace
+
+// Whether the library that has been loaded is the one that this was written for.
+extern "C" [[gnu::visibility("default")]] bool tidegate_adapter_matches() {
+  return tidegate_torch_version() == TG_VERSION;
+}
+
+// False if PyTorch has begun to use another allocator.
+extern "C" [[gnu::visibility("default")]] bool tidegate_adapter_install() {
+  static auto& allocator = *new Allocator;
+  try {
+    torch::cuda::CUDAPluggableAllocator::changeCurrentAllocator({&allocator, [](auto*) {}});
+  } catch (const c10::Error&) {
+    return false;
+  }
+  c10::SetAllocator(c10::kCUDA, &allocator); // `torch.accelerator` looks here.
+  return true;
+}

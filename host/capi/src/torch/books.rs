@@ -1,0 +1,163 @@
+//! What one device's lock guards: its blocks, pools and segments, and the figures that count them.
+
+#![forbid(unsafe_code)]
+
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::c_int;
+
+use rustc_hash::FxBuildHasher;
+use tidegate::__private::{Extent, SizeClass, Streams, Work};
+use tidegate::{Buffer, Device, DeviceAddress, RawStream, Stream};
+
+use super::history::{self, Action, Note};
+use super::pool::{Kind, Memory, Piece, Pool};
+use super::routes::Routes;
+use super::segments::{Label, Segments};
+use super::stats::Stats;
+use super::types::PoolId;
+use crate::failure::{Failure, Result};
+
+#[derive(Clone, Debug)]
+pub struct Block {
+    pub memory: Extent,
+    pub requested: usize,
+    pub pool: PoolId,
+    pub kind: Kind,
+    pub note: Note,
+}
+
+pub struct Live {
+    pub block: Block,
+    /// None in a private pool.
+    pub buffer: Option<Buffer<u8>>,
+    /// The other streams that have been recorded.
+    pub others: Streams,
+}
+
+pub struct Books {
+    pub device: c_int,
+    pub stats: Stats,
+    pub live: HashMap<DeviceAddress, Live, FxBuildHasher>,
+    /// Freed blocks whose other streams had work.
+    pub waiting: BTreeMap<DeviceAddress, (Block, Work)>,
+    /// Which of those was asked about last.
+    asked_last: DeviceAddress,
+    pub segments: Segments,
+    pub pools: BTreeMap<PoolId, Pool>,
+    pub routes: Routes,
+    /// Pieces that pools have shed, and the work that they wait for.
+    pub leaving: Vec<(Work, Vec<Piece>)>,
+    /// PyTorch's own streams, as far as they have been seen.
+    pub streams: HashMap<RawStream, &'static Stream, FxBuildHasher>,
+    /// The devices that all of the cache's memory is open to.
+    pub peers: Vec<&'static Device>,
+}
+
+impl Books {
+    pub fn new(device: c_int) -> Self {
+        let (stats, live, waiting, pools, routes, leaving, streams, peers) = Default::default();
+        let (segments, asked_last) = (Segments::new(device), DeviceAddress::NULL);
+        Self { device, stats, live, waiting, asked_last, segments, pools, routes, leaving, streams, peers }
+    }
+
+    pub fn pool(&mut self, id: PoolId) -> Result<&mut Pool> {
+        self.pools.get_mut(&id).ok_or_else(|| Failure::invalid(format!("there is no {id:?} on device {}", self.device)))
+    }
+
+    /// Enters a new block.
+    #[inline]
+    pub fn enter(&mut self, block: Block, buffer: Option<Buffer<u8>>) {
+        self.complete_within(block.memory);
+        let Block { memory, requested, kind: Kind { class, .. }, .. } = block;
+        self.stats.allocated.add(class, memory.bytes);
+        self.stats.active.add(class, memory.bytes);
+        self.stats.requested.change(class, requested as i64);
+        self.record(Action::Alloc, &block, &block.note);
+        self.live.insert(memory.start, Live { block, buffer, others: Streams::default() });
+    }
+
+    /// Frees the block that starts here, if there is one, and returns its bytes.
+    #[inline]
+    pub fn free(&mut self, start: DeviceAddress) -> Option<usize> {
+        // The buffer withholds its memory by itself, and its drop calls no driver.
+        let Live { block, others, buffer: _buffer } = self.live.remove(&start)?;
+        let (bytes, note) = (block.memory.bytes, Note::current().or(&block.note));
+        self.stats.allocated.remove(block.kind.class, bytes);
+        self.record(Action::FreeRequested, &block, &note);
+        if others.is_empty() {
+            self.complete(&block, &note);
+        } else {
+            self.waiting.insert(start, (block, others.work()));
+        }
+        Some(bytes)
+    }
+
+    #[inline]
+    fn complete(&mut self, block: &Block, note: &Note) {
+        self.stats.active.remove(block.kind.class, block.memory.bytes);
+        self.stats.requested.change(block.kind.class, -(block.requested as i64));
+        self.record(Action::FreeCompleted, block, note);
+        if let Some(pool) = self.pools.get_mut(&block.pool) {
+            pool.free.insert(block.memory, block.kind);
+        }
+    }
+
+    /// The next block that is waiting, in turn, so that a stalled stream holds up no other's.
+    #[inline]
+    pub fn next_waiting(&mut self) -> Option<(DeviceAddress, Work)> {
+        let next = self.waiting.range(self.asked_last.byte_add(1)..).next().or_else(|| self.waiting.first_key_value());
+        let (&start, (_, work)) = next?;
+        self.asked_last = start;
+        Some((start, work.clone()))
+    }
+
+    /// Ends the wait of the block that now starts here, if its work is known to be over.
+    pub fn complete_if_over(&mut self, start: DeviceAddress) {
+        if self.waiting.get(&start).is_some_and(|(_, work)| work.is_over()) {
+            self.complete_at(start);
+        }
+    }
+
+    pub fn complete_at(&mut self, start: DeviceAddress) {
+        self.waiting.remove(&start).inspect(|(block, _)| self.complete(block, &block.note));
+    }
+
+    /// For memory that the library has found another use for, which it does only behind the work on it.
+    #[inline]
+    fn complete_within(&mut self, memory: Extent) {
+        while let Some((&start, (block, _))) = self.waiting.range(..memory.end()).next_back()
+            && block.memory.end() > memory.start
+        {
+            self.complete_at(start);
+        }
+    }
+
+    pub fn relabel(&mut self, memory: Extent, label: Option<Label>) {
+        self.complete_within(memory);
+        self.segments.relabel(memory, label, &mut self.stats);
+    }
+
+    /// Gives a pool a new piece.
+    pub fn add_piece(&mut self, id: PoolId, memory: Memory, stream: RawStream, class: SizeClass, merges: bool) {
+        let (extent, is_supplied) = (memory.extent(), matches!(memory, Memory::Supplied(_)));
+        let kind = self.pools.entry(id).or_default().add(memory, stream, class, merges);
+        self.relabel(extent, Some(Label { pool: id, kind, is_supplied }));
+    }
+
+    /// Takes out the pieces that are leaving, and whose work is known to be over.
+    pub fn take_left(&mut self) -> Vec<Piece> {
+        let left: Vec<_> =
+            self.leaving.extract_if(.., |(work, _)| work.is_over()).flat_map(|(_, pieces)| pieces).collect();
+        for Piece { memory, .. } in &left {
+            let label = matches!(memory, Memory::Cached(_)).then(|| Label::shared(SizeClass::Large));
+            self.relabel(memory.extent(), label);
+        }
+        left
+    }
+
+    #[inline]
+    fn record(&self, action: Action, block: &Block, note: &Note) {
+        let asked = Extent { bytes: block.requested, ..block.memory };
+        history::record(action, self.device, asked, block.kind.stream, block.pool, note);
+    }
+}

@@ -1,0 +1,165 @@
+//! What has happened to the memory of every device, as `torch.cuda.memory._record_memory_history` asks.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, VecDeque};
+use std::ffi::{c_int, c_void};
+use std::ptr;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex};
+use std::time::UNIX_EPOCH;
+
+use tidegate::__private::Extent;
+use tidegate::{DeviceAddress, RawStream};
+
+use super::types::{Object, PoolId, lock};
+
+/// In the order of PyTorch's `TraceEntry::Action`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(i32)]
+pub enum Action {
+    Alloc,
+    FreeRequested,
+    FreeCompleted,
+    SegmentAlloc,
+    SegmentFree,
+    SegmentMap,
+    SegmentUnmap,
+    Snapshot,
+    OutOfMemory,
+}
+
+/// The adapter's record of a call: its stack, and the user's labels.
+#[derive(Clone, Debug, Default)]
+pub struct Note(Option<Arc<Object>>);
+
+thread_local! {
+    static CURRENT: RefCell<Note> = const { RefCell::new(Note(None)) };
+}
+
+impl Note {
+    /// Runs a call. Whatever it causes has this note, down to the pages that the library maps for it.
+    #[inline]
+    pub fn during<R>(note: Object, call: impl FnOnce() -> R) -> R {
+        let Some(note) = note.if_any() else { return call() };
+        let outer = CURRENT.try_with(|current| current.replace(Self(Some(Arc::new(note)))));
+        let outcome = call();
+        _ = outer.map(|outer| CURRENT.set(outer));
+        outcome
+    }
+
+    #[inline]
+    pub fn current() -> Self {
+        if !IS_WANTED.load(SeqCst) {
+            return Self(None);
+        }
+        CURRENT.try_with(|current| current.borrow().clone()).unwrap_or_default()
+    }
+
+    #[inline]
+    pub fn or(self, other: &Self) -> Self {
+        Self(self.0.or_else(|| other.0.clone()))
+    }
+
+    pub fn as_ptr(&self) -> *const c_void {
+        self.0.as_deref().map_or(ptr::null(), Object::as_ptr)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Event {
+    action: Action,
+    device: c_int,
+    address: DeviceAddress,
+    bytes: usize,
+    stream: RawStream,
+    pool: PoolId,
+    /// Microseconds since 1970.
+    time: i64,
+}
+
+/// Is shown an event with its note.
+pub type Tracker = extern "C" fn(&Event, *const c_void);
+
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Settings {
+    pub is_enabled: bool,
+    /// For each device. The oldest make way.
+    pub most_entries: usize,
+    /// A bit for each action.
+    pub skipped: u32,
+}
+
+struct History {
+    settings: Settings,
+    tracker: Option<Tracker>,
+    events: BTreeMap<c_int, VecDeque<(Event, Note)>>,
+    annotations: VecDeque<Arc<Object>>,
+}
+
+static HISTORY: Mutex<History> = Mutex::new(History {
+    settings: Settings { is_enabled: false, most_entries: 1, skipped: 0 },
+    tracker: None,
+    events: BTreeMap::new(),
+    annotations: VecDeque::new(),
+});
+
+/// Whether the history is on, or there is a tracker. It changes under the history's lock.
+static IS_WANTED: AtomicBool = AtomicBool::new(false);
+
+pub fn configure(settings: Settings, clear: bool) {
+    let mut history = lock(&HISTORY);
+    history.settings = Settings { most_entries: settings.most_entries.max(1), ..settings };
+    if clear || !settings.is_enabled {
+        history.events.clear();
+        history.annotations.clear();
+    }
+    IS_WANTED.store(settings.is_enabled || history.tracker.is_some(), SeqCst);
+}
+
+pub fn set_tracker(tracker: Tracker) {
+    let mut history = lock(&HISTORY);
+    history.tracker = Some(tracker);
+    IS_WANTED.store(true, SeqCst);
+}
+
+/// The caller holds the device's books, so that its events are in order.
+#[inline]
+pub fn record(action: Action, device: c_int, memory: Extent, stream: RawStream, pool: PoolId, note: &Note) {
+    if IS_WANTED.load(SeqCst) {
+        let time = UNIX_EPOCH.elapsed().map_or(0, |time| time.as_micros() as i64);
+        keep(Event { action, device, address: memory.start, bytes: memory.bytes, stream, pool, time }, note);
+    }
+}
+
+fn keep(event: Event, note: &Note) {
+    let mut history = lock(&HISTORY);
+    let History { settings, tracker, .. } = *history;
+    if settings.is_enabled && settings.skipped & 1 << event.action as u32 == 0 {
+        push_within(settings.most_entries, history.events.entry(event.device).or_default(), (event, note.clone()));
+    }
+    drop(history);
+    tracker.inspect(|track| track(&event, note.as_ptr()));
+}
+
+pub fn annotate(annotation: Object) {
+    let History { settings, annotations, .. } = &mut *lock(&HISTORY);
+    if settings.is_enabled {
+        push_within(settings.most_entries, annotations, Arc::new(annotation));
+    }
+}
+
+fn push_within<T>(most: usize, ring: &mut VecDeque<T>, item: T) {
+    ring.drain(..(ring.len() + 1).saturating_sub(most));
+    ring.push_back(item);
+}
+
+pub fn events_of(device: c_int) -> VecDeque<(Event, Note)> {
+    lock(&HISTORY).events.get(&device).cloned().unwrap_or_default()
+}
+
+pub fn annotations() -> VecDeque<Arc<Object>> {
+    lock(&HISTORY).annotations.clone()
+}

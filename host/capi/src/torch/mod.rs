@@ -1,0 +1,35 @@
+//! PyTorch's whole allocator interface: statistics, private pools, history and sharing.
+//!
+//! The C++ adapter in `python/tidegate` turns each of PyTorch's virtual calls into one of `entries`, which `adapter.h`
+//! declares. They are not part of the API, and any release may change them.
+//!
+//! Ordinary blocks are buffers, so the library decides where they lie and when they are used again. What this adds is
+//! bookkeeping, under one lock for each device.
+//!
+//! Lock order: the library's page tables, a device's books, the history. The library reports pages to the books, so
+//! nothing under that lock allocates, trims or asks about work.
+
+// Imports run one way: each module uses only those above it.
+
+mod types;
+
+mod history;
+mod stats;
+
+mod pool;
+mod routes;
+mod segments;
+
+mod books;
+
+mod checkpoint;
+mod snapshot;
+
+mod allocator;
+
+mod release;
+mod sharing;
+
+mod allocate;
+
+mod entries;

@@ -1,0 +1,85 @@
+//! The memory that is held, as PyTorch's segments: runs of addresses that have the same label.
+
+#![forbid(unsafe_code)]
+
+use std::ffi::c_int;
+
+use rangemap::RangeMap;
+use tidegate::__private::{Extent, SizeClass};
+use tidegate::DeviceAddress;
+
+use super::history::{self, Action, Note};
+use super::pool::Kind;
+use super::stats::Stats;
+use super::types::{PoolId, default_stream};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Label {
+    pub pool: PoolId,
+    pub kind: Kind,
+    /// Whether it is from a pool's supplier, and not from the cache.
+    pub is_supplied: bool,
+}
+
+impl Label {
+    /// Such memory serves any stream.
+    pub fn shared(class: SizeClass) -> Self {
+        Self { pool: PoolId::SHARED, kind: Kind { stream: default_stream(), class, piece: None }, is_supplied: false }
+    }
+}
+
+pub struct Segments {
+    device: c_int,
+    labels: RangeMap<DeviceAddress, Label>,
+}
+
+impl Segments {
+    pub fn new(device: c_int) -> Self {
+        Self { device, labels: RangeMap::new() }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Extent, Label)> {
+        self.labels.iter().map(|(run, label)| (Extent::between(run.start, run.end), *label))
+    }
+
+    pub fn around(&self, address: DeviceAddress) -> Option<(Extent, Label)> {
+        self.labels.get_key_value(&address).map(|(run, label)| (Extent::between(run.start, run.end), *label))
+    }
+
+    /// Gives memory another label, or with none, forgets it. The history shows memory that moves between the cache and a
+    /// pool as unmapped and mapped again, since PyTorch's viewer replays it against the segments of the snapshot.
+    pub fn relabel(&mut self, memory: Extent, label: Option<Label>, stats: &mut Stats) {
+        let record = |action, part, label: Label| {
+            history::record(action, self.device, part, label.kind.stream, label.pool, &Note::current())
+        };
+        let (runs_before, bytes_before) = self.census(memory);
+        for (part, old) in self.within(memory) {
+            record(if old.is_supplied { Action::SegmentFree } else { Action::SegmentUnmap }, part, old);
+        }
+        match label {
+            Some(new) => {
+                record(if new.is_supplied { Action::SegmentAlloc } else { Action::SegmentMap }, memory, new);
+                self.labels.insert(memory.addresses(), new);
+            }
+            None => self.labels.remove(memory.addresses()),
+        }
+        let (runs, bytes) = self.census(memory);
+        stats.reserved.count.change_both([0, 1].map(|class| runs[class] - runs_before[class]));
+        stats.reserved.bytes.change_both([0, 1].map(|class| bytes[class] - bytes_before[class]));
+        stats.counters.driver_allocations += i64::from(bytes_before == [0; 2] && label.is_some());
+        stats.counters.driver_frees += i64::from(label.is_none());
+    }
+
+    fn within(&self, memory: Extent) -> impl Iterator<Item = (Extent, Label)> {
+        let runs = self.labels.overlapping(memory.addresses());
+        runs.filter_map(move |(run, label)| Some((Extent::between(run.start, run.end).overlap(memory)?, *label)))
+    }
+
+    /// For small and for large: the runs that overlap or touch `memory`, and their bytes.
+    fn census(&self, memory: Extent) -> ([i64; 2], [i64; 2]) {
+        let (mut runs, mut bytes) = ([0; 2], [0; 2]);
+        self.within(memory.widened(1)).for_each(|(_, label)| runs[label.kind.class as usize] += 1);
+        self.within(memory).for_each(|(part, label)| bytes[label.kind.class as usize] += part.bytes as i64);
+        (runs, bytes)
+    }
+}

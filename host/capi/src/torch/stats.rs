@@ -1,0 +1,113 @@
+//! PyTorch's `DeviceStats`.
+
+#![forbid(unsafe_code)]
+
+use tidegate::__private::SizeClass;
+
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Stat {
+    pub current: i64,
+    peak: i64,
+    /// The sums of all the rises, and of all the falls.
+    rises: i64,
+    falls: i64,
+}
+
+impl Stat {
+    #[inline]
+    pub fn change(&mut self, by: i64) {
+        self.current += by;
+        self.peak = self.peak.max(self.current);
+        *if by > 0 { &mut self.rises } else { &mut self.falls } += by.abs();
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct BySize {
+    pub all: Stat,
+    pub small: Stat,
+    pub large: Stat,
+}
+
+impl BySize {
+    #[inline]
+    pub fn change(&mut self, class: SizeClass, by: i64) {
+        self.all.change(by);
+        match class {
+            SizeClass::Small => self.small.change(by),
+            SizeClass::Large => self.large.change(by),
+        }
+    }
+
+    /// Changes both classes at once, so that what only moves between them does not show in the total.
+    pub fn change_both(&mut self, [small, large]: [i64; 2]) {
+        self.all.change(small + large);
+        self.small.change(small);
+        self.large.change(large);
+    }
+}
+
+/// How many of something there are, and their bytes.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Tally {
+    pub count: BySize,
+    pub bytes: BySize,
+}
+
+impl Tally {
+    #[inline]
+    pub fn add(&mut self, class: SizeClass, bytes: usize) {
+        self.count.change(class, 1);
+        self.bytes.change(class, bytes as i64);
+    }
+
+    #[inline]
+    pub fn remove(&mut self, class: SizeClass, bytes: usize) {
+        self.count.change(class, -1);
+        self.bytes.change(class, -(bytes as i64));
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Counters {
+    pub retries: i64,
+    pub refusals: i64,
+    pub device_waits: i64,
+    pub driver_allocations: i64,
+    pub driver_frees: i64,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Stats {
+    /// The blocks that have not been freed.
+    pub allocated: Tally,
+    /// Those, and the freed blocks that wait for a recorded stream.
+    pub active: Tally,
+    /// The runs of memory that are held.
+    pub reserved: Tally,
+    /// What the active blocks asked for.
+    pub requested: BySize,
+    pub counters: Counters,
+}
+
+impl Stats {
+    pub fn reset_peaks(&mut self) {
+        self.each().for_each(|stat| stat.peak = stat.current);
+    }
+
+    pub fn reset_sums(&mut self) {
+        self.each().for_each(|stat| (stat.rises, stat.falls) = (0, 0));
+        self.counters = Counters::default();
+    }
+
+    fn each(&mut self) -> impl Iterator<Item = &mut Stat> {
+        let tallies = [&mut self.allocated, &mut self.active, &mut self.reserved].into_iter();
+        let rows = tallies.flat_map(|Tally { count, bytes }| [count, bytes]).chain([&mut self.requested]);
+        rows.flat_map(|BySize { all, small, large }| [all, small, large])
+    }
+}

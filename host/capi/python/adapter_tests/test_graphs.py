@@ -154,6 +154,8 @@ def test_the_trees_of_reduce_overhead_branch_from_a_checkpoint() -> None:
     from torch._inductor import config, cudagraph_trees
 
     config.triton.slow_path_cudagraph_asserts = config.triton.fast_path_cudagraph_asserts = True
+    # Inputs are copied in by a kernel, which the stand-in would not run.
+    torch._foreach_copy_ = lambda targets, sources: list(map(torch.Tensor.copy_, targets, sources))
     size, calls = 3 * MIB, []
 
     def graphed(copies: int) -> Any:

@@ -134,5 +134,7 @@ def test_a_snapshot_opens_in_pytorchs_tools_and_in_replay(tmp_path: Path) -> Non
 
     replay = subprocess.run([os.environ["TIDEGATE_BIN"], "replay", path, "--json"], capture_output=True, text=True)
     assert (replay.returncode, replay.stderr) == (0, "")
-    print(replay.stdout)
-    assert json.loads(replay.stdout)["peak_live_bytes"] >= sum(tensor.nbytes for tensor in live)
+    report = json.loads(replay.stdout)
+    assert (report["allocations"], report["warnings"]) == (torch.cuda.memory_stats()["allocation.all.allocated"], [])
+    assert report["recorded_peak_held_bytes"] == torch.cuda.max_memory_reserved()
+    assert report["recorded_end"]["live_bytes"] == sum(tensor.nbytes for tensor in live)

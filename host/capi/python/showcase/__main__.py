@@ -11,10 +11,18 @@ from cases import CASES
 from harness import Card, CaseError, Trial
 
 # Children inherit these. cuBLAS is deterministic only with a fixed workspace, and NCCL needs no network here.
-ENVIRONMENT = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+ENVIRONMENT = {
+    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "OMP_NUM_THREADS": "1",
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+}
 
 # Either would change the allocator that tidegate is compared with.
 ALLOCATOR_SETTINGS = ["PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"]
+
+# This many cases fit on a card of 80 GB.
+AT_ONCE = 7
 
 
 def run(name: str, trial: Trial) -> bool:
@@ -46,10 +54,12 @@ def main() -> int:
     for setting in ALLOCATOR_SETTINGS:
         os.environ.pop(setting, None)
 
-    card = Card()
-    trials = [Trial(card, arguments.time_limit) for _ in names]
-    with ThreadPoolExecutor(len(names)) as threads:
-        passed = sum(threads.map(run, names, trials))
+    passed = 0
+    for first in range(0, len(names), AT_ONCE):
+        card, group = Card(), names[first : first + AT_ONCE]
+        trials = [Trial(card, arguments.time_limit) for _ in group]
+        with ThreadPoolExecutor(len(group)) as threads:
+            passed += sum(threads.map(run, group, trials))
     print(f"{passed} of {len(names)} passed")
     return int(passed < len(names))
 

@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable
 from functools import partial
 from statistics import median
+from typing import Any
 
-from harness import CaseError, Trial, require, together
+from harness import CaseError, Child, Trial, require, together
 
 MIB = 2**20
 
@@ -17,30 +18,23 @@ CONFIDENCE_RANK = 7
 # GraphSAGE's limit, over the most bytes that its tensors have at once.
 HEADROOM = 1.1
 
+BATCH_LIMIT = 8192 * MIB
+
 
 def training(job: str, trial: Trial) -> None:
-    """The losses equal those on PyTorch's own allocator, and a step takes at most 1% longer.
+    """The losses equal those on PyTorch's own allocator, and a step takes at most 1% longer."""
+    children = [trial.start(job, "tidegate"), trial.start(job, "default")]
+    warm_ups, rounds = together(children), in_turns(trial, children)
 
-    The two processes take turns of a few steps, each going first in every other round, so that a drift
-    in clocks or temperature falls on both. The ratio is the median of the rounds' ratios.
-    """
-    ours, theirs = children = [trial.start(job, "tidegate"), trial.start(job, "default")]
-    rounds = {child: [warm_up] for child, warm_up in zip(children, together(children), strict=True)}
-    trial.have_card_alone()
-    for number in range(ROUNDS):
-        for child in children if number % 2 == 0 else reversed(children):
-            rounds[child].append(child.step())
-
-    our_times, their_times = ([turn["step_seconds"] for turn in rounds[child][1:]] for child in (ours, theirs))
-    ratios = sorted(our / their for our, their in zip(our_times, their_times, strict=True))
-    trial.note(f"step: {median(our_times) * 1e3:.2f} ms on tidegate, {median(their_times) * 1e3:.2f} ms on the default")
-    low, high = ratios[CONFIDENCE_RANK - 1], ratios[-CONFIDENCE_RANK]
-    trial.note(f"ratio: {median(ratios):.4f} (95% interval {low:.4f} to {high:.4f}, {ROUNDS} rounds)")
-    our_held, their_held = (rounds[child][-1]["peak_held"] // MIB for child in (ours, theirs))
+    ours, theirs = ([turn["step_seconds"] for turn in turns] for turns in rounds)
+    trial.note(f"step: {median(ours) * 1e3:.2f} ms on tidegate, {median(theirs) * 1e3:.2f} ms on the default")
+    ratio = ratio_of(trial, ours, theirs)
+    our_held, their_held = (turns[-1]["peak_held"] // MIB for turns in rounds)
     trial.note(f"peak held: {our_held} MiB on tidegate, {their_held} MiB on the default")
 
-    require_same_losses(trial, *([loss for turn in rounds[child] for loss in turn["losses"]] for child in children))
-    require(median(ratios) <= MOST_STEP_TIME, f"a step takes more than {MOST_STEP_TIME} times as long")
+    runs = ([warm_up, *turns] for warm_up, turns in zip(warm_ups, rounds, strict=True))
+    require_same_losses(trial, *([loss for turn in turns for loss in turn["losses"]] for turns in runs))
+    require(ratio <= MOST_STEP_TIME, f"a step takes more than {MOST_STEP_TIME} times as long")
 
 
 def record_stream(trial: Trial) -> None:
@@ -96,19 +90,50 @@ def out_of_memory(trial: Trial) -> None:
     outcome = trial.start("jobs.refusals.out_of_memory", "default").step()
     for place in ("forward", "backward"):
         trial.note(f"{place}: {outcome[place]}")
-        figures = ("tidegate: out of memory", "asked for 2.0 GiB", "limit 1.0 GiB")
+        figures = ("OutOfMemoryError", "tidegate: out of memory", "asked for 2.0 GiB", "limit 1.0 GiB")
         require(all(figure in outcome[place] for figure in figures), "the exception lacks tidegate's figures")
     require(outcome["went_on"], "the program could not go on")
     trial.note(f"held: {outcome['held'] // MIB} MiB, and {outcome['held_emptied'] // MIB} MiB after empty_cache")
     require(outcome["held_emptied"] < outcome["held"] / 2, "empty_cache did not give the memory back")
 
 
-def graph_capture(trial: Trial) -> None:
-    """Allocating under graph capture raises, and the program goes on."""
-    outcome = trial.start("jobs.refusals.graph_capture", "tidegate").step()
-    trial.note(outcome["error"])
-    require("tidegate" in outcome["error"] and "captured" in outcome["error"], "the capture was not refused by name")
-    require(outcome["went_on"], "the program could not go on")
+def same(job: str, trial: Trial) -> None:
+    """A job gives what it gives on PyTorch's own allocator, and nothing that it checks is false."""
+    ours, theirs = together([trial.start(job, name) for name in ("tidegate", "default")])
+    if "seconds" in ours:
+        trial.note(f"seconds: {ours.pop('seconds'):.3f} on tidegate, {theirs.pop('seconds'):.3f} on the default")
+    trial.note(str(ours))
+    require(ours == theirs, f"the default allocator gives {theirs}")
+    require(not any(value is False for value in ours.values()), "a check fails on both")
+
+
+def no_device_wait(trial: Trial) -> None:
+    """Moving memory, running out and emptying the cache do not wait for an unrelated stream."""
+    require(trial.start("jobs.streams.beside_a_stall", "tidegate").step(), "it waited, or memory is still held")
+
+
+def torchrun(trial: Trial) -> None:
+    """A script that does not know of tidegate runs on it."""
+    output = trial.start("jobs.processes.under_torchrun", "default").step()
+    trial.note(output)
+    require(output.endswith("tidegate 4.0"), "the script did not run on tidegate")
+
+
+def empty(trial: Trial) -> None:
+    """`torch.empty` and its free are faster than on PyTorch's own allocator."""
+    children = [trial.start("jobs.costs.empty", name) for name in ("tidegate", "default")]
+    together(children)
+    ours, theirs = in_turns(trial, children)
+    trial.note(f"{median(ours) * 1e6:.2f} us on tidegate, {median(theirs) * 1e6:.2f} us on the default")
+    require(ratio_of(trial, ours, theirs) < 1, "it is no faster")
+
+
+def largest_batch(job: str, trial: Trial) -> None:
+    """Under one limit, the largest batch that fits is not smaller than on both of PyTorch's allocators."""
+    names = ("tidegate", "default", "expandable")
+    ours, *theirs = batches = together([trial.start(job, name) for name in names], BATCH_LIMIT)
+    trial.note(f"under {BATCH_LIMIT // MIB} MiB: {dict(zip(names, batches, strict=True))}")
+    require(ours >= min(theirs), "tidegate's is the smallest")
 
 
 def too_late(trial: Trial) -> None:
@@ -117,6 +142,24 @@ def too_late(trial: Trial) -> None:
     trial.note(outcome["error"])
     require("too late" in outcome["error"], "the error does not say that it is too late")
     require(outcome["went_on"], "the program could not go on")
+
+
+def in_turns(trial: Trial, children: list[Child]) -> list[list[Any]]:
+    """What each child yields in each round. Each goes first in every other round, so that a drift falls on both."""
+    trial.have_card_alone()
+    rounds: dict[Child, list[Any]] = {child: [] for child in children}
+    for number in range(ROUNDS):
+        for child in children if number % 2 == 0 else reversed(children):
+            rounds[child].append(child.step())
+    return list(rounds.values())
+
+
+def ratio_of(trial: Trial, ours: list[float], theirs: list[float]) -> float:
+    """The median of the rounds' ratios."""
+    ratios = sorted(our / their for our, their in zip(ours, theirs, strict=True))
+    low, high = ratios[CONFIDENCE_RANK - 1], ratios[-CONFIDENCE_RANK]
+    trial.note(f"ratio: {median(ratios):.4f} (95% interval {low:.4f} to {high:.4f}, {ROUNDS} rounds)")
+    return median(ratios)
 
 
 def require_same_losses(trial: Trial, ours: list[float], theirs: list[float]) -> None:
@@ -135,6 +178,24 @@ CASES: dict[str, Callable[[Trial], None]] = {
     "ddp": ddp,
     "graphsage": graphsage,
     "out-of-memory": out_of_memory,
-    "graph-capture": graph_capture,
     "too-late": too_late,
+    "figures": partial(same, "jobs.frameworks.figures"),
+    "from-pretrained": partial(same, "jobs.frameworks.from_pretrained"),
+    "accelerate": partial(same, "jobs.frameworks.accelerate"),
+    "lightning": partial(same, "jobs.frameworks.lightning"),
+    "cudnn-benchmark": partial(same, "jobs.frameworks.cudnn_benchmark"),
+    "profiler": partial(same, "jobs.frameworks.profiler"),
+    "snapshot": partial(same, "jobs.history.snapshot"),
+    "graph": partial(same, "jobs.graphs.whole_step"),
+    "graphed-callables": partial(same, "jobs.graphs.graphed_callables"),
+    "reduce-overhead": partial(same, "jobs.graphs.reduce_overhead"),
+    "static-cache": partial(same, "jobs.graphs.static_cache"),
+    "mem-pool": partial(same, "jobs.graphs.mem_pool"),
+    "beside-a-capture": partial(same, "jobs.graphs.beside_a_capture"),
+    "send": partial(same, "jobs.processes.send"),
+    "no-device-wait": no_device_wait,
+    "torchrun": torchrun,
+    "empty": empty,
+    "transformer-batch": partial(largest_batch, "jobs.costs.transformer"),
+    "graphsage-batch": partial(largest_batch, "jobs.costs.graphsage"),
 }

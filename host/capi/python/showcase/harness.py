@@ -11,6 +11,7 @@ import multiprocessing
 import os
 import threading
 import traceback
+import warnings
 from multiprocessing.connection import Connection
 from typing import Any, Literal
 
@@ -33,7 +34,7 @@ class Child:
         self._name, self._time_limit = f"{job} on the {allocator} allocator", time_limit
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, job, allocator), daemon=True)
+        self._process = context.Process(target=_serve, args=(theirs, job, allocator))
         self._process.start()
         theirs.close()
 
@@ -76,6 +77,8 @@ def _serve(pipe: Connection, job: str, allocator: Allocator) -> None:
         if allocator == "expandable":
             os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
         elif allocator == "tidegate":
+            # It warns if it has to do without its adapter.
+            warnings.filterwarnings("error", "tidegate")
             importlib.import_module("tidegate").install()
         module, function = job.rsplit(".", 1)
         generator = getattr(importlib.import_module(module), function)

@@ -1,10 +1,11 @@
 """The work that children run on the GPU, and what several of them need."""
 
+import hashlib
+
 import torch
 
-import tidegate
-
 GPU = "cuda"
+MIB, GIB = 2**20, 2**30
 
 
 def be_deterministic() -> None:
@@ -14,10 +15,23 @@ def be_deterministic() -> None:
     torch.utils.deterministic.fill_uninitialized_memory = False
 
 
-def peak_held_bytes() -> int:
-    if torch.cuda.get_allocator_backend() == "pluggable":
-        return tidegate.stats().peak_held_bytes
-    return torch.cuda.max_memory_reserved()
+def limit_to(size: int) -> None:
+    torch.cuda.set_per_process_memory_fraction(size / torch.cuda.get_device_properties().total_memory)
+
+
+def block(size: int) -> torch.Tensor:
+    return torch.empty(size, dtype=torch.uint8, device=GPU)
+
+
+def digest(*tensors: torch.Tensor) -> str:
+    """It differs if any bit does."""
+    data = (tensor.detach().cpu().flatten().view(torch.uint8).numpy().tobytes() for tensor in tensors)
+    return hashlib.sha256(b"".join(data)).hexdigest()[:16]
+
+
+def network(width: int = 1024) -> torch.nn.Module:
+    layers = (layer for _ in range(4) for layer in (torch.nn.Linear(width, width), torch.nn.GELU()))
+    return torch.nn.Sequential(*layers).to(GPU)
 
 
 def descend(optimizer: torch.optim.Optimizer, loss: torch.Tensor) -> torch.Tensor:

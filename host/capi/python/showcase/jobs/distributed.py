@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import distributed, nn
 
-from jobs import GPU, be_deterministic, descend
+from jobs import GPU, be_deterministic, descend, network
 
 STEPS = 10
 WIDTH = 1024
@@ -16,9 +16,8 @@ def train() -> Iterator[list[float]]:
     be_deterministic()
     with tempfile.TemporaryDirectory() as folder:
         distributed.init_process_group("nccl", init_method=f"file://{folder}/store", rank=0, world_size=1)
-        network = nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(WIDTH, WIDTH), nn.GELU())))
         # Small buckets, so that several are reduced while the backward pass is still running.
-        model = nn.parallel.DistributedDataParallel(network.to(GPU), bucket_cap_mb=4)
+        model = nn.parallel.DistributedDataParallel(network(WIDTH), bucket_cap_mb=4)
         optimizer = torch.optim.Adam(model.parameters(), lr=1e-4)
         inputs, targets = torch.randn(2, 256, WIDTH, device=GPU)
         losses = torch.stack([descend(optimizer, nn.functional.mse_loss(model(inputs), targets)) for _ in range(STEPS)])

@@ -13,10 +13,10 @@ import torch
 from torch.nn.functional import cross_entropy
 from torch_geometric.nn import GraphSAGE
 
-from jobs import GPU, descend, peak_held_bytes
+from jobs import GPU, descend, limit_to
 
 STEPS = 60
-SEED_NODES = (1_000, 8_000)
+MOST_SEEDS = 8_000
 NODES_PER_SEED = 25
 EDGES_PER_NODE = 10
 FEATURES, HIDDEN, CLASSES = 128, 256, 47
@@ -25,25 +25,23 @@ FEATURES, HIDDEN, CLASSES = 128, 256, 47
 def train(limit: int | None) -> Iterator[dict[str, Any]]:
     """Trains until it has finished or has run out of memory."""
     if limit is not None:
-        torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.get_device_properties().total_memory)
+        limit_to(limit)
     losses, error = [], None
     try:
         for loss in steps():
             losses.append(loss.item())
-    except RuntimeError as raised:
-        if "out of memory" not in str(raised):
-            raise
+    except torch.OutOfMemoryError as raised:
         error = str(raised)
     yield {
         "steps": len(losses),
         "mean_loss": sum(losses) / max(len(losses), 1),
         "error": error,
-        "peak_held": peak_held_bytes(),
+        "peak_held": torch.cuda.max_memory_reserved(),
         "peak_live": torch.cuda.memory_stats()["requested_bytes.all.peak"] if limit is None else None,
     }
 
 
-def steps() -> Iterator[torch.Tensor]:
+def steps(most_seeds: int = MOST_SEEDS) -> Iterator[torch.Tensor]:
     torch.manual_seed(0)
     sizes = random.Random(3)
     encoder = GraphSAGE(FEATURES, HIDDEN, num_layers=3).to(GPU)
@@ -60,4 +58,4 @@ def steps() -> Iterator[torch.Tensor]:
         return cross_entropy(classifier(embeddings), features[:seeds, :CLASSES].argmax(dim=1))
 
     for _ in range(STEPS):
-        yield descend(optimizer, loss_on_batch(sizes.randint(*SEED_NODES)))
+        yield descend(optimizer, loss_on_batch(sizes.randint(MOST_SEEDS // 8, MOST_SEEDS) * most_seeds // MOST_SEEDS))

@@ -6,9 +6,7 @@ from typing import Any
 import torch
 
 import tidegate
-from jobs import GPU
-
-MIB, GIB = 2**20, 2**30
+from jobs import GIB, GPU, MIB
 
 
 def out_of_memory() -> Iterator[dict[str, Any]]:
@@ -29,17 +27,6 @@ def out_of_memory() -> Iterator[dict[str, Any]]:
     yield {**errors, "went_on": went_on, "held": held, "held_emptied": tidegate.stats().held_bytes}
 
 
-def graph_capture() -> Iterator[dict[str, Any]]:
-    numbers = torch.zeros(1024, device=GPU).add_(1)
-
-    def capture() -> None:
-        with torch.cuda.graph(torch.cuda.CUDAGraph()):
-            numbers.add_(1)
-            numbers.clone()
-
-    yield {"error": error_of(capture), "went_on": can_compute(MIB)}
-
-
 def too_late() -> Iterator[dict[str, Any]]:
     torch.zeros(1, device=GPU)
     yield {"error": error_of(tidegate.install), "went_on": can_compute(MIB)}
@@ -49,7 +36,7 @@ def error_of(call: Callable[[], object]) -> str:
     try:
         call()
     except RuntimeError as error:
-        return str(error)
+        return f"{type(error).__name__}: {error}"
     return "nothing was raised"
 
 

@@ -1,18 +1,36 @@
-"""A tensor is freed while a second stream has yet to read it."""
+"""What the allocator does while a second stream is held up."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from jobs import GPU
+from jobs import GIB, GPU, MIB, block, limit_to
 
 ELEMENTS = 2**22
 # About two seconds, which outlasts the turns that other processes take on the GPU.
 DELAY_CYCLES = 4 * 10**9
 
 
+def beside_a_stall() -> Iterator[bool]:
+    """Whether an unrelated stream is still held up after memory has moved, run out and been given back."""
+    limit_to(GIB)
+    collective, side = torch.cuda.Stream(), torch.cuda.Stream()
+    block(1).fill_(1)
+    with torch.cuda.stream(collective):
+        torch.cuda._sleep(3 * DELAY_CYCLES)
+    with torch.cuda.stream(side):
+        block(768 * MIB).fill_(1).record_stream(torch.cuda.default_stream())
+    block(900 * MIB).fill_(1)
+    with contextlib.suppress(torch.OutOfMemoryError):
+        block(2 * GIB)
+    torch.cuda.empty_cache()
+    yield torch.cuda.memory_reserved() == 0 and not collective.query()
+
+
 def delayed_reads() -> Iterator[dict[str, Any]]:
+    """A tensor is freed while the second stream has yet to read it."""
     # A kernel's first launch may wait for the device while it loads, which would hide the race.
     delayed_read(delay_cycles=1, protect=True)
     yield delayed_read(DELAY_CYCLES, protect=False)

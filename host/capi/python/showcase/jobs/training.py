@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn.functional import cross_entropy
 
-from jobs import GPU, be_deterministic, descend, peak_held_bytes
+from jobs import GPU, be_deterministic, descend
 
 WARM_UP_STEPS = 10
 TIMED_STEPS = 4
@@ -89,4 +89,8 @@ def in_turns(steps: Iterator[torch.Tensor]) -> Iterator[dict[str, Any]]:
         seconds = (time.perf_counter() - start) / count
         # A full collection over these libraries' objects takes longer than a step.
         gc.freeze()
-        yield {"losses": torch.stack(losses).tolist(), "step_seconds": seconds, "peak_held": peak_held_bytes()}
+        yield {
+            "losses": torch.stack(losses).tolist(),
+            "step_seconds": seconds,
+            "peak_held": torch.cuda.max_memory_reserved(),
+        }

@@ -111,9 +111,11 @@ pub mod __private {
     pub use crate::error::panic_message;
     #[cfg(target_os = "linux")]
     pub use crate::link::{ImportedPages, PageServer, Ticket};
-    pub use crate::plug_in::{Hush, Insides, Streams, Work};
+    pub use crate::memory::BarePiece;
+    pub use crate::plug_in::{Hush, Insides};
     #[cfg(not(loom))]
     pub use crate::primitives::{QuickGuard, QuickMutex};
+    pub use crate::stream::{Streams, Work};
 }
 
 /// The manual's examples, which run as tests.

@@ -6,9 +6,7 @@ use crate::allocator::Observer;
 use crate::driver::{Extent, RawStream};
 use crate::error::{Error, Result};
 use crate::queue::Queue;
-use crate::stream::{Device, Stream};
-use crate::timeline::{Point, Points};
-use crate::wait::Deadline;
+use crate::stream::{Device, Stream, Work};
 
 /// A device whose streams are mostly another library's.
 #[derive(Clone, Copy, Debug)]
@@ -58,6 +56,11 @@ impl Insides<'_> {
         Work(self.0.allocators().pending_work())
     }
 
+    /// Gives back idle memory until `bytes` have gone.
+    pub fn trim_up_to(self, bytes: usize) -> Result<usize> {
+        self.0.allocators().trim_up_to(bytes)
+    }
+
     /// The most that one allocation could get.
     pub fn room(self) -> Result<usize> {
         self.0.allocators().room()
@@ -89,59 +92,5 @@ pub struct Hush(Device);
 impl Drop for Hush {
     fn drop(&mut self) {
         self.0.context().events().gate.unhush();
-    }
-}
-
-/// Some streams, of any devices.
-#[derive(Clone, Debug, Default)]
-pub struct Streams(Points);
-
-impl Streams {
-    /// Adds one.
-    pub fn insert(&mut self, stream: &Stream) {
-        self.0.insert(stream.queue().start());
-    }
-
-    /// Whether there are none.
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    /// All that they have been given so far.
-    pub fn work(&self) -> Work {
-        Work(self.0.iter().filter_map(Point::stream_tail).collect())
-    }
-}
-
-impl<'a> FromIterator<&'a Stream> for Streams {
-    fn from_iter<I: IntoIterator<Item = &'a Stream>>(streams: I) -> Self {
-        Self(streams.into_iter().map(|stream| stream.queue().start()).collect())
-    }
-}
-
-/// Work that was queued by some moment.
-#[derive(Clone, Debug, Default)]
-pub struct Work(Points);
-
-impl Work {
-    /// Whether it is already known to have ended. This calls no driver.
-    pub fn is_over(&self) -> bool {
-        self.0.iter().all(Point::is_over)
-    }
-
-    /// As `is_over`, after asking the driver.
-    pub fn poll_over(&self) -> bool {
-        self.0.refresh();
-        self.is_over()
-    }
-
-    /// Blocks until it has finished, but for the part that a capture keeps us from asking about.
-    pub fn wait(&self) -> Result<()> {
-        let within_reach = self.0.iter().filter(|point| !matches!(point.mark(), Err(Error::Capturing { .. })));
-        match within_reach.collect::<Points>().wait(Deadline::Never) {
-            Err(Error::Capturing { .. }) => Ok(()),
-            outcome => outcome,
-        }
     }
 }

@@ -1,9 +1,10 @@
-//! The blocks that C callers hold: each is a [`Buffer`], kept here until its pointer is freed.
+//! The blocks that C callers hold: each is kept here until its pointer is freed.
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
-use tidegate::{Buffer, Device, DeviceAddress, Error, RawStream, Stream};
+use tidegate::__private::{BarePiece, Streams};
+use tidegate::{Device, DeviceAddress, Error, RawStream, Stream};
 
 use crate::devices;
 use crate::failure::{Failure, Result, Status};
@@ -11,19 +12,24 @@ use crate::table::{Ranged, Table};
 
 /// A static is never dropped, so a free finds it whole however late in the exit it comes.
 ///
-/// Lock order: one of its shards, then the allocator's locks. A buffer's drop never waits for the GPU.
 /// A forked child keeps out, since a shard may be held by a thread that it lacks.
-static LIVE: Table<Buffer<u8>> = Table::new();
+static LIVE: Table<Block> = Table::new();
 
-impl Ranged for Buffer<u8> {
+struct Block {
+    piece: BarePiece,
+    recorded: Streams,
+    device: &'static Device,
+}
+
+impl Ranged for Block {
     #[inline]
     fn start(&self) -> u64 {
-        self.address().get()
+        self.piece.extent().start.get()
     }
 
     #[inline]
     fn length(&self) -> u64 {
-        self.len() as u64
+        self.piece.extent().bytes as u64
     }
 }
 
@@ -36,24 +42,28 @@ pub unsafe fn allocate(bytes: usize, device: c_int, stream: *mut c_void) -> Resu
     if bytes == 0 {
         return Ok(ptr::null_mut());
     }
+    let device = devices::get(device)?;
     let allocate = |stream: &Stream| {
-        let buffer = stream.alloc::<u8>(bytes)?;
-        let block = ptr::without_provenance_mut(buffer.start() as usize);
-        LIVE.insert(buffer);
+        let piece = BarePiece::cached(stream, bytes).map_or_else(|| BarePiece::allocate(stream, bytes), Ok)?;
+        let block = ptr::without_provenance_mut(piece.extent().start.get() as usize);
+        LIVE.insert(Block { piece, recorded: Streams::default(), device });
         Ok(block)
     };
     // SAFETY: the caller gives a live stream.
-    Ok(unsafe { devices::get(device)?.with_foreign_stream(RawStream::from_ptr(stream), allocate) }?)
+    Ok(unsafe { device.with_foreign_stream(RawStream::from_ptr(stream), allocate) }?)
 }
 
-/// Drops the block's buffer, which knows its stream and counts the drop as new work there.
+/// Frees a block, behind the work that its streams have now.
 #[inline]
 pub fn free(block: *mut c_void, bytes: usize) -> Result<()> {
-    let address = address_of(block);
-    if block.is_null() || devices::are_inherited() || LIVE.remove(address.get(), bytes as u64) {
+    if block.is_null() || devices::are_inherited() {
         return Ok(());
     }
-    Err(Failure::unknown_pointer(address, "the start of"))
+    let address = address_of(block);
+    let Block { piece, recorded, .. } =
+        LIVE.remove(address.get(), bytes as u64).ok_or_else(|| Failure::unknown_pointer(address, "the start of"))?;
+    piece.free(&recorded, &Streams::default());
+    Ok(())
 }
 
 /// Notes that `stream` uses the block that `pointer` points into.
@@ -70,16 +80,16 @@ pub unsafe fn record_stream(pointer: *mut c_void, stream: *mut c_void) -> Result
     let address = address_of(pointer);
     let unknown = || Failure::unknown_pointer(address, "inside");
     let record_on = |device: &Device| {
-        let record = |stream: &Stream| LIVE.with_covering(address.get(), |it| it.record_stream(stream)).transpose();
+        let record = |stream: &Stream| Ok(LIVE.with_covering(address.get(), |block| block.recorded.insert(stream)));
         // SAFETY: the caller gives a live stream.
         unsafe { device.with_foreign_stream(RawStream::from_ptr(stream), record) }?.ok_or_else(unknown)
     };
-    let home = LIVE.with_covering(address.get(), Buffer::device_id).ok_or_else(unknown)?;
+    let home = LIVE.with_covering(address.get(), |block| block.device).ok_or_else(unknown)?;
 
     // The call names no device. The stream is nearly always on the block's, but a peer's may read it too.
-    match record_on(devices::get(home.ordinal().cast_signed())?) {
+    match record_on(home) {
         Err(refusal) if refusal.status == Status::InvalidArgument => {
-            let mut peers = devices::opened().filter(|device| device.id() != home);
+            let mut peers = devices::opened().filter(|device| *device != home);
             peers.find_map(|peer| record_on(peer).ok()).ok_or(refusal)
         }
         outcome => outcome,

@@ -55,17 +55,16 @@ impl<V: Ranged> Table<V> {
         self.shard(anchor).insert(anchor, value);
     }
 
-    /// Drops the value that starts at `start`, and tells whether there was one. The right `length` only
-    /// makes this faster. The value is dropped where it lies, under a lock, since moving it costs more.
+    /// Takes out the value that starts at `start`. The right `length` only makes this faster.
     #[inline]
-    pub fn remove(&self, start: u64, length: u64) -> bool {
+    pub fn remove(&self, start: u64, length: u64) -> Option<V> {
         let remove_at = |anchor| self.shard(anchor).remove(anchor, start);
-        remove_at(anchor_of(start, length)) || candidates(start).any(remove_at)
+        remove_at(anchor_of(start, length)).or_else(|| candidates(start).find_map(remove_at))
     }
 
     /// Calls `visit`, under a lock, with the value that covers `address`.
-    pub fn with_covering<R>(&self, address: u64, mut visit: impl FnMut(&V) -> R) -> Option<R> {
-        let covers = |value: &&V| address.wrapping_sub(value.start()) < value.length();
+    pub fn with_covering<R>(&self, address: u64, mut visit: impl FnMut(&mut V) -> R) -> Option<R> {
+        let covers = |value: &&mut V| address.wrapping_sub(value.start()) < value.length();
         candidates(address).find_map(|anchor| self.shard(anchor).get(anchor).filter(covers).map(&mut visit))
     }
 
@@ -80,8 +79,8 @@ impl<V: Ranged> Shard<V> {
         Self { slot_of_anchor: HashMap::with_hasher(FxBuildHasher), slots: Vec::new(), vacant: Vec::new() }
     }
 
-    fn get(&self, anchor: u64) -> Option<&V> {
-        self.slots[*self.slot_of_anchor.get(&anchor)?].as_ref()
+    fn get(&mut self, anchor: u64) -> Option<&mut V> {
+        self.slots[*self.slot_of_anchor.get(&anchor)?].as_mut()
     }
 
     #[inline]
@@ -95,15 +94,11 @@ impl<V: Ranged> Shard<V> {
     }
 
     #[inline]
-    fn remove(&mut self, anchor: u64, start: u64) -> bool {
-        let Entry::Occupied(entry) = self.slot_of_anchor.entry(anchor) else { return false };
-        let slot = &mut self.slots[*entry.get()];
-        let is_it = slot.as_ref().is_some_and(|value| value.start() == start);
-        if is_it {
-            *slot = None;
-            self.vacant.push(entry.remove());
-        }
-        is_it
+    fn remove(&mut self, anchor: u64, start: u64) -> Option<V> {
+        let Entry::Occupied(entry) = self.slot_of_anchor.entry(anchor) else { return None };
+        let value = self.slots[*entry.get()].take_if(|value| value.start() == start)?;
+        self.vacant.push(entry.remove());
+        Some(value)
     }
 }
 
@@ -161,10 +156,10 @@ mod tests {
 
         for range in &ranges {
             for inside in [range.start, range.start.midpoint(range.end), range.end - 1] {
-                assert_eq!(table.with_covering(inside, Range::clone).as_ref(), Some(range));
+                assert_eq!(table.with_covering(inside, |it| it.clone()).as_ref(), Some(range));
             }
-            assert_eq!(table.with_covering(range.start - 1, Range::clone), None);
-            assert_eq!(table.with_covering(range.end, Range::clone), None);
+            assert_eq!(table.with_covering(range.start - 1, |it| it.clone()), None);
+            assert_eq!(table.with_covering(range.end, |it| it.clone()), None);
         }
     }
 
@@ -174,10 +169,10 @@ mod tests {
         table.insert(4096..8192);
         for length in [0, 1, 768, 4000, u64::MAX] {
             table.insert(256..1024);
-            assert!(!table.remove(512, length));
-            assert!(table.remove(256, length));
-            assert!(!table.remove(256, length));
+            assert_eq!(table.remove(512, length), None);
+            assert_eq!(table.remove(256, length), Some(256..1024));
+            assert_eq!(table.remove(256, length), None);
         }
-        assert_eq!(table.with_covering(4096, Range::clone), Some(4096..8192));
+        assert_eq!(table.with_covering(4096, |it| it.clone()), Some(4096..8192));
     }
 }

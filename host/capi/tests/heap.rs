@@ -5,7 +5,6 @@ use std::cell::Cell;
 use std::hint::black_box;
 use std::ptr::null_mut;
 
-use tidegate::{Device, Result};
 use tidegate_capi::{tidegate_alloc, tidegate_free};
 
 thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
@@ -37,18 +36,11 @@ fn allocations_in(mut round: impl FnMut()) -> usize {
     ALLOCATIONS.get() - before
 }
 
-/// It is a comparison because the simulated device's race checker allocates for each address that is taken.
 #[test]
-fn a_warm_loop_makes_no_more_heap_allocations_than_one_of_buffers() -> Result<()> {
+fn a_warm_loop_makes_no_heap_allocation() {
     const SIZES: [usize; 4] = [300, 4096, 1 << 20, 5 << 20];
     assert_eq!(allocations_in(|| drop(black_box(Box::new(0)))), 1000);
 
-    let stream = Device::from_env()?.default_stream();
-    let of_buffers = allocations_in(|| {
-        for buffer in SIZES.map(|size| stream.alloc::<u8>(size).unwrap()) {
-            black_box(buffer.address());
-        }
-    });
     let of_blocks = allocations_in(|| {
         // SAFETY: null is the default stream.
         let blocks = SIZES.map(|size| unsafe { tidegate_alloc(size, 0, null_mut()) });
@@ -57,6 +49,5 @@ fn a_warm_loop_makes_no_more_heap_allocations_than_one_of_buffers() -> Result<()
             tidegate_free(block, size, 0, null_mut());
         }
     });
-    assert_eq!(of_blocks, of_buffers);
-    Ok(())
+    assert_eq!(of_blocks, 0);
 }

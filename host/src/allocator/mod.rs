@@ -30,7 +30,8 @@ pub use pinned::{PAGE as PINNED_PAGE, PinnedPiece, PinnedPool, PinnedStats};
 pub use placement::{ALIGNMENT, FreeRuns};
 pub use shareable::{Shareable, ShareableId};
 
-use self::caching::{CachedPiece, Caching, Request, Taken};
+pub use self::caching::CachedPiece;
+use self::caching::{Caching, Request, Taken};
 use self::driver_pool::DriverPools;
 use self::host_accessible::HeapSlot;
 use self::ledger::Ledger;
@@ -92,7 +93,7 @@ impl Owner {
     #[inline(always)]
     pub fn release(self, memory: Extent, after: Points) {
         match self {
-            Self::Cached(piece) => piece.release(memory, after),
+            Self::Cached(piece) => piece.release(memory, after, Points::default()),
             Self::Other(storage) => storage.release(after),
         }
     }
@@ -243,8 +244,13 @@ impl Allocators {
 
     /// Gives back all the device memory that is idle, and returns its bytes.
     pub fn trim(&self) -> Result<usize> {
+        Ok(self.trim_up_to(usize::MAX)? + self.trim_caches()?)
+    }
+
+    /// As `trim`, for `bytes` of the caching allocator's.
+    pub fn trim_up_to(&self, bytes: usize) -> Result<usize> {
         self.context.process().check()?;
         self.caching.collect(Breadth::ALL, |_| true);
-        Ok(self.caching.release_up_to(usize::MAX)? + self.trim_caches()?)
+        self.caching.release_up_to(bytes)
     }
 }

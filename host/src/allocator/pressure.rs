@@ -160,7 +160,7 @@ impl<'a, S: Supply> Request<'a, S> {
         match &mut self.stage {
             Stage::Sharing(work, departures) => {
                 let has_waited = supply.live().saturating_add(self.bytes) > supply.budget()
-                    || is_over(supply, work) && ledger.have_arrived(*departures);
+                    || is_over(work) && ledger.have_arrived(*departures);
                 let Some(pass) = ledger.turnstile.pass() else { return Ok(false) };
                 let work_may_help = has_waited && self.waiter.as_mut().is_some_and(Waiter::may_wait);
                 if succeeds()? || !has_waited {
@@ -172,7 +172,7 @@ impl<'a, S: Supply> Request<'a, S> {
             Stage::Alone(turn, since) => {
                 let is_last = turn.alone(|| {
                     let before = (supply.live(), ledger.departures());
-                    let was_quiet = ledger.have_arrived(before.1) && is_over(supply, &mut supply.unfinished());
+                    let was_quiet = ledger.have_arrived(before.1) && is_over(&mut supply.unfinished());
                     succeeds().map(|has| has || was_quiet && before == (supply.live(), ledger.departures()))
                 });
                 if is_last.transpose()? == Some(true) {
@@ -206,12 +206,8 @@ impl<'a, S: Supply> Request<'a, S> {
 }
 
 /// Asks about `work`, and keeps what is worth waiting for.
-fn is_over(supply: &impl Supply, work: &mut Points) -> bool {
+fn is_over(work: &mut Points) -> bool {
     work.refresh();
-    work.retain(|point| !point.is_over());
-    // What has no event gets none until the capture ends, and that may be waiting for this request.
-    if supply.context().events().gate.is_hushed() {
-        work.retain(|point| point.mark().is_ok());
-    }
+    work.retain(|point| !point.is_over() && !point.is_out_of_reach());
     work.is_empty()
 }

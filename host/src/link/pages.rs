@@ -17,8 +17,9 @@ use crate::context::Context;
 use crate::driver::{Extent, GRANULE};
 use crate::error::{Error, Result};
 use crate::id::DeviceAddress;
-use crate::primitives::spawn;
-use crate::stream::Device;
+use crate::primitives::{Mutex, spawn};
+use crate::stream::{Device, Work};
+use crate::timeline::Points;
 use crate::wait::Deadline;
 
 /// PyTorch's own allocator takes the first byte for a version, and refuses this one as too new.
@@ -143,12 +144,12 @@ fn next(socket: &UnixStream) -> Result<Arrival> {
     }
 }
 
-/// Another process's pages, mapped in this one. After a drop they stay until the work that the device's known streams
-/// have by then has finished.
+/// Another process's pages, mapped in this one.
 pub struct ImportedPages {
     context: Arc<Context>,
     range: Extent,
     mapped_bytes: usize,
+    work: Mutex<Points>,
 }
 
 impl ImportedPages {
@@ -162,7 +163,7 @@ impl ImportedPages {
 
         let context = device.context().clone();
         let start = context.driver().reserve_addresses(pages.bytes)?.ok_or_else(|| Error::no_addresses(pages.bytes))?;
-        let mut imported = Self { context, range: Extent { start, ..pages }, mapped_bytes: 0 };
+        let mut imported = Self { context, range: Extent { start, ..pages }, mapped_bytes: 0, work: Mutex::default() };
         for page in each_page(imported.range) {
             let exported = match next(&socket)? {
                 Arrival::Message(Message::Allocation { .. }, Some(exported)) => exported,
@@ -179,6 +180,11 @@ impl ImportedPages {
         Ok(imported)
     }
 
+    /// Keeps them mapped, after a drop, until `work` has finished.
+    pub fn withhold(&self, work: &Work) {
+        self.work.lock().merge(&work.0);
+    }
+
     /// Where they are in this process.
     pub fn extent(&self) -> Extent {
         self.range
@@ -192,7 +198,7 @@ impl Drop for ImportedPages {
         }
         let (driver, range, mut mapped_bytes) = (self.context.driver().clone(), self.range, self.mapped_bytes);
         // SAFETY: the range is ours, and the janitor has waited for the work on it.
-        self.context.janitor().after(self.context.tails(), move || unsafe {
+        self.context.janitor().after(std::mem::take(self.work.get_mut()), move || unsafe {
             if mapped_bytes > 0 {
                 driver.unmap(Extent { bytes: mapped_bytes, ..range })?;
                 mapped_bytes = 0;

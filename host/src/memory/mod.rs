@@ -11,6 +11,7 @@
 mod access;
 mod alloc;
 mod awaiting;
+mod bare;
 mod buffer;
 mod capture;
 mod element;
@@ -36,6 +37,7 @@ mod view;
 
 pub use access::{Operand, Operands, Readable, Region, Writable};
 pub use alloc::AllocOptions;
+pub use bare::BarePiece;
 pub use buffer::{Buffer, Memory, OnDevice};
 pub use capture::{CapturedGraph, GraphPool, Visibility, capture_layer};
 pub use foreign::RawScope;

@@ -8,8 +8,10 @@ mod event;
 mod foreign;
 mod handle;
 mod lease;
+mod work;
 
 pub use current::CurrentStreamGuard;
 pub use device::Device;
 pub use event::Event;
 pub use handle::Stream;
+pub use work::{Streams, Work};

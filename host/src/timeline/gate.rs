@@ -33,7 +33,7 @@ struct State {
 impl CaptureGate {
     /// Whether events are being kept off other libraries' streams.
     #[inline]
-    pub fn is_hushed(&self) -> bool {
+    pub(super) fn is_hushed(&self) -> bool {
         self.theirs.load(SeqCst) > 0
     }
 

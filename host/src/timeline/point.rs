@@ -83,6 +83,11 @@ impl Point {
         }
     }
 
+    /// Whether a capture keeps it from getting an event. The capture may be waiting for whoever would wait for this.
+    pub fn is_out_of_reach(self) -> bool {
+        matches!(self.mark(), Err(Error::Capturing { .. }))
+    }
+
     /// Learns what it can about its stream, for callers that can do without knowing.
     pub fn refresh(self) {
         // Even if the point itself is not finished, earlier work on its stream may be.

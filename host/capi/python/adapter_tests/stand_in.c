@@ -459,7 +459,7 @@ CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle, vo
 /* ---- A pool's own allocator ---- */
 
 void *stand_in_supply(size_t bytes) {
-  if (bytes > (1ul << 30)) return 0;
+  if (bytes > (1ul << 30) || used[card] + bytes > MEMORY) return 0;
   used[card] += bytes;
   return addresses(bytes, PROT_READ | PROT_WRITE);
 }

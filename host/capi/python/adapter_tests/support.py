@@ -18,6 +18,7 @@ cuda = ctypes.CDLL(os.environ["STAND_IN"], os.RTLD_GLOBAL)
 cuda.stand_in_used.restype = cuda.stand_in_device_waits.restype = ctypes.c_long
 
 import torch  # noqa: E402
+import torch._inductor  # noqa: E402  A snapshot needs it, and each child would take seconds over it.
 
 MIB, GIB = 2**20, 2**30
 CARD = 8 * GIB

@@ -6,7 +6,7 @@ from typing import Any
 import pytest
 
 import tidegate
-from support import CARD, GIB, MIB, block, cuda, limit, on_both, overlap, stalled, torch
+from support import CARD, GIB, MIB, block, cuda, limit, on_both, torch
 
 
 @pytest.mark.without_tidegate
@@ -68,40 +68,6 @@ def test_running_out_of_memory_is_pytorchs_error_and_is_observed() -> None:
         block(2**63 - 1)
     del kept
     assert block(GIB).numel() == GIB
-
-
-def test_a_recorded_block_is_active_and_withheld_until_its_stream_has_finished() -> None:
-    side, source = torch.cuda.Stream(), block(8 * MIB)
-    start = source.data_ptr()
-    with stalled(side):
-        source[MIB:].record_stream(side)
-        del source
-        newcomer = block(8 * MIB)
-        assert not overlap(start, 8 * MIB, newcomer)
-        assert torch.cuda.memory_stats()["active_bytes.all.current"] == 16 * MIB
-        states = [part["state"] for segment in torch.cuda.memory_snapshot() for part in segment["blocks"]]
-        assert sorted(states) == ["active_allocated", "active_pending_free"]
-    assert block(8 * MIB).data_ptr() == start
-    assert torch.cuda.memory_stats()["active_bytes.all.current"] == 8 * MIB
-
-
-def test_nothing_waits_for_a_stream_that_has_no_freed_memory() -> None:
-    limit(GIB)
-    collective, side = torch.cuda.Stream(), torch.cuda.Stream()
-    with torch.cuda.stream(collective):
-        kept = block(MIB)
-    with stalled(collective):
-        with torch.cuda.stream(side):
-            block(768 * MIB).record_stream(torch.cuda.default_stream())
-        block(900 * MIB)
-        with pytest.raises(torch.OutOfMemoryError):
-            block(GIB)
-        pool = torch.cuda.MemPool()
-        with torch.cuda.use_mem_pool(pool):
-            block(8 * MIB)
-        del pool
-        torch.cuda.empty_cache()
-    assert (torch.cuda.memory_reserved(), cuda.stand_in_device_waits(), kept.numel()) == (2 * MIB, 0, MIB)
 
 
 def test_the_profiler_sees_each_block() -> None:

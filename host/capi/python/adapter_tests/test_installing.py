@@ -75,7 +75,7 @@ def test_without_the_adapter_it_warns_once_and_uses_the_hooks(
 
 def test_a_script_and_its_children_run_unedited(tmp_path: Path) -> None:
     (script := tmp_path / "train.py").write_text(SCRIPT)
-    run = python("-m", "tidegate", "--limit", GIB, script, "--spawn", "--limit")
+    run = python("-um", "tidegate", "--limit", GIB, script, "--spawn", "--limit")
     expected = [f"main --spawn --limit tidegate {GIB}", f"0 tidegate {GIB}", f"again tidegate {2 * GIB}"]
     assert (run.returncode, run.stdout.splitlines()) == (3, expected), run.stderr
 
@@ -102,3 +102,9 @@ def test_a_bad_command_line_is_refused_with_the_cause(arguments: list[str], word
     run = python("-m", "tidegate", *arguments)
     assert run.returncode != 0
     assert words in run.stderr
+
+
+def test_pytorchs_setting_for_a_memory_fraction_holds() -> None:
+    program = "import torch; print(torch.cuda.get_per_process_memory_fraction(1))"
+    run = python("-m", "tidegate", "-c", program, PYTORCH_CUDA_ALLOC_CONF="per_process_memory_fraction:0.5")
+    assert run.stdout == "0.5\n", run.stderr

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support import GIB, MIB, block, cuda, filled, limit, on_both, overlap, stalled, supplier, torch, values
+from support import CARD, GIB, MIB, block, cuda, filled, limit, on_both, overlap, stalled, supplier, torch, values
 
 
 @pytest.mark.without_tidegate
@@ -88,3 +88,18 @@ def test_a_pool_serves_a_hundred_thousand_blocks() -> None:
         kept += [block(512) for _ in range(50_000)]
     assert len({tensor.data_ptr() for tensor in kept}) == 100_000
     assert torch.cuda.memory_reserved() == 50 * MIB
+
+
+def test_the_cache_gives_way_to_a_pools_own_allocator() -> None:
+    block(CARD - 512 * MIB)
+    with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool(supplier())):
+        kept = block(GIB)
+    assert torch.cuda.memory_reserved() == pool.snapshot()[0]["total_size"] == kept.nbytes
+
+
+def test_a_pool_that_goes_takes_no_more_of_the_cache_than_it_had() -> None:
+    with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool()):
+        block(64 * MIB)
+    block(GIB)
+    del pool
+    assert torch.cuda.memory_reserved() == GIB

@@ -75,6 +75,21 @@ def test_a_sender_at_its_limit_gets_back_what_has_been_dropped_and_no_page_is_st
 
 
 @bare
+def test_what_both_sides_have_dropped_is_used_again_before_the_cache_grows() -> None:
+    def drop_when_told(pipe: Connection) -> None:
+        tensor = pipe.recv()
+        pipe.recv()
+        del tensor
+
+    pipe = receiver(drop_when_told)
+    pipe.send(block(256 * MIB))
+    pipe.send("it is dropped here")
+    pipe.recv()
+    block(256 * MIB)
+    assert torch.cuda.max_memory_reserved() == 256 * MIB
+
+
+@bare
 def test_received_pages_stay_until_their_streams_have_finished() -> None:
     def drop_early(pipe: Connection) -> bool:
         tensor, side = pipe.recv(), torch.cuda.Stream()
@@ -85,7 +100,7 @@ def test_received_pages_stay_until_their_streams_have_finished() -> None:
             time.sleep(0.3)
             was_kept = is_mapped(start)
         soon(lambda: not is_mapped(start))
-        return was_kept
+        return was_kept and cuda.stand_in_device_waits() == 0
 
     pipe = receiver(drop_early)
     pipe.send(block(MIB))

@@ -8,6 +8,7 @@ BYTES is the most that may be held on each device, in each process.
 """
 
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -34,9 +35,9 @@ def main(arguments: list[str]) -> str | int:
         return "tidegate: unset TORCH_DEVICE_BACKEND_AUTOLOAD, or call tidegate.install() in the program"
 
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), str(AUTOLOAD)]))
-    # Python's own options came before `-m tidegate`, which may be written as one word.
-    options = sys.orig_argv[1 : -len(sys.argv)]
-    options = options[:-1] if options[-1:] == ["-m"] else options
+    # Python's own options came before `-m tidegate`, and may share a word with that `m`.
+    options = [re.sub(r"^(-[bBdEIOPqsSuv]*)m$", r"\1", option) for option in sys.orig_argv[1 : -len(sys.argv)]]
+    options = [option for option in options if option != "-"]
     os.execve(sys.executable, [sys.executable, *options, *arguments], environment)
 
 

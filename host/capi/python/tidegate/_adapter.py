@@ -71,7 +71,7 @@ def command(torch_home: Path) -> list[str]:
         )
     return [
         *compiler,
-        *["-std=c++17", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", str(_SOURCES[0])],
+        *["-std=c++17", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden", str(_SOURCES[0])],
         *(f"-isystem{folder}" for folder in [torch_home / "include", *cuda_headers()]),
         # CUDA's runtime is left to be found among what PyTorch has loaded, so that there is only one.
         *[f"-L{torch_home / 'lib'}", f"-Wl,-rpath,{torch_home / 'lib'}", "-lc10", "-lc10_cuda", "-ltorch_cuda"],

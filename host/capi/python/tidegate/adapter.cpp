@@ -134,7 +134,8 @@ void add_segment(void* target, const tg_segment* segment) noexcept {
   info.total_size = segment->bytes;
   info.stream = segment->stream;
   info.is_large = segment->is_large;
-  info.is_expandable = !segment->is_supplied;
+  info.is_expandable = segment->supplied < 0;
+  info.registration_counter = segment->supplied;
   info.owner_private_pool_id = {segment->pool.first, segment->pool.second};
 }
 
@@ -162,6 +163,10 @@ void reclaim() noexcept {
   for (const auto& name : c10::FreeCudaMemoryCallbacksRegistry()->Keys()) {
     or_default([&] { return c10::FreeCudaMemoryCallbacksRegistry()->Create(name)->Execute(); });
   }
+}
+
+tg_stream current_stream(int device) noexcept {
+  return or_default([&] { return to_stream(c10::cuda::getCurrentCUDAStream(gpu(device).index())); });
 }
 
 tg_room room_on(int device) {
@@ -210,7 +215,7 @@ void free_block(void* block) {
   tg_receipt gone;
   // A free with no note has that of its allocation.
   const auto note = stacks_for == RecordContext::ALLOC ? tg_object{} : take_note(RecordContext::ALL);
-  const auto status = tidegate_torch_free(block, note, &gone);
+  const auto status = tidegate_torch_free(block, current_stream, note, &gone);
   if (status == TG_UNAVAILABLE) { // A forked child has no device.
     return;
   }
@@ -273,9 +278,13 @@ struct Checkpoint final : AllocatorState {
 class Allocator final : public CUDAAllocator {
  public:
   std::string name() override { return "tidegate"; }
-  void init(int device_count) override { device_count_ = device_count; }
   bool initialized() override { return device_count_ > 0; }
   bool isEnabled() const override { return true; }
+
+  void init(int device_count) override {
+    tidegate_torch_set_first_fraction(CUDAAllocatorConfig::per_process_memory_fraction());
+    device_count_ = device_count;
+  }
 
   void enable(bool value) override {
     TORCH_CHECK(value, "tidegate does not support torch.cuda.caching_allocator_enable(False): it always caches");
@@ -477,8 +486,11 @@ class Allocator final : public CUDAAllocator {
 
   void attachAllocatorTraceTracker(AllocatorTraceTracker tracker) override {
     // NCCL would register every segment once and for all, but ours grow and shrink by the page.
-    constexpr auto setting = "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK";
-    TORCH_CHECK(c10::utils::check_env(setting) != true, "tidegate does not support ", setting, "; register a MemPool");
+    for (auto name : {"TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK", "NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"}) {
+      TORCH_CHECK(
+          c10::utils::check_env(name) != true, "tidegate does not support ", name,
+          "; register a MemPool that has NCCL's allocator");
+    }
     trackers.add(std::move(tracker));
     tidegate_torch_set_tracker([](const tg_event* event, const void* note) {
       for (const auto& track : trackers.copy()) {
@@ -512,7 +524,7 @@ class Allocator final : public CUDAAllocator {
     tg_import* import;
     check(tidegate_torch_import(stream.device_index(), handle.data(), handle.size(), &start, &import));
     return {start, [import, device = stream.device_index()](void*) {
-              tidegate_torch_drop_import(import, to_stream(c10::cuda::getCurrentCUDAStream(device)));
+              tidegate_torch_drop_import(import, current_stream(device));
             }};
   }
 

@@ -38,13 +38,14 @@ uint32_t tidegate_torch_version(void);
 typedef struct { void *block; size_t bytes, allocated, reserved; int device; } tg_receipt;
 typedef struct { size_t largest_block, free, budget, total; } tg_room;
 
-/* `reclaim` is called before the request is refused. */
+/* `reclaim` has PyTorch free the blocks that other processes have finished with. */
 tg_status tidegate_torch_allocate(size_t bytes, tg_stream, tg_object note, void (*reclaim)(void), tg_receipt *);
-tg_status tidegate_torch_free(void *block, tg_object note, tg_receipt *);
+tg_status tidegate_torch_free(void *block, tg_stream (*current)(int device), tg_object note, tg_receipt *);
 tg_status tidegate_torch_record_stream(void *block, tg_stream);
 tg_status tidegate_torch_empty_cache(tg_pool, tg_stream current, tg_object note);
 tg_status tidegate_torch_room(int device, tg_room *);
 tg_status tidegate_torch_set_fraction(int device, double fraction);
+void tidegate_torch_set_first_fraction(double fraction); /* for each device that opens with no limit */
 tg_status tidegate_torch_segment_of(void *address, void **start, size_t *bytes);
 
 /* ---- Statistics. None of these opens a device. ---- */
@@ -92,7 +93,14 @@ void tidegate_torch_drop_checkpoint(tg_checkpoint *);
 
 typedef struct { bool is_enabled; size_t most_entries; uint32_t skipped_actions; } tg_history;
 typedef struct { int32_t action; int device; size_t address, bytes; void *stream; tg_pool pool; int64_t time; } tg_event;
-typedef struct { int device; size_t address, bytes; void *stream; tg_pool pool; bool is_large, is_supplied; } tg_segment;
+typedef struct {
+  int device;
+  size_t address, bytes;
+  void *stream;
+  tg_pool pool;
+  int32_t supplied; /* its place among the suppliers' segments, or -1 */
+  bool is_large;
+} tg_segment;
 typedef struct { size_t bytes, requested; bool is_allocated, is_active; } tg_part;
 typedef struct {
   void *target;

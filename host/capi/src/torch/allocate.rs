@@ -2,13 +2,14 @@
 
 #![forbid(unsafe_code)]
 
-use tidegate::__private::{Extent, Insides, SizeClass};
+use tidegate::__private::{BarePiece, Extent, Insides, SizeClass};
 use tidegate::{DeviceAddress, Error, Stream};
 
 use super::allocator::{Allocator, Receipt};
 use super::books::{Block, Books};
 use super::history::{self, Action, Note};
 use super::pool::{Kind, Memory};
+use super::sharing;
 use super::types::{PoolId, StreamName};
 use crate::failure::{Failure, Result, Status};
 
@@ -27,49 +28,77 @@ impl Request {
     fn block(self, memory: Extent, pool: PoolId, kind: Kind) -> Block {
         Block { memory, requested: self.requested, pool, kind, note: Note::current() }
     }
+
+    #[inline(always)]
+    fn served_by(self, piece: BarePiece, books: &mut Books) -> Receipt {
+        let (memory, kind) =
+            (piece.extent(), Kind { stream: self.stream.handle, class: SizeClass::of(self.bytes), piece: None });
+        books.enter(self.block(memory, PoolId::SHARED, kind), Some(piece));
+        Receipt::new(books, memory)
+    }
 }
 
 impl Allocator {
     /// `requested` is not zero. `reclaim` has PyTorch free what other processes have finished with.
     #[inline]
-    pub fn allocate(&self, requested: usize, stream: StreamName, reclaim: impl FnOnce()) -> Result<Receipt> {
+    pub fn allocate(&self, requested: usize, stream: StreamName, reclaim: impl Fn()) -> Result<Receipt> {
         let request =
             Request { requested, bytes: requested.min(isize::MAX as usize).next_multiple_of(LEAST_BLOCK), stream };
         let mut books = self.books();
-        let (pool, lasting) = (books.routes.pool_for(self.device, stream.handle), self.lasting(&mut books, stream));
-        if books.waiting.is_empty() {
-            drop(books)
-        } else {
-            self.complete_some(books)
+        if !books.waiting.is_empty() {
+            self.complete_some(books);
+            books = self.books();
         }
+        let (pool, lasting) = (books.routes.pool_for(self.device, stream.handle), self.lasting(&mut books, stream));
+        if pool.is_none()
+            && let Some(piece) = lasting.and_then(|stream| BarePiece::cached(stream, request.bytes))
+        {
+            return Ok(request.served_by(piece, &mut books));
+        }
+        drop(books);
+        self.allocate_slowly(request, pool, lasting, reclaim)
+    }
 
-        let attempt = || match pool {
-            None => self.allocate_shared(request, lasting),
-            Some(pool) => self.allocate_in(pool, request),
+    #[inline(never)]
+    fn allocate_slowly(
+        &self,
+        request: Request,
+        pool: Option<PoolId>,
+        lasting: Option<&Stream>,
+        reclaim: impl Fn(),
+    ) -> Result<Receipt> {
+        let attempt = || {
+            if sharing::has_sent() {
+                reclaim();
+            }
+            pool.map_or_else(|| self.allocate_shared(request, lasting), |pool| self.allocate_in(pool, request))
         };
         match attempt() {
-            Err(failure) if failure.status == Status::OutOfMemory => self.retry(request, pool, reclaim, attempt),
+            Err(failure) if failure.status == Status::OutOfMemory => self.retry(request, pool, attempt),
             outcome => outcome,
         }
     }
 
-    #[inline]
     fn allocate_shared(&self, request: Request, lasting: Option<&Stream>) -> Result<Receipt> {
         let Request { bytes, stream, .. } = request;
-        let buffer = self.on(lasting, stream, |stream| self.buffer_on(stream, bytes))?;
-        let (memory, mut books) = (Extent { start: buffer.address(), bytes }, self.books());
-        let kind = Kind { stream: stream.handle, class: SizeClass::of(bytes), piece: None };
-        books.enter(request.block(memory, PoolId::SHARED, kind), Some(buffer));
-        Ok(Receipt::new(&books, memory))
+        let take = |stream: &Stream| {
+            let piece = BarePiece::cached(stream, bytes).map_or_else(|| BarePiece::allocate(stream, bytes), Ok);
+            piece.map_err(|error| self.explain(error, bytes))
+        };
+        match self.on(lasting, stream, take) {
+            Err(Error::Capturing { .. }) => {
+                Err(Failure::invalid("another library is capturing this ExternalStream; capture with torch.cuda.graph"))
+            }
+            piece => Ok(request.served_by(piece?, &mut self.books())),
+        }
     }
 
-    #[inline]
-    fn buffer_on(&self, stream: &Stream, bytes: usize) -> tidegate::Result<tidegate::Buffer<u8>> {
-        stream.alloc(bytes).map_err(|error| match error {
+    fn explain(&self, error: Error, bytes: usize) -> Error {
+        match error {
             // The only memory left is behind work that a capture keeps us from waiting for.
             Error::Capturing { .. } => Insides(self.device).refusal(bytes),
             error => error,
-        })
+        }
     }
 
     fn allocate_in(&self, id: PoolId, request: Request) -> Result<Receipt> {
@@ -90,7 +119,7 @@ impl Allocator {
                 Failure::out_of_memory(format!("the pool's own allocator did not give {bytes} bytes"))
             })?,
             None => {
-                let buffer = self.buffer_on(&self.idle_stream, bytes)?;
+                let buffer = self.idle_stream.alloc(bytes).map_err(|error| self.explain(error, bytes))?;
                 self.idle_stream.synchronize().map(|()| Memory::Cached(buffer))?
             }
         };
@@ -111,13 +140,13 @@ impl Allocator {
         Some(Receipt::new(books, memory))
     }
 
-    /// The library has done all that it can. What is left is memory that only PyTorch and the pools can give up.
+    /// The library has done all that it can. What is left is the memory of dead pools, and for a supplier, the cache.
     #[cold]
     fn retry(
         &self,
         request: Request,
         pool: Option<PoolId>,
-        reclaim: impl FnOnce(),
+
         attempt: impl FnOnce() -> Result<Receipt>,
     ) -> Result<Receipt> {
         if pool.is_none() {
@@ -128,8 +157,10 @@ impl Allocator {
             }
         }
         self.books().stats.counters.retries += 1;
-        reclaim();
         self.release_pools(PoolId::SHARED)?;
+        if pool.is_some_and(|id| self.books().pools.get(&id).is_some_and(|pool| pool.supplier.is_some())) {
+            self.release_cache()?;
+        }
         attempt().inspect_err(|failure| {
             if failure.status == Status::OutOfMemory {
                 // PyTorch's history has the device's free bytes in place of an address.

@@ -3,9 +3,9 @@
 use std::ffi::c_int;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Mutex, MutexGuard, OnceLock};
+use std::sync::{Mutex, OnceLock};
 
-use tidegate::__private::{Extent, Insides, Observer, SizeClass};
+use tidegate::__private::{Extent, Insides, Observer, QuickGuard, QuickMutex, SizeClass};
 use tidegate::{Device, DeviceAddress, Error, Stream};
 
 use super::books::Books;
@@ -16,6 +16,9 @@ use crate::devices::{self, MAX_DEVICES};
 use crate::failure::Result;
 
 static ALLOCATORS: [OnceLock<&Allocator>; MAX_DEVICES] = [const { OnceLock::new() }; MAX_DEVICES];
+
+/// The part of its memory that a device with no limit is limited to when it opens.
+pub static FIRST_FRACTION: OnceLock<f64> = OnceLock::new();
 
 /// No device from this number on is open.
 static END: AtomicUsize = AtomicUsize::new(0);
@@ -42,7 +45,7 @@ impl Receipt {
 
 pub struct Allocator {
     pub device: &'static Device,
-    books: Mutex<Books>,
+    books: QuickMutex<Books>,
     /// It is given no work, so what is allocated on it is idle. A pool's pieces must be, as their stream may be under capture.
     pub idle_stream: Stream,
     /// Its work is that of the whole device.
@@ -79,10 +82,13 @@ impl Allocator {
         if let Some(allocator) = Self::if_open(number) {
             return Ok(allocator);
         }
+        if let Some(&fraction) = FIRST_FRACTION.get().filter(|_| device.memory_stats().limit_bytes.is_none()) {
+            devices::limit_to_fraction(number, fraction)?;
+        }
         let (mut books, idle_stream) = (Books::new(number), device.stream()?);
         books.streams.insert(default_stream(), Box::leak(Box::new(device.default_stream())));
         let allocator =
-            Self { device, books: Mutex::new(books), idle_stream, any_stream: Insides(device).any_stream() };
+            Self { device, books: QuickMutex::new(books), idle_stream, any_stream: Insides(device).any_stream() };
         // It is found only once the library reports to it.
         let allocator: &'static Self = Box::leak(Box::new(allocator));
         Insides(device).observe(allocator)?;
@@ -91,8 +97,8 @@ impl Allocator {
     }
 
     #[inline]
-    pub fn books(&self) -> MutexGuard<'_, Books> {
-        lock(&self.books)
+    pub fn books(&self) -> QuickGuard<'_, Books> {
+        self.books.lock()
     }
 
     /// A stream that will never be destroyed gets events of its own, and costs no driver call to recognise.
@@ -119,30 +125,6 @@ impl Allocator {
         }
     }
 
-    /// Frees a block of any device.
-    #[inline]
-    pub fn free(start: DeviceAddress) -> Option<Receipt> {
-        Self::opened().find_map(|allocator| {
-            let mut books = allocator.books();
-            books.free(start).map(|bytes| Receipt::new(&books, Extent { start, bytes }))
-        })
-    }
-
-    /// Notes that a stream of this device uses the block at `start`, which may be a peer's. PyTorch also calls it for
-    /// memory that is not ours.
-    pub fn record_stream(&self, start: DeviceAddress, name: StreamName) -> Result<()> {
-        let record = |stream: &Stream| {
-            Self::opened().try_for_each(|allocator| match allocator.books().live.get_mut(&start) {
-                Some(live) if live.block.kind.stream != name.handle || allocator.device != self.device => {
-                    live.others.insert(stream);
-                    live.buffer.iter().try_for_each(|buffer| buffer.record_stream(stream))
-                }
-                _ => Ok(()),
-            })
-        };
-        self.with_stream(name, record)
-    }
-
     /// Another library's stream cannot be told from others while it is under capture, so it then counts as all of them.
     pub fn with_stream(&self, name: StreamName, work: impl Fn(&Stream) -> tidegate::Result<()>) -> Result<()> {
         let lasting = self.lasting(&mut self.books(), name);
@@ -152,8 +134,14 @@ impl Allocator {
         }
     }
 
+    /// Gives the work that another library's stream has so far an event of its own, while that stream is known to be
+    /// alive. Otherwise it would need one behind the whole device.
+    pub fn mark(name: StreamName) {
+        _ = Self::of(name.device).map(|allocator| allocator.on(None, name, Stream::record_event));
+    }
+
     /// Asks about the blocks that are waiting, until one has not finished.
-    pub fn complete_some<'a>(&'a self, mut books: MutexGuard<'a, Books>) {
+    pub fn complete_some<'a>(&'a self, mut books: QuickGuard<'a, Books>) {
         while let Some((start, work)) = books.next_waiting() {
             drop(books);
             if !work.poll_over() {
@@ -186,7 +174,7 @@ impl Allocator {
     pub fn open_to(&self, peer: &'static Device) -> Result<()> {
         let mut books = self.books();
         if peer != self.device && !books.peers.contains(&peer) {
-            for (memory, _) in books.segments.iter().filter(|(_, label)| !label.is_supplied) {
+            for (memory, _) in books.segments.iter().filter(|(_, label)| label.supplied.is_none()) {
                 // SAFETY: the library unmaps nothing before the books have been told.
                 unsafe { Insides(peer).open_peer_memory(self.device, memory) }?;
             }

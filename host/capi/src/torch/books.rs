@@ -6,15 +6,15 @@ use std::collections::{BTreeMap, HashMap};
 use std::ffi::c_int;
 
 use rustc_hash::FxBuildHasher;
-use tidegate::__private::{Extent, SizeClass, Streams, Work};
-use tidegate::{Buffer, Device, DeviceAddress, RawStream, Stream};
+use tidegate::__private::{BarePiece, Extent, SizeClass, Streams, Work};
+use tidegate::{Device, DeviceAddress, RawStream, Stream};
 
 use super::history::{self, Action, Note};
 use super::pool::{Kind, Memory, Piece, Pool};
 use super::routes::Routes;
 use super::segments::{Label, Segments};
 use super::stats::Stats;
-use super::types::PoolId;
+use super::types::{PoolId, StreamName};
 use crate::failure::{Failure, Result};
 
 #[derive(Clone, Debug)]
@@ -29,9 +29,11 @@ pub struct Block {
 pub struct Live {
     pub block: Block,
     /// None in a private pool.
-    pub buffer: Option<Buffer<u8>>,
+    pub piece: Option<BarePiece>,
     /// The other streams that have been recorded.
     pub others: Streams,
+    /// Those of them that are another library's.
+    pub external: Box<[StreamName]>,
 }
 
 pub struct Books {
@@ -45,6 +47,8 @@ pub struct Books {
     pub segments: Segments,
     pub pools: BTreeMap<PoolId, Pool>,
     pub routes: Routes,
+    /// How many pieces have come from suppliers.
+    supplied: i32,
     /// Pieces that pools have shed, and the work that they wait for.
     pub leaving: Vec<(Work, Vec<Piece>)>,
     /// PyTorch's own streams, as far as they have been seen.
@@ -57,7 +61,7 @@ impl Books {
     pub fn new(device: c_int) -> Self {
         let (stats, live, waiting, pools, routes, leaving, streams, peers) = Default::default();
         let (segments, asked_last) = (Segments::new(device), DeviceAddress::NULL);
-        Self { device, stats, live, waiting, asked_last, segments, pools, routes, leaving, streams, peers }
+        Self { device, stats, live, waiting, asked_last, segments, pools, routes, supplied: 0, leaving, streams, peers }
     }
 
     pub fn pool(&mut self, id: PoolId) -> Result<&mut Pool> {
@@ -65,31 +69,33 @@ impl Books {
     }
 
     /// Enters a new block.
-    #[inline]
-    pub fn enter(&mut self, block: Block, buffer: Option<Buffer<u8>>) {
-        self.complete_within(block.memory);
+    #[inline(always)]
+    pub fn enter(&mut self, block: Block, piece: Option<BarePiece>) {
+        if !self.waiting.is_empty() {
+            self.complete_within(block.memory);
+        }
         let Block { memory, requested, kind: Kind { class, .. }, .. } = block;
         self.stats.allocated.add(class, memory.bytes);
         self.stats.active.add(class, memory.bytes);
         self.stats.requested.change(class, requested as i64);
         self.record(Action::Alloc, &block, &block.note);
-        self.live.insert(memory.start, Live { block, buffer, others: Streams::default() });
+        self.live.insert(memory.start, Live { block, piece, others: Streams::default(), external: Box::default() });
     }
 
-    /// Frees the block that starts here, if there is one, and returns its bytes.
-    #[inline]
-    pub fn free(&mut self, start: DeviceAddress) -> Option<usize> {
-        // The buffer withholds its memory by itself, and its drop calls no driver.
-        let Live { block, others, buffer: _buffer } = self.live.remove(&start)?;
-        let (bytes, note) = (block.memory.bytes, Note::current().or(&block.note));
-        self.stats.allocated.remove(block.kind.class, bytes);
+    /// Frees a block that has been taken out of `live`. The `suspected` streams may use it without having been recorded.
+    #[inline(always)]
+    pub fn free(&mut self, Live { block, piece, others, .. }: Live, suspected: &Streams) {
+        if let Some(piece) = piece {
+            piece.free(&others, suspected);
+        }
+        let note = Note::current().or(&block.note);
+        self.stats.allocated.remove(block.kind.class, block.memory.bytes);
         self.record(Action::FreeRequested, &block, &note);
         if others.is_empty() {
             self.complete(&block, &note);
         } else {
-            self.waiting.insert(start, (block, others.work()));
+            self.waiting.insert(block.memory.start, (block, others.work()));
         }
-        Some(bytes)
     }
 
     #[inline]
@@ -123,7 +129,6 @@ impl Books {
     }
 
     /// For memory that the library has found another use for, which it does only behind the work on it.
-    #[inline]
     fn complete_within(&mut self, memory: Extent) {
         while let Some((&start, (block, _))) = self.waiting.range(..memory.end()).next_back()
             && block.memory.end() > memory.start
@@ -139,9 +144,11 @@ impl Books {
 
     /// Gives a pool a new piece.
     pub fn add_piece(&mut self, id: PoolId, memory: Memory, stream: RawStream, class: SizeClass, merges: bool) {
-        let (extent, is_supplied) = (memory.extent(), matches!(memory, Memory::Supplied(_)));
+        // NCCL registers a pool's segments in this order, which must be the same on every rank.
+        let (extent, supplied) = (memory.extent(), matches!(memory, Memory::Supplied(_)).then_some(self.supplied));
+        self.supplied = self.supplied.saturating_add(supplied.is_some().into());
         let kind = self.pools.entry(id).or_default().add(memory, stream, class, merges);
-        self.relabel(extent, Some(Label { pool: id, kind, is_supplied }));
+        self.relabel(extent, Some(Label { pool: id, kind, supplied }));
     }
 
     /// Takes out the pieces that are leaving, and whose work is known to be over.

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+use tidegate::__private::Streams;
 use tidegate::DeviceAddress;
 
 use super::books::{Block, Books};
@@ -38,7 +39,10 @@ impl Books {
             return Err(Failure::invalid(format!("{:?} has given memory back since the checkpoint", checkpoint.pool)));
         }
         let before = self.checkpoint(checkpoint.pool)?;
-        before.starts().for_each(|start| _ = self.free(start));
+        for start in before.starts() {
+            let live = self.live.remove(&start).expect("it is live");
+            self.free(live, &Streams::default());
+        }
         // A replay uses this memory whatever other streams do, so there is nothing to wait for.
         let waiting = self.waiting.values().map(|(block, _)| block).filter(|block| block.pool == checkpoint.pool);
         waiting

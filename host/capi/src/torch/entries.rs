@@ -10,8 +10,9 @@ use std::sync::Arc;
 use tidegate::__private::{ImportedPages, Insides};
 use tidegate::DeviceAddress;
 
-use super::allocator::{Allocator, Receipt};
+use super::allocator::{Allocator, FIRST_FRACTION, Receipt};
 use super::checkpoint::Checkpoint;
+use super::free::CurrentStream;
 use super::history::{self, Note, Settings, Tracker};
 use super::pool::{Pool, Supplier};
 use super::routes::Filter;
@@ -63,8 +64,13 @@ extern "C" fn tidegate_torch_allocate(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn tidegate_torch_free(block: DeviceAddress, note: Object, receipt: Out<'_, Receipt>) -> Status {
-    let free = || match Allocator::free(block) {
+extern "C" fn tidegate_torch_free(
+    block: DeviceAddress,
+    current: CurrentStream,
+    note: Object,
+    receipt: Out<'_, Receipt>,
+) -> Status {
+    let free = || match Allocator::free(block, current) {
         Some(receipt) => Ok(receipt),
         None if devices::are_inherited() => Err(tidegate::Error::Forked.into()),
         None => Err(Failure::unknown_pointer(block, "the start of")),
@@ -105,6 +111,11 @@ extern "C" fn tidegate_torch_room(device: c_int, room: Out<'_, Room>) -> Status 
 #[unsafe(no_mangle)]
 extern "C" fn tidegate_torch_set_fraction(device: c_int, fraction: f64) -> Status {
     status_of(|| devices::limit_to_fraction(device, fraction))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tidegate_torch_set_first_fraction(fraction: f64) {
+    _ = FIRST_FRACTION.set(fraction);
 }
 
 #[unsafe(no_mangle)]

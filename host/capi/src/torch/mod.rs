@@ -3,11 +3,11 @@
 //! The C++ adapter in `python/tidegate` turns each of PyTorch's virtual calls into one of `entries`, which `adapter.h`
 //! declares. They are not part of the API, and any release may change them.
 //!
-//! Ordinary blocks are buffers, so the library decides where they lie and when they are used again. What this adds is
+//! Ordinary blocks are pieces of the cache, so the library decides where they lie and when they are used again. What this adds is
 //! bookkeeping, under one lock for each device.
 //!
 //! Lock order: the library's page tables, a device's books, the history. The library reports pages to the books, so
-//! nothing under that lock allocates, trims or asks about work.
+//! nothing under that lock maps, trims or asks about work. It may take an arena's lock.
 
 // Imports run one way: each module uses only those above it.
 
@@ -31,5 +31,6 @@ mod release;
 mod sharing;
 
 mod allocate;
+mod free;
 
 mod entries;

@@ -6,6 +6,7 @@ use tidegate::__private::{Insides, Streams, Work};
 
 use super::allocator::Allocator;
 use super::books::Books;
+use super::pool::Memory;
 use super::types::{PoolId, StreamName};
 use crate::failure::Result;
 
@@ -19,14 +20,21 @@ impl Allocator {
         drop(books);
         current.into_iter().collect::<Streams>().work().wait()?;
 
-        self.release_pools(id)?;
+        let returned = self.release_pools(id)?;
         if id == PoolId::SHARED {
-            Insides(self.device).pending_work().wait()?;
+            self.release_cache()
+        } else {
+            Ok(Insides(self.device).trim_up_to(returned).map(drop)?)
         }
+    }
+
+    pub fn release_cache(&self) -> Result<()> {
+        Insides(self.device).pending_work().wait()?;
         Ok(self.device.trim().map(drop)?)
     }
 
-    pub fn release_pools(&self, selection: PoolId) -> Result<()> {
+    /// Returns the bytes that have gone back to the cache.
+    pub fn release_pools(&self, selection: PoolId) -> Result<usize> {
         let is_dead =
             |books: &Books, id| selection.selects(id) && books.pools.get(&id).is_some_and(|pool| pool.users == 0);
         let mut books = self.books();
@@ -38,10 +46,13 @@ impl Allocator {
         self.complete_all();
 
         self.shed(selection).iter().try_for_each(|work| work.wait())?;
+        // A supplier's free may do anything, so they are not dropped under the lock.
         let left = self.books().take_left();
-        // A supplier's free may do anything, so it is not called under the lock.
-        drop(left);
-        Ok(())
+        Ok(left
+            .iter()
+            .filter(|piece| matches!(piece.memory, Memory::Cached(_)))
+            .map(|piece| piece.memory.extent().bytes)
+            .sum())
     }
 
     /// Starts the free pieces of dead pools on their way, and returns the work of all that are leaving.

@@ -17,14 +17,14 @@ use super::types::{PoolId, default_stream};
 pub struct Label {
     pub pool: PoolId,
     pub kind: Kind,
-    /// Whether it is from a pool's supplier, and not from the cache.
-    pub is_supplied: bool,
+    /// If it is from a pool's supplier and not from the cache, its place among all such.
+    pub supplied: Option<i32>,
 }
 
 impl Label {
     /// Such memory serves any stream.
     pub fn shared(class: SizeClass) -> Self {
-        Self { pool: PoolId::SHARED, kind: Kind { stream: default_stream(), class, piece: None }, is_supplied: false }
+        Self { pool: PoolId::SHARED, kind: Kind { stream: default_stream(), class, piece: None }, supplied: None }
     }
 }
 
@@ -54,11 +54,11 @@ impl Segments {
         };
         let (runs_before, bytes_before) = self.census(memory);
         for (part, old) in self.within(memory) {
-            record(if old.is_supplied { Action::SegmentFree } else { Action::SegmentUnmap }, part, old);
+            record(if old.supplied.is_some() { Action::SegmentFree } else { Action::SegmentUnmap }, part, old);
         }
         match label {
             Some(new) => {
-                record(if new.is_supplied { Action::SegmentAlloc } else { Action::SegmentMap }, memory, new);
+                record(if new.supplied.is_some() { Action::SegmentAlloc } else { Action::SegmentMap }, memory, new);
                 self.labels.insert(memory.addresses(), new);
             }
             None => self.labels.remove(memory.addresses()),

@@ -5,10 +5,12 @@
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::ffi::c_int;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, Weak};
 
-use tidegate::__private::{Extent, ImportedPages, Insides, PageServer, Ticket};
-use tidegate::{Device, DeviceAddress};
+use tidegate::__private::{Extent, ImportedPages, Insides, PageServer, Streams, Ticket};
+use tidegate::{Device, DeviceAddress, Stream};
 
 use super::allocator::Allocator;
 use super::types::{StreamName, lock};
@@ -22,6 +24,13 @@ static SERVERS: Mutex<BTreeMap<c_int, PageServer>> = Mutex::new(BTreeMap::new())
 type Imports = BTreeMap<(c_int, Vec<u8>), Weak<ImportedPages>>;
 static IMPORTS: Mutex<Imports> = Mutex::new(BTreeMap::new());
 
+static HAS_SENT: AtomicBool = AtomicBool::new(false);
+
+/// Whether PyTorch may be keeping blocks for other processes.
+pub fn has_sent() -> bool {
+    HAS_SENT.load(SeqCst)
+}
+
 /// The ticket for the block at `start`, and how far into its pages the block begins.
 pub fn share(start: DeviceAddress) -> Result<(Ticket, usize)> {
     let found = Allocator::opened().find_map(|allocator| {
@@ -29,7 +38,7 @@ pub fn share(start: DeviceAddress) -> Result<(Ticket, usize)> {
         Some((allocator, books.device, books.live.get(&start)?.block.memory, books.segments.around(start)?.1))
     });
     let (allocator, device, memory, label) = found.ok_or_else(|| Failure::unknown_pointer(start, "the start of"))?;
-    if label.is_supplied {
+    if label.supplied.is_some() {
         return Err(Failure::invalid(
             "shareIpcHandle: a tensor from a MemPool's own allocator cannot be sent; send a clone",
         ));
@@ -39,6 +48,7 @@ pub fn share(start: DeviceAddress) -> Result<(Ticket, usize)> {
         Entry::Occupied(entry) => entry.into_mut(),
         Entry::Vacant(entry) => entry.insert(PageServer::start(allocator.device)?),
     };
+    HAS_SENT.store(true, SeqCst);
     let ticket = server.ticket(memory);
     Ok((ticket, Extent::between(ticket.pages.start, start).bytes))
 }
@@ -54,10 +64,18 @@ pub fn import(device: c_int, handle: &[u8]) -> Result<Arc<ImportedPages>> {
     peers.into_iter().try_for_each(|peer| open(&pages, allocator, peer)).map(|()| pages)
 }
 
-/// The pages stay until the known streams have finished, so this makes the dropping thread's stream known.
+/// The pages stay until the dropping thread's `stream` has finished, and each of PyTorch's own that has been seen.
 pub fn release(pages: Arc<ImportedPages>, handle: &[u8], stream: StreamName) {
     let Some(allocator) = Allocator::if_open(stream.device) else { return };
-    _ = allocator.with_stream(stream, |_| Ok(()));
+    let withhold = |current: &Stream| {
+        let streams: Streams = allocator.books().streams.values().copied().chain([current]).collect();
+        pages.withhold(&streams.work());
+        Ok(())
+    };
+    _ = allocator.with_stream(stream, withhold);
+    if !stream.is_lasting {
+        Allocator::mark(stream);
+    }
     drop(pages);
     if let Entry::Occupied(entry) = lock(&IMPORTS).entry((stream.device, handle.to_vec()))
         && entry.get().strong_count() == 0

@@ -20,8 +20,9 @@ pub struct Segment {
     bytes: usize,
     stream: RawStream,
     pool: PoolId,
+    /// As the label has it, or -1.
+    supplied: i32,
     is_large: bool,
-    is_supplied: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -66,7 +67,7 @@ impl Books {
                 stream: label.kind.stream,
                 pool: label.pool,
                 is_large: label.kind.class == SizeClass::Large,
-                is_supplied: label.is_supplied,
+                supplied: label.supplied.unwrap_or(-1),
             };
             (segment, parts_of(memory, &blocks[first..end]))
         });

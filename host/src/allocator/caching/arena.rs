@@ -220,9 +220,9 @@ fn serves_only(pending: &mut Points, free_list: FreeList) -> bool {
 }
 
 impl CachedPiece {
-    /// Frees the piece, whose `memory` is in use until `after`.
+    /// Frees the piece, whose `memory` is in use until `after`. Any use of it but by its own stream waits for `doubts` too.
     #[inline(always)]
-    pub fn release(self, memory: Extent, mut after: Points) {
+    pub fn release(self, memory: Extent, mut after: Points, doubts: Points) {
         let Self { arena, id, free_list } = self;
         // SAFETY: this piece's bytes count as live until it holds the lock below, and the last piece
         // drops the arena only after it has had that lock in turn.
@@ -232,6 +232,7 @@ impl CachedPiece {
             return;
         }
         let free_list = if serves_only(&mut after, free_list) { free_list } else { FreeList::PARKED };
+        after.merge(&doubts);
         let mut state = arena.state.lock();
         let heap = state.heap();
         if memory.bytes <= SMALL {

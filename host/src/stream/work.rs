@@ -1,0 +1,61 @@
+//! Sets of streams, and their work, for the C interface.
+
+use super::handle::Stream;
+use crate::error::{Error, Result};
+use crate::timeline::{Point, Points};
+use crate::wait::Deadline;
+
+/// Some streams, of any devices.
+#[derive(Clone, Debug, Default)]
+pub struct Streams(pub(crate) Points);
+
+impl Streams {
+    /// Adds one.
+    #[inline]
+    pub fn insert(&mut self, stream: &Stream) {
+        self.0.insert(stream.queue().start());
+    }
+
+    /// Whether there are none.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// All that they have been given so far.
+    pub fn work(&self) -> Work {
+        Work(self.0.iter().filter_map(Point::stream_tail).collect())
+    }
+}
+
+impl<'a> FromIterator<&'a Stream> for Streams {
+    fn from_iter<I: IntoIterator<Item = &'a Stream>>(streams: I) -> Self {
+        Self(streams.into_iter().map(|stream| stream.queue().start()).collect())
+    }
+}
+
+/// Work that was queued by some moment.
+#[derive(Clone, Debug, Default)]
+pub struct Work(pub(crate) Points);
+
+impl Work {
+    /// Whether it is already known to have ended. This calls no driver.
+    pub fn is_over(&self) -> bool {
+        self.0.iter().all(Point::is_over)
+    }
+
+    /// As `is_over`, after asking the driver.
+    pub fn poll_over(&self) -> bool {
+        self.0.refresh();
+        self.is_over()
+    }
+
+    /// Blocks until it has finished, but for the part that a capture keeps us from asking about.
+    pub fn wait(&self) -> Result<()> {
+        let within_reach = self.0.iter().filter(|point| !point.is_out_of_reach());
+        match within_reach.collect::<Points>().wait(Deadline::Never) {
+            Err(Error::Capturing { .. }) => Ok(()),
+            outcome => outcome,
+        }
+    }
+}

@@ -182,49 +182,16 @@ fn traces(criterion: &mut Criterion, device: &Device) {
     }
 }
 
-/// What the pools hand out warm, beside the driver making and destroying the same.
+/// What the other pools hand out, warm. The driver has no such cache, so there is no peer.
 fn pools(criterion: &mut Criterion, device: &Device) {
-    let on_gpu = !device.id().is_simulated();
-    let host_accessible = HostAccessibleAllocator::new(device).unwrap();
-    let driver_pins = |bytes| {
-        // SAFETY: the memory is freed untouched.
-        unsafe {
-            cudarc::driver::result::malloc_host(bytes, 0).and_then(|host| cudarc::driver::result::free_host(host))
-        }
-        .unwrap();
-    };
-    type Work<'a> = &'a dyn Fn();
-    let rows: [(&str, Work<'_>, Work<'_>); 3] = [
-        ("pinned buffer", &|| drop(device.alloc_pinned::<u8>(4 * MIB).unwrap()), &|| driver_pins(4 * MIB)),
-        ("host-accessible block", &|| drop(host_accessible.alloc::<u8>(1024).unwrap()), &|| driver_pins(1024)),
-        ("thread's stream", &|| drop(device.thread_stream().unwrap()), &|| drop(DriverStream::create())),
-    ];
-    enter_context(device);
-    for (name, ours, drivers) in rows {
-        let mut group = group(criterion, device, name);
-        group.bench_function("tidegate", |bencher| bencher.iter(ours));
-        if on_gpu {
-            group.bench_function("driver", |bencher| bencher.iter(drivers));
-        }
-    }
-}
-
-#[cfg(feature = "cuda")]
-fn plain(criterion: &mut Criterion, device: &Device) {
-    if !device.id().is_simulated() {
-        enter_context(device);
-        // SAFETY: the memory is never read.
-        let allocate = || unsafe { cust::memory::DeviceBuffer::<u8>::uninitialized(MIB) }.unwrap();
-        group(criterion, device, "same size").bench_function("cust", |bencher| bencher.iter(allocate));
-    }
+    let (host_accessible, mut group) =
+        (HostAccessibleAllocator::new(device).unwrap(), group(criterion, device, "pools"));
+    group.bench_function("pinned buffer", |bencher| bencher.iter(|| device.alloc_pinned::<u8>(4 * MIB).unwrap()));
+    group
+        .bench_function("host-accessible block", |bencher| bencher.iter(|| host_accessible.alloc::<u8>(1024).unwrap()));
+    group.bench_function("thread's stream", |bencher| bencher.iter(|| device.thread_stream().unwrap()));
 }
 
 fn main() {
-    support::run(&[
-        #[cfg(feature = "cuda")]
-        plain,
-        synthetic,
-        traces,
-        pools,
-    ]);
+    support::run(&[synthetic, traces, pools]);
 }

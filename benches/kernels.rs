@@ -4,6 +4,7 @@ pub mod support;
 
 use criterion::Criterion;
 use cudarc::driver::result::memset_d8_async;
+use support::cusparse::{ALGORITHMS, Matrix};
 use support::{Group, group, time_on_device, timed};
 use tidegate::{CsrGraph, Device, Error, Result, Stream};
 
@@ -29,7 +30,7 @@ fn sweeps(criterion: &mut Criterion, device: &Device) {
     bench(&mut group, "verify", &stream, || stream.verify_sequence(&words, 7, 3).map(drop));
 }
 
-/// The graphs of `peers/spmm.py`. The skewed one sends about 3% of its edges to one node.
+/// Beside each of cuSPARSE's algorithms, on the same graph and buffers. The skewed graph sends about 3% of its edges to one node.
 fn graph_sums(criterion: &mut Criterion, device: &Device) {
     const NODES: usize = 1_000_000;
     const EDGES: usize = 20_000_000;
@@ -37,14 +38,17 @@ fn graph_sums(criterion: &mut Criterion, device: &Device) {
     for (shape, skew) in [("uniform", 1), ("skewed", 4)] {
         let edge = |_| (random.u32(..NODES as u32), (random.f64().powi(skew) * NODES as f64) as u32);
         let graph = CsrGraph::from_edges(NODES, &(0..EDGES).map(edge).collect::<Vec<_>>()).unwrap();
-        let (graph, mut group) =
-            (stream.upload_graph(&graph).unwrap(), group(criterion, device, &format!("copy_u_sum, {shape}")));
+        let (matrix, graph) = (Matrix::upload(&stream, &graph).unwrap(), stream.upload_graph(&graph).unwrap());
         for width in [10, 32, 128] {
+            let mut group = group(criterion, device, &format!("copy_u_sum, {shape}, width {width}"));
             let [mut features, mut sums] = [(); 2].map(|()| stream.alloc::<f32>(NODES * width).unwrap());
             stream.write_sequence(&mut features, -1.0, 1.7e-7).unwrap();
-            bench(&mut group, &format!("width {width}"), &stream, || {
-                stream.copy_u_sum(&graph, &features, width, &mut sums)
-            });
+            bench(&mut group, "tidegate", &stream, || stream.copy_u_sum(&graph, &features, width, &mut sums));
+            for algorithm in ALGORITHMS {
+                let mut product = matrix.product(&stream, &features, &mut sums, algorithm).unwrap();
+                product().unwrap();
+                bench(&mut group, &format!("{algorithm:?}"), &stream, product);
+            }
         }
     }
 }

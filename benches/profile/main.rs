@@ -52,6 +52,10 @@ fn allocations(device: &Device, library: &Library) {
     // SAFETY: these are the signatures in `tidegate.h`.
     let (c_alloc, c_free) =
         unsafe { (*library.get::<Alloc>("tidegate_alloc").unwrap(), *library.get::<Free>("tidegate_free").unwrap()) };
+    type Promise = extern "C" fn(c_int, *mut c_void) -> i32;
+    // SAFETY: likewise.
+    let [vouch, withdraw] = ["tidegate_vouch_for_stream", "tidegate_withdraw_stream"]
+        .map(|name| *unsafe { library.get::<Promise>(name) }.unwrap());
     let handle = device.stream().unwrap();
     let raw = handle.expose_raw().as_ptr();
 
@@ -70,8 +74,26 @@ fn allocations(device: &Device, library: &Library) {
             // SAFETY: the stream is alive.
             let alloc = |_: &Stream, bytes| (unsafe { c_alloc(bytes, 0, raw) }, bytes);
             play(device, &format!("{name}, from C"), &steps, alloc, |(block, bytes)| c_free(block, bytes, 0, raw));
+            assert_eq!(vouch(0, raw), 0);
+            play(device, &format!("{name}, vouched"), &steps, alloc, |(block, bytes)| c_free(block, bytes, 0, raw));
+            assert_eq!(withdraw(0, raw), 0);
         }
     }
+}
+
+/// The idle driver's work has always finished, but tidegate learns that only by asking.
+fn in_flight(device: &Device) {
+    let [writer, reader] = [(); 2].map(|()| device.stream().unwrap());
+    let steps = workloads::churn(1, REPEATS, 4 * MIB, 1, 1);
+    _ = (writer.expose_raw(), reader.expose_raw());
+    // As much as is in flight, when the GPU is a hundred blocks behind.
+    drop([MIB; 40].map(|bytes| writer.alloc::<u8>(bytes).unwrap()));
+    drop(writer.alloc::<u8>(80 * MIB));
+    profile("freed on two streams", REPEATS, || {
+        for bytes in steps.iter().filter_map(|step| step.bytes) {
+            writer.alloc::<u8>(bytes).and_then(|buffer| buffer.record_stream(&reader)).unwrap();
+        }
+    });
 }
 
 fn host_accessible(device: &Device) {
@@ -120,6 +142,7 @@ fn main() {
     let library = Box::leak(Box::new(unsafe { Library::new(path) }.unwrap()));
     let device = Device::cuda(0).unwrap();
     allocations(&device, library);
+    in_flight(&device);
     host_accessible(&device);
     launches(&device);
     page_set(&device);

@@ -1,5 +1,6 @@
 //! What the benchmarks share. `TIDEGATE_DEVICE` picks the device. Peers run only on a GPU.
 
+pub mod cusparse;
 pub mod workloads;
 
 use std::time::Duration;

@@ -7,12 +7,15 @@ use crate::context::Context;
 use crate::driver::{EventKind, Origin, Priority, RawStream};
 use crate::error::Result;
 use crate::id::StreamId;
+use crate::primitives::AtomicBool;
+use crate::primitives::Ordering::SeqCst;
 use crate::timeline::{Handle, Mark, Point, Points, Tenure, Timeline, TimelineIndex};
 
 pub struct Queue {
     context: Arc<Context>,
     handle: Handle,
     line: &'static Timeline,
+    is_vouched: AtomicBool,
 }
 
 impl Queue {
@@ -41,7 +44,7 @@ impl Queue {
             line.expose();
         }
         context.note_stream(line.origin());
-        Self { context: context.clone(), handle: handle(), line }
+        Self { context: context.clone(), handle: handle(), line, is_vouched: AtomicBool::new(false) }
     }
 
     /// For a visiting stream.
@@ -54,6 +57,13 @@ impl Queue {
             _ = self.mark(EventKind::Plain);
         }
         self.line.set_tenure(if is_vouched { Tenure::Adopted } else { Tenure::Visiting });
+        self.is_vouched.store(is_vouched, SeqCst);
+    }
+
+    /// While it is, its handle can be no other stream's.
+    #[inline]
+    pub fn is_vouched(&self) -> bool {
+        self.is_vouched.load(SeqCst)
     }
 
     pub fn id(&self) -> StreamId {

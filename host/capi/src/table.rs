@@ -35,17 +35,12 @@ pub struct Table<V>([Padded<V>; SHARDS]);
 #[repr(align(128))]
 struct Padded<V>(QuickMutex<Shard<V>>);
 
-/// Values are large, so they lie outside the map. That keeps the map in the CPU's cache, and lets a new
-/// value take the slot that was emptied last, which is still there too.
-struct Shard<V> {
-    slot_of_anchor: HashMap<u64, usize, FxBuildHasher>,
-    slots: Vec<Option<V>>,
-    vacant: Vec<usize>,
-}
+/// By anchor.
+type Shard<V> = HashMap<u64, V, FxBuildHasher>;
 
 impl<V: Ranged> Table<V> {
     pub const fn new() -> Self {
-        Self([const { Padded(QuickMutex::new(Shard::new())) }; SHARDS])
+        Self([const { Padded(QuickMutex::new(HashMap::with_hasher(FxBuildHasher))) }; SHARDS])
     }
 
     /// Adds `value`, which must overlap no other.
@@ -58,47 +53,31 @@ impl<V: Ranged> Table<V> {
     /// Takes out the value that starts at `start`. The right `length` only makes this faster.
     #[inline]
     pub fn remove(&self, start: u64, length: u64) -> Option<V> {
-        let remove_at = |anchor| self.shard(anchor).remove(anchor, start);
-        remove_at(anchor_of(start, length)).or_else(|| candidates(start).find_map(remove_at))
+        self.remove_at(anchor_of(start, length), start).or_else(|| self.search_and_remove(start))
+    }
+
+    #[cold]
+    fn search_and_remove(&self, start: u64) -> Option<V> {
+        candidates(start).find_map(|anchor| self.remove_at(anchor, start))
+    }
+
+    #[inline(always)]
+    fn remove_at(&self, anchor: u64, start: u64) -> Option<V> {
+        match self.shard(anchor).entry(anchor) {
+            Entry::Occupied(entry) if entry.get().start() == start => Some(entry.remove()),
+            _ => None,
+        }
     }
 
     /// Calls `visit`, under a lock, with the value that covers `address`.
     pub fn with_covering<R>(&self, address: u64, mut visit: impl FnMut(&mut V) -> R) -> Option<R> {
         let covers = |value: &&mut V| address.wrapping_sub(value.start()) < value.length();
-        candidates(address).find_map(|anchor| self.shard(anchor).get(anchor).filter(covers).map(&mut visit))
+        candidates(address).find_map(|anchor| self.shard(anchor).get_mut(&anchor).filter(covers).map(&mut visit))
     }
 
     #[inline]
     fn shard(&self, anchor: u64) -> QuickGuard<'_, Shard<V>> {
         self.0[(anchor >> ZONE_BITS) as usize % SHARDS].0.lock()
-    }
-}
-
-impl<V: Ranged> Shard<V> {
-    const fn new() -> Self {
-        Self { slot_of_anchor: HashMap::with_hasher(FxBuildHasher), slots: Vec::new(), vacant: Vec::new() }
-    }
-
-    fn get(&mut self, anchor: u64) -> Option<&mut V> {
-        self.slots[*self.slot_of_anchor.get(&anchor)?].as_mut()
-    }
-
-    #[inline]
-    fn insert(&mut self, anchor: u64, value: V) {
-        let slot = self.vacant.pop().unwrap_or_else(|| {
-            self.slots.push(None);
-            self.slots.len() - 1
-        });
-        self.slots[slot] = Some(value);
-        self.slot_of_anchor.insert(anchor, slot);
-    }
-
-    #[inline]
-    fn remove(&mut self, anchor: u64, start: u64) -> Option<V> {
-        let Entry::Occupied(entry) = self.slot_of_anchor.entry(anchor) else { return None };
-        let value = self.slots[*entry.get()].take_if(|value| value.start() == start)?;
-        self.vacant.push(entry.remove());
-        Some(value)
     }
 }
 

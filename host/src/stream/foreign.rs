@@ -73,6 +73,20 @@ impl Device {
     /// allocate from [`Source::DriverPool`](crate::Source::DriverPool).
     #[inline]
     pub unsafe fn with_foreign_stream<R>(&self, raw: RawStream, work: impl FnOnce(&Stream) -> Result<R>) -> Result<R> {
+        let is_sure = |visit: &Visit| {
+            visit.stream.queue().raw() == raw && (visit.serial.is_none() || visit.stream.queue().is_vouched())
+        };
+        let visit = match self.remembered(is_sure) {
+            Some(visit) => visit.stream.queue().refuse_capture().map(|()| visit),
+            // SAFETY: the contract is the same.
+            None => unsafe { self.identify(raw) },
+        };
+        work(&visit?.stream)
+    }
+
+    /// Asks the driver which stream a handle is now.
+    #[inline]
+    unsafe fn identify(&self, raw: RawStream) -> Result<Rc<Visit>> {
         let serial = match raw {
             RawStream::DEFAULT | RawStream::LEGACY => None,
             _ => {
@@ -81,12 +95,16 @@ impl Device {
                 Some(serial.ok_or(Error::Capturing { stream: raw })?)
             }
         };
-        let is_it = |visit: &&Rc<Visit>| visit.serial == serial && visit.stream.device() == self;
-        match VISITS.try_with(|visits| visits.borrow().iter().rfind(is_it).cloned()) {
-            Ok(Some(visit)) => work(&visit.stream),
-            // SAFETY: the contract is the same.
-            _ => work(&unsafe { self.first_visit(raw, serial) }?.stream),
-        }
+        // SAFETY: the contract is the same.
+        self.remembered(|visit| visit.serial == serial).map_or_else(|| unsafe { self.first_visit(raw, serial) }, Ok)
+    }
+
+    #[inline(always)]
+    fn remembered(&self, is_it: impl Fn(&Visit) -> bool) -> Option<Rc<Visit>> {
+        let find = |visits: &RefCell<Vec<Rc<Visit>>>| {
+            visits.borrow().iter().rfind(|visit| is_it(visit) && visit.stream.device() == self).cloned()
+        };
+        VISITS.try_with(find).ok()?
     }
 
     /// Promises that a stream which comes to [`with_foreign_stream`](Self::with_foreign_stream) stays alive. It then gets

@@ -71,6 +71,8 @@ def test_without_the_adapter_it_warns_once_and_uses_the_hooks(
     assert cause in warning
     assert "CUDA graphs" in warning
     assert (torch.cuda.get_allocator_backend(), tidegate.stats().live_bytes) == ("pluggable", kept.nbytes)
+    with pytest.raises(RuntimeError, match="being captured"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        block(1000)
 
 
 def test_a_script_and_its_children_run_unedited(tmp_path: Path) -> None:

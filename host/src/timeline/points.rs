@@ -5,6 +5,8 @@ use std::future::poll_fn;
 use std::task::Poll;
 use std::{fmt, slice};
 
+use smallvec::SmallVec;
+
 use super::line::TimelineIndex;
 use super::point::Point;
 use crate::error::{Error, Result};
@@ -28,7 +30,8 @@ enum Set {
 
 #[derive(Clone, Default)]
 struct Many {
-    points: Vec<Point>,
+    /// Two are common: a block's own stream and one other.
+    points: SmallVec<[Point; 2]>,
     /// Where each timeline is in `points`, once there are more than a few.
     places: Option<HashMap<TimelineIndex, usize>>,
     /// How many were left by the latest `retain`.
@@ -81,7 +84,7 @@ impl Points {
         match &mut self.0 {
             Set::Other(Some(many)) => many.insert(point),
             _ => {
-                let points = self.iter().chain([point]).collect();
+                let points = SmallVec::from_buf([self.as_slice()[0], point]);
                 self.0 = Set::Other(Some(Box::new(Many { points, ..Many::default() })));
             }
         }
@@ -238,6 +241,15 @@ impl Points {
             }
             Ok(left.is_empty())
         })
+    }
+}
+
+/// Sets whose streams came in another order count as different.
+impl PartialEq for Points {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        let is_same = |(ours, theirs): (Point, Point)| ours.is_beside(theirs) && ours.tick == theirs.tick;
+        self.as_slice().len() == other.as_slice().len() && self.iter().zip(other.iter()).all(is_same)
     }
 }
 

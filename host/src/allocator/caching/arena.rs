@@ -17,6 +17,9 @@ use crate::primitives::{AtomicUsize, Mutex, QuickGuard, QuickMutex};
 use crate::queue::Queue;
 use crate::timeline::{Backlog, Breadth, Point, Points, Sweep};
 
+/// How often the work on parked pieces is asked about, in the time that they take to use up the free memory.
+const LOOKS_PER_CACHE: usize = 4;
+
 /// Aligned so that arenas on different threads share no cache line, their reference counts included.
 #[repr(align(128))]
 pub struct Arena {
@@ -37,6 +40,9 @@ pub struct State {
     backlog: Backlog<PieceId>,
     /// Large pieces skip this, because straying from best fit costs them several percent of memory.
     last_freed: LastFreed<Placed<Points>>,
+    /// The bytes that have been parked since the work on free pieces was last asked about.
+    unasked: usize,
+    is_look_due: bool,
     pub live: usize,
     reported: usize,
     /// Set when the allocator goes before its pieces do. The last of them drops it.
@@ -50,6 +56,13 @@ impl State {
             self.heap.give_back(placed.piece, placed.pending, free_list);
         }
         &mut self.heap
+    }
+
+    /// An event covers all that its stream has by then. If the first were recorded only when the cache ran dry, it would be
+    /// behind the newest work, nothing would open, and the cache would grow for ever. So we ask while there is some left.
+    fn note_parked(&mut self, bytes: usize) {
+        self.unasked += bytes;
+        self.is_look_due = self.unasked > self.heap.filled().saturating_sub(self.live) / LOOKS_PER_CACHE;
     }
 }
 
@@ -136,7 +149,7 @@ impl OwnedArena {
     /// The fast path: the best single piece that is known to serve `queue` at once.
     #[inline(always)]
     pub fn take(&self, mut state: QuickGuard<'_, State>, queue: &Queue, bytes: usize) -> Option<Taken> {
-        if self.ledger.turnstile.is_shut() {
+        if state.is_look_due || self.ledger.turnstile.is_shut() {
             return None;
         }
         let (free_list, rounded) = (FreeList::from(queue.timeline()), bytes.next_multiple_of(ALIGNMENT));
@@ -184,6 +197,7 @@ impl Arena {
     pub fn collect(&self, breadth: Breadth, matters: impl Fn(Point) -> bool) {
         Sweep::run(breadth, matters, |sweep| {
             let state = &mut *self.state.lock();
+            (state.unasked, state.is_look_due) = (0, false);
             state.heap();
             state.heap.harvest(&mut state.backlog, sweep);
         });
@@ -243,6 +257,9 @@ impl CachedPiece {
         }
         let live = state.live - memory.bytes;
         arena.set_live(&mut state, live);
+        if free_list == FreeList::PARKED {
+            state.note_parked(memory.bytes);
+        }
         let last_hold = if live == 0 { state.itself.take() } else { None };
         drop(state);
         drop(last_hold);

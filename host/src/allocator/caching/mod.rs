@@ -102,6 +102,9 @@ impl Caching {
         let Request { queue, bytes, .. } = request;
         let home = self.arena(if bytes > SMALL { LARGE_ARENA } else { SMALL_ARENA.get() });
         home.collect(Breadth::to_save(bytes), |point| !queue.follows(point));
+        if let Some(taken) = home.take(home.state.lock(), queue, bytes) {
+            return Ok(Some(taken));
+        }
         let at_once = |pending: &Points| queue.follows_all(pending);
         if let Some(taken) = self.take_growing(home, request, at_once)? {
             return Ok(Some(taken));

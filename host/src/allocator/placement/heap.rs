@@ -14,7 +14,7 @@ use crate::id::DeviceAddress;
 const PARKED_PER_REVIEW: usize = 2;
 
 /// The unfinished work on a free piece's memory.
-pub trait Pending: Clone + Default {
+pub trait Pending: Clone + Default + PartialEq {
     fn is_empty(&self) -> bool;
     /// Whether it is already known to have ended.
     fn is_over(&self) -> bool;
@@ -27,7 +27,7 @@ pub trait Pending: Clone + Default {
 pub struct FreeList(u32);
 
 impl FreeList {
-    /// None yet. It merges with nothing, so that it is not kept waiting by pieces freed after it.
+    /// None yet. It merges only with what has the very same work, so that it is not kept waiting by pieces freed after it.
     pub const PARKED: Self = Self(0);
     /// Any stream: it has no unfinished work.
     pub const OPEN: Self = Self(1);
@@ -211,6 +211,11 @@ impl<P: Pending> Heap<P> {
         listed.map(|entry| entry.piece).chain(self.tails.iter().copied())
     }
 
+    /// The bytes that have memory behind them.
+    pub fn filled(&self) -> usize {
+        self.filled
+    }
+
     /// The bytes of the granules that taken pieces touch, if ranges are whole granules.
     pub fn touched(&self) -> usize {
         let is_free = |id: &PieceId| matches!(self.pieces[*id].state, State::Free(_));
@@ -291,16 +296,16 @@ impl<P: Pending> Heap<P> {
     #[inline(always)]
     fn settle(&mut self, mut id: PieceId, state: State) -> PieceId {
         // A stream's piece takes in open neighbours, but an open piece never joins a stream's.
-        let merges = |other: State| match state {
-            State::Free(FreeList::PARKED) => false,
-            State::Free(_) => other == state || other == State::Free(FreeList::OPEN),
-            _ => other == state,
+        let merges = |piece: &Piece<P>, other: &Piece<P>| match state {
+            State::Free(FreeList::PARKED) => other.state == state && other.pending == piece.pending,
+            State::Free(_) => other.state == state || other.state == State::Free(FreeList::OPEN),
+            _ => other.state == state,
         };
-        while let Some(below) = self.pieces[id].below.filter(|&below| merges(self.pieces[below].state)) {
+        while let Some(below) = self.pieces[id].below.filter(|&below| merges(&self.pieces[id], &self.pieces[below])) {
             self.unlist(below);
             self.merge(below, std::mem::replace(&mut id, below));
         }
-        while let Some(above) = self.pieces[id].above.filter(|&above| merges(self.pieces[above].state)) {
+        while let Some(above) = self.pieces[id].above.filter(|&above| merges(&self.pieces[id], &self.pieces[above])) {
             self.unlist(above);
             self.merge(id, above);
         }

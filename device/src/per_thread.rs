@@ -51,12 +51,6 @@ impl<'a, T> PerThread<'a, T> {
     pub fn mine(mut self) -> Option<(usize, &'a mut T)> {
         self.next()
     }
-
-    /// How many elements the whole output has.
-    #[inline(always)]
-    pub fn total_len(&self) -> usize {
-        self.0.len
-    }
 }
 
 impl<'a, T, const N: usize> PerThreadChunks<'a, T, N> {
@@ -73,12 +67,6 @@ impl<'a, T, const N: usize> PerThreadChunks<'a, T, N> {
     #[inline(always)]
     pub fn mine(mut self) -> Option<(usize, &'a mut [T])> {
         self.next()
-    }
-
-    /// How many elements the whole output has.
-    #[inline(always)]
-    pub fn total_len(&self) -> usize {
-        self.len
     }
 }
 

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-pub use tidegate_device::__private::{KernelBug, KernelReport, SourceLine, ThreadAction, ThreadId, panic_message};
+pub use tidegate_device::__private::{KernelBug, KernelReport, KernelThread, SourceLine, ThreadAction, panic_message};
 
 use crate::id::{DeviceId, RawStream};
 use crate::race::RaceReport;

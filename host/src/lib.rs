@@ -34,11 +34,13 @@
 
 // Imports run one way: each module uses only those above it.
 
-mod error;
 mod id;
 mod primitives;
-mod race;
 mod size;
+
+mod race;
+
+mod error;
 
 mod capturing;
 mod driver;
@@ -79,7 +81,7 @@ pub use allocator::{HostAccessibleBackend, MemoryStats, PinnedPool, PinnedStats,
 /// What a buffer's elements and a kernel's plain arguments must be. Derive it with `bytemuck`.
 pub use bytemuck::Pod;
 pub use driver::{DeviceInfo, Dim3, DriverCall, DriverCalls, LaunchConfig, Priority, RawStream};
-pub use error::{Error, KernelBug, KernelReport, Refused, Result, SourceLine, ThreadAction, ThreadId};
+pub use error::{Error, KernelBug, KernelReport, KernelThread, Refused, Result, SourceLine, ThreadAction};
 pub use id::{DeviceAddress, DeviceId, StreamId};
 #[cfg(target_os = "linux")]
 pub use link::{Link, LinkListener, Loan, Parcel};
@@ -115,7 +117,7 @@ pub mod __private {
     pub use crate::plug_in::{Hush, Insides};
     #[cfg(not(loom))]
     pub use crate::primitives::{QuickGuard, QuickMutex};
-    pub use crate::stream::{Streams, Work};
+    pub use crate::stream::{QueuedWork, Streams};
 }
 
 /// The manual's examples, which run as tests.

@@ -6,7 +6,7 @@ use crate::allocator::Observer;
 use crate::driver::{Extent, RawStream};
 use crate::error::{Error, Result};
 use crate::queue::Queue;
-use crate::stream::{Device, Stream, Work};
+use crate::stream::{Device, QueuedWork, Stream};
 
 /// A device whose streams are mostly another library's.
 #[derive(Clone, Copy, Debug)]
@@ -52,8 +52,8 @@ impl Insides<'_> {
     }
 
     /// The work that keeps free memory from being given back.
-    pub fn pending_work(self) -> Work {
-        Work(self.0.allocators().pending_work())
+    pub fn pending_work(self) -> QueuedWork {
+        QueuedWork(self.0.allocators().pending_work())
     }
 
     /// Gives back idle memory until `bytes` have gone.

@@ -94,12 +94,28 @@ fn each_listed_instance_runs_within_its_bound_and_no_other_is_had() {
 }
 
 #[test]
+fn ptx_that_was_loaded_as_any_compilers_is_not_bound_safely_whatever_its_notes_say() {
+    on_device(|device| {
+        // SAFETY: the function is not called.
+        let ours = unsafe { kernels::saxpy(&()).into_parts() }.0;
+        let notes = format!("// tidegate sources {}\n// tidegate function {}", ours.stamp, ours.function);
+        let ptx = format!("\n.version 7.0\n.target sm_75\n.address_size 64\n.entry saxpy() {{\n{notes}\nret;\n}}");
+        let refusal = device.load_module(ptx)?.get(kernels::saxpy).map(drop).unwrap_err();
+        assert!(refusal.to_string().contains("`load_kernels`"), "{refusal}");
+        Ok(())
+    });
+}
+
+#[test]
 fn ptx_from_other_sources_or_features_is_refused_by_name() {
     on_device(|device| {
         let with_notes = |notes: &str| {
             format!("\n.version 7.0\n.target sm_75\n.address_size 64\n.entry saxpy() {{\n{notes}\nret;\n}}")
         };
-        let refusal = |ptx: String| device.load_module(ptx)?.get(kernels::saxpy).map(drop);
+        let refusal = |ptx: String| {
+            // SAFETY: nothing of it is launched.
+            device.load_kernels(unsafe { tidegate::Kernels::from_ptx(ptx.leak()) })?.get(kernels::saxpy).map(drop)
+        };
         // SAFETY: the function is not called.
         let ours = unsafe { kernels::saxpy(&()).into_parts() }.0;
         let (stamp, function) = (ours.stamp, ours.function);

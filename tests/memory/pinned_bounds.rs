@@ -60,7 +60,7 @@ fn uploads_behind_a_stalled_stream_wait_at_a_cap_or_a_limit_and_hold_up_no_other
             let (bound, stall) = (64 * MIB, stalled.stall(LONG)?);
             let with_stall = bound + pool.stats().in_use_bytes;
             pool.set_total_cap(if is_limit { usize::MAX } else { bound });
-            pool.set_limit(is_limit.then_some(with_stall));
+            pool.set_limit(is_limit.then_some(with_stall))?;
             let stream = stalled.clone();
             let uploader = thread::spawn(move || {
                 (0..200).map(|number| stream.upload(&vec![number; MIB])).collect::<Result<Vec<_>>>()
@@ -94,7 +94,7 @@ fn copies_go_through_however_low_the_bounds() {
             (0..1_000_003u32).map(|number| [number as u8, (number >> 8) as u8, (number >> 16) as u8]).collect();
         for (cap, limit) in [(0, None), (MIB, Some(MIB)), (MIB, Some(0))] {
             pool.set_total_cap(cap);
-            pool.set_limit(limit);
+            pool.set_limit(limit)?;
             device.synchronize()?;
             device.reset_peaks();
             assert!(stream.download(&stream.upload(&elements)?)? == elements);
@@ -110,7 +110,7 @@ fn a_stalled_stream_keeps_no_other_from_copying_under_a_full_limit() {
     on_device(|device| {
         let (pool, stalled, other) = (device.pinned_pool(), device.stream()?, device.stream()?);
         let (own, stall) = (pool.stats().own_bytes, stalled.stall(LONG)?);
-        pool.set_limit(Some(pool.stats().in_use_bytes));
+        pool.set_limit(Some(pool.stats().in_use_bytes))?;
         stalled.upload(&[1u32])?;
         assert!(other.download(&other.upload(&vec![2u8; MIB])?)? == vec![2; MIB] && !stalled.query()?);
         assert_eq!(pool.stats().own_bytes, own + 2 * 256 * KIB);
@@ -128,7 +128,7 @@ fn at_a_limit_a_busy_buffer_is_waited_for_rather_than_unpinned() {
     on_device(|device| {
         let (pool, stalled, other) = (device.pinned_pool(), device.stream()?, device.stream()?);
         let _stall = stalled.stall(LONG)?;
-        pool.set_limit(Some(pool.stats().in_use_bytes + 8 * MIB));
+        pool.set_limit(Some(pool.stats().in_use_bytes + 8 * MIB))?;
         let round = |_| other.sleep(MOMENT / 10).and(other.alloc_copy(&device.alloc_pinned::<u8>(8 * MIB)?)).map(drop);
         assert_eq!(pins_during(&device, || (0..10).try_for_each(round))?, 1);
         assert!(!stalled.query()?);
@@ -141,7 +141,7 @@ fn a_limit_evicts_and_waits_before_it_refuses() {
     on_device(|device| {
         let (pool, stream) = (device.pinned_pool(), device.stream()?);
         let (pending, stall) = (device.alloc_pinned::<u8>(40 * MIB)?, stream.stall(LONG)?);
-        pool.set_limit(Some(64 * MIB));
+        pool.set_limit(Some(64 * MIB))?;
         drop((stream.alloc_copy(&pending)?, pending));
         assert!(is_refused(device.alloc_pinned_timeout::<u8>(48 * MIB, MOMENT)));
 
@@ -160,7 +160,7 @@ fn a_limit_evicts_and_waits_before_it_refuses() {
         drop(device.alloc_pinned::<u8>(15 * MIB + 1)?);
         assert!(pool.stats().peak_held_bytes <= 64 * MIB);
 
-        pool.set_limit(Some(32 * MIB));
+        pool.set_limit(Some(32 * MIB))?;
         assert!(is_refused(device.alloc_pinned_timeout::<u8>(1, Duration::ZERO)));
         Ok(())
     });
@@ -169,7 +169,7 @@ fn a_limit_evicts_and_waits_before_it_refuses() {
 #[test]
 fn threads_that_all_just_fit_are_never_refused_pinned_memory() {
     on_device(|device| {
-        device.pinned_pool().set_limit(Some(4 * MIB));
+        device.pinned_pool().set_limit(Some(4 * MIB))?;
         let churn = |seed| {
             let mut random = fastrand::Rng::with_seed(seed);
             (0..100).try_for_each(|_| device.alloc_pinned::<u8>(random.usize(MIB / 2..=MIB)).map(drop))

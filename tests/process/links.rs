@@ -298,9 +298,9 @@ fn a_listener_is_for_its_owner_alone_and_leaves_no_file() {
         let path = folder.path().join("socket");
         let listener = LinkListener::bind(&path)?;
         assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o600);
-        assert!(LinkListener::bind(&path).is_err() && is_timeout(listener.accept(&device, Duration::ZERO)));
+        assert!(LinkListener::bind(&path).is_err() && is_timeout(listener.accept_timeout(&device, Duration::ZERO)));
 
-        let (far, near) = (Link::connect(&device, &path)?, listener.accept(&device, LONG)?);
+        let (far, near) = (Link::connect(&device, &path)?, listener.accept_timeout(&device, LONG)?);
         far.hand_over(&stream, filled(&stream, 3)?)?;
         assert_eq!(stream.download(&near.receive::<Buffer<u32>>()?)?, [3; LEN]);
         drop(listener);

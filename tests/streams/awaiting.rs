@@ -188,7 +188,7 @@ fn futures_fail_as_the_blocking_forms_do() {
                 side = alloc(AllocOptions::new(), Some(&side_work)) => assert!(matches!(side, Err(Error::OutOfMemory { .. }))),
             }
 
-            device.pinned_pool().set_limit(Some(MIB));
+            device.pinned_pool().set_limit(Some(MIB))?;
             assert!(matches!(
                 device.alloc_pinned_async::<u8>(2 * MIB, None).await,
                 Err(Error::OutOfPinnedMemory { .. })
@@ -220,7 +220,7 @@ fn a_cancelled_wait_does_not_use_up_a_record() {
 #[test]
 fn a_large_download_goes_through_a_small_pinned_limit_and_a_forgotten_one_keeps_its_buffer() {
     on_device(|device| {
-        device.pinned_pool().set_limit(Some(MIB));
+        device.pinned_pool().set_limit(Some(MIB))?;
         let stream = device.stream()?;
         let mut numbers = stream.alloc::<u32>(3 * MIB)?;
         stream.write_sequence(&mut numbers, 0, 1)?;
@@ -294,7 +294,7 @@ fn downloads_that_nobody_polls_hold_up_no_other_copy_and_keep_the_values_that_th
         let (step, ()) = stream.capture(|stream| stream.copy(&next, &mut token))?;
         for limit in [None, Some(0)] {
             pool.set_total_cap(0);
-            pool.set_limit(limit);
+            pool.set_limit(limit)?;
             let mut downloads = Vec::new();
             for value in 1..4 {
                 stream.upload_into(&[value], &mut next).and_then(|()| stream.replay(&step))?;

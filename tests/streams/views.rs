@@ -21,6 +21,17 @@ fn generic_code_can_view_whatever_it_is_given() {
 }
 
 #[test]
+fn a_view_through_a_mutable_reference_outlives_the_reference() {
+    on_device(|device| {
+        let stream = device.stream()?;
+        let mut parts = stream.upload(&[1u8, 2, 3, 4])?.into_chunks(2)?;
+        let views = parts.iter_mut().map(|part| part.view(1..)).collect::<Result<Vec<_>>>()?;
+        assert_eq!([stream.download(&views[0])?, stream.download(&views[1])?], [[2], [4]]);
+        Ok(())
+    });
+}
+
+#[test]
 fn threads_that_write_disjoint_views_at_once_are_all_waited_for() {
     on_device(|device| {
         let (reader, streams) = (device.stream()?, (0..4).map(|_| device.stream()).collect::<Result<Vec<_>>>()?);

@@ -143,7 +143,7 @@ fn reset(device: &Device) -> Result<()> {
     let pinned = device.pinned_pool();
     pinned.set_buffer_cap(128 * MIB);
     pinned.set_total_cap(GIB);
-    pinned.set_limit(None);
+    pinned.set_limit(None).unwrap();
     pinned.release();
     device.set_headroom(0)?;
     device.set_memory_limit(None)?;

@@ -40,8 +40,12 @@ pub struct Atomic<T, S = DeviceScope>(UnsafeCell<T>, PhantomData<S>);
 // SAFETY: every access is atomic.
 unsafe impl<T: Number, S: Scoped> Sync for Atomic<T, S> {}
 
+mod sealed {
+    pub trait Sealed {}
+}
+
 /// A [`Scope`] as a type.
-pub trait Scoped: Send + 'static {
+pub trait Scoped: sealed::Sealed + Send + 'static {
     /// That scope.
     const SCOPE: Scope;
 }
@@ -51,6 +55,8 @@ macro_rules! scopes {
         #[doc = concat!("[`Scope::", stringify!($scope), "`] as a type.")]
         #[derive(Debug)]
         pub enum [<$scope Scope>] {}
+
+        impl sealed::Sealed for [<$scope Scope>] {}
 
         impl Scoped for [<$scope Scope>] {
             const SCOPE: Scope = Scope::$scope;

@@ -10,7 +10,7 @@ use std::{fmt, ptr};
 use super::checker::{Argument, Checker};
 use super::position::{self, BLOCK, BlockNumber, Shape, Thread};
 use super::progress::Progress;
-use super::report::{KernelBug, KernelReport, SourceLine, ThreadId};
+use super::report::{KernelBug, KernelReport, KernelThread, SourceLine};
 use super::shared::SharedMemory;
 use super::together::Meetings;
 use super::turns::Turns;
@@ -46,7 +46,7 @@ pub struct Launch<'a> {
     /// Whether a GPU could begin it before the work ahead of it has ended.
     pub overlaps: bool,
     /// Called whenever a thread ends or gives way, for whoever watches what it does unseen.
-    pub after_turn: Option<&'a dyn Fn(ThreadId)>,
+    pub after_turn: Option<&'a dyn Fn(KernelThread)>,
 }
 
 /// A launch in progress.
@@ -154,12 +154,12 @@ impl Run<'_> {
     }
 
     /// A thread of the block that is running.
-    pub fn identify(&self, thread: Thread) -> ThreadId {
+    pub fn identify(&self, thread: Thread) -> KernelThread {
         self.shape.identify(self.block.get(), thread)
     }
 
     /// The thread that has its turn.
-    pub fn me(&self) -> ThreadId {
+    pub fn me(&self) -> KernelThread {
         self.identify(self.turns.current())
     }
 

@@ -30,7 +30,7 @@ pub mod exports {
     pub use super::checker::Argument;
     pub use super::entry::{Description, Entry, Safe, Unsafe, identity};
     pub use super::launch::{Finding, Launch, panic_message};
-    pub use super::report::{KernelBug, KernelReport, SourceLine, ThreadAction, ThreadId};
+    pub use super::report::{KernelBug, KernelReport, KernelThread, SourceLine, ThreadAction};
     pub use super::shared::{MAX_SHARED_BYTES, PLAIN_STATICS, POISON, PlainStatic};
 }
 

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use super::report::ThreadId;
+use super::report::KernelThread;
 
 /// A launch's grid and its blocks.
 #[derive(Clone, Copy, Debug)]
@@ -49,11 +49,11 @@ impl Shape {
         self.block.iter().product::<u32>() as usize
     }
 
-    pub fn identify(self, block: BlockNumber, thread: Thread) -> ThreadId {
+    pub fn identify(self, block: BlockNumber, thread: Thread) -> KernelThread {
         let unfold = |number: u32, [width, height, _]: [u32; 3]| {
             [number % width, number / width % height, number / width / height]
         };
-        ThreadId { block: unfold(block.0, self.grid), thread: unfold(thread.0.into(), self.block) }
+        KernelThread { block: unfold(block.0, self.grid), thread: unfold(thread.0.into(), self.block) }
     }
 }
 

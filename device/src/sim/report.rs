@@ -49,7 +49,7 @@ pub enum KernelBug {
 /// Which thread of a launch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-pub struct ThreadId {
+pub struct KernelThread {
     /// Its block's position in the grid.
     pub block: [u32; 3],
     /// Its position in that block.
@@ -61,7 +61,7 @@ pub struct ThreadId {
 #[non_exhaustive]
 pub struct ThreadAction {
     /// Which thread.
-    pub id: ThreadId,
+    pub id: KernelThread,
     /// What it does, in words for people: `reads it`, `waits`.
     pub action: String,
     /// Where, if that can be known.
@@ -91,13 +91,13 @@ impl KernelReport {
     }
 
     #[doc(hidden)]
-    pub fn with(mut self: Box<Self>, id: ThreadId, action: impl Into<String>, at: Option<SourceLine>) -> Box<Self> {
+    pub fn with(mut self: Box<Self>, id: KernelThread, action: impl Into<String>, at: Option<SourceLine>) -> Box<Self> {
         self.threads.push(ThreadAction { id, action: action.into(), at });
         self
     }
 }
 
-impl ThreadId {
+impl KernelThread {
     #[doc(hidden)]
     pub fn new(block: [u32; 3], thread: [u32; 3]) -> Self {
         Self { block, thread }
@@ -139,7 +139,7 @@ impl fmt::Display for KernelReport {
 }
 
 /// `thread 5 of block (2, 1)`: the dimensions that are left at zero are not shown.
-impl fmt::Display for ThreadId {
+impl fmt::Display for KernelThread {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let show = |position: [u32; 3]| match position {
             [x, 0, 0] => format!("{x}"),

@@ -31,7 +31,8 @@ static SPARE_ARENAS: Mutex<Vec<Arena>> = Mutex::new(Vec::new());
 
 struct Arena(NonNull<u8>);
 
-// SAFETY: it is plain memory, which one launch has at a time.
+// SAFETY: it is plain memory, which one launch has at a time, unless a kernel hands an atomic of it to
+// another thread of the host. Nothing prevents that.
 unsafe impl Send for Arena {}
 
 /// An `#[address_space(shared)]` static. On the host it is one for the whole process.

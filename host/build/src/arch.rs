@@ -11,6 +11,7 @@ macro_rules! architectures {
         /// with an `a` only on that very capability.
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
         #[expect(missing_docs, reason = "each is the capability that it names")]
+        #[non_exhaustive]
         pub enum NvvmArch {
             $($(#[$attribute])* $variant,)*
         }

@@ -17,7 +17,7 @@ pub struct Turnstile {
 }
 
 /// While it lives, its holder may try for memory beside others.
-pub struct Pass<'a>(&'a Turnstile);
+pub struct Permit<'a>(&'a Turnstile);
 
 /// While it lives, no new pass is given and the fast paths are shut.
 pub struct Turn<'a>(&'a Turnstile);
@@ -38,12 +38,12 @@ impl Turnstile {
         }
     }
 
-    pub fn pass(&self) -> Option<Pass<'_>> {
+    pub fn pass(&self) -> Option<Permit<'_>> {
         let is_clear = || self.bars.0.load(SeqCst) & TURN == 0;
         // Those who wait must not keep the count from reaching zero.
         let pass = is_clear().then(|| {
             self.passes.fetch_add(1, SeqCst);
-            Pass(self)
+            Permit(self)
         });
         pass.filter(|_| is_clear())
     }
@@ -71,7 +71,7 @@ impl Turn<'_> {
     }
 }
 
-impl Drop for Pass<'_> {
+impl Drop for Permit<'_> {
     fn drop(&mut self) {
         self.0.passes.fetch_sub(1, SeqCst);
     }

@@ -16,7 +16,7 @@ use crate::id::{DeviceAddress, DeviceId, SimulationId};
 use crate::primitives::{RwLock, global};
 
 /// What a [`Watch`] reports to.
-pub trait Observer: Send + Sync {
+pub trait Watcher: Send + Sync {
     /// Learns of a buffer. Threads may tell it of one side by side, before any of them uses it.
     fn add_buffer(&self, extent: Extent);
 
@@ -26,9 +26,9 @@ pub trait Observer: Send + Sync {
 }
 
 // Buffers find their observer here, so that they need not all share a reference count on it.
-global!(static OBSERVERS: RwLock<HashMap<SimulationId, Weak<dyn Observer>>>);
+global!(static OBSERVERS: RwLock<HashMap<SimulationId, Weak<dyn Watcher>>>);
 
-pub fn observe(simulation: SimulationId, observer: Weak<dyn Observer>) {
+pub fn observe(simulation: SimulationId, observer: Weak<dyn Watcher>) {
     let mut observers = OBSERVERS.write();
     observers.retain(|_, observer| observer.strong_count() > 0);
     observers.insert(simulation, observer);
@@ -40,7 +40,7 @@ pub struct Watch(OnceBox<Known>);
 
 #[derive(Default)]
 struct Known {
-    observer: Option<(Arc<dyn Observer>, DeviceAddress)>,
+    observer: Option<(Arc<dyn Watcher>, DeviceAddress)>,
 }
 
 impl Watch {

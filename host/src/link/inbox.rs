@@ -21,7 +21,7 @@ use crate::driver::{GRANULE, shared_file};
 use crate::error::{Error, Result};
 use crate::memory::Embargo;
 use crate::signal::{HEALTH_PERIOD, Signal};
-use crate::sync::{ContextProgress, Place, ProgressRecorder, Promise, Words};
+use crate::sync::{ContextProgress, ProgressRecorder, Promise, Threshold, Words};
 
 #[derive(Default)]
 pub struct Inbox {
@@ -175,7 +175,7 @@ impl Reader {
         self.peer.as_ref().ok_or_else(|| bad("it came before any greeting"))
     }
 
-    fn promise(&self, place: Place) -> Result<Promise> {
+    fn promise(&self, place: Threshold) -> Result<Promise> {
         let words = Some(self.peer()?.1.clone()).filter(|words| place.word < words.all().len());
         words.map(|words| Promise { words, place }).ok_or_else(|| bad(format!("there is no word {}", place.word)))
     }

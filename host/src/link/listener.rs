@@ -27,7 +27,7 @@ const BACKLOG: i32 = 128;
 /// # let path = folder.path().join("socket");
 /// let listener = LinkListener::bind(&path)?;
 /// let far = Link::connect(&Device::simulated()?, &path)?; // in another process
-/// let near = listener.accept(&Device::simulated()?, Duration::from_secs(60))?;
+/// let near = listener.accept_timeout(&Device::simulated()?, Duration::from_secs(60))?;
 /// # Ok::<(), tidegate::Error>(())
 /// ```
 #[derive(Debug)]
@@ -59,7 +59,7 @@ impl LinkListener {
     }
 
     /// Blocks until a process has connected, for `timeout` at most.
-    pub fn accept(&self, device: &Device, timeout: Duration) -> Result<Link> {
+    pub fn accept_timeout(&self, device: &Device, timeout: Duration) -> Result<Link> {
         let mut connected = None;
         poll_until(Deadline::after(timeout), "a process to connect", || {
             connected = match self.socket.accept() {

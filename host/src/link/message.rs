@@ -8,7 +8,7 @@ use crate::allocator::ShareableId;
 use crate::driver::Extent;
 use crate::error::{Error, Result};
 use crate::id::DeviceAddress;
-use crate::sync::Place;
+use crate::sync::Threshold;
 
 const MAGIC: [u8; 4] = *b"TGLK";
 const VERSION: u16 = 1;
@@ -33,7 +33,7 @@ pub struct Elements {
     pub offset: usize,
     pub bytes: usize,
     pub element_bytes: usize,
-    pub ready: Place,
+    pub ready: Threshold,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -57,7 +57,7 @@ pub enum Message {
     },
     Layer {
         pass: Serial,
-        ready: Place,
+        ready: Threshold,
     },
     EndOfPass(Serial),
     /// No buffer or pass will follow, and none will be received.
@@ -107,7 +107,7 @@ impl Message {
     pub fn decode(frame: Frame) -> Result<Self> {
         frame.check_header()?;
         let [a, b, c, d, e, f, g] = frame.fields.map(u64::from_le);
-        let ready = Place { word: e as usize, value: f };
+        let ready = Threshold { word: e as usize, value: f };
         let elements = Elements {
             allocation: ShareableId(a),
             offset: b as usize,
@@ -123,7 +123,7 @@ impl Message {
             4 => Self::Return(Serial(a)),
             5 => Self::HandOver(elements),
             6 => Self::Pass { pass: Serial(a), layers: b as usize },
-            7 => Self::Layer { pass: Serial(a), ready: Place { word: b as usize, value: c } },
+            7 => Self::Layer { pass: Serial(a), ready: Threshold { word: b as usize, value: c } },
             8 => Self::EndOfPass(Serial(a)),
             9 => Self::Farewell,
             10 => Self::WantPages(Extent { start: DeviceAddress::new(a), bytes: b as usize }),

@@ -84,7 +84,7 @@ impl Link {
     }
 
     /// Fails if the other process has gone, or nothing more can be sent to it.
-    pub fn check(&self) -> Result<()> {
+    fn check(&self) -> Result<()> {
         self.wire.device.context().process().check()?;
         self.inbox.read(|inbox| inbox.ended.clone()).map_or_else(|| self.wire.check(), Err)
     }

@@ -18,7 +18,7 @@ use crate::driver::{Extent, GRANULE};
 use crate::error::{Error, Result};
 use crate::id::DeviceAddress;
 use crate::primitives::{Mutex, spawn};
-use crate::stream::{Device, Work};
+use crate::stream::{Device, QueuedWork};
 use crate::timeline::Points;
 use crate::wait::Deadline;
 
@@ -181,7 +181,7 @@ impl ImportedPages {
     }
 
     /// Keeps them mapped, after a drop, until `work` has finished.
-    pub fn withhold(&self, work: &Work) {
+    pub fn withhold(&self, work: &QueuedWork) {
         self.work.lock().merge(&work.0);
     }
 

@@ -24,7 +24,7 @@ use crate::primitives::Mutex;
 use crate::queue::Queue;
 use crate::reactor::stepping;
 use crate::stream::Device;
-use crate::sync::{Listener, Place, Words};
+use crate::sync::{Listener, Threshold, Words};
 use crate::timeline::{Mark, Points, TimelineIndex};
 use crate::wait::Deadline;
 
@@ -135,7 +135,7 @@ impl Wire {
     }
 
     /// Where the peer will see that the work on `queue` so far has finished.
-    pub fn promise_tail(self: &Arc<Self>, queue: &Queue) -> Result<Place> {
+    pub fn promise_tail(self: &Arc<Self>, queue: &Queue) -> Result<Threshold> {
         let mut state = self.state.lock();
         let (word, (mapping, _)) = (state.words_of(queue.timeline())?, self.pinned.as_ref().expect("it is open"));
         if queue.followed_peers().are_finished() {
@@ -144,7 +144,7 @@ impl Wire {
             // SAFETY: the queue keeps its stream alive, and the word stays pinned until the write has run.
             if unsafe { queue.context().driver().announce_at(queue.raw(), address, value) }? {
                 self.writes.lock().insert(queue.tick());
-                return Ok(Place { word, value });
+                return Ok(Threshold { word, value });
             }
         }
         drop(state);
@@ -152,13 +152,13 @@ impl Wire {
     }
 
     /// Where the peer will see that `mark` has been reached.
-    fn promise(self: &Arc<Self>, mark: &Arc<Mark>) -> Result<Place> {
+    fn promise(self: &Arc<Self>, mark: &Arc<Mark>) -> Result<Threshold> {
         let (word, (count, part)) = (self.state.lock().words_of(mark.point().timeline())? + 1, mark.rank());
         let last_part = (1 << PART_BITS) - 1;
         let Some(mark) =
             (if part < last_part || !mark.is_partial() { Some(mark.clone()) } else { mark.point().mark()? })
         else {
-            return Ok(Place { word, value: 0 });
+            return Ok(Threshold { word, value: 0 });
         };
         let (wire, awaited, value) = (self.clone(), mark.clone(), count << PART_BITS | part.min(last_part) as u64);
         let raise = move || {
@@ -166,7 +166,7 @@ impl Wire {
             Ok(is_reached.then(|| _ = wire.words.all()[word].fetch_max(value, SeqCst)))
         };
         mark.in_turn(stepping(raise))?.detach();
-        Ok(Place { word, value })
+        Ok(Threshold { word, value })
     }
 }
 

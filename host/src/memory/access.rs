@@ -16,7 +16,8 @@ use crate::id::DeviceAddress;
 use crate::queue::Queue;
 use crate::timeline::Point;
 
-/// Memory that GPU work can read: a buffer of any kind, a part, a view or a shared slice.
+/// Memory that GPU work can read: a buffer of any kind, a part, a view or a shared slice. Generic code can call
+/// `view(range)` on it, as on a [`Buffer`](crate::Buffer).
 ///
 /// ```
 /// use tidegate::{Readable, Result, Stream};
@@ -41,41 +42,45 @@ pub trait Readable<T>: sealed::Reads<T> {
     fn is_empty(&self) -> bool {
         self.len() == 0
     }
-
-    /// Borrows some elements for reading. They are tracked together with the rest.
-    fn view(&self, range: impl RangeBounds<usize>) -> Result<View<'_, T>>
-    where
-        Self: Sized,
-        T: Pod,
-    {
-        Region::of(self).slice::<T>(range).map(View::new)
-    }
 }
 
-/// Memory that GPU work can write, given `&mut` to it: a buffer of any kind, a part or a mutable view.
-pub trait Writable<T>: Readable<T> + sealed::Writes<T> {
-    /// Borrows some elements for writing. They are tracked together with the rest.
-    fn view_mut(&mut self, range: impl RangeBounds<usize>) -> Result<ViewMut<'_, T>>
-    where
-        Self: Sized,
-        T: Pod,
-    {
-        Region::of(self).slice::<T>(range).map(ViewMut::new)
-    }
-}
+/// Memory that GPU work can write, given `&mut` to it: a buffer of any kind, a part or a mutable view. Generic code
+/// can call `view_mut(range)` on it.
+pub trait Writable<T>: Readable<T> + sealed::Writes<T> {}
 
 impl<T, R: sealed::Reads<T>> Readable<T> for R {}
 impl<T, W: sealed::Writes<T>> Writable<T> for W {}
 
 /// These name the element type, or another crate could implement the traits above for its own.
+///
+/// Generic code finds `view` here through its bounds. A trait that users import must not have it: on a `&mut Buffer` it would
+/// win over the buffer's own method, and borrow the reference.
 pub(super) mod sealed {
-    use super::Region;
+    use super::{Pod, RangeBounds, Region, Result, View, ViewMut};
 
     pub trait Reads<T> {
         fn region(&self) -> Region<'_>;
+
+        /// Borrows some elements for reading. They are tracked together with the rest.
+        fn view(&self, range: impl RangeBounds<usize>) -> Result<View<'_, T>>
+        where
+            Self: Sized,
+            T: Pod,
+        {
+            Region::of(self).slice::<T>(range).map(View::new)
+        }
     }
 
-    pub trait Writes<T>: Reads<T> {}
+    pub trait Writes<T>: Reads<T> {
+        /// Borrows some elements for writing. They are tracked together with the rest.
+        fn view_mut(&mut self, range: impl RangeBounds<usize>) -> Result<ViewMut<'_, T>>
+        where
+            Self: Sized,
+            T: Pod,
+        {
+            Region::of(self).slice::<T>(range).map(ViewMut::new)
+        }
+    }
 
     impl<T, R: Reads<T>> Reads<T> for &R {
         #[inline]

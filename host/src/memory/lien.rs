@@ -18,13 +18,13 @@ use crate::stream::Stream;
 
 /// The right to copy from a buffer, which ends when this is dropped.
 pub struct Lien {
-    source: Source,
+    source: Lender,
     process: Process,
 }
 
 /// What a task copies from, for as long as the lien lasts.
 #[derive(Clone)]
-pub struct Source {
+pub struct Lender {
     /// Locked while a copy is queued.
     replays: Arc<Mutex<Option<Arc<Replays>>>>,
     start: Location,
@@ -38,16 +38,16 @@ impl Lien {
         let is_reachable = region.open_to(context)?;
         let (replays, access) = (Replays::new(context.process()), region.is_tracked().then_some(Access::Read));
         region.tracker.tie(Tie::new(&replays, access, Stage::default()));
-        let source = Source { replays: Arc::new(Mutex::new(Some(replays))), start: region.location(0), is_reachable };
+        let source = Lender { replays: Arc::new(Mutex::new(Some(replays))), start: region.location(0), is_reachable };
         Ok(Self { source, process: context.process() })
     }
 
-    pub fn source(&self) -> Source {
+    pub fn source(&self) -> Lender {
         self.source.clone()
     }
 }
 
-impl Source {
+impl Lender {
     /// Queues a copy of the bytes from `offset` on, which must be enough to fill `to`.
     pub fn copy(&self, stream: &Stream, offset: usize, to: &mut PinnedBuffer<u8>) -> Result<()> {
         if self.is_reachable {

@@ -42,14 +42,14 @@ use crate::timeline::Point;
 /// # Ok::<(), tidegate::Error>(())
 /// ```
 pub struct PageSet<T> {
-    pub(crate) table: PageTable,
+    pub(crate) table: SetTable,
     /// By number.
     pages: Vec<Option<Buffer<T>>>,
     len: usize,
 }
 
 /// A set as a launch sees it.
-pub struct PageTable {
+pub struct SetTable {
     pub base: DeviceAddress,
     pub page_bytes: usize,
     /// A [`PageAccess`] for each page, in whole words.
@@ -76,7 +76,7 @@ impl Membership for Entries {
     }
 }
 
-impl PageTable {
+impl SetTable {
     /// Lists some pages and unlists others, on the host and then on the device.
     ///
     /// # Safety
@@ -112,7 +112,7 @@ impl<T: Pod> PageSet<T> {
         let (base, page_bytes) = (cache.address(), page_len * size_of::<T>());
         let accesses = Mutex::new(vec![PageAccess::Unlisted as u8; on_device.len()]);
         let on_host = Arc::new(Entries { first_page: Extent { start: base, bytes: page_bytes }, accesses });
-        let table = PageTable { base, page_bytes, on_device, on_host };
+        let table = SetTable { base, page_bytes, on_device, on_host };
         Ok(Self { table, pages: (0..count).map(|_| None).collect(), len: 0 })
     }
 
@@ -134,7 +134,7 @@ impl<T: Pod> PageSet<T> {
     /// The number by which kernels know a page of this cache.
     #[inline]
     pub fn number_of(&self, page: &Buffer<T>) -> Result<usize> {
-        let (region, PageTable { base, page_bytes, .. }) = (Region::of(page), &self.table);
+        let (region, SetTable { base, page_bytes, .. }) = (Region::of(page), &self.table);
         region.check_settled()?;
         region.page_number(*base, *page_bytes).and_then(|number| match number < self.pages.len() {
             true => Ok(number),

@@ -14,4 +14,4 @@ pub use current::CurrentStreamGuard;
 pub use device::Device;
 pub use event::Event;
 pub use handle::Stream;
-pub use work::{Streams, Work};
+pub use work::{QueuedWork, Streams};

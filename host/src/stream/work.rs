@@ -23,8 +23,8 @@ impl Streams {
     }
 
     /// All that they have been given so far.
-    pub fn work(&self) -> Work {
-        Work(self.0.iter().filter_map(Point::stream_tail).collect())
+    pub fn work(&self) -> QueuedWork {
+        QueuedWork(self.0.iter().filter_map(Point::stream_tail).collect())
     }
 }
 
@@ -36,9 +36,9 @@ impl<'a> FromIterator<&'a Stream> for Streams {
 
 /// Work that was queued by some moment.
 #[derive(Clone, Debug, Default)]
-pub struct Work(pub(crate) Points);
+pub struct QueuedWork(pub(crate) Points);
 
-impl Work {
+impl QueuedWork {
     /// Whether it is already known to have ended. This calls no driver.
     pub fn is_over(&self) -> bool {
         self.0.iter().all(Point::is_over)

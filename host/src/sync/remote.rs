@@ -34,7 +34,7 @@ impl Words {
 
 /// Some work has finished when this word has at least this value.
 #[derive(Clone, Copy, Debug)]
-pub struct Place {
+pub struct Threshold {
     pub word: usize,
     pub value: u64,
 }
@@ -43,7 +43,7 @@ pub struct Place {
 #[derive(Clone)]
 pub struct Promise {
     pub words: Arc<Words>,
-    pub place: Place,
+    pub place: Threshold,
 }
 
 impl Promise {

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::ffi::c_int;
 
 use rustc_hash::FxBuildHasher;
-use tidegate::__private::{BarePiece, Extent, SizeClass, Streams, Work};
+use tidegate::__private::{BarePiece, Extent, QueuedWork, SizeClass, Streams};
 use tidegate::{Device, DeviceAddress, RawStream, Stream};
 
 use super::history::{self, Action, Note};
@@ -41,7 +41,7 @@ pub struct Books {
     pub stats: Stats,
     pub live: HashMap<DeviceAddress, Live, FxBuildHasher>,
     /// Freed blocks whose other streams had work.
-    pub waiting: BTreeMap<DeviceAddress, (Block, Work)>,
+    pub waiting: BTreeMap<DeviceAddress, (Block, QueuedWork)>,
     /// Which of those was asked about last.
     asked_last: DeviceAddress,
     pub segments: Segments,
@@ -50,7 +50,7 @@ pub struct Books {
     /// How many pieces have come from suppliers.
     supplied: i32,
     /// Pieces that pools have shed, and the work that they wait for.
-    pub leaving: Vec<(Work, Vec<Piece>)>,
+    pub leaving: Vec<(QueuedWork, Vec<Piece>)>,
     /// PyTorch's own streams, as far as they have been seen.
     pub streams: HashMap<RawStream, &'static Stream, FxBuildHasher>,
     /// The devices that all of the cache's memory is open to.
@@ -110,7 +110,7 @@ impl Books {
 
     /// The next block that is waiting, in turn, so that a stalled stream holds up no other's.
     #[inline]
-    pub fn next_waiting(&mut self) -> Option<(DeviceAddress, Work)> {
+    pub fn next_waiting(&mut self) -> Option<(DeviceAddress, QueuedWork)> {
         let next = self.waiting.range(self.asked_last.byte_add(1)..).next().or_else(|| self.waiting.first_key_value());
         let (&start, (_, work)) = next?;
         self.asked_last = start;

@@ -2,7 +2,7 @@
 
 #![forbid(unsafe_code)]
 
-use tidegate::__private::{Insides, Streams, Work};
+use tidegate::__private::{Insides, QueuedWork, Streams};
 
 use super::allocator::Allocator;
 use super::books::Books;
@@ -56,7 +56,7 @@ impl Allocator {
     }
 
     /// Starts the free pieces of dead pools on their way, and returns the work of all that are leaving.
-    fn shed(&self, selection: PoolId) -> Vec<Work> {
+    fn shed(&self, selection: PoolId) -> Vec<QueuedWork> {
         let Books { pools, streams, leaving, stats, .. } = &mut *self.books();
         for (_, pool) in pools.iter_mut().filter(|(id, pool)| selection.selects(**id) && pool.users == 0) {
             let (pieces, mut users, mut is_whole_device) = (pool.shed(), Streams::default(), false);

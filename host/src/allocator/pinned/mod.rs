@@ -144,18 +144,20 @@ impl PinnedPool {
     ///
     /// ```
     /// let device = tidegate::Device::simulated()?;
-    /// device.pinned_pool().set_limit(Some(1 << 20));
+    /// device.pinned_pool().set_limit(Some(1 << 20))?;
     /// assert!(device.alloc_pinned::<u8>(2 << 20).is_err());
     /// device.stream()?.upload(&vec![0u8; 2 << 20])?;
     /// assert!(device.pinned_pool().stats().peak_held_bytes <= 1 << 20);
     /// # Ok::<(), tidegate::Error>(())
     /// ```
-    pub fn set_limit(&self, bytes: Option<usize>) {
+    pub fn set_limit(&self, bytes: Option<usize>) -> Result<()> {
+        self.0.context().process().check()?;
         self.0.ledger.set_limit(bytes);
         if self.0.ledger.is_overdrawn() {
-            _ = self.0.trim_caches();
+            self.0.trim_caches()?;
             self.0.evict(|spares| spares.evict_oldest(self.0.excess()));
         }
+        Ok(())
     }
 
     /// Frees everything that is kept, and returns its bytes. This does not wait: the memory is unpinned

@@ -22,7 +22,7 @@ use once_cell::sync::OnceCell;
 use tidegate_device::__private::PanicRecord;
 
 use self::ffi::Status;
-use self::scope::{Loan, Scope, call};
+use self::scope::{LentContext, Scope, call};
 use self::sharing::Openings;
 use super::{
     CallCounter, DeviceInfo, Driver, DriverCall, HostMapping, Priority, Process, RawStream, SharedDriver, StreamCalls,
@@ -213,6 +213,6 @@ impl Driver for Cuda {
     }
 
     fn lend_context(&self) -> Option<Box<dyn Any>> {
-        Loan::of(self.context.0).map(|loan| Box::new(loan) as _)
+        LentContext::of(self.context.0).map(|loan| Box::new(loan) as _)
     }
 }

@@ -9,7 +9,7 @@ use tidegate_device::__private::PanicRecord;
 use super::scope::{Scope, call};
 use super::{Cuda, ffi};
 use crate::driver::{HostCaching, HostMapping, MemoryCalls, RawStream};
-use crate::error::{KernelBug, KernelReport, Result, SourceLine, ThreadId};
+use crate::error::{KernelBug, KernelReport, KernelThread, Result, SourceLine};
 use crate::id::DeviceId;
 
 /// Each open device's record, which is never freed. It is here for whichever call first meets the fault.
@@ -59,6 +59,6 @@ pub fn report(device: DeviceId) -> Option<Box<KernelReport>> {
             ("a GPU keeps no message", "see that line; the simulated device also gives the message");
         let place = SourceLine::new(&text(&record.file), record.line);
         let report = KernelReport::new(KernelBug::Panic, &text(&record.kernel), problem, advice);
-        report.with(ThreadId::new(record.block, record.thread), "panics", Some(place))
+        report.with(KernelThread::new(record.block, record.thread), "panics", Some(place))
     })
 }

@@ -91,9 +91,9 @@ fn is_default(device: DeviceId) -> bool {
 }
 
 /// Makes a context current on a thread that has none, for another library's calls.
-pub struct Loan(CUcontext);
+pub struct LentContext(CUcontext);
 
-impl Loan {
+impl LentContext {
     /// `context` must be a primary context, retained.
     pub fn of(context: CUcontext) -> Option<Self> {
         let _inside = exit::enter().ok()?;
@@ -102,7 +102,7 @@ impl Loan {
     }
 }
 
-impl Drop for Loan {
+impl Drop for LentContext {
     fn drop(&mut self) {
         // The library may have chosen a device for the thread meanwhile.
         if let Ok(_inside) = exit::enter()

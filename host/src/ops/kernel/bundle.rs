@@ -20,14 +20,16 @@ macro_rules! include_kernels {
     () => {
         $crate::include_kernels!("kernels")
     };
-    ($name:literal) => {
-        $crate::Kernels::from_ptx(::core::include_str!(::core::concat!(
+    ($name:literal) => {{
+        let ptx = ::core::include_str!(::core::concat!(
             ::core::env!("OUT_DIR", "this package needs a build script that calls `tidegate_build::compile`"),
             "/",
             $name,
             ".ptx"
-        )))
-    };
+        ));
+        // SAFETY: the package's own build script wrote it.
+        unsafe { $crate::Kernels::from_ptx(ptx) }
+    }};
 }
 
 impl Kernels {
@@ -35,7 +37,10 @@ impl Kernels {
     pub const SIMULATED_ONLY: Self = Self("");
 
     /// The text of a file that `tidegate-build` wrote.
-    pub const fn from_ptx(ptx: &'static str) -> Self {
+    ///
+    /// # Safety
+    /// Its code must not have been edited, since its kernels are bound and launched with no `unsafe`.
+    pub const unsafe fn from_ptx(ptx: &'static str) -> Self {
         Self(ptx)
     }
 
@@ -144,7 +149,7 @@ mod tests {
     #[test]
     fn a_card_gets_the_newest_module_that_it_runs_or_is_told_what_it_lacks() {
         let module = |target| format!("//\n.version 8.0\n.target sm_{target}, debug\n.entry only_{target}() {{}}\n");
-        let kernels = Kernels::from_ptx(["90a", "80", "100f", "90"].map(module).concat().leak());
+        let kernels = Kernels(["90a", "80", "100f", "90"].map(module).concat().leak());
         for (card, best) in [((8, 6), "80"), ((9, 0), "90a"), ((10, 3), "100f"), ((12, 0), "90")] {
             let ptx = kernels.best_for(card).unwrap();
             assert!(ptx.contains(&format!("only_{best}(")) && ptx.matches(".entry").count() == 1, "{card:?}: {ptx}");

@@ -105,7 +105,7 @@ impl Module {
         };
         let refusal = match self.origins().map(|origins| origins.get(entry)) {
             None => return Ok(entry),
-            Some(None) => "is not in this module, which must be PTX that `tidegate-build` made of its crate".into(),
+            Some(None) => "is not in this module, which `load_kernels` must have loaded from its crate's PTX".into(),
             Some(Some(origin)) => match origin.difference_from(kernel) {
                 Some(difference) => format!("was compiled to PTX from {difference}"),
                 None => return Ok(entry),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::image;
 use super::launch::Kernel;
-use super::origin::Origin;
+use super::origin::Provenance;
 use super::signature::Signature;
 use crate::context::Context;
 use crate::driver::RawModule;
@@ -24,8 +24,8 @@ pub struct Module {
 struct Loaded {
     context: Arc<Context>,
     raw: RawModule,
-    /// `None` if there is no image, which only the simulated device allows.
-    origins: Option<HashMap<String, Origin>>,
+    /// `None` if there is no image, which only the simulated device allows. It is empty if the image is not from [`Kernels`](super::Kernels).
+    origins: Option<HashMap<String, Provenance>>,
 }
 
 impl Device {
@@ -37,14 +37,22 @@ impl Device {
         // Editors on Windows put a byte-order mark before PTX, which the driver does not expect.
         let image = image.as_ref().strip_prefix("\u{feff}".as_bytes()).unwrap_or(image.as_ref());
         image::check_whole(image)?;
-        Module::load(self.context(), image)
+        // Anyone can write the notes that say where an entry came from.
+        Module::with_origins(self.context(), image, Some(HashMap::new()))
     }
 }
 
 impl Module {
     pub(super) fn load(context: &Arc<Context>, image: &[u8]) -> Result<Self> {
+        Self::with_origins(context, image, (!image.is_empty()).then(|| Provenance::of_entries(image)))
+    }
+
+    fn with_origins(
+        context: &Arc<Context>,
+        image: &[u8],
+        origins: Option<HashMap<String, Provenance>>,
+    ) -> Result<Self> {
         let raw = context.with_room(|| context.driver().load_module(image))?;
-        let origins = (!image.is_empty()).then(|| Origin::of_entries(image));
         Ok(Self { loaded: Arc::new(Loaded { context: context.clone(), raw, origins }), is_builtin: false })
     }
 
@@ -53,7 +61,7 @@ impl Module {
         Self { is_builtin: true, ..self }
     }
 
-    pub(super) fn origins(&self) -> Option<&HashMap<String, Origin>> {
+    pub(super) fn origins(&self) -> Option<&HashMap<String, Provenance>> {
         self.loaded.origins.as_ref()
     }
 

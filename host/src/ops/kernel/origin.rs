@@ -6,14 +6,14 @@ use tidegate_device::__private::Description;
 
 use crate::driver::ptx;
 
-pub struct Origin {
+pub struct Provenance {
     /// `package=hash`, for the kernel's package and those that it depends on by path.
     stamp: String,
     function: String,
     features: Vec<String>,
 }
 
-impl Origin {
+impl Provenance {
     /// That of each entry that has one, by name.
     pub fn of_entries(image: &[u8]) -> HashMap<String, Self> {
         let of_entry = |entry: ptx::Entry<'_>| {

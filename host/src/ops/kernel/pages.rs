@@ -13,7 +13,7 @@ use crate::capturing;
 use crate::driver::{Access, Members};
 use crate::error::Result;
 use crate::id::DeviceAddress;
-use crate::memory::{Buffer, Operand, PageSet, PageTable, Readable, Region, Writable};
+use crate::memory::{Buffer, Operand, PageSet, Readable, Region, SetTable, Writable};
 use crate::stream::Stream;
 
 /// The argument for a paged cache: the kernel gets the cache's base address, and only the listed pages are
@@ -182,15 +182,15 @@ listed! {
 }
 
 /// A set of any element type as bytes, for tidegate's own kernels. They have `&mut` to the set if they write.
-pub struct SetBytes<'a>(pub &'a PageTable);
+pub struct SetBytes<'a>(pub &'a SetTable);
 
-/// `$table` is the set's [`PageTable`], and `$raw` what the driver is given for it.
+/// `$table` is the set's [`SetTable`], and `$raw` what the driver is given for it.
 macro_rules! sets {
     ($this:ident, $it:ident; $([$($generics:tt)*] $argument:ty: $parameter:ty, $access:ident, $table:expr, $raw:expr;)*) => {$(
         impl<$($generics)*> Passes<$parameter> for $argument {
             #[inline]
             fn raw(&$this, stream: &Stream) -> Result<<$parameter as Passed>::Raw> {
-                let $it: &PageTable = $table;
+                let $it: &SetTable = $table;
                 // Only the table would be opened to another device.
                 stream.device().context().check_same($it.on_device.device_id()).map(|()| $raw)
             }

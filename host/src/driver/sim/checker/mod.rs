@@ -19,7 +19,7 @@ use self::history::{History, Use};
 use self::order::Order;
 use super::agenda::SimStreamId;
 use super::options::SimulationOptions;
-use crate::driver::watch::{Observer, observe};
+use crate::driver::watch::{Watcher, observe};
 use crate::driver::{Access, Extent, Origin, Process};
 use crate::error::{Error, Result};
 use crate::id::{DeviceAddress, SimulationId};
@@ -132,7 +132,7 @@ impl Checker {
     }
 }
 
-impl Observer for Checker {
+impl Watcher for Checker {
     fn add_buffer(&self, extent: Extent) {
         if let Some(mut state) = self.state() {
             state.buffers.add(extent, self.is_strict);

@@ -57,7 +57,7 @@ impl Guards {
 
     /// Readies them for a run.
     pub fn reset(&self, poison: u8) {
-        // SAFETY: the memory is the launch's, and no thread is running.
+        // SAFETY: the memory is backed, nothing else uses any while the guards live, and no thread is running.
         unsafe {
             self.around.iter().for_each(|(window, _)| bytes(*window).fill(poison));
             self.read_only.iter().for_each(|(operand, kept)| bytes(*operand).copy_from_slice(kept));

@@ -16,7 +16,7 @@ use super::checker::Buffer;
 use super::options::SimulationOptions;
 use super::space::{AddressSpace, host_address};
 use crate::driver::{Access, Code, Extent, Formal, LaunchConfig, Outline, Reach, SimCode, SimOperand};
-use crate::error::{KernelReport, ThreadId};
+use crate::error::{KernelReport, KernelThread};
 use crate::id::DeviceAddress;
 
 pub struct KernelRun {
@@ -50,7 +50,7 @@ struct Trial<'a> {
 /// Finds which thread changes a byte, by looking whenever one has had its turn.
 struct Lookout {
     address: DeviceAddress,
-    writer: Cell<Option<ThreadId>>,
+    writer: Cell<Option<KernelThread>>,
 }
 
 impl KernelRun {
@@ -155,7 +155,7 @@ impl Lookout {
         Self { address, writer: Cell::new(None) }
     }
 
-    fn begin(&self) -> impl Fn(ThreadId) {
+    fn begin(&self) -> impl Fn(KernelThread) {
         // SAFETY: the byte is an operand's or a guard's, and is read only between turns.
         let read = || unsafe { host_address(self.address).as_ptr::<u8>().read() };
         let last = Cell::new(read());

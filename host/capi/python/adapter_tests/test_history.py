@@ -66,12 +66,13 @@ def test_annotations_and_refusals_are_recorded() -> None:
 
 
 def busy_history() -> list[torch.Tensor]:
-    """With pages that move, pools that come and go, and blocks that wait."""
+    """With pages that are given back, pools that come and go, and blocks that wait."""
     torch.cuda.memory._record_memory_history(stacks="python")
     limit(GIB)
     chance, live, streams = random.Random(2), [], [torch.cuda.default_stream(), torch.cuda.Stream()]
     for _ in range(6):
         pool = torch.cuda.MemPool()
+        torch.cuda.empty_cache()
         for _ in range(500):
             while sum(tensor.nbytes for tensor in live) > 400 * MIB or (live and chance.random() < 0.4):
                 live.pop(chance.randrange(len(live))).record_stream(chance.choice(streams))
@@ -122,7 +123,7 @@ def test_a_history_leads_from_nothing_to_its_snapshot() -> None:
     assert sorted(active) == [part["address"] for part in parts if part["state"] != "inactive"]
     assert sum(part["size"] for part in parts) == stats["reserved_bytes.all.current"]
     assert stats["segment.all.current"] == len(segments)
-    assert stats["num_device_free"] > 6, "no page moved"
+    assert stats["num_device_free"] > 6, "no page was given back"
 
 
 def test_a_snapshot_opens_in_pytorchs_tools_and_in_replay(tmp_path: Path) -> None:

@@ -75,6 +75,8 @@ case "${1:-}" in
         'if self.supply.cannot_fit(self.bytes) {' 'if true {' memory threads_that_all_just_fit_are_never_refused_pinned
     mutant "a hole of less than two pages gives none back" allocator/caching/shrink.rs \
         'hole.bytes < SURE_HOLE' 'hole.bytes == 0' memory a_request_is_refused_only_if_it_cannot_fit
+    mutant "parked work is asked about only when the cache runs dry" allocator/caching/arena.rs \
+        'if state.is_look_due ||' 'if' memory a_reader_that_is_always_a_batch_behind_costs_little_more_than_a_batch
     ;;
 loom)
     mutant "a stream is said to follow a point before its wait is queued" queue.rs \

@@ -193,20 +193,20 @@ fn a_side_pool_that_is_out_of_memory_can_be_waited_for_and_dropped_inside_a_main
 }
 
 #[test]
-fn the_cache_stops_growing_behind_a_reader_that_is_always_a_batch_behind() {
+fn a_reader_that_is_always_a_batch_behind_costs_little_more_than_a_batch() {
     const BATCH: usize = 32;
     on_device(|device| {
         let (writer, reader) = (device.stream()?, device.stream()?);
-        // SAFETY: it is dropped before `reader`. Waiting through it tells tidegate nothing of `reader`'s progress.
+        // SAFETY: it is dropped before `reader`. Stalls and waits through it tell tidegate nothing of `reader`'s progress.
         let unseen = unsafe { device.adopt_stream(reader.expose_raw()) }?;
         for _ in 0..100 {
-            let stall = reader.stall(LONG)?;
+            let stall = unseen.stall(LONG)?;
             (0..BATCH).try_for_each(|_| writer.alloc::<u8>(2 * MIB)?.record_stream(&reader))?;
             drop(stall);
             unseen.synchronize()?;
         }
         let held = device.memory_stats().peak_held_bytes;
-        assert!(held <= 2 * BATCH * 2 * MIB, "{} MiB", held / MIB);
+        assert!(held <= BATCH * 2 * MIB * 3 / 2, "{} MiB", held / MIB);
         Ok(())
     });
 }

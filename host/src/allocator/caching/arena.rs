@@ -59,7 +59,7 @@ impl State {
     }
 
     /// An event covers all that its stream has by then. If the first were recorded only when the cache ran dry, it would be
-    /// behind the newest work, nothing would open, and the cache would grow for ever. So we ask while there is some left.
+    /// behind the newest work, nothing would open, and the cache would grow instead. So we ask while there is some left.
     fn note_parked(&mut self, bytes: usize) {
         self.unasked += bytes;
         self.is_look_due = self.unasked > self.heap.filled().saturating_sub(self.live) / LOOKS_PER_CACHE;

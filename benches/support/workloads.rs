@@ -6,7 +6,15 @@ use std::io::{BufRead, BufReader};
 use flate2::read::GzDecoder;
 
 /// The recorded traces, in `benches/traces`.
-pub const TRACES: [&str; 5] = ["gpt2-train", "llama-decode", "resnet50-prefetch", "bert-checkpoint", "sage-sampled"];
+pub const TRACES: [&str; 7] = [
+    "gpt2-train",
+    "llama-decode",
+    "resnet50-prefetch",
+    "bert-checkpoint",
+    "sage-sampled",
+    "moe-decode",
+    "vit-resolutions",
+];
 
 /// Allocating into a slot, or freeing what the slot holds.
 #[derive(Clone, Copy, Debug)]

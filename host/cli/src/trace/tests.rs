@@ -51,6 +51,8 @@ fn the_recorded_csv_traces_give_their_published_figures() {
         ("resnet50-prefetch.csv.gz", 15_551, 5_120_108_959, 2),
         ("bert-checkpoint.csv.gz", 40_164, 5_346_819_224, 1),
         ("sage-sampled.csv.gz", 7_790, 3_549_771_084, 1),
+        ("moe-decode.csv.gz", 63_001, 3_849_146_920, 1),
+        ("vit-resolutions.csv.gz", 27_300, 5_877_900_196, 1),
     ] {
         let trace = read(&recorded(name), None, drop).unwrap();
         assert_eq!(trace.allocations(), allocations, "{name}");

@@ -5,6 +5,7 @@ pub mod support;
 
 mod caching_allocator;
 mod fitting;
+mod footprint;
 mod histories;
 mod host_accessible;
 mod pinned;

@@ -4,24 +4,24 @@ use serde_json::json;
 
 use crate::support::{Run, number, on_device, on_sim, recorded};
 
-/// Each trace, its peak live bytes, and what PyTorch's expandable segments held over those.
+/// Each trace, its peak live bytes, and the least that any other allocator held over those.
 const TRACES: [(&str, u64, f64); 5] = [
-    ("gpt2-train.csv.gz", 12_063_446_084, 1.074),
+    ("gpt2-train.csv.gz", 12_063_446_084, 1.068),
     ("llama-decode.csv.gz", 2_397_237_661, 1.063),
     ("resnet50-prefetch.csv.gz", 5_120_108_959, 1.026),
-    ("bert-checkpoint.csv.gz", 5_346_819_224, 1.182),
-    ("sage-sampled.csv.gz", 3_549_771_084, 1.568),
+    ("bert-checkpoint.csv.gz", 5_346_819_224, 1.155),
+    ("sage-sampled.csv.gz", 3_549_771_084, 1.115),
 ];
 
 #[test]
-fn with_no_limit_each_footprint_is_within_two_hundredths_of_expandable_segments() {
-    let footprints = TRACES.map(|(name, peak_live, pytorch)| {
+fn with_no_limit_each_footprint_is_no_more_than_the_best_peers() {
+    let footprints = TRACES.map(|(name, peak_live, peer)| {
         let report = on_sim(&["replay", &recorded(name)]).json();
         assert_eq!(report["peak_live_bytes"], peak_live, "{name}");
-        (name, number(&report, "peak_held_bytes") / peak_live as f64, pytorch)
+        (name, number(&report, "peak_held_bytes") / peak_live as f64, peer)
     });
-    let worse: Vec<_> = footprints.iter().filter(|(_, ours, pytorch)| *ours > pytorch + 0.02).collect();
-    assert!(worse.is_empty(), "(trace, ours, PyTorch's): {worse:?}");
+    let worse: Vec<_> = footprints.iter().filter(|(_, ours, peer)| ours > peer).collect();
+    assert!(worse.is_empty(), "(trace, ours, the peer's): {worse:?}");
 }
 
 #[test]

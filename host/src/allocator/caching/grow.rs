@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use super::arena::{Arena, OwnedArena, Search, Taken};
 use super::shrink::IfShort;
+use super::thrift::{Miss, Occasion};
 use super::{Caching, Request, SMALL};
 use crate::allocator::placement::Window;
 use crate::driver::{Extent, GRANULE};
 use crate::error::Result;
-use crate::primitives::Ordering::SeqCst;
 use crate::size::{GIB, MIB};
 use crate::timeline::{Breadth, Points};
 use crate::wait::poll_until;
@@ -29,14 +29,6 @@ const LEAST_SEGMENT: usize = 16 * MIB;
 /// How long a new segment waits for those that it replaces to be freed. A free waits for every stream.
 const SEGMENT_WAIT: Duration = Duration::from_millis(100);
 
-/// With room to spare, pages move out of holes only when the cache would otherwise exceed the peak of
-/// live bytes by both this much and this fraction. Moving them to save less leaves worse holes.
-const TOLERATED_WASTE: usize = 768 * MIB;
-const TOLERATED_SHARE: usize = 16;
-
-/// Such moves may total this many times the memory held, so that a steady state ends up with none.
-const MOVES_PER_GROWTH: usize = 3;
-
 impl Caching {
     /// Takes a window of `usable` pieces from `arena`, putting memory in its gaps first.
     pub(super) fn take_growing(
@@ -54,7 +46,7 @@ impl Caching {
                 _ if remapping.is_none() => {
                     let growth = if let Search::Grow(window) = &search { missing(window) } else { request.bytes };
                     if self.ledger.headroom() > 0
-                        || self.ledger.shortfall(growth) + self.waste(request.bytes, growth) > 0
+                        || self.ledger.shortfall(growth) + self.waste(self.miss(request.bytes, growth)) > 0
                     {
                         self.collect(Breadth::to_save(growth), |_| true);
                     }
@@ -63,7 +55,7 @@ impl Caching {
                 // A quick search may miss the window that was just filled, and would then take its pages for another.
                 Search::Grow(window) if is_thorough || !has_grown => {
                     has_grown = true;
-                    self.fill_gaps(arena, &window)?
+                    self.fill_gaps(arena, request, &window)?
                 }
                 Search::NoRoom if !self.context.info().virtual_memory => self.add_segment(arena, request)?,
                 _ if !is_thorough => !std::mem::replace(&mut is_thorough, true),
@@ -83,17 +75,23 @@ impl Caching {
         Ok(self.ledger.shortfall(bytes).max(bytes.saturating_add(headroom).saturating_sub(free)))
     }
 
-    /// How much of `growth`, for a request of `bytes`, had better come out of the cache although there is room to spare.
-    fn waste(&self, bytes: usize, growth: usize) -> usize {
+    fn miss(&self, requested: usize, growth: usize) -> Miss {
         let stats = self.ledger.stats(self.live(), 0);
-        let live = stats.peak_live_bytes.max(stats.live_bytes.saturating_add(bytes));
-        let held = (stats.held_bytes.saturating_sub(stats.pending_bytes)).saturating_add(growth);
-        if !self.context.info().virtual_memory {
-            return held.saturating_sub(live.max(LEAST_SEGMENT).saturating_mul(2));
+        Miss {
+            occasion: Occasion { requested, live: stats.live_bytes },
+            growth,
+            held: stats.held_bytes.saturating_sub(stats.pending_bytes).saturating_add(growth),
+            peak_live: stats.peak_live_bytes.max(stats.live_bytes.saturating_add(requested)),
         }
-        let tolerated = live.saturating_add(TOLERATED_WASTE.max(live / TOLERATED_SHARE));
-        let allowance = (stats.peak_held_bytes * MOVES_PER_GROWTH).saturating_sub(self.moved.load(SeqCst));
-        held.saturating_sub(tolerated).min(growth).min(allowance)
+    }
+
+    /// How much had better come out of the cache for `miss`, although there is room to spare.
+    fn waste(&self, miss: Miss) -> usize {
+        if self.context.info().virtual_memory {
+            self.thrift.lock().bytes_to_move(miss)
+        } else {
+            miss.held.saturating_sub(miss.peak_live.max(LEAST_SEGMENT).saturating_mul(2))
+        }
     }
 
     fn add_range(&self, arena: &Arena, request: usize) -> Result<()> {
@@ -111,7 +109,7 @@ impl Caching {
 
         // If earlier frees are still waiting, some stream is held up, and these would wait as long.
         let may_wait = self.ledger.leaving() == 0;
-        if self.release(self.waste(request.bytes, generous), IfShort::All, None)? > 0 && may_wait {
+        if self.release(self.waste(self.miss(request.bytes, generous)), IfShort::All, None)? > 0 && may_wait {
             _ = poll_until(request.deadline.at_most(SEGMENT_WAIT), "memory", || Ok(self.ledger.leaving() == 0));
         }
 
@@ -130,12 +128,13 @@ impl Caching {
 
     /// Maps the window's gaps, releasing idle pages elsewhere if there is no other room. Each run joins the cache as it
     /// is mapped, so a failure half way leaves nothing to undo.
-    fn fill_gaps(&self, arena: &Arena, window: &Window) -> Result<bool> {
+    fn fill_gaps(&self, arena: &Arena, request: Request<'_>, window: &Window) -> Result<bool> {
         let (mut missing, keep) = (missing(window), Some(window.extent.granules_touched()));
         match self.shortfall(missing)? {
             0 => {
-                let moved = self.release(self.waste(window.extent.bytes, missing), IfShort::WhatIsHandy, keep)?;
-                self.moved.fetch_add(moved, SeqCst);
+                let miss = self.miss(request.bytes, missing);
+                let moved = self.release(self.waste(miss), IfShort::WhatIsHandy, keep)?;
+                self.thrift.lock().note(miss, moved);
             }
             short if self.release(short, IfShort::Nothing, keep)? == 0 => return Ok(false),
             _ => {}

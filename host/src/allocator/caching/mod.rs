@@ -11,6 +11,7 @@ mod arena;
 mod grow;
 mod page_table;
 mod shrink;
+mod thrift;
 
 use std::cell::Cell;
 use std::sync::Arc;
@@ -21,11 +22,12 @@ use smallvec::SmallVec;
 pub use self::arena::{CachedPiece, Taken};
 use self::arena::{OwnedArena, Search, State};
 use self::page_table::PageTable;
+use self::thrift::Thrift;
 use super::ledger::{EXACT_ARENAS, Ledger};
 use super::observer::{SMALL, SizeClass};
 use crate::context::Context;
 use crate::error::Result;
-use crate::primitives::{AtomicUsize, Mutex, QuickGuard, thread_number};
+use crate::primitives::{Mutex, QuickGuard, thread_number};
 use crate::queue::Queue;
 use crate::size::MIB;
 use crate::timeline::{Breadth, Point, Points};
@@ -49,8 +51,8 @@ pub struct Caching {
     arenas: [OnceCell<OwnedArena>; ARENAS],
     /// Held by the one thread that may change which addresses are vacant.
     remapping: Mutex<()>,
-    /// The bytes released from holes when there was room to grow instead.
-    moved: AtomicUsize,
+    /// Nothing else is locked under it.
+    thrift: Mutex<Thrift>,
 }
 
 /// An allocation that the fast path could not serve.
@@ -68,7 +70,7 @@ impl Caching {
             ledger: ledger.clone(),
             arenas: Default::default(),
             remapping: Mutex::default(),
-            moved: Default::default(),
+            thrift: Mutex::default(),
         }
     }
 

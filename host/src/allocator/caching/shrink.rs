@@ -3,6 +3,7 @@
 use super::Caching;
 use super::arena::{Arena, State};
 use super::page_table::PageTable;
+use super::thrift::Thrift;
 use crate::allocator::placement::PieceId;
 use crate::driver::{Extent, GRANULE};
 use crate::error::Result;
@@ -26,7 +27,12 @@ impl Caching {
     /// Gives back idle memory until `bytes` are gone or none is left, and returns how many bytes went.
     pub fn release_up_to(&self, bytes: usize) -> Result<usize> {
         let _remapping = self.remapping.lock();
-        self.release(bytes, IfShort::All, None)
+        let released = self.release(bytes, IfShort::All, None)?;
+        if released > 0 {
+            // What the cache was grown for no longer fits, so it is as new.
+            *self.thrift.lock() = Thrift::default();
+        }
+        Ok(released)
     }
 
     /// Calls `get` for `bytes` from the driver, if idle memory can be given back to make room for them.

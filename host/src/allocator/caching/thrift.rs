@@ -1,0 +1,61 @@
+//! When pages move out of holes although there is room to grow.
+//!
+//! A move saves memory and costs driver calls, so it pays once and not over and over. The cache stays close to the peak
+//! of live bytes while a program does new things, and grows for what the program repeats.
+
+use std::collections::HashSet;
+
+use crate::size::MIB;
+
+/// The cache may exceed the peak of live bytes by this fraction, which is about what best fit loses when sizes are steady,
+const SPARE_SHARE: usize = 16;
+/// or by this much, so that a small program never waits for a move to save next to nothing.
+const LEAST_SPARE: usize = 64 * MIB;
+
+/// Some programs never repeat. A page costs about as much to move as to add, so moves that total this many times the memory
+/// held bound the time that is spent on them.
+const MOVES_PER_GROWTH: usize = 3;
+
+/// A request that the cache must grow for.
+#[derive(Clone, Copy)]
+pub struct Miss {
+    pub occasion: Occasion,
+    /// The bytes of the pages that it lacks.
+    pub growth: usize,
+    /// What would be held with those.
+    pub held: usize,
+    /// The most bytes that have been live, counting the request's.
+    pub peak_live: usize,
+}
+
+/// A place in a program, as well as an allocator can tell it. A loop comes to the same ones each time round.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Occasion {
+    pub requested: usize,
+    pub live: usize,
+}
+
+#[derive(Default)]
+pub struct Thrift {
+    /// Each added or moved a page, which bounds their number.
+    occasions: HashSet<Occasion>,
+    moved: usize,
+}
+
+impl Thrift {
+    /// How much of the growth had better come out of holes.
+    pub fn bytes_to_move(&self, miss: Miss) -> usize {
+        if self.occasions.contains(&miss.occasion) {
+            return 0;
+        }
+        let enough = miss.peak_live.saturating_add(LEAST_SPARE.max(miss.peak_live / SPARE_SHARE));
+        let allowance = miss.held.saturating_mul(MOVES_PER_GROWTH).saturating_sub(self.moved);
+        miss.held.saturating_sub(enough).min(miss.growth).min(allowance)
+    }
+
+    /// Notes that `miss` was met, with `moved` bytes out of holes.
+    pub fn note(&mut self, miss: Miss, moved: usize) {
+        self.occasions.insert(miss.occasion);
+        self.moved += moved;
+    }
+}

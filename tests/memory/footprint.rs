@@ -1,0 +1,94 @@
+//! What the caching allocator holds with no limit, and when it moves pages to hold less.
+
+#[path = "../../benches/support/workloads.rs"]
+#[expect(dead_code, reason = "some are only timed")]
+mod workloads;
+
+use std::collections::HashMap;
+
+use tidegate::{Device, DriverCall, Result, SimulationOptions, Stream};
+use workloads::{Step, TRACES};
+
+use crate::support::{GRANULE, MIB, on_device, on_simulation};
+
+/// How many pages `work` unmaps.
+fn pages_moved(device: &Device, work: impl FnOnce() -> Result<()>) -> Result<usize> {
+    let before = device.driver_calls();
+    work()?;
+    Ok(device.driver_calls().since(&before).of(DriverCall::UnmapPage) as usize)
+}
+
+fn held_over_live(device: &Device) -> f64 {
+    let stats = device.memory_stats();
+    stats.peak_held_bytes as f64 / stats.peak_live_bytes as f64
+}
+
+fn play(streams: &[Stream], steps: &[Step]) -> Result<()> {
+    let mut buffers = HashMap::new();
+    for step in steps {
+        match step.bytes {
+            Some(bytes) => buffers.insert(step.slot, streams[step.stream as usize].alloc::<u8>(bytes)?),
+            None => buffers.remove(&step.slot),
+        };
+    }
+    Ok(())
+}
+
+/// Leaves a hole of `bytes`, and then asks for twice as much.
+fn outgrow_a_hole(stream: &Stream, bytes: usize) -> Result<()> {
+    let (hole, _above) = (stream.alloc::<u8>(bytes)?, stream.alloc::<u8>(2 * bytes)?);
+    drop(hole);
+    stream.alloc::<u8>(2 * bytes).map(drop)
+}
+
+#[test]
+fn each_trace_holds_a_sixteenth_more_than_it_needs_at_first_and_moves_no_page_once_warm() {
+    for name in TRACES {
+        on_simulation(SimulationOptions::default(), move |simulation| {
+            let device = simulation.devices()[0].clone();
+            let (streams, steps) = ([device.stream()?, device.stream()?], workloads::trace(name));
+            play(&streams, &steps)?;
+            assert!(held_over_live(&device) < 1.063, "{name}: {}", held_over_live(&device));
+
+            (0..2).try_for_each(|_| play(&streams, &steps))?;
+            let moved = pages_moved(&device, || (0..3).try_for_each(|_| play(&streams, &steps)))?;
+            assert_eq!(moved, 0, "{name}");
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn pages_move_for_a_request_only_the_first_time_until_the_cache_is_trimmed() {
+    on_device(|device| {
+        let stream = device.stream()?;
+        for _ in 0..2 {
+            let round = || pages_moved(&device, || outgrow_a_hole(&stream, 256 * MIB));
+            assert_eq!(round()?, 192 * MIB / GRANULE);
+            assert_eq!(device.memory_stats().held_bytes, 1088 * MIB);
+            assert_eq!([round()?, round()?], [0, 0]);
+            device.trim()?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_small_program_moves_no_page() {
+    on_device(|device| {
+        let stream = device.stream()?;
+        assert_eq!(pages_moved(&device, || outgrow_a_hole(&stream, 64 * MIB))?, 0);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_program_that_never_repeats_stops_moving_pages_too() {
+    on_device(|device| {
+        let stream = device.stream()?;
+        let round = |number: usize| pages_moved(&device, || outgrow_a_hole(&stream, 256 * MIB - 256 * number));
+        let moved = (0..40).map(round).collect::<Result<Vec<_>>>()?;
+        assert!(moved[1] > 0 && moved[30..] == [0; 10], "{moved:?}");
+        Ok(())
+    });
+}

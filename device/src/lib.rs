@@ -51,6 +51,7 @@ mod panic_record;
 pub mod arch;
 pub mod atomic;
 mod cell;
+pub mod fast;
 pub mod float;
 pub mod mem;
 pub mod misc;
@@ -67,7 +68,7 @@ mod wide;
 pub use atomic::Atomic;
 pub use bytemuck::Pod;
 pub use cell::{Cell, ReadCell};
-pub use float::{FloatExt, GpuFloat, Half, fast};
+pub use float::{FloatExt, GpuFloat, Half};
 pub use half::{bf16, f16};
 pub use paged::{Paged, ReadPaged};
 pub use per_thread::{PerThread, PerThreadChunks};
@@ -140,7 +141,7 @@ pub mod prelude {
     pub use crate::{
         AsWide, Atomic, Cell, Half, Lanes, Paged, PerThread, PerThreadChunks, Pod, ReadCell, ReadPaged, Wide,
     };
-    pub use crate::{assert_eq, assert_ne, bf16, f16, kernel, thread};
+    pub use crate::{assert_eq, assert_ne, bf16, f16, kernel, thread, warp::lane_id};
     #[cfg(any(tidegate_build, not(target_arch = "nvptx64")))]
     pub use crate::{print, println};
 }

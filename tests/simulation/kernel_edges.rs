@@ -178,7 +178,7 @@ fn first_32_multiply(out: &[Cell<u32>]) {
 
 #[kernel]
 fn half_of_a_warp_multiplies(_out: &[Cell<u32>]) {
-    if Lanes::mine() < 16 {
+    if lane_id() < 16 {
         mma([bf16::ONE; 8], [bf16::ONE; 4], [0.0; 4]);
     }
 }

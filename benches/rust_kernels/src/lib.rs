@@ -114,7 +114,7 @@ pub fn matrix_vector(matrix: &[bf16], x: &[bf16], y: &[Cell<f32>]) {
 #[inline(always)]
 fn reduce_block(partial: &[Cell<f32>; THREADS / 32], value: f32, combine: impl Fn(f32, f32) -> f32) -> f32 {
     let value = Lanes::ALL.reduce(value, &combine);
-    if Lanes::mine() == 0 {
+    if lane_id() == 0 {
         partial[thread::thread_idx_x() as usize / 32].set(value);
     }
     thread::sync_threads();

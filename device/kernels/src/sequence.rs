@@ -41,7 +41,7 @@ pub fn verify<T: Term>(elements: &[T], start: T, step: T, tally: &[Atomic<u64>])
     let warp = my_warp();
     if warp.any(count > 0) {
         let (count, first) = (warp.sum(count), warp.min(first));
-        if Lanes::mine() == 0 {
+        if lane_id() == 0 {
             // Relaxed: the host reads the tally only after the launch has finished.
             tally[0].fetch_add(count, Ordering::Relaxed);
             tally[1].fetch_max(!first, Ordering::Relaxed);

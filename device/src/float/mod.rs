@@ -2,9 +2,8 @@
 //!
 //! On a GPU, this crate gives `f32` and `f64` the methods that `std` gives them on the host, so `x.sqrt()` needs no
 //! import. Rounding, `sqrt` and `mul_add` are single, exact instructions. The others are `libm`'s, which are right to
-//! about the last bit and take hundreds of instructions; [`fast`] has the hardware's approximations.
+//! about the last bit and take hundreds of instructions; [`fast`](crate::fast) has the hardware's approximations.
 
-pub mod fast;
 mod half;
 mod special;
 

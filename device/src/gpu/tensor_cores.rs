@@ -32,9 +32,9 @@ pub fn mma<T: Half>(a: [T; 8], b: [T; 4], mut sums: [f32; 4]) -> [f32; 4] {
 #[cfg(not(target_feature = "compute_80"))]
 #[inline(always)]
 pub fn mma<T: Half>(a: [T; 8], b: [T; 4], mut sums: [f32; 4]) -> [f32; 4] {
-    use crate::warp::Lanes;
+    use crate::warp::{Lanes, lane_id};
 
-    let lane = Lanes::mine();
+    let lane = lane_id();
     for quarter in 0..4 {
         let rows = Lanes::ALL.shuffle(a, lane / 4 * 4 + quarter);
         for side in 0..2 {

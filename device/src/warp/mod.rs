@@ -30,7 +30,7 @@ pub fn lane_id() -> u32 {
 /// pub fn sum(x: &[f32], total: &Atomic<f32>) {
 ///     // A thread that has no element still takes part.
 ///     let sum = Lanes::present().sum(x.get(thread::global_index()).copied().unwrap_or(0.0));
-///     if Lanes::mine() == 0 {
+///     if lane_id() == 0 {
 ///         total.fetch_add(sum, Ordering::Relaxed);
 ///     }
 /// }
@@ -70,12 +70,6 @@ impl Lanes {
     pub fn present() -> Self {
         let from_here = thread::block_dim().element_product() - thread::index_in_block() as u32 / 32 * 32;
         Self(u32::MAX >> 32u32.saturating_sub(from_here))
-    }
-
-    /// This thread's number within its warp.
-    #[inline(always)]
-    pub fn mine() -> u32 {
-        lane_id()
     }
 
     together! {

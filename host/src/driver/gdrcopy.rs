@@ -48,7 +48,7 @@ type GetAttribute = unsafe extern "C" fn(Connection, c_int, *mut c_int) -> c_int
 
 /// How a connection reaches device memory.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Route {
+enum Channel {
     KernelModule,
     DmaBuf,
 }
@@ -58,7 +58,7 @@ pub struct GdrCopy {
     api: Api,
     /// Used only under [`lock`].
     connection: Connection,
-    route: Route,
+    channel: Channel,
     _library: Library,
 }
 
@@ -92,13 +92,13 @@ fn check(call: &str, status: c_int) -> Result<()> {
 
 /// For `gdr_pin_buffer`. With a dma-buf it passes on the driver's `CUresult`, and has three `errno`s of its
 /// own, which are no `CUresult`'s numbers.
-fn check_pin(route: Route, status: c_int) -> Result<()> {
+fn check_pin(channel: Channel, status: c_int) -> Result<()> {
     const CALL: &str = "gdr_pin_buffer";
     const ENOMEM: c_int = 12;
     const EINVAL: c_int = 22;
     const ENOTSUP: c_int = 95;
 
-    if route == Route::KernelModule {
+    if channel == Channel::KernelModule {
         return check(CALL, status);
     }
     // A build without the `cuda` feature has no driver to ask for the words.
@@ -179,8 +179,8 @@ impl GdrCopy {
             let get = library.get::<GetAttribute>("gdr_get_attribute");
             get.is_ok_and(|get| get(connection, USING_DMA_BUF, &mut dma_buf) == 0)
         };
-        let route = if known && dma_buf != 0 { Route::DmaBuf } else { Route::KernelModule };
-        Ok(Arc::new(Self { api, connection, route, _library: library }))
+        let channel = if known && dma_buf != 0 { Channel::DmaBuf } else { Channel::KernelModule };
+        Ok(Arc::new(Self { api, connection, channel, _library: library }))
     }
 
     /// # Safety
@@ -190,7 +190,7 @@ impl GdrCopy {
         let (mut pin, mut host) = (Pin(0), ptr::null_mut());
         // SAFETY: the connection is open and locked, and the caller vouches for the pages.
         unsafe {
-            check_pin(self.route, (api.pin_buffer)(connection, pages.start.get(), pages.bytes, 0, 0, &mut pin))?;
+            check_pin(self.channel, (api.pin_buffer)(connection, pages.start.get(), pages.bytes, 0, 0, &mut pin))?;
             check("gdr_map", (api.map)(connection, pin, &mut host, pages.bytes))
                 .inspect_err(|_| _ = (api.unpin_buffer)(connection, pin))?;
         }

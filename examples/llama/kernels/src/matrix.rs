@@ -167,7 +167,7 @@ impl<'a, const ROWS: usize, const TOKENS: usize, const STEPS: usize> Operands<'a
         if stage < self.stages {
             for (tile, step, half) in (0..ROWS * STEPS * 2).map(|i| (i / 2 / STEPS, i / 2 % STEPS, i % 2)) {
                 let lanes = &self.weights[tile][stage as usize][step][half];
-                to.weights[tile][step][half] = load(&lanes[Lanes::mine() as usize % 32]);
+                to.weights[tile][step][half] = load(&lanes[lane_id() as usize % 32]);
             }
         }
     }
@@ -176,7 +176,7 @@ impl<'a, const ROWS: usize, const TOKENS: usize, const STEPS: usize> Operands<'a
     fn load_x(&self, stage: u32, to: &mut Stage<ROWS, TOKENS, STEPS>) {
         if stage < self.stages {
             for (tile, step) in (0..TOKENS * STEPS).map(|i| (i / STEPS, i % STEPS)) {
-                to.x[tile][step] = self.x[tile][stage as usize][step][Lanes::mine() as usize % 4].get();
+                to.x[tile][step] = self.x[tile][stage as usize][step][lane_id() as usize % 4].get();
             }
         }
     }

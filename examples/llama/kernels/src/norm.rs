@@ -30,7 +30,7 @@ impl Norm {
     pub(crate) fn scale(self, squares: &[ReadCell<f32>], token: usize) -> f32 {
         let len = self.columns() as usize / TILE_ROWS;
         let squares = squares[token * len..][..len].as_wide();
-        let (mut sum, mut i) = (0.0, Lanes::mine() as usize % 4);
+        let (mut sum, mut i) = (0.0, lane_id() as usize % 4);
         while i < squares.len() {
             sum += squares[i].get().iter().sum::<f32>();
             i += 4;
@@ -62,7 +62,7 @@ impl Residual<'_> {
             self.values[2 * place + side].set(pair.values[side]);
             self.gained[2 * place + side].set(bf16::narrow(pair.values[side] * gain[side].widen()));
         }
-        let tile = Lanes::from_mask(0xff << (Lanes::mine() / 8 * 8));
+        let tile = Lanes::from_mask(0xff << (lane_id() / 8 * 8));
         let mut square = pair.values[0] * pair.values[0] + pair.values[1] * pair.values[1];
         for bit in 0..3 {
             square += tile.shuffle_xor(square, 1 << bit);

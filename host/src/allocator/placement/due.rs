@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::heap::PieceId;
+use super::piece::PieceId;
 
 #[derive(Default)]
 pub struct Due {

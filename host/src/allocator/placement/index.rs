@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 
 use super::ALIGNMENT;
-use super::heap::PieceId;
+use super::piece::PieceId;
 use crate::id::DeviceAddress;
 
 const STEPS_LOG2: u32 = 4;

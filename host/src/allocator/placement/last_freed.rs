@@ -1,6 +1,6 @@
 //! A cache of one piece, in front of a heap.
 
-use super::heap::FreeList;
+use super::piece::FreeList;
 
 /// The latest piece to be freed, which the heap has not been told of yet. The next request is often for the
 /// same size from the same free list, and then neither needs the heap. `T` is what its owner knows of a piece.

@@ -11,13 +11,15 @@ mod heap;
 mod idle;
 mod index;
 mod last_freed;
+mod piece;
 #[cfg(test)]
 mod tests;
 mod window;
 
 pub use free_runs::FreeRuns;
-pub use heap::{FreeList, Heap, Pending, PieceId, Placed};
+pub use heap::{Heap, Placed};
 pub use last_freed::LastFreed;
+pub use piece::{FreeList, Pending, PieceId};
 pub use window::{Among, Window};
 
 /// Every piece's address and size are multiples of this.

@@ -3,7 +3,8 @@
 
 use std::iter::successors;
 
-use super::heap::{FreeList, Heap, Pending, PieceId, Placed, State};
+use super::heap::{Heap, Placed};
+use super::piece::{FreeList, Pending, PieceId, State};
 use crate::driver::Extent;
 use crate::id::DeviceAddress;
 

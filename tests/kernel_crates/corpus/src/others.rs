@@ -28,7 +28,7 @@ pub fn shared_histogram<const BUG: bool>(x: &[u32], counts: &[Cell<u32>]) {
 pub fn global_histogram<const BUG: bool>(x: &[u32], counts: &[Cell<u32>]) {
     let bin = x[thread::global_index()] as usize % BINS;
     let (peers, count) = (Lanes::ALL.matching(bin as u64), counts[bin].atomic());
-    if Lanes::mine() == peers.mask().trailing_zeros() {
+    if lane_id() == peers.mask().trailing_zeros() {
         if BUG {
             count.scoped::<BlockScope>().fetch_add(peers.count(), Ordering::Relaxed);
         } else {
@@ -42,7 +42,7 @@ pub fn global_histogram<const BUG: bool>(x: &[u32], counts: &[Cell<u32>]) {
 pub fn softmax<const BUG: bool>(x: &[f32], out: &[Cell<f32>]) {
     let reduce = |value: f32, combine: fn(f32, f32) -> f32| {
         let (partial, value) = (shared![f32; THREADS / 32], Lanes::ALL.reduce(value, combine));
-        if Lanes::mine() == 0 {
+        if lane_id() == 0 {
             partial[thread::index_in_block() / 32].set(value);
         }
         thread::sync_threads();

@@ -48,7 +48,7 @@ pub fn shuffle_sum<const BUG: bool>(x: &[u32], sums: &[Cell<u32>]) {
         return;
     }
     let sum = [16, 8, 4, 2, 1].into_iter().fold(my_element(x), |sum, step| sum + Lanes::ALL.shuffle_down(sum, step));
-    if Lanes::mine() == 0 {
+    if lane_id() == 0 {
         sums[thread::global_index() / 32].set(sum);
     }
 }
@@ -56,7 +56,7 @@ pub fn shuffle_sum<const BUG: bool>(x: &[u32], sums: &[Cell<u32>]) {
 /// Each warp's sum, through shared memory. The twin trusts the lanes to run in step.
 #[kernel(instances(<false>, <true>))]
 pub fn lockstep_sum<const BUG: bool>(x: &[u32], sums: &[Cell<u32>]) {
-    let (partial, lane) = (&shared![u32; THREADS / 32, 32][thread::index_in_block() / 32], Lanes::mine() as usize);
+    let (partial, lane) = (&shared![u32; THREADS / 32, 32][thread::index_in_block() / 32], lane_id() as usize);
     partial[lane].set(my_element(x));
     for half in [16, 8, 4, 2, 1] {
         if !BUG {
@@ -75,7 +75,7 @@ pub fn lockstep_sum<const BUG: bool>(x: &[u32], sums: &[Cell<u32>]) {
 #[kernel(instances(<false>, <true>))]
 pub fn partial_warp_sum<const BUG: bool>(x: &[u32], total: &[Cell<u32>]) {
     let sum = if BUG { Lanes::ALL } else { Lanes::present() }.sum(my_element(x));
-    if Lanes::mine() == 0 {
+    if lane_id() == 0 {
         total[0].atomic().fetch_add(sum, Ordering::Relaxed);
     }
 }
@@ -95,7 +95,7 @@ pub fn atomic_sum<const BUG: bool>(x: &[u32], total: &[Cell<u32>]) {
 #[kernel(instances(<false>, <true>))]
 pub fn last_block_sum<const BUG: bool>(x: &[u32], out: &[Cell<u32>]) {
     let (sum, sums) = (Lanes::ALL.sum(my_element(x)), &out[2..]);
-    if Lanes::mine() == 0 {
+    if lane_id() == 0 {
         sums[thread::global_index() / 32].set(sum);
     }
     thread::sync_threads();
@@ -110,7 +110,7 @@ pub fn last_block_sum<const BUG: bool>(x: &[u32], out: &[Cell<u32>]) {
 #[kernel(instances(<false>, <true>))]
 pub fn locked_sum<const BUG: bool>(x: &[u32], out: &[Cell<u32>]) {
     let (sum, lock) = (Lanes::ALL.sum(my_element(x)), out[1].atomic());
-    if Lanes::mine() == 0 {
+    if lane_id() == 0 {
         crate::scans::spin_until(|| lock.compare_exchange(0, 1, Ordering::Acquire, Ordering::Relaxed).is_ok());
         out[0].update(|total| total + sum);
         lock.store(0, if BUG { Ordering::Relaxed } else { Ordering::Release });

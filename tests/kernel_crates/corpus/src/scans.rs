@@ -51,7 +51,7 @@ pub fn tree_scan<const BUG: bool>(x: &[u32], out: &[Cell<u32>]) {
 #[inline(always)]
 fn scan_warp<const BUG: bool>(mut sum: u32) -> u32 {
     for step in [1, 2, 4, 8, 16] {
-        let has_earlier = Lanes::mine() >= step;
+        let has_earlier = lane_id() >= step;
         let earlier = if !BUG || has_earlier { Lanes::ALL.shuffle_up(sum, step) } else { 0 };
         sum += if has_earlier { earlier } else { 0 };
     }
@@ -71,13 +71,13 @@ pub fn chained_scan<const BUG: bool>(x: &[u32], out: &[Cell<u32>]) {
     let (i, (out, is_done)) = (thread::global_index(), out.split_at(x.len()));
     let (warp, sum) = (i / 32, scan_warp::<false>(x[i]));
     let mut carry = 0;
-    if warp > 0 && Lanes::mine() == 0 {
+    if warp > 0 && lane_id() == 0 {
         spin_until(|| is_done[if BUG { warp + 1 } else { warp - 1 }].atomic().load(Ordering::Acquire) == 1);
         carry = out[i - 1].get();
     }
     out[i].set(sum + Lanes::ALL.shuffle(carry, 0));
     Lanes::ALL.sync();
-    if Lanes::mine() == 0 {
+    if lane_id() == 0 {
         is_done[warp].atomic().store(1, Ordering::Release);
     }
 }
@@ -85,7 +85,7 @@ pub fn chained_scan<const BUG: bool>(x: &[u32], out: &[Cell<u32>]) {
 /// Moves each warp's odd elements to the front of its part of `out`. The twin ranks a lane among the even ones.
 #[kernel(instances(<false>, <true>))]
 pub fn compact<const BUG: bool>(x: &[u32], out: &[Cell<u32>]) {
-    let (i, lower) = (thread::global_index(), Lanes::from_mask((1 << Lanes::mine()) - 1));
+    let (i, lower) = (thread::global_index(), Lanes::from_mask((1 << lane_id()) - 1));
     let odd = Lanes::ALL.ballot(x[i] % 2 == 1);
     if x[i] % 2 == 1 {
         let rank = (if BUG { !odd } else { odd } & lower).count();

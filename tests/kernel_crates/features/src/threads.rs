@@ -7,7 +7,7 @@ use tidegate_device::prelude::*;
 #[kernel]
 pub fn positions(out: PerThread<[u32; 6]>) {
     let [x, y, z] = thread::index_3d().to_array();
-    *out.mine().unwrap().1 = [x, y, z, thread::index(), thread::index_in_block() as u32, Lanes::mine()];
+    *out.mine().unwrap().1 = [x, y, z, thread::index(), thread::index_in_block() as u32, lane_id()];
 }
 
 /// How many of the block's elements are odd, whether all are, and whether any is.
@@ -109,5 +109,5 @@ pub fn barriers(rounds: u32) {
 /// Shuffles `rounds` times.
 #[kernel]
 pub fn shuffles(rounds: u32) {
-    core::hint::black_box((0..rounds).fold(Lanes::mine(), |value, _| Lanes::ALL.shuffle_xor(value, 1)));
+    core::hint::black_box((0..rounds).fold(lane_id(), |value, _| Lanes::ALL.shuffle_xor(value, 1)));
 }

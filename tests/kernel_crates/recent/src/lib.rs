@@ -10,7 +10,7 @@ use tidegate_device::{misc, mma, overlap};
 /// Each warp adds to its own `c` the products of its `steps` pairs of `a` and `b`. All are stored row by row.
 #[kernel(instances(<f16>, <bf16>))]
 pub fn products<T: Half>(steps: usize, a: &[T], b: &[T], c: &[Cell<f32>]) {
-    let (warp, lane) = (thread::global_index() / 32, Lanes::mine() as usize);
+    let (warp, lane) = (thread::global_index() / 32, lane_id() as usize);
     let (g, t) = (lane / 4, lane % 4 * 2);
     let mine: [_; 4] = from_fn(|i| &c[warp * 128 + (g + i / 2 * 8) * 8 + t + i % 2]);
     let mut sums = mine.map(|sum| sum.get());

@@ -1,0 +1,116 @@
+//! What a heap knows of each of its pieces, and where it keeps that.
+
+use std::num::NonZeroU32;
+use std::ops::{Index, IndexMut};
+
+use crate::driver::Extent;
+
+/// The unfinished work on a free piece's memory.
+pub trait Pending: Clone + Default + PartialEq {
+    fn is_empty(&self) -> bool;
+    /// Whether it is already known to have ended.
+    fn is_over(&self) -> bool;
+    fn absorb(&mut self, other: &Self);
+}
+
+/// Where a free piece is listed, which says whom it serves without more ado. Pieces of different streams never merge,
+/// or a stalled stream would hold up memory that it never touched.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct FreeList(u32);
+
+impl FreeList {
+    /// None yet. It merges only with what has the very same work, so that it is not kept waiting by pieces freed after it.
+    pub const PARKED: Self = Self(0);
+    /// Any stream: it has no unfinished work.
+    pub const OPEN: Self = Self(1);
+
+    /// The one stream that has all of its unfinished work.
+    #[inline(always)]
+    pub fn of_stream(stream: usize) -> Self {
+        Self(2 + stream as u32)
+    }
+
+    #[inline(always)]
+    pub(super) fn slot(self) -> usize {
+        self.0 as usize
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct PieceId(NonZeroU32);
+
+impl PieceId {
+    pub(super) const FIRST: Self = Self(NonZeroU32::MIN);
+
+    #[inline(always)]
+    pub(super) fn slot(self) -> usize {
+        self.0.get() as usize - 1
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum State {
+    Taken,
+    Free(FreeList),
+    Vacant,
+}
+
+pub(super) struct Piece<P> {
+    pub extent: Extent,
+    /// The neighbours within its range.
+    pub below: Option<PieceId>,
+    pub above: Option<PieceId>,
+    pub state: State,
+    /// Empty unless it is free.
+    pub pending: P,
+    /// Whether any of the heap's idle stretches may lie in it.
+    pub has_idle_stretches: bool,
+}
+
+/// Pieces by identity. A slot that is not in use is `Taken`.
+pub(super) struct Pieces<P> {
+    slots: Vec<Piece<P>>,
+    unused: Vec<PieceId>,
+}
+
+impl<P> Pieces<P> {
+    pub fn new() -> Self {
+        Self { slots: Vec::new(), unused: Vec::new() }
+    }
+}
+
+impl<P: Pending> Pieces<P> {
+    #[inline(always)]
+    pub fn add(&mut self, piece: Piece<P>) -> PieceId {
+        if let Some(id) = self.unused.pop() {
+            self[id] = piece;
+            return id;
+        }
+        self.slots.push(piece);
+        PieceId(u32::try_from(self.slots.len()).ok().and_then(NonZeroU32::new).expect("no device has 2^32 pieces"))
+    }
+
+    /// Returns the piece's unfinished work.
+    #[inline(always)]
+    pub fn remove(&mut self, id: PieceId) -> P {
+        self.unused.push(id);
+        self[id].state = State::Taken;
+        std::mem::take(&mut self[id].pending)
+    }
+}
+
+impl<P> Index<PieceId> for Pieces<P> {
+    type Output = Piece<P>;
+
+    #[inline(always)]
+    fn index(&self, id: PieceId) -> &Piece<P> {
+        &self.slots[id.slot()]
+    }
+}
+
+impl<P> IndexMut<PieceId> for Pieces<P> {
+    #[inline(always)]
+    fn index_mut(&mut self, id: PieceId) -> &mut Piece<P> {
+        &mut self.slots[id.slot()]
+    }
+}

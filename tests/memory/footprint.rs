@@ -47,12 +47,11 @@ fn each_trace_holds_a_sixteenth_more_than_it_needs_at_first_and_moves_no_page_on
         on_simulation(SimulationOptions::default(), move |simulation| {
             let device = simulation.devices()[0].clone();
             let (streams, steps) = ([device.stream()?, device.stream()?], workloads::trace(name));
-            play(&streams, &steps)?;
-            assert!(held_over_live(&device) < 1.063, "{name}: {}", held_over_live(&device));
-
-            (0..2).try_for_each(|_| play(&streams, &steps))?;
-            let moved = pages_moved(&device, || (0..3).try_for_each(|_| play(&streams, &steps)))?;
-            assert_eq!(moved, 0, "{name}");
+            for pass in 1..=6 {
+                let (moved, held) = (pages_moved(&device, || play(&streams, &steps))?, held_over_live(&device));
+                println!("{name}, pass {pass}: {moved} pages moved, {held:.3} held over live");
+                assert!(if pass == 1 { held < 1.063 } else { pass == 2 || moved == 0 });
+            }
             Ok(())
         });
     }
@@ -74,10 +73,21 @@ fn pages_move_for_a_request_only_the_first_time_until_the_cache_is_trimmed() {
 }
 
 #[test]
+fn the_cache_keeps_to_the_peak_that_the_statistics_have_forgotten() {
+    on_device(|device| {
+        let stream = device.stream()?;
+        drop(stream.alloc::<u8>(344 * MIB)?);
+        device.reset_peaks();
+        assert_eq!(pages_moved(&device, || outgrow_a_hole(&stream, 72 * MIB))?, 0);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_small_program_moves_no_page() {
     on_device(|device| {
         let stream = device.stream()?;
-        assert_eq!(pages_moved(&device, || outgrow_a_hole(&stream, 64 * MIB))?, 0);
+        assert_eq!(pages_moved(&device, || outgrow_a_hole(&stream, 16 * MIB))?, 0);
         Ok(())
     });
 }

@@ -55,6 +55,8 @@ pub struct Ledger {
     headroom: AtomicUsize,
     held: AtomicUsize,
     peak_held: AtomicUsize,
+    /// The highest that a reset has taken out of the statistics.
+    earlier_peak_live: AtomicUsize,
     /// All the bytes that have ever set out on their way back to the driver, and those that are no longer on it.
     departed: AtomicU64,
     arrived: AtomicU64,
@@ -200,8 +202,13 @@ impl Ledger {
         }
     }
 
+    /// The peak of the live bytes over the device's whole life. A reset of the statistics must not change what is cached.
+    pub fn most_ever_live(&self) -> usize {
+        self.live.0.peak.load(Relaxed).max(self.earlier_peak_live.load(SeqCst))
+    }
+
     pub fn reset_peaks(&self) {
-        self.live.0.peak.store(self.reported_live(), Relaxed);
+        self.earlier_peak_live.fetch_max(self.live.0.peak.swap(self.reported_live(), Relaxed), SeqCst);
         self.peak_held.store(self.held.load(SeqCst), SeqCst);
     }
 }

@@ -10,7 +10,7 @@ use crate::size::MIB;
 /// The cache may exceed the peak of live bytes by this fraction, which is about what best fit loses when sizes are steady,
 const SPARE_SHARE: usize = 16;
 /// or by this much, so that a small program never waits for a move to save next to nothing.
-const LEAST_SPARE: usize = 64 * MIB;
+const LEAST_SPARE: usize = 16 * MIB;
 
 /// Some programs never repeat. A page costs about as much to move as to add, so moves that total this many times the memory
 /// held bound the time that is spent on them.

@@ -26,7 +26,9 @@ pub async fn folder_of(model: &Path) -> Result<PathBuf> {
 async fn download(name: &str) -> Result<PathBuf> {
     let (owner, name) = hf_hub::split_id(name);
     let repository = HFClient::new()?.model(owner, name);
-    let mut folder = fetch(&repository, "config.json").await?.context("its config.json is not there")?;
+    let absent =
+        if is_offline() { "HF_HUB_OFFLINE is set, and it is not cached" } else { "its config.json is not there" };
+    let mut folder = fetch(&repository, "config.json").await?.context(absent)?;
     folder.pop();
     // A model that would be refused is not worth downloading.
     Config::read(&folder)?;
@@ -46,14 +48,17 @@ async fn download(name: &str) -> Result<PathBuf> {
 async fn fetch(repository: &HFRepository<RepoTypeModel>, file: &str) -> Result<Option<PathBuf>> {
     let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes}, {eta} left")?;
     let bar = ProgressBar::no_length().with_style(style).with_message(file.to_owned());
-    let is_offline = env::var_os("HF_HUB_OFFLINE").is_some_and(|it| it == "1");
-    let download = repository.download_file().filename(file).local_files_only(is_offline);
+    let download = repository.download_file().filename(file).local_files_only(is_offline());
     let outcome = download.progress(Bar(bar.clone())).send().await;
     bar.finish_and_clear();
     match outcome {
         Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => Ok(None),
         outcome => Ok(Some(outcome?)),
     }
+}
+
+fn is_offline() -> bool {
+    env::var_os("HF_HUB_OFFLINE").is_some_and(|it| it == "1")
 }
 
 struct Bar(ProgressBar);

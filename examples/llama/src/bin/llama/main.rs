@@ -33,7 +33,7 @@ struct Options {
     #[arg(long, conflicts_with = "prompt", value_name = "IDS", value_parser = parse_ids)]
     prompt_ids: Vec<Vec<u32>>,
     /// The most tokens to add to each prompt
-    #[arg(long, default_value = "32")]
+    #[arg(long, default_value = "32", value_parser = parse_count)]
     tokens: NonZeroUsize,
     /// Go on after a token that ends a text
     #[arg(long)]
@@ -56,6 +56,10 @@ struct Options {
     /// Be the second process of --disaggregate
     #[arg(long, hide = true)]
     serve_prefill: bool,
+}
+
+fn parse_count(text: &str) -> Result<NonZeroUsize> {
+    text.parse().ok().context("give a whole number, of at least 1")
 }
 
 fn parse_ids(list: &str) -> Result<Vec<u32>> {

@@ -225,23 +225,32 @@ impl<P: Pending> Heap<P> {
     /// Gives an unlisted piece its state, merges it with the neighbours that it may, and lists the result.
     #[inline(always)]
     fn settle(&mut self, mut id: PieceId, state: State) -> PieceId {
-        // A stream's piece takes in open neighbours, but an open piece never joins a stream's.
-        let merges = |piece: &Piece<P>, other: &Piece<P>| match state {
-            State::Free(FreeList::PARKED) => other.state == state && other.pending == piece.pending,
-            State::Free(_) => other.state == state || other.state == State::Free(FreeList::OPEN),
-            _ => other.state == state,
-        };
-        while let Some(below) = self.pieces[id].below.filter(|&below| merges(&self.pieces[id], &self.pieces[below])) {
+        while let Some(below) = self.pieces[id].below
+            && self.merges(id, state, below)
+        {
             self.unlist(below);
             self.merge(below, std::mem::replace(&mut id, below));
         }
-        while let Some(above) = self.pieces[id].above.filter(|&above| merges(&self.pieces[id], &self.pieces[above])) {
+        while let Some(above) = self.pieces[id].above
+            && self.merges(id, state, above)
+        {
             self.unlist(above);
             self.merge(id, above);
         }
         self.pieces[id].state = state;
         self.list(id);
         id
+    }
+
+    /// A stream's piece takes in open neighbours, but an open piece never joins a stream's.
+    #[inline(always)]
+    fn merges(&self, id: PieceId, state: State, neighbour: PieceId) -> bool {
+        let other = &self.pieces[neighbour];
+        match state {
+            State::Free(FreeList::PARKED) => other.state == state && other.pending == self.pieces[id].pending,
+            State::Free(_) => other.state == state || other.state == State::Free(FreeList::OPEN),
+            _ => other.state == state,
+        }
     }
 
     /// Cuts an unlisted piece at `at`, and returns the upper part, unlisted.

@@ -78,7 +78,10 @@ impl SizeIndex {
     pub fn best_fit(&self, bytes: usize) -> Option<Entry> {
         let first = self.first_in_use(bin_of(bytes))?;
         // Only the request's own bin can hold pieces that are too small.
-        self.bins[first].best_fit(bytes).or_else(|| self.bins[self.first_in_use(first + 1)?].best_fit(bytes))
+        match self.bins[first].best_fit(bytes) {
+            None => self.bins[self.first_in_use(first + 1)?].best_fit(bytes),
+            found => found,
+        }
     }
 
     /// The pieces of at least `bytes`, smallest first.

@@ -84,6 +84,18 @@ fn the_cache_keeps_to_the_peak_that_the_statistics_have_forgotten() {
 }
 
 #[test]
+fn a_trim_and_a_reset_forget_an_earlier_jobs_peak() {
+    on_device(|device| {
+        let stream = device.stream()?;
+        drop(stream.alloc::<u8>(2048 * MIB)?);
+        device.trim()?;
+        device.reset_peaks();
+        assert_ne!(pages_moved(&device, || outgrow_a_hole(&stream, 256 * MIB))?, 0);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_small_program_moves_no_page() {
     on_device(|device| {
         let stream = device.stream()?;

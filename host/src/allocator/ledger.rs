@@ -202,14 +202,17 @@ impl Ledger {
         }
     }
 
-    /// The peak of the live bytes over the device's whole life. A reset of the statistics must not change what is cached.
-    pub fn most_ever_live(&self) -> usize {
+    /// The peak of the live bytes that the cache is sized by. A reset of the statistics forgets only as much of it as has
+    /// been given back, so that reading them does not make pages move.
+    pub fn peak_to_hold_for(&self) -> usize {
         self.live.0.peak.load(Relaxed).max(self.earlier_peak_live.load(SeqCst))
     }
 
     pub fn reset_peaks(&self) {
-        self.earlier_peak_live.fetch_max(self.live.0.peak.swap(self.reported_live(), Relaxed), SeqCst);
-        self.peak_held.store(self.held.load(SeqCst), SeqCst);
+        let held = self.held.load(SeqCst);
+        self.earlier_peak_live.store(self.peak_to_hold_for().min(held), SeqCst);
+        self.live.0.peak.store(self.reported_live(), Relaxed);
+        self.peak_held.store(held, SeqCst);
     }
 }
 

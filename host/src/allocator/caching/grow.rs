@@ -81,7 +81,7 @@ impl Caching {
             occasion: Occasion { requested, live: stats.live_bytes },
             growth,
             held: stats.held_bytes.saturating_sub(stats.pending_bytes).saturating_add(growth),
-            peak_live: self.ledger.most_ever_live().max(stats.live_bytes.saturating_add(requested)),
+            peak_live: self.ledger.peak_to_hold_for().max(stats.live_bytes.saturating_add(requested)),
         }
     }
 

@@ -140,7 +140,7 @@ impl Janitor {
         state.latest.0 += 1;
         let job = Job { number: state.latest, kind, run, failures: 0 };
         state.crews[kind as usize].unfinished.insert(job.number);
-        if state.backlog.file(job.number, after) {
+        if state.backlog.file(job.number, &after) {
             state.waiting.insert(job.number, job);
         } else {
             state.make_ready(job);

@@ -36,7 +36,7 @@ impl Heap<Points> {
     /// Opens the pieces whose work `sweep` has found to be over. Pieces enter `backlog` here, so that a drop files nothing.
     pub fn harvest(&mut self, backlog: &mut Backlog<PieceId>, sweep: &mut Sweep) {
         while let Some((id, pending)) = self.next_changed() {
-            if !backlog.file(id, pending.clone()) {
+            if !backlog.file(id, pending) {
                 self.open_if_over(id);
             }
         }

@@ -188,7 +188,9 @@ impl Points {
 
     #[inline]
     pub fn forget_finished(&mut self) {
-        self.retain(|point| !point.is_finished());
+        if self.iter().any(Point::is_finished) {
+            self.retain(|point| !point.is_finished());
+        }
     }
 
     /// Whether all are already known to have finished.

@@ -23,7 +23,7 @@ pub struct Class {
 }
 
 /// A place in the order of requests and drops. A spare is known by the moment of its drop.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Moment(u64);
 
 pub struct Pinning {
@@ -91,7 +91,7 @@ impl Spares {
     ) -> Vec<Eviction> {
         self.now.0 += 1;
         let (moment, class) = (self.now, pinning.class);
-        let is_busy = self.busy.file(moment, after.clone());
+        let is_busy = self.busy.file(moment, &after);
         self.all.insert(moment, Spare { pinning, after, staged });
         if !class.is_reserve {
             self.kept.insert(moment);

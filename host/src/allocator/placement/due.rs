@@ -18,17 +18,15 @@ impl Due {
 
     #[inline(always)]
     pub fn push(&mut self, id: PieceId) {
-        if self.is_listed.get(id.slot()) != Some(&true) {
-            self.append(id);
+        if id.slot() >= self.is_listed.len() {
+            self.is_listed.resize(id.slot() + 1, false);
+        }
+        if !std::mem::replace(&mut self.is_listed[id.slot()], true) {
+            self.order.push_back(id);
         }
     }
 
-    fn append(&mut self, id: PieceId) {
-        self.is_listed.resize(self.is_listed.len().max(id.slot() + 1), false);
-        self.is_listed[id.slot()] = true;
-        self.order.push_back(id);
-    }
-
+    #[inline]
     pub fn pop(&mut self) -> Option<PieceId> {
         self.order.pop_front().inspect(|id| self.is_listed[id.slot()] = false)
     }

@@ -9,7 +9,7 @@ use tidegate::{
     Source, Stream,
 };
 
-use crate::support::{GIB, LONG, MIB, MOMENT, await_waiter, on_device, on_simulation};
+use crate::support::{GIB, GRANULE, LONG, MIB, MOMENT, await_waiter, on_device, on_simulation};
 
 fn many(stream: &Stream, count: usize, bytes: usize) -> Result<Vec<Buffer<u8>>> {
     (0..count).map(|_| stream.alloc(bytes)).collect()
@@ -119,7 +119,8 @@ fn record_stream_through_a_part_withholds_the_whole_block() {
             // The work that it protects comes after the call.
             let _stall = b.stall(LONG)?;
             drop((front, back));
-            Ok(a.alloc::<u8>(256)?.address() == address)
+            let a_page_full = (0..GRANULE / 256).map(|_| a.alloc::<u8>(256)).collect::<Result<Vec<_>>>()?;
+            Ok(a_page_full.iter().any(|buffer| buffer.address() == address))
         };
         assert!(reuses_the_front(false)?);
         assert!(!reuses_the_front(true)?);

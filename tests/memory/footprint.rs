@@ -58,6 +58,21 @@ fn each_trace_holds_a_sixteenth_more_than_it_needs_at_first_and_moves_no_page_on
 }
 
 #[test]
+fn small_buffers_that_follow_a_mass_of_drops_are_packed() {
+    on_device(|device| {
+        let stream = device.stream()?;
+        let allocate = |count| (0..count).map(|_| stream.alloc::<u8>(GRANULE / 32)).collect::<Result<Vec<_>>>();
+        let mut many = allocate(1024)?;
+        fastrand::Rng::with_seed(1).shuffle(&mut many);
+        drop(many);
+        let _few = allocate(32)?;
+        device.trim()?;
+        assert_eq!(device.memory_stats().held_bytes, GRANULE);
+        Ok(())
+    });
+}
+
+#[test]
 fn pages_move_for_a_request_only_the_first_time_until_the_cache_is_trimmed() {
     on_device(|device| {
         let stream = device.stream()?;

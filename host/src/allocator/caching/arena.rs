@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::page_table::PageTable;
 use super::{Request, SMALL};
 use crate::allocator::ledger::Ledger;
-use crate::allocator::placement::{ALIGNMENT, Among, FreeList, Heap, LastFreed, PieceId, Placed, Window};
+use crate::allocator::placement::{ALIGNMENT, Among, FreeList, Heap, PieceId, Placed, Shelf, Window};
 use crate::context::Context;
 use crate::driver::{Extent, Process};
 use crate::id::DeviceAddress;
@@ -39,7 +39,7 @@ pub struct State {
     heap: Heap<Points>,
     backlog: Backlog<PieceId>,
     /// Large pieces skip this, because straying from best fit costs them several percent of memory.
-    last_freed: LastFreed<Placed<Points>>,
+    shelf: Shelf<Placed<Points>>,
     /// The bytes that have been parked since the work on free pieces was last asked about.
     unasked: usize,
     is_look_due: bool,
@@ -50,12 +50,43 @@ pub struct State {
 }
 
 impl State {
-    #[inline(always)]
+    /// The heap, with every free piece in it.
     pub fn heap(&mut self) -> &mut Heap<Points> {
-        if let Some((placed, free_list)) = self.last_freed.evict() {
+        self.clear_shelf();
+        &mut self.heap
+    }
+
+    #[inline(always)]
+    fn take(&mut self, bytes: usize, free_list: FreeList) -> Option<Placed<Points>> {
+        if let Some(placed) = self.shelf.reuse(bytes, free_list) {
+            return Some(placed);
+        }
+        if self.shelf.is_full() {
+            self.clear_shelf();
+        }
+        self.heap.review_parked(|pending| serves_only(pending, free_list).then_some(free_list));
+        loop {
+            match self.heap.take(bytes, free_list) {
+                None if !self.shelf.is_empty() => self.clear_shelf(),
+                outcome => return outcome,
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn give_back(&mut self, freed: Placed<Points>, bytes: usize, free_list: FreeList) {
+        if bytes <= SMALL && free_list != FreeList::PARKED && !self.shelf.is_full() {
+            self.shelf.keep(freed, bytes.next_multiple_of(ALIGNMENT), free_list);
+        } else {
+            self.heap.give_back(freed.piece, freed.pending, free_list);
+        }
+    }
+
+    #[inline(never)]
+    fn clear_shelf(&mut self) {
+        while let Some((placed, free_list)) = self.shelf.evict() {
             self.heap.give_back(placed.piece, placed.pending, free_list);
         }
-        &mut self.heap
     }
 
     /// An event covers all that its stream has by then. If the first were recorded only when the cache ran dry, it would be
@@ -152,15 +183,8 @@ impl OwnedArena {
         if state.is_look_due || self.ledger.turnstile.is_shut() {
             return None;
         }
-        let (free_list, rounded) = (FreeList::from(queue.timeline()), bytes.next_multiple_of(ALIGNMENT));
-        let placed = match state.last_freed.reuse(rounded, free_list) {
-            Some(placed) => placed,
-            None => {
-                let heap = state.heap();
-                heap.review_parked(|pending| serves_only(pending, free_list).then_some(free_list));
-                heap.take(rounded, free_list)?
-            }
-        };
+        let free_list = FreeList::from(queue.timeline());
+        let placed = state.take(bytes.next_multiple_of(ALIGNMENT), free_list)?;
         Some(self.account(&mut state, placed, free_list, bytes))
     }
 
@@ -198,7 +222,7 @@ impl Arena {
         Sweep::run(breadth, matters, |sweep| {
             let state = &mut *self.state.lock();
             (state.unasked, state.is_look_due) = (0, false);
-            state.heap();
+            state.clear_shelf();
             state.heap.harvest(&mut state.backlog, sweep);
         });
     }
@@ -208,12 +232,12 @@ impl Arena {
         self.state.lock().heap().unfinished()
     }
 
-    /// The live bytes and the pending bytes.
+    /// The live bytes and the pending bytes. The shelf is left as it is, so that reading them changes no placement.
     pub fn usage(&self) -> (usize, usize) {
-        let mut state = self.state.lock();
-        let live = state.live;
-        let pending = state.heap().withheld().filter(|(_, pending)| !pending.are_finished());
-        (live, pending.map(|(extent, _)| extent.bytes).sum())
+        let state = self.state.lock();
+        let in_heap = state.heap.withheld().map(|(extent, pending)| (pending, extent.bytes));
+        let free = in_heap.chain(state.shelf.iter().map(|(placed, bytes)| (&placed.pending, bytes)));
+        (state.live, free.filter(|(pending, _)| !pending.are_finished()).map(|(_, bytes)| bytes).sum())
     }
 
     #[inline(always)]
@@ -248,13 +272,7 @@ impl CachedPiece {
         let free_list = if serves_only(&mut after, free_list) { free_list } else { FreeList::PARKED };
         after.merge(&doubts);
         let mut state = arena.state.lock();
-        let heap = state.heap();
-        if memory.bytes <= SMALL {
-            let placed = Placed { piece: id, start: memory.start, pending: after };
-            state.last_freed.keep(placed, memory.bytes.next_multiple_of(ALIGNMENT), free_list);
-        } else {
-            heap.give_back(id, after, free_list);
-        }
+        state.give_back(Placed { piece: id, start: memory.start, pending: after }, memory.bytes, free_list);
         let live = state.live - memory.bytes;
         arena.set_live(&mut state, live);
         if free_list == FreeList::PARKED {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::slab::{SMALLEST_SLAB, Slab};
 use super::{Holder, HostView};
 use crate::allocator::ledger::LiveBytes;
-use crate::allocator::placement::{ALIGNMENT, FreeList, Heap, LastFreed, PieceId};
+use crate::allocator::placement::{ALIGNMENT, FreeList, Heap, PieceId, Shelf};
 use crate::allocator::unfinished::open_if_finished;
 use crate::driver::{Extent, HostMapping, Watch};
 use crate::id::{DeviceAddress, HostAddress};
@@ -17,8 +17,8 @@ pub struct SlabHeap {
     backlog: Backlog<PieceId>,
     slabs: BTreeMap<DeviceAddress, Slab>,
     taken: BTreeMap<DeviceAddress, SlabPiece>,
-    /// Only a piece with no work on it. It is still in `taken`, with no claim, so reuse changes no map.
-    last_freed: LastFreed<DeviceAddress>,
+    /// Only pieces with no work on them. They are still in `taken`, with no claim, so reuse changes no map.
+    shelf: Shelf<DeviceAddress>,
 }
 
 struct SlabPiece {
@@ -57,7 +57,7 @@ impl SlabHeap {
     #[inline]
     pub fn take(&mut self, requested: usize, claim: impl FnOnce(DeviceAddress) -> Claim) -> Option<HostView> {
         let bytes = requested.next_multiple_of(ALIGNMENT);
-        let start = match self.last_freed.reuse(bytes, FreeList::OPEN) {
+        let start = match self.shelf.reuse(bytes, FreeList::OPEN) {
             Some(start) => start,
             None => self.place(bytes)?,
         };
@@ -81,11 +81,12 @@ impl SlabHeap {
                 None => Refusal::Unknown,
             });
         };
-        if after.is_empty() {
-            self.give_back_last_freed();
-            self.last_freed.keep(address, requested.next_multiple_of(ALIGNMENT), FreeList::OPEN);
-        } else {
+        if !after.is_empty() {
             self.give_back(address, after, FreeList::PARKED);
+        } else if self.shelf.is_full() {
+            self.give_back(address, after, FreeList::OPEN);
+        } else {
+            self.shelf.keep(address, requested.next_multiple_of(ALIGNMENT), FreeList::OPEN);
         }
         Ok(())
     }
@@ -101,7 +102,7 @@ impl SlabHeap {
 
     /// Opens the free pieces whose work `sweep` has found to be over.
     pub fn harvest(&mut self, sweep: &mut Sweep) {
-        self.give_back_last_freed();
+        self.clear_shelf();
         self.heap.harvest(&mut self.backlog, sweep);
     }
 
@@ -126,7 +127,7 @@ impl SlabHeap {
     }
 
     fn place(&mut self, bytes: usize) -> Option<DeviceAddress> {
-        self.give_back_last_freed();
+        self.clear_shelf();
         self.heap.review_parked(open_if_finished);
         let placed = self.heap.take(bytes, FreeList::OPEN)?;
         let host = self.slab_at(placed.start).mapping.host_of(placed.start);
@@ -134,9 +135,8 @@ impl SlabHeap {
         Some(placed.start)
     }
 
-    #[inline]
-    fn give_back_last_freed(&mut self) {
-        if let Some((start, free_list)) = self.last_freed.evict() {
+    fn clear_shelf(&mut self) {
+        while let Some((start, free_list)) = self.shelf.evict() {
             self.give_back(start, Points::default(), free_list);
         }
     }

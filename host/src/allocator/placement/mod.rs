@@ -10,16 +10,16 @@ mod free_runs;
 mod heap;
 mod idle;
 mod index;
-mod last_freed;
 mod piece;
+mod shelf;
 #[cfg(test)]
 mod tests;
 mod window;
 
 pub use free_runs::FreeRuns;
 pub use heap::{Heap, Placed};
-pub use last_freed::LastFreed;
 pub use piece::{FreeList, Pending, PieceId};
+pub use shelf::Shelf;
 pub use window::{Among, Window};
 
 /// Every piece's address and size are multiples of this.

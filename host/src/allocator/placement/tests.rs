@@ -1,3 +1,5 @@
+use std::collections::HashMap;
+
 use super::*;
 use crate::driver::{Extent, GRANULE};
 use crate::id::DeviceAddress;
@@ -146,4 +148,28 @@ fn a_window_leans_on_free_memory_above_a_hole() {
     heap.vacate(piece, units(0, 7));
     let window = heap.find_window(4 * ALIGNMENT, Among::Nearest(&[]), |_| true).unwrap();
     assert_eq!((window.extent, window.gaps[0]), (units(6, 4), units(6, 1)));
+}
+
+#[test]
+fn a_shelf_gives_back_each_piece_once_and_only_for_its_size_and_free_list() {
+    let (mut random, mut shelf, mut kept) = (fastrand::Rng::with_seed(1), Shelf::default(), HashMap::new());
+    let (mut reused, mut cleared) = (0, 0);
+    for piece in 0..20_000 {
+        let (bytes, free_list) = (random.usize(1..40) * ALIGNMENT, FreeList::of_stream(random.usize(..3)));
+        if shelf.is_full() {
+            assert!(kept.values().all(|&(bytes, free_list)| shelf.reuse(bytes, free_list).is_none()));
+            while let Some((piece, free_list)) = shelf.evict() {
+                assert_eq!(kept.remove(&piece).unwrap().1, free_list);
+            }
+            assert!(kept.is_empty() && shelf.is_empty());
+            cleared += 1;
+        } else if random.bool() {
+            kept.insert(piece, (bytes, free_list));
+            shelf.keep(piece, bytes, free_list);
+        } else if let Some(piece) = shelf.reuse(bytes, free_list) {
+            assert_eq!(kept.remove(&piece), Some((bytes, free_list)));
+            reused += 1;
+        }
+    }
+    assert!(reused > 500 && cleared > 100);
 }

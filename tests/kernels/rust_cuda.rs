@@ -45,7 +45,7 @@ fn the_ptx_launches_from_plain_cust() {
         assert_eq!((c.as_host_vec()?, wide.as_host_vec()?), (vec![11.0, 22.0], vec![7.0]));
         Ok(())
     };
-    // Any call makes the device's context current.
+    // This call makes the device's context current.
     crate::support::on_gpu(move |device| device.free_memory().map(|_| run().unwrap()));
 }
 

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::primitives::{Padded, thread_number};
+use crate::primitives::Padded;
 
 macro_rules! driver_calls {
     ($($(#[$doc:meta])* $kind:ident,)*) => {
@@ -130,14 +130,26 @@ impl fmt::Debug for DriverCalls {
     }
 }
 
-/// Sharded, so that threads that launch side by side do not fight over a cache line.
+/// One of the [`Lane::COUNT`] rows of every counter, while a thread has it to itself.
+#[derive(Clone, Copy)]
+pub struct Lane(pub usize);
+
+impl Lane {
+    pub const COUNT: usize = 16;
+}
+
+/// A row for each lane, which needs no atomic update and shares no cache line, and one for the calls that have none.
 #[derive(Default)]
-pub struct CallCounter([Padded<[AtomicU64; KINDS]>; 16]);
+pub struct CallCounter([Padded<[AtomicU64; KINDS]>; Lane::COUNT + 1]);
 
 impl CallCounter {
     #[inline]
-    pub fn count(&self, kind: DriverCall, calls: u64) {
-        self.0[thread_number() % self.0.len()].0[kind as usize].fetch_add(calls, Ordering::SeqCst);
+    pub fn count(&self, kind: DriverCall, calls: u64, lane: Option<Lane>) {
+        let count = &self.0[lane.map_or(Lane::COUNT, |lane| lane.0)].0[kind as usize];
+        match lane {
+            Some(_) => count.store(count.load(Ordering::Relaxed) + calls, Ordering::Release),
+            None => _ = count.fetch_add(calls, Ordering::SeqCst),
+        }
     }
 
     pub fn read(&self) -> DriverCalls {

@@ -5,10 +5,12 @@
 //! worker neither crashes nor reports an error that nobody should see.
 
 use std::sync::Once;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::Ordering::{Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use crate::driver::calls::Lane;
 use crate::error::{Error, Result};
 use crate::primitives::{Padded, thread_number};
 
@@ -21,14 +23,19 @@ const DRAIN: Duration = Duration::from_millis(500);
 const HOLD: Duration = Duration::from_secs(10);
 
 static EXITING_THREAD: AtomicUsize = AtomicUsize::new(NOBODY);
-static IN_FLIGHT: [Padded<AtomicUsize>; 16] = [const { Padded(AtomicUsize::new(0)) }; 16];
+
+/// Which lanes have a call in flight. A call that gets one needs no other atomic update.
+static TAKEN: [Padded<AtomicBool>; Lane::COUNT] = [const { Padded(AtomicBool::new(false)) }; _];
+/// The calls in flight that found their lane taken.
+static WITHOUT_LANE: AtomicUsize = AtomicUsize::new(0);
 
 /// Must follow the driver's initialisation, because handlers run last to first.
 pub fn watch() {
     extern "C" fn close() {
         EXITING_THREAD.store(thread_number(), SeqCst);
         let start = Instant::now();
-        while IN_FLIGHT.iter().any(|calls| calls.0.load(SeqCst) > 0) && start.elapsed() < DRAIN {
+        let is_any_inside = || TAKEN.iter().any(|lane| lane.0.load(SeqCst)) || WITHOUT_LANE.load(SeqCst) > 0;
+        while is_any_inside() && start.elapsed() < DRAIN {
             thread::sleep(Duration::from_micros(100));
         }
     }
@@ -38,13 +45,23 @@ pub fn watch() {
 }
 
 /// One call in flight.
-pub struct Inside(&'static AtomicUsize);
+pub struct Inside(Option<Lane>);
+
+impl Inside {
+    /// It is this call's until the call ends.
+    #[inline(always)]
+    pub fn lane(&self) -> Option<Lane> {
+        self.0
+    }
+}
 
 #[inline(always)]
 pub fn enter() -> Result<Inside> {
     let me = thread_number();
-    let inside = Inside(&IN_FLIGHT[me % IN_FLIGHT.len()].0);
-    inside.0.fetch_add(1, SeqCst);
+    let inside = Inside(Some(Lane(me % Lane::COUNT)).filter(|lane| !TAKEN[lane.0].0.swap(true, SeqCst)));
+    if inside.0.is_none() {
+        WITHOUT_LANE.fetch_add(1, SeqCst);
+    }
     match EXITING_THREAD.load(SeqCst) {
         NOBODY => Ok(inside),
         exiting => Err(turn_away(inside, exiting != me)),
@@ -63,6 +80,9 @@ fn turn_away(inside: Inside, is_held: bool) -> Error {
 impl Drop for Inside {
     #[inline(always)]
     fn drop(&mut self) {
-        self.0.fetch_sub(1, SeqCst);
+        match self.0 {
+            Some(lane) => TAKEN[lane.0].0.store(false, Release),
+            None => _ = WITHOUT_LANE.fetch_sub(1, SeqCst),
+        }
     }
 }

@@ -178,9 +178,22 @@ impl Cuda {
     /// As `enter`, for something that counts as `count` calls.
     #[inline(always)]
     fn enter_many(&self, kind: DriverCall, count: u64) -> Result<Scope> {
+        Scope::enter(self.info.id, self.admit(kind, count)?, self.context.0, kind)
+    }
+
+    /// As `enter`, to ask what a stream is. Only the handles that stand for a default stream depend on the context.
+    #[inline(always)]
+    fn enter_to_ask_about(&self, stream: RawStream) -> Result<Scope> {
+        match stream {
+            RawStream::DEFAULT | RawStream::LEGACY | RawStream::PER_THREAD => self.enter(DriverCall::QueryStream),
+            _ => Ok(Scope::bare(self.info.id, self.admit(DriverCall::QueryStream, 1)?)),
+        }
+    }
+
+    #[inline(always)]
+    fn admit(&self, kind: DriverCall, count: u64) -> Result<exit::Inside> {
         self.platform.process.check()?;
-        self.calls.count(kind, count);
-        Scope::enter(self.info.id, self.context.0, kind)
+        exit::enter().inspect(|inside| self.calls.count(kind, count, inside.lane()))
     }
 }
 

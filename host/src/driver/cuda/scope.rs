@@ -11,7 +11,7 @@ use crate::driver::DriverCall;
 use crate::error::{Error, Result};
 use crate::id::DeviceId;
 
-/// While it lives, this thread may call the driver, and the device's context is current.
+/// While it lives, this thread may call the driver.
 pub struct Scope {
     device: DeviceId,
     /// What was current, to be put back. It is null if nothing was.
@@ -22,11 +22,16 @@ pub struct Scope {
 }
 
 impl Scope {
-    /// `context` must be `device`'s primary context, retained.
+    /// For a call that needs no context.
     #[inline(always)]
-    pub fn enter(device: DeviceId, context: CUcontext, kind: DriverCall) -> Result<Self> {
-        let mut scope = Self { device, displaced: None, capture_mode: None, _inside: exit::enter()? };
-        let mut current = ptr::null_mut();
+    pub fn bare(device: DeviceId, inside: exit::Inside) -> Self {
+        Self { device, displaced: None, capture_mode: None, _inside: inside }
+    }
+
+    /// Keeps `context` current, which must be `device`'s primary context, retained.
+    #[inline(always)]
+    pub fn enter(device: DeviceId, inside: exit::Inside, context: CUcontext, kind: DriverCall) -> Result<Self> {
+        let (mut scope, mut current) = (Self::bare(device, inside), ptr::null_mut());
         // SAFETY: the pointer is to a local.
         scope.check("cuCtxGetCurrent", unsafe { ffi::cuCtxGetCurrent(&mut current) })?;
         if current != context {

@@ -61,7 +61,7 @@ impl StreamCalls for Cuda {
     }
 
     unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool> {
-        let (scope, mut status) = (self.enter(DriverCall::QueryStream)?, 0);
+        let (scope, mut status) = (self.enter_to_ask_about(stream)?, 0);
         // SAFETY: the caller gives a live stream.
         unsafe { call!(scope, cuStreamIsCapturing(stream.0 as _, &mut status)) }.map(|()| status != 0)
     }
@@ -69,7 +69,7 @@ impl StreamCalls for Cuda {
     unsafe fn identify_stream(&self, stream: RawStream) -> Result<Option<StreamSerial>> {
         let get_id = ffi::STREAM_GET_ID
             .ok_or_else(|| Error::unavailable("telling foreign streams apart", "it needs a driver for CUDA 12.0"))?;
-        let (scope, mut status, mut serial) = (self.enter(DriverCall::QueryStream)?, 0, 0);
+        let (scope, mut status, mut serial) = (self.enter_to_ask_about(stream)?, 0, 0);
         // SAFETY: the caller gives a live stream.
         unsafe { call!(scope, cuStreamIsCapturing(stream.0 as _, &mut status)) }?;
         // Asking a captured stream for its number would invalidate the capture.

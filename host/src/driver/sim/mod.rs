@@ -78,7 +78,7 @@ impl Simulated {
     /// As `enter`, for what a real driver would take `count` calls over.
     fn enter_many(&self, kind: DriverCall, count: u64) -> Result<MutexGuard<'_, State>> {
         self.machine.process.check()?;
-        self.calls.count(kind, count);
+        self.calls.count(kind, count, None);
         let mut state = self.machine.state.lock();
         self.check_fault(&state)?;
         if state.cards[self.index()].is_due_to_fail(kind, count) {

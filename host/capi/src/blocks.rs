@@ -43,14 +43,20 @@ pub unsafe fn allocate(bytes: usize, device: c_int, stream: *mut c_void) -> Resu
         return Ok(ptr::null_mut());
     }
     let device = devices::get(device)?;
-    let allocate = |stream: &Stream| {
-        let piece = BarePiece::cached(stream, bytes).map_or_else(|| BarePiece::allocate(stream, bytes), Ok)?;
-        let block = ptr::without_provenance_mut(piece.extent().start.get() as usize);
-        LIVE.insert(Block { piece, recorded: Streams::default(), device });
-        Ok(block)
+    let allocate = |stream: &Stream| match BarePiece::cached(stream, bytes) {
+        Some(piece) => Ok(enter(piece, device)),
+        None => BarePiece::allocate(stream, bytes).map(|piece| enter(piece, device)),
     };
     // SAFETY: the caller gives a live stream.
     Ok(unsafe { device.with_foreign_stream(RawStream::from_ptr(stream), allocate) }?)
+}
+
+// Each path has a copy, since a piece that could be from either would be passed through memory.
+#[inline(always)]
+fn enter(piece: BarePiece, device: &'static Device) -> *mut c_void {
+    let block = ptr::without_provenance_mut(piece.extent().start.get() as usize);
+    LIVE.insert(Block { piece, recorded: Streams::default(), device });
+    block
 }
 
 /// Frees a block, behind the work that its streams have now.
@@ -60,8 +66,9 @@ pub fn free(block: *mut c_void, bytes: usize) -> Result<()> {
         return Ok(());
     }
     let address = address_of(block);
-    let Block { piece, recorded, .. } =
-        LIVE.remove(address.get(), bytes as u64).ok_or_else(|| Failure::unknown_pointer(address, "the start of"))?;
+    let Some(Block { piece, recorded, .. }) = LIVE.remove(address.get(), bytes as u64) else {
+        return Err(Failure::unknown_pointer(address, "the start of"));
+    };
     piece.free(&recorded, &Streams::default());
     Ok(())
 }
@@ -79,12 +86,13 @@ pub unsafe fn record_stream(pointer: *mut c_void, stream: *mut c_void) -> Result
     }
     let address = address_of(pointer);
     let unknown = || Failure::unknown_pointer(address, "inside");
+    let (home, anchor) =
+        LIVE.with_covering(address.get(), |block| (block.device, block.anchor())).ok_or_else(unknown)?;
     let record_on = |device: &Device| {
-        let record = |stream: &Stream| Ok(LIVE.with_covering(address.get(), |block| block.recorded.insert(stream)));
+        let record = |stream: &Stream| Ok(LIVE.with_covering(anchor, |block| block.recorded.insert(stream)));
         // SAFETY: the caller gives a live stream.
         unsafe { device.with_foreign_stream(RawStream::from_ptr(stream), record) }?.ok_or_else(unknown)
     };
-    let home = LIVE.with_covering(address.get(), |block| block.device).ok_or_else(unknown)?;
 
     // The call names no device. The stream is nearly always on the block's, but a peer's may read it too.
     match record_on(home) {

@@ -27,6 +27,12 @@ pub trait Ranged {
     fn start(&self) -> u64;
     /// How many addresses, which is never zero.
     fn length(&self) -> u64;
+
+    /// The address inside it by which it is found soonest.
+    #[inline]
+    fn anchor(&self) -> u64 {
+        anchor_of(self.start(), self.length())
+    }
 }
 
 pub struct Table<V>([Padded<V>; SHARDS]);
@@ -44,29 +50,30 @@ impl<V: Ranged> Table<V> {
     }
 
     /// Adds `value`, which must overlap no other.
-    #[inline]
+    #[inline(always)]
     pub fn insert(&self, value: V) {
-        let anchor = anchor_of(value.start(), value.length());
-        self.shard(anchor).insert(anchor, value);
+        let anchor = value.anchor();
+        self.shard(anchor).entry(anchor).insert_entry(value);
     }
 
     /// Takes out the value that starts at `start`. The right `length` only makes this faster.
-    #[inline]
-    pub fn remove(&self, start: u64, length: u64) -> Option<V> {
-        self.remove_at(anchor_of(start, length), start).or_else(|| self.search_and_remove(start))
-    }
-
-    #[cold]
-    fn search_and_remove(&self, start: u64) -> Option<V> {
-        candidates(start).find_map(|anchor| self.remove_at(anchor, start))
-    }
-
     #[inline(always)]
-    fn remove_at(&self, anchor: u64, start: u64) -> Option<V> {
-        match self.shard(anchor).entry(anchor) {
-            Entry::Occupied(entry) if entry.get().start() == start => Some(entry.remove()),
-            _ => None,
+    pub fn remove(&self, start: u64, length: u64) -> Option<V> {
+        let mut anchor = anchor_of(start, length);
+        loop {
+            if let Entry::Occupied(entry) = self.shard(anchor).entry(anchor)
+                && entry.get().start() == start
+            {
+                return Some(entry.remove());
+            }
+            anchor = self.search(start)?;
         }
+    }
+
+    /// The anchor of the value that starts at `start`.
+    #[cold]
+    fn search(&self, start: u64) -> Option<u64> {
+        candidates(start).find(|anchor| self.shard(*anchor).get(anchor).is_some_and(|value| value.start() == start))
     }
 
     /// Calls `visit`, under a lock, with the value that covers `address`.

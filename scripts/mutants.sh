@@ -10,6 +10,8 @@ cd "$(dirname "$0")/.."
 # Cargo cannot tell the copy's builds from the original's, so they must not share a folder.
 scratch="$(realpath -m "${CARGO_TARGET_DIR:-target}")/mutants"
 export CARGO_TARGET_DIR="$scratch/target" TIDEGATE_DEVICE=sim PROPTEST_MAX_SHRINK_ITERS=0 RUST_BACKTRACE=0
+# Each build differs from the last by a line.
+export CARGO_INCREMENTAL=1
 log="$scratch/log"
 
 rm -rf "$scratch/tree"

@@ -130,23 +130,23 @@ impl fmt::Debug for DriverCalls {
     }
 }
 
-/// One of the [`Lane::COUNT`] rows of every counter, while a thread has it to itself.
+/// One of the [`Seat::COUNT`] rows of every counter, while a thread has it to itself.
 #[derive(Clone, Copy)]
-pub struct Lane(pub usize);
+pub struct Seat(pub usize);
 
-impl Lane {
+impl Seat {
     pub const COUNT: usize = 16;
 }
 
-/// A row for each lane, which needs no atomic update and shares no cache line, and one for the calls that have none.
+/// A row for each seat, which needs no atomic update and shares no cache line, and one for the calls that have none.
 #[derive(Default)]
-pub struct CallCounter([Padded<[AtomicU64; KINDS]>; Lane::COUNT + 1]);
+pub struct CallCounter([Padded<[AtomicU64; KINDS]>; Seat::COUNT + 1]);
 
 impl CallCounter {
     #[inline]
-    pub fn count(&self, kind: DriverCall, calls: u64, lane: Option<Lane>) {
-        let count = &self.0[lane.map_or(Lane::COUNT, |lane| lane.0)].0[kind as usize];
-        match lane {
+    pub fn count(&self, kind: DriverCall, calls: u64, seat: Option<Seat>) {
+        let count = &self.0[seat.map_or(Seat::COUNT, |seat| seat.0)].0[kind as usize];
+        match seat {
             Some(_) => count.store(count.load(Ordering::Relaxed) + calls, Ordering::Release),
             None => _ = count.fetch_add(calls, Ordering::SeqCst),
         }

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::driver::calls::Lane;
+use crate::driver::calls::Seat;
 use crate::error::{Error, Result};
 use crate::primitives::{Padded, thread_number};
 
@@ -24,17 +24,17 @@ const HOLD: Duration = Duration::from_secs(10);
 
 static EXITING_THREAD: AtomicUsize = AtomicUsize::new(NOBODY);
 
-/// Which lanes have a call in flight. A call that gets one needs no other atomic update.
-static TAKEN: [Padded<AtomicBool>; Lane::COUNT] = [const { Padded(AtomicBool::new(false)) }; _];
-/// The calls in flight that found their lane taken.
-static WITHOUT_LANE: AtomicUsize = AtomicUsize::new(0);
+/// Which seats have a call in flight. A call that gets one needs no other atomic update.
+static TAKEN: [Padded<AtomicBool>; Seat::COUNT] = [const { Padded(AtomicBool::new(false)) }; _];
+/// The calls in flight that found their seat taken.
+static WITHOUT_SEAT: AtomicUsize = AtomicUsize::new(0);
 
 /// Must follow the driver's initialisation, because handlers run last to first.
 pub fn watch() {
     extern "C" fn close() {
         EXITING_THREAD.store(thread_number(), SeqCst);
         let start = Instant::now();
-        let is_any_inside = || TAKEN.iter().any(|lane| lane.0.load(SeqCst)) || WITHOUT_LANE.load(SeqCst) > 0;
+        let is_any_inside = || TAKEN.iter().any(|seat| seat.0.load(SeqCst)) || WITHOUT_SEAT.load(SeqCst) > 0;
         while is_any_inside() && start.elapsed() < DRAIN {
             thread::sleep(Duration::from_micros(100));
         }
@@ -45,12 +45,12 @@ pub fn watch() {
 }
 
 /// One call in flight.
-pub struct Inside(Option<Lane>);
+pub struct Inside(Option<Seat>);
 
 impl Inside {
     /// It is this call's until the call ends.
     #[inline(always)]
-    pub fn lane(&self) -> Option<Lane> {
+    pub fn seat(&self) -> Option<Seat> {
         self.0
     }
 }
@@ -58,9 +58,9 @@ impl Inside {
 #[inline(always)]
 pub fn enter() -> Result<Inside> {
     let me = thread_number();
-    let inside = Inside(Some(Lane(me % Lane::COUNT)).filter(|lane| !TAKEN[lane.0].0.swap(true, SeqCst)));
+    let inside = Inside(Some(Seat(me % Seat::COUNT)).filter(|seat| !TAKEN[seat.0].0.swap(true, SeqCst)));
     if inside.0.is_none() {
-        WITHOUT_LANE.fetch_add(1, SeqCst);
+        WITHOUT_SEAT.fetch_add(1, SeqCst);
     }
     match EXITING_THREAD.load(SeqCst) {
         NOBODY => Ok(inside),
@@ -81,8 +81,8 @@ impl Drop for Inside {
     #[inline(always)]
     fn drop(&mut self) {
         match self.0 {
-            Some(lane) => TAKEN[lane.0].0.store(false, Release),
-            None => _ = WITHOUT_LANE.fetch_sub(1, SeqCst),
+            Some(seat) => TAKEN[seat.0].0.store(false, Release),
+            None => _ = WITHOUT_SEAT.fetch_sub(1, SeqCst),
         }
     }
 }

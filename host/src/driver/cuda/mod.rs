@@ -193,7 +193,7 @@ impl Cuda {
     #[inline(always)]
     fn admit(&self, kind: DriverCall, count: u64) -> Result<exit::Inside> {
         self.platform.process.check()?;
-        exit::enter().inspect(|inside| self.calls.count(kind, count, inside.lane()))
+        exit::enter().inspect(|inside| self.calls.count(kind, count, inside.seat()))
     }
 }
 

@@ -7,9 +7,9 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-# Cargo cannot tell the copy's builds from the original's, so they must not share a folder.
-scratch="$(realpath -m "${CARGO_TARGET_DIR:-target}")/mutants"
-export CARGO_TARGET_DIR="$scratch/target" TIDEGATE_DEVICE=sim PROPTEST_MAX_SHRINK_ITERS=0 RUST_BACKTRACE=0
+CARGO_TARGET_DIR=$(realpath -m "${CARGO_TARGET_DIR:-target}")
+scratch=$CARGO_TARGET_DIR/mutants
+export CARGO_TARGET_DIR TIDEGATE_DEVICE=sim PROPTEST_MAX_SHRINK_ITERS=0 RUST_BACKTRACE=0
 # Each build differs from the last by a line.
 export CARGO_INCREMENTAL=1
 log="$scratch/log"
@@ -18,6 +18,8 @@ rm -rf "$scratch/tree"
 mkdir -p "$scratch/tree"
 tar --create --exclude=./.git --exclude=target --exclude-caches-all . | tar --extract --touch --directory "$scratch/tree"
 cd "$scratch/tree"
+# The copy shares the original's build folder, for its dependencies. Only a version tells cargo that it is another crate.
+sed --in-place --regexp-extended 's/^(version = ".*)"$/\1+mutant"/' Cargo.toml
 
 give_up() {
     cat "$log" >&2
@@ -36,12 +38,12 @@ must_fail() {
 
 properties() {
     for test in programs_on_one_thread results_are_right_with_the_race_checker_off; do
-        must_fail "$test" env TIDEGATE_CASES=5000 cargo test --package tidegate --test properties
+        must_fail "$test" env TIDEGATE_CASES=5000 cargo test --test properties
     done
 }
 
 memory() {
-    must_fail "$1" cargo test --package tidegate --test memory
+    must_fail "$1" cargo test --test memory
 }
 
 loom_test() {

@@ -1,4 +1,4 @@
-//! Users' projects, outside the checkout, built by cargo. They share a target folder, so they take turns.
+//! Users' projects, outside the checkout, built by cargo. They share its target folder, so they take turns.
 
 use std::fs;
 use std::path::Path;
@@ -66,7 +66,7 @@ impl Project {
     /// The PTX if it builds, and what cargo said.
     fn run_with(&self, variables: &[(&str, &str)]) -> (Option<String>, String) {
         let mut cargo = Command::new(env!("CARGO"));
-        cargo.arg("run").env("CARGO_TARGET_DIR", Path::new(env!("CARGO_TARGET_TMPDIR")).join("projects"));
+        cargo.arg("run").env("CARGO_TARGET_DIR", Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap());
         let output = cargo.envs(variables.iter().copied()).current_dir(&self.folder).output().unwrap();
         let text = |bytes| String::from_utf8(bytes).unwrap();
         (output.status.success().then(|| text(output.stdout)), text(output.stderr))

@@ -28,17 +28,11 @@
 //!
 //! Renamed to `cuda_std`, this crate also builds kernels that were written for rust-cuda.
 
-#![cfg_attr(target_arch = "nvptx64", no_std, allow(internal_features))]
+#![cfg_attr(target_arch = "nvptx64", no_std, allow(incomplete_features, internal_features))]
 #![cfg_attr(target_arch = "nvptx64", feature(abi_unadjusted, asm_experimental_arch, link_llvm_intrinsics))]
 #![cfg_attr(target_arch = "nvptx64", feature(const_type_name, core_intrinsics, repr_simd, rustc_attrs, stdarch_nvptx))]
-#![cfg_attr(
-    tidegate_build,
-    feature(allow_internal_unstable, optimize_attribute, specialization),
-    allow(incomplete_features)
-)]
+#![cfg_attr(target_arch = "nvptx64", feature(allow_internal_unstable, optimize_attribute, specialization))]
 
-// `tidegate-build` sets this cfg. A crate that is compiled without it has no `alloc`, and its own panic handler.
-#[cfg(any(tidegate_build, not(target_arch = "nvptx64")))]
 extern crate alloc;
 
 // Each subject has one public face, over the same few primitives from one of two back ends.
@@ -48,7 +42,6 @@ mod backend;
 mod operations;
 mod panic_record;
 
-pub mod arch;
 pub mod atomic;
 mod cell;
 pub mod fast;
@@ -117,7 +110,7 @@ pub use {glam, half};
 
 #[doc(inline)]
 pub use crate::__shared as shared;
-#[cfg(tidegate_build)]
+#[cfg(target_arch = "nvptx64")]
 pub use crate::{__print as print, __println as println};
 pub use core::{assert_eq, assert_ne};
 #[cfg(not(target_arch = "nvptx64"))]
@@ -125,7 +118,6 @@ pub use std::{print, println};
 
 /// What most kernels need.
 pub mod prelude {
-    #[cfg(any(tidegate_build, not(target_arch = "nvptx64")))]
     pub use alloc::{
         borrow::ToOwned,
         boxed::Box,
@@ -141,9 +133,7 @@ pub mod prelude {
     pub use crate::{
         AsWide, Atomic, Cell, Half, Lanes, Paged, PerThread, PerThreadChunks, Pod, ReadCell, ReadPaged, Wide,
     };
-    pub use crate::{assert_eq, assert_ne, bf16, f16, kernel, thread, warp::lane_id};
-    #[cfg(any(tidegate_build, not(target_arch = "nvptx64")))]
-    pub use crate::{print, println};
+    pub use crate::{assert_eq, assert_ne, bf16, f16, kernel, print, println, thread, warp::lane_id};
 }
 
 /// For this crate's macros, and for `tidegate`, which pins its exact version. It is not part of the API.
@@ -151,7 +141,6 @@ pub mod prelude {
 pub mod __private {
     pub use tidegate_macros::unique;
 
-    #[cfg(any(tidegate_build, not(target_arch = "nvptx64")))]
     pub use crate::backend::exports::*;
     pub use crate::paged::{PageAccess, RawPages};
     pub use crate::panic_record::PanicRecord;

@@ -10,8 +10,6 @@ mod numbers;
 mod pages;
 mod parameters;
 mod recent;
-#[path = "released/main.rs"]
-mod released;
 mod rust_cuda;
 mod threads;
 mod user_kernels;

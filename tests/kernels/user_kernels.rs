@@ -1,4 +1,4 @@
-//! Users' kernels: loading, binding and launching them. They come from the crate in `released/`.
+//! Other compilers' kernels: loading, binding and launching them.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
@@ -6,38 +6,44 @@ use std::process::{self, Command};
 use std::sync::mpsc;
 use std::{env, fs, thread};
 
-use released_kernels::Line;
+use bytemuck::{Pod, Zeroable};
 use tidegate::{
     Buffer, Device, DriverCall, Error, In, Kernel, LaunchConfig, Module, Out, OutPtr, Pages, Result, Scalar,
     SimulationOptions, Stream,
 };
-use tidegate_device::arch::simulate;
 
 use crate::support::{KIB, LONG, MIB, MOMENT, on_device, on_gpu, on_simulation};
 
-const PTX: &str = include_str!("released/kernels.ptx");
+const PTX: &str = include_str!("foreign.ptx");
 const LINE: Line = Line { slope: 2.0, intercept: 0.5 };
 const PAGE_LEN: usize = 300;
+
+/// The function `x * slope + intercept`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Line {
+    slope: f32,
+    intercept: f32,
+}
 
 type ApplyLine = (In<f32>, Out<f32>, Line);
 type SumPages = (OutPtr<f32>, usize, In<u32>, u32);
 
 fn apply_line(module: &Module) -> Result<Kernel<ApplyLine>> {
     // SAFETY: the signature is the entry's, it stays within both lengths, and every launch here is along x.
-    unsafe {
-        Ok(module.kernel::<ApplyLine>("apply_line")?.with_simulated_body(|config, (x, y, line)| {
-            let kernel = || released_kernels::apply_line(x.as_ptr(), x.len(), y.as_mut_ptr(), y.len(), line);
-            simulate(config.grid(), config.block(), kernel);
-        }))
-    }
+    Ok(unsafe { module.kernel::<ApplyLine>("apply_line") }?.with_simulated_body(|_, (x, y, line)| {
+        y.iter_mut().zip(x).for_each(|(y, x)| *y = x * line.slope + line.intercept);
+    }))
 }
 
 fn sum_pages(module: &Module) -> Result<Kernel<SumPages>> {
     // SAFETY: the signature is the entry's, and every launch here lists the pages that it names.
     unsafe {
-        Ok(module.kernel::<SumPages>("sum_pages")?.with_simulated_body(|config, (cache, page_len, table, to)| {
-            let kernel = || released_kernels::sum_pages(cache, page_len, table.as_ptr(), table.len(), to);
-            simulate(config.grid(), config.block(), kernel);
+        Ok(module.kernel::<SumPages>("sum_pages")?.with_simulated_body(|_, (cache, page_len, table, to)| {
+            for index in 0..page_len {
+                let element = |page: u32| cache.add(page as usize * page_len + index);
+                element(to).write(table.iter().map(|&page| element(page).read()).sum());
+            }
         }))
     }
 }

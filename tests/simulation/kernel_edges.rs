@@ -4,7 +4,7 @@ use std::panic;
 
 use tidegate::{KernelBug, LaunchConfig, SimulationOptions};
 use tidegate_device::prelude::*;
-use tidegate_device::{arch, misc, mma, overlap};
+use tidegate_device::{misc, mma, overlap};
 
 use crate::kernel_checker::{report_of, run, strict};
 use crate::support::{rerun_in_child, with_deadline};
@@ -129,17 +129,6 @@ fn nothing_that_a_kernel_does_turns_the_checks_off() {
     report_of(launch!(swap_in_shared, 2, 1, SimulationOptions::new()).map(drop), KernelBug::Race, "`out`");
     report_of(launch!(race_after_nothing, 1, 2, SimulationOptions::new()).map(drop), KernelBug::Race, "shared");
     report_of(launch!(catch, 1, 2, SimulationOptions::new()).map(drop), KernelBug::Panic, "it was caught");
-}
-
-#[kernel]
-fn change_shape(mut out: PerThread<u32>) {
-    arch::simulate([1; 3], [1; 3], || *out.next().unwrap().1 += 1);
-    *out.next().unwrap().1 += 1;
-}
-
-#[test]
-fn no_element_goes_to_two_threads_even_if_the_shape_changes() {
-    assert_eq!(launch!(change_shape, 1, 2, SimulationOptions::new()).unwrap(), [1; 4]);
 }
 
 #[kernel]

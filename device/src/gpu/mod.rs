@@ -4,12 +4,10 @@
 //! know that of the same instruction in `asm!`.
 
 mod atomic;
-#[cfg(tidegate_build)]
 mod entry;
 mod maths;
 mod memory;
 mod registers;
-#[cfg(tidegate_build)]
 mod runtime;
 mod tensor_cores;
 mod together;
@@ -22,7 +20,6 @@ pub use tensor_cores::mma;
 pub use together::*;
 
 /// What the macros expand to.
-#[cfg(tidegate_build)]
 pub mod exports {
     pub use super::entry::{Passed, join, note_bounds};
     pub use super::runtime::print;

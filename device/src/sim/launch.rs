@@ -213,8 +213,3 @@ pub fn wait_for_earlier() {
         Run::try_with(|run| run.checker.borrow_mut().wait_for_earlier(run.turns.current()));
     }
 }
-
-#[track_caller]
-pub fn trap() -> ! {
-    panic!("the kernel trapped")
-}

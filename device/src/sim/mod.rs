@@ -16,9 +16,9 @@ mod tensor_cores;
 mod together;
 mod turns;
 
-pub use launch::{trap, wait_for_earlier};
+pub use launch::wait_for_earlier;
 pub use memory::*;
-pub use position::{block_dim, block_idx, grid_dim, lane, one_after_another, thread_idx};
+pub use position::{block_dim, block_idx, grid_dim, lane, thread_idx};
 pub use progress::{clock, global_timer, nanosleep, note_progress};
 pub use shared::{dynamic_shared, dynamic_shared_bytes, is_in, static_shared, total_shared_bytes};
 pub use together::{active_lanes, ballot, barrier, counting_barrier, match_any, mma, shuffle, sync_warp};

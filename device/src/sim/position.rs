@@ -102,16 +102,3 @@ pub fn within<R>(shape: Shape, launch: impl FnOnce() -> R) -> R {
     THREAD.set(outside.2);
     result
 }
-
-/// Runs threads that cannot wait for one another.
-pub fn one_after_another(grid: [u32; 3], block: [u32; 3], mut kernel: impl FnMut()) {
-    within(Shape { grid, block }, || {
-        for block_position in positions(grid) {
-            BLOCK.set(block_position);
-            for thread in positions(block) {
-                THREAD.set(thread);
-                kernel();
-            }
-        }
-    });
-}

@@ -28,7 +28,6 @@ const PROFILE_SETTINGS: &[&str] = &[
 
 /// For every crate. Like rust-cuda, it spares them `#![no_std]`, and the host's build is left to judge their lints.
 const FLAGS: &[&str] = &[
-    "--cfg=tidegate_build",
     "-Zcrate-attr=no_std",
     "--cap-lints=warn",
     "-Aunused_attributes",

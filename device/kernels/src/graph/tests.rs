@@ -1,18 +1,35 @@
 //! The graph kernels under grids like a GPU's, which the simulated device never launches.
 
-use tidegate_device::arch::simulate;
+use tidegate_device::__private::Launch;
 
 use super::*;
 
 /// Blocks, and the threads in each.
 const GRIDS: [(u32, u32); 4] = [(1, 1), (3, 32), (7, 256), (300, 256)];
 
-fn random(size: Size, seed: u64, (blocks, threads): (u32, u32)) -> Vec<u32> {
+fn launch((blocks, threads): (u32, u32), thread: &dyn Fn()) {
+    let launch = Launch {
+        kernel: "graph",
+        grid: [blocks, 1, 1],
+        block: [threads, 1, 1],
+        dynamic_shared_bytes: 0,
+        seed: 0,
+        step_limit: u64::MAX,
+        checked: None,
+        unwritten: &[],
+        shared_poison: 0,
+        may_use_statics: false,
+        overlaps: false,
+        after_turn: None,
+    };
+    launch.run(thread).unwrap();
+}
+
+fn random(size: Size, seed: u64, grid: (u32, u32)) -> Vec<u32> {
     let mut graph = vec![u32::MAX; words(size)];
+    let cells = &raw mut graph[..] as *const [_];
     // SAFETY: the vector has the graph's words, and a cell is laid out as its element.
-    simulate([blocks, 1, 1], [threads, 1, 1], || unsafe {
-        random_graph(&()).into_parts().1((&*(&raw mut graph[..] as *const [_]), size, seed));
-    });
+    launch(grid, &|| unsafe { random_graph(&()).into_parts().1((&*cells, size, seed)) });
     graph
 }
 
@@ -31,12 +48,11 @@ fn with_degrees(degrees: &[u32]) -> (Vec<u32>, Size) {
 struct Row([f32; 4]);
 
 /// Stale memory is NaN, so that a sum which takes any in is wrong.
-fn sums(graph: &[u32], size: Size, features: &[Row], floats: u32, (blocks, threads): (u32, u32)) -> Vec<[f32; 4]> {
+fn sums(graph: &[u32], size: Size, features: &[Row], floats: u32, grid: (u32, u32)) -> Vec<[f32; 4]> {
     let stale = |rows: u32| vec![Row([f32::NAN; 4]); rows as usize];
     let (mut tiles, mut sums) = (stale(Level::all(size[1]).map(|level| level.tiles).sum()), stale(size[0]));
     let (offsets, sources) = (graph.as_ptr(), graph[size[0] as usize + 1..].as_ptr());
-    let (features, tiles) = (features.as_ptr().cast(), tiles.as_mut_ptr().cast());
-    let launch = |kernel: &mut dyn FnMut()| simulate([blocks, 1, 1], [threads, 1, 1], kernel);
+    let (features, tiles, out) = (features.as_ptr().cast(), tiles.as_mut_ptr().cast(), sums.as_mut_ptr().cast());
     // SAFETY: the graph is valid, and each table has its rows, aligned.
     let (sum_tiles, sum_nodes) = unsafe {
         let which = floats.ilog2() as usize;
@@ -44,9 +60,9 @@ fn sums(graph: &[u32], size: Size, features: &[Row], floats: u32, (blocks, threa
         (tiles.into_parts().1, [sum_nodes::<1>, sum_nodes::<2>, sum_nodes::<4>][which](&()).into_parts().1)
     };
     for level in Level::all(size[1]) {
-        launch(&mut || sum_tiles((offsets, sources, size, features, 4, tiles, level.depth)));
+        launch(grid, &|| sum_tiles((offsets, sources, size, features, 4, tiles, level.depth)));
     }
-    launch(&mut || sum_nodes((offsets, sources, size, features, 4, tiles, sums.as_mut_ptr().cast())));
+    launch(grid, &|| sum_nodes((offsets, sources, size, features, 4, tiles, out)));
     sums.iter().map(|row| row.0).collect()
 }
 

@@ -61,21 +61,26 @@ pub enum Update<W> {
 
 /// `u32` or `u64`.
 pub trait Word: Pod + Eq {
-    /// What `update` leaves in a word that held `self`.
-    fn updated(self, update: Update<Self>, operand: Self) -> Self;
+    /// What `update` leaves in a word that held `self`. Unless the word `is_shared`, adding `f32`s flushes subnormal
+    /// operands and sums to zero, as `atom.add.f32` does.
+    fn updated(self, update: Update<Self>, operand: Self, is_shared: impl Fn() -> bool) -> Self;
 }
 
 macro_rules! words {
     ($($word:ty: $signed:ty, $float:ty;)*) => {$(
         impl Word for $word {
             #[inline(always)]
-            fn updated(self, update: Update<Self>, operand: Self) -> Self {
+            fn updated(self, update: Update<Self>, operand: Self, is_shared: impl Fn() -> bool) -> Self {
+                let flush = |number: $float| {
+                    let is_flushed = Self::BITS == 32 && number.is_subnormal() && !is_shared();
+                    if is_flushed { <$float>::copysign(0.0, number) } else { number }
+                };
                 match update {
                     Update::Load => self,
                     Update::Store | Update::Swap => operand,
                     Update::SwapIfEqualTo(expected) => if self == expected { operand } else { self },
                     Update::Add => self.wrapping_add(operand),
-                    Update::AddFloat => (<$float>::from_bits(self) + <$float>::from_bits(operand)).to_bits(),
+                    Update::AddFloat => flush(flush(<$float>::from_bits(self)) + flush(<$float>::from_bits(operand))).to_bits(),
                     Update::And => self & operand,
                     Update::Or => self | operand,
                     Update::Xor => self ^ operand,

@@ -122,6 +122,26 @@ fn atomics_of_every_type_work_in_every_scope_and_kind_of_memory() {
 }
 
 #[test]
+fn an_atomic_sum_of_f32_flushes_subnormals_except_in_shared_memory() {
+    on_device(|device| {
+        let ((module, stream), one) = (&open(&device)?, LaunchConfig::new(1, 1));
+        let least = f32::MIN_POSITIVE;
+        let subnormal_operands = [([least / 2.0, least], least), ([least, least / 2.0], least)];
+        let subnormal_sums = [([1.5 * least, -least], 0.0), ([least, -1.5 * least], -0.0)];
+        for (x, flushed) in subnormal_operands.into_iter().chain(subnormal_sums) {
+            let found = map(stream, module.get(kernels::add_in_each_memory::<f32>)?, one, &x, &[1.0; 3])?;
+            assert_eq!(
+                Vec::from_iter(found.into_iter().map(f32::to_bits)),
+                [flushed, flushed, x[0] + x[1]].map(f32::to_bits)
+            );
+        }
+        let x = [f64::MIN_POSITIVE / 4.0; 2];
+        assert_eq!(map(stream, module.get(kernels::add_in_each_memory::<f64>)?, one, &x, &[1.0; 3])?, [x[0] + x[1]; 3]);
+        Ok(())
+    });
+}
+
+#[test]
 fn fences_hand_data_from_block_to_block() {
     on_device(|device| {
         let (module, stream) = open(&device)?;

@@ -153,7 +153,8 @@ impl<T: Number, S: Scoped> Atomic<T, S> {
     fetch! {
         /// Replaces the number, and returns what it was.
         swap: Update::Swap;
-        /// Adds to the number, and returns what it was. Integers wrap.
+        /// Adds to the number, and returns what it was. Integers wrap. Outside shared memory, a GPU flushes subnormal
+        /// `f32`s to zero here, both operands and sums, and so does the simulated device.
         fetch_add: T::ADD;
         /// ANDs the number's bits, and returns what it was.
         fetch_and: Update::And;

@@ -36,7 +36,7 @@ pub unsafe fn atomic<W: AtomicWord>(word: *mut W, update: Update<W>, operand: W,
     // SAFETY: the caller gives the word. No other thread can reach one on a stack, where atomics would fault.
     unsafe {
         if is_local(word.cast()) {
-            word.replace(word.read().updated(update, operand))
+            word.replace(word.read().updated(update, operand, || false))
         } else {
             W::update(word, update, operand, scope)
         }

@@ -82,17 +82,19 @@ pub use to_specific as to_generic;
 
 /// The operations are the host's own atomics, since a static or a word of pinned memory may have other real threads.
 pub trait AtomicWord: Word {
+    /// Replaces the word with what `new` makes of it, and returns what it held.
+    ///
     /// # Safety
     /// As for [`atomic`].
-    unsafe fn update(word: *mut Self, update: Update<Self>, operand: Self) -> Self;
+    unsafe fn update(word: *mut Self, new: impl Fn(Self) -> Self) -> Self;
 }
 
 macro_rules! atomic_words {
     ($($type:ty: $atomic:ty;)*) => {$(
         impl AtomicWord for $type {
             #[inline]
-            unsafe fn update(word: *mut Self, update: Update<Self>, operand: Self) -> Self {
-                let changed = |old: Self| Some(old.updated(update, operand)).filter(|&new| new != old);
+            unsafe fn update(word: *mut Self, new: impl Fn(Self) -> Self) -> Self {
+                let changed = |old: Self| Some(new(old)).filter(|&new| new != old);
                 // SAFETY: the caller gives an aligned, writable word.
                 let outcome = unsafe { <$atomic>::from_ptr(word) }.fetch_update(Ordering::SeqCst, Ordering::SeqCst, changed);
                 outcome.unwrap_or_else(|old| old)
@@ -114,16 +116,15 @@ pub unsafe fn atomic<W: AtomicWord>(word: *mut W, update: Update<W>, operand: W,
             Update::Load => Kind::Load(scope),
             Update::Store => Kind::Store(scope),
             // SAFETY: the contract is the same.
-            Update::SwapIfEqualTo(expected) if unsafe { W::update(word, Update::Load, operand) } != expected => {
-                Kind::Load(scope)
-            }
+            Update::SwapIfEqualTo(expected) if unsafe { W::update(word, |old| old) } != expected => Kind::Load(scope),
             _ => Kind::Update(scope),
         };
         Run::try_with(|run| run.show(access(word, kind, site)));
     }
+    let new = |old: W| old.updated(update, operand, || super::is_in(word.cast(), AddressSpace::Shared));
     // SAFETY: the contract is the same.
-    let old = unsafe { W::update(word, update, operand) };
-    let is_change = old.updated(update, operand) != old;
+    let old = unsafe { W::update(word, new) };
+    let is_change = new(old) != old;
     Run::try_with(|run| {
         if is_change {
             run.progress.advance();

@@ -70,6 +70,19 @@ pub fn arithmetic<T: Number + core::ops::Add<Output = T>>(x: &[T], out: &[Atomic
     out[7].swap(in_shared.get(), Ordering::Relaxed);
 }
 
+/// Adds `x[1]` to `x[0]` atomically: in `out`, on the stack, and in shared memory. It takes one thread.
+#[kernel(instances(<f32>, <f64>))]
+pub fn add_in_each_memory<T: Number>(x: &[T], out: &[Atomic<T>]) {
+    let (on_stack, in_shared) = (Atomic::<T>::new(x[0]), shared![T]);
+    out[0].store(x[0], Ordering::Relaxed);
+    in_shared.set(x[0]);
+    out[0].fetch_add(x[1], Ordering::Relaxed);
+    on_stack.fetch_add(x[1], Ordering::Relaxed);
+    in_shared.atomic().fetch_add(x[1], Ordering::Relaxed);
+    out[1].store(on_stack.load(Ordering::Relaxed), Ordering::Relaxed);
+    out[2].store(in_shared.get(), Ordering::Relaxed);
+}
+
 /// ANDs, ORs and XORs each thread's element into `out`.
 #[kernel]
 pub fn bitwise(x: &[u64], out: &[Atomic<u64>]) {

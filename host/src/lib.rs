@@ -113,7 +113,7 @@ pub mod __private {
     pub use crate::error::panic_message;
     #[cfg(target_os = "linux")]
     pub use crate::link::{ImportedPages, PageServer, Ticket};
-    pub use crate::memory::BarePiece;
+    pub use crate::memory::{BarePiece, Reuse};
     pub use crate::plug_in::{Hush, Insides};
     #[cfg(not(loom))]
     pub use crate::primitives::{QuickGuard, QuickMutex};

@@ -19,19 +19,26 @@ impl Insides<'_> {
         self.0.allocators().observe(observer)
     }
 
+    /// Aligns every piece of the caching allocator to `bytes`, a power of two. Returns false if it already has some.
+    pub fn align_to(self, bytes: usize) -> bool {
+        self.0.allocators().align_to(bytes)
+    }
+
     /// As [`Device::adopt_stream`], but it asks the driver nothing, so the stream may be under capture.
     ///
     /// # Safety
     /// `raw` must be a stream of this device that is never destroyed, and not a default one.
     pub unsafe fn adopt_for_good(self, raw: RawStream) -> Stream {
         // SAFETY: the contract is the same.
-        Stream::new(self.0, Arc::new(unsafe { Queue::adopt(self.0.context(), raw) }))
+        unsafe {
+            self.0.context().events().gate.watch(raw);
+            Stream::new(self.0, Arc::new(Queue::adopt(self.0.context(), raw)))
+        }
     }
 
-    /// A stream whose work is that of the whole device. It stands in for one that cannot be named.
+    /// A stream whose work is that of the whole device. It stands in for one that cannot be named, and must be given no work.
     pub fn any_stream(self) -> Stream {
-        // SAFETY: the default stream always lives.
-        Stream::new(self.0, Arc::new(unsafe { Queue::visiting(self.0.context(), RawStream::DEFAULT) }))
+        Stream::new(self.0, Arc::new(Queue::whole_device(self.0.context())))
     }
 
     /// Whether the driver is capturing a stream. A failure counts as yes.
@@ -43,10 +50,8 @@ impl Insides<'_> {
         unsafe { self.0.context().driver().is_capturing(raw) }.unwrap_or(true)
     }
 
-    /// Must come before another library begins a capture.
+    /// For as long as another library may be capturing.
     pub fn hush(self) -> Hush {
-        // The work that free memory is behind gets its events now, so that the capture can have that memory.
-        self.pending_work().0.refresh();
         self.0.context().events().gate.hush(|| self.0.context().tails());
         Hush(self.0.clone())
     }

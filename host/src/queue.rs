@@ -3,6 +3,8 @@
 use std::panic::Location;
 use std::sync::Arc;
 
+use once_cell::sync::OnceCell;
+
 use crate::context::Context;
 use crate::driver::{EventKind, Origin, Priority, RawStream};
 use crate::error::Result;
@@ -16,6 +18,7 @@ pub struct Queue {
     handle: Handle,
     line: &'static Timeline,
     is_vouched: AtomicBool,
+    device_wide: OnceCell<Arc<Self>>,
 }
 
 impl Queue {
@@ -36,6 +39,11 @@ impl Queue {
         Self::open(context, raw, Tenure::Visiting)
     }
 
+    /// One that is given no work, and whose points stand for the work of the whole device.
+    pub fn whole_device(context: &Arc<Context>) -> Self {
+        Self::open(context, RawStream::DEFAULT, Tenure::WholeDevice)
+    }
+
     fn open(context: &Arc<Context>, raw: RawStream, tenure: Tenure) -> Self {
         let id = StreamId::next();
         let handle = || Handle { id, raw, tenure, events: context.events().clone() };
@@ -44,7 +52,20 @@ impl Queue {
             line.expose();
         }
         context.note_stream(line.origin());
-        Self { context: context.clone(), handle: handle(), line, is_vouched: AtomicBool::new(false) }
+        let (is_vouched, device_wide) = (AtomicBool::new(false), OnceCell::new());
+        Self { context: context.clone(), handle: handle(), line, is_vouched, device_wide }
+    }
+
+    /// A [whole-device](Self::whole_device) queue that is this stream's alone. Memory that is freed behind its tail
+    /// serves it again at once, as any queue's does, and serves nothing else until every stream has got that far.
+    #[inline]
+    pub fn device_wide(&self) -> &Arc<Self> {
+        self.device_wide.get_or_init(|| Arc::new(Self::whole_device(&self.context)))
+    }
+
+    /// Whether it can be ordered after other work.
+    pub fn can_wait(&self) -> bool {
+        self.handle.tenure != Tenure::WholeDevice
     }
 
     /// For a visiting stream.
@@ -191,8 +212,11 @@ impl Drop for Queue {
         let (line, driver) = (self.line, self.context.driver().clone());
         // Our own streams are kept until they have finished, so that events can be recorded on them.
         let owned = (self.handle.tenure == Tenure::Owned).then(|| self.raw());
-        if self.handle.tenure == Tenure::Adopted {
-            line.give_back();
+        match self.handle.tenure {
+            Tenure::Adopted => line.give_back(),
+            // The device's work goes on, so no point may be taken after the one that is about to be waited for.
+            Tenure::WholeDevice => line.close(),
+            Tenure::Owned | Tenure::Visiting => {}
         }
         let end = self.tail();
         let mut is_open = true;

@@ -1,8 +1,8 @@
 /* tidegate's stream-ordered GPU allocator, for C and C++. Link with -ltidegate_capi.
  *
  * Every function may be called from any thread, with no current CUDA context. `device` is a CUDA
- * ordinal. A stream must belong to a device's primary context, and need live only during the call; NULL
- * is the legacy default stream.
+ * ordinal. A stream must belong to a device's primary context or to a green context, and need live only
+ * during the call; NULL is the legacy default stream.
  *
  * Symbols, numbers and layouts are only ever added to. */
 
@@ -47,7 +47,7 @@ typedef struct tidegate_stats {
 
 /* ---- For any caller. These never throw. ---- */
 
-/* Stores the address of `size` bytes, aligned to 256, with stale contents, that work queued on `stream`
+/* Stores the address of `size` bytes, aligned to 512, with stale contents, that work queued on `stream`
  * may use at once. Stores NULL for zero bytes, and on failure. When memory is short, it blocks until the
  * work that freed blocks are behind has finished. */
 tidegate_status tidegate_alloc_checked(void **block, size_t size, int device, tidegate_stream stream);
@@ -98,6 +98,9 @@ const char *tidegate_last_error(void);
  * that does not catch it. Otherwise the function returns, tidegate_alloc with NULL. Either way
  * tidegate_last_error has the text. Any library may load libstdc++, so C should use the functions above. */
 
+/* These blocks follow PyTorch's rule. A freed one serves only the stream that allocated it, until all the
+ * work that the device had queued before the free has finished. tidegate learns of that from an event behind
+ * the whole device, when memory is short or would be wasted, whether or not the stream is vouched for. */
 void *tidegate_alloc(size_t size, int device, tidegate_stream stream);
 
 /* Never throws: an unknown pointer is reported on the standard error. Ignores `device` and `stream`. */

@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
-use tidegate::__private::{BarePiece, Streams};
+use tidegate::__private::{BarePiece, Reuse, Streams};
 use tidegate::{Device, DeviceAddress, Error, RawStream, Stream};
 
 use crate::devices;
@@ -19,6 +19,14 @@ struct Block {
     piece: BarePiece,
     recorded: Streams,
     device: &'static Device,
+}
+
+impl Block {
+    fn record(&mut self, stream: &Stream) {
+        if !self.piece.belongs_to(stream) {
+            self.recorded.insert(stream);
+        }
+    }
 }
 
 impl Ranged for Block {
@@ -37,15 +45,15 @@ impl Ranged for Block {
 ///
 /// # Safety
 /// `stream` must be a live stream.
-#[inline]
-pub unsafe fn allocate(bytes: usize, device: c_int, stream: *mut c_void) -> Result<*mut c_void> {
+#[inline(always)]
+pub unsafe fn allocate(bytes: usize, device: c_int, stream: *mut c_void, reuse: Reuse) -> Result<*mut c_void> {
     if bytes == 0 {
         return Ok(ptr::null_mut());
     }
     let device = devices::get(device)?;
-    let allocate = |stream: &Stream| match BarePiece::cached(stream, bytes) {
+    let allocate = |stream: &Stream| match BarePiece::cached(stream, bytes, reuse) {
         Some(piece) => Ok(enter(piece, device)),
-        None => BarePiece::allocate(stream, bytes).map(|piece| enter(piece, device)),
+        None => BarePiece::allocate(stream, bytes, reuse).map(|piece| enter(piece, device)),
     };
     // SAFETY: the caller gives a live stream.
     Ok(unsafe { device.with_foreign_stream(RawStream::from_ptr(stream), allocate) }?)
@@ -66,10 +74,10 @@ pub fn free(block: *mut c_void, bytes: usize) -> Result<()> {
         return Ok(());
     }
     let address = address_of(block);
-    let Some(Block { piece, recorded, .. }) = LIVE.remove(address.get(), bytes as u64) else {
+    let Some(Block { piece, recorded, device }) = LIVE.remove(address.get(), bytes as u64) else {
         return Err(Failure::unknown_pointer(address, "the start of"));
     };
-    piece.free(&recorded, &Streams::default());
+    piece.free(device, &recorded);
     Ok(())
 }
 
@@ -89,7 +97,7 @@ pub unsafe fn record_stream(pointer: *mut c_void, stream: *mut c_void) -> Result
     let (home, anchor) =
         LIVE.with_covering(address.get(), |block| (block.device, block.anchor())).ok_or_else(unknown)?;
     let record_on = |device: &Device| {
-        let record = |stream: &Stream| Ok(LIVE.with_covering(anchor, |block| block.recorded.insert(stream)));
+        let record = |stream: &Stream| Ok(LIVE.with_covering(anchor, |block| block.record(stream)));
         // SAFETY: the caller gives a live stream.
         unsafe { device.with_foreign_stream(RawStream::from_ptr(stream), record) }?.ok_or_else(unknown)
     };

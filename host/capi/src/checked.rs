@@ -4,6 +4,7 @@
 use std::ffi::{c_char, c_int, c_void};
 use std::ptr;
 
+use tidegate::__private::Reuse;
 use tidegate::{MemoryStats, RawStream};
 
 use crate::failure::{Failure, Status, last_error, status_of};
@@ -58,7 +59,7 @@ pub unsafe extern "C" fn tidegate_alloc_checked(
         // SAFETY: the caller gives a writable place and a live stream.
         unsafe {
             block.write(ptr::null_mut());
-            block.write(blocks::allocate(size, device, stream)?);
+            block.write(blocks::allocate(size, device, stream, Reuse::InStreamOrder)?);
         }
         Ok(())
     })

@@ -3,12 +3,15 @@
 use std::ffi::c_int;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
-use tidegate::__private::Process;
+use tidegate::__private::{Insides, Process};
 use tidegate::{Device, DeviceSpec};
 
 use crate::failure::{Failure, Result};
 
 pub const MAX_DEVICES: usize = 128;
+
+/// PyTorch aligns every block to this, and kernels count on it.
+pub const ALIGNMENT: usize = 512;
 
 static DEVICES: [OnceLock<Device>; MAX_DEVICES] = [const { OnceLock::new() }; MAX_DEVICES];
 
@@ -69,6 +72,7 @@ fn open(ordinal: u32, slot: &'static OnceLock<Device>) -> Result<&'static Device
         }
         _ => Device::cuda(ordinal)?,
     };
+    assert!(Insides(&device).align_to(ALIGNMENT), "nothing has been allocated on a device that is being opened");
     if limit.is_some() {
         device.set_memory_limit(*limit)?;
     }

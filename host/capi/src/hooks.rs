@@ -8,18 +8,23 @@ use std::ffi::{CStr, c_int, c_void};
 use std::io::{self, Write};
 use std::ptr;
 
+use tidegate::__private::Reuse;
+
 use crate::failure::{Result, Status, guard, last_error, status_of};
 use crate::throw::throw_last_error;
 use crate::{blocks, devices};
 
 /// The address of `size` bytes that are ready on `stream`, or null for zero bytes.
 ///
+/// Once freed, they follow PyTorch's rule: they serve only `stream`, until all the work that the device had queued
+/// before the free has finished.
+///
 /// # Safety
 /// `stream` must be a live stream, or null for the default stream.
 #[unsafe(no_mangle)]
 pub unsafe extern "C-unwind" fn tidegate_alloc(size: usize, device: c_int, stream: *mut c_void) -> *mut c_void {
     // SAFETY: the caller gives a live stream.
-    or_throw(|| unsafe { blocks::allocate(size, device, stream) }).unwrap_or(ptr::null_mut())
+    or_throw(|| unsafe { blocks::allocate(size, device, stream, Reuse::AsInPyTorch) }).unwrap_or(ptr::null_mut())
 }
 
 /// Frees a block, behind the work that its streams have now. The block knows its device and stream, so

@@ -93,7 +93,7 @@ impl Owner {
     #[inline(always)]
     pub fn release(self, memory: Extent, after: Points) {
         match self {
-            Self::Cached(piece) => piece.release(memory, after, Points::default()),
+            Self::Cached(piece) => piece.release(memory, after),
             Self::Other(storage) => storage.release(after),
         }
     }
@@ -205,6 +205,11 @@ impl Allocators {
     /// Tells `observer` of the memory that the caching allocator has, and of every change. Only the first is kept.
     pub fn observe(&self, observer: &'static dyn Observer) -> Result<()> {
         self.ledger.observer.set(observer).map_or(Ok(()), |()| self.caching.introduce())
+    }
+
+    /// Aligns the caching allocator's pieces to `bytes`. Returns false if it is too late.
+    pub fn align_to(&self, bytes: usize) -> bool {
+        self.caching.align_to(bytes)
     }
 
     /// The work on free memory that is not known to have finished.

@@ -88,8 +88,13 @@ pub trait StreamCalls {
     /// Work already queued still runs. The handle may go to the very next stream created.
     unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()>;
 
-    /// Whether a stream made elsewhere belongs to this device.
+    /// Whether a stream made elsewhere belongs to this device: to its primary context, or to a green context of that.
     unsafe fn owns_stream(&self, stream: RawStream) -> Result<bool>;
+
+    /// Whether the calling thread is in a green context, which has a default stream of its own.
+    fn is_in_green_context(&self) -> bool {
+        false
+    }
 
     unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool>;
 
@@ -103,7 +108,8 @@ pub trait StreamCalls {
 
     unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<()>;
 
-    /// Records the event behind the work of every stream of the device, destroyed ones included.
+    /// Records the event behind the work of every stream of the device, destroyed ones included. It spoils any capture, so
+    /// it fails with `Capturing` if it can tell that one is open.
     unsafe fn record_event_on_device(&self, event: RawEvent) -> Result<()>;
 
     /// Whether the work before the event's latest record has finished.
@@ -131,8 +137,15 @@ pub trait StreamCalls {
 /// Memory. Whatever is given back must have come from the matching call, and no unfinished work
 /// may use it.
 pub trait MemoryCalls {
-    /// The bytes of the device that no program holds.
+    /// The bytes of the device that no program holds. There may be more to be had: where the GPU shares the host's
+    /// memory, this leaves out what the system can reclaim.
     fn free_memory(&self) -> Result<usize>;
+
+    /// Whether the driver would refuse `bytes` now, which is a whole number of granules. It costs far less than mapping
+    /// pages until one is refused.
+    fn would_refuse(&self, bytes: usize) -> Result<bool> {
+        Ok(self.free_memory()? < bytes)
+    }
 
     fn reserve_addresses(&self, bytes: usize) -> Result<Option<DeviceAddress>>;
 

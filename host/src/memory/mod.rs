@@ -38,7 +38,7 @@ mod view;
 
 pub use access::{Operand, Operands, Readable, Region, Writable};
 pub use alloc::AllocOptions;
-pub use bare::BarePiece;
+pub use bare::{BarePiece, Reuse};
 pub use buffer::{Buffer, Memory, OnDevice};
 pub use capture::{CapturedGraph, GraphPool, Visibility, capture_layer};
 pub use host_accessible::{HostAccessible, HostAccessibleAllocator, HostAccessibleBuffer};

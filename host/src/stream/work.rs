@@ -1,6 +1,7 @@
 //! Sets of streams, and their work, for the C interface.
 
 use super::handle::Stream;
+use crate::driver::RawStream;
 use crate::error::{Error, Result};
 use crate::timeline::{Point, Points};
 use crate::wait::Deadline;
@@ -11,9 +12,11 @@ pub struct Streams(pub(crate) Points);
 
 impl Streams {
     /// Adds one.
-    #[inline]
     pub fn insert(&mut self, stream: &Stream) {
-        self.0.insert(stream.queue().start());
+        let queue = stream.queue();
+        // The handle then means that context's own default stream, which we cannot name later.
+        let is_green = queue.raw() == RawStream::DEFAULT && queue.context().driver().is_in_green_context();
+        self.0.insert(if is_green { queue.device_wide() } else { queue }.start());
     }
 
     /// Whether there are none.
@@ -28,17 +31,16 @@ impl Streams {
     }
 }
 
-impl<'a> FromIterator<&'a Stream> for Streams {
-    fn from_iter<I: IntoIterator<Item = &'a Stream>>(streams: I) -> Self {
-        Self(streams.into_iter().map(|stream| stream.queue().start()).collect())
-    }
-}
-
 /// Work that was queued by some moment.
 #[derive(Clone, Debug, Default)]
 pub struct QueuedWork(pub(crate) Points);
 
 impl QueuedWork {
+    /// All that `stream` has been given so far.
+    pub fn of(stream: &Stream) -> Self {
+        Self(stream.queue().tail().into())
+    }
+
     /// Whether it is already known to have ended. This calls no driver.
     pub fn is_over(&self) -> bool {
         self.0.iter().all(Point::is_over)

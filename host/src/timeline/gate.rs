@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use super::points::Points;
-use crate::driver::RawStream;
+use crate::driver::{RawStream, SharedDriver};
 use crate::error::{Error, Result};
 use crate::primitives::Ordering::SeqCst;
 use crate::primitives::{AtomicUsize, thread_number};
@@ -28,6 +28,8 @@ struct State {
     /// Each stream under capture, and the thread that is capturing it.
     captures: Vec<(RawStream, usize)>,
     recorders: usize,
+    /// Other libraries' streams that are never destroyed, and so can be asked whether they are under capture.
+    lasting: Vec<RawStream>,
 }
 
 impl CaptureGate {
@@ -41,16 +43,34 @@ impl CaptureGate {
     pub fn hush(&self, streams: impl FnOnce() -> Points) {
         self.theirs.fetch_add(1, SeqCst);
         streams().iter().for_each(|stream| stream.line.outlast_recorders());
+        self.outlast_recorders();
     }
 
     pub fn unhush(&self) {
         self.theirs.fetch_sub(1, SeqCst);
     }
 
-    /// Calls `record` while no capture is open.
-    pub(super) fn between_captures(&self, record: impl FnOnce() -> Result<()>) -> Result<()> {
+    /// Has a capture on `stream` respected although nobody announces it.
+    ///
+    /// # Safety
+    /// The stream must be of this device, and never be destroyed.
+    pub unsafe fn watch(&self, stream: RawStream) {
+        self.ours.change(|state| state.lasting.push(stream));
+    }
+
+    /// Calls `record` while no capture is known to be open.
+    pub(super) fn between_captures(&self, driver: &SharedDriver, record: impl FnOnce() -> Result<()>) -> Result<()> {
+        for stream in self.ours.read(|state| state.lasting.clone()) {
+            // SAFETY: the stream is never destroyed.
+            if unsafe { driver.is_capturing(stream) }? {
+                return Err(Error::Capturing { stream });
+            }
+        }
         let deadline = Deadline::after(PATIENCE);
         let enter = |state: &mut State| {
+            if self.is_hushed() {
+                return Some(Err(Error::Capturing { stream: RawStream::DEFAULT }));
+            }
             let Some(&(stream, _)) = state.captures.first() else {
                 state.recorders += 1;
                 return Some(Ok(()));
@@ -67,6 +87,11 @@ impl CaptureGate {
     /// Must come before the driver begins to capture `stream`.
     pub fn open(&self, stream: RawStream) {
         self.ours.change(|state| state.captures.push((stream, thread_number())));
+        self.outlast_recorders();
+    }
+
+    /// Returns when no event is being recorded behind the whole device.
+    fn outlast_recorders(&self) {
         let is_clear = |state: &mut State| (state.recorders == 0).then_some(());
         _ = self.ours.wait(Deadline::Never, "an event to be recorded", || Ok(()), is_clear);
     }

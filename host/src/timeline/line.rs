@@ -91,6 +91,8 @@ pub enum Tenure {
     /// It is valid only during the calls that name it. Whoever else needs an event behind its work
     /// records one behind the work of the whole device.
     Visiting,
+    /// It has no handle of its own, and is given no work. Its points stand for the work of the whole device.
+    WholeDevice,
 }
 
 pub struct Handle {
@@ -152,15 +154,24 @@ impl Timeline {
         }
     }
 
+    pub(super) fn is_whole_device(&self) -> bool {
+        matches!(*self.tenant.read(), Tenant::Open(Handle { tenure: Tenure::WholeDevice, .. }))
+    }
+
     /// Returns when the events that were being recorded have been.
     pub(super) fn outlast_recorders(&self) {
         drop(self.tenant.write());
     }
 
+    /// Makes its points read as those of a stream that has gone, although they have not finished.
+    pub fn close(&self) {
+        self.opened_at.store(u64::MAX, SeqCst);
+    }
+
     /// Lets go of a stream whose work was lost, and never passes its timeline on. Whoever waits for that work gets `fault`.
     pub fn abandon(&self, fault: Error) {
         *self.tenant.write() = Tenant::Lost(fault);
-        self.opened_at.store(u64::MAX, SeqCst);
+        self.close();
         // Dropping a mark may call the driver, so they outlive the lock.
         let _marks = std::mem::take(&mut self.state.lock().marks);
     }
@@ -357,7 +368,7 @@ impl Timeline {
         unsafe {
             match stream {
                 Some(raw) => driver.record_event(event.raw, raw),
-                None => handle.events.gate.between_captures(|| driver.record_event_on_device(event.raw)),
+                None => handle.events.gate.between_captures(driver, || driver.record_event_on_device(event.raw)),
             }
         }?;
         Ok(Mark { point: Point { line: self, tick }, part: None, follows, peers, event })
@@ -385,7 +396,7 @@ impl Timeline {
 
 impl Handle {
     fn stream_if_held(&self) -> Option<RawStream> {
-        (self.tenure != Tenure::Visiting).then_some(self.raw)
+        matches!(self.tenure, Tenure::Owned | Tenure::Adopted).then_some(self.raw)
     }
 
     /// Only a stream whose handle is known outside can be under capture, and never the default one.

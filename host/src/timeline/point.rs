@@ -102,6 +102,11 @@ impl Point {
         self.line.tail_since(self.tick)
     }
 
+    /// Whether it stands for the work of every stream.
+    pub fn is_whole_device(self) -> bool {
+        self.line.is_whole_device()
+    }
+
     /// Whether other libraries can queue work on this point's stream, unseen.
     #[inline]
     pub fn is_exposed(self) -> bool {

@@ -35,11 +35,12 @@ def pytest_configure(config: pytest.Config) -> None:
 
     os.environ.pop("TIDEGATE_DEVICE", None)
     os.environ.update(
-        TIDEGATE_BIN=str(shutil.copy(built("tidegate", "--package=tidegate-cli"), folder)),
+        TIDEGATE_BIN=str(shutil.copy(built("tidegate", "--package=tidegate-cli", "--features=cuda"), folder)),
         TIDEGATE_LIBRARY=str(built("libtidegate_capi.so", "--package=tidegate-capi", "--features=cuda")),
         XDG_CACHE_HOME=str(folder / "cache"),
         PYTHONPATH=os.pathsep.join([str(HERE), str(HERE.parent)]),
         STAND_IN=str(stand_in),
+        LD_LIBRARY_PATH=str(folder),
     )
 
 

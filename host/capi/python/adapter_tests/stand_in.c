@@ -1,13 +1,16 @@
 /* Stands in for CUDA's runtime and driver, so that the real PyTorch runs on the real library with no GPU.
  *
  * It has two cards. Their memory is the host's, copies are done at once, and kernels do nothing. It keeps the rules
- * that an allocator can break: what spoils a capture, which pages can be exported, and which card may touch them. A
- * stalled stream's events do not finish. Whatever is missing here comes from the idle driver of the benchmarks. */
+ * that an allocator can break: what spoils a capture, which pages can be exported, and which card may touch them.
+ * Tests queue jobs, which streams and events are then behind. Whatever is missing here comes from the idle driver of the
+ * benchmarks. */
 
 #define _GNU_SOURCE
 #include <cuda.h>
 #include <cuda_runtime_api.h>
+#include <fcntl.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -18,39 +21,61 @@
 #define MEMORY (8ul << 30)
 #define PAGE (2ul << 20)
 #define STREAMS 1024
+#define JOBS 4096
+/* A host that asks about an event this often is waiting for it. */
+#define POLLS 12
+#define GREEN ((void *)0x100)
 
-typedef struct Copy {
+/* A set of jobs. A job's number is its place in the order that they were queued. */
+typedef struct {
+  _Atomic unsigned long bits[JOBS / 64];
+} Jobs;
+
+/* The nodes that a stream or a node comes straight after. */
+typedef struct {
+  size_t count;
+  struct CUgraphNode_st *nodes[8];
+} Nodes;
+struct CUgraphNode_st { /* It is a copy. */
   void *to;
   const void *from;
   size_t bytes;
-  struct Copy *next;
-} Copy;
+  Nodes after;
+  struct CUgraphNode_st *next;
+};
 struct CUgraph_st {
-  Copy *first, **last;
+  struct CUgraphNode_st *first, **last;
   _Atomic int is_spoiled;
 };
 struct CUstream_st {
-  int card;
-  _Atomic long stalled_in;
+  int card, is_green, is_blocking;
+  _Atomic long identity;
+  Jobs behind;
   struct CUgraph_st *_Atomic capture;
+  Nodes after;
 };
 struct CUevent_st {
-  _Atomic long stalled_in;
+  Jobs behind;
+  _Atomic int polls;
   struct CUgraph_st *_Atomic capture;
+  Nodes after;
 };
 typedef struct {
   int file, card, can_be_exported;
+  size_t bytes;
   _Atomic int holders;
 } Page;
 typedef struct {
   Page *page;
-  _Atomic int cards;
+  _Atomic int cards, jobs_before_free, is_plain;
 } Mapping;
 
-static struct CUstream_st streams[STREAMS] = {{.card = 0}, {.card = 1}}; /* The default ones come first. */
-static _Atomic int stream_count = CARDS;
-static _Atomic long epoch = 1, device_waits, used[CARDS];
-static _Thread_local int card, capture_mode;
+/* The default ones come first: each card's, and a green context's. */
+static struct CUstream_st streams[STREAMS] = {{.card = 0}, {.card = 1}, {.is_green = 1}};
+static _Atomic int stream_count = CARDS + 1, job_count;
+static Jobs unfinished, held;
+static _Atomic long device_waits, early_unmaps, hidden_bytes, used[CARDS];
+static _Thread_local int card, capture_mode, is_in_green;
 static Mapping *mappings;
 
 __attribute__((constructor)) static void start(void) {
@@ -61,7 +86,7 @@ __attribute__((constructor)) static void start(void) {
   setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max});
 }
 
-static CUstream named(CUstream stream) { return (size_t)stream <= 2 ? &streams[card] : stream; }
+static CUstream named(CUstream stream) { return (size_t)stream > 2 ? stream : &streams[is_in_green ? CARDS : card]; }
 static Mapping *mapping_of(const void *address) { return &mappings[(size_t)address / PAGE]; }
 
 static int spoil(struct CUgraph_st *capture) {
@@ -77,21 +102,98 @@ static int spoil_all(void) {
 
 static int spoil_unless_relaxed(void) { return capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED ? 0 : spoil_all(); }
 
-static long card_stalled_in(void) {
-  for (int i = 0; i < stream_count; i++)
-    if (streams[i].card == card && streams[i].stalled_in == epoch) return epoch;
+static int has(const Jobs *jobs, int job) { return jobs->bits[job / 64] >> job % 64 & 1; }
+static void add(Jobs *jobs, int job) { jobs->bits[job / 64] |= 1ul << job % 64; }
+static void drop(Jobs *jobs, int job) { jobs->bits[job / 64] &= ~(1ul << job % 64); }
+
+static void add_all(Jobs *jobs, const Jobs *more) {
+  for (int i = 0; i < JOBS / 64; i++) jobs->bits[i] |= more->bits[i];
+}
+
+/* The first that has not finished, or -1. A set has all that its jobs follow, so that one may finish next. */
+static int first_unfinished(const Jobs *jobs) {
+  for (int i = 0; i < JOBS / 64; i++) {
+    unsigned long left = jobs->bits[i] & unfinished.bits[i];
+    if (left) return 64 * i + __builtin_ctzl(left);
+  }
+  return -1;
+}
+
+/* Finishes them in order, as far as one that is held. */
+static int finish(const Jobs *jobs) {
+  int job;
+  while ((job = first_unfinished(jobs)) >= 0 && !has(&held, job)) drop(&unfinished, job);
+  return job < 0;
+}
+
+static int outlast(const Jobs *jobs) {
+  while (!finish(jobs)) usleep(1000);
   return 0;
 }
 
-static int outlast(long stalled_in) {
-  while (stalled_in == epoch) usleep(1000);
-  return 0;
+static Jobs jobs_of_card(void) {
+  Jobs all = {0};
+  for (int i = 0; i < stream_count; i++)
+    if (streams[i].card == card) add_all(&all, &streams[i].behind);
+  return all;
 }
 
 /* ---- For the tests ---- */
 
-void stand_in_stall(CUstream stream) { named(stream)->stalled_in = epoch; }
-void stand_in_release(void) { epoch++; }
+/* Queues a job, which finishes when the host waits for it. */
+int stand_in_queue(CUstream stream) {
+  int job = job_count++;
+  if (job >= JOBS) abort();
+  add(&unfinished, job);
+  add(&named(stream)->behind, job);
+  return job;
+}
+
+/* Queues one that does not finish before `stand_in_release`. */
+void stand_in_stall(CUstream stream) {
+  add(&held, job_count);
+  stand_in_queue(stream);
+}
+
+void stand_in_release(void) {
+  memset(&held, 0, sizeof held);
+  memset(&unfinished, 0, sizeof unfinished);
+}
+
+/* Lets a stream finish its next job, or one that it is waiting for. */
+void stand_in_advance(CUstream stream) {
+  int job = first_unfinished(&named(stream)->behind);
+  if (job >= 0) drop(&unfinished, job);
+}
+
+/* Every job before this one has finished. */
+int stand_in_first_unfinished(void) {
+  int job = first_unfinished(&unfinished);
+  return job < 0 ? job_count : job;
+}
+
+/* From now on it is an early unmap if one of these pages goes before the jobs so far have finished. */
+void stand_in_note_free(char *start, size_t bytes) {
+  for (Mapping *it = mapping_of(start); it <= mapping_of(start + bytes - 1); it++) it->jobs_before_free = job_count;
+}
+
+CUstream stand_in_new_stream(int is_green, int is_blocking) {
+  CUstream stream = &streams[stream_count++];
+  *stream = (struct CUstream_st){.card = card, .is_green = is_green, .is_blocking = is_blocking};
+  return stream;
+}
+
+/* Destroys a stream, and makes another that has its handle. Its jobs go on. */
+void stand_in_replace_stream(CUstream stream) {
+  add_all(&stand_in_new_stream(0, 0)->behind, &stream->behind);
+  memset(&stream->behind, 0, sizeof stream->behind);
+  stream->identity++;
+}
+
+void stand_in_enter_green_context(int is_in) { is_in_green = is_in; }
+void stand_in_hide_free_memory(long bytes) { hidden_bytes = bytes; }
+int stand_in_is_finished(int job) { return !has(&unfinished, job); }
+long stand_in_early_unmaps(void) { return early_unmaps; }
 long stand_in_device_waits(void) { return device_waits; }
 long stand_in_used(int which) { return used[which]; }
 int stand_in_is_mapped(void *address) { return mapping_of(address)->page != 0; }
@@ -117,10 +219,11 @@ cudaError_t cudaDriverGetVersion(int *version) {
 }
 cudaError_t cudaDeviceSynchronize(void) {
   device_waits++;
-  return spoil_all() ?: outlast(card_stalled_in());
+  Jobs all = jobs_of_card();
+  return spoil_all() ?: outlast(&all);
 }
 cudaError_t cudaMemGetInfo(size_t *free, size_t *total) {
-  *free = MEMORY - used[card];
+  *free = used[card] + hidden_bytes < MEMORY ? MEMORY - used[card] - hidden_bytes : 0;
   *total = MEMORY;
   return 0;
 }
@@ -169,11 +272,12 @@ CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *is_ac
   return 0;
 }
 CUresult cuCtxGetCurrent(CUcontext *context) {
-  *context = (void *)(card + 1l);
+  *context = is_in_green ? GREEN : (void *)(card + 1l);
   return 0;
 }
 CUresult cuCtxSetCurrent(CUcontext context) {
-  card = (long)context - 1;
+  is_in_green = context == GREEN;
+  card = is_in_green ? 0 : (long)context - 1;
   return 0;
 }
 CUresult cuMemGetInfo(size_t *free, size_t *total) { return (int)cudaMemGetInfo(free, total); }
@@ -181,23 +285,32 @@ CUresult cuMemGetInfo(size_t *free, size_t *total) { return (int)cudaMemGetInfo(
 /* ---- Streams and events ---- */
 
 CUresult cuStreamCreateWithPriority(CUstream *stream, unsigned flags, int priority) {
-  *stream = &streams[stream_count++];
-  (*stream)->card = card;
+  *stream = stand_in_new_stream(is_in_green, 0);
   return 0;
 }
 
 CUresult cuStreamGetCtx(CUstream stream, CUcontext *context) {
-  *context = (void *)(named(stream)->card + 1l);
+  *context = named(stream)->is_green ? GREEN : (void *)(named(stream)->card + 1l);
+  return 0;
+}
+CUresult cuStreamGetGreenCtx(CUstream stream, CUgreenCtx *context) {
+  *context = named(stream)->is_green ? GREEN : 0;
+  return 0;
+}
+CUresult cuStreamGetDevice(CUstream stream, CUdevice *device) {
+  *device = named(stream)->card;
   return 0;
 }
 CUresult cuStreamGetId(CUstream stream, unsigned long long *id) {
-  *id = (size_t)stream;
+  *id = (named(stream) - streams) + STREAMS * named(stream)->identity;
   return spoil(named(stream)->capture);
 }
 
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
   struct CUgraph_st *capture = named(stream)->capture;
   *status = capture ? 1 + capture->is_spoiled : 0;
+  for (int i = 0; i < stream_count && !stream; i++)
+    if (streams[i].is_blocking && streams[i].capture) return CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
   return 0;
 }
 
@@ -207,27 +320,29 @@ CUresult cuEventCreate(CUevent *event, unsigned flags) {
 }
 
 CUresult cuEventRecord(CUevent event, CUstream stream) {
-  event->stalled_in = named(stream)->stalled_in;
-  event->capture = named(stream)->capture;
+  stream = named(stream);
+  *event = (struct CUevent_st){.behind = stream->behind, .capture = stream->capture, .after = stream->after};
   return 0;
 }
 
 CUresult cuCtxRecordEvent(CUcontext context, CUevent event) {
   device_waits++;
-  event->stalled_in = card_stalled_in();
-  event->capture = 0;
+  *event = (struct CUevent_st){.behind = jobs_of_card()};
   return spoil_all();
 }
 
 CUresult cuEventQuery(CUevent event) {
-  return spoil(event->capture) ?: spoil_unless_relaxed() ?: event->stalled_in == epoch ? CUDA_ERROR_NOT_READY : 0;
+  if (++event->polls > POLLS) finish(&event->behind);
+  return spoil(event->capture) ?: spoil_unless_relaxed() ?: first_unfinished(&event->behind) < 0 ? 0 : CUDA_ERROR_NOT_READY;
 }
 
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
   stream = named(stream);
-  if (event->stalled_in == epoch) stream->stalled_in = epoch;
+  add_all(&stream->behind, &event->behind);
   if (!event->capture) return spoil(stream->capture);
   stream->capture = event->capture;
+  if (stream->after.count + event->after.count > 8) abort();
+  for (size_t i = 0; i < event->after.count; i++) stream->after.nodes[stream->after.count++] = event->after.nodes[i];
   return 0;
 }
 
@@ -240,9 +355,8 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
 
 #undef cuGetProcAddress
 CUresult cuGetProcAddress(const char *name, void **function) {
-  *function = !strcmp(name, "cuStreamGetId")      ? (void *)cuStreamGetId
-              : !strcmp(name, "cuCtxRecordEvent") ? (void *)cuCtxRecordEvent
-                                                  : 0;
+#define OFFER(it) !strcmp(name, #it) ? (void *)it:
+  *function = OFFER(cuStreamGetId) OFFER(cuCtxRecordEvent) OFFER(cuStreamGetGreenCtx) OFFER(cuStreamGetDevice) 0;
   return 0;
 }
 
@@ -254,7 +368,7 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureSta
   return (int)cuStreamIsCapturing(stream, (void *)status);
 }
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
-  return spoil(named(stream)->capture) ?: outlast(named(stream)->stalled_in);
+  return spoil(named(stream)->capture) ?: outlast(&named(stream)->behind);
 }
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
   return (int)cuStreamWaitEvent(stream, event, 0);
@@ -268,7 +382,7 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, uns
   return cudaEventRecord(event, stream);
 }
 cudaError_t cudaEventQuery(cudaEvent_t event) { return (int)cuEventQuery(event); }
-cudaError_t cudaEventSynchronize(cudaEvent_t event) { return outlast(event->stalled_in); }
+cudaError_t cudaEventSynchronize(cudaEvent_t event) { return outlast(&event->behind); }
 cudaError_t cudaEventDestroy(cudaEvent_t event) {
   free(event);
   return 0;
@@ -290,8 +404,9 @@ cudaError_t cudaMemcpyPeerAsync(void *to, int to_card, const void *from, int fro
     memmove(to, from, bytes);
     return 0;
   }
-  Copy *copy = malloc(sizeof *copy);
-  *copy = (Copy){to, from, bytes, 0};
+  cudaGraphNode_t copy = malloc(sizeof *copy);
+  *copy = (struct CUgraphNode_st){to, from, bytes, stream->after, 0};
+  stream->after = (Nodes){1, {copy}};
   *capture->last = copy;
   capture->last = &copy->next;
   return 0;
@@ -329,18 +444,32 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCapture
                                      cudaGraph_t *graph, const cudaGraphNode_t **nodes, const cudaGraphEdgeData **edges,
                                      size_t *count) {
   if (id) *id = (size_t)named(stream)->capture;
+  if (graph) *graph = named(stream)->capture;
+  if (nodes) *nodes = named(stream)->after.nodes;
+  if (count) *count = named(stream)->after.count;
   return cudaStreamIsCapturing(stream, status);
+}
+
+cudaError_t cudaGraphNodeGetDependencies(cudaGraphNode_t node, cudaGraphNode_t *nodes, cudaGraphEdgeData *edges,
+                                         size_t *count) {
+  *count = node->after.count;
+  if (nodes) memcpy(nodes, node->after.nodes, *count * sizeof *nodes);
+  return 0;
 }
 
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
   *graph = stream->capture;
   for (int i = 0; i < stream_count; i++)
-    if (streams[i].capture == *graph) streams[i].capture = 0;
+    if (streams[i].capture == *graph) {
+      streams[i].capture = 0;
+      streams[i].after.count = 0;
+    }
   return (*graph)->is_spoiled ? cudaErrorStreamCaptureInvalidated : 0;
 }
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) {
-  for (Copy *copy = ((cudaGraph_t)graph)->first; copy; copy = copy->next) memmove(copy->to, copy->from, copy->bytes);
+  for (cudaGraphNode_t copy = ((cudaGraph_t)graph)->first; copy; copy = copy->next)
+    memmove(copy->to, copy->from, copy->bytes);
   return 0;
 }
 
@@ -362,11 +491,54 @@ static void *addresses(size_t bytes, int access) {
   return start + -(size_t)start % PAGE;
 }
 
+
+/* It is a file, which a handle names, so that another process can open it. */
+typedef struct {
+  int process, file;
+  size_t bytes;
+} Plain;
+
+static Plain *plain_at(void *memory) { return (Plain *)((char *)memory - PAGE); }
+
+static void *map_plain(Plain plain) {
+  char *memory = (char *)addresses(PAGE + plain.bytes, PROT_READ | PROT_WRITE) + PAGE;
+  *plain_at(memory) = plain;
+  mapping_of(memory)->is_plain = 1;
+  return mmap(memory, plain.bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, plain.file, 0);
+}
+
 cudaError_t cudaMalloc(void **memory, size_t bytes) {
-  *memory = addresses(bytes, PROT_READ | PROT_WRITE);
+  Plain plain = {getpid(), memfd_create("plain", MFD_CLOEXEC), bytes};
+  if (ftruncate(plain.file, bytes)) abort();
+  *memory = map_plain(plain);
   return spoil_unless_relaxed();
 }
-cudaError_t cudaFree(void *memory) { return memory ? cudaDeviceSynchronize() : 0; }
+
+cudaError_t cudaFree(void *memory) {
+  if (!memory) return 0;
+  close(plain_at(memory)->file);
+  mapping_of(memory)->is_plain = 0;
+  return cudaDeviceSynchronize();
+}
+
+cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t *handle, void *memory) {
+  if (!mapping_of(memory)->is_plain) return cudaErrorInvalidValue;
+  memset(handle, 0, sizeof *handle);
+  memcpy(handle, plain_at(memory), sizeof(Plain));
+  return 0;
+}
+
+cudaError_t cudaIpcOpenMemHandle(void **memory, cudaIpcMemHandle_t handle, unsigned flags) {
+  Plain plain;
+  char path[64];
+  memcpy(&plain, &handle, sizeof plain);
+  snprintf(path, sizeof path, "/proc/%d/fd/%d", plain.process, plain.file);
+  plain.file = open(path, O_RDWR | O_CLOEXEC);
+  *memory = map_plain(plain);
+  return 0;
+}
+
+cudaError_t cudaIpcCloseMemHandle(void *memory) { return cudaFree(memory); }
 cudaError_t cudaHostAlloc(void **memory, size_t bytes, unsigned flags) {
   *memory = addresses(bytes, PROT_READ | PROT_WRITE);
   return 0;
@@ -388,19 +560,20 @@ static CUresult new_page(CUmemGenericAllocationHandle *handle, Page page) {
 CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t bytes, const CUmemAllocationProp *kind,
                      unsigned long long flags) {
   int file, owner = kind->location.id;
-  if (bytes != PAGE) return CUDA_ERROR_NOT_SUPPORTED;
-  if ((used[owner] += PAGE) > MEMORY) {
-    used[owner] -= PAGE;
+  if (kind->allocFlags.gpuDirectRDMACapable && getenv("STAND_IN_NO_RDMA")) return CUDA_ERROR_INVALID_DEVICE;
+  if ((used[owner] += bytes) > MEMORY) {
+    used[owner] -= bytes;
     return CUDA_ERROR_OUT_OF_MEMORY;
   }
-  if (ftruncate(file = memfd_create("page", MFD_CLOEXEC), PAGE)) abort();
-  return new_page(handle, (Page){file, owner, kind->requestedHandleTypes == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR});
+  if (ftruncate(file = memfd_create("page", MFD_CLOEXEC), bytes)) abort();
+  int can_be_exported = kind->requestedHandleTypes == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+  return new_page(handle, (Page){file, owner, can_be_exported, bytes});
 }
 
 CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
   Page *page = (Page *)handle;
   if (--page->holders > 0) return 0;
-  if (page->card >= 0) used[page->card] -= PAGE;
+  if (page->card >= 0) used[page->card] -= page->bytes;
   close(page->file);
   free(page);
   return 0;
@@ -409,6 +582,7 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
 CUresult cuMemMap(CUdeviceptr start, size_t bytes, size_t offset, CUmemGenericAllocationHandle handle,
                   unsigned long long flags) {
   Mapping *mapping = mapping_of((void *)start);
+  if (bytes != PAGE) return CUDA_ERROR_NOT_SUPPORTED;
   if (mapping->page) return CUDA_ERROR_INVALID_VALUE;
   mapping->page = (Page *)handle;
   mapping->page->holders++;
@@ -428,6 +602,7 @@ CUresult cuMemSetAccess(CUdeviceptr start, size_t bytes, const CUmemAccessDesc *
 CUresult cuMemUnmap(CUdeviceptr start, size_t bytes) {
   for (char *page = (char *)start; page < (char *)start + bytes; page += PAGE) {
     if (!mapping_of(page)->page) return CUDA_ERROR_INVALID_VALUE;
+    early_unmaps += stand_in_first_unfinished() < mapping_of(page)->jobs_before_free;
     cuMemRelease((size_t)mapping_of(page)->page);
     mapping_of(page)->page = 0;
   }

@@ -15,14 +15,15 @@ from typing import Any
 import tidegate
 
 cuda = ctypes.CDLL(os.environ["STAND_IN"], os.RTLD_GLOBAL)
-cuda.stand_in_used.restype = cuda.stand_in_device_waits.restype = ctypes.c_long
+cuda.stand_in_used.restype = cuda.stand_in_device_waits.restype = cuda.stand_in_early_unmaps.restype = ctypes.c_long
+cuda.stand_in_new_stream.restype = ctypes.c_void_p
 
 import torch  # noqa: E402
 import torch._inductor  # noqa: E402  A snapshot needs it, and each child would take seconds over it.
 
 MIB, GIB = 2**20, 2**30
 CARD = 8 * GIB
-TIME_LIMIT = 240
+TIME_LIMIT = int(os.environ.get("TIME_LIMIT", 240))
 
 
 def in_child(call: Callable[[], Any], *, with_tidegate: bool) -> Any:
@@ -50,6 +51,14 @@ def in_child(call: Callable[[], Any], *, with_tidegate: bool) -> Any:
     assert error is None, error
     assert child.exitcode == 0
     return value
+
+
+def install_hooks() -> None:
+    """Installs tidegate as on a machine with no compiler."""
+    torch.__version__ = "2.10.0"
+    with warnings.catch_warnings(action="ignore"):
+        tidegate.install()
+    assert torch.cuda.get_allocator_backend() == "pluggable"
 
 
 def on_both(call: Callable[[], Any]) -> list[Any]:
@@ -87,10 +96,27 @@ def limit(size: int) -> None:
     torch.cuda.set_per_process_memory_fraction(size / CARD)
 
 
-def external_stream() -> torch.cuda.Stream:
-    handle = ctypes.c_void_p()
-    cuda.cudaStreamCreate(ctypes.byref(handle))
-    return torch.cuda.ExternalStream(handle.value)
+def external_stream(*, is_green: bool = False, is_blocking: bool = False) -> torch.cuda.Stream:
+    return torch.cuda.ExternalStream(cuda.stand_in_new_stream(is_green, is_blocking))
+
+
+def handle(stream: torch.cuda.Stream) -> ctypes.c_void_p:
+    return ctypes.c_void_p(stream.cuda_stream)
+
+
+def made_on(stream: torch.cuda.Stream, size: int) -> torch.Tensor:
+    with torch.cuda.stream(stream):
+        return block(size)
+
+
+def queue_job(stream: torch.cuda.Stream) -> int:
+    """Work that finishes only when the host waits for it."""
+    return int(cuda.stand_in_queue(handle(stream)))
+
+
+def note_free(tensor: torch.Tensor) -> None:
+    """Has the stand-in count each of its pages that is unmapped before the jobs so far have finished."""
+    cuda.stand_in_note_free(ctypes.c_void_p(tensor.data_ptr()), ctypes.c_size_t(tensor.nbytes))
 
 
 def supplier() -> Any:
@@ -102,7 +128,7 @@ def supplier() -> Any:
 @contextlib.contextmanager
 def stalled(stream: torch.cuda.Stream) -> Iterator[None]:
     """What the stream is given meanwhile has not finished."""
-    cuda.stand_in_stall(ctypes.c_void_p(stream.cuda_stream))
+    cuda.stand_in_stall(handle(stream))
     try:
         yield
     finally:

@@ -77,12 +77,10 @@ def test_the_profiler_sees_each_block() -> None:
     assert [event.device_memory_usage for event in profile.events() if event.name == "aten::empty"] == [kept.nbytes]
 
 
-def test_raw_blocks_and_what_is_refused_by_name() -> None:
+def test_a_raw_block_is_counted_and_is_freed_only_once() -> None:
     address = torch.cuda.caching_allocator_alloc(1000, stream=torch.cuda.Stream())
     assert torch.cuda.memory_allocated() == 1024
     torch.cuda.caching_allocator_delete(address)
     assert (torch.cuda.memory_allocated(), block(0).data_ptr()) == (0, 0)
     with pytest.raises(RuntimeError, match="freed already"):
         torch.cuda.caching_allocator_delete(address)
-    with pytest.raises(RuntimeError, match="caching_allocator_enable"):
-        torch.cuda.caching_allocator_enable(False)

@@ -133,6 +133,7 @@ def test_a_snapshot_opens_in_pytorchs_tools_and_in_replay(tmp_path: Path) -> Non
     assert "total_reserved" in torch.cuda._memory_viz.segsum(snapshot)
     assert "cudaMalloc" not in torch.cuda._memory_viz.trace(snapshot)
 
+    os.environ["TIDEGATE_DEVICE"] = "sim"
     replay = subprocess.run([os.environ["TIDEGATE_BIN"], "replay", path, "--json"], capture_output=True, text=True)
     assert (replay.returncode, replay.stderr) == (0, "")
     report = json.loads(replay.stdout)

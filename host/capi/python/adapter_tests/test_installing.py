@@ -1,11 +1,13 @@
 """Building the adapter, doing without it, and `python -m tidegate`."""
 
+import importlib.metadata
 import os
 import subprocess
 import warnings
 from pathlib import Path
 
 import pytest
+import tomllib
 
 import tidegate
 from support import GIB, block, python, torch
@@ -106,7 +108,15 @@ def test_a_bad_command_line_is_refused_with_the_cause(arguments: list[str], word
     assert words in run.stderr
 
 
-def test_pytorchs_setting_for_a_memory_fraction_holds() -> None:
-    program = "import torch; print(torch.cuda.get_per_process_memory_fraction(1))"
-    run = python("-m", "tidegate", "-c", program, PYTORCH_CUDA_ALLOC_CONF="per_process_memory_fraction:0.5")
-    assert run.stdout == "0.5\n", run.stderr
+def test_a_child_with_a_python_path_of_its_own_has_it_too(tmp_path: Path) -> None:
+    (script := tmp_path / "train.py").write_text(SCRIPT)
+    path = os.pathsep.join([str(tmp_path), str(Path(tidegate.__file__).parents[1])])
+    parent = f"import os, sys; os.environ['PYTHONPATH'] = '{path}'; os.system(sys.executable + ' {script}')"
+    run = python("-m", "tidegate", "--limit", GIB, "-c", parent)
+    assert run.stdout == f"main tidegate {GIB}\n", run.stderr
+
+
+def test_the_wheel_has_the_entry_point_that_a_checkout_has() -> None:
+    project = tomllib.loads((Path(tidegate.__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    found = {entry.name: entry.value for entry in importlib.metadata.entry_points(group="torch.backends")}
+    assert project["entry-points"]["torch.backends"] == found

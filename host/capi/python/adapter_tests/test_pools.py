@@ -72,13 +72,10 @@ def test_a_pool_that_never_splits_gives_each_block_a_segment() -> None:
     assert [len(segment["blocks"]) for segment in pool.snapshot()] == [1] * len(kept)
 
 
-def test_a_pools_own_allocator_may_refuse_and_its_tensors_are_not_sent() -> None:
+def test_a_pools_own_allocator_may_refuse() -> None:
     pool = torch.cuda.MemPool(supplier())
-    with torch.cuda.use_mem_pool(pool):
-        with pytest.raises(torch.OutOfMemoryError, match="own allocator"):
-            block(2 * GIB)
-        with pytest.raises(RuntimeError, match="MemPool's own allocator"):
-            block(1).untyped_storage()._share_cuda_()
+    with torch.cuda.use_mem_pool(pool), pytest.raises(torch.OutOfMemoryError, match="own allocator"):
+        block(2 * GIB)
 
 
 def test_a_pool_serves_a_hundred_thousand_blocks() -> None:

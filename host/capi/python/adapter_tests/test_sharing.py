@@ -90,17 +90,16 @@ def test_what_both_sides_have_dropped_is_used_again_before_the_cache_grows() -> 
 
 
 @bare
-def test_received_pages_stay_until_their_streams_have_finished() -> None:
+def test_received_pages_stay_until_every_stream_has_finished() -> None:
     def drop_early(pipe: Connection) -> bool:
         tensor, side = pipe.recv(), torch.cuda.Stream()
         start = tensor.data_ptr()
         with stalled(side):
-            tensor.record_stream(side)
             del tensor
             time.sleep(0.3)
             was_kept = is_mapped(start)
         soon(lambda: not is_mapped(start))
-        return was_kept and cuda.stand_in_device_waits() == 0
+        return was_kept
 
     pipe = receiver(drop_early)
     pipe.send(block(MIB))
@@ -108,22 +107,17 @@ def test_received_pages_stay_until_their_streams_have_finished() -> None:
 
 
 @bare
-def test_a_tensor_from_a_process_that_has_gone_or_has_another_allocator_is_refused_with_the_cause() -> None:
+def test_a_tensor_from_a_process_that_has_gone_is_refused_with_the_cause() -> None:
     def sent() -> bytes:
         return bytes(ForkingPickler.dumps(block(100)))
 
-    stale = in_child(sent, with_tidegate=True)
-
-    def on_pytorchs_own() -> None:
-        with pytest.raises(RuntimeError, match="sharable handle"):
+    def receive() -> None:
+        with pytest.raises(RuntimeError, match="must keep running"):
             pickle.loads(stale)
 
-    in_child(on_pytorchs_own, with_tidegate=False)
-    tidegate.install()
-    with pytest.raises(RuntimeError, match="must keep running"):
-        pickle.loads(stale)
-    with pytest.raises(RuntimeError, match="does not use tidegate"):
-        pickle.loads(stale.replace(b"tidegat1", b"\x01c......"))
+    stale = in_child(sent, with_tidegate=True)
+    in_child(receive, with_tidegate=False)
+    in_child(receive, with_tidegate=True)
 
 
 @pytest.mark.parametrize("has_peers", [True, False])

@@ -1,11 +1,25 @@
 """What a freed block waits for, and what nothing waits for."""
 
+import contextlib
 import ctypes
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support import GIB, MIB, block, cuda, external_stream, is_mapped, limit, overlap, stalled, torch
+from support import (
+    GIB,
+    MIB,
+    block,
+    cuda,
+    external_stream,
+    handle,
+    limit,
+    made_on,
+    note_free,
+    overlap,
+    queue_job,
+    stalled,
+    torch,
+)
 
 
 def test_a_recorded_block_is_active_and_withheld_until_its_stream_has_finished() -> None:
@@ -23,86 +37,97 @@ def test_a_recorded_block_is_active_and_withheld_until_its_stream_has_finished()
     assert torch.cuda.memory_stats()["active_bytes.all.current"] == 8 * MIB
 
 
-def test_nothing_waits_for_a_stream_that_has_no_freed_memory() -> None:
-    limit(GIB)
-    collective, side = torch.cuda.Stream(), torch.cuda.Stream()
-    with torch.cuda.stream(collective):
-        kept = block(MIB)
+def test_a_warm_step_waits_for_no_stream_and_with_room_to_spare_nor_does_a_cold_one() -> None:
+    collective, streams = torch.cuda.Stream(), [torch.cuda.default_stream(), torch.cuda.Stream(), external_stream()]
+
+    def step() -> None:
+        for number, stream in enumerate(streams):
+            kept = [made_on(stream, size) for size in (100, (number + 1) * 100 * MIB, 3 * MIB)]
+            kept[2].record_stream(streams[number - 1])
+
     with stalled(collective):
-        with torch.cuda.stream(side):
-            block(768 * MIB).record_stream(torch.cuda.default_stream())
-        block(900 * MIB)
-        with pytest.raises(torch.OutOfMemoryError):
-            block(GIB)
-        pool = torch.cuda.MemPool()
-        with torch.cuda.use_mem_pool(pool):
-            block(8 * MIB)
-        del pool
-        torch.cuda.empty_cache()
-    assert (torch.cuda.memory_reserved(), cuda.stand_in_device_waits(), kept.numel()) == (2 * MIB, 0, MIB)
+        for _ in range(3):
+            step()
+        before = torch.cuda.memory_reserved(), cuda.stand_in_device_waits()
+        for _ in range(100):
+            step()
+        assert (torch.cuda.memory_reserved(), cuda.stand_in_device_waits()) == before
 
 
-@pytest.mark.parametrize("is_default", [True, False])
-def test_a_side_streams_block_that_the_main_one_may_use_serves_only_its_own_stream(is_default: bool) -> None:
-    main = torch.cuda.default_stream() if is_default else torch.cuda.Stream()
-    side, third, size = torch.cuda.Stream(), torch.cuda.Stream(), 64 * MIB
-
-    def made_on(stream: torch.cuda.Stream) -> torch.Tensor:
-        with torch.cuda.stream(stream):
-            return block(size)
-
-    with ThreadPoolExecutor() as threads:
-        with stalled(main), torch.cuda.stream(main):
-            start = made_on(side).data_ptr()
-            with torch.cuda.stream(side):
-                assert block(size).data_ptr() == start
-            other = made_on(third)
-            assert not overlap(start, size, other)
-
-            def empty_cache() -> None:
-                with torch.cuda.stream(third):
-                    torch.cuda.empty_cache()
-
-            emptying = threads.submit(empty_cache)
-            with pytest.raises(TimeoutError):
-                emptying.result(timeout=0.5)
-            assert is_mapped(start)
-        emptying.result()
-    assert not is_mapped(start)
-
-
-def test_another_librarys_stream_needs_no_event_behind_the_whole_device() -> None:
+@pytest.mark.parametrize("gives_back", ["empty_cache", "no room", "a pool goes"])
+def test_giving_memory_back_waits_for_a_stream_that_never_allocated(gives_back: str) -> None:
     limit(GIB)
-    theirs = external_stream()
-    with stalled(torch.cuda.Stream()):
-        for _ in range(10):
-            block(768 * MIB).record_stream(theirs)
-            with torch.cuda.stream(theirs):
-                block(768 * MIB)
-        torch.cuda.empty_cache()
-    assert (torch.cuda.memory_reserved(), cuda.stand_in_device_waits()) == (0, 0)
+    pools = [torch.cuda.MemPool()]
+    with torch.cuda.use_mem_pool(pools[0]) if gives_back == "a pool goes" else contextlib.nullcontext():
+        kept = block(768 * MIB)
+    job = queue_job(external_stream())
+    note_free(kept)
+    del kept
+    calls = {
+        "empty_cache": torch.cuda.empty_cache,
+        "no room": lambda: made_on(torch.cuda.Stream(), 768 * MIB),
+        "a pool goes": pools.clear,
+    }
+    calls[gives_back]()
+    assert (cuda.stand_in_is_finished(job), cuda.stand_in_early_unmaps()) == (True, 0)
+    assert torch.cuda.memory_reserved() == (768 * MIB if gives_back == "no room" else 0)
 
 
-def test_a_block_that_outlives_another_librarys_stream_waits_for_the_whole_device() -> None:
-    theirs = external_stream()
+def test_with_no_limit_memory_still_goes_from_stream_to_stream_once_the_device_has_finished() -> None:
+    for _ in range(30):
+        made_on(torch.cuda.Stream(), 100 * MIB)
+    assert torch.cuda.max_memory_reserved() <= 200 * MIB
+
+
+def test_a_stream_that_gets_a_destroyed_ones_handle_does_not_get_its_blocks() -> None:
+    theirs, reader = external_stream(), torch.cuda.Stream()
+    early, late = made_on(theirs, 8 * MIB), made_on(theirs, 8 * MIB)
+    starts = [early.data_ptr(), late.data_ptr()]
     with stalled(theirs):
-        with torch.cuda.stream(theirs):
-            kept = block(8 * MIB)
-        start = kept.data_ptr()
+        del early
+        cuda.stand_in_replace_stream(handle(theirs))
+        kept = [made_on(theirs, 8 * MIB)]
+        assert not overlap(starts[0], 8 * MIB, kept[0])
+    # Enough come and go for the first to have been forgotten.
+    for _ in range(40):
+        cuda.stand_in_replace_stream(handle(theirs))
+        made_on(theirs, 1)
+    with stalled(reader):
+        del late
+        kept += [made_on(stream, 8 * MIB) for stream in (theirs, *(external_stream() for _ in range(40)))]
+        assert not any(overlap(starts[1], 8 * MIB, tensor) for tensor in kept)
+
+
+def test_a_block_that_is_recorded_in_a_green_context_waits_for_that_contexts_default_stream() -> None:
+    side = torch.cuda.Stream()
+    kept = made_on(side, 8 * MIB)
+    start = kept.data_ptr()
+    cuda.stand_in_enter_green_context(True)
+    with stalled(torch.cuda.default_stream()):
+        kept.record_stream(torch.cuda.default_stream())
         del kept
-        assert not overlap(start, 8 * MIB, block(8 * MIB))
-    torch.cuda.empty_cache()
-    assert (torch.cuda.memory_reserved(), cuda.stand_in_device_waits() > 0) == (0, True)
+        cuda.stand_in_enter_green_context(False)
+        assert not overlap(start, 8 * MIB, made_on(side, 8 * MIB))
 
 
-def test_a_capture_that_pytorch_does_not_know_of_causes_refusals_and_no_hang() -> None:
+@pytest.mark.parametrize("captured", ["pytorch's", "a blocking one", "the one that allocates"])
+def test_another_librarys_capture_is_not_spoiled_by_growing_or_running_out(captured: str) -> None:
     limit(GIB)
-    side, theirs = torch.cuda.Stream(), external_stream()
-    with torch.cuda.stream(side):
-        block(768 * MIB)
-    for stream in (side, theirs):
-        cuda.cudaStreamBeginCapture(ctypes.c_void_p(stream.cuda_stream), 2)
+    side, theirs = torch.cuda.Stream(), external_stream(is_blocking=captured == "a blocking one")
+    made_on(side, 600 * MIB)
+    stream = side if captured == "pytorch's" else theirs
+    allocating = theirs if captured == "the one that allocates" else torch.cuda.Stream()
+    cuda.cudaStreamBeginCapture(handle(stream), 2)
+    assert made_on(allocating, 300 * MIB).numel() == 300 * MIB
+    with pytest.raises(torch.OutOfMemoryError):
+        made_on(allocating, 900 * MIB)
+    assert cuda.cudaStreamEndCapture(handle(stream), ctypes.byref(ctypes.c_void_p())) == 0
+    assert made_on(allocating, 900 * MIB).numel() == 900 * MIB
+
+
+def test_a_capture_that_nothing_tells_of_causes_a_refusal_and_no_hang() -> None:
+    limit(GIB)
+    made_on(torch.cuda.Stream(), 768 * MIB)
+    cuda.cudaStreamBeginCapture(handle(external_stream()), 2)
     with pytest.raises(torch.OutOfMemoryError):
         block(900 * MIB)
-    with torch.cuda.stream(theirs), pytest.raises(RuntimeError, match="another library is capturing"):
-        block(1)

@@ -108,8 +108,21 @@ def same(job: str, trial: Trial) -> None:
 
 
 def no_device_wait(trial: Trial) -> None:
-    """Moving memory, running out and emptying the cache do not wait for an unrelated stream."""
-    require(trial.start("jobs.streams.beside_a_stall", "tidegate").step(), "it waited, or memory is still held")
+    """A step waits for no other stream. Only running out of memory and emptying the cache may."""
+    for claim, holds in trial.start("jobs.streams.beside_a_stall", "tidegate").step().items():
+        require(holds, f"it is not so that {claim}")
+
+
+def hazards(trial: Trial) -> None:
+    """Programs that rest on PyTorch's rule for streams are right, as on its own allocator, and a racy one is wrong."""
+    names = ("tidegate", "default")
+    faults = []
+    for name, outcomes in zip(names, together([trial.start("jobs.hazards.run_all", n) for n in names]), strict=True):
+        racy = outcomes.pop("racy_creation_stream_allocates")
+        wrong = [f"{hazard} on {name}: {outcome}" for hazard, outcome in outcomes.items() if outcome]
+        trial.note(f"{name}: {len(outcomes) - len(wrong)} of {len(outcomes)} right; the racy one: {racy or 'right'}")
+        faults += wrong if racy.endswith("values") else [*wrong, f"no race showed on {name}, so this shows nothing"]
+    require(not faults, "\n".join(faults))
 
 
 def torchrun(trial: Trial) -> None:
@@ -175,6 +188,7 @@ CASES: dict[str, Callable[[Trial], None]] = {
     "gpt2": partial(training, "jobs.training.gpt2"),
     "resnet": partial(training, "jobs.training.resnet"),
     "record-stream": record_stream,
+    "hazards": hazards,
     "ddp": ddp,
     "graphsage": graphsage,
     "out-of-memory": out_of_memory,
@@ -193,6 +207,8 @@ CASES: dict[str, Callable[[Trial], None]] = {
     "mem-pool": partial(same, "jobs.graphs.mem_pool"),
     "beside-a-capture": partial(same, "jobs.graphs.beside_a_capture"),
     "send": partial(same, "jobs.processes.send"),
+    "send-to-another-allocator": partial(same, "jobs.processes.send_to_another_allocator"),
+    "settings": partial(same, "jobs.settings.honoured"),
     "no-device-wait": no_device_wait,
     "torchrun": torchrun,
     "empty": empty,

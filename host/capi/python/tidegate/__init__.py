@@ -7,17 +7,19 @@ import ctypes
 import dataclasses
 import operator
 import os
+import re
 import warnings
 from pathlib import Path
+from typing import Any
 
-from tidegate import _adapter, _hooks
+from tidegate import _adapter, _hooks, _receiving
 
-__all__ = ["Stats", "install", "reset_peaks", "set_headroom", "stats"]
+__all__ = ["Stats", "install", "ipc_pool", "reset_peaks", "set_headroom", "stats"]
 
 _NO_LIMIT = ctypes.c_size_t(-1).value
 
 _installed: ctypes.CDLL | None = None
-_has_adapter = False
+_installed_adapter: ctypes.CDLL | None = None
 # Whether `python -m tidegate` installed it, and the script has not asked for it too.
 _is_unclaimed = False
 
@@ -49,9 +51,10 @@ def install(limit: int | None = None) -> None:
     PyTorch goes without some features.
 
     Raises `TypeError` or `ValueError` for a bad limit, and `RuntimeError` if PyTorch has used CUDA
-    already, if this is the second call, or if there is no GPU to serve. Nothing is changed then.
+    already, if its settings name another backend, if this is the second call, or if there is no GPU to
+    serve. Nothing is changed then.
     """
-    global _installed, _has_adapter, _is_unclaimed
+    global _installed, _installed_adapter, _is_unclaimed
     limit_bytes = _NO_LIMIT if limit is None else _checked_limit(limit)
 
     import torch
@@ -68,7 +71,9 @@ def install(limit: int | None = None) -> None:
 
     if torch.version.cuda is None:
         raise RuntimeError("tidegate needs a build of PyTorch with CUDA")
-    path = os.environ.get("TIDEGATE_LIBRARY") or str(Path(__file__).with_name("libtidegate_capi.so"))
+    if conflict := _conflicting_setting():
+        raise RuntimeError(conflict)
+    path = _library_path()
     library = _load(path)
     if library.tidegate_is_simulated():
         raise RuntimeError(
@@ -85,18 +90,35 @@ def install(limit: int | None = None) -> None:
             "tidegate.install() was called too late: PyTorch has initialised CUDA, or was given another allocator. "
             "Call it before anything makes a CUDA tensor or stream, or sets or queries the current device"
         )
-    _installed, _has_adapter = library, adapter is not None
+    _installed, _installed_adapter = library, adapter
     _check(library, library.tidegate_set_memory_limit_all(limit_bytes))
     if adapter is None:
         warnings.warn(warning, RuntimeWarning, stacklevel=2)
 
 
-def _install_for_runner() -> None:
-    """PyTorch calls this at the end of its import, under `python -m tidegate`."""
+def _join_pytorch() -> None:
+    """The package's entry point, which PyTorch calls at the end of its import, in any process."""
     global _is_unclaimed
-    limit = os.environ.get("TIDEGATE_LIMIT")
-    install(int(limit) if limit else None)
-    _is_unclaimed = True
+    import torch
+
+    _receiving.enable(torch, lambda: _load(_library_path()))
+    if os.environ.get("TIDEGATE_AUTOLOAD") == "1" and _installed is None:
+        limit = os.environ.get("TIDEGATE_LIMIT")
+        install(int(limit) if limit else None)
+        _is_unclaimed = True
+
+
+def ipc_pool() -> Any:
+    """A new `torch.cuda.MemPool` whose memory is from `cudaMalloc`, so that `cudaIpcGetMemHandle` works on its tensors.
+
+    Its memory is outside the limit. Raises `RuntimeError` unless tidegate is installed with its adapter.
+    """
+    import torch
+
+    _library()
+    if _installed_adapter is None:
+        raise RuntimeError("tidegate runs without its adapter, and so without MemPool")
+    return torch.cuda.MemPool(_adapter.plain_allocator(torch, _installed_adapter))
 
 
 def set_headroom(free_bytes: int, device: int | None = None) -> None:
@@ -114,7 +136,7 @@ def stats(device: int | None = None) -> Stats:
     words = (ctypes.c_size_t * len(names))()
     _check(library, library.tidegate_get_stats(_index(device), words, ctypes.sizeof(words)))
     figures = dict(zip(names, words, strict=True))
-    if _has_adapter:
+    if _installed_adapter:
         import torch
 
         # The library also counts PyTorch's rounding, and the free memory of its private pools.
@@ -129,7 +151,7 @@ def reset_peaks(device: int | None = None) -> None:
     """Starts the peaks that `stats` gives for this device again from the present figures."""
     library = _library()
     _check(library, library.tidegate_reset_peaks(_index(device)))
-    if _has_adapter:
+    if _installed_adapter:
         import torch
 
         torch.cuda.reset_peak_memory_stats(_index(device))
@@ -158,6 +180,17 @@ def _checked_limit(limit: int) -> int:
     if not 0 < limit < _NO_LIMIT:
         raise ValueError(f"limit must be from 1 to {_NO_LIMIT - 1} bytes, or None; not {limit}")
     return operator.index(limit)
+
+
+def _conflicting_setting() -> str | None:
+    for variable in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
+        if re.search(r"backend\s*:\s*cudaMallocAsync", os.environ.get(variable, "")):
+            return f"tidegate and backend:cudaMallocAsync are two allocators; take that setting out of {variable}"
+    return None
+
+
+def _library_path() -> str:
+    return os.environ.get("TIDEGATE_LIBRARY") or str(Path(__file__).with_name("libtidegate_capi.so"))
 
 
 def _load(path: str) -> ctypes.CDLL:

@@ -12,9 +12,7 @@ import re
 import sys
 from pathlib import Path
 
-# At the end of its import, PyTorch calls the entry points that it finds on the path. This folder has one, so tidegate
-# is installed no sooner than the program imports PyTorch, and only in the processes that do.
-AUTOLOAD = Path(__file__).with_name("autoload")
+from tidegate import _conflicting_setting
 
 
 def main(arguments: list[str]) -> str | int:
@@ -33,8 +31,15 @@ def main(arguments: list[str]) -> str | int:
         return f"tidegate: there is no program to run.\n\n{__doc__}"
     if environment.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
         return "tidegate: unset TORCH_DEVICE_BACKEND_AUTOLOAD, or call tidegate.install() in the program"
+    if conflict := _conflicting_setting():
+        return conflict
 
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), str(AUTOLOAD)]))
+    # The package's entry point reads this. So tidegate is installed no sooner than the program imports PyTorch, and
+    # only in the processes that do.
+    environment["TIDEGATE_AUTOLOAD"] = "1"
+    # `-m` looks in the working folder, and a script does not.
+    if (folder := Path(__file__).parents[1]) == Path.cwd():
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), str(folder)]))
     # Python's own options came before `-m tidegate`, and may share a word with that `m`.
     options = [re.sub(r"^(-[bBdEIOPqsSuv]*)m$", r"\1", option) for option in sys.orig_argv[1 : -len(sys.argv)]]
     options = [option for option in options if option != "-"]

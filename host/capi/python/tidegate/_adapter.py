@@ -2,6 +2,7 @@
 
 import ctypes
 import fcntl
+import functools
 import hashlib
 import importlib.util
 import os
@@ -33,6 +34,13 @@ def load(torch: Any) -> ctypes.CDLL:
     if not adapter.tidegate_adapter_matches():
         raise UnavailableError("its library is of another version than its Python package")
     return adapter
+
+
+@functools.cache  # A pool does not keep its allocator alive.
+def plain_allocator(torch: Any, adapter: ctypes.CDLL) -> Any:
+    """One for a `MemPool`, over `cudaMalloc` and `cudaFree`."""
+    names = "tidegate_adapter_allocate_plain", "tidegate_adapter_free_plain"
+    return torch.cuda.memory.CUDAPluggableAllocator(adapter._name, *names).allocator()
 
 
 def _built(torch: Any) -> Path:

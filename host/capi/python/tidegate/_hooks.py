@@ -1,11 +1,12 @@
 """Installs tidegate through PyTorch's pluggable hooks, which need no compiler, and carry less than the adapter."""
 
 import ctypes
+import os
 from typing import Any
 
 MISSING = (
     "memory statistics, torch.OutOfMemoryError, cudnn.benchmark, CUDA graphs, MemPool, snapshots, "
-    "and tensors for other processes"
+    "sending tensors, caching_allocator_enable and PYTORCH_ALLOC_CONF"
 )
 
 # Each setter of PyTorch's allocator, and the function of the library that it is given.
@@ -18,6 +19,8 @@ _HOOKS = {
 
 def install(torch: Any, library: ctypes.CDLL, path: str) -> bool:
     """False if PyTorch has begun to use another allocator."""
+    if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") == "1":
+        return True  # PyTorch's own allocator then caches nothing, which is all that tidegate would do.
     allocator = torch.cuda.memory.CUDAPluggableAllocator(path, "tidegate_alloc", "tidegate_free")
     for setter, function in _HOOKS.items():
         getattr(allocator.allocator(), setter)(ctypes.cast(library[function], ctypes.c_void_p).value)

@@ -11,6 +11,7 @@
 
 #include <algorithm>
 #include <mutex>
+#include <unordered_set>
 
 namespace {
 
@@ -157,16 +158,118 @@ void add_annotation(void* target, const void* annotation) noexcept {
   static_cast<SnapshotInfo*>(target)->external_annotations.push_back(as<AnnotationEntry>(annotation));
 }
 
+// ---- PyTorch's settings ----
+
+using c10::CachingAllocator::AcceleratorAllocatorConfig;
+
+tg_nodes last_nodes(void* stream, uint64_t* capture) noexcept {
+  return or_default([&] {
+    auto status = cudaStreamCaptureStatusNone;
+    unsigned long long id = 0;
+    const cudaGraphNode_t* nodes = nullptr;
+    size_t count = 0;
+#if CUDART_VERSION >= 13000
+    C10_CUDA_CHECK(cudaStreamGetCaptureInfo(cudaStream_t(stream), &status, &id, nullptr, &nodes, nullptr, &count));
+#else
+    C10_CUDA_CHECK(cudaStreamGetCaptureInfo(cudaStream_t(stream), &status, &id, nullptr, &nodes, &count));
+#endif
+    if (status != cudaStreamCaptureStatusActive) {
+      return tg_nodes{};
+    }
+    *capture = id;
+    return tg_nodes{nodes, count};
+  });
+}
+
+tg_nodes dependencies(void* node) noexcept {
+  return or_default([&] {
+    thread_local std::vector<cudaGraphNode_t> nodes;
+    size_t count = 0;
+    const auto get = [&](cudaGraphNode_t* into) {
+#if CUDART_VERSION >= 13000
+      std::vector<cudaGraphEdgeData> edges(count);
+      C10_CUDA_CHECK(cudaGraphNodeGetDependencies(cudaGraphNode_t(node), into, into ? edges.data() : nullptr, &count));
+#else
+      C10_CUDA_CHECK(cudaGraphNodeGetDependencies(cudaGraphNode_t(node), into, &count));
+#endif
+    };
+    get(nullptr);
+    nodes.resize(count);
+    if (count > 0) {
+      get(nodes.data());
+    }
+    return tg_nodes{nodes.data(), count};
+  });
+}
+
+// Passes on the settings that PyTorch has just read from `text`.
+void configure(const std::string& text) {
+  static const tg_graph_calls graph_calls{last_nodes, dependencies};
+  tg_settings settings{};
+  for (size_t power = 0; power < std::size(settings.divisions); power++) {
+    settings.divisions[power] = AcceleratorAllocatorConfig::roundup_power2_divisions(size_t{1} << power);
+  }
+  settings.collection_threshold = AcceleratorAllocatorConfig::garbage_collection_threshold();
+  settings.graph_calls = CUDAAllocatorConfig::graph_capture_record_stream_reuse() ? &graph_calls : nullptr;
+  tidegate_torch_configure(&settings);
+
+  const c10::CachingAllocator::ConfigTokenizer words(text);
+  for (size_t i = 0; i < words.size(); i++) {
+    const auto& key = words[i];
+    if (key == "max_split_size_mb" || key == "max_non_split_rounding_mb" || key == "large_segment_size_mb") {
+      TORCH_WARN("tidegate has no segments to split or size, so ", key, " has no effect");
+    } else if (key == "expandable_segments" && !AcceleratorAllocatorConfig::use_expandable_segments()) {
+      TORCH_WARN("tidegate's memory is always expandable, despite expandable_segments:False; see tidegate.ipc_pool()");
+    }
+  }
+}
+
 // ---- Blocks ----
+
+void trace_allocation(void* block) {
+  if (const auto* sanitizer = c10::impl::GPUTrace::get_trace()) {
+    (*sanitizer)->trace_gpu_memory_allocation(c10::kCUDA, reinterpret_cast<uintptr_t>(block));
+  }
+}
+
+void trace_free(void* block) {
+  if (const auto* sanitizer = c10::impl::GPUTrace::get_trace()) {
+    (*sanitizer)->trace_gpu_memory_deallocation(c10::kCUDA, reinterpret_cast<uintptr_t>(block));
+  }
+}
+
+// While caching is off, blocks come straight from CUDA and are in no statistic. It may be on again when one is freed.
+class Uncached {
+ public:
+  void* allocate(size_t bytes) {
+    void* block = nullptr;
+    C10_CUDA_CHECK(cudaMalloc(&block, bytes));
+    std::lock_guard lock(mutex_);
+    return *blocks_.insert(block).first;
+  }
+
+  // False if it is not one of them.
+  bool free(void* block) {
+    if (std::lock_guard lock(mutex_); blocks_.erase(block) == 0) {
+      return false;
+    }
+    C10_CUDA_CHECK(cudaFree(block));
+    return true;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::unordered_set<void*> blocks_;
+};
+
+auto& uncached = *new Uncached;
+std::atomic<bool> is_caching{true};
+const bool never_caches = c10::utils::check_env("PYTORCH_NO_CUDA_MEMORY_CACHING") == true;
 
 void reclaim() noexcept {
   for (const auto& name : c10::FreeCudaMemoryCallbacksRegistry()->Keys()) {
     or_default([&] { return c10::FreeCudaMemoryCallbacksRegistry()->Create(name)->Execute(); });
   }
-}
-
-tg_stream current_stream(int device) noexcept {
-  return or_default([&] { return to_stream(c10::cuda::getCurrentCUDAStream(gpu(device).index())); });
 }
 
 tg_room room_on(int device) {
@@ -195,6 +298,11 @@ void* allocate_on(size_t bytes, tg_stream stream) {
   if (bytes == 0) {
     return nullptr;
   }
+  if (never_caches || !is_caching) {
+    void* block = uncached.allocate(bytes);
+    trace_allocation(block);
+    return block;
+  }
   tg_receipt got;
   const auto status = tidegate_torch_allocate(bytes, stream, take_note(RecordContext::STATE), reclaim, &got);
   if (status == TG_OUT_OF_MEMORY) {
@@ -202,9 +310,7 @@ void* allocate_on(size_t bytes, tg_stream stream) {
   }
   check(status);
   c10::reportMemoryUsageToProfiler(got.block, got.bytes, got.allocated, got.reserved, gpu(got.device));
-  if (const auto* sanitizer = c10::impl::GPUTrace::get_trace()) {
-    (*sanitizer)->trace_gpu_memory_allocation(c10::kCUDA, reinterpret_cast<uintptr_t>(got.block));
-  }
+  trace_allocation(got.block);
   return got.block;
 }
 
@@ -215,16 +321,16 @@ void free_block(void* block) {
   tg_receipt gone;
   // A free with no note has that of its allocation.
   const auto note = stacks_for == RecordContext::ALLOC ? tg_object{} : take_note(RecordContext::ALL);
-  const auto status = tidegate_torch_free(block, current_stream, note, &gone);
+  const auto status = tidegate_torch_free(block, note, &gone);
   if (status == TG_UNAVAILABLE) { // A forked child has no device.
     return;
   }
-  check(status);
-  c10::reportMemoryUsageToProfiler(
-      block, -static_cast<int64_t>(gone.bytes), gone.allocated, gone.reserved, gpu(gone.device));
-  if (const auto* sanitizer = c10::impl::GPUTrace::get_trace()) {
-    (*sanitizer)->trace_gpu_memory_deallocation(c10::kCUDA, reinterpret_cast<uintptr_t>(block));
+  if (status != TG_UNKNOWN_POINTER || !uncached.free(block)) {
+    check(status);
+    c10::reportMemoryUsageToProfiler(
+        block, -static_cast<int64_t>(gone.bytes), gone.allocated, gone.reserved, gpu(gone.device));
   }
+  trace_free(block);
 }
 
 c10::CachingAllocator::StatArray to_stats(const tg_by_size& stats) {
@@ -279,15 +385,12 @@ class Allocator final : public CUDAAllocator {
  public:
   std::string name() override { return "tidegate"; }
   bool initialized() override { return device_count_ > 0; }
-  bool isEnabled() const override { return true; }
+  bool isEnabled() const override { return is_caching; }
+  void enable(bool value) override { is_caching = value; }
 
   void init(int device_count) override {
     tidegate_torch_set_first_fraction(CUDAAllocatorConfig::per_process_memory_fraction());
     device_count_ = device_count;
-  }
-
-  void enable(bool value) override {
-    TORCH_CHECK(value, "tidegate does not support torch.cuda.caching_allocator_enable(False): it always caches");
   }
 
   c10::DataPtr allocate(size_t bytes) override {
@@ -318,8 +421,7 @@ class Allocator final : public CUDAAllocator {
   }
 
   void emptyCache(MempoolId_t pool) override {
-    const auto current = to_stream(c10::cuda::getCurrentCUDAStream());
-    check_if_available(tidegate_torch_empty_cache(to_pool(pool), current, take_note(RecordContext::ALL)));
+    check_if_available(tidegate_torch_empty_cache(to_pool(pool), take_note(RecordContext::ALL)));
   }
 
   void cacheInfo(DeviceIndex device, size_t* largest) override {
@@ -515,17 +617,24 @@ class Allocator final : public CUDAAllocator {
     std::string handle;
     size_t offset;
     check(tidegate_torch_share(block, {&handle, append<std::string>}, &offset));
+    if (handle.empty()) {
+      cudaIpcMemHandle_t plain;
+      C10_CUDA_CHECK(cudaIpcGetMemHandle(&plain, static_cast<char*>(block) - offset));
+      handle.assign(plain.reserved, sizeof plain.reserved);
+    }
     return {static_cast<ptrdiff_t>(offset), handle};
   }
 
   std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
-    const auto stream = c10::cuda::getCurrentCUDAStream();
+    if (handle.rfind("tidegat", 0) != 0) {
+      static std::once_flag is_ready;
+      std::call_once(is_ready, [&] { pytorchs_own_.init(c10::cuda::device_count()); });
+      return pytorchs_own_.getIpcDevPtr(std::move(handle));
+    }
     void* start;
     tg_import* import;
-    check(tidegate_torch_import(stream.device_index(), handle.data(), handle.size(), &start, &import));
-    return {start, [import, device = stream.device_index()](void*) {
-              tidegate_torch_drop_import(import, current_stream(device));
-            }};
+    check(tidegate_torch_import(c10::cuda::current_device(), handle.data(), handle.size(), &start, &import));
+    return {start, [import](void*) { tidegate_torch_drop_import(import); }};
   }
 
   void enablePeerAccess(DeviceIndex reader, DeviceIndex owner) override {
@@ -562,6 +671,8 @@ class Allocator final : public CUDAAllocator {
     return device;
   }
 
+  // It opens the memory of a process that does not use tidegate.
+  CUDAAllocator& pytorchs_own_ = *get();
   std::atomic<int> device_count_{0};
 };
 
@@ -575,11 +686,33 @@ extern "C" [[gnu::visibility("default")]] bool tidegate_adapter_matches() {
 // False if PyTorch has begun to use another allocator.
 extern "C" [[gnu::visibility("default")]] bool tidegate_adapter_install() {
   static auto& allocator = *new Allocator;
+  // Reading `backend:native` fails an assertion once the allocator has another name.
+  CUDAAllocatorConfig::instance();
+  const auto settings = c10::CachingAllocator::getAllocatorSettings();
   try {
     torch::cuda::CUDAPluggableAllocator::changeCurrentAllocator({&allocator, [](auto*) {}});
   } catch (const c10::Error&) {
     return false;
   }
   c10::SetAllocator(c10::kCUDA, &allocator); // `torch.accelerator` looks here.
+  configure(settings);
+  auto& on_change = AcceleratorAllocatorConfig::getConfigParserHook();
+  on_change = [parse = on_change](const std::string& text) {
+    parse(text);
+    configure(text);
+  };
   return true;
+}
+
+// The allocator of `tidegate.ipc_pool`.
+extern "C" [[gnu::visibility("default")]] void* tidegate_adapter_allocate_plain(size_t bytes) {
+  void* memory = nullptr;
+  if (cudaMalloc(&memory, bytes) != cudaSuccess) {
+    C10_CUDA_CLEAR_ERROR();
+  }
+  return memory;
+}
+
+extern "C" [[gnu::visibility("default")]] void tidegate_adapter_free_plain(void* memory) {
+  C10_CUDA_CHECK_WARN(cudaFree(memory));
 }

@@ -13,10 +13,10 @@
 extern "C" {
 #endif
 
-enum { TG_VERSION = 1 };
+enum { TG_VERSION = 2 };
 
 typedef int32_t tg_status;
-enum { TG_OK = 0, TG_OUT_OF_MEMORY = 1, TG_UNAVAILABLE = 5 };
+enum { TG_OK = 0, TG_OUT_OF_MEMORY = 1, TG_UNKNOWN_POINTER = 3, TG_UNAVAILABLE = 5 };
 
 typedef struct { uint64_t first, second; } tg_pool;
 
@@ -40,13 +40,29 @@ typedef struct { size_t largest_block, free, budget, total; } tg_room;
 
 /* `reclaim` has PyTorch free the blocks that other processes have finished with. */
 tg_status tidegate_torch_allocate(size_t bytes, tg_stream, tg_object note, void (*reclaim)(void), tg_receipt *);
-tg_status tidegate_torch_free(void *block, tg_stream (*current)(int device), tg_object note, tg_receipt *);
+tg_status tidegate_torch_free(void *block, tg_object note, tg_receipt *);
 tg_status tidegate_torch_record_stream(void *block, tg_stream);
-tg_status tidegate_torch_empty_cache(tg_pool, tg_stream current, tg_object note);
+tg_status tidegate_torch_empty_cache(tg_pool, tg_object note);
 tg_status tidegate_torch_room(int device, tg_room *);
 tg_status tidegate_torch_set_fraction(int device, double fraction);
-void tidegate_torch_set_first_fraction(double fraction); /* for each device that opens with no limit */
 tg_status tidegate_torch_segment_of(void *address, void **start, size_t *bytes);
+
+/* ---- PyTorch's settings ---- */
+
+/* They are kept until the thread's next call for some. */
+typedef struct { const void *start; size_t count; } tg_nodes;
+typedef struct {
+  tg_nodes (*last_nodes)(void *stream, uint64_t *capture); /* `capture` is left alone if the stream is under none */
+  tg_nodes (*dependencies)(void *node);
+} tg_graph_calls;
+typedef struct {
+  size_t divisions[64]; /* of the sizes from each power of two to the next */
+  double collection_threshold;
+  const tg_graph_calls *graph_calls; /* null, unless recorded blocks are to be used again within a capture */
+} tg_settings;
+
+void tidegate_torch_configure(const tg_settings *);
+void tidegate_torch_set_first_fraction(double fraction); /* for each device that opens with no limit */
 
 /* ---- Statistics. None of these opens a device. ---- */
 
@@ -119,9 +135,10 @@ tg_status tidegate_torch_snapshot(tg_pool, bool with_history, const tg_sink *);
 
 typedef struct tg_import tg_import;
 
+/* Gives no handle for a block from a pool's own allocator, and `offset` is then into what that gave. */
 tg_status tidegate_torch_share(void *block, tg_each_byte handle, size_t *offset);
 tg_status tidegate_torch_import(int device, const char *handle, size_t length, void **start, tg_import **);
-void tidegate_torch_drop_import(tg_import *, tg_stream current);
+void tidegate_torch_drop_import(tg_import *);
 tg_status tidegate_torch_enable_peer(int reader, int owner);
 
 #ifdef __cplusplus

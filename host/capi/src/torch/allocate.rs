@@ -2,19 +2,16 @@
 
 #![forbid(unsafe_code)]
 
-use tidegate::__private::{BarePiece, Extent, Insides, SizeClass};
+use tidegate::__private::{BarePiece, Extent, Insides, Reuse, SizeClass};
 use tidegate::{DeviceAddress, Error, Stream};
 
 use super::allocator::{Allocator, Receipt};
 use super::books::{Block, Books};
 use super::history::{self, Action, Note};
 use super::pool::{Kind, Memory};
-use super::sharing;
 use super::types::{PoolId, StreamName};
+use super::{settings, sharing};
 use crate::failure::{Failure, Result, Status};
-
-/// PyTorch rounds every size up to this, and its figures show it.
-const LEAST_BLOCK: usize = 512;
 
 #[derive(Clone, Copy)]
 struct Request {
@@ -42,8 +39,7 @@ impl Allocator {
     /// `requested` is not zero. `reclaim` has PyTorch free what other processes have finished with.
     #[inline]
     pub fn allocate(&self, requested: usize, stream: StreamName, reclaim: impl Fn()) -> Result<Receipt> {
-        let request =
-            Request { requested, bytes: requested.min(isize::MAX as usize).next_multiple_of(LEAST_BLOCK), stream };
+        let request = Request { requested, bytes: settings::rounded(requested), stream };
         let mut books = self.books();
         if !books.waiting.is_empty() {
             self.complete_some(books);
@@ -51,7 +47,7 @@ impl Allocator {
         }
         let (pool, lasting) = (books.routes.pool_for(self.device, stream.handle), self.lasting(&mut books, stream));
         if pool.is_none()
-            && let Some(piece) = lasting.and_then(|stream| BarePiece::cached(stream, request.bytes))
+            && let Some(piece) = lasting.and_then(|stream| BarePiece::cached(stream, request.bytes, Reuse::AsInPyTorch))
         {
             return Ok(request.served_by(piece, &mut books));
         }
@@ -80,25 +76,25 @@ impl Allocator {
     }
 
     fn allocate_shared(&self, request: Request, lasting: Option<&Stream>) -> Result<Receipt> {
-        let Request { bytes, stream, .. } = request;
+        let (Request { bytes, stream, .. }, reuse) = (request, Reuse::AsInPyTorch);
         let take = |stream: &Stream| {
-            let piece = BarePiece::cached(stream, bytes).map_or_else(|| BarePiece::allocate(stream, bytes), Ok);
-            piece.map_err(|error| self.explain(error, bytes))
+            BarePiece::cached(stream, bytes, reuse).map_or_else(|| BarePiece::allocate(stream, bytes, reuse), Ok)
         };
-        match self.on(lasting, stream, take) {
+        let reserved = self.books().stats.reserved.bytes.all.current;
+        let piece = match self.on(lasting, stream, take) {
             Err(Error::Capturing { .. }) => {
-                Err(Failure::invalid("another library is capturing this ExternalStream; capture with torch.cuda.graph"))
+                let new = || Insides(self.device).any_stream();
+                let stand_in = self.books().stand_ins.entry(stream.handle).or_insert_with(new).clone();
+                let _capture = Insides(self.device).hush();
+                take(&stand_in)?
             }
-            piece => Ok(request.served_by(piece?, &mut self.books())),
+            piece => piece?,
+        };
+        if self.books().stats.reserved.bytes.all.current > reserved {
+            // The block is good whatever becomes of this, and a fault will show again.
+            _ = self.collect_garbage();
         }
-    }
-
-    fn explain(&self, error: Error, bytes: usize) -> Error {
-        match error {
-            // The only memory left is behind work that a capture keeps us from waiting for.
-            Error::Capturing { .. } => Insides(self.device).refusal(bytes),
-            error => error,
-        }
+        Ok(request.served_by(piece, &mut self.books()))
     }
 
     fn allocate_in(&self, id: PoolId, request: Request) -> Result<Receipt> {
@@ -107,6 +103,7 @@ impl Allocator {
         }
         self.complete_all();
         let mut books = self.books();
+        books.complete_in_capture(request.stream.handle);
         if let Some(receipt) = Self::take_from(&mut books, id, request) {
             return Ok(receipt);
         }
@@ -119,7 +116,11 @@ impl Allocator {
                 Failure::out_of_memory(format!("the pool's own allocator did not give {bytes} bytes"))
             })?,
             None => {
-                let buffer = self.idle_stream.alloc(bytes).map_err(|error| self.explain(error, bytes))?;
+                let buffer = self.idle_stream.alloc(bytes).map_err(|error| match error {
+                    // The only memory left is behind work that a capture keeps us from waiting for.
+                    Error::Capturing { .. } => Insides(self.device).refusal(bytes),
+                    error => error,
+                })?;
                 self.idle_stream.synchronize().map(|()| Memory::Cached(buffer))?
             }
         };
@@ -146,7 +147,6 @@ impl Allocator {
         &self,
         request: Request,
         pool: Option<PoolId>,
-
         attempt: impl FnOnce() -> Result<Receipt>,
     ) -> Result<Receipt> {
         if pool.is_none() {
@@ -159,7 +159,7 @@ impl Allocator {
         self.books().stats.counters.retries += 1;
         self.release_pools(PoolId::SHARED)?;
         if pool.is_some_and(|id| self.books().pools.get(&id).is_some_and(|pool| pool.supplier.is_some())) {
-            self.release_cache()?;
+            self.release_cache(usize::MAX)?;
         }
         attempt().inspect_err(|failure| {
             if failure.status == Status::OutOfMemory {

@@ -11,14 +11,12 @@ use tidegate::{Device, DeviceAddress, Error, Stream};
 use super::books::Books;
 use super::routes::{Capture, Filter};
 use super::segments::Label;
+use super::settings::FIRST_FRACTION;
 use super::types::{PoolId, StreamName, default_stream, lock};
 use crate::devices::{self, MAX_DEVICES};
 use crate::failure::Result;
 
 static ALLOCATORS: [OnceLock<&Allocator>; MAX_DEVICES] = [const { OnceLock::new() }; MAX_DEVICES];
-
-/// The part of its memory that a device with no limit is limited to when it opens.
-pub static FIRST_FRACTION: OnceLock<f64> = OnceLock::new();
 
 /// No device from this number on is open.
 static END: AtomicUsize = AtomicUsize::new(0);
@@ -85,7 +83,7 @@ impl Allocator {
         if let Some(&fraction) = FIRST_FRACTION.get().filter(|_| device.memory_stats().limit_bytes.is_none()) {
             devices::limit_to_fraction(number, fraction)?;
         }
-        let (mut books, idle_stream) = (Books::new(number), device.stream()?);
+        let (mut books, idle_stream) = (Books::new(number, device), device.stream()?);
         books.streams.insert(default_stream(), Box::leak(Box::new(device.default_stream())));
         let allocator =
             Self { device, books: QuickMutex::new(books), idle_stream, any_stream: Insides(device).any_stream() };
@@ -154,7 +152,8 @@ impl Allocator {
 
     /// Asks about them all.
     pub fn complete_all(&self) {
-        let waiting: Vec<_> = self.books().waiting.iter().map(|(&start, (_, work))| (start, work.clone())).collect();
+        let waiting: Vec<_> =
+            self.books().waiting.iter().map(|(&start, waiting)| (start, waiting.work.clone())).collect();
         let over = waiting.into_iter().filter(|(_, work)| work.poll_over());
         over.for_each(|(start, _)| self.books().complete_if_over(start));
     }
@@ -164,9 +163,7 @@ impl Allocator {
         let capture = captured.map(|stream| Capture::announce(self.device, stream));
         let mut books = self.books();
         books.routes.begin(self.device, id, filter, capture)?;
-        let pool = books.pools.entry(id).or_default();
-        pool.users += 1;
-        pool.was_captured |= captured.is_some();
+        books.pools.entry(id).or_default().users += 1;
         Ok(())
     }
 

@@ -10,9 +10,11 @@ use tidegate::__private::{BarePiece, Extent, QueuedWork, SizeClass, Streams};
 use tidegate::{Device, DeviceAddress, RawStream, Stream};
 
 use super::history::{self, Action, Note};
-use super::pool::{Kind, Memory, Piece, Pool};
+use super::nodes::{Ancestry, CapturedWork};
+use super::pool::{Kind, Memory, Pool};
 use super::routes::Routes;
 use super::segments::{Label, Segments};
+use super::settings;
 use super::stats::Stats;
 use super::types::{PoolId, StreamName};
 use crate::failure::{Failure, Result};
@@ -30,38 +32,64 @@ pub struct Live {
     pub block: Block,
     /// None in a private pool.
     pub piece: Option<BarePiece>,
-    /// The other streams that have been recorded.
-    pub others: Streams,
-    /// Those of them that are another library's.
-    pub external: Box<[StreamName]>,
+    /// The other streams that have been recorded, as the library knows them and as PyTorch does.
+    pub recorded: Streams,
+    pub recorded_names: Vec<StreamName>,
+}
+
+/// A freed block whose recorded streams had work.
+pub struct Waiting {
+    pub block: Block,
+    pub work: QueuedWork,
+    /// The same work, if it is all in one capture and the block may be used again there.
+    captured: Option<CapturedWork>,
 }
 
 pub struct Books {
     pub device: c_int,
+    owner: &'static Device,
     pub stats: Stats,
     pub live: HashMap<DeviceAddress, Live, FxBuildHasher>,
-    /// Freed blocks whose other streams had work.
-    pub waiting: BTreeMap<DeviceAddress, (Block, QueuedWork)>,
+    pub waiting: BTreeMap<DeviceAddress, Waiting>,
     /// Which of those was asked about last.
     asked_last: DeviceAddress,
     pub segments: Segments,
     pub pools: BTreeMap<PoolId, Pool>,
     pub routes: Routes,
+    ancestry: Ancestry,
     /// How many pieces have come from suppliers.
     supplied: i32,
     /// Pieces that pools have shed, and the work that they wait for.
-    pub leaving: Vec<(QueuedWork, Vec<Piece>)>,
+    pub leaving: Vec<(QueuedWork, Vec<Memory>)>,
     /// PyTorch's own streams, as far as they have been seen.
     pub streams: HashMap<RawStream, &'static Stream, FxBuildHasher>,
+    /// What stands for each `ExternalStream` while another library captures it, since it cannot be identified then.
+    pub stand_ins: HashMap<RawStream, Stream>,
     /// The devices that all of the cache's memory is open to.
     pub peers: Vec<&'static Device>,
 }
 
 impl Books {
-    pub fn new(device: c_int) -> Self {
-        let (stats, live, waiting, pools, routes, leaving, streams, peers) = Default::default();
-        let (segments, asked_last) = (Segments::new(device), DeviceAddress::NULL);
-        Self { device, stats, live, waiting, asked_last, segments, pools, routes, supplied: 0, leaving, streams, peers }
+    pub fn new(device: c_int, owner: &'static Device) -> Self {
+        let (stats, live, waiting, pools, routes, ancestry, leaving, streams, stand_ins, peers) = Default::default();
+        let (segments, asked_last, supplied) = (Segments::new(device), DeviceAddress::NULL, 0);
+        Self {
+            device,
+            owner,
+            stats,
+            live,
+            waiting,
+            asked_last,
+            segments,
+            pools,
+            routes,
+            ancestry,
+            supplied,
+            leaving,
+            streams,
+            stand_ins,
+            peers,
+        }
     }
 
     pub fn pool(&mut self, id: PoolId) -> Result<&mut Pool> {
@@ -79,23 +107,26 @@ impl Books {
         self.stats.active.add(class, memory.bytes);
         self.stats.requested.change(class, requested as i64);
         self.record(Action::Alloc, &block, &block.note);
-        self.live.insert(memory.start, Live { block, piece, others: Streams::default(), external: Box::default() });
+        self.live.insert(memory.start, Live { block, piece, recorded: Streams::default(), recorded_names: Vec::new() });
     }
 
-    /// Frees a block that has been taken out of `live`. The `suspected` streams may use it without having been recorded.
+    /// Frees a block that has been taken out of `live`, and returns the streams that were recorded for it.
     #[inline(always)]
-    pub fn free(&mut self, Live { block, piece, others, .. }: Live, suspected: &Streams) {
+    pub fn free(&mut self, Live { block, piece, recorded, recorded_names }: Live) -> Vec<StreamName> {
         if let Some(piece) = piece {
-            piece.free(&others, suspected);
+            piece.free(self.owner, &recorded);
         }
         let note = Note::current().or(&block.note);
         self.stats.allocated.remove(block.kind.class, block.memory.bytes);
         self.record(Action::FreeRequested, &block, &note);
-        if others.is_empty() {
+        if recorded.is_empty() {
             self.complete(&block, &note);
         } else {
-            self.waiting.insert(block.memory.start, (block, others.work()));
+            let calls = (block.pool != PoolId::SHARED).then(settings::graph_calls).flatten();
+            let captured = calls.and_then(|calls| calls.work_of(recorded_names.iter().map(|name| name.handle)));
+            self.waiting.insert(block.memory.start, Waiting { block, work: recorded.work(), captured });
         }
+        recorded_names
     }
 
     #[inline]
@@ -112,25 +143,36 @@ impl Books {
     #[inline]
     pub fn next_waiting(&mut self) -> Option<(DeviceAddress, QueuedWork)> {
         let next = self.waiting.range(self.asked_last.byte_add(1)..).next().or_else(|| self.waiting.first_key_value());
-        let (&start, (_, work)) = next?;
+        let (&start, Waiting { work, .. }) = next?;
         self.asked_last = start;
         Some((start, work.clone()))
     }
 
     /// Ends the wait of the block that now starts here, if its work is known to be over.
     pub fn complete_if_over(&mut self, start: DeviceAddress) {
-        if self.waiting.get(&start).is_some_and(|(_, work)| work.is_over()) {
+        if self.waiting.get(&start).is_some_and(|waiting| waiting.work.is_over()) {
             self.complete_at(start);
         }
     }
 
+    /// Ends the waits of those blocks of `stream` whose captured work its next node will follow.
+    pub fn complete_in_capture(&mut self, stream: RawStream) {
+        let Some(followed) = settings::graph_calls().and_then(|calls| self.ancestry.of(stream, calls)) else { return };
+        let is_followed = |_: &DeviceAddress, waiting: &mut Waiting| {
+            waiting.block.kind.stream == stream && waiting.captured.as_ref().is_some_and(|work| followed.covers(work))
+        };
+        for (_, Waiting { block, .. }) in Vec::from_iter(self.waiting.extract_if(.., is_followed)) {
+            self.complete(&block, &block.note);
+        }
+    }
+
     pub fn complete_at(&mut self, start: DeviceAddress) {
-        self.waiting.remove(&start).inspect(|(block, _)| self.complete(block, &block.note));
+        self.waiting.remove(&start).inspect(|Waiting { block, .. }| self.complete(block, &block.note));
     }
 
     /// For memory that the library has found another use for, which it does only behind the work on it.
     fn complete_within(&mut self, memory: Extent) {
-        while let Some((&start, (block, _))) = self.waiting.range(..memory.end()).next_back()
+        while let Some((&start, Waiting { block, .. })) = self.waiting.range(..memory.end()).next_back()
             && block.memory.end() > memory.start
         {
             self.complete_at(start);
@@ -152,10 +194,10 @@ impl Books {
     }
 
     /// Takes out the pieces that are leaving, and whose work is known to be over.
-    pub fn take_left(&mut self) -> Vec<Piece> {
+    pub fn take_left(&mut self) -> Vec<Memory> {
         let left: Vec<_> =
             self.leaving.extract_if(.., |(work, _)| work.is_over()).flat_map(|(_, pieces)| pieces).collect();
-        for Piece { memory, .. } in &left {
+        for memory in &left {
             let label = matches!(memory, Memory::Cached(_)).then(|| Label::shared(SizeClass::Large));
             self.relabel(memory.extent(), label);
         }

@@ -2,7 +2,6 @@
 
 #![forbid(unsafe_code)]
 
-use tidegate::__private::Streams;
 use tidegate::DeviceAddress;
 
 use super::books::{Block, Books};
@@ -41,10 +40,10 @@ impl Books {
         let before = self.checkpoint(checkpoint.pool)?;
         for start in before.starts() {
             let live = self.live.remove(&start).expect("it is live");
-            self.free(live, &Streams::default());
+            self.free(live);
         }
         // A replay uses this memory whatever other streams do, so there is nothing to wait for.
-        let waiting = self.waiting.values().map(|(block, _)| block).filter(|block| block.pool == checkpoint.pool);
+        let waiting = self.waiting.values().map(|waiting| &waiting.block).filter(|block| block.pool == checkpoint.pool);
         waiting
             .map(|block| block.memory.start)
             .collect::<Vec<_>>()

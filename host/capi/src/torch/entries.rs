@@ -1,21 +1,21 @@
 //! What the adapter calls. Each is declared and described in `adapter.h`.
 //!
-//! The adapter is the only caller, and gives valid references, so those are parameters here.
+//! Only the Python package calls them, and it gives valid references, so those are parameters here.
 
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::slice;
 use std::sync::Arc;
 
-use tidegate::__private::{ImportedPages, Insides};
+use tidegate::__private::{ImportedPages, Insides, Ticket};
 use tidegate::DeviceAddress;
 
-use super::allocator::{Allocator, FIRST_FRACTION, Receipt};
+use super::allocator::{Allocator, Receipt};
 use super::checkpoint::Checkpoint;
-use super::free::CurrentStream;
-use super::history::{self, Note, Settings, Tracker};
+use super::history::{self, Note, Tracker};
 use super::pool::{Pool, Supplier};
 use super::routes::Filter;
+use super::settings::{self, FIRST_FRACTION, Settings};
 use super::sharing;
 use super::snapshot::Sink;
 use super::stats::Stats;
@@ -24,7 +24,7 @@ use crate::devices;
 use crate::failure::{Failure, Result, Status, status_of};
 
 /// Changes whenever an entry or a type that crosses does.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 /// Runs an entry's body, and stores what it gives.
 #[inline]
@@ -64,13 +64,8 @@ extern "C" fn tidegate_torch_allocate(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn tidegate_torch_free(
-    block: DeviceAddress,
-    current: CurrentStream,
-    note: Object,
-    receipt: Out<'_, Receipt>,
-) -> Status {
-    let free = || match Allocator::free(block, current) {
+extern "C" fn tidegate_torch_free(block: DeviceAddress, note: Object, receipt: Out<'_, Receipt>) -> Status {
+    let free = || match Allocator::free(block) {
         Some(receipt) => Ok(receipt),
         None if devices::are_inherited() => Err(tidegate::Error::Forked.into()),
         None => Err(Failure::unknown_pointer(block, "the start of")),
@@ -84,10 +79,8 @@ extern "C" fn tidegate_torch_record_stream(block: DeviceAddress, stream: StreamN
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn tidegate_torch_empty_cache(pool: PoolId, current: StreamName, note: Object) -> Status {
-    Note::during(note, || {
-        status_of(|| Allocator::opened().try_for_each(|allocator| allocator.empty_cache(pool, current)))
-    })
+extern "C" fn tidegate_torch_empty_cache(pool: PoolId, note: Object) -> Status {
+    Note::during(note, || status_of(|| Allocator::opened().try_for_each(|allocator| allocator.empty_cache(pool))))
 }
 
 #[repr(C)]
@@ -116,6 +109,11 @@ extern "C" fn tidegate_torch_set_fraction(device: c_int, fraction: f64) -> Statu
 #[unsafe(no_mangle)]
 extern "C" fn tidegate_torch_set_first_fraction(fraction: f64) {
     _ = FIRST_FRACTION.set(fraction);
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tidegate_torch_configure(settings: &Settings) {
+    settings::set(*settings);
 }
 
 #[unsafe(no_mangle)]
@@ -220,7 +218,7 @@ extern "C" fn tidegate_torch_restore(
 extern "C" fn tidegate_torch_drop_checkpoint(_checkpoint: Box<Checkpoint>) {}
 
 #[unsafe(no_mangle)]
-extern "C" fn tidegate_torch_set_history(settings: Settings, clear: bool) {
+extern "C" fn tidegate_torch_set_history(settings: history::Settings, clear: bool) {
     history::configure(settings, clear);
 }
 
@@ -253,7 +251,7 @@ extern "C" fn tidegate_torch_snapshot(pool: PoolId, with_history: bool, sink: &S
 extern "C" fn tidegate_torch_share(block: DeviceAddress, handle: Each<u8>, offset: Out<'_, usize>) -> Status {
     answer(offset, || {
         let (ticket, offset) = sharing::share(block)?;
-        handle.give(ticket.encode());
+        handle.give(ticket.into_iter().flat_map(Ticket::encode));
         Ok(offset)
     })
 }
@@ -262,6 +260,7 @@ extern "C" fn tidegate_torch_share(block: DeviceAddress, handle: Each<u8>, offse
 struct Import {
     pages: Arc<ImportedPages>,
     handle: Vec<u8>,
+    device: c_int,
 }
 
 /// # Safety
@@ -279,13 +278,13 @@ unsafe extern "C" fn tidegate_torch_import(
     answer(import, || {
         let pages = sharing::import(device, handle)?;
         start.write(pages.extent().start);
-        Ok(Box::new(Import { pages, handle: handle.to_vec() }))
+        Ok(Box::new(Import { pages, handle: handle.to_vec(), device }))
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn tidegate_torch_drop_import(import: Box<Import>, stream: StreamName) {
-    sharing::release(import.pages, &import.handle, stream);
+extern "C" fn tidegate_torch_drop_import(import: Box<Import>) {
+    sharing::release(import.pages, &import.handle, import.device);
 }
 
 #[unsafe(no_mangle)]

@@ -3,8 +3,8 @@
 //! The C++ adapter in `python/tidegate` turns each of PyTorch's virtual calls into one of `entries`, which `adapter.h`
 //! declares. They are not part of the API, and any release may change them.
 //!
-//! Ordinary blocks are pieces of the cache, so the library decides where they lie and when they are used again. What this adds is
-//! bookkeeping, under one lock for each device.
+//! Ordinary blocks are pieces of the cache, so the library decides where they lie and when they are used again, by
+//! PyTorch's rule. What this adds is bookkeeping, under one lock for each device.
 //!
 //! Lock order: the library's page tables, a device's books, the history. The library reports pages to the books, so
 //! nothing under that lock maps, trims or asks about work. It may take an arena's lock.
@@ -13,7 +13,10 @@
 
 mod types;
 
+mod nodes;
+
 mod history;
+mod settings;
 mod stats;
 
 mod pool;

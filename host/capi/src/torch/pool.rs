@@ -71,11 +71,6 @@ impl Memory {
     }
 }
 
-pub struct Piece {
-    pub memory: Memory,
-    pub kind: Kind,
-}
-
 #[derive(Default)]
 pub struct Pool {
     /// The graphs, `MemPool`s and routes that have it. It keeps all its memory while there are any.
@@ -85,10 +80,8 @@ pub struct Pool {
     pub never_splits: bool,
     /// Whether other requests may have its free memory when there is no other.
     pub lends: bool,
-    /// Whether a graph may use it. A replay can be on any stream, and PyTorch does not say which.
-    pub was_captured: bool,
     pub free: FreeRuns<Kind>,
-    pieces: BTreeMap<DeviceAddress, Piece>,
+    pieces: BTreeMap<DeviceAddress, Memory>,
 }
 
 impl Pool {
@@ -119,22 +112,22 @@ impl Pool {
         let extent = memory.extent();
         let kind = Kind { stream, class, piece: (!merges).then_some(extent.start) };
         self.free.insert(extent, kind);
-        self.pieces.insert(extent.start, Piece { memory, kind });
+        self.pieces.insert(extent.start, memory);
         kind
     }
 
     /// Takes out the pieces that are wholly free.
-    pub fn shed(&mut self) -> Vec<Piece> {
-        let is_free = |_: &DeviceAddress, piece: &mut Piece| self.free.contains(piece.memory.extent());
+    pub fn shed(&mut self) -> Vec<Memory> {
+        let is_free = |_: &DeviceAddress, piece: &mut Memory| self.free.contains(piece.extent());
         let shed: Vec<_> = self.pieces.extract_if(.., is_free).map(|(_, piece)| piece).collect();
-        shed.iter().for_each(|piece| self.free.remove(piece.memory.extent()));
+        shed.iter().for_each(|piece| self.free.remove(piece.extent()));
         shed
     }
 
     /// Whether its pieces have all of `memory`.
     pub fn covers(&self, memory: Extent) -> bool {
         let below_end = self.pieces.range(..memory.end()).rev();
-        let parts = below_end.map_while(|(_, piece)| piece.memory.extent().overlap(memory));
+        let parts = below_end.map_while(|(_, piece)| piece.extent().overlap(memory));
         parts.map(|part| part.bytes).sum::<usize>() == memory.bytes
     }
 

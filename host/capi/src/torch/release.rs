@@ -1,36 +1,42 @@
-//! Giving memory back.
+//! Giving memory back. Any stream may still be using it, so that waits for the whole device, as it does in PyTorch.
 
 #![forbid(unsafe_code)]
 
-use tidegate::__private::{Insides, QueuedWork, Streams};
+use tidegate::__private::{Insides, QueuedWork};
 
 use super::allocator::Allocator;
-use super::books::Books;
+use super::books::{Books, Waiting};
 use super::pool::Memory;
-use super::types::{PoolId, StreamName};
+use super::settings;
+use super::types::PoolId;
 use crate::failure::Result;
 
 impl Allocator {
-    /// Gives back the free memory of the pools that nothing uses and, unless one pool is named, that of the cache. It waits
-    /// only for the work that such memory is behind, and for the caller's `current` stream.
-    pub fn empty_cache(&self, id: PoolId, current: StreamName) -> Result<()> {
-        // PyTorch's own waits for the whole device here, so programs get away with not having recorded this stream.
-        let mut books = self.books();
-        let current = (current.device == books.device).then(|| self.lasting(&mut books, current)).flatten();
-        drop(books);
-        current.into_iter().collect::<Streams>().work().wait()?;
-
+    /// Gives back the free memory of the pools that nothing uses and, unless one pool is named, that of the cache.
+    pub fn empty_cache(&self, id: PoolId) -> Result<()> {
         let returned = self.release_pools(id)?;
         if id == PoolId::SHARED {
-            self.release_cache()
+            self.release_cache(usize::MAX)
         } else {
             Ok(Insides(self.device).trim_up_to(returned).map(drop)?)
         }
     }
 
-    pub fn release_cache(&self) -> Result<()> {
-        Insides(self.device).pending_work().wait()?;
-        Ok(self.device.trim().map(drop)?)
+    /// Gives back `bytes` of the cache, or all that is free.
+    pub fn release_cache(&self, bytes: usize) -> Result<()> {
+        self.wait_for(&Insides(self.device).pending_work())?;
+        Ok(Insides(self.device).trim_up_to(bytes).map(drop)?)
+    }
+
+    /// Keeps a cache that has grown under the threshold for collecting garbage, if there is one and a limit.
+    pub fn collect_garbage(&self) -> Result<()> {
+        let Some(threshold) = settings::collection_threshold() else { return Ok(()) };
+        let stats = self.device.memory_stats();
+        let most = stats.limit_bytes.map_or(usize::MAX, |limit| (threshold * limit as f64) as usize);
+        match stats.held_bytes.saturating_sub(most) {
+            0 => Ok(()),
+            excess => self.release_cache(excess),
+        }
     }
 
     /// Returns the bytes that have gone back to the cache.
@@ -39,36 +45,32 @@ impl Allocator {
             |books: &Books, id| selection.selects(id) && books.pools.get(&id).is_some_and(|pool| pool.users == 0);
         let mut books = self.books();
         books.routes.notice_ends(self.device);
-        let waiting = books.waiting.values().filter(|(block, _)| is_dead(&books, block.pool));
-        let waiting: Vec<_> = waiting.map(|(_, work)| work.clone()).collect();
+        let waiting = books.waiting.values().filter(|waiting| is_dead(&books, waiting.block.pool));
+        let waiting: Vec<_> = waiting.map(|Waiting { work, .. }| work.clone()).collect();
         drop(books);
         waiting.iter().try_for_each(|work| work.wait())?;
         self.complete_all();
 
-        self.shed(selection).iter().try_for_each(|work| work.wait())?;
+        self.shed(selection).iter().try_for_each(|work| self.wait_for(work))?;
         // A supplier's free may do anything, so they are not dropped under the lock.
         let left = self.books().take_left();
-        Ok(left
-            .iter()
-            .filter(|piece| matches!(piece.memory, Memory::Cached(_)))
-            .map(|piece| piece.memory.extent().bytes)
-            .sum())
+        Ok(left.iter().filter(|piece| matches!(piece, Memory::Cached(_))).map(|piece| piece.extent().bytes).sum())
     }
 
     /// Starts the free pieces of dead pools on their way, and returns the work of all that are leaving.
     fn shed(&self, selection: PoolId) -> Vec<QueuedWork> {
-        let Books { pools, streams, leaving, stats, .. } = &mut *self.books();
-        for (_, pool) in pools.iter_mut().filter(|(id, pool)| selection.selects(**id) && pool.users == 0) {
-            let (pieces, mut users, mut is_whole_device) = (pool.shed(), Streams::default(), false);
-            for piece in &pieces {
-                let stream = streams.get(&piece.kind.stream).filter(|_| !pool.was_captured);
-                users.insert(stream.copied().unwrap_or(&self.any_stream));
-                is_whole_device |= stream.is_none();
-            }
-            stats.counters.device_waits += i64::from(is_whole_device);
-            leaving.push((users.work(), pieces));
+        let Books { pools, leaving, .. } = &mut *self.books();
+        let dead = pools.iter_mut().filter(|(id, pool)| selection.selects(**id) && pool.users == 0);
+        let pieces: Vec<_> = dead.flat_map(|(_, pool)| pool.shed()).collect();
+        if !pieces.is_empty() {
+            leaving.push((QueuedWork::of(&self.any_stream), pieces));
         }
         pools.retain(|_, pool| !pool.is_spent());
         leaving.iter().map(|(work, _)| work.clone()).collect()
+    }
+
+    fn wait_for(&self, work: &QueuedWork) -> Result<()> {
+        self.books().stats.counters.device_waits += i64::from(!work.is_over());
+        Ok(work.wait()?)
     }
 }

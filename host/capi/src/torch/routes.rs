@@ -28,6 +28,8 @@ pub struct Capture {
 impl Capture {
     /// Must come before the driver begins to capture `stream`, and not under the books' lock.
     pub fn announce(device: &Device, stream: StreamName) -> Self {
+        // The work that free memory is behind gets its events now, so that the capture can have that memory.
+        Insides(device).pending_work().poll_over();
         Self { _hush: Insides(device).hush(), stream, begun_by: thread::current().id(), has_started: false }
     }
 

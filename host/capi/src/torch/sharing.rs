@@ -9,11 +9,11 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, Weak};
 
-use tidegate::__private::{Extent, ImportedPages, Insides, PageServer, Streams, Ticket};
-use tidegate::{Device, DeviceAddress, Stream};
+use tidegate::__private::{Extent, ImportedPages, Insides, PageServer, QueuedWork, Ticket};
+use tidegate::{Device, DeviceAddress};
 
 use super::allocator::Allocator;
-use super::types::{StreamName, lock};
+use super::types::lock;
 use crate::failure::{Failure, Result};
 
 /// Each device's, from the first time that it sends.
@@ -31,26 +31,26 @@ pub fn has_sent() -> bool {
     HAS_SENT.load(SeqCst)
 }
 
-/// The ticket for the block at `start`, and how far into its pages the block begins.
-pub fn share(start: DeviceAddress) -> Result<(Ticket, usize)> {
+/// The ticket for the block at `start`, and how far into its pages the block begins. A block from a pool's own allocator
+/// has no ticket, and is that far into what the allocator gave.
+pub fn share(start: DeviceAddress) -> Result<(Option<Ticket>, usize)> {
     let found = Allocator::opened().find_map(|allocator| {
         let books = allocator.books();
-        Some((allocator, books.device, books.live.get(&start)?.block.memory, books.segments.around(start)?.1))
+        Some((allocator, books.device, books.live.get(&start)?.block.memory, books.segments.around(start)?))
     });
-    let (allocator, device, memory, label) = found.ok_or_else(|| Failure::unknown_pointer(start, "the start of"))?;
+    let (allocator, device, memory, (segment, label)) =
+        found.ok_or_else(|| Failure::unknown_pointer(start, "the start of"))?;
+    HAS_SENT.store(true, SeqCst);
     if label.supplied.is_some() {
-        return Err(Failure::invalid(
-            "shareIpcHandle: a tensor from a MemPool's own allocator cannot be sent; send a clone",
-        ));
+        return Ok((None, Extent::between(segment.start, start).bytes));
     }
     let mut servers = lock(&SERVERS);
     let server = match servers.entry(device) {
         Entry::Occupied(entry) => entry.into_mut(),
         Entry::Vacant(entry) => entry.insert(PageServer::start(allocator.device)?),
     };
-    HAS_SENT.store(true, SeqCst);
     let ticket = server.ticket(memory);
-    Ok((ticket, Extent::between(ticket.pages.start, start).bytes))
+    Ok((Some(ticket), Extent::between(ticket.pages.start, start).bytes))
 }
 
 pub fn import(device: c_int, handle: &[u8]) -> Result<Arc<ImportedPages>> {
@@ -64,20 +64,15 @@ pub fn import(device: c_int, handle: &[u8]) -> Result<Arc<ImportedPages>> {
     peers.into_iter().try_for_each(|peer| open(&pages, allocator, peer)).map(|()| pages)
 }
 
-/// The pages stay until the dropping thread's `stream` has finished, and each of PyTorch's own that has been seen.
-pub fn release(pages: Arc<ImportedPages>, handle: &[u8], stream: StreamName) {
-    let Some(allocator) = Allocator::if_open(stream.device) else { return };
-    let withhold = |current: &Stream| {
-        let streams: Streams = allocator.books().streams.values().copied().chain([current]).collect();
-        pages.withhold(&streams.work());
-        Ok(())
-    };
-    _ = allocator.with_stream(stream, withhold);
-    if !stream.is_lasting {
-        Allocator::mark(stream);
-    }
+/// The pages stay until all that the device has queued has finished, since any stream may be using them.
+pub fn release(pages: Arc<ImportedPages>, handle: &[u8], device: c_int) {
+    let Some(allocator) = Allocator::if_open(device) else { return };
+    let work = QueuedWork::of(&allocator.any_stream);
+    // Its event is recorded now, where PyTorch would wait for the device, and not amid whatever comes next.
+    work.poll_over();
+    pages.withhold(&work);
     drop(pages);
-    if let Entry::Occupied(entry) = lock(&IMPORTS).entry((stream.device, handle.to_vec()))
+    if let Entry::Occupied(entry) = lock(&IMPORTS).entry((device, handle.to_vec()))
         && entry.get().strong_count() == 0
     {
         entry.remove();

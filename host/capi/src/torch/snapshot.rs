@@ -54,7 +54,7 @@ pub struct Snapshot {
 impl Books {
     pub fn snapshot(&self, pool: PoolId, with_history: bool) -> Snapshot {
         let live = self.live.values().map(|live| (&live.block, true));
-        let mut blocks: Vec<_> = live.chain(self.waiting.values().map(|(block, _)| (block, false))).collect();
+        let mut blocks: Vec<_> = live.chain(self.waiting.values().map(|waiting| (&waiting.block, false))).collect();
         blocks.sort_unstable_by_key(|(block, _)| block.memory.start);
 
         let segments = self.segments.iter().filter(|(_, label)| pool.selects(label.pool)).map(|(memory, label)| {

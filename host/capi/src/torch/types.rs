@@ -33,7 +33,7 @@ impl PoolId {
 }
 
 /// A stream, which is alive during the call that names it.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
 pub struct StreamName {
     pub handle: RawStream,

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::page_table::PageTable;
 use super::{Request, SMALL};
 use crate::allocator::ledger::Ledger;
-use crate::allocator::placement::{ALIGNMENT, Among, FreeList, Heap, PieceId, Placed, Shelf, Window};
+use crate::allocator::placement::{Among, FreeList, Heap, PieceId, Placed, Shelf, Window};
 use crate::context::Context;
 use crate::driver::{Extent, Process};
 use crate::id::DeviceAddress;
@@ -30,6 +30,8 @@ pub struct Arena {
     number: usize,
     /// How far the live bytes may drift from the ledger's figure, which all arenas share a line for.
     tolerance: usize,
+    /// A power of two, which every piece's address and size are multiples of.
+    alignment: usize,
     ledger: Arc<Ledger>,
     process: Process,
 }
@@ -76,7 +78,7 @@ impl State {
     #[inline(always)]
     fn give_back(&mut self, freed: Placed<Points>, bytes: usize, free_list: FreeList) {
         if bytes <= SMALL && free_list != FreeList::PARKED && !self.shelf.is_full() {
-            self.shelf.keep(freed, bytes.next_multiple_of(ALIGNMENT), free_list);
+            self.shelf.keep(freed, bytes, free_list);
         } else {
             self.heap.give_back(freed.piece, freed.pending, free_list);
         }
@@ -156,6 +158,7 @@ impl OwnedArena {
         pages: PageTable,
         number: usize,
         tolerance: usize,
+        alignment: usize,
     ) -> Self {
         Self(Arc::new(Arena {
             state: QuickMutex::default(),
@@ -163,6 +166,7 @@ impl OwnedArena {
             last_thread: AtomicUsize::new(usize::MAX),
             number,
             tolerance,
+            alignment,
             ledger: ledger.clone(),
             process: context.process(),
         }))
@@ -184,7 +188,7 @@ impl OwnedArena {
             return None;
         }
         let free_list = FreeList::from(queue.timeline());
-        let placed = state.take(bytes.next_multiple_of(ALIGNMENT), free_list)?;
+        let placed = state.take(self.size_for(bytes), free_list)?;
         Some(self.account(&mut state, placed, free_list, bytes))
     }
 
@@ -198,7 +202,7 @@ impl OwnedArena {
         lists.sort_unstable();
         lists.dedup();
         let among = if is_thorough { Among::All } else { Among::Nearest(&lists) };
-        match state.heap().find_window(bytes.next_multiple_of(ALIGNMENT), among, usable) {
+        match state.heap().find_window(self.size_for(bytes), among, usable) {
             Some(window) if window.gaps.is_empty() => {
                 let placed = state.heap().take_window(&window);
                 Search::Found(self.account(&mut state, placed, FreeList::from(queue.timeline()), bytes))
@@ -217,6 +221,12 @@ impl OwnedArena {
 }
 
 impl Arena {
+    /// The size of the piece that serves a request for `bytes`.
+    #[inline(always)]
+    fn size_for(&self, bytes: usize) -> usize {
+        (bytes + self.alignment - 1) & !(self.alignment - 1)
+    }
+
     /// Opens the free pieces whose work is over, asking the driver about the work that `matters`.
     pub fn collect(&self, breadth: Breadth, matters: impl Fn(Point) -> bool) {
         Sweep::run(breadth, matters, |sweep| {
@@ -258,9 +268,9 @@ fn serves_only(pending: &mut Points, free_list: FreeList) -> bool {
 }
 
 impl CachedPiece {
-    /// Frees the piece, whose `memory` is in use until `after`. Any use of it but by its own stream waits for `doubts` too.
+    /// Frees the piece, whose `memory` is in use until `after`.
     #[inline(always)]
-    pub fn release(self, memory: Extent, mut after: Points, doubts: Points) {
+    pub fn release(self, memory: Extent, mut after: Points) {
         let Self { arena, id, free_list } = self;
         // SAFETY: this piece's bytes count as live until it holds the lock below, and the last piece
         // drops the arena only after it has had that lock in turn.
@@ -270,9 +280,12 @@ impl CachedPiece {
             return;
         }
         let free_list = if serves_only(&mut after, free_list) { free_list } else { FreeList::PARKED };
-        after.merge(&doubts);
         let mut state = arena.state.lock();
-        state.give_back(Placed { piece: id, start: memory.start, pending: after }, memory.bytes, free_list);
+        state.give_back(
+            Placed { piece: id, start: memory.start, pending: after },
+            arena.size_for(memory.bytes),
+            free_list,
+        );
         let live = state.live - memory.bytes;
         arena.set_live(&mut state, live);
         if free_list == FreeList::PARKED {

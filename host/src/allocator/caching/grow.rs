@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use super::arena::{Arena, OwnedArena, Search, Taken};
-use super::shrink::IfShort;
+use super::shrink::Holes;
 use super::thrift::{Miss, Occasion};
 use super::{Caching, Request, SMALL};
 use crate::allocator::placement::Window;
@@ -16,9 +16,6 @@ use crate::wait::poll_until;
 
 /// Pages are mapped in runs of this many bytes, so that a card which fills up half way has little to undo.
 const RUN: usize = 64 * MIB;
-
-/// Before growing by this much, ask whether the card has room, rather than fill it and fail.
-const GROWTH_WORTH_CHECKING: usize = GIB;
 
 /// No range is reserved larger than this, unless one request is.
 const LARGEST_RANGE: usize = 1024 * GIB;
@@ -46,7 +43,7 @@ impl Caching {
                 _ if remapping.is_none() => {
                     let growth = if let Search::Grow(window) = &search { missing(window) } else { request.bytes };
                     if self.ledger.headroom() > 0
-                        || self.ledger.shortfall(growth) + self.waste(self.miss(request.bytes, growth)) > 0
+                        || self.ledger.shortfall(growth) + self.miss(request.bytes, growth).excess() > 0
                     {
                         self.collect(Breadth::to_save(growth), |_| true);
                     }
@@ -65,14 +62,6 @@ impl Caching {
                 return Ok(None);
             }
         }
-    }
-
-    /// How much must be given back before `bytes` more may be had from the driver.
-    pub(super) fn shortfall(&self, bytes: usize) -> Result<usize> {
-        let headroom = self.ledger.headroom();
-        let is_worth_asking = headroom > 0 || bytes >= GROWTH_WORTH_CHECKING;
-        let free = if is_worth_asking { self.context.driver().free_memory()? } else { usize::MAX };
-        Ok(self.ledger.shortfall(bytes).max(bytes.saturating_add(headroom).saturating_sub(free)))
     }
 
     fn miss(&self, requested: usize, growth: usize) -> Miss {
@@ -109,7 +98,7 @@ impl Caching {
 
         // If earlier frees are still waiting, some stream is held up, and these would wait as long.
         let may_wait = self.ledger.leaving() == 0;
-        if self.release(self.waste(self.miss(request.bytes, generous)), IfShort::All, None)? > 0 && may_wait {
+        if self.release(self.waste(self.miss(request.bytes, generous)), Holes::All, None)? > 0 && may_wait {
             _ = poll_until(request.deadline.at_most(SEGMENT_WAIT), "memory", || Ok(self.ledger.leaving() == 0));
         }
 
@@ -130,20 +119,20 @@ impl Caching {
     /// is mapped, so a failure half way leaves nothing to undo.
     fn fill_gaps(&self, arena: &Arena, request: Request<'_>, window: &Window) -> Result<bool> {
         let (mut missing, keep) = (missing(window), Some(window.extent.granules_touched()));
-        match self.shortfall(missing)? {
-            0 => {
+        match self.make_room(missing, keep)? {
+            None => return Ok(false),
+            Some(0) => {
                 let miss = self.miss(request.bytes, missing);
-                let moved = self.release(self.waste(miss), IfShort::WhatIsHandy, keep)?;
+                let moved = self.release(self.waste(miss), Holes::Handy, keep)?;
                 self.thrift.lock().note(miss, moved);
             }
-            short if self.release(short, IfShort::Nothing, keep)? == 0 => return Ok(false),
-            _ => {}
+            Some(_) => {}
         }
         for gap in window.gaps.iter().map(|gap| gap.granules_touched()) {
             for offset in (0..gap.bytes).step_by(RUN) {
                 let run = Extent { start: gap.start.byte_add(offset), bytes: RUN.min(gap.bytes - offset) };
                 while !arena.pages.lock().map(run)? {
-                    if self.release(missing, IfShort::All, keep)? == 0 {
+                    if self.release(missing, Holes::All, keep)? == 0 {
                         return Ok(false);
                     }
                 }

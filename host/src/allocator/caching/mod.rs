@@ -25,6 +25,7 @@ use self::page_table::PageTable;
 use self::thrift::Thrift;
 use super::ledger::{EXACT_ARENAS, Ledger};
 use super::observer::{SMALL, SizeClass};
+use super::placement::ALIGNMENT;
 use crate::context::Context;
 use crate::error::Result;
 use crate::primitives::{Mutex, QuickGuard, thread_number};
@@ -49,6 +50,8 @@ pub struct Caching {
     context: Arc<Context>,
     ledger: Arc<Ledger>,
     arenas: [OnceCell<OwnedArena>; ARENAS],
+    /// Fixed by the time that the first arena is made.
+    alignment: OnceCell<usize>,
     /// Held by the one thread that may change which addresses are vacant.
     remapping: Mutex<()>,
     /// Nothing else is locked under it.
@@ -69,9 +72,15 @@ impl Caching {
             context: context.clone(),
             ledger: ledger.clone(),
             arenas: Default::default(),
+            alignment: OnceCell::new(),
             remapping: Mutex::default(),
             thrift: Mutex::default(),
         }
+    }
+
+    /// Aligns every piece to `bytes`, a power of two that is more than the usual. Returns false if it is too late.
+    pub fn align_to(&self, bytes: usize) -> bool {
+        *self.alignment.get_or_init(|| bytes) == bytes
     }
 
     /// A cached piece that is known to serve `queue` at once. This calls no driver.
@@ -99,11 +108,13 @@ impl Caching {
     }
 
     /// Everything that can be done without waiting for the GPU. The piece's inherited work may be such that the queue
-    /// does not follow it yet.
+    /// does not follow it yet, if it [can wait](Queue::can_wait).
     pub fn take_anyhow(&self, request: Request<'_>) -> Result<Option<Taken>> {
         let Request { queue, bytes, .. } = request;
         let home = self.arena(if bytes > SMALL { LARGE_ARENA } else { SMALL_ARENA.get() });
-        home.collect(Breadth::to_save(bytes), |point| !queue.follows(point));
+        // An event behind the whole device can spoil a capture that we know nothing of, so it is kept for when the cache
+        // would otherwise waste memory.
+        home.collect(Breadth::to_save(bytes), |point| !queue.follows(point) && !point.is_whole_device());
         if let Some(taken) = home.take(home.state.lock(), queue, bytes) {
             return Ok(Some(taken));
         }
@@ -122,10 +133,10 @@ impl Caching {
         if let Some(taken) = self.take_growing(home, request, at_once)? {
             return Ok(Some(taken));
         }
-        let in_a_hole =
-            |is_thorough| in_any_hole(is_thorough, &at_once).or_else(|| in_any_hole(is_thorough, &|_| true));
+        let after_a_wait = |is_thorough| queue.can_wait().then(|| in_any_hole(is_thorough, &|_| true))?;
+        let in_a_hole = |is_thorough| in_any_hole(is_thorough, &at_once).or_else(|| after_a_wait(is_thorough));
         match in_a_hole(false).or_else(|| in_a_hole(true)) {
-            None => self.take_growing(home, request, |_| true),
+            None if queue.can_wait() => self.take_growing(home, request, |_| true),
             found => Ok(found),
         }
     }
@@ -177,13 +188,9 @@ impl Caching {
         self.arenas[number].get_or_init(|| {
             let class = if number == LARGE_ARENA { SizeClass::Large } else { SizeClass::Small };
             let pages = PageTable::new(&self.context, &self.ledger, class);
-            OwnedArena::new(
-                &self.context,
-                &self.ledger,
-                pages,
-                number,
-                if number < EXACT_ARENAS { 0 } else { TOLERANCE },
-            )
+            let (alignment, tolerance) =
+                (*self.alignment.get_or_init(|| ALIGNMENT), if number < EXACT_ARENAS { 0 } else { TOLERANCE });
+            OwnedArena::new(&self.context, &self.ledger, pages, number, tolerance, alignment)
         })
     }
 

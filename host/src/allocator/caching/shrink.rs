@@ -7,6 +7,7 @@ use super::thrift::Thrift;
 use crate::allocator::placement::PieceId;
 use crate::driver::{Extent, GRANULE};
 use crate::error::Result;
+use crate::size::GIB;
 
 /// A hole of this size has a whole page in it, wherever it begins.
 const SURE_HOLE: usize = 2 * GRANULE;
@@ -14,12 +15,14 @@ const SURE_HOLE: usize = 2 * GRANULE;
 /// How much more than it is asked for a driver may need.
 const DRIVER_ROUNDING: usize = 32 * GRANULE;
 
-/// What to release when there is less than is asked for.
+/// Before taking this much, ask whether the card has room, rather than fill it and fail.
+const WORTH_CHECKING: usize = GIB;
+
+/// Which holes to look for idle pages in.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum IfShort {
-    Nothing,
-    /// Do not go through the many holes that may have no whole page.
-    WhatIsHandy,
+pub enum Holes {
+    /// Not the many that may have no whole page.
+    Handy,
     All,
 }
 
@@ -27,7 +30,7 @@ impl Caching {
     /// Gives back idle memory until `bytes` are gone or none is left, and returns how many bytes went.
     pub fn release_up_to(&self, bytes: usize) -> Result<usize> {
         let _remapping = self.remapping.lock();
-        let released = self.release(bytes, IfShort::All, None)?;
+        let released = self.release(bytes, Holes::All, None)?;
         if released > 0 {
             // What the cache was grown for no longer fits, so it is as new.
             *self.thrift.lock() = Thrift::default();
@@ -53,40 +56,60 @@ impl Caching {
             let found = if short == 0 { get()? } else { None };
             if found.is_none() {
                 let wanted = if short == 0 { bytes } else { short };
-                self.release(wanted.saturating_sub(self.ledger.leaving()), IfShort::All, None)?;
+                self.release(wanted.saturating_sub(self.ledger.leaving()), Holes::All, None)?;
             }
             return Ok(found);
         }
-        let short = self.shortfall(bytes)?;
-        if short > 0 && self.release(short, IfShort::Nothing, None)? == 0 {
+        if self.make_room(bytes, None)?.is_none() {
             return Ok(None);
         }
         loop {
             let found = get()?;
             let is_card_full = found.is_none() && self.context.driver().free_memory()? < bytes + DRIVER_ROUNDING;
-            if !is_card_full || self.release(bytes.max(GRANULE), IfShort::All, None)? == 0 {
+            if !is_card_full || self.release(bytes.max(GRANULE), Holes::All, None)? == 0 {
                 return Ok(found);
             }
         }
     }
 
-    /// Releases idle memory outside `keep` until `wanted` bytes are gone, and returns how many went. The caller holds
-    /// `remapping`.
-    pub(super) fn release(&self, wanted: usize, if_short: IfShort, keep: Option<Extent>) -> Result<usize> {
-        let in_all_arenas = |each: &dyn Fn(&Arena, Choice) -> Result<usize>| {
-            self.arenas().try_fold(0, |bytes, arena| match wanted.saturating_sub(bytes) {
-                0 => Ok(bytes),
-                wanted => Ok(bytes + each(arena, Choice { wanted, if_short, keep })?),
-            })
-        };
-        let count = |arena: &Arena, choice: Choice| {
+    /// How much must be given back before the limit and the headroom allow `bytes` more.
+    fn shortfall(&self, bytes: usize) -> Result<usize> {
+        let headroom = self.ledger.headroom();
+        let free = if headroom > 0 { self.context.driver().free_memory()? } else { usize::MAX };
+        Ok(self.ledger.shortfall(bytes).max(bytes.saturating_add(headroom).saturating_sub(free)))
+    }
+
+    /// Releases the idle pages outside `keep` that must go before `bytes` more can be had, and returns their bytes. If
+    /// that would not be enough, it releases none. The caller holds `remapping`.
+    pub(super) fn make_room(&self, bytes: usize, keep: Option<Extent>) -> Result<Option<usize>> {
+        let (driver, needed) = (self.context.driver(), self.shortfall(bytes)?);
+        let free = if bytes >= WORTH_CHECKING { driver.free_memory()? } else { usize::MAX };
+        let wanted = needed.max(bytes.saturating_sub(free));
+        let idle = self.in_all_arenas(Choice { wanted, holes: Holes::All, keep }, |arena, choice| {
             let (pages, mut state) = (arena.pages.lock(), arena.state.lock());
             Ok(choice.among(&pages, &mut state).iter().map(|(_, memory)| memory.bytes).sum())
-        };
-        if if_short == IfShort::Nothing && in_all_arenas(&count)? < wanted {
-            return Ok(0);
+        })?;
+        // The driver may give more than it says is free, so it is asked before anything is refused on that word.
+        if idle < needed
+            || idle < wanted && driver.would_refuse(bytes.saturating_sub(idle).next_multiple_of(GRANULE))?
+        {
+            return Ok(None);
         }
-        in_all_arenas(&|arena, choice| self.release_from(arena, choice))
+        self.release(wanted, Holes::All, keep).map(Some)
+    }
+
+    /// Releases idle memory outside `keep` until `wanted` bytes are gone, and returns how many went. The caller holds
+    /// `remapping`.
+    pub(super) fn release(&self, wanted: usize, holes: Holes, keep: Option<Extent>) -> Result<usize> {
+        self.in_all_arenas(Choice { wanted, holes, keep }, |arena, choice| self.release_from(arena, choice))
+    }
+
+    /// Sums the bytes that `each` finds in one arena after another, until there are as many as are wanted.
+    fn in_all_arenas(&self, choice: Choice, each: impl Fn(&Arena, Choice) -> Result<usize>) -> Result<usize> {
+        self.arenas().try_fold(0, |bytes, arena| match choice.wanted.saturating_sub(bytes) {
+            0 => Ok(bytes),
+            wanted => Ok(bytes + each(arena, Choice { wanted, ..choice })?),
+        })
     }
 
     fn release_from(&self, arena: &Arena, choice: Choice) -> Result<usize> {
@@ -115,7 +138,7 @@ impl Caching {
 #[derive(Clone, Copy)]
 struct Choice {
     wanted: usize,
-    if_short: IfShort,
+    holes: Holes,
     keep: Option<Extent>,
 }
 
@@ -125,7 +148,7 @@ impl Choice {
     fn among(self, pages: &PageTable, state: &mut State) -> Vec<(PieceId, Extent)> {
         let (heap, mut left) = (&*state.heap(), self.wanted);
         let unsure = heap.open_from(GRANULE).filter(|(_, hole)| hole.bytes < SURE_HOLE);
-        let unsure = unsure.take(if self.if_short == IfShort::WhatIsHandy { 0 } else { usize::MAX });
+        let unsure = unsure.take(if self.holes == Holes::Handy { 0 } else { usize::MAX });
         let parts = heap.open_from(SURE_HOLE).chain(unsure).flat_map(|(piece, hole)| {
             let memory = pages.releasable(hole);
             let [below, above] = memory.zip(self.keep).map_or([memory, None], |(memory, keep)| memory.outside(keep));

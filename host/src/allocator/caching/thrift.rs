@@ -28,6 +28,13 @@ pub struct Miss {
     pub peak_live: usize,
 }
 
+impl Miss {
+    /// By how much the cache would be too large for its peak.
+    pub fn excess(self) -> usize {
+        self.held.saturating_sub(self.peak_live.saturating_add(LEAST_SPARE.max(self.peak_live / SPARE_SHARE)))
+    }
+}
+
 /// A place in a program, as well as an allocator can tell it. A loop comes to the same ones each time round.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Occasion {
@@ -48,9 +55,8 @@ impl Thrift {
         if self.occasions.contains(&miss.occasion) {
             return 0;
         }
-        let enough = miss.peak_live.saturating_add(LEAST_SPARE.max(miss.peak_live / SPARE_SHARE));
         let allowance = miss.held.saturating_mul(MOVES_PER_GROWTH).saturating_sub(self.moved);
-        miss.held.saturating_sub(enough).min(miss.growth).min(allowance)
+        miss.excess().min(miss.growth).min(allowance)
     }
 
     /// Notes that `miss` was met, with `moved` bytes out of holes.

@@ -34,6 +34,8 @@ impl Status {
     pub const PEER_ACCESS_ALREADY_ENABLED: Self = Self(704);
     pub const TOO_MANY_PEERS: Self = Self(711);
     pub const NOT_SUPPORTED: Self = Self(801);
+    pub const STREAM_CAPTURE_UNSUPPORTED: Self = Self(900);
+    pub const STREAM_CAPTURE_IMPLICIT: Self = Self(906);
     pub const NOT_READY: Self = Self(600);
 
     /// Whether the context is lost: the codes after which `cuda.h` says that the process must restart, and the two for
@@ -329,6 +331,8 @@ newer! {
     LAUNCH_KERNEL_EX = c"cuLaunchKernelEx", 11060, fn(*const ExtendedLaunch, CUfunction, *mut *mut c_void, *mut *mut c_void);
     GRAPH_ADD_DEPENDENCIES = c"cuGraphAddDependencies", 12030,
         fn(CUgraph, *const CUgraphNode, *const CUgraphNode, *const [u8; 8], usize);
+    STREAM_GET_GREEN_CTX = c"cuStreamGetGreenCtx", 12040, fn(CUstream, *mut *mut c_void);
+    STREAM_GET_DEVICE = c"cuStreamGetDevice", 12080, fn(CUstream, *mut CUdevice);
     CTX_RECORD_EVENT = c"cuCtxRecordEvent", 12050, fn(CUcontext, CUevent);
     FUNC_GET_PARAM_INFO = c"cuFuncGetParamInfo", 12040, fn(CUfunction, usize, *mut usize, *mut usize);
 }

@@ -9,6 +9,7 @@ use cust::sys::{
     CUmemAllocationProp_st__bindgen_ty_1, CUmemAllocationType, CUmemLocation, CUmemLocationType, CUmemPoolProps,
 };
 
+use super::ffi::Status;
 use super::scope::{Scope, call};
 use super::sharing::Mapping;
 use super::{Cuda, ffi};
@@ -55,6 +56,29 @@ pub fn maps_in_granules(device: CUdevice) -> bool {
     GRANULE.is_multiple_of(smallest)
 }
 
+/// What the driver says to a request for memory of this kind. Whatever it gives goes straight back.
+fn try_to_create(bytes: usize, kind: &CUmemAllocationProp) -> Status {
+    let mut handle = 0;
+    // SAFETY: the pointers are to locals, and the handle is released only if it was made.
+    unsafe {
+        let status = ffi::cuMemCreate(&mut handle, bytes, kind, 0);
+        if status == Status::SUCCESS { ffi::cuMemRelease(handle) } else { status }
+    }
+}
+
+impl Cuda {
+    /// Under WSL2 a card says that it has RDMA, and then refuses each page that asks for it.
+    pub(super) fn refuses_rdma(&self) -> Result<bool> {
+        let _scope = self.enter(DriverCall::Other)?;
+        let create = |is_for_rdma| try_to_create(GRANULE, &page_kind(self.device, is_for_rdma, false));
+        Ok(match create(true) {
+            Status::SUCCESS => false,
+            Status::OUT_OF_MEMORY => create(false) == Status::SUCCESS,
+            _ => true,
+        })
+    }
+}
+
 /// Puts a new page at `address`, which must be reserved and not mapped.
 unsafe fn map_page(scope: &Scope, address: CUdeviceptr, kind: &CUmemAllocationProp) -> Result<Option<()>> {
     let mut handle = 0;
@@ -83,6 +107,11 @@ impl MemoryCalls for Cuda {
         let (scope, mut free, mut total) = (self.enter(DriverCall::Other)?, 0, 0);
         // SAFETY: the pointers are to locals.
         unsafe { call!(scope, cuMemGetInfo_v2(&mut free, &mut total)) }.map(|()| free)
+    }
+
+    fn would_refuse(&self, bytes: usize) -> Result<bool> {
+        let _scope = self.enter(DriverCall::Other)?;
+        Ok(try_to_create(bytes, &page_kind(self.device, false, false)) == Status::OUT_OF_MEMORY)
     }
 
     fn reserve_addresses(&self, bytes: usize) -> Result<Option<DeviceAddress>> {

@@ -106,6 +106,7 @@ pub fn open(ordinal: u32) -> Result<SharedDriver> {
     }
     exit::watch();
     cuda.probe()?;
+    cuda.info.rdma = cuda.info.rdma && !cuda.refuses_rdma()?;
     cuda.words = cuda.allocate_words()?;
     cuda.allocate_panic_record()?;
     Ok(Arc::new(cuda))

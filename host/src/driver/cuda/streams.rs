@@ -4,6 +4,9 @@ use std::ptr;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use cust::sys::CUdevice;
+
+use super::ffi::Status;
 use super::scope::call;
 use super::{Cuda, ffi};
 use crate::driver::{
@@ -28,6 +31,23 @@ impl Cuda {
         // SAFETY: the memory is new, and of that size.
         Ok(words.inspect(|words| unsafe { words.host.as_ptr::<u8>().write_bytes(0, WORDS_BYTES) }))
     }
+}
+
+/// # Safety
+/// The stream must be alive.
+unsafe fn is_green(stream: RawStream) -> bool {
+    let mut green = ptr::null_mut();
+    // SAFETY: the caller gives a live stream, and the pointer is to a local.
+    ffi::STREAM_GET_GREEN_CTX.is_some_and(|get| unsafe { get(stream.0 as _, &mut green) } == Status::SUCCESS)
+        && !green.is_null()
+}
+
+/// # Safety
+/// The stream must be alive.
+unsafe fn device_of(stream: RawStream) -> Option<CUdevice> {
+    let mut device = 0;
+    // SAFETY: the caller gives a live stream, and the pointer is to a local.
+    (unsafe { (*ffi::STREAM_GET_DEVICE)?(stream.0 as _, &mut device) } == Status::SUCCESS).then_some(device)
 }
 
 impl StreamCalls for Cuda {
@@ -57,7 +77,13 @@ impl StreamCalls for Cuda {
         let (scope, mut context) = (self.enter(DriverCall::Other)?, ptr::null_mut());
         // SAFETY: the caller gives a live stream.
         unsafe { call!(scope, cuStreamGetCtx(stream.0 as _, &mut context)) }?;
-        Ok(context == self.context.0)
+        // SAFETY: as above.
+        Ok(context == self.context.0 || unsafe { is_green(stream) && device_of(stream) == Some(self.device) })
+    }
+
+    fn is_in_green_context(&self) -> bool {
+        // SAFETY: the default stream always lives.
+        self.admit(DriverCall::QueryStream, 1).is_ok_and(|_inside| unsafe { is_green(RawStream::DEFAULT) })
     }
 
     unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool> {
@@ -101,15 +127,22 @@ impl StreamCalls for Cuda {
     }
 
     unsafe fn record_event_on_device(&self, event: RawEvent) -> Result<()> {
-        let Some(record) = *ffi::CTX_RECORD_EVENT else {
-            // Before CUDA 12.5, the only way to get behind every stream is to wait for them all.
-            let (probe, scope) = (self.probe()?, self.enter(DriverCall::Other)?);
-            // SAFETY: the caller gives a live event, and the probe is never destroyed.
-            return unsafe { call!(scope, cuCtxSynchronize()).and_then(|()| self.record_event(event, probe)) };
-        };
-        let scope = self.enter(DriverCall::RecordEvent)?;
-        // SAFETY: the caller gives a live event of this context.
-        scope.check("cuCtxRecordEvent", unsafe { record(self.context.0, event.0 as _) })
+        let (probe, scope, mut status) = (self.probe()?, self.enter(DriverCall::RecordEvent)?, 0);
+        let unless_capturing = |done: Option<()>| done.ok_or(Error::Capturing { stream: RawStream::DEFAULT });
+        // SAFETY: the caller gives a live event of this context, the pointer is to a local, and the probe is never destroyed.
+        unsafe {
+            // The default stream tells of a capture on any stream that synchronises with it, and spoils none.
+            unless_capturing(
+                call!(scope, cuStreamIsCapturing(ptr::null_mut(), &mut status) unless STREAM_CAPTURE_IMPLICIT)?,
+            )?;
+            let Some(record) = *ffi::CTX_RECORD_EVENT else {
+                // Before CUDA 12.5, the only way to get behind every stream is to wait for them all.
+                unless_capturing(call!(scope, cuCtxSynchronize() unless STREAM_CAPTURE_UNSUPPORTED)?)?;
+                return call!(scope, cuEventRecord(event.0 as _, probe.0 as _));
+            };
+            let status = record(self.context.0, event.0 as _);
+            unless_capturing(scope.check_unless(Status::STREAM_CAPTURE_UNSUPPORTED, "cuCtxRecordEvent", status)?)
+        }
     }
 
     unsafe fn query_event(&self, event: RawEvent) -> Result<bool> {
@@ -146,7 +179,7 @@ impl StreamCalls for Cuda {
         let scope = self.enter(DriverCall::Announce)?;
         // SAFETY: the caller gives a live stream, and vouches for the word.
         let status = unsafe { write(stream.0 as _, word.get(), value, 0) };
-        scope.check_unless(ffi::Status::NOT_SUPPORTED, "cuStreamWriteValue64", status).map(|written| written.is_some())
+        scope.check_unless(Status::NOT_SUPPORTED, "cuStreamWriteValue64", status).map(|written| written.is_some())
     }
 
     unsafe fn elapsed(&self, start: RawEvent, end: RawEvent) -> Result<Duration> {

@@ -35,11 +35,16 @@ def double_each(pipe: Connection, with_tidegate: bool) -> None:
         pipe.send(total)
 
 
-def send() -> Iterator[dict[str, Any]]:
+def send_to_another_allocator() -> Iterator[dict[str, Any]]:
+    return send(is_receiver_alike=False)
+
+
+def send(*, is_receiver_alike: bool = True) -> Iterator[dict[str, Any]]:
     """Each tensor is sent while its fill is still queued, and the receiver writes to it."""
     context = torch.multiprocessing.get_context("spawn")
     pipe, theirs = context.Pipe()
-    receiver = context.Process(target=double_each, args=(theirs, torch.cuda.get_allocator_backend() == "tidegate"))
+    with_tidegate = (torch.cuda.get_allocator_backend() == "tidegate") == is_receiver_alike
+    receiver = context.Process(target=double_each, args=(theirs, with_tidegate))
     receiver.start()
     theirs.close()
     pipe.recv()

@@ -1,32 +1,47 @@
 """What the allocator does while a second stream is held up."""
 
-import contextlib
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from jobs import GIB, GPU, MIB, block, limit_to
+from jobs import GPU, MIB, block, limit_to
 
 ELEMENTS = 2**22
 # About two seconds, which outlasts the turns that other processes take on the GPU.
 DELAY_CYCLES = 4 * 10**9
 
 
-def beside_a_stall() -> Iterator[bool]:
-    """Whether an unrelated stream is still held up after memory has moved, run out and been given back."""
-    limit_to(GIB)
-    collective, side = torch.cuda.Stream(), torch.cuda.Stream()
-    block(1).fill_(1)
+def beside_a_stall() -> Iterator[dict[str, bool]]:
+    """Steps on two streams, cold and then warm under a limit, while a third is held up. Then the cache is emptied."""
+    collective, main, side = torch.cuda.Stream(), torch.cuda.current_stream(), torch.cuda.Stream()
+
+    def step() -> None:
+        with torch.cuda.stream(side):
+            batch = block(256 * MIB).fill_(1)
+        main.wait_stream(side)
+        batch.record_stream(main)
+        batch.add_(block(256 * MIB).fill_(1))
+        main.synchronize()
+
+    # A kernel's first launch may wait for the device while it loads.
+    step()
+    torch.cuda.empty_cache()
     with torch.cuda.stream(collective):
         torch.cuda._sleep(3 * DELAY_CYCLES)
-    with torch.cuda.stream(side):
-        block(768 * MIB).fill_(1).record_stream(torch.cuda.default_stream())
-    block(900 * MIB).fill_(1)
-    with contextlib.suppress(torch.OutOfMemoryError):
-        block(2 * GIB)
+    for _ in range(3):
+        step()
+    is_cold_free = not collective.query()
+    limit_to(torch.cuda.memory_reserved() + MIB)
+    for _ in range(20):
+        step()
+    is_warm_free = not collective.query()
     torch.cuda.empty_cache()
-    yield torch.cuda.memory_reserved() == 0 and not collective.query()
+    yield {
+        "a cold step with room to spare does not wait": is_cold_free,
+        "a warm step does not wait": is_warm_free,
+        "empty_cache waits, and gives all back": collective.query() and torch.cuda.memory_reserved() == 0,
+    }
 
 
 def delayed_reads() -> Iterator[dict[str, Any]]:

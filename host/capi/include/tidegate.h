@@ -2,7 +2,7 @@
  *
  * Every function may be called from any thread, with no current CUDA context. `device` is a CUDA
  * ordinal. A stream must belong to a device's primary context or to a green context, and need live only
- * during the call; NULL is the legacy default stream.
+ * during the call; NULL is the primary context's legacy default stream.
  *
  * Symbols, numbers and layouts are only ever added to. */
 

@@ -58,7 +58,13 @@ async fn time(
     figure: fn(&Continuation) -> Duration,
 ) -> Result<Duration> {
     let prompts = vec![Vec::from_iter((0..len).map(|_| fastrand::u32(..model.config.vocabulary as u32))); batch];
-    let request = Request { prompts, tokens: tokens.try_into()?, sampling: Sampling::default(), ignore_end: true };
+    let request = Request {
+        prompts,
+        tokens: tokens.try_into()?,
+        sampling: Sampling::default(),
+        ignore_end: true,
+        ignore_cutoffs: false,
+    };
     let mut times = Vec::new();
     for _ in 0..7 {
         times.push(figure(&generate(model, &request, None, |_| Ok(())).await?[0]));
@@ -69,7 +75,8 @@ async fn time(
 /// One layer's attention for a decode step. It is timed as `triton.testing.do_bench` times the peer: between two events, after
 /// writing 256 MB to empty the L2 cache.
 fn attention(model: &Model, batch: usize, len: usize) -> Result<Duration> {
-    let (stream, config) = (&model.stream, Config { layers: 1, ..model.config.clone() });
+    let (stream, mut config) = (&model.stream, model.config.clone());
+    config.layers = 1;
     let mut cache = Cache::new(stream, &config, &vec![len; batch])?;
     // Sequences that grow together have their pages mixed.
     (1..=len).try_for_each(|len| cache.grow(stream, vec![len; batch]))?;

@@ -12,7 +12,7 @@ use safetensors::{Dtype, SafeTensors};
 use serde::Deserialize;
 use tidegate::{bf16, f16};
 
-use crate::config::read_json;
+use crate::keys::read_json;
 
 /// The file that has all of the weights.
 pub const SINGLE: &str = "model.safetensors";
@@ -65,7 +65,11 @@ impl Checkpoint {
         // Old checkpoints have the rope's frequencies, which follow from the config.
         let names =
             shards.iter().flat_map(|shard| shard.metadata.offset_keys()).filter(|name| !name.ends_with(".inv_freq"));
-        Ok(Self { unused: RefCell::new(names.collect()), shards })
+        let mut unused = BTreeSet::new();
+        for name in names {
+            ensure!(unused.insert(name.clone()), "the tensor `{name}` is in more than one shard");
+        }
+        Ok(Self { unused: RefCell::new(unused), shards })
     }
 
     /// A tensor that is left over would have changed the model's results.

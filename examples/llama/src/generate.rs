@@ -8,8 +8,10 @@ use anyhow::{Result, ensure};
 pub use kernels::sampling::Sampling;
 
 use crate::cache::Cache;
+use crate::config::Config;
 use crate::disaggregate::Prefiller;
 use crate::model::Model;
+use crate::sampler::Sampler;
 
 /// How many steps are queued beyond the one whose tokens the host is reading, so that the GPU never waits for it.
 const STEPS_AHEAD: usize = 2;
@@ -25,6 +27,22 @@ pub struct Request {
     pub sampling: Sampling,
     /// Whether a sequence goes on after a token that ends a text.
     pub ignore_end: bool,
+    /// Whether to draw from the whole softmax, though the checkpoint has [cutoffs](crate::config::Generation::cutoffs).
+    pub ignore_cutoffs: bool,
+}
+
+impl Request {
+    /// Fails unless such a model can serve it as transformers would.
+    pub fn check(&self, config: &Config) -> Result<()> {
+        let cutoffs = &config.generation.cutoffs;
+        ensure!(
+            self.sampling.temperature == 0.0 || self.ignore_cutoffs || cutoffs.is_empty(),
+            "the model's {}, and cutting off unlikely tokens is not supported. Give --full-softmax to draw from them all",
+            cutoffs.join(" and ")
+        );
+        ensure!(!self.prompts.is_empty(), "there is no prompt");
+        self.prompts.iter().try_for_each(|prompt| config.check_prompt(prompt, self.tokens.get()))
+    }
 }
 
 /// What has followed one prompt.
@@ -34,7 +52,7 @@ pub struct Continuation {
     pub tokens: Vec<u32>,
     /// Whether no more will come.
     pub is_complete: bool,
-    /// Those that the first token was picked from. They are set last.
+    /// The model's logits for the first token, before any penalty. They are set last.
     pub first_logits: Vec<f32>,
     /// From the start of the prompts to the first token on the host.
     pub first_token_time: Duration,
@@ -58,8 +76,7 @@ pub async fn generate(
 ) -> Result<Vec<Continuation>> {
     let (Model { config, stream, .. }, Request { prompts, sampling, .. }) = (model, request);
     let (steps, lengths) = (request.tokens.get(), |step: usize| prompts.iter().map(move |prompt| prompt.len() + step));
-    ensure!(!prompts.is_empty(), "there is no prompt");
-    prompts.iter().try_for_each(|prompt| config.check_prompt(prompt, steps))?;
+    request.check(config)?;
 
     // A step reads its tokens and positions from the device and leaves the next there, so one graph serves them all.
     let mut cache = Cache::new(stream, config, &Vec::from_iter(lengths(steps - 1)))?;
@@ -67,10 +84,11 @@ pub async fn generate(
     let mut pass = model.pass(&cache, 0..prompts.len(), &vec![0; prompts.len()], &last_positions)?;
     let mut first_logits = stream.alloc(prompts.len() * model.logits_len())?;
     let mut logits = stream.alloc(first_logits.len())?;
+    let mut sampler = Sampler::new(model, *sampling, prompts)?;
     let (step, ()) = stream.capture(|_| {
         model.forward(&mut pass, &mut cache, &mut |_| Ok(()))?;
         model.unembed(&pass, &mut logits)?;
-        model.sample(*sampling, &logits, &mut pass)
+        sampler.sample(&logits, &mut pass)
     })?;
     stream.synchronize_async().await?;
 
@@ -85,7 +103,7 @@ pub async fn generate(
             }
         }
     }
-    model.sample(*sampling, &first_logits, &mut pass)?;
+    sampler.sample(&first_logits, &mut pass)?;
 
     let mut continuations = vec![Continuation::default(); prompts.len()];
     let (mut downloads, mut queued) = (VecDeque::from([stream.download_async(&pass.tokens)]), 1);
@@ -104,8 +122,8 @@ pub async fn generate(
             }
             continuation.tokens.push(token);
             continuation.decode_time = now - continuation.first_token_time;
-            continuation.is_complete =
-                continuation.tokens.len() == steps || !request.ignore_end && config.end_tokens.contains(&token);
+            continuation.is_complete = continuation.tokens.len() == steps
+                || !request.ignore_end && config.generation.end_tokens.contains(&token);
         }
         show(&continuations)?;
     }

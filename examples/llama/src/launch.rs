@@ -21,7 +21,7 @@ type ProjectHeads = (In<bf16>, Norm, In<bf16>, In<f32>, Layout, In<f32>, In<u32>
 type Attend = (Layout, In<bf16>, In<u32>, In<u32>, OutPages<bf16>, Out<Part>, Out<u32>, Out<bf16>);
 type ProjectBack = (In<bf16>, In<bf16>, u32, In<bf16>, Out<f32>, Out<bf16>, Out<f32>);
 type Normed<T> = (In<bf16>, Norm, In<bf16>, In<f32>, usize, Out<T>);
-type Sample = (Sampling, u32, In<f32>, Out<u32>, Out<u32>);
+type Sample = (Sampling, f32, u32, In<f32>, Out<u32>, Out<u32>, Out<u32>);
 
 /// Every kernel of the model.
 #[derive(Debug)]
@@ -29,6 +29,7 @@ pub struct Kernels {
     pub(crate) embed: Kernel<Embed>,
     /// The instance for the model's head size.
     pub attend: Kernel<Attend>,
+    /// The instance for whether the model has a repetition penalty.
     pub(crate) sample: Kernel<Sample>,
     narrow: Products,
     wide: Products,
@@ -64,7 +65,10 @@ impl Kernels {
                 64 => module.get(attention::attend::<2>)?,
                 _ => module.get(attention::attend::<4>)?,
             }),
-            sample: overlapping(module.get(sampling::sample)?),
+            sample: overlapping(match config.generation.has_penalty() {
+                false => module.get(sampling::sample::<false>)?,
+                true => module.get(sampling::sample::<true>)?,
+            }),
             narrow: Products::load::<1, 1, 4>(device, &module)?,
             wide: Products::load::<4, 4, 1>(device, &module)?,
         })

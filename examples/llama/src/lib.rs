@@ -7,8 +7,11 @@ pub mod checkpoint;
 pub mod config;
 pub mod disaggregate;
 pub mod generate;
+mod keys;
 pub mod launch;
 pub mod model;
+mod sampler;
+pub mod tokenizer;
 mod weights;
 
 /// The length that `len` elements take on the device.

@@ -7,7 +7,6 @@ use anyhow::Result;
 use kernels::attention::Layout;
 use kernels::matrix::TILE_ROWS;
 use kernels::norm::Norm;
-use kernels::sampling::{self, Sampling};
 use tidegate::{Buffer, Device, LaunchConfig, PageSet, Stream, Writable, bf16};
 
 use crate::cache::Cache;
@@ -35,7 +34,7 @@ pub struct Model {
 /// The same number of tokens from each of some sequences, and their activations.
 pub(crate) struct Pass {
     pub tokens: Buffer<u32>,
-    positions: Buffer<u32>,
+    pub positions: Buffer<u32>,
     sequences: Range<usize>,
     layout: Layout,
     attention: Attention,
@@ -136,13 +135,6 @@ impl Model {
         let (gained, squares) = (pass.residual.gained.view(start..)?, pass.residual.squares.view(start / TILE_ROWS..)?);
         let arguments = (&matrix.elements, self.norm(), &gained, &squares, matrix.rows, logits);
         Ok(self.stream.launch(&products.unembed, products.shape(matrix, count), arguments)?)
-    }
-
-    /// Turns a pass with one token of each sequence into the next such pass.
-    pub(crate) fn sample(&self, sampling: Sampling, logits: &Buffer<f32>, pass: &mut Pass) -> Result<()> {
-        let shape = LaunchConfig::new(pass.tokens.len() as u32, sampling::THREADS);
-        let arguments = (sampling, self.config.vocabulary as u32, logits, &mut pass.tokens, &mut pass.positions);
-        Ok(self.stream.launch(&self.kernels.sample, shape, arguments)?)
     }
 
     pub(crate) fn pass(

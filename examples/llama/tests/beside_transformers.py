@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaConfig, LlamaForCausalLM, RepetitionPenaltyLogitsProcessor
 
 MARGIN = 0.5
 """Where the best two logits are this far apart, the token must be the best. No first logit may be half as far off."""
@@ -38,11 +38,14 @@ class Case:
     shard: str = "50GB"
     tied: bool = False
     rope: dict[str, Any] | None = None
+    penalty: float = 1.0
 
 
 CASES = {
     "small": Case((1000, 192, 344, 2, 3, 1, 64), torch.float32, [1, 40, 100], 8, shard="500KB", rope=LLAMA3_ROPE),
     "small-128": Case((1001, 256, 512, 2, 4, 4, 128), torch.float16, [70], 8, tied=True),
+    "small-penalty": Case((1000, 192, 344, 2, 3, 1, 64), torch.bfloat16, [900, 300], 12, penalty=1.5),
+    "penalty": Case((128256, 512, 1024, 2, 8, 2, 64), torch.bfloat16, [4000, 9, 9], 64, tied=True, penalty=0.7),
     "long": Case((32000, 1024, 2816, 4, 8, 2, 128), torch.float16, [9000, 300], 40, shard="100MB", rope=LLAMA3_ROPE),
     "8B-wide": Case((128256, 4096, 14336, 2, 32, 8, 128), torch.bfloat16, [700] + [5] * 39, 16, shard="1GB"),
     "1B": Case((128256, 2048, 8192, 16, 32, 8, 64), torch.bfloat16, [512, 3, 2100], 64, tied=True, rope=LLAMA3_ROPE),
@@ -68,6 +71,7 @@ def make(case: Case, folder: str) -> Any:
     for name, weight in model.named_parameters():
         if "norm" in name:
             weight.uniform_(0.5, 1.5).mul_(2 if name == "model.norm.weight" else 1)
+    model.generation_config.repetition_penalty = case.penalty
     model.to(case.dtype).save_pretrained(folder, max_shard_size=case.shard)
     # The example makes every weight bf16. Loading anew also restores the rope's frequencies, which `to` has rounded.
     model = LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32).to(torch.get_default_device())
@@ -93,6 +97,9 @@ def agrees(name: str, case: Case, command: str) -> bool:
         tokens = report["token_ids"]
         logits = model(torch.tensor([prompt + tokens[:-1]]), logits_to_keep=len(tokens)).logits[0]
         error = max(error, *(abs(it - logits[0, int(id)].item()) for id, it in report["first_top_logits"].items()))
+        penalize = RepetitionPenaltyLogitsProcessor(case.penalty)
+        for step in range(len(tokens)):
+            logits[step] = penalize(torch.tensor([prompt + tokens[:step]]), logits[step][None])[0]
         best = logits.topk(2).values
         clear += int((best[:, 0] - best[:, 1] >= MARGIN).sum())
         wrong += int((best[:, 0] - logits[range(len(tokens)), tokens] >= MARGIN).sum())

@@ -34,14 +34,31 @@ impl Candidate {
     }
 }
 
+/// Where a token's bit is in [`sample`]'s `seen`: the index of a word, and a mask.
+#[inline(always)]
+pub fn seen_bit(vocabulary: u32, sequence: usize, token: u32) -> (usize, u32) {
+    (sequence * seen_words(vocabulary) + token as usize / 32, 1 << (token % 32))
+}
+
+/// The words that each sequence has in [`sample`]'s `seen`, which is padded as the logits are.
+#[inline(always)]
+pub fn seen_words(vocabulary: u32) -> usize {
+    (vocabulary as usize).next_multiple_of(PADDING) / 32
+}
+
 /// Sets each sequence's token, and moves its position on. It takes a block for each sequence.
 ///
 /// The highest logit after adding Gumbel noise is a draw from their softmax, so one pass serves any temperature.
-#[kernel(max_threads = THREADS)]
-pub fn sample(
+///
+/// If it `PENALIZES`, `seen` has a bit for each token that a sequence has had, and it adds the one that it picks. Such a token's
+/// logit is divided by `penalty`, or multiplied if it is negative. The other instance uses neither argument.
+#[kernel(max_threads = THREADS, instances(<false>, <true>))]
+pub fn sample<const PENALIZES: bool>(
     sampling: Sampling,
+    penalty: f32,
     vocabulary: u32,
     logits: &[ReadCell<f32>],
+    seen: &[Cell<u32>],
     tokens: &[Cell<u32>],
     positions: &[Cell<u32>],
 ) {
@@ -52,12 +69,20 @@ pub fn sample(
     let (logits, position) = (logits[sequence * width..][..width].as_wide(), positions[sequence].get());
     let draw = mix(mix(sampling.seed) ^ (sequence as u64) << 32 ^ u64::from(position));
 
+    let penalized = |token: u32, logit: f32| {
+        let (word, bit) = seen_bit(vocabulary, sequence, token);
+        match seen[word].get() & bit {
+            0 => logit,
+            _ if logit < 0.0 => logit * penalty,
+            _ => logit / penalty,
+        }
+    };
     let best_with = |noise: &dyn Fn(u32) -> f32| {
         let (mut best, mut i) = (Candidate { score: f32::NEG_INFINITY, token: 0 }, me);
         while i < logits.len() {
             let four = logits[i].get().get();
             for (token, logit) in (0..4).map(|n| ((4 * i + n) as u32, four[n])) {
-                let score = logit + noise(token);
+                let score = if PENALIZES { penalized(token, logit) } else { logit } + noise(token);
                 if token < vocabulary && score > best.score {
                     best = Candidate { score, token };
                 }
@@ -81,6 +106,10 @@ pub fn sample(
         if me == 0 {
             tokens[sequence].set(best.token);
             positions[sequence].set(position + 1);
+            if PENALIZES {
+                let (word, bit) = seen_bit(vocabulary, sequence, best.token);
+                seen[word].update(|word| word | bit);
+            }
         }
     }
 }

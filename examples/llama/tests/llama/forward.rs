@@ -26,7 +26,13 @@ fn load(seeded: &Seeded) -> Model {
 fn request(lengths: &[usize], tokens: usize) -> Request {
     let mut random = fastrand::Rng::with_seed(2);
     let prompts = lengths.iter().map(|&len| (0..len).map(|_| random.u32(..301)).collect()).collect();
-    Request { prompts, tokens: tokens.try_into().unwrap(), sampling: Sampling::default(), ignore_end: false }
+    Request {
+        prompts,
+        tokens: tokens.try_into().unwrap(),
+        sampling: Sampling::default(),
+        ignore_end: false,
+        ignore_cutoffs: false,
+    }
 }
 
 async fn run(model: &Model, request: &Request) -> Vec<Continuation> {
@@ -91,8 +97,16 @@ async fn a_batch_so_large_that_it_takes_the_wide_products_matches() {
 
 #[tokio::test]
 async fn a_step_is_one_replay_and_steps_are_queued_before_a_token_is_shown() {
+    let (plain, penalized) = (calls_at_each_token(1.0).await, calls_at_each_token(1.5).await);
+    assert_eq!(plain, [2, 3, 4, 5, 5, 5].map(|replays| [replays, plain[0][1]]));
+    assert_eq!(penalized, plain);
+}
+
+/// The replays and the launches so far.
+async fn calls_at_each_token(repetition_penalty: f32) -> Vec<[u64; 2]> {
     // A card's counts are shared with the other tests.
-    let (device, folder) = (Device::simulated().unwrap(), tiny(json!({})).save(Dtype::BF16, 1));
+    let device = Device::simulated().unwrap();
+    let folder = tiny(json!({ "repetition_penalty": repetition_penalty })).save(Dtype::BF16, 1);
     let model = Model::load(&device, Config::read(folder.path()).unwrap(), folder.path()).unwrap();
     let mut counts = Vec::new();
     let note = |_: &[Continuation]| {
@@ -100,7 +114,7 @@ async fn a_step_is_one_replay_and_steps_are_queued_before_a_token_is_shown() {
         Ok(())
     };
     generate(&model, &request(&[30], 6), None, note).await.unwrap();
-    assert_eq!(counts, [2, 3, 4, 5, 5, 5].map(|replays| [replays, counts[0][1]]));
+    counts
 }
 
 #[tokio::test]
@@ -111,7 +125,7 @@ async fn a_sequence_stops_at_its_end_token_while_the_others_go_on() {
     let end = whole[0][2];
     assert!(!whole[0][..2].contains(&end) && !whole[1].contains(&end));
 
-    model.config.end_tokens = vec![end];
+    model.config.generation.end_tokens = vec![end];
     assert_eq!(tokens(run(&model, &request).await), [&whole[0][..3], &whole[1]]);
     request.ignore_end = true;
     assert_eq!(tokens(run(&model, &request).await), whole);
@@ -119,15 +133,30 @@ async fn a_sequence_stops_at_its_end_token_while_the_others_go_on() {
 
 #[tokio::test]
 async fn tokens_are_drawn_from_the_softmax_at_the_temperature() {
+    check_draws(1, 1.0).await;
+}
+
+#[tokio::test]
+async fn a_penalty_comes_before_the_draw() {
+    check_draws(40, 0.4).await;
+}
+
+async fn check_draws(prompt_len: usize, penalty: f32) {
     const DRAWS: usize = 600;
-    let changes =
-        json!({ "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1, "num_hidden_layers": 1 });
-    let (model, mut request) = (load(&tiny(changes)), request(&[1], 1));
+    let changes = json!({
+        "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1, "num_hidden_layers": 1,
+        "repetition_penalty": penalty,
+    });
+    let (model, mut request) = (load(&tiny(changes)), request(&[prompt_len], 1));
     (request.prompts, request.sampling) =
         (vec![request.prompts[0].clone(); DRAWS], Sampling { seed: 5, temperature: 0.6 });
     let draws = run(&model, &request).await;
 
-    let weights = Vec::from_iter(draws[0].first_logits.iter().map(|logit| (logit / 0.6).exp()));
+    let penalized = |(token, &logit): (u32, &f32)| match request.prompts[0].contains(&token) {
+        true => logit / penalty.powf(logit.signum()),
+        false => logit,
+    };
+    let weights = Vec::from_iter((0..).zip(&draws[0].first_logits).map(|it| (penalized(it) / 0.6).exp()));
     let mut likeliest = Vec::from_iter(0..weights.len());
     likeliest.sort_by(|&a, &b| weights[b].total_cmp(&weights[a]));
     for class in [&likeliest[..1], &likeliest[1..4], &likeliest[4..20], &likeliest[20..]] {

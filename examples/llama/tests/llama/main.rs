@@ -3,13 +3,16 @@
 mod command;
 mod forward;
 mod real_model;
+mod recorded;
 mod reference;
 mod refusals;
 mod seeded;
+mod text;
 
-use std::env;
+use std::ffi::OsString;
 use std::path::Path;
 use std::time::Duration;
+use std::{env, fs};
 
 use assert_cmd::Command;
 use serde_json::{Value, json};
@@ -19,14 +22,13 @@ use crate::seeded::Seeded;
 
 /// A model of which no size is a multiple of the padding, with `changes` to its config.
 fn tiny(changes: Value) -> Seeded {
-    let mut config = json!({
+    let config = json!({
         "model_type": "llama", "vocab_size": 301, "hidden_size": 200, "intermediate_size": 330, "num_hidden_layers": 2,
         "num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 64, "max_position_embeddings": 4096,
         "rms_norm_eps": 1e-4, "tie_word_embeddings": false,
         "rope_parameters": { "rope_type": "default", "rope_theta": 500.0 },
     });
-    config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-    Seeded::new(config)
+    Seeded::new(merged(&config, &changes))
 }
 
 fn llama3_rope() -> Value {
@@ -41,8 +43,12 @@ fn is_simulated() -> bool {
 }
 
 /// The command, which `LLAMA_BIN` names where cargo's build is not at hand.
+fn program() -> OsString {
+    env::var_os("LLAMA_BIN").unwrap_or(env!("CARGO_BIN_EXE_llama").into())
+}
+
 fn llama() -> Command {
-    let mut command = Command::new(env::var_os("LLAMA_BIN").unwrap_or(env!("CARGO_BIN_EXE_llama").into()));
+    let mut command = Command::new(program());
     command.timeout(Duration::from_secs(900));
     command
 }
@@ -51,6 +57,24 @@ fn llama_on(folder: &impl AsRef<Path>) -> Command {
     let mut command = llama();
     command.arg("--model").arg(folder.as_ref()).args(is_simulated().then_some("--check"));
     command
+}
+
+#[track_caller]
+fn assert_fails(command: &mut Command, cause: &str) {
+    let output = command.output().unwrap();
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert!(matches!(output.status.code(), Some(1 | 2)) && message.contains(cause), "{}: {message}", output.status);
+    assert!(output.stdout.is_empty());
+}
+
+fn write_json(folder: &impl AsRef<Path>, name: &str, json: &Value) {
+    fs::write(folder.as_ref().join(name), json.to_string()).unwrap();
+}
+
+/// An object with the keys of both, where `changes` wins.
+fn merged(base: &Value, changes: &Value) -> Value {
+    let keys = [base, changes].into_iter().filter_map(Value::as_object).flatten();
+    keys.map(|(key, value)| (key, value.clone())).collect()
 }
 
 /// What `--json` prints for each prompt.

@@ -7,16 +7,13 @@ use safetensors::Dtype;
 use serde_json::json;
 use tidegate::bf16;
 
-use crate::{llama_on, tiny};
+use crate::{assert_fails, llama_on, reports, tiny, write_json};
 
 const PROMPT: &[&str] = &["--prompt-ids", "1,2", "--tokens", "1"];
 
 #[track_caller]
 fn assert_refused(folder: impl AsRef<Path>, arguments: &[&str], cause: &str) {
-    let output = llama_on(&folder).args(arguments).output().unwrap();
-    let message = String::from_utf8_lossy(&output.stderr);
-    assert!(matches!(output.status.code(), Some(1 | 2)) && message.contains(cause), "{}: {message}", output.status);
-    assert!(output.stdout.is_empty());
+    assert_fails(llama_on(&folder).args(arguments), cause);
 }
 
 #[test]
@@ -28,14 +25,17 @@ fn another_kind_of_model_is_refused() {
         ("head_dim", json!(80), "the head size is 80"),
         ("num_key_value_heads", json!(2), "3 attention heads cannot share 2"),
         ("num_attention_heads", json!(0), "expected a nonzero"),
-        ("hidden_act", json!("gelu"), "`hidden_act` is gelu"),
+        ("hidden_act", json!("gelu"), "`hidden_act` is \"gelu\""),
         ("attention_bias", json!(true), "`attention_bias`"),
         ("mlp_bias", json!(true), "`mlp_bias`"),
-        ("is_causal", json!(false), "only causal"),
-        ("eos_token_id", json!("end"), "`eos_token_id` is neither"),
-        ("quantization_config", json!({ "bits": 4 }), "quantized"),
+        ("is_causal", json!(false), "`is_causal` is false"),
+        ("eos_token_id", json!("end"), "`eos_token_id` is wrong"),
+        ("quantization_config", json!({ "bits": 4 }), "`quantization_config`"),
+        ("transformers_weights", json!("other.safetensors"), "`transformers_weights`"),
+        ("repetition_penalty", json!(0), "`repetition_penalty` must be positive"),
+        ("layer_types", json!(["linear_attention", "full_attention"]), "`layer_types`"),
         (rope, json!({ "rope_type": "yarn" }), "the rope scaling is yarn"),
-        (rope, json!({ "rope_type": "llama3" }), "missing field `factor`"),
+        (rope, json!({ "rope_type": "llama3" }), "`factor` is missing"),
         (rope, json!({ "rope_theta": -1 }), "must be positive"),
         (rope, json!({ "partial_rotary_factor": 0.5 }), "`partial_rotary_factor`"),
         ("hidden_size", json!(4_000_000_000u32), "has the shape [301, 200], and the config says [301, 4000000000]"),
@@ -102,4 +102,42 @@ fn a_bad_prompt_is_refused_and_one_that_just_fits_is_not() {
         assert_refused(&folder, &["--prompt-ids", ids, "--tokens", tokens], cause);
     }
     assert_refused(&folder, &[PROMPT, &["--temperature", "-1"]].concat(), "zero or more");
+}
+
+#[test]
+fn an_adapter_and_a_tensor_in_two_shards_are_refused() {
+    let seeded = tiny(json!({}));
+    let (whole, shards) = (seeded.save(Dtype::BF16, 1), seeded.save(Dtype::BF16, 2));
+    fs::copy(whole.path().join("model.safetensors"), shards.path().join("model-00001-of-00002.safetensors")).unwrap();
+    assert_refused(&shards, PROMPT, "is in more than one shard");
+
+    write_json(&whole, "adapter_config.json", &json!({ "peft_type": "LORA" }));
+    assert_refused(&whole, PROMPT, "adapter_config.json");
+}
+
+#[test]
+fn a_draw_that_the_model_would_cut_off_is_refused_unless_the_full_softmax_is_asked_for() {
+    let (folder, drawing) = (tiny(json!({})).save(Dtype::BF16, 1), ["--prompt-ids", "1,2", "--temperature", "1"]);
+    let tokens =
+        |more: &[&str]| reports(llama_on(&folder).args(drawing).arg("--tokens=4").args(more))[0]["token_ids"].take();
+    let expected = tokens(&[]);
+    write_json(&folder, "generation_config.json", &json!({ "top_k": 0, "top_p": 1.0, "temperature": 0.1 }));
+    assert_eq!(tokens(&[]), expected);
+
+    for key in ["top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"] {
+        let value = if key == "top_k" { json!(5) } else { json!(0.5) };
+        write_json(&folder, "generation_config.json", &json!({ key: value }));
+        assert_refused(&folder, &drawing, &format!("`{key}` is {value}"));
+    }
+    assert_refused(&folder, &drawing, "--full-softmax");
+    assert_eq!(tokens(&["--full-softmax"]), expected);
+}
+
+#[test]
+fn a_tokenizer_that_is_refused_does_not_stop_a_prompt_of_ids() {
+    let folder = tiny(json!({})).save(Dtype::BF16, 1);
+    write_json(&folder, "tokenizer.json", &json!({ "model": { "type": "BPE", "vocab": { "a": 0 }, "merges": [] } }));
+    write_json(&folder, "tokenizer_config.json", &json!({ "tokenizer_class": "T5Tokenizer" }));
+    assert_refused(&folder, &["--prompt", "a"], "`tokenizer_class` is T5Tokenizer");
+    assert!(reports(llama_on(&folder).args(PROMPT))[0]["text"].is_null());
 }

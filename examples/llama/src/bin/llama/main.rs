@@ -14,9 +14,10 @@ use llama::config::Config;
 use llama::disaggregate::{self, Prefiller};
 use llama::generate::{Request, Sampling, generate};
 use llama::model::Model;
+use llama::tokenizer::Tokenizer;
 use tidegate::{Device, DeviceSpec, Simulation, SimulationOptions};
 
-use crate::output::{Printer, Vocabulary};
+use crate::output::Printer;
 
 /// Continues text with a Llama language model, on kernels written in Rust.
 ///
@@ -41,6 +42,9 @@ struct Options {
     /// Zero always picks the likeliest token, and more picks at random
     #[arg(long, default_value_t = 0.0, allow_negative_numbers = true, value_parser = parse_temperature)]
     temperature: f32,
+    /// Pick from all tokens, though the model's top_k, top_p or the like would cut off the unlikely ones
+    #[arg(long)]
+    full_softmax: bool,
     /// Fixes the random picks
     #[arg(long, default_value_t = 0)]
     seed: u64,
@@ -91,26 +95,37 @@ async fn run(options: Options) -> Result<()> {
         return disaggregate::serve(&Model::load(&device, config, &folder)?);
     }
 
-    let (vocabulary, mut prompts) = (Vocabulary::read(&folder)?, options.prompt_ids);
+    let tokenizer = match Tokenizer::read(&folder) {
+        Err(error) if options.prompt.is_empty() => {
+            eprintln!("warning: {error:#}; going on with ids alone");
+            None
+        }
+        outcome => outcome?,
+    };
+    let mut prompts = options.prompt_ids;
     for text in &options.prompt {
-        prompts
-            .push(vocabulary.as_ref().context("the model has no tokenizer.json, so use --prompt-ids")?.encode(text)?);
+        prompts.push(tokenizer.as_ref().context("the model has no tokenizer.json, so use --prompt-ids")?.encode(text)?);
     }
-    prompts.iter().try_for_each(|prompt| config.check_prompt(prompt, options.tokens.get()))?;
-    let sampling = Sampling { seed: options.seed, temperature: options.temperature };
-    let request = Request { prompts, tokens: options.tokens, sampling, ignore_end: options.ignore_eos };
+    let request = Request {
+        prompts,
+        tokens: options.tokens,
+        sampling: Sampling { seed: options.seed, temperature: options.temperature },
+        ignore_end: options.ignore_eos,
+        ignore_cutoffs: options.full_softmax,
+    };
+    request.check(&config)?;
 
     let prefiller = options.disaggregate.then(|| spawn_prefiller(&folder, options.check)).transpose()?;
     let model = Model::load(&device, config, &folder)?;
     let prefiller = prefiller.map(Prefiller::ready).transpose()?;
 
-    let mut printer = Printer::new(vocabulary.as_ref(), &request.prompts);
+    let mut printer = Printer::new(tokenizer.as_ref(), &request.prompts);
     let continuations =
         generate(&model, &request, prefiller, |now| if options.json { Ok(()) } else { printer.show(now) }).await?;
     if options.json {
         let mut sequences = request.prompts.iter().zip(&continuations);
         sequences
-            .try_for_each(|(prompt, continuation)| output::print_json(vocabulary.as_ref(), prompt, continuation))?;
+            .try_for_each(|(prompt, continuation)| output::print_json(tokenizer.as_ref(), prompt, continuation))?;
     } else if let Some(time) = continuations.iter().filter_map(|it| it.token_time()).next() {
         eprintln!(
             "{:.2?} to the first token, then {time:.2?} for each, on {device}",

@@ -2,6 +2,8 @@
 
 mod command;
 mod forward;
+mod hub;
+mod mock_hub;
 mod real_model;
 mod recorded;
 mod reference;

@@ -89,7 +89,7 @@ async fn main() -> ExitCode {
 }
 
 async fn run(options: Options) -> Result<()> {
-    let (device, folder) = (open_device(options.check)?, hub::folder_of(&options.model).await?);
+    let (device, folder) = (open_device(options.check)?, hub::folder_of(&options.model)?);
     let config = Config::read(&folder)?;
     if options.serve_prefill {
         return disaggregate::serve(&Model::load(&device, config, &folder)?);

@@ -333,6 +333,8 @@ newer! {
         fn(CUgraph, *const CUgraphNode, *const CUgraphNode, *const [u8; 8], usize);
     STREAM_GET_GREEN_CTX = c"cuStreamGetGreenCtx", 12040, fn(CUstream, *mut *mut c_void);
     STREAM_GET_DEVICE = c"cuStreamGetDevice", 12080, fn(CUstream, *mut CUdevice);
+    GRAPH_NODE_GET_DEPENDENCIES = c"cuGraphNodeGetDependencies", 12030,
+        fn(CUgraphNode, *mut CUgraphNode, *mut [u8; 8], *mut usize);
     CTX_RECORD_EVENT = c"cuCtxRecordEvent", 12050, fn(CUcontext, CUevent);
     FUNC_GET_PARAM_INFO = c"cuFuncGetParamInfo", 12040, fn(CUfunction, usize, *mut usize, *mut usize);
 }

@@ -282,6 +282,12 @@ pub trait GraphCalls {
     /// Returns the nodes that the stream's next work would have followed. **If it fails, the graph is gone.**
     unsafe fn end_capture(&self, stream: RawStream) -> Result<Vec<RawNode>>;
 
+    /// The nodes that `node` has an edge from. The graph must not be under capture.
+    unsafe fn parents_of(&self, graph: RawGraph, node: RawNode) -> Result<Vec<RawNode>>;
+
+    /// The edge must be new.
+    unsafe fn add_edge(&self, graph: RawGraph, parent: RawNode, child: RawNode) -> Result<()>;
+
     unsafe fn instantiate(&self, graph: RawGraph) -> Result<RawExecutable>;
 
     /// Launches that are queued still run.

@@ -17,6 +17,10 @@ fn handles(nodes: &[RawNode]) -> Vec<CUgraphNode> {
     nodes.iter().map(|node| node.0 as _).collect()
 }
 
+fn too_old() -> Error {
+    Error::unavailable("capturing another library's work", "it needs a driver for CUDA 12.3")
+}
+
 fn describe_launch(launch: &Launch<'_>) -> CUDA_KERNEL_NODE_PARAMS {
     let (grid, block) = (launch.config.grid(), launch.config.block());
     CUDA_KERNEL_NODE_PARAMS {
@@ -113,8 +117,7 @@ impl GraphCalls for Cuda {
 
     unsafe fn begin_capture(&self, graph: RawGraph, after: &[RawNode], stream: RawStream) -> Result<()> {
         // A graph of its own could not be nested in ours if it allocated, and cuBLAS does.
-        let begin = ffi::STREAM_BEGIN_CAPTURE_TO_GRAPH
-            .ok_or_else(|| Error::unavailable("capturing another library's work", "it needs a driver for CUDA 12.3"))?;
+        let begin = ffi::STREAM_BEGIN_CAPTURE_TO_GRAPH.ok_or_else(too_old)?;
         let (scope, after, mode) =
             (self.enter(DriverCall::BuildGraph)?, handles(after), ffi::STREAM_CAPTURE_MODE_RELAXED);
         let first = if after.is_empty() { ptr::null() } else { after.as_ptr() };
@@ -137,6 +140,29 @@ impl GraphCalls for Cuda {
             let last = last.iter().map(|&node| RawNode(node as usize)).collect();
             call!(scope, cuStreamEndCapture(stream, &mut graph)).and(asked).map(|()| last)
         }
+    }
+
+    unsafe fn parents_of(&self, _: RawGraph, node: RawNode) -> Result<Vec<RawNode>> {
+        let list = ffi::GRAPH_NODE_GET_DEPENDENCIES.ok_or_else(too_old)?;
+        let (scope, mut room) = (self.enter(DriverCall::BuildGraph)?, 8);
+        // Asking only for the count leaves out the edges' data, and that is refused if any edge has some.
+        loop {
+            let (mut parents, mut edges, mut count) = (vec![ptr::null_mut(); room], vec![[0; 8]; room], room);
+            // SAFETY: the caller gives a live node, and both arrays are as long as they are said to be.
+            let status = unsafe { list(node.0 as _, parents.as_mut_ptr(), edges.as_mut_ptr(), &mut count) };
+            scope.check("cuGraphNodeGetDependencies", status)?;
+            if count < room {
+                return Ok(parents[..count].iter().map(|&parent| RawNode(parent as usize)).collect());
+            }
+            room *= 4;
+        }
+    }
+
+    unsafe fn add_edge(&self, graph: RawGraph, parent: RawNode, child: RawNode) -> Result<()> {
+        let (add, scope) = (ffi::GRAPH_ADD_DEPENDENCIES.ok_or_else(too_old)?, self.enter(DriverCall::BuildGraph)?);
+        let [parent, child] = [parent, child].map(|node| node.0 as CUgraphNode);
+        // SAFETY: the caller gives live handles. With no data, the edge is an ordinary one.
+        scope.check("cuGraphAddDependencies", unsafe { add(graph.0 as _, &parent, &child, ptr::null(), 1) })
     }
 
     unsafe fn instantiate(&self, graph: RawGraph) -> Result<RawExecutable> {

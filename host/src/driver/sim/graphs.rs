@@ -1,13 +1,14 @@
-//! The simulated device's graphs. A launch spreads the nodes over streams of its own, joined by events where there are
+//! The simulated device's graphs. A launch spreads the nodes over several streams, joined by events where there are
 //! edges. So the schedule may run them in any order that the edges allow, and the race checker finds an edge that is missing.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::Simulated;
 use super::agenda::SimStreamId;
 use super::machine::State;
 use super::memory::Object;
+use super::spread::{Spread, Step};
 use super::work::Request;
 use crate::driver::{DriverCall, GraphCalls, Origin, RawEvent, RawExecutable, RawGraph, RawNode, RawStream, Work};
 use crate::error::Result;
@@ -21,6 +22,9 @@ pub struct Graphs {
     built: HashMap<RawGraph, Vec<Node>>,
     executables: HashMap<RawExecutable, Executable>,
     captures: HashMap<SimStreamId, Capture>,
+    /// The streams that the launches on each stream are spread over. One launch follows the last anyway, so sharing them
+    /// hides no race, and the checker's clocks do not grow with the launches.
+    helpers: HashMap<SimStreamId, Vec<SimStreamId>>,
 }
 
 #[derive(Clone)]
@@ -37,6 +41,7 @@ enum Action {
 
 struct Executable {
     nodes: Arc<[Node]>,
+    spread: Arc<Spread>,
     /// The event that each recording node has now.
     events: HashMap<RawNode, RawEvent>,
 }
@@ -59,10 +64,22 @@ impl Graphs {
         self.captures.entry(stream).and_modify(|capture| capture.last = node.into_iter().collect());
     }
 
+    /// Forgets a stream that has been destroyed, and returns the streams that go with it.
+    pub fn remove_stream(&mut self, stream: SimStreamId) -> Vec<SimStreamId> {
+        self.helpers.remove(&stream).unwrap_or_default()
+    }
+
     fn add(&mut self, graph: RawGraph, after: &[RawNode], action: Action) -> Option<RawNode> {
-        let nodes = self.built.get_mut(&graph).filter(|nodes| after.iter().all(|node| node.0 < nodes.len()))?;
-        nodes.push(Node { after: after.into(), action });
-        Some(RawNode(nodes.len() - 1))
+        let nodes = self.built.get_mut(&graph)?;
+        let node = nodes.len();
+        nodes.push(Node { after: Vec::new(), action });
+        after.iter().try_for_each(|&parent| self.add_edge(graph, parent, RawNode(node)))?;
+        Some(RawNode(node))
+    }
+
+    fn add_edge(&mut self, graph: RawGraph, parent: RawNode, child: RawNode) -> Option<()> {
+        let nodes = self.built.get_mut(&graph).filter(|nodes| parent.0 < nodes.len())?;
+        nodes.get_mut(child.0).filter(|child| !child.after.contains(&parent)).map(|child| child.after.push(parent))
     }
 }
 
@@ -79,6 +96,13 @@ impl Simulated {
             0 => Ok(()),
             _ => Err(self.refusal(kind, CAPTURE_UNSUPPORTED, "operation not permitted when stream is capturing")),
         }
+    }
+
+    /// Records an event that no driver call has created.
+    fn record_anew(&self, state: &mut State, stream: SimStreamId) -> RawEvent {
+        let event = RawEvent(state.next_handle());
+        self.queue_record(state, stream, event);
+        event
     }
 
     fn add_node(&self, graph: RawGraph, after: &[RawNode], action: Action) -> Result<RawNode> {
@@ -134,6 +158,17 @@ impl GraphCalls for Simulated {
         entered.and(Err(self.refusal(DriverCall::BuildGraph, CAPTURE_INVALIDATED, message)))
     }
 
+    unsafe fn parents_of(&self, graph: RawGraph, node: RawNode) -> Result<Vec<RawNode>> {
+        let state = self.enter(DriverCall::BuildGraph)?;
+        let node = state.graphs.built.get(&graph).and_then(|nodes| nodes.get(node.0));
+        node.map(|node| node.after.clone()).ok_or_else(|| self.invalid(DriverCall::BuildGraph))
+    }
+
+    unsafe fn add_edge(&self, graph: RawGraph, parent: RawNode, child: RawNode) -> Result<()> {
+        let mut state = self.enter(DriverCall::BuildGraph)?;
+        state.graphs.add_edge(graph, parent, child).ok_or_else(|| self.invalid(DriverCall::BuildGraph))
+    }
+
     unsafe fn instantiate(&self, graph: RawGraph) -> Result<RawExecutable> {
         let mut state = self.enter(DriverCall::BuildGraph)?;
         let nodes = state.graphs.built.get(&graph).ok_or_else(|| self.invalid(DriverCall::BuildGraph))?;
@@ -141,7 +176,10 @@ impl GraphCalls for Simulated {
             Action::Record(event) => Some((RawNode(place), event)),
             Action::Work(..) => None,
         });
-        let executable = Executable { events: events.collect(), nodes: nodes[..].into() };
+        let parents: Vec<Vec<_>> =
+            nodes.iter().map(|node| node.after.iter().map(|parent| parent.0).collect()).collect();
+        let spread = Arc::new(Spread::of(&parents).ok_or_else(|| self.invalid(DriverCall::BuildGraph))?);
+        let executable = Executable { events: events.collect(), nodes: nodes[..].into(), spread };
         self.charge(&mut state, Object::Graph, DriverCall::BuildGraph)?;
         let handle = RawExecutable(state.next_handle());
         state.graphs.executables.insert(handle, executable);
@@ -166,78 +204,34 @@ impl GraphCalls for Simulated {
         self.spoil_captures(state, DriverCall::LaunchGraph, |captured| captured == home)?;
         // CUDA will not even replace an event that has been destroyed.
         let is_whole = |it: &&mut Executable| it.events.values().all(|event| state.events.contains_key(event));
-        let Executable { nodes, events } = (state.graphs.executables.get_mut(&executable).filter(is_whole))
+        let Executable { nodes, spread, events } = (state.graphs.executables.get_mut(&executable).filter(is_whole))
             .ok_or_else(|| self.invalid(DriverCall::LaunchGraph))?;
         events.extend(records.iter().copied());
-        let (nodes, events) = (nodes.clone(), events.clone());
+        let (nodes, spread, events) = (nodes.clone(), spread.clone(), events.clone());
 
-        let mut spread = Spread::from(self, state, home);
-        let outcome = nodes.iter().enumerate().try_for_each(|(place, Node { after, action })| {
-            let stream = spread.stream_after(after);
-            let queued = match action {
+        let mut streams = state.graphs.helpers.remove(&home).unwrap_or_default();
+        streams.extend((streams.len()..spread.width).map(|_| state.open_stream(self.index())));
+        let (start, mut ends) = (self.record_anew(state, home), HashMap::new());
+        streams[..spread.width].iter().for_each(|&stream| self.queue_wait(state, stream, start));
+        let outcome = spread.steps.iter().try_for_each(|Step { node, stream, waits_for, is_waited_for }| {
+            let stream = streams[*stream];
+            waits_for.iter().for_each(|parent| self.queue_wait(state, stream, ends[parent]));
+            match &nodes[*node].action {
                 Action::Work(built, request) => {
-                    self.queue_work(spread.state, stream, Origin { caller: built.caller, ..origin }, request.clone())
+                    self.queue_work(state, stream, Origin { caller: built.caller, ..origin }, request.clone())?;
                 }
-                Action::Record(_) => {
-                    self.queue_record(spread.state, stream, events[&RawNode(place)]);
-                    Ok(())
-                }
-            };
-            spread.end_node(stream);
-            queued
+                Action::Record(_) => self.queue_record(state, stream, events[&RawNode(*node)]),
+            }
+            ends.extend(is_waited_for.then(|| (*node, self.record_anew(state, stream))));
+            Ok(())
         });
-        spread.gather(home);
+        let tails: Vec<_> = streams[..spread.width].iter().map(|&stream| self.record_anew(state, stream)).collect();
+        tails.iter().for_each(|&tail| self.queue_wait(state, home, tail));
+        for event in ends.into_values().chain(tails).chain([start]) {
+            self.checker().order(|order| order.destroy_event(event));
+            state.events.remove(&event);
+        }
+        state.graphs.helpers.insert(home, streams);
         outcome.map(|()| state.run_unasked())
-    }
-}
-
-/// The streams and events of one launch.
-struct Spread<'a> {
-    device: &'a Simulated,
-    state: &'a mut State,
-    start: RawEvent,
-    /// Each node's stream and the event behind it, so far.
-    ends: Vec<(SimStreamId, RawEvent)>,
-    /// The latest node on each stream.
-    tails: BTreeMap<SimStreamId, RawNode>,
-}
-
-impl<'a> Spread<'a> {
-    fn from(device: &'a Simulated, state: &'a mut State, home: SimStreamId) -> Self {
-        let start = RawEvent(state.next_handle());
-        device.queue_record(state, home, start);
-        Self { device, state, start, ends: Vec::new(), tails: BTreeMap::new() }
-    }
-
-    /// A stream whose next work follows these nodes, and no others than they do.
-    fn stream_after(&mut self, nodes: &[RawNode]) -> SimStreamId {
-        let continued =
-            nodes.iter().map(|node| (self.ends[node.0].0, node)).find(|(on, node)| self.tails[on] == **node);
-        let stream = continued.map_or_else(|| self.state.open_stream(self.device.index()), |(stream, _)| stream);
-        let others = nodes.iter().map(|node| self.ends[node.0]).filter(|&(on, _)| on != stream);
-        for event in others.map(|(_, event)| event).chain(nodes.is_empty().then_some(self.start)) {
-            self.device.queue_wait(self.state, stream, event);
-        }
-        stream
-    }
-
-    fn end_node(&mut self, stream: SimStreamId) {
-        let event = RawEvent(self.state.next_handle());
-        self.device.queue_record(self.state, stream, event);
-        self.tails.insert(stream, RawNode(self.ends.len()));
-        self.ends.push((stream, event));
-    }
-
-    /// Makes `home` follow every node.
-    fn gather(self, home: SimStreamId) {
-        for (stream, tail) in self.tails {
-            self.device.queue_wait(self.state, home, self.ends[tail.0].1);
-            self.device.checker().order(|order| order.destroy_stream(stream));
-            self.state.close_stream(stream);
-        }
-        for event in self.ends.into_iter().map(|(_, event)| event).chain([self.start]) {
-            self.device.checker().order(|order| order.destroy_event(event));
-            self.state.events.remove(&event);
-        }
     }
 }

@@ -21,6 +21,7 @@ mod options;
 mod schedule;
 mod sharing;
 mod space;
+mod spread;
 mod streams;
 mod work;
 

@@ -53,8 +53,10 @@ impl StreamCalls for Simulated {
         let id = state.stream_of_handle.remove(&stream).ok_or_else(|| self.invalid(DriverCall::DestroyStream))?;
         state.spare_stream_handles.push(stream);
         self.refund(&mut state, Object::Stream);
-        self.checker().order(|order| order.destroy_stream(id));
-        state.close_stream(id);
+        for id in state.graphs.remove_stream(id).into_iter().chain([id]) {
+            self.checker().order(|order| order.destroy_stream(id));
+            state.close_stream(id);
+        }
         Ok(())
     }
 

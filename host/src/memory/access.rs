@@ -108,7 +108,7 @@ pub struct Region<'a> {
     pub(crate) allocation: DeviceAddress,
     pub(super) tracker: &'a Tracker,
     pub(super) tracking: Tracking,
-    /// Set if a capture allocated it, and may have moved it since these addresses were read.
+    /// Set if a capture allocated it, and may have moved it since these addresses were read. They may be provisional.
     pub(super) temporary: Option<&'a Temporary>,
 }
 
@@ -150,8 +150,8 @@ impl<'a> Region<'a> {
     /// Its first address, for a user who may keep it.
     #[inline(always)]
     pub(crate) fn disclose(self) -> DeviceAddress {
-        self.temporary.inspect(|temporary| temporary.note_disclosed());
-        self.extent.start
+        self.temporary.inspect(|temporary| temporary.disclose());
+        self.up_to_date().extent.start
     }
 
     /// Fails if only an unfinished capture may use it. Once this has passed, it never moves again.

@@ -3,6 +3,7 @@
 //! The set's table of members is a buffer, and that buffer's tracker stands for the pages too. The operation that
 //! changes the table follows the work on the pages that join, and counts as a write to those that leave.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 
@@ -11,18 +12,20 @@ use tidegate_device::__private::PageAccess;
 
 use super::access::Region;
 use super::buffer::Buffer;
+use super::capture;
 use super::route::Route;
 use crate::capturing;
 use crate::driver::{Driver, Extent, Membership, Origin};
 use crate::error::{Error, Refused, Result};
 use crate::id::DeviceAddress;
-use crate::primitives::Mutex;
+use crate::primitives::Ordering::SeqCst;
+use crate::primitives::{AtomicU64, Mutex};
 use crate::stream::Stream;
 use crate::timeline::Point;
 
 /// Pages of one cache, which the set owns. A launch takes `&set` for a kernel's `ReadPaged<T>` and `&mut set` for its
 /// `Paged<T>`, and costs what one buffer does. A graph that was captured with the set sees the pages that it has at
-/// each replay.
+/// each replay, and is refused a replay while a page that it gathers or scatters is not among them.
 ///
 /// ```
 /// use tidegate::PageSet;
@@ -62,6 +65,41 @@ pub struct SetTable {
 pub struct Entries {
     first_page: Extent,
     accesses: Mutex<Vec<u8>>,
+    /// How many times pages have left.
+    departures: AtomicU64,
+}
+
+/// The pages of one set that a graph names by number.
+pub struct NamedPages {
+    entries: Arc<Entries>,
+    numbers: BTreeSet<usize>,
+    /// The set's `departures` when it last had them all, so that most replays need not look.
+    checked_at: AtomicU64,
+}
+
+impl NamedPages {
+    pub fn of(set: &SetTable) -> Self {
+        let checked_at = AtomicU64::new(set.on_host.departures.load(SeqCst));
+        Self { entries: set.on_host.clone(), numbers: BTreeSet::new(), checked_at }
+    }
+
+    /// The set must have them now.
+    pub fn add(&mut self, numbers: &[usize]) {
+        self.numbers.extend(numbers);
+    }
+
+    /// Fails unless the set has them all. The caller has the graph's turn, so the set cannot change meanwhile.
+    pub fn check(&self) -> Result<()> {
+        let departures = self.entries.departures.load(SeqCst);
+        if self.checked_at.load(SeqCst) != departures {
+            let accesses = self.entries.accesses.lock();
+            if let Some(number) = self.numbers.iter().find(|&&number| accesses[number] == PageAccess::Unlisted as u8) {
+                return Err(Error::invalid(format!("the graph copies page {number}, which has left its set")));
+            }
+            self.checked_at.store(departures, SeqCst);
+        }
+        Ok(())
+    }
 }
 
 impl Membership for Entries {
@@ -77,6 +115,17 @@ impl Membership for Entries {
 }
 
 impl SetTable {
+    /// Must follow work that would fault without these pages. If that was captured, no replay goes without them.
+    pub fn require(&self, stream: &Stream, numbers: &[usize]) -> Result<()> {
+        if !capturing::is_on() || numbers.is_empty() {
+            return Ok(());
+        }
+        capture::with(stream, |capture| {
+            capture.require_pages(self, numbers);
+            Ok(())
+        })
+    }
+
     /// Lists some pages and unlists others, on the host and then on the device.
     ///
     /// # Safety
@@ -85,6 +134,9 @@ impl SetTable {
         let (mut table, start) = (self.on_host.accesses.lock(), self.on_device.span.extent.start);
         listed.iter().for_each(|&number| table[number] = PageAccess::Write as u8);
         unlisted.iter().for_each(|&number| table[number] = PageAccess::Unlisted as u8);
+        if !unlisted.is_empty() {
+            self.on_host.departures.fetch_add(1, SeqCst);
+        }
         let word =
             |number: &usize| (start.byte_add(number / 4 * 4), u32::from_le_bytes(table.as_chunks().0[number / 4]));
         let mut words: Vec<_> = listed.iter().chain(unlisted).map(word).collect();
@@ -111,7 +163,11 @@ impl<T: Pod> PageSet<T> {
         let on_device = stream.alloc_zeroed(count.next_multiple_of(4))?;
         let (base, page_bytes) = (cache.address(), page_len * size_of::<T>());
         let accesses = Mutex::new(vec![PageAccess::Unlisted as u8; on_device.len()]);
-        let on_host = Arc::new(Entries { first_page: Extent { start: base, bytes: page_bytes }, accesses });
+        let on_host = Arc::new(Entries {
+            first_page: Extent { start: base, bytes: page_bytes },
+            accesses,
+            departures: AtomicU64::new(0),
+        });
         let table = SetTable { base, page_bytes, on_device, on_host };
         Ok(Self { table, pages: (0..count).map(|_| None).collect(), len: 0 })
     }
@@ -216,8 +272,8 @@ pub fn check_distinct(numbers: &[usize]) -> Result<()> {
 /// Each page goes as a buffer would that had had all of the set's uses.
 impl<T> Drop for PageSet<T> {
     fn drop(&mut self) {
-        let uses = &self.table.on_device.span.tracker;
-        self.pages.iter().flatten().for_each(|page| page.span.tracker.absorb(&mut uses.duplicate()));
+        let uses = &mut self.table.on_device.span.tracker;
+        self.pages.iter_mut().flatten().for_each(|page| page.span.tracker.take_over(uses));
     }
 }
 

@@ -8,8 +8,9 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::access::{Operand, Readable, Region, Writable};
-use super::capture::{self, Visibility};
+use super::capture;
 use super::raw_body::{self, SimulatedMemory};
+use super::replays::Length;
 use super::turns::Visits;
 use crate::capturing;
 use crate::driver::{Extent, Function, Launch, LaunchConfig, Origin, RawStream};
@@ -56,6 +57,9 @@ impl Stream {
     ///
     /// Whatever is borrowed must outlive the scope, so make any views before this call.
     ///
+    /// A replay that conflicts with what is borrowed waits for the scope to end, and after two seconds fails with
+    /// [`Timeout`](crate::Error::Timeout).
+    ///
     /// Inside [`capture`](Self::capture), the scope's handle is of another stream, which the driver is capturing.
     #[track_caller]
     pub fn borrow_raw<'a, R, E: From<crate::Error>>(
@@ -73,7 +77,7 @@ impl Stream {
         self.queue().refuse_capture()?;
         // So that a wait made inside the scope covers the raw work too.
         self.queue().expose();
-        run(Mode::Eager(Visits::long()))
+        run(Mode::Eager(Visits::lasting(Length::Unbounded)))
     }
 }
 
@@ -129,7 +133,7 @@ impl<'a> RawScope<'a> {
         self.queue.context().check_same(operand.region.place.device)?;
         match &mut self.mode {
             Mode::Eager(visits) => operand.region.check_settled().and_then(|()| operand.order(self.queue, visits)),
-            Mode::Captured(_) => capture::current(|capture| capture.place(&[operand], Visibility::Opaque)),
+            Mode::Captured(_) => capture::current(|capture| capture.lend(operand.region)),
         }?;
         self.operands.push(operand);
         Ok(operand.region.up_to_date().extent)

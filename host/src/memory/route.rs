@@ -3,7 +3,8 @@
 use std::any::Any;
 
 use super::access::{Operand, Operands};
-use super::capture::{self, Visibility};
+use super::capture::{self, Action, Deferred, Visibility};
+use super::replays::Length;
 use super::turns::Visits;
 use crate::capturing;
 use crate::driver::Work;
@@ -22,13 +23,12 @@ pub struct Route<'a> {
 /// For a call that is several operations: no graph that conflicts with `operands` is replayed while the result lives.
 pub fn as_one_operation(stream: &Stream, operands: &[Operand<'_>]) -> Result<Visits> {
     stream.device().context().process().check()?;
-    let mut visits = Visits::long();
-    let mut tracked = operands.iter().filter(|operand| operand.region.is_tracked());
+    let (mut visits, is_queued) = (Visits::lasting(Length::Long), !capturing::is_on());
+    let mut tracked = operands.iter().filter(|operand| is_queued && operand.region.is_tracked());
     tracked.try_for_each(|operand| operand.region.tracker.visit(operand.access, &mut visits)).map(|()| visits)
 }
 
 impl<'a> Route<'a> {
-    /// A capture can move its temporaries here, so the operands' addresses must be read after this.
     /// Each operand must pass `check`.
     #[inline(always)]
     pub fn of<S>(
@@ -52,17 +52,32 @@ impl<'a> Route<'a> {
     fn into_graph<S>(stream: &'a Stream, operands: &impl Operands<S>, visibility: Visibility) -> Result<Self> {
         let is_all_tracked = operands.try_each(|operand| operand.region.is_tracked().then_some(()).ok_or(())).is_ok();
         let visibility = if is_all_tracked { visibility } else { Visibility::Opaque };
-        capture::with(stream, |capture| capture.place(operands, visibility))?;
+        capture::with(stream, |capture| capture.check_operands(operands))?;
         Ok(Self { stream, captured: Some(visibility) })
     }
 
-    /// Keeps what `needed` gives alive for as long as a graph may do the work again.
     #[inline(always)]
-    pub fn keep<T: Any + Send + Sync>(self, needed: impl FnOnce() -> T) -> Result<()> {
-        let Some(_) = self.captured else { return Ok(()) };
+    pub fn is_captured(self) -> bool {
+        self.captured.is_some()
+    }
+
+    /// As `submit`, for a launch that is captured. The graph keeps `needed` alive.
+    ///
+    /// # Safety
+    /// As for `submit`.
+    #[track_caller]
+    pub unsafe fn capture_launch<S>(
+        self,
+        operands: &impl Operands<S>,
+        name: &str,
+        launch: Deferred,
+        needed: impl Any + Send + Sync,
+    ) -> Result<()> {
+        let (origin, visibility) = (self.stream.queue().origin(), self.captured.expect("it is captured"));
         capture::with(self.stream, |capture| {
-            capture.keep(needed());
-            Ok(())
+            capture.keep(needed);
+            // SAFETY: the contract is the same, and `of` has checked the operands.
+            unsafe { capture.add_work(name.into(), origin.caller, operands, visibility, Action::Work(origin, launch)) }
         })
     }
 
@@ -76,9 +91,16 @@ impl<'a> Route<'a> {
         let (queue, context) = (self.stream.queue(), self.stream.device().context());
         let origin = queue.origin();
         if let Some(visibility) = self.captured {
-            // SAFETY: the contract is the same.
+            let Work::Copy { from, to, bytes } = work else { unreachable!("a launch goes to `capture_launch`") };
+            // SAFETY: the contract is the same, and `of` has checked the operands.
             return capture::with(self.stream, |capture| unsafe {
-                capture.add_work(operands, visibility, origin, work)
+                capture.add_work(
+                    "copy".into(),
+                    origin.caller,
+                    operands,
+                    visibility,
+                    Action::copy(origin, from, to, bytes),
+                )
             });
         }
         // SAFETY: the caller vouches for the work, and it is ordered first.

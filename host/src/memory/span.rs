@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use super::access::{Region, Tracking};
-use super::replays::Replays;
+use super::replays::Kept;
 use super::temporary::Temporary;
+use super::ties::Entries;
 use super::tracker::Tracker;
 use super::turns::Turn;
 use crate::allocator::{Allocation, Owner, Shareable, Source};
@@ -34,7 +35,7 @@ enum Backing {
     #[default]
     Nothing,
     Whole(Owner, Watch),
-    /// A capture allocated it. The span's extent is where it was at first.
+    /// A capture allocated it. The span's extent is its provisional one.
     Temporary(Arc<Temporary>),
     /// The whole allocation. Parts leave their uses with it, and the last one frees it.
     PartOf(Arc<Span>),
@@ -150,7 +151,7 @@ impl Span {
         self.backing = Backing::PartOf(whole.clone());
         let rest = Extent::between(self.extent.start.byte_add(bytes), self.extent.end());
         self.extent.bytes = bytes;
-        Self { extent: rest, tracker: self.tracker.duplicate(), backing: Backing::PartOf(whole), ..*self }
+        Self { extent: rest, tracker: self.tracker.split_off(rest.start), backing: Backing::PartOf(whole), ..*self }
     }
 
     /// Whether `next` is the part of the same allocation that begins where this one ends.
@@ -162,17 +163,20 @@ impl Span {
     /// Takes in the part that follows this one.
     pub fn join(&mut self, mut next: Self) {
         self.extent.bytes += next.extent.bytes;
-        self.tracker.absorb(&mut next.tracker);
+        self.tracker.join(&mut next.tracker, next.extent.start);
     }
 
     /// Leaves its memory to the graphs that use it, if any do.
     #[cold]
     fn bequeath(&mut self) {
-        let graphs = self.tracker.untie();
-        if !graphs.is_empty() {
+        let entries = self.tracker.untie();
+        // Until its capture ends, a temporary has no memory to leave.
+        let is_provisional = matches!(&self.whole().backing, Backing::Temporary(it) if !it.whereabouts().1);
+        if !entries.is_empty() && !is_provisional {
             let (tracker, backing) = (std::mem::take(&mut self.tracker), std::mem::take(&mut self.backing));
-            let bequest = Arc::new(Bequest { span: Self { tracker, backing, ..*self }, graphs });
-            bequest.graphs.iter().for_each(|graph| graph.keep(bequest.clone()));
+            let bequest: Kept =
+                Arc::new(Bequest { span: Self { tracker, backing, ..*self }, entries: entries.clone() });
+            entries.iter().for_each(|entry| entry.keep(&bequest));
         }
     }
 }
@@ -197,11 +201,11 @@ impl Drop for Span {
 /// A dropped span that graphs still use. It goes with the last of them.
 struct Bequest {
     span: Span,
-    graphs: Vec<Arc<Replays>>,
+    entries: Entries,
 }
 
 impl Drop for Bequest {
     fn drop(&mut self) {
-        self.graphs.iter().for_each(|graph| self.span.tracker.withhold(&graph.end()));
+        self.entries.iter().for_each(|entry| self.span.tracker.withhold(&entry.work_left()));
     }
 }

@@ -1,13 +1,15 @@
-//! Where a buffer that a capture allocated is. The capture may move it until the capture has ended.
+//! Where a buffer that a capture allocated is. Until the capture ends, that is as a rule a provisional address, with no
+//! memory behind it.
 
 use std::fmt;
+use std::sync::Weak;
 use std::sync::mpsc::Sender;
 
 use crate::allocator::Storage;
 use crate::error::Error;
 use crate::id::DeviceAddress;
 use crate::primitives::Ordering::SeqCst;
-use crate::primitives::{AtomicBool, AtomicU64, AtomicUsize, Mutex};
+use crate::primitives::{AtomicBool, AtomicU64, Mutex};
 use crate::timeline::Points;
 
 /// The part of a graph that lies before the record of one of its layers, and after the record before that.
@@ -18,28 +20,31 @@ impl Stage {
     pub const LAST: Self = Self(usize::MAX);
 }
 
-/// Tells a temporary from all the others that a capture knows of.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct TemporaryId(u64);
+/// A temporary's place in the order of its capture's allocations.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct TemporaryId(pub usize);
+
+/// A capture, as its temporaries see it from any thread.
+pub trait Placer: Send + Sync {
+    /// Moves a temporary to real memory. If there is none, the capture fails.
+    fn disclose(&self, temporary: &Temporary);
+}
 
 pub struct Temporary {
     pub id: TemporaryId,
+    pub capture: Weak<dyn Placer>,
     start: AtomicU64,
-    is_disclosed: AtomicBool,
-    arrives_in: AtomicUsize,
     /// Set last, after which nothing above changes.
     is_settled: AtomicBool,
     home: Mutex<Option<Box<dyn Storage>>>,
     /// Tells the capture when it has been dropped.
-    farewell: Sender<TemporaryId>,
+    drops: Sender<TemporaryId>,
 }
 
 impl Temporary {
-    pub fn new(start: DeviceAddress, farewell: Sender<TemporaryId>) -> Self {
-        static MADE: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(0);
-        let (id, (is_disclosed, arrives_in, is_settled, home)) =
-            (TemporaryId(MADE.fetch_add(1, SeqCst)), Default::default());
-        Self { id, start: AtomicU64::new(start.get()), is_disclosed, arrives_in, is_settled, home, farewell }
+    pub fn new(id: TemporaryId, capture: Weak<dyn Placer>, start: DeviceAddress, drops: Sender<TemporaryId>) -> Self {
+        let (is_settled, home) = Default::default();
+        Self { id, capture, start: AtomicU64::new(start.get()), is_settled, home, drops }
     }
 
     /// Where it begins, and whether that is for good.
@@ -49,28 +54,19 @@ impl Temporary {
         (DeviceAddress::new(self.start.load(SeqCst)), is_settled)
     }
 
-    /// Until `stage`, the graph may use that memory for something else.
-    pub fn move_to(&self, start: DeviceAddress, stage: Stage) {
+    pub fn move_to(&self, start: DeviceAddress) {
         self.start.store(start.get(), SeqCst);
-        self.arrives_in.store(stage.0, SeqCst);
     }
 
-    pub fn arrives_in(&self) -> Stage {
-        Stage(self.arrives_in.load(SeqCst))
-    }
-
+    /// Must come before a user is told its address.
     #[cold]
-    pub fn note_disclosed(&self) {
-        self.is_disclosed.store(true, SeqCst);
+    pub fn disclose(&self) {
+        self.capture.upgrade().inspect(|capture| capture.disclose(self));
     }
 
-    /// Whether the user has been told its address.
-    pub fn is_disclosed(&self) -> bool {
-        self.is_disclosed.load(SeqCst)
-    }
-
-    /// Makes it an ordinary buffer, whose memory `home` keeps.
-    pub fn settle(&self, home: Box<dyn Storage>) {
+    /// Makes it an ordinary buffer at `start`, whose memory `home` keeps.
+    pub fn settle(&self, start: DeviceAddress, home: Box<dyn Storage>) {
+        self.move_to(start);
         *self.home.lock() = Some(home);
         self.is_settled.store(true, SeqCst);
     }
@@ -90,7 +86,7 @@ impl Temporary {
 
 impl Drop for Temporary {
     fn drop(&mut self) {
-        _ = self.farewell.send(self.id);
+        _ = self.drops.send(self.id);
     }
 }
 

@@ -1,13 +1,12 @@
 //! The unfinished work on one buffer.
 
-use std::sync::Arc;
-
-use super::replays::{Embargo, Replays, Tie};
-use super::temporary::Stage;
+use super::replays::{Embargo, Length, Milestone, Tie};
+use super::ties::{Entries, Ties};
 use super::turns::{Turn, Visits};
 use crate::capturing;
 use crate::driver::Access;
 use crate::error::{Error, Result};
+use crate::id::DeviceAddress;
 use crate::primitives::{QuickGuard, QuickMutex};
 use crate::queue::Queue;
 use crate::timeline::{Point, Points};
@@ -17,7 +16,7 @@ use crate::wait::Deadline;
 #[derive(Debug, Default)]
 pub struct Tracker(QuickMutex<Uses>);
 
-#[derive(Clone, Debug, Default)]
+#[derive(Debug, Default)]
 struct Uses {
     /// What a read must come after. More than one only when parts were joined or memory inherited.
     writes: Points,
@@ -28,21 +27,11 @@ struct Uses {
 }
 
 /// Uses that are not noted one by one.
-#[derive(Clone, Debug, Default)]
+#[derive(Debug, Default)]
 struct Others {
     /// Streams that may use the buffer unseen until it is dropped, each named by one of its points.
     recorded: Points,
-    /// One for each graph that uses it.
-    ties: Vec<Tie>,
-}
-
-impl Others {
-    fn add(&mut self, tie: Tie) {
-        match self.ties.iter_mut().find(|known| Arc::ptr_eq(&known.graph, &tie.graph)) {
-            Some(known) => known.absorb(&tie),
-            None => self.ties.push(tie),
-        }
-    }
+    ties: Ties,
 }
 
 impl Uses {
@@ -54,11 +43,24 @@ impl Uses {
         }
     }
 
-    /// The graphs that conflict with an access, and how far each must have got.
-    fn conflicts(&mut self, access: Access) -> Vec<(Arc<Replays>, Stage)> {
-        let Some(others) = &mut self.others else { return Vec::new() };
-        others.ties.retain(|tie| tie.conflict(access).is_none() || !tie.graph.is_spent());
-        others.ties.iter().filter_map(|tie| Some((tie.graph.clone(), tie.conflict(access)?))).collect()
+    fn conflicts(&mut self, access: Access) -> Entries {
+        self.others.as_mut().map_or_else(Entries::new, |others| others.ties.conflicts(access))
+    }
+
+    fn absorb(&mut self, other: &Self) {
+        self.writes.merge(&other.writes);
+        self.all.merge(&other.all);
+        if let Some(theirs) = other.others.as_ref().filter(|theirs| !theirs.recorded.is_empty()) {
+            self.others.get_or_insert_default().recorded.merge(&theirs.recorded);
+        }
+    }
+
+    fn ties_mut(&mut self) -> &mut Ties {
+        &mut self.others.get_or_insert_default().ties
+    }
+
+    fn take_ties(&mut self) -> Option<Ties> {
+        self.others.as_mut().map(|others| std::mem::take(&mut others.ties))
     }
 }
 
@@ -69,8 +71,12 @@ impl Tracker {
         Self(QuickMutex::new(Uses { writes: work.clone(), all: work, others: None }))
     }
 
-    pub fn duplicate(&self) -> Self {
-        Self(QuickMutex::new(self.0.lock().clone()))
+    /// The tracker for the bytes from `at` on. Both go on from the uses so far.
+    pub fn split_off(&mut self, at: DeviceAddress) -> Self {
+        let Uses { writes, all, others } = self.0.get_mut();
+        let split =
+            |it: &mut Box<Others>| Box::new(Others { recorded: it.recorded.clone(), ties: it.ties.split_off(at) });
+        Self(QuickMutex::new(Uses { writes: writes.clone(), all: all.clone(), others: others.as_mut().map(split) }))
     }
 
     /// The work that an access must come after.
@@ -94,11 +100,11 @@ impl Tracker {
                 missing.insert(point);
             }
         }
-        let graphs = uses.conflicts(access);
+        let tied = uses.conflicts(access);
         drop(uses);
-        if !graphs.is_empty() {
-            visits.add(graphs.iter().map(|(graph, _)| graph))?;
-            graphs.iter().try_for_each(|(graph, stage)| graph.milestone(*stage).order(queue))?;
+        if !tied.is_empty() {
+            visits.add(tied.clone(), access)?;
+            Milestone::all_before(&tied, access).iter().try_for_each(|milestone| milestone.order(queue))?;
         }
         queue.follow_all(&missing)
     }
@@ -106,50 +112,37 @@ impl Tracker {
     /// Blocks until the host may make an access, which it may for as long as it has the result.
     pub fn wait_for_host(&self, access: Access, deadline: Deadline) -> Result<Option<Turn>> {
         let mut uses = self.0.lock();
-        let (work, graphs) = (uses.before(access).clone(), uses.conflicts(access));
+        let (work, tied) = (uses.before(access).clone(), uses.conflicts(access));
         drop(uses);
-        if graphs.is_empty() {
+        if tied.is_empty() {
             return work.wait(deadline).map(|()| None);
         }
         capturing::refuse(if access == Access::Read { "read_at" } else { "write_at" })?;
-        work.wait(deadline)?;
-        let milestones = || graphs.iter().map(|(graph, stage)| graph.milestone(*stage));
-        loop {
-            // Waiting with the turn would make a replay wait for the GPU.
-            let awaited = milestones().map(|it| it.wait(deadline).map(|()| it.replay)).collect::<Result<Vec<_>>>()?;
-            let turn = Turn::to_visit(graphs.iter().map(|(graph, _)| graph.clone()).collect(), deadline)?;
-            if milestones().map(|it| it.replay).eq(awaited) {
-                return Ok(Some(turn));
-            }
-            deadline.remaining("a pause between replays")?;
-        }
+        let wait_for_replays = || Milestone::all_before(&tied, access).iter().try_for_each(|it| it.wait(deadline));
+        // First without the turn, which would make a replay wait for the GPU. Then with it, for the replays that came
+        // meanwhile, or a thread that keeps replaying could keep the host out for ever.
+        work.wait(deadline).and_then(|()| wait_for_replays())?;
+        let turn = Turn::to_visit(tied.clone(), access, Length::Long, deadline)?;
+        wait_for_replays().map(|()| Some(turn))
     }
 
     /// Fails if a graph could be replayed in conflict with an access that has no end that we would know of.
     pub fn check_lendable(&self, access: Access) -> Result<()> {
-        let graphs = self.0.lock().conflicts(access);
-        if graphs.iter().all(|(graph, _)| graph.is_dropped()) { Ok(()) } else { Err(Error::HeldByGraph) }
+        let tied = self.0.lock().conflicts(access);
+        if tied.iter().any(|entry| entry.has_conflict(access)) { Err(Error::HeldByGraph) } else { Ok(()) }
     }
 
     /// Notes what a graph that is being captured does.
-    pub fn tie(&self, tie: Tie) {
+    pub fn tie(&self, tie: Tie<'_>) {
         let mut uses = self.0.lock();
-        let is_known = |known: &Tie| Arc::ptr_eq(&known.graph, &tie.graph) && known.ordered >= tie.ordered;
-        if !uses.others.as_ref().is_some_and(|others| others.ties.iter().any(is_known)) {
-            uses.others.get_or_insert_default().ties.retain(|known| !known.graph.is_spent());
-            if let Some(access) = tie.ordered {
-                tie.graph.await_next(uses.before(access));
-                let rivals = uses.conflicts(access).into_iter().filter(|(other, _)| !Arc::ptr_eq(other, &tie.graph));
-                rivals.for_each(|(other, _)| tie.graph.rival(&other));
-            }
-        }
-        uses.others.get_or_insert_default().add(tie);
+        let work = tie.usage.access().map(|access| uses.before(access).clone());
+        uses.ties_mut().add(tie, &work.unwrap_or_default());
     }
 
-    /// Adds to `visits` the graphs that conflict with an access.
+    /// Keeps the graphs that conflict with an access from being replayed, while `visits` lasts.
     pub fn visit(&self, access: Access, visits: &mut Visits) -> Result<()> {
-        let graphs = self.0.lock().conflicts(access);
-        visits.add(graphs.iter().map(|(graph, _)| graph))
+        let tied = self.0.lock().conflicts(access);
+        if tied.is_empty() { Ok(()) } else { visits.add(tied, access) }
     }
 
     /// All the work on it, unless a graph may add more.
@@ -157,7 +150,9 @@ impl Tracker {
     pub fn all_work(&mut self) -> Option<Points> {
         match self.0.get_mut() {
             Uses { others: None, all, .. } => Some(all.clone()),
-            _ => (!self.is_tied()).then(|| self.before_host(Access::Write)),
+            Uses { others: Some(others), all, .. } => others.ties.all().try_fold(all.clone(), |mut work, entry| {
+                (!entry.is_used()).then(|| work.merge(&entry.work_left())).map(|()| work)
+            }),
         }
     }
 
@@ -170,20 +165,21 @@ impl Tracker {
 
     /// Stops the graphs that write it from being replayed.
     pub fn embargo_writers(&self) -> Vec<Embargo> {
-        let writers = self.0.lock().conflicts(Access::Read);
-        writers.into_iter().map(|(graph, _)| Embargo::on(graph)).collect()
+        let tied = self.0.lock().conflicts(Access::Read);
+        tied.into_iter().filter(|entry| entry.has_conflict(Access::Read)).map(Embargo::on).collect()
     }
 
     /// Whether any graph that may still run uses it.
     pub fn is_tied(&self) -> bool {
-        self.0.lock().others.as_ref().is_some_and(|others| others.ties.iter().any(|tie| !tie.graph.is_dropped()))
+        self.0.lock().others.as_ref().is_some_and(|others| others.ties.all().any(|entry| entry.is_used()))
     }
 
     /// All the work that the host must wait for, if no graph that conflicts can be replayed again.
     pub fn before_host(&self, access: Access) -> Points {
         let mut uses = self.0.lock();
-        let mut work = uses.before(access).clone();
-        uses.conflicts(access).iter().for_each(|(graph, _)| work.merge(&graph.end()));
+        let (mut work, tied) = (uses.before(access).clone(), uses.conflicts(access));
+        drop(uses);
+        work.extend(Milestone::all_before(&tied, access).iter().map(Milestone::end));
         work
     }
 
@@ -192,10 +188,9 @@ impl Tracker {
         self.0.get_mut().others.is_some()
     }
 
-    /// Forgets its ties, and returns the graphs that need the buffer kept.
-    pub fn untie(&mut self) -> Vec<Arc<Replays>> {
-        let ties = self.0.get_mut().others.iter_mut().flat_map(|others| std::mem::take(&mut others.ties));
-        ties.filter(|tie| tie.own.is_none()).map(|tie| tie.graph).collect()
+    /// Forgets its ties, and returns them.
+    pub fn untie(&mut self) -> Entries {
+        self.0.get_mut().take_ties().iter().flat_map(Ties::all).cloned().collect()
     }
 
     /// Withholds the memory until `work` has finished too.
@@ -230,18 +225,25 @@ impl Tracker {
         self.0.lock().others.get_or_insert_default().recorded.insert(stream);
     }
 
-    /// Takes on the uses of a part.
+    /// Takes on the uses of a part, but not its ties.
     pub fn absorb(&self, part: &mut Self) {
-        let (mut uses, part) = (self.0.lock(), part.0.get_mut());
-        uses.writes.merge(&part.writes);
-        uses.all.merge(&part.all);
-        if let Some(theirs) = part.others.take() {
-            let ours = uses.others.get_or_insert_default();
-            ours.recorded.merge(&theirs.recorded);
-            theirs.ties.into_iter().for_each(|tie| ours.add(tie));
+        self.0.lock().absorb(part.0.get_mut());
+    }
+
+    /// Takes on all of the part that follows, which begins at `at`.
+    pub fn join(&mut self, next: &mut Self, at: DeviceAddress) {
+        let (uses, next) = (self.0.get_mut(), next.0.get_mut());
+        uses.absorb(next);
+        if uses.others.is_some() || next.others.is_some() {
+            uses.ties_mut().join(next.take_ties().unwrap_or_default(), at);
         }
-        // No graph has been ordered against the uses of both.
-        uses.others.iter_mut().flat_map(|others| &mut others.ties).for_each(|tie| tie.ordered = None);
+    }
+
+    /// Takes on all of a tracker that has stood for this one, and has followed its graphs' work.
+    pub fn take_over(&mut self, proxy: &mut Self) {
+        let (uses, proxy) = (self.0.get_mut(), proxy.0.get_mut());
+        uses.absorb(proxy);
+        proxy.others.iter().for_each(|others| uses.ties_mut().clone_from(&others.ties));
     }
 
     /// The work that must finish before the memory is used again. `home` is the allocating stream.

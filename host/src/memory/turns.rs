@@ -1,162 +1,150 @@
 //! What the borrow rules do for other work: a graph's replay is never being queued while a conflicting use is.
 //!
-//! A turn lasts while work is ordered, queued and noted. Turns are given in the order asked for, except that nobody queues
-//! behind a replay that a long visit is holding up. A replay gets all that it needs at once and then asks for nothing more,
-//! so turns cannot wait in a circle.
+//! A turn lasts while work is ordered, queued and noted. A replay gets all that it needs at once, and then asks for
+//! nothing more. `replays::claims` has the order in which turns are given.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::replays::Replays;
+use smallvec::SmallVec;
+
+use super::replays::{Board, Length, Party, Replays, Ticket, board};
+use super::ties::Entries;
+use crate::driver::Access;
 use crate::error::{Error, Result};
-use crate::primitives::{global, thread_number};
-use crate::signal::Signal;
-use crate::timeline::{Point, Points};
+use crate::primitives::thread_number;
+use crate::timeline::Point;
 use crate::wait::Deadline;
 
-global!(static BOARD: Signal<Board>);
-
-#[derive(Default)]
-struct Board {
-    /// Oldest first.
-    claims: Vec<Claim>,
-    issued: u64,
-}
-
-struct Claim {
-    ticket: u64,
-    thread: usize,
-    party: Party,
-    is_long: bool,
-    is_granted: bool,
-}
-
-enum Party {
-    /// A use of a buffer that conflicts with these graphs. Visitors need not keep each other out.
-    Visitor(Vec<Arc<Replays>>),
-    Replay(Arc<Replays>),
-}
-
-impl Party {
-    fn conflicts_with(&self, other: &Self) -> bool {
-        match (self, other) {
-            (Self::Visitor(_), Self::Visitor(_)) => false,
-            (Self::Replay(one), Self::Replay(other)) => {
-                Arc::ptr_eq(one, other) || one.is_rival(other) || other.is_rival(one)
-            }
-            (Self::Replay(graph), Self::Visitor(visited)) | (Self::Visitor(visited), Self::Replay(graph)) => {
-                visited.iter().any(|visited| Arc::ptr_eq(visited, graph))
-            }
-        }
-    }
-}
-
-impl Board {
-    fn has_turn(&self, thread: usize) -> bool {
-        self.claims.iter().any(|claim| claim.thread == thread && claim.is_granted)
-    }
-
-    fn grant(&mut self, ticket: u64) -> Option<()> {
-        let place = self.claims.iter().position(|claim| claim.ticket == ticket)?;
-        let Claim { thread, party, .. } = &self.claims[place];
-        // Those in the queue may be waiting for a turn that this thread has already.
-        let may_jump = self.has_turn(*thread);
-        let is_held_up = |waiting: &Claim| {
-            self.claims.iter().any(|long| long.is_long && long.is_granted && long.party.conflicts_with(&waiting.party))
-        };
-        let is_ahead = |other: &&Claim| {
-            other.ticket != ticket && (other.is_granted || other.ticket < ticket && !may_jump && !is_held_up(other))
-        };
-        let is_free = self.claims.iter().filter(is_ahead).all(|other| !other.party.conflicts_with(party));
-        is_free.then(|| self.claims[place].is_granted = true)
-    }
-}
+/// How long a replay waits for one `borrow_raw` scope, whose code could be waiting for the thread that replays.
+const PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Turn {
-    ticket: u64,
+    ticket: Ticket,
+    /// What a visit's claim names, which must outlast it.
+    buffers: Entries,
 }
 
 impl Turn {
     pub fn to_replay(graph: &Arc<Replays>) -> Result<Self> {
-        if BOARD.read(|board| board.has_turn(thread_number())) {
-            return Err(Error::invalid(
-                "a graph cannot be replayed inside a `borrow_raw` scope that has a graph's buffer",
-            ));
-        }
-        Self::take(Party::Replay(graph.clone()), None, Deadline::Never)
-    }
-
-    pub fn to_visit(graphs: Vec<Arc<Replays>>, deadline: Deadline) -> Result<Self> {
-        Self::take(Party::Visitor(graphs), None, deadline)
-    }
-
-    /// A long turn is for the thread `long_for`.
-    fn take(party: Party, long_for: Option<usize>, deadline: Deadline) -> Result<Self> {
-        let (thread, is_long) = (long_for.unwrap_or_else(thread_number), long_for.is_some());
-        let (turn, granted) = BOARD.change(|board| {
-            board.issued += 1;
-            board.claims.push(Claim { ticket: board.issued, thread, party, is_long, is_granted: false });
-            (Self { ticket: board.issued }, board.grant(board.issued))
+        let thread = thread_number();
+        let (ticket, granted) = board().change(|Board { registry, claims }| {
+            registry.commit(graph.id);
+            let ticket = claims.add(Party::Replay(graph.id), thread);
+            (ticket, claims.grant(ticket, true, registry))
         });
+        let turn = Self { ticket, buffers: Entries::new() };
         if granted.is_none() {
-            BOARD.wait(deadline, "a graph's replay to be queued", || Ok(()), |board| board.grant(turn.ticket))?;
-        }
-        if is_long && granted.is_none() {
-            // Those behind a replay that this now holds up may go.
-            BOARD.change(|_| ());
+            turn.wait_to_replay(thread)?;
         }
         Ok(turn)
+    }
+
+    #[cold]
+    fn wait_to_replay(&self, thread: usize) -> Result<()> {
+        let any_holder = |is_sought: &dyn Fn((Ticket, Length, usize)) -> bool| {
+            board().read(|Board { registry, claims }| claims.holders(self.ticket, registry).any(is_sought))
+        };
+        if any_holder(&|(.., holder)| holder == thread) {
+            return Err(Error::invalid("a graph cannot be replayed inside a `borrow_raw` scope that has its buffer"));
+        }
+        loop {
+            let latest = board().read(|board| board.claims.latest());
+            let awaited = "the end of a `borrow_raw` scope that has one of the graph's buffers";
+            let outcome = self.wait(true, Deadline::after(PATIENCE), awaited);
+            if outcome.is_ok() || any_holder(&|(ticket, length, _)| ticket <= latest && length == Length::Unbounded) {
+                return outcome;
+            }
+        }
+    }
+
+    pub fn to_visit(buffers: Entries, access: Access, length: Length, deadline: Deadline) -> Result<Self> {
+        Self::to_visit_for(thread_number(), buffers, access, length, deadline)
+    }
+
+    fn to_visit_for(
+        thread: usize,
+        buffers: Entries,
+        access: Access,
+        length: Length,
+        deadline: Deadline,
+    ) -> Result<Self> {
+        let party = Party::Visit(buffers.iter().map(|buffer| buffer.id).collect(), access, length);
+        let (ticket, granted) = board().change(|Board { registry, claims }| {
+            let ticket = claims.add(party, thread);
+            (ticket, claims.grant(ticket, length == Length::Brief, registry))
+        });
+        let turn = Self { ticket, buffers };
+        if granted.is_none() {
+            turn.wait_to_visit(length, deadline)?;
+        }
+        Ok(turn)
+    }
+
+    #[cold]
+    fn wait_to_visit(&self, length: Length, deadline: Deadline) -> Result<()> {
+        let awaited = "a graph's replay to be queued";
+        if length == Length::Brief {
+            return self.wait(true, deadline, awaited);
+        }
+        // Long visits that overlap would keep a replay out for ever. So each stays behind it for as long as it has waited
+        // already, which in the end outlasts the visits ahead.
+        let delay = board().read(|Board { registry, claims }| claims.longest_wait(self.ticket, registry));
+        self.wait(false, deadline.at_most(delay), awaited).or_else(|_| self.wait(true, deadline, awaited))?;
+        // Those behind a replay that this now holds up may pass it.
+        board().change(|_| ());
+        Ok(())
+    }
+
+    fn wait(&self, may_pass: bool, deadline: Deadline, awaited: &'static str) -> Result<()> {
+        let grant = |Board { registry, claims }: &mut Board| claims.grant(self.ticket, may_pass, registry);
+        board().wait(deadline, awaited, || Ok(()), grant)
     }
 }
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        BOARD.change(|board| board.claims.retain(|claim| claim.ticket != self.ticket));
+        board().change(|board| board.claims.remove(self.ticket));
     }
 }
 
-/// The graphs that one piece of work is keeping from being replayed. Most work has none.
+type Visit = (Turn, Access);
+
+/// The turns with which one piece of work keeps graphs from being replayed. Most work has none.
 #[derive(Default)]
 pub struct Visits {
-    visited: Option<Box<Visited>>,
-    /// Set if that thread may wait for something before they end.
-    long_for: Option<usize>,
-}
-
-#[derive(Default)]
-struct Visited {
-    graphs: Vec<Arc<Replays>>,
-    turns: Vec<Turn>,
+    turns: Option<Box<SmallVec<[Visit; 2]>>>,
+    length: Length,
+    /// Whose they are, if they may be used on another thread.
+    thread: Option<usize>,
 }
 
 impl Visits {
-    pub fn long() -> Self {
-        Self { visited: None, long_for: Some(thread_number()) }
+    pub fn lasting(length: Length) -> Self {
+        Self { turns: None, length, thread: Some(thread_number()) }
     }
 
-    pub fn add<'a>(&mut self, graphs: impl Iterator<Item = &'a Arc<Replays>>) -> Result<()> {
-        let known = self.visited.as_ref().map_or(&[][..], |visited| &visited.graphs);
-        let new: Vec<_> =
-            graphs.filter(|graph| !known.iter().any(|known| Arc::ptr_eq(known, graph))).cloned().collect();
-        if !new.is_empty() {
-            let visited = self.visited.get_or_insert_default();
-            visited.turns.push(Turn::take(Party::Visitor(new.clone()), self.long_for, Deadline::Never)?);
-            visited.graphs.extend(new);
-        }
+    pub fn add(&mut self, buffers: Entries, access: Access) -> Result<()> {
+        let thread = self.thread.unwrap_or_else(thread_number);
+        let turn = Turn::to_visit_for(thread, buffers, access, self.length, Deadline::Never)?;
+        self.turns.get_or_insert_default().push((turn, access));
         Ok(())
     }
 
     /// Lets the graphs be replayed again, after the work that was queued at `point`.
     #[inline(always)]
     pub fn end(self, point: Point) {
-        if let Some(visited) = self.visited {
-            visited.end(point);
+        if let Some(turns) = self.turns {
+            note(&turns, point);
         }
     }
 }
 
-impl Visited {
-    #[cold]
-    fn end(self, point: Point) {
-        self.graphs.iter().for_each(|graph| graph.await_next(&Points::from(point)));
-    }
+#[cold]
+fn note(turns: &[Visit], point: Point) {
+    board().change(|board| {
+        for (turn, access) in turns {
+            turn.buffers.iter().for_each(|buffer| board.registry.note_use(buffer.id, *access, point));
+        }
+    });
 }

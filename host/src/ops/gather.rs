@@ -24,7 +24,7 @@ struct Selection {
 impl Selection {
     /// With the address that they are numbered from.
     fn of(pages: &[Region<'_>]) -> Result<(DeviceAddress, Self)> {
-        let base = pages.iter().map(|page| page.disclose()).min().unwrap_or(DeviceAddress::NULL);
+        let base = pages.iter().map(|page| page.extent.start).min().unwrap_or(DeviceAddress::NULL);
         let page_bytes = pages.first().map_or(0, |page| page.extent.bytes);
         let numbers = pages.iter().map(|page| page.page_number(base, page_bytes).map(|number| number as u64));
         Ok((base, Self { numbers: numbers.collect::<Result<_>>()?, page_bytes }))
@@ -86,6 +86,7 @@ impl Stream {
     }
 
     /// As [`gather`](Self::gather), for the pages of `set` that have these numbers. It is a read of the whole set.
+    /// A graph that has it is refused a replay while any of them is out of the set.
     #[track_caller]
     pub fn gather_from_set<T: Pod>(
         &self,
@@ -93,7 +94,8 @@ impl Stream {
         numbers: &[usize],
         to: &mut impl Writable<T>,
     ) -> Result<()> {
-        self.gather_bytes(SetBytes(&set.table), &Selection::in_set(set, numbers)?, to)
+        self.gather_bytes(SetBytes(&set.table), &Selection::in_set(set, numbers)?, to)?;
+        set.table.require(self, numbers)
     }
 
     /// The reverse of [`gather_from_set`](Self::gather_from_set).
@@ -105,7 +107,8 @@ impl Stream {
         numbers: &[usize],
     ) -> Result<()> {
         check_distinct(numbers)?;
-        self.scatter_bytes(from, &Selection::in_set(set, numbers)?, SetBytes(&set.table))
+        self.scatter_bytes(from, &Selection::in_set(set, numbers)?, SetBytes(&set.table))?;
+        set.table.require(self, numbers)
     }
 
     #[track_caller]

@@ -1,56 +1,61 @@
-//! A graph that is being captured.
+//! A graph that is being captured. Its nodes are recorded, and go to the driver when it ends.
 
 use std::any::Any;
 use std::panic::Location as Caller;
+use std::sync::Arc;
 
-use super::graph::{CapturedGraph, Handles, Node};
-use super::order::{Ancestry, Order, Visibility};
-use super::temporaries::{GraphPool, Temporaries};
-use crate::allocator::ALIGNMENT;
-use crate::driver::{
-    Access, Driver, EventKind, Extent, Location, Origin, Place, Priority, RawGraph, RawNode, RawStream, Work,
-};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::clock::Clock;
+use super::graph::CapturedGraph;
+use super::node::{Action, LibraryWork, Node, Relocate, Visibility};
+use super::order::Order;
+use super::placement::Placement;
+use super::pool::GraphPool;
+use super::scopes::Scopes;
+use super::temporaries::Temporaries;
+use crate::driver::{EventKind, Place, RawGraph, RawNode, RawStream, Work};
 use crate::error::{Error, Result};
-use crate::memory::access::{Operand, Operands};
-use crate::memory::replays::{Replays, Tie};
+use crate::id::DeviceAddress;
+use crate::memory::access::{Operand, Operands, Region};
+use crate::memory::page_set::{NamedPages, SetTable};
+use crate::memory::replays::Tie;
 use crate::memory::span::Span;
-use crate::memory::temporary::Stage;
-use crate::queue::Queue;
+use crate::memory::temporary::{Stage, Temporary};
+use crate::primitives::Mutex;
 use crate::stream::Stream;
 use crate::wait::Deadline;
 
 pub struct Capture {
     stream: Stream,
     graph: CapturedGraph,
-    order: Order,
-    /// The driver's last nodes for each of ours. Only another library's work has more or fewer than one.
-    ends: Vec<Vec<RawNode>>,
-    temporaries: Temporaries,
-    /// The stream that other libraries are given.
-    lent: Option<Queue>,
-    /// Where each open `borrow_raw` scope began. While there is any, the driver is capturing the lent stream.
-    scopes: Vec<&'static Caller<'static>>,
+    recorded: Vec<(Node, Action)>,
+    temporaries: Arc<Mutex<Temporaries>>,
+    scopes: Scopes,
+    /// By the address of their set's table.
+    named_pages: FxHashMap<DeviceAddress, NamedPages>,
     /// Why it can never be finished.
     spoiled: Option<Error>,
 }
 
 impl Capture {
     pub fn begin(stream: &Stream, pool: &GraphPool) -> Result<Self> {
-        let context = stream.device().context().clone();
-        let raw = context.with_room(|| context.driver().create_graph())?;
-        let (replays, mut handles) = (Replays::new(context.process()), Handles::default());
-        handles.graph = Some(raw);
-        let temporaries = Temporaries::new(stream, &replays, pool);
-        let graph = CapturedGraph { context, replays, nodes: Vec::new(), layers: 0..0, records: Vec::new(), handles };
-        let (order, ends, lent, scopes, spoiled) = Default::default();
-        Ok(Self { stream: stream.clone(), graph, order, ends, temporaries, lent, scopes, spoiled })
+        let (graph, temporaries) = (CapturedGraph::empty(stream.device().context())?, Temporaries::new(stream, pool));
+        let (recorded, scopes, named_pages, spoiled) = Default::default();
+        Ok(Self { stream: stream.clone(), graph, recorded, temporaries, scopes, named_pages, spoiled })
     }
 
     /// Fails unless `stream` can add to it.
     pub fn check(&self, stream: &Stream) -> Result<()> {
         self.graph.context.process().check()?;
         self.graph.context.check_same(stream.device().id())?;
-        self.raw().map(drop)
+        self.raw()?;
+        self.temporaries.lock().failure.clone().map_or(Ok(()), Err)
+    }
+
+    /// Fails if any of `operands` is another capture's temporary.
+    pub fn check_operands<S>(&self, operands: &impl Operands<S>) -> Result<()> {
+        operands.try_each(|operand| operand.region.temporary.map_or(Ok(()), |it| self.temporaries.lock().check(it)))
     }
 
     fn raw(&self) -> Result<RawGraph> {
@@ -65,50 +70,37 @@ impl Capture {
         self.graph.handles.needed.push(Box::new(needed));
     }
 
+    /// Has a replay refused unless `set` has these pages.
+    pub fn require_pages(&mut self, set: &SetTable, numbers: &[usize]) {
+        self.named_pages.entry(set.on_device.address()).or_insert_with(|| NamedPages::of(set)).add(numbers);
+    }
+
     pub fn allocate(&mut self, stream: &Stream, bytes: usize, deadline: Deadline) -> Result<Span> {
-        let temporary = self.temporaries.allocate(stream, bytes, deadline)?;
-        let span = Span::temporary(temporary.clone(), bytes, Place::on(stream.device().id()), stream.queue().start());
-        // Each replay allocates it afresh, which is as good as a write.
-        let mut tie = Tie::new(&self.graph.replays, Some(Access::Write), self.stage());
-        tie.own = Some(temporary);
+        let temporary = self.temporaries.lock().allocate(bytes, deadline)?;
+        let tie = Tie::allocating(&self.graph.replays, temporary.id);
+        let span = Span::temporary(temporary, bytes, Place::on(stream.device().id()), stream.queue().start());
         span.tracker.tie(tie);
         Ok(span)
     }
 
-    /// Finds the place of each temporary among `operands` that no node has used yet.
-    pub fn place<S>(&mut self, operands: &impl Operands<S>, visibility: Visibility) -> Result<()> {
-        let mut ancestry = None;
-        operands.try_each(|Operand { region, access }| {
-            let Some(temporary) = region.temporary else { return Ok(()) };
-            let Some(bytes) = self.temporaries.fresh_bytes(temporary)? else { return Ok(()) };
-            // A node that writes only a part says nothing of those that will write the rest.
-            let decides = visibility == Visibility::Opaque || bytes - region.extent.bytes < ALIGNMENT;
-            let (order, none) = (&self.order, Ancestry::default());
-            let ancestry = ancestry.get_or_insert_with(|| order.ancestry(&accesses(operands), visibility));
-            let busy = |run| order.busy(run, if decides { ancestry } else { &none }).collect();
-            let may_move = access == Access::Write && !temporary.is_disclosed();
-            let stretch = may_move.then(|| self.temporaries.best_fit(bytes, busy)).flatten();
-            self.temporaries.place(temporary, stretch, self.stage());
-            Ok(())
-        })
-    }
-
     /// # Safety
-    /// `work` must touch only `operands`, as they say, and they must have been placed.
+    /// `action` must touch only `operands`, as they say, and they must have passed `check_operands`.
     pub unsafe fn add_work<S>(
         &mut self,
+        name: String,
+        caller: &'static Caller<'static>,
         operands: &impl Operands<S>,
         visibility: Visibility,
-        origin: Origin,
-        work: Work<'_>,
+        action: Action,
     ) -> Result<()> {
-        let name = match work {
-            Work::Launch(launch) => launch.function.name.clone(),
-            Work::Copy { .. } => "copy".into(),
-        };
-        // SAFETY: the caller vouches for the work, and the ties keep its memory.
-        let add = |driver: &dyn Driver, graph, after: &[_]| unsafe { driver.add_work(graph, after, origin, work) };
-        self.add(name, origin.caller, &accesses(operands), visibility, add).map(|_| self.tie(operands))
+        self.outside_scopes(|capture| {
+            let (mut accesses, mut temporaries) = (Vec::new(), capture.temporaries.lock());
+            operands.each(|Operand { region, access }| accesses.push((temporaries.note_use(region), access)));
+            accesses.retain(|(extent, _)| extent.bytes > 0);
+            drop(temporaries);
+            capture.tie(operands);
+            capture.push(Node { name, caller, accesses, visibility }, action);
+        })
     }
 
     pub fn add_layer(&mut self, layer: usize, caller: &'static Caller<'static>) -> Result<()> {
@@ -117,55 +109,88 @@ impl Capture {
             return Err(Error::LayerOutOfOrder { layer, expected: layers.end });
         }
         let event = self.graph.context.events().take(EventKind::Plain)?;
-        // SAFETY: the graph keeps the event.
-        let add = |driver: &dyn Driver, graph, after: &[_]| unsafe { driver.add_record(graph, after, event.raw) };
-        let node = self.add(format!("layer {layer}"), caller, &[], Visibility::Opaque, add)?;
+        self.outside_scopes(|capture| {
+            capture.push(opaque(format!("layer {layer}"), caller), Action::Record(event.raw))
+        })?;
         self.keep(event);
-        self.graph.records.push(node);
         self.graph.layers = layers.start..layer + 1;
         Ok(())
     }
 
     /// Returns the stream that the scope is to lend.
     pub fn enter_scope(&mut self, caller: &'static Caller<'static>) -> Result<RawStream> {
-        let lent = self.lent.take().map_or_else(|| Queue::create(&self.graph.context, Priority::Normal), Ok)?;
-        let raw = self.lent.insert(lent).raw();
-        if self.scopes.is_empty() {
-            self.begin_raw(raw)?;
+        let lent = self.scopes.stream(&self.graph.context)?;
+        if self.scopes.open.is_empty() {
+            self.begin_library_work()?;
         }
-        self.scopes.push(caller);
-        Ok(raw)
+        self.scopes.open.push(caller);
+        Ok(lent)
     }
 
+    /// Gives `region` a real address, for a scope to lend.
+    pub fn lend(&mut self, region: Region<'_>) -> Result<()> {
+        let Some(temporary) = region.temporary else { return Ok(()) };
+        let mut temporaries = self.temporaries.lock();
+        temporaries.check(temporary).and_then(|()| temporaries.fix(temporary, false))
+    }
+
+    /// It ends a node even inside another scope, so that the temporaries which it had can be reused there.
     pub fn leave_scope(&mut self, operands: &[Operand<'_>]) -> Result<()> {
         self.tie(operands);
-        let outcome = if self.scopes.len() == 1 { self.end_raw() } else { Ok(()) };
-        self.scopes.pop();
-        outcome
+        let ended = self.end_library_work();
+        self.scopes.open.pop();
+        ended.and_then(|()| self.resume_library_work())
     }
 
     pub fn finish(mut self, caller: &'static Caller<'static>) -> Result<CapturedGraph> {
-        let (raw, context) = (self.raw()?, self.graph.context.clone());
-        let survivors = self.temporaries.rehouse_survivors(&self.stream)?;
-        for [from, to] in survivors.iter().filter_map(|survivor| survivor.journey()) {
-            let at = |extent: Extent| Location { place: Place::on(context.info().id), address: extent.start };
-            let work = Work::Copy { from: at(from), to: at(to), bytes: from.bytes };
-            let origin = Origin { caller, ..self.stream.queue().origin() };
-            // SAFETY: both ends lie in pieces that the graph keeps.
-            let add = |driver: &dyn Driver, graph, after: &[_]| unsafe { driver.add_work(graph, after, origin, work) };
-            self.add(
-                "copy a result".into(),
-                caller,
-                &[(from, Access::Read), (to, Access::Write)],
-                Visibility::Clear,
-                add,
-            )?;
-        }
+        self.check(&self.stream)?;
+        let (raw, context, temporaries) = (self.raw()?, self.graph.context.clone(), self.temporaries.clone());
+        let (mut temporaries, recorded) = (temporaries.lock(), std::mem::take(&mut self.recorded));
+        // Another thread may ask for an address at any moment.
+        temporaries.failure.replace(Temporary::refusal()).map_or(Ok(()), Err)?;
+        let (placement, nodes, actions) = Placement::of(&mut temporaries, self.stream.clone(), recorded, caller)?;
+        self.build(raw, &nodes, actions, &|address| placement.relocate(address))?;
         // SAFETY: the graph is alive.
         self.graph.handles.executable = Some(context.with_room(|| unsafe { context.driver().instantiate(raw) })?);
-        survivors.into_iter().for_each(|survivor| survivor.settle());
-        self.temporaries.share();
+        self.graph.memory = placement.settle(&self.graph.replays);
+        (self.graph.nodes, self.graph.named_pages) = (nodes, self.named_pages.into_values().collect());
         Ok(self.graph)
+    }
+
+    /// Gives the driver the nodes and their edges.
+    fn build(&mut self, raw: RawGraph, nodes: &[Node], actions: Vec<Action>, relocate: Relocate<'_>) -> Result<()> {
+        let (context, mut order) = (&self.graph.context, Order::for_nodes(nodes));
+        // The driver's last nodes for each of ours. Only another library's work has more or fewer than one.
+        let (driver, mut ends) = (&**context.driver(), Vec::<Vec<RawNode>>::new());
+        for (node, action) in nodes.iter().zip(actions) {
+            let (ancestry, mut seen) = (order.ancestry(node, &Clock::default()), FxHashSet::default());
+            let after = ancestry.parents.iter().flat_map(|&parent| &ends[parent]).filter(|&&end| seen.insert(end));
+            let after: Vec<_> = after.copied().collect();
+            order.add(node, ancestry);
+            ends.push(match action {
+                Action::Work(origin, work) => {
+                    // SAFETY: whoever recorded the work vouched for it, and the graph keeps its memory.
+                    let add = |work: Work<'_>| unsafe { driver.add_work(raw, &after, origin, work) };
+                    vec![context.with_room(|| work(relocate, &add))?]
+                }
+                Action::Record(event) => {
+                    // SAFETY: the graph keeps the event.
+                    let record = context.with_room(|| unsafe { driver.add_record(raw, &after, event) })?;
+                    vec![*self.graph.records.push_mut(record)]
+                }
+                Action::Library(LibraryWork { first, .. }) if first.is_empty() => after,
+                Action::Library(LibraryWork { first, last }) => {
+                    for (child, parents) in first {
+                        for &parent in after.iter().filter(|parent| !parents.contains(parent)) {
+                            // SAFETY: both nodes are of this graph, and the edge is new.
+                            context.with_room(|| unsafe { driver.add_edge(raw, parent, child) })?;
+                        }
+                    }
+                    last
+                }
+            });
+        }
+        Ok(())
     }
 
     fn tie<S>(&self, operands: &(impl Operands<S> + ?Sized)) {
@@ -175,66 +200,47 @@ impl Capture {
         });
     }
 
-    fn add(
-        &mut self,
-        name: String,
-        caller: &'static Caller<'static>,
-        accesses: &[(Extent, Access)],
-        visibility: Visibility,
-        add: impl Fn(&dyn Driver, RawGraph, &[RawNode]) -> Result<RawNode>,
-    ) -> Result<RawNode> {
-        // Our own work inside a scope cuts the other library's in two.
-        let interrupted = self.lent.as_ref().filter(|_| !self.scopes.is_empty()).map(Queue::raw);
-        interrupted.map_or(Ok(()), |_| self.end_raw())?;
-        let (ancestry, context, raw) = (self.order.ancestry(accesses, visibility), &self.graph.context, self.raw()?);
-        let added = context.with_room(|| add(&**context.driver(), raw, &self.ends_of(&ancestry, visibility)));
-        if let Ok(node) = added {
-            self.push(Node { name, caller, parents: ancestry.parents.clone() }, vec![node]);
-            self.order.add(ancestry, accesses, visibility);
+    fn push(&mut self, node: Node, action: Action) {
+        let mut temporaries = self.temporaries.lock();
+        temporaries.begin_node(node.visibility);
+        temporaries.end_node();
+        self.recorded.push((node, action));
+    }
+
+    /// Our own node inside a scope cuts the other library's work in two.
+    fn outside_scopes(&mut self, add: impl FnOnce(&mut Self)) -> Result<()> {
+        if !self.scopes.open.is_empty() {
+            self.end_library_work()?;
         }
-        if let Some(Err(error)) = interrupted.map(|lent| self.begin_raw(lent)) {
-            // The scope's work would now run at once, and be missing from the graph.
-            return Err(self.spoiled.insert(error).clone());
-        }
-        added
+        add(self);
+        self.resume_library_work()
     }
 
-    fn push(&mut self, node: Node, ends: Vec<RawNode>) {
-        self.graph.nodes.push(node);
-        self.ends.push(ends);
+    fn begin_library_work(&mut self) -> Result<()> {
+        let raw = self.raw()?;
+        self.scopes.begin(&self.graph.context, raw)?;
+        self.temporaries.lock().begin_node(Visibility::Opaque);
+        Ok(())
     }
 
-    fn ends_of(&self, ancestry: &Ancestry, visibility: Visibility) -> Vec<RawNode> {
-        self.order.folded(ancestry, visibility).iter().flat_map(|parent| &self.ends[parent.0]).copied().collect()
+    /// After a failure, a scope's work would run at once, and be missing from the graph.
+    fn resume_library_work(&mut self) -> Result<()> {
+        let outcome = if self.scopes.open.is_empty() { Ok(()) } else { self.begin_library_work() };
+        outcome.inspect_err(|error| self.spoiled = Some(error.clone()))
     }
 
-    fn begin_raw(&mut self, lent: RawStream) -> Result<()> {
-        let (context, raw) = (&self.graph.context, self.raw()?);
-        let after = self.ends_of(&self.order.ancestry(&[], Visibility::Opaque), Visibility::Opaque);
-        context.events().gate.open(lent);
-        // SAFETY: the graph, its nodes and the stream are alive.
-        unsafe { context.driver().begin_capture(raw, &after, lent) }.inspect_err(|_| context.events().gate.close(lent))
-    }
-
-    fn end_raw(&mut self) -> Result<()> {
-        self.raw()?;
-        let (context, lent) = (&self.graph.context, self.lent.as_ref().expect("a scope is open").raw());
-        // SAFETY: the stream is alive, and under capture.
-        let ends = unsafe { context.driver().end_capture(lent) };
-        context.events().gate.close(lent);
-        let ends = ends.inspect_err(|error| (self.graph.handles.graph, self.spoiled) = (None, Some(error.clone())))?;
-        let ancestry = self.order.ancestry(&[], Visibility::Opaque);
-        let caller = self.scopes.last().expect("a scope is open");
-        self.push(Node { name: "borrow_raw".into(), caller, parents: ancestry.parents.clone() }, ends);
-        self.order.add(ancestry, &[], Visibility::Opaque);
+    fn end_library_work(&mut self) -> Result<()> {
+        let raw = self.raw()?;
+        let ended = self.scopes.end(&self.graph.context).inspect_err(|_| self.graph.handles.graph = None);
+        let work = ended.and_then(|()| self.scopes.new_work(&self.graph.context, raw));
+        let work = work.inspect_err(|error| self.spoiled = Some(error.clone()))?;
+        let caller = self.scopes.open.last().expect("a scope is open");
+        self.recorded.push((opaque("borrow_raw".into(), caller), Action::Library(work)));
+        self.temporaries.lock().end_node();
         Ok(())
     }
 }
 
-/// The bytes that `operands` touch, wherever they are now.
-fn accesses<S>(operands: &impl Operands<S>) -> Vec<(Extent, Access)> {
-    let mut all = Vec::new();
-    operands.each(|operand| all.push((operand.region.up_to_date().extent, operand.access)));
-    all.retain(|(extent, _)| extent.bytes > 0);
-    all
+fn opaque(name: String, caller: &'static Caller<'static>) -> Node {
+    Node { name, caller, accesses: Vec::new(), visibility: Visibility::Opaque }
 }

@@ -1,16 +1,18 @@
 //! A finished graph, and its replay.
 
 use std::any::Any;
-use std::fmt::{self, Write};
+use std::fmt;
 use std::ops::Range;
-use std::panic::Location;
 use std::sync::Arc;
 
-use super::order::NodeId;
+use super::graphviz;
+use super::node::Node;
 use crate::context::Context;
 use crate::driver::{Driver, EventKind, RawExecutable, RawGraph, RawNode};
 use crate::error::Result;
+use crate::memory::page_set::NamedPages;
 use crate::memory::replays::Replays;
+use crate::memory::span::Span;
 use crate::memory::turns::Turn;
 use crate::primitives::Mutex;
 use crate::stream::Stream;
@@ -26,13 +28,10 @@ pub struct CapturedGraph {
     pub(super) layers: Range<usize>,
     /// The node that records each of `layers`.
     pub(super) records: Vec<RawNode>,
+    /// What its temporaries lie in.
+    pub(super) memory: Vec<Arc<Span>>,
+    pub(super) named_pages: Vec<NamedPages>,
     pub(super) handles: Handles,
-}
-
-pub(super) struct Node {
-    pub name: String,
-    pub caller: &'static Location<'static>,
-    pub parents: Vec<NodeId>,
 }
 
 /// What the driver has of a graph, and what must outlive that.
@@ -59,7 +58,8 @@ impl Handles {
 impl Stream {
     /// Queues all of a graph's work, as one operation that reads and writes the buffers that it was captured with.
     ///
-    /// It follows the work that conflicts with it, its own last replay included, on whichever streams that is.
+    /// It follows the work that conflicts with it, its own last replay included, on whichever streams that is. It is refused
+    /// if the graph gathers or scatters a page that has left its set, or writes a buffer that is on loan.
     #[track_caller]
     pub fn replay(&self, graph: &CapturedGraph) -> Result<()> {
         graph.launch_on(self).map(drop)
@@ -67,16 +67,16 @@ impl Stream {
 }
 
 impl CapturedGraph {
+    pub(super) fn empty(context: &Arc<Context>) -> Result<Self> {
+        let raw = context.with_room(|| context.driver().create_graph())?;
+        let (handles, replays) = (Handles { graph: Some(raw), ..Handles::default() }, Replays::new(context.process()));
+        let (nodes, layers, records, memory, named_pages) = Default::default();
+        Ok(Self { context: context.clone(), replays, nodes, layers, records, memory, named_pages, handles })
+    }
+
     /// The graph in Graphviz's DOT language. Each node has its name and the line that queued it.
     pub fn to_graphviz(&self) -> String {
-        let mut text = String::from("digraph {\n  node [shape=box];\n");
-        for (number, Node { name, caller, parents }) in self.nodes.iter().enumerate() {
-            let place = format!("{}:{}", caller.file(), caller.line());
-            let [name, place] = [name, &place].map(|text| text.replace('\\', "\\\\").replace('"', "\\\""));
-            _ = writeln!(text, "  n{number} [label=\"{name}\\n{place}\"];");
-            parents.iter().rev().for_each(|parent| _ = writeln!(text, "  n{} -> n{number};", parent.0));
-        }
-        text + "}\n"
+        graphviz::text(&self.nodes)
     }
 
     pub(crate) fn layers(&self) -> Range<usize> {
@@ -96,6 +96,7 @@ impl CapturedGraph {
         let (origin, executable) = (queue.origin(), self.handles.executable.expect("a finished graph has one"));
 
         let _turn = Turn::to_replay(&self.replays)?;
+        self.named_pages.iter().try_for_each(NamedPages::check)?;
         queue.follow_all(&self.replays.before_next()?)?;
         let peers = queue.followed_peers();
         // SAFETY: the graph keeps all that its nodes use, it has been ordered, and the turn keeps other threads off it.
@@ -120,10 +121,11 @@ impl Drop for CapturedGraph {
     fn drop(&mut self) {
         let (mut handles, driver) = (std::mem::take(&mut self.handles), self.context.driver().clone());
         if !self.context.process().is_current() {
-            return std::mem::forget(handles);
+            return std::mem::forget((handles, std::mem::take(&mut self.memory)));
         }
+        let end = self.replays.end();
         self.replays.note_dropped();
-        self.context.janitor().soon_after(self.replays.end(), move || handles.destroy(&*driver));
+        self.context.janitor().soon_after(end, move || handles.destroy(&*driver));
     }
 }
 

@@ -1,11 +1,29 @@
 //! Capturing: a mode of the calling thread, in which work becomes the nodes of a graph.
 //!
-//! The graph is built node by node, with the edges that the operands call for. No stream is touched, so other threads
-//! cannot spoil it. The driver's own capture is used only around another library's calls, on a stream of its own.
+//! The nodes are recorded as they come. When the capture ends, its temporaries are placed, and the driver is given the
+//! nodes with the edges that their operands call for. No stream is touched, so other threads cannot spoil it. The driver's
+//! own capture is used only around another library's calls, on a stream of its own.
+//!
+//! | Job | Modules |
+//! |---|---|
+//! | recording | `builder`, `node`, `scopes` |
+//! | edges | `order`, over `conflicts` and `clock` |
+//! | temporaries | `temporaries`, then `placement`; `layout` and `bins` say which share; `pieces` and `pool` have the memory |
+//! | the result | `graph`, `graphviz` |
 
+mod bins;
 mod builder;
+mod clock;
+mod conflicts;
 mod graph;
+mod graphviz;
+mod layout;
+mod node;
 mod order;
+mod pieces;
+mod placement;
+mod pool;
+mod scopes;
 mod temporaries;
 
 use std::cell::RefCell;
@@ -13,8 +31,8 @@ use std::panic::Location;
 
 use self::builder::Capture;
 pub use self::graph::CapturedGraph;
-pub use self::order::Visibility;
-pub use self::temporaries::GraphPool;
+pub use self::node::{Action, Deferred, Visibility};
+pub use self::pool::GraphPool;
 use crate::capturing;
 use crate::error::{Error, Result};
 use crate::primitives::per_thread;
@@ -53,7 +71,7 @@ impl Stream {
     }
 
     /// As [`capture`](Self::capture), with temporaries that share memory with those of the other graphs in `pool`.
-    /// Capture the largest first.
+    /// They take least if the largest is captured first.
     #[track_caller]
     pub fn capture_in<R, E: From<Error>>(
         &self,

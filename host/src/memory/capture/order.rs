@@ -1,250 +1,195 @@
 //! Which nodes must follow which, from the bytes that each reads and writes. It is plain arithmetic.
 //!
-//! Nodes are dealt into chains, in each of which every node follows the one before. What a node follows is then the
-//! latest node of each chain, so asking is one look-up, and an edge that others imply is left out.
+//! Nodes are dealt into at most [`WIDTH`] lanes. What a node follows is then the latest node of each lane, so a node
+//! costs the same however many it follows, and an edge that others imply is left out.
 
 #![forbid(unsafe_code)]
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
-use std::rc::Rc;
 
-use rangemap::RangeMap;
+use smallvec::SmallVec;
 
+use super::clock::{Clock, Lane};
+use super::conflicts::Conflicts;
+use super::node::{Node, NodeId, Visibility};
 use crate::driver::{Access, Extent};
-use crate::id::DeviceAddress;
 
-/// The most chains that the driver is given side by side, which is the most queues that a card has. The host pays for each at
-/// every replay.
-const WIDTH: usize = 32;
-
-/// A node's place in the order of capture.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct NodeId(pub usize);
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Chain(usize);
-
-/// Whether some work's operands say all that it depends on.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Visibility {
-    Clear,
-    /// It follows every node before it, and every node after it follows it.
-    Opaque,
-}
-
-/// Some nodes, and all that they follow.
-#[derive(Clone, Default)]
-struct Past {
-    head: Option<(Chain, NodeId)>,
-    /// The latest on other chains. The nodes of a chain share it until one has a second parent.
-    rest: Rc<BTreeMap<Chain, NodeId>>,
-}
-
-impl Past {
-    fn latest(&self) -> impl Iterator<Item = (Chain, NodeId)> {
-        self.head.into_iter().chain(self.rest.iter().map(|(&chain, &node)| (chain, node)))
-    }
-
-    fn absorb(&mut self, latest: impl Iterator<Item = (Chain, NodeId)>) {
-        let rest = Rc::make_mut(&mut self.rest);
-        latest.for_each(|(chain, node)| _ = rest.entry(chain).and_modify(|it| *it = node.max(*it)).or_insert(node));
-    }
-}
+/// The most chains that the driver is given side by side, which is the most queues that a card has. The host pays for
+/// each at every replay. Any more are put in line with earlier ones.
+pub const WIDTH: usize = 32;
 
 /// What a node that has not been added yet is to follow.
 #[derive(Default)]
 pub struct Ancestry {
     /// None of them follows another.
-    pub parents: Vec<NodeId>,
-    past: Past,
+    pub parents: SmallVec<[NodeId; 4]>,
+    /// The parents, and all that they follow.
+    pub past: Clock,
+    pub lane: Lane,
+    /// The node whose chain it continues, unless it begins one.
+    continued: Option<NodeId>,
 }
 
-/// The nodes that a new access to some bytes could conflict with.
-#[derive(Clone, Default, PartialEq, Eq)]
-struct Uses {
-    write: Option<NodeId>,
-    reads: Vec<NodeId>,
+struct Added {
+    lane: Lane,
+    /// Including itself.
+    past: Clock,
+    is_continued: bool,
 }
 
-impl Uses {
-    fn before(&self, access: Access) -> impl Iterator<Item = NodeId> {
-        self.reads.iter().copied().filter(move |_| access == Access::Write).chain(self.write)
-    }
-}
-
-/// It forgets all that came before the latest opaque node.
-#[derive(Default)]
 pub struct Order {
-    opaque: Option<NodeId>,
-    /// Of each node since, including itself.
-    pasts: Vec<Past>,
-    /// By chain.
-    tails: Vec<NodeId>,
-    /// The latest node of all the chains that are the same modulo [`WIDTH`].
-    folds: Vec<NodeId>,
-    uses: RangeMap<DeviceAddress, Uses>,
+    conflicts: Conflicts,
+    added: Vec<Added>,
+    /// The latest node of each lane.
+    tails: Clock,
+    /// The past of the latest opaque node.
+    floor: Clock,
+    chains: usize,
 }
 
 impl Order {
-    pub fn ancestry(&self, accesses: &[(Extent, Access)], visibility: Visibility) -> Ancestry {
-        let conflicts = |&(extent, access): &(Extent, Access)| {
-            self.uses.overlapping(extent.addresses()).flat_map(move |(_, uses)| uses.before(access))
-        };
-        let mut nodes = match visibility {
-            Visibility::Clear => accesses.iter().flat_map(conflicts).collect(),
+    /// `nodes` are then to be added one by one.
+    pub fn for_nodes(nodes: &[Node]) -> Self {
+        let (added, tails, floor, chains) = Default::default();
+        Self { conflicts: Conflicts::for_nodes(nodes), added, tails, floor, chains }
+    }
+
+    /// What the next node follows, whichever it is.
+    pub fn floor(&self) -> &Clock {
+        &self.floor
+    }
+
+    /// All that a node with these accesses would have to follow, of the nodes so far.
+    pub fn past_for<'a>(&self, accesses: impl Iterator<Item = &'a (Extent, Access)>) -> Clock {
+        self.following(&self.conflicts_of(accesses)).past
+    }
+
+    /// For the next node, which is to follow `also` too.
+    pub fn ancestry(&self, node: &Node, also: &Clock) -> Ancestry {
+        let mut needed = match node.visibility {
+            Visibility::Clear => self.conflicts_of(node.accesses.iter()),
             Visibility::Opaque => self.tails.clone(),
         };
-        nodes.sort_unstable();
-        let mut ancestry = Ancestry::default();
-        for node in nodes.into_iter().rev() {
-            if ancestry.parents.is_empty() {
-                ancestry.past = self.past_of(node).clone();
-            } else if self.is_in(&ancestry.past, node) {
-                continue;
-            } else {
-                ancestry.past.absorb(self.past_of(node).latest());
-            }
-            ancestry.parents.push(node);
+        needed.merge(also);
+        let ancestry = self.following(&needed);
+        let is_tail = |&node: &NodeId| !self.tails.contains(self.added[node].lane, node + 1);
+        let parents = || ancestry.parents.iter().copied();
+        let tail = parents().chain(ancestry.past.latest().map(|(_, node)| node)).find(is_tail);
+        if let Some(tail) = tail {
+            return Ancestry { lane: self.added[tail].lane, continued: Some(tail), ..ancestry };
         }
-        if ancestry.parents.is_empty() {
-            ancestry.parents.extend(self.opaque);
+        // A chain keeps to its lane, even if another has been put in line there since.
+        let continued = parents().find(|&parent| !self.added[parent].is_continued);
+        let lane = continued.map_or(self.chains % WIDTH, |parent| self.added[parent].lane);
+        self.tails.latest().filter(|&(its, _)| its == lane).for_each(|(_, tail)| needed.insert(lane, tail));
+        Ancestry { lane, continued, ..self.following(&needed) }
+    }
+
+    pub fn add(&mut self, node: &Node, Ancestry { mut past, lane, continued, .. }: Ancestry) {
+        let id = self.added.len();
+        match continued {
+            Some(earlier) => self.added[earlier].is_continued = true,
+            None => self.chains += 1,
+        }
+        past.insert(lane, id);
+        self.tails.insert(lane, id);
+        match node.visibility {
+            Visibility::Clear => {
+                node.accesses.iter().for_each(|&(extent, access)| self.conflicts.add(extent, access, lane, id));
+            }
+            Visibility::Opaque => self.floor = past.clone(),
+        }
+        self.added.push(Added { lane, past, is_continued: false });
+    }
+
+    fn conflicts_of<'a>(&self, accesses: impl Iterator<Item = &'a (Extent, Access)>) -> Clock {
+        let mut found = self.floor.clone();
+        accesses.for_each(|&(extent, access)| self.conflicts.find(extent, access, &mut found));
+        found
+    }
+
+    /// An ancestry that has no lane yet.
+    fn following(&self, needed: &Clock) -> Ancestry {
+        let (mut ancestry, mut nodes) = (Ancestry::default(), SmallVec::<[_; WIDTH]>::from_iter(needed.latest()));
+        nodes.sort_unstable_by_key(|&(_, node)| Reverse(node));
+        for (lane, node) in nodes {
+            if !ancestry.past.contains(lane, node) {
+                ancestry.past.merge(&self.added[node].past);
+                ancestry.parents.push(node);
+            }
         }
         ancestry
-    }
-
-    /// The parents that the driver is given. Beyond [`WIDTH`] chains, each is put in line with an earlier one.
-    pub fn folded(&self, ancestry: &Ancestry, visibility: Visibility) -> Vec<NodeId> {
-        let own = (visibility == Visibility::Clear).then(|| self.chain_after(&ancestry.past));
-        if self.tails.len() <= WIDTH && own.is_none_or(|own| own.0 < WIDTH) {
-            return ancestry.parents.clone();
-        }
-        let parents = ancestry.parents.iter().copied().filter(|&parent| Some(parent) != self.opaque);
-        let mut nodes: Vec<_> = parents.chain(own.map(|own| self.folds[own.0 % WIDTH])).collect();
-        nodes.sort_unstable_by_key(|&node| (self.chain_of(node).0 % WIDTH, Reverse(node)));
-        nodes.dedup_by_key(|node| self.chain_of(*node).0 % WIDTH);
-        nodes
-    }
-
-    /// The parts of `extent` that a node with this ancestry could not write without another edge.
-    pub fn busy<'a>(&'a self, extent: Extent, ancestry: &'a Ancestry) -> impl Iterator<Item = Extent> + 'a {
-        let is_busy = |uses: &Uses| uses.before(Access::Write).any(|node| !self.is_in(&ancestry.past, node));
-        let runs = self.uses.overlapping(extent.addresses()).filter(move |(_, uses)| is_busy(uses));
-        runs.map(|(run, _)| Extent::between(run.start, run.end))
-    }
-
-    /// Adds the next node. None of its accesses may be empty.
-    pub fn add(&mut self, ancestry: Ancestry, accesses: &[(Extent, Access)], visibility: Visibility) {
-        let (node, mut past) = (NodeId(self.first() + self.pasts.len()), ancestry.past);
-        if visibility == Visibility::Opaque {
-            return *self = Self { opaque: Some(node), ..Self::default() };
-        }
-        let chain = self.chain_after(&past);
-        for (latest, place) in [(&mut self.tails, chain.0), (&mut self.folds, chain.0 % WIDTH)] {
-            latest.resize(latest.len().max(place + 1), node);
-            latest[place] = node;
-        }
-        if let Some(head) = past.head.replace((chain, node)).filter(|&(earlier, _)| earlier != chain) {
-            past.absorb([head].into_iter());
-        }
-        self.pasts.push(past);
-        accesses.iter().for_each(|&(extent, access)| self.note(node, extent, access));
-    }
-
-    fn note(&mut self, node: NodeId, extent: Extent, access: Access) {
-        if access == Access::Write {
-            return self.uses.insert(extent.addresses(), Uses { write: Some(node), reads: Vec::new() });
-        }
-        let range = extent.addresses();
-        let known = self.uses.overlapping(&range).map(|(run, uses)| (run.clone(), uses.clone()));
-        let runs: Vec<_> = known.chain(self.uses.gaps(&range).map(|gap| (gap, Uses::default()))).collect();
-        for (run, mut uses) in runs {
-            // Looking at them all would be slow for a buffer that thousands of nodes read side by side.
-            uses.reads.pop_if(|&mut read| self.is_in(self.past_of(node), read));
-            uses.reads.push(node);
-            self.uses.insert(run.start.max(range.start)..run.end.min(range.end), uses);
-        }
-    }
-
-    fn first(&self) -> usize {
-        self.opaque.map_or(0, |node| node.0 + 1)
-    }
-
-    fn past_of(&self, node: NodeId) -> &Past {
-        &self.pasts[node.0 - self.first()]
-    }
-
-    fn chain_of(&self, node: NodeId) -> Chain {
-        self.past_of(node).head.expect("a node is in its own past").0
-    }
-
-    /// The chain that a node with this past continues, or a new one.
-    fn chain_after(&self, past: &Past) -> Chain {
-        let continued = past.latest().find(|&(chain, latest)| self.tails[chain.0] == latest);
-        continued.map_or(Chain(self.tails.len()), |(chain, _)| chain)
-    }
-
-    fn is_in(&self, past: &Past, node: NodeId) -> bool {
-        let chain = self.chain_of(node);
-        let latest = past.head.filter(|&(head, _)| head == chain).map(|(_, latest)| latest);
-        latest.max(past.rest.get(&chain).copied()) >= Some(node)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use std::collections::BTreeSet;
+    use std::panic::Location;
 
+    use super::super::graphviz::true_parents;
     use super::*;
+    use crate::id::DeviceAddress;
+
+    fn random_nodes(seed: u64, count: usize, addresses: u64) -> Vec<Node> {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let node = |_| {
+            let access = |_| {
+                let extent = Extent { start: DeviceAddress::new(random.u64(..addresses)), bytes: random.usize(1..5) };
+                (extent, if random.u8(..3) == 0 { Access::Write } else { Access::Read })
+            };
+            let accesses = (0..seed % 3 + 1).map(access).collect();
+            let visibility = if random.usize(..count) == 0 { Visibility::Opaque } else { Visibility::Clear };
+            Node { name: String::new(), caller: Location::caller(), accesses, visibility }
+        };
+        (0..count).map(node).collect()
+    }
+
+    fn parents(nodes: &[Node]) -> Vec<BTreeSet<NodeId>> {
+        let mut order = Order::for_nodes(nodes);
+        let add = |node| {
+            let ancestry = order.ancestry(node, &Clock::default());
+            let parents = ancestry.parents.iter().copied().collect();
+            order.add(node, ancestry);
+            parents
+        };
+        nodes.iter().map(add).collect()
+    }
+
+    fn conflicts(nodes: &[Node], id: NodeId) -> BTreeSet<NodeId> {
+        let clash = |ours: &(Extent, Access), theirs: &(Extent, Access)| {
+            ours.0.overlap(theirs.0).is_some() && [ours.1, theirs.1].contains(&Access::Write)
+        };
+        let conflicts = |earlier: &Node| {
+            [earlier.visibility, nodes[id].visibility].contains(&Visibility::Opaque)
+                || earlier.accesses.iter().any(|theirs| nodes[id].accesses.iter().any(|ours| clash(ours, theirs)))
+        };
+        (0..id).filter(|&earlier| conflicts(&nodes[earlier])).collect()
+    }
 
     #[test]
-    fn folding_keeps_every_dependency_and_bounds_the_width() {
+    fn a_wide_graph_keeps_every_dependency_and_is_given_a_bounded_width() {
         for seed in 0..20 {
-            let (mut random, mut order) = (fastrand::Rng::with_seed(seed), Order::default());
-            let mut followed: Vec<BTreeSet<usize>> = Vec::new();
-            for node in 0..400 {
-                let mut at = || Extent { start: DeviceAddress::new(random.u64(..300)), bytes: 1 };
-                let accesses = [(at(), Access::Read), (at(), Access::Write)];
-                let visibility = if node == 250 { Visibility::Opaque } else { Visibility::Clear };
-                let ancestry = order.ancestry(&accesses, visibility);
-                let folded = order.folded(&ancestry, visibility);
-                followed.push(folded.iter().flat_map(|it| followed[it.0].iter().copied().chain([it.0])).collect());
-                assert!(ancestry.parents.iter().all(|parent| followed[node].contains(&parent.0)), "seed {seed}");
-                order.add(ancestry, &accesses, visibility);
+            let (nodes, mut pasts) = (random_nodes(seed, 400, 600), Vec::<BTreeSet<_>>::new());
+            for (id, parents) in parents(&nodes).into_iter().enumerate() {
+                pasts.push(parents.into_iter().flat_map(|it| pasts[it].iter().copied().chain([it])).collect());
+                assert!(conflicts(&nodes, id).is_subset(&pasts[id]), "seed {seed}");
             }
-            assert!(followed.iter().filter(|followed| followed.is_empty()).count() <= WIDTH, "seed {seed}");
+            assert!(pasts.iter().filter(|past| past.is_empty()).count() <= WIDTH, "seed {seed}");
         }
     }
 
     #[test]
     fn the_edges_are_exactly_those_that_conflicts_need_and_no_others_imply() {
-        for seed in 0..300 {
-            let (mut random, mut order) = (fastrand::Rng::with_seed(seed), Order::default());
-            // Each node's accesses, its visibility and all that it must follow.
-            let mut nodes: Vec<(Vec<_>, Visibility, BTreeSet<usize>)> = Vec::new();
-            for _ in 0..60 {
-                let access = |_| {
-                    let extent = Extent { start: DeviceAddress::new(random.u64(..40)), bytes: random.usize(1..5) };
-                    (extent, if random.u8(..3) == 0 { Access::Write } else { Access::Read })
-                };
-                let ours: Vec<_> = (0..seed % 3 + 1).map(access).collect();
-                let visibility = if random.u8(..30) == 0 { Visibility::Opaque } else { Visibility::Clear };
-                let clashes = |theirs: &(Extent, Access)| {
-                    ours.iter()
-                        .any(|our| our.0.overlap(theirs.0).is_some() && [our.1, theirs.1].contains(&Access::Write))
-                };
-                let needed: BTreeSet<_> = (0..nodes.len())
-                    .filter(|&it| {
-                        [visibility, nodes[it].1].contains(&Visibility::Opaque) || nodes[it].0.iter().any(clashes)
-                    })
-                    .collect();
-                let implied: BTreeSet<_> = needed.iter().flat_map(|&it| nodes[it].2.clone()).collect();
-
-                let ancestry = order.ancestry(&ours, visibility);
-                let parents: Vec<_> = ancestry.parents.iter().rev().map(|node| node.0).collect();
-                assert_eq!(parents, Vec::from_iter(&needed - &implied), "seed {seed}");
-                order.add(ancestry, &ours, visibility);
-                nodes.push((ours, visibility, &needed | &implied));
+        for seed in 0..600 {
+            let nodes = random_nodes(seed, if seed % 2 == 0 { WIDTH } else { 100 }, 30);
+            let (given, shown, mut pasts) = (parents(&nodes), true_parents(&nodes), Vec::<BTreeSet<_>>::new());
+            for id in 0..nodes.len() {
+                let needed = conflicts(&nodes, id);
+                let implied: BTreeSet<_> = needed.iter().flat_map(|&it| pasts[it].clone()).collect();
+                assert_eq!(shown[id], Vec::from_iter(&needed - &implied), "seed {seed}");
+                assert!(nodes.len() > WIDTH || given[id] == &needed - &implied, "seed {seed}");
+                pasts.push(&needed | &implied);
             }
         }
     }

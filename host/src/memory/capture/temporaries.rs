@@ -1,232 +1,169 @@
-//! The memory of the buffers that a capture allocates.
+//! The buffers that a capture allocates, while it is under way.
 //!
-//! Whether a dropped buffer's memory can serve a new one depends on the node that will write it, which an allocation
-//! does not know. So a new buffer is given fresh memory, which is what can fail, and it moves at its first use if that
-//! node already follows the last use of a free stretch. The fresh memory then goes back untouched.
+//! Each begins at a provisional address, and is placed when the capture ends and its whole life is known. The exception
+//! is one whose address is given out, to another library or by `address`. That is *fixed* in real memory at once, and
+//! since anything may then reach it, the memory passes from one to the next only across an opaque node.
 
-use std::collections::BTreeMap;
-use std::fmt;
+use std::collections::BTreeSet;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Weak};
-use std::time::Duration;
 
-use rangemap::RangeSet;
-
-use crate::allocator::{ALIGNMENT, FreeRuns, Source, Storage};
-use crate::driver::{Access, Extent};
+use super::node::{NodeId, Visibility};
+use super::pieces::{Pieces, at_once, if_room};
+use super::pool::GraphPool;
+use crate::allocator::ALIGNMENT;
+use crate::driver::Extent;
 use crate::error::{Error, Result};
 use crate::id::DeviceAddress;
-use crate::memory::replays::{Replays, Tie};
-use crate::memory::span::Span;
-use crate::memory::temporary::{Stage, Temporary, TemporaryId};
+use crate::memory::access::Region;
+use crate::memory::temporary::{Placer, Temporary, TemporaryId};
 use crate::primitives::Mutex;
 use crate::stream::Stream;
-use crate::timeline::Points;
 use crate::wait::Deadline;
 
-/// Lets graphs share the memory of their temporaries, through [`Stream::capture_in`]. Graphs that do never run at once.
-/// A pool holds no memory itself: each allocation goes with the last graph that uses it.
-///
-/// ```
-/// let stream = tidegate::Device::simulated()?.stream()?;
-/// let pool = tidegate::GraphPool::new();
-/// let capture = |len| stream.capture_in(&pool, |stream| stream.alloc_zeroed::<u8>(len).map(drop));
-/// let _graphs = [capture(4096)?, capture(2048)?, capture(1024)?];
-/// assert_eq!(stream.device().memory_stats().live_bytes, 4096);
-/// # Ok::<(), tidegate::Error>(())
-/// ```
-#[derive(Clone, Default)]
-pub struct GraphPool(Arc<Mutex<Vec<Weak<Span>>>>);
-
-impl GraphPool {
-    /// A pool that no graph has used yet.
-    pub fn new() -> Self {
-        Self::default()
-    }
-}
-
-impl fmt::Debug for GraphPool {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("GraphPool").finish_non_exhaustive()
-    }
-}
+/// Provisional addresses begin here, far above any device's.
+const PROVISIONAL: DeviceAddress = DeviceAddress::new(1 << 62);
 
 pub struct Temporaries {
-    graph: Arc<Replays>,
-    pool: GraphPool,
-    /// By first address.
-    pieces: BTreeMap<DeviceAddress, Piece>,
-    /// Each run is of one piece, which its kind names.
-    free: FreeRuns<DeviceAddress>,
-    live: BTreeMap<TemporaryId, (Weak<Temporary>, Site)>,
-    farewells: (Sender<TemporaryId>, Receiver<TemporaryId>),
+    this: Weak<dyn Placer>,
+    pub pieces: Pieces,
+    /// By id, which is by rising provisional address too.
+    pub all: Vec<Record>,
+    drops: (Sender<TemporaryId>, Receiver<TemporaryId>),
+    live_bytes: usize,
+    peak_bytes: usize,
+    /// The node that work goes to next.
+    pub node: NodeId,
+    /// The nodes that are opaque, or that are to be made so.
+    pub opaque: BTreeSet<NodeId>,
+    /// Why nothing more can be fixed.
+    pub failure: Option<Error>,
 }
 
-/// An allocation that temporaries lie in.
-struct Piece {
-    span: Arc<Span>,
-    /// Whether an earlier graph made it.
-    is_shared: bool,
-    is_used: bool,
+pub struct Record {
+    pub provisional: Extent,
+    pub temporary: Weak<Temporary>,
+    first_use: Option<NodeId>,
+    pub fixed: Option<Fixed>,
 }
 
-enum Site {
-    /// No node has used it.
-    Fresh(Span),
-    Placed(Extent),
+impl Record {
+    /// The memory that it takes.
+    pub fn bytes(&self) -> usize {
+        self.provisional.bytes.next_multiple_of(ALIGNMENT)
+    }
 }
 
-/// A buffer that outlives the capture.
-pub struct Survivor {
-    temporary: Arc<Temporary>,
-    home: Arc<Span>,
-    /// Where the nodes left it, if that is not its home.
-    left_at: Option<Extent>,
+#[derive(Clone, Copy)]
+pub struct Fixed {
+    pub extent: Extent,
+    /// The first node that may use it.
+    pub since: NodeId,
+    /// Whether an earlier temporary had some of the memory.
+    pub is_reused: bool,
+    /// Whether `address` has given it out, so that nodes which do not name it may use it.
+    pub is_disclosed: bool,
+    /// Whether that was before its first use, so that the user may keep the address.
+    pub is_final: bool,
 }
 
 impl Temporaries {
-    pub fn new(stream: &Stream, graph: &Arc<Replays>, pool: &GraphPool) -> Self {
-        let shared: Vec<_> = pool.0.lock().iter().filter_map(Weak::upgrade).collect();
-        let mut free = FreeRuns::default();
-        let pieces = shared.into_iter().filter(|span| span.place.device == stream.device().id()).map(|span| {
-            free.insert(span.extent, span.extent.start);
-            (span.extent.start, Piece { span, is_shared: true, is_used: false })
-        });
-        let (graph, pool, pieces) = (graph.clone(), pool.clone(), pieces.collect());
-        Self { graph, pool, pieces, free, live: BTreeMap::new(), farewells: mpsc::channel() }
+    /// They are shared, since any thread may ask for a buffer's address.
+    pub fn new(stream: &Stream, pool: &GraphPool) -> Arc<Mutex<Self>> {
+        Arc::new_cyclic(|this: &Weak<Mutex<Self>>| {
+            let (this, pieces, drops) = (this.clone(), Pieces::new(stream, pool), mpsc::channel());
+            let (all, live_bytes, peak_bytes, node, opaque, failure) = Default::default();
+            Mutex::new(Self { this, pieces, all, drops, live_bytes, peak_bytes, node, opaque, failure })
+        })
     }
 
-    pub fn allocate(&mut self, stream: &Stream, bytes: usize, deadline: Deadline) -> Result<Arc<Temporary>> {
+    pub fn allocate(&mut self, bytes: usize, deadline: Deadline) -> Result<Arc<Temporary>> {
         self.collect();
-        let bytes = bytes.next_multiple_of(ALIGNMENT).min(isize::MAX as usize);
-        let fresh = |deadline| Span::allocate(stream, bytes, Source::Caching, deadline).map(Site::Fresh);
-        // With no room for more, an edge that is not a true dependency is better than a refusal.
-        let site = match self.best_fit(bytes, |_| Vec::new()) {
-            None => fresh(deadline)?,
-            Some(stretch) => match fresh(Deadline::after(Duration::ZERO)) {
-                Err(Error::OutOfMemory { .. }) => self.occupy(stretch),
-                outcome => outcome?,
-            },
-        };
-        let temporary = Arc::new(Temporary::new(site.extent().start, self.farewells.0.clone()));
-        self.live.insert(temporary.id, (Arc::downgrade(&temporary), site));
+        let live_bytes = self.live_bytes.saturating_add(bytes.next_multiple_of(ALIGNMENT));
+        self.pieces.reserve(live_bytes, deadline)?;
+        (self.live_bytes, self.peak_bytes) = (live_bytes, self.peak_bytes.max(live_bytes));
+        // With a gap, an empty view at the end of one is not taken for the start of the next.
+        let start =
+            self.all.last().map_or(PROVISIONAL, |last| last.provisional.start.byte_add(last.bytes() + ALIGNMENT));
+        let id = TemporaryId(self.all.len());
+        let temporary = Arc::new(Temporary::new(id, self.this.clone(), start, self.drops.0.clone()));
+        let provisional = Extent { start, bytes };
+        self.all.push(Record { provisional, temporary: Arc::downgrade(&temporary), first_use: None, fixed: None });
         Ok(temporary)
     }
 
-    /// Its size, if no node has used it yet. It fails for another capture's.
-    pub fn fresh_bytes(&self, temporary: &Temporary) -> Result<Option<usize>> {
-        let (_, site) = self.live.get(&temporary.id).ok_or_else(Temporary::refusal)?;
-        Ok(matches!(site, Site::Fresh(_)).then(|| site.extent().bytes))
+    /// Fails for another capture's.
+    pub fn check(&self, temporary: &Temporary) -> Result<()> {
+        temporary.capture.ptr_eq(&self.this).then_some(()).ok_or_else(Temporary::refusal)
     }
 
-    /// The smallest free stretch of at least `bytes`, leaving out what `busy` gives for each.
-    pub fn best_fit(&mut self, bytes: usize, busy: impl Fn(Extent) -> Vec<Extent>) -> Option<Extent> {
+    /// Notes that the next node uses `region`, which has passed `check`. Returns its bytes as the node knows them.
+    pub fn note_use(&mut self, region: Region<'_>) -> Extent {
+        let Some(temporary) = region.temporary else { return region.extent };
+        let record = &mut self.all[temporary.id.0];
+        record.first_use.get_or_insert(self.node);
+        let offset = region.extent.start.bytes_from(region.allocation);
+        Extent { start: record.provisional.start.byte_add(offset), ..region.extent }
+    }
+
+    /// Work goes to the next node until `end_node`. A temporary that is dropped meanwhile may have been used by it.
+    pub fn begin_node(&mut self, visibility: Visibility) {
         self.collect();
-        let usable = self.free.rising_from(bytes).flat_map(|(run, _)| {
-            let busy: RangeSet<_> = busy(run).into_iter().map(|busy| busy.aligned_out(ALIGNMENT).addresses()).collect();
-            busy.gaps(&run.addresses()).map(|gap| Extent::between(gap.start, gap.end)).collect::<Vec<_>>()
-        });
-        usable.filter(|run| run.bytes >= bytes).min_by_key(|run| run.bytes).map(|run| Extent { bytes, ..run })
+        self.opaque.extend((visibility == Visibility::Opaque).then_some(self.node));
     }
 
-    /// Fixes a fresh temporary's place: in `stretch`, or else where it is.
-    pub fn place(&mut self, temporary: &Temporary, stretch: Option<Extent>, stage: Stage) {
-        let Some((weak, Site::Fresh(span))) = self.live.remove(&temporary.id) else { unreachable!("it is fresh") };
-        let stretch = stretch.unwrap_or_else(|| self.add_piece(span).extent);
-        let site = self.occupy(stretch);
-        temporary.move_to(stretch.start, stage);
-        self.live.insert(temporary.id, (weak, site));
+    pub fn end_node(&mut self) {
+        self.collect();
+        self.node += 1;
     }
 
-    /// Gives each buffer that is still alive an allocation of its own, so that it neither keeps a larger one nor is
-    /// written by another graph.
-    pub fn rehouse_survivors(&mut self, stream: &Stream) -> Result<Vec<Survivor>> {
-        let live = std::mem::take(&mut self.live).into_values();
-        let alive = live.filter_map(|(temporary, site)| Some((temporary.upgrade()?, site)));
-        let survivors = alive.map(|(temporary, site)| {
-            let (home, left_at) = match site {
-                Site::Fresh(span) => (self.add_piece(span), None),
-                Site::Placed(extent) => match self.piece_of(extent) {
-                    piece if !piece.is_shared && piece.span.extent == extent => (piece.span.clone(), None),
-                    _ => (
-                        self.add_piece(Span::allocate(stream, extent.bytes, Source::Caching, Deadline::Never)?),
-                        Some(extent),
-                    ),
-                },
-            };
-            self.occupy(home.extent);
-            self.pieces.remove(&home.extent.start);
-            Ok(Survivor { temporary, home, left_at })
-        });
-        survivors.collect()
+    /// Moves a temporary to real memory, unless it is there already.
+    pub fn fix(&mut self, temporary: &Temporary, is_disclosed: bool) -> Result<()> {
+        self.collect();
+        let (bytes, Record { first_use, fixed, .. }) =
+            (self.all[temporary.id.0].bytes(), &mut self.all[temporary.id.0]);
+        if let Some(fixed) = fixed {
+            fixed.is_disclosed |= is_disclosed;
+            return Ok(());
+        }
+        let (since, is_final) = (first_use.unwrap_or(self.node), is_disclosed && first_use.is_none());
+        // All the nodes before this one come before every use of the temporary.
+        let behind = self.opaque.range(..=since).next_back().map_or(0, |&opaque| since.min(opaque + 1));
+        let extent = self.find_room(bytes, [behind, since], is_final)?;
+        let vacated = self.pieces.occupy(extent);
+        self.opaque.extend(vacated.is_some_and(|vacated| vacated > behind).then_some(since));
+        self.all[temporary.id.0].fixed =
+            Some(Fixed { extent, since, is_reused: vacated.is_some(), is_disclosed, is_final });
+        temporary.move_to(extent.start);
+        Ok(())
     }
 
-    /// Lets later graphs use the memory that this one made for its temporaries.
-    pub fn share(&self) {
-        let mut shared = self.pool.0.lock();
-        shared.retain(|span| span.strong_count() > 0);
-        shared.extend(self.pieces.values().filter(|piece| !piece.is_shared).map(|piece| Arc::downgrade(&piece.span)));
+    /// Memory that is free from `behind` on costs nothing, and from `since` on, one more opaque node. A final address
+    /// had better be of new memory, and if it is of another graph's, it cannot be kept.
+    fn find_room(&mut self, bytes: usize, [behind, since]: [NodeId; 2], is_final: bool) -> Result<Extent> {
+        let (is_wasteful, pieces) = (self.pieces.own_bytes() > 2 * self.peak_bytes, &mut self.pieces);
+        let cheap = (is_wasteful || !is_final).then(|| pieces.find(bytes, behind, is_final)).flatten();
+        if let Some(found) = cheap.or_else(|| is_wasteful.then(|| pieces.find(bytes, since, is_final))?) {
+            return Ok(found);
+        }
+        let found = if_room(pieces.grow(bytes, bytes, at_once()))?.or_else(|| pieces.find(bytes, since, false));
+        found.map_or_else(|| pieces.grow(bytes, bytes, Deadline::Never), Ok)
     }
 
     fn collect(&mut self) {
-        while let Ok(id) = self.farewells.1.try_recv() {
-            if let Some((_, Site::Placed(extent))) = self.live.remove(&id) {
-                let piece = self.piece_of(extent).span.extent.start;
-                self.free.insert(extent, piece);
-            }
-        }
-    }
-
-    fn add_piece(&mut self, span: Span) -> Arc<Span> {
-        self.graph.inherit(&span.tracker.before(Access::Write));
-        let span = Arc::new(span);
-        self.pieces.insert(span.extent.start, Piece { span: span.clone(), is_shared: false, is_used: false });
-        span
-    }
-
-    fn piece_of(&mut self, extent: Extent) -> &mut Piece {
-        self.pieces.range_mut(..=extent.start).next_back().expect("a temporary lies in a piece").1
-    }
-
-    fn occupy(&mut self, stretch: Extent) -> Site {
-        self.free.remove(stretch);
-        let (graph, piece) = (self.graph.clone(), self.piece_of(stretch));
-        if !std::mem::replace(&mut piece.is_used, true) {
-            // So it follows, and takes turns with, the other graphs that use the piece.
-            piece.span.region().tracker.tie(Tie::new(&graph, Some(Access::Write), Stage::default()));
-            graph.keep(piece.span.clone());
-        }
-        Site::Placed(stretch)
-    }
-}
-
-impl Site {
-    fn extent(&self) -> Extent {
-        match self {
-            Self::Fresh(span) => span.extent,
-            Self::Placed(extent) => *extent,
+        let vacated = self.node + usize::from(self.opaque.contains(&self.node));
+        while let Ok(TemporaryId(id)) = self.drops.1.try_recv() {
+            self.live_bytes -= self.all[id].bytes();
+            self.all[id].fixed.inspect(|fixed| self.pieces.vacate(fixed.extent, vacated));
         }
     }
 }
 
-impl Survivor {
-    /// The copy that takes it home, if it needs one.
-    pub fn journey(&self) -> Option<[Extent; 2]> {
-        self.left_at.map(|from| [from, self.home.extent])
-    }
-
-    pub fn settle(self) {
-        if self.left_at.is_some() {
-            self.temporary.move_to(self.home.extent.start, Stage::LAST);
+impl Placer for Mutex<Temporaries> {
+    fn disclose(&self, temporary: &Temporary) {
+        let mut temporaries = self.lock();
+        if temporaries.failure.is_none() {
+            temporaries.failure = temporaries.fix(temporary, true).err();
         }
-        self.temporary.settle(Box::new(Home(self.home)));
-    }
-}
-
-struct Home(Arc<Span>);
-
-impl Storage for Home {
-    fn release(self: Box<Self>, after: Points) {
-        self.0.tracker.withhold(&after);
     }
 }

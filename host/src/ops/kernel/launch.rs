@@ -8,10 +8,12 @@ use spin::mutex::SpinMutex;
 use super::module::Module;
 use super::parameter::Pointers;
 use super::signature::{Arguments, Signature};
-use crate::driver::{Access, Code, Function, Hold, Launch, LaunchConfig, Locate, Outline, Overlap, SimLaunch, Work};
+use crate::driver::{
+    Access, Code, Function, Hold, Launch, LaunchConfig, Locate, Outline, Overlap, SimLaunch, SimOperand, Work,
+};
 use crate::error::{Error, Result};
-use crate::id::DeviceId;
-use crate::memory::{Operand, Route, Visibility};
+use crate::id::{DeviceAddress, DeviceId};
+use crate::memory::{Deferred, Operand, Route, Visibility};
 use crate::stream::Stream;
 
 /// The same on every device that CUDA supports.
@@ -128,6 +130,43 @@ impl<S: Signature> Kernel<S> {
         }))
     }
 
+    /// The launch as the simulated device needs it told, if it can run there.
+    fn simulate(
+        &self,
+        (config, hold, raw): (LaunchConfig, Hold, S::Raw),
+        operands: Vec<SimOperand>,
+        locate: Locate,
+    ) -> Option<SimLaunch> {
+        let Simulated { outline, code } = self.simulated.clone()?;
+        let located = |address| locate(DeviceAddress::new(address)).as_ptr::<u8>().expose_provenance() as u64;
+        let raw = S::map_addresses(raw, &located);
+        Some(SimLaunch { hold, operands, outline, code: Arc::new(SpinMutex::new(move || code(config, &raw))) })
+    }
+
+    /// The launch as a capture keeps it, until the addresses of its temporaries are known.
+    #[cold]
+    fn defer(&self, (config, hold, raw): (LaunchConfig, Hold, S::Raw), operands: Vec<SimOperand>) -> Deferred {
+        let kernel = self.clone();
+        Box::new(move |relocate, add| {
+            let raw = S::map_addresses(raw, &|address| relocate(DeviceAddress::new(address)).get());
+            let mut parameters = Pointers::new();
+            S::point_at(&raw, &mut parameters);
+            let simulated = |locate| {
+                let mut operands = operands.clone();
+                for SimOperand { extent, cache, .. } in &mut operands {
+                    (extent.start, *cache) = (relocate(extent.start), cache.map(relocate));
+                }
+                kernel.simulate((config, hold, raw), operands, locate)
+            };
+            add(Work::Launch(&Launch {
+                function: &kernel.function,
+                config,
+                parameters: &parameters,
+                simulated: &simulated,
+            }))
+        })
+    }
+
     #[cold]
     fn refuse_empty(&self, position: usize) -> Error {
         Error::invalid(format!(
@@ -200,20 +239,16 @@ impl Stream {
             return Ok(());
         }
         (kernel.admit)(&mut raw).map_err(|position| kernel.refuse_empty(position))?;
+        if route.is_captured() {
+            let launch = kernel.defer((config, hold, raw), arguments.describe());
+            // SAFETY: whoever bound the kernel vouched for it with these parameters.
+            return unsafe { route.capture_launch(&arguments, kernel.name(), launch, kernel.module.clone()) };
+        }
 
         let mut parameters = Pointers::new();
         S::point_at(&raw, &mut parameters);
-        let simulated = |locate: Locate| {
-            let (Simulated { outline, code }, raw) = (kernel.simulated.clone()?, S::locate(raw, locate));
-            Some(SimLaunch {
-                hold,
-                operands: arguments.describe(),
-                outline,
-                code: Arc::new(SpinMutex::new(move || code(config, &raw))),
-            })
-        };
+        let simulated = |locate| kernel.simulate((config, hold, raw), arguments.describe(), locate);
         let launch = Launch { function: &kernel.function, config, parameters: &parameters, simulated: &simulated };
-        route.keep(|| kernel.module.clone())?;
         // SAFETY: whoever bound the kernel vouched for it with these parameters.
         unsafe { route.submit(&arguments, Work::Launch(&launch)) }
     }

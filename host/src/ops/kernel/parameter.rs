@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use tidegate_device::__private::RawPages;
 use tidegate_device::{Paged, ReadPaged};
 
-use crate::driver::{Formal, Locate, Members, Reach};
+use crate::driver::{Formal, Members, Reach};
 use crate::error::Result;
 use crate::id::DeviceAddress;
 use crate::memory::{Operand, Readable, Region, Writable};
@@ -46,7 +46,7 @@ pub trait Argument<P: Parameter>: sealed::Passes<P> {}
 impl<P: Parameter, A: sealed::Passes<P>> Argument<P> for A {}
 
 pub(super) mod sealed {
-    use super::{DeviceAddress, Formal, Locate, Members, Operand, Parameter, Pointers, Reach, Result, Stream};
+    use super::{DeviceAddress, Formal, Members, Operand, Parameter, Pointers, Reach, Result, Stream};
 
     pub trait Passed {
         /// The values that the driver is given.
@@ -60,8 +60,8 @@ pub(super) mod sealed {
 
         fn point_at(raw: &Self::Raw, pointers: &mut Pointers);
 
-        /// The same values, with the addresses at which the simulator has their memory.
-        fn locate(raw: Self::Raw, _locate: Locate) -> Self::Raw {
+        /// The same values, with another address for each of their memory's.
+        fn map_addresses(raw: Self::Raw, _map: &dyn Fn(u64) -> u64) -> Self::Raw {
             raw
         }
     }
@@ -146,10 +146,6 @@ impl sealed::Passes<Bool> for bool {
     }
 }
 
-pub(super) fn located(address: u64, locate: Locate) -> u64 {
-    locate(DeviceAddress::new(address)).as_ptr::<u8>().expose_provenance() as u64
-}
-
 /// The elements at a located address. They never start at null, since a slice's may not.
 #[inline(always)]
 pub(super) fn elements<T>([address, len]: [u64; 2]) -> *mut [T] {
@@ -169,8 +165,8 @@ macro_rules! memory_parameter {
             const SIZES: &[usize] = &[size_of::<u64>(); $words];
             const FORMAL: Formal = Formal { name: None, element_bytes: size_of::<T>(), reach: Reach::$reach };
 
-            fn locate([address, len]: [u64; 2], locate: Locate) -> [u64; 2] {
-                [located(address, locate), len]
+            fn map_addresses([address, len]: [u64; 2], map: &dyn Fn(u64) -> u64) -> [u64; 2] {
+                [map(address), len]
             }
 
             #[inline(always)]
@@ -242,8 +238,8 @@ macro_rules! paged_parameter {
                 pointers.extend([ptr::from_ref(base).cast(), ptr::from_ref(pages).cast()]);
             }
 
-            fn locate([base, page_len, table, pages]: [u64; 4], locate: Locate) -> [u64; 4] {
-                [located(base, locate), page_len, located(table, locate), pages]
+            fn map_addresses([base, page_len, table, pages]: [u64; 4], map: &dyn Fn(u64) -> u64) -> [u64; 4] {
+                [map(base), page_len, map(table), pages]
             }
         }
 

@@ -2,7 +2,7 @@
 
 use super::formal::{Takes, TakesAll};
 use super::parameter::{Argument, Parameter, Pointers};
-use crate::driver::{Formal, Locate, Reach, SimOperand};
+use crate::driver::{Formal, Reach, SimOperand};
 use crate::error::Result;
 use crate::memory::{Operand, Operands};
 use crate::stream::Stream;
@@ -25,7 +25,7 @@ impl<S: Signature, A: sealed::Passes<S>> Arguments<S> for A {}
 
 /// The traits of `parameter::sealed`, for a whole tuple.
 pub(super) mod sealed {
-    use super::{Formal, Locate, Operands, Pointers, Result, Signature, SimOperand, Stream};
+    use super::{Formal, Operands, Pointers, Result, Signature, SimOperand, Stream};
 
     pub trait Passed {
         type Raw: Copy + Send + 'static;
@@ -36,7 +36,7 @@ pub(super) mod sealed {
 
         fn point_at(raw: &Self::Raw, pointers: &mut Pointers);
 
-        fn locate(raw: Self::Raw, locate: Locate) -> Self::Raw;
+        fn map_addresses(raw: Self::Raw, map: &dyn Fn(u64) -> u64) -> Self::Raw;
     }
 
     pub trait Passes<S: Signature>: Operands<S> {
@@ -61,8 +61,8 @@ macro_rules! tuples {
                 vec![$($P::FORMAL),*]
             }
 
-            fn locate(raw: Self::Raw, locate: Locate) -> Self::Raw {
-                ($($P::locate(raw.$i, locate),)*)
+            fn map_addresses(raw: Self::Raw, map: &dyn Fn(u64) -> u64) -> Self::Raw {
+                ($($P::map_addresses(raw.$i, map),)*)
             }
 
             #[inline(always)]

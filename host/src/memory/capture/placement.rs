@@ -1,0 +1,181 @@
+//! Gives a capture's temporaries their memory, when it ends.
+//!
+//! One that outlives the capture gets an allocation of its own, which the nodes are pointed at. The rest share what
+//! `layout` says. Only a survivor that was fixed in memory which others use too needs more: while they have that memory,
+//! its contents wait elsewhere, and two more nodes take them there and back.
+
+use std::collections::BTreeMap;
+use std::panic::Location as Caller;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::layout::Lifetimes;
+use super::node::{Action, Node, NodeId, Visibility};
+use super::pieces::{at_once, if_room};
+use super::temporaries::{Fixed, Temporaries};
+use crate::allocator::Storage;
+use crate::driver::{Access, Extent, Location, Origin, Place};
+use crate::error::Result;
+use crate::id::DeviceAddress;
+use crate::memory::replays::{Replays, Tie, Usage};
+use crate::memory::span::Span;
+use crate::memory::temporary::{Stage, Temporary, TemporaryId};
+use crate::stream::Stream;
+use crate::timeline::Points;
+use crate::wait::Deadline;
+
+pub struct Placement<'a> {
+    temporaries: &'a mut Temporaries,
+    stream: Stream,
+    /// Where the nodes find each temporary, unless none uses it.
+    starts: Vec<Option<DeviceAddress>>,
+    survivors: FxHashMap<usize, Survivor>,
+    /// Allocations that are for one survivor.
+    private: Vec<Arc<Span>>,
+}
+
+/// A buffer that outlives the capture.
+struct Survivor {
+    temporary: Arc<Temporary>,
+    start: DeviceAddress,
+    home: Arc<Span>,
+    is_copied: bool,
+}
+
+/// A copy that the graph needs for a survivor.
+struct Transfer {
+    before: NodeId,
+    from: Extent,
+    to: Extent,
+    visibility: Visibility,
+}
+
+impl<'a> Placement<'a> {
+    /// Places them all, and returns the nodes and their actions as they now are.
+    pub fn of(
+        temporaries: &'a mut Temporaries,
+        stream: Stream,
+        mut recorded: Vec<(Node, Action)>,
+        caller: &'static Caller<'static>,
+    ) -> Result<(Self, Vec<Node>, Vec<Action>)> {
+        temporaries.opaque.range(..recorded.len()).for_each(|&node| recorded[node].0.visibility = Visibility::Opaque);
+        let starts = temporaries.all.iter().map(|record| record.fixed.map(|fixed| fixed.extent.start)).collect();
+        let mut placement = Self { temporaries, stream, starts, survivors: FxHashMap::default(), private: Vec::new() };
+
+        let mut copies: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for id in 0..placement.starts.len() {
+            let transfers = placement.house(id)?.into_iter().flatten();
+            transfers.for_each(|it| copies.entry(it.before).or_default().push(placement.copy(it, caller)));
+        }
+        let mut all = Vec::new();
+        for (id, node) in recorded.into_iter().enumerate() {
+            all.extend(copies.remove(&id).into_iter().flatten().chain([node]));
+        }
+        let (mut nodes, actions): (Vec<_>, _) = all.into_iter().chain(copies.into_values().flatten()).unzip();
+        placement.share(&mut nodes).map(|()| (placement, nodes, actions))
+    }
+
+    pub fn relocate(&self, address: DeviceAddress) -> DeviceAddress {
+        let all = &self.temporaries.all;
+        let id = all.partition_point(|record| record.provisional.start <= address).checked_sub(1);
+        id.and_then(|id| Some(self.starts[id]?.byte_add(address.bytes_from(all[id].provisional.start))))
+            .unwrap_or(address)
+    }
+
+    /// Commits the graph, and makes the survivors ordinary buffers. Returns the memory that the graph must keep.
+    pub fn settle(mut self, graph: &Arc<Replays>) -> Vec<Arc<Span>> {
+        let mut memory = self.temporaries.pieces.finish();
+        memory.append(&mut self.private);
+        // So it follows the work that the memory came with, and takes turns with the other graphs of its pool.
+        memory.iter().for_each(|span| span.tracker.tie(Tie::new(graph, Some(Access::Write), Stage::LAST)));
+        let effects = self.survivors.iter().map(|(&id, Survivor { home, is_copied, .. })| {
+            (id, (Usage::new(is_copied.then_some(Access::Write), Stage::LAST), home.tracker.before(Access::Write)))
+        });
+        let effects: FxHashMap<_, _> = effects.collect();
+        graph.settle(|TemporaryId(id)| effects.get(&id).cloned());
+        graph.commit();
+        self.survivors.into_values().for_each(|it| it.temporary.settle(it.start, Box::new(Home(it.home))));
+        memory
+    }
+
+    /// Finds the home of a temporary that is still alive, and returns the copies that it needs.
+    fn house(&mut self, id: usize) -> Result<Option<[Transfer; 2]>> {
+        let record = &self.temporaries.all[id];
+        let Some(temporary) = record.temporary.upgrade() else { return Ok(None) };
+        let (provisional, fixed) = (Extent { bytes: record.bytes(), ..record.provisional }, record.fixed);
+        let pieces = &mut self.temporaries.pieces;
+        let staying = fixed.filter(|fixed| {
+            let piece = pieces.piece_of(fixed.extent);
+            piece.is_own && (fixed.is_final || piece.tenants == 1)
+        });
+        let is_copied = staying.map_or(fixed.is_some(), |fixed| fixed.is_reused);
+        let own = (staying.is_none() || is_copied).then(|| pieces.allocate(provisional.bytes, Deadline::Never));
+        let own = own.transpose()?.map(Arc::new);
+        let (start, home) = match (staying, &own) {
+            (Some(Fixed { extent, .. }), _) => (extent.start, pieces.withdraw(extent)),
+            (None, own) => own.clone().map(|own| (own.extent.start, own)).expect("it has been allocated"),
+        };
+        self.starts[id].get_or_insert(start);
+        self.survivors.insert(id, Survivor { temporary, start, home, is_copied });
+        self.private.extend(own.clone());
+
+        let (Some(Fixed { since, is_disclosed, .. }), Some(own)) = (fixed, own) else { return Ok(None) };
+        // A library may write it, and a simulation would not see that.
+        self.stream.device().context().driver().lend_for_writing(own.extent);
+        let opaque_if = |is_opaque| if is_opaque { Visibility::Opaque } else { Visibility::Clear };
+        // The buffer is either where the nodes use it, and is saved first, or in `own`, and is brought home last.
+        let (before, visibility) = (if staying.is_some() { 0 } else { NodeId::MAX }, opaque_if(is_disclosed));
+        let out = Transfer { before, from: provisional, to: own.extent, visibility };
+        let visibility = opaque_if(is_disclosed || self.temporaries.opaque.contains(&since));
+        Ok(Some([out, Transfer { before: since, from: own.extent, to: provisional, visibility }]))
+    }
+
+    fn copy(
+        &self,
+        Transfer { from, to, visibility, .. }: Transfer,
+        caller: &'static Caller<'static>,
+    ) -> (Node, Action) {
+        let at = |extent: Extent| Location { place: Place::on(self.stream.device().id()), address: extent.start };
+        let accesses = vec![(from, Access::Read), (to, Access::Write)];
+        let action = Action::copy(Origin { caller, ..self.stream.queue().origin() }, at(from), at(to), from.bytes);
+        (Node { name: "copy a buffer that outlives the capture".into(), caller, accesses, visibility }, action)
+    }
+
+    /// Places the rest.
+    fn share(&mut self, nodes: &mut [Node]) -> Result<()> {
+        let ids: Vec<_> = (0..self.starts.len()).filter(|&id| self.starts[id].is_none()).collect();
+        if ids.is_empty() {
+            return Ok(());
+        }
+        let Temporaries { all, pieces, .. } = &mut *self.temporaries;
+        let lifetimes = Lifetimes::of(&Vec::from_iter(ids.iter().map(|&id| all[id].provisional)), nodes);
+        let mut layout = lifetimes.parallel();
+        let bins = match if_room(pieces.occupy_bins(&layout.bins, at_once()))? {
+            Some(bins) => bins,
+            // With no room for more, an edge that is not a true dependency is better than a refusal.
+            None => {
+                let layouts = [layout, lifetimes.stacked(), lifetimes.packed()];
+                layout = layouts.into_iter().min_by_key(|it| pieces.shortfall(&it.bins)).expect("there are three");
+                pieces.occupy_bins(&layout.bins, Deadline::Never)?
+            }
+        };
+        for (id, site) in ids.into_iter().zip(layout.sites) {
+            self.starts[id] = site.map(|(bin, offset)| bins[bin].byte_add(offset));
+        }
+        // Those edges then come from the accesses, like all others.
+        if layout.adds_edges {
+            let accesses = nodes.iter_mut().flat_map(|node| &mut node.accesses);
+            accesses.for_each(|(extent, _)| extent.start = self.relocate(extent.start));
+        }
+        Ok(())
+    }
+}
+
+struct Home(Arc<Span>);
+
+impl Storage for Home {
+    fn release(self: Box<Self>, after: Points) {
+        self.0.tracker.withhold(&after);
+    }
+}

@@ -110,6 +110,32 @@ fn a_graph_sees_the_pages_that_the_set_has_at_each_replay_and_keeps_them_when_it
 }
 
 #[test]
+fn a_graph_that_copies_a_page_by_number_is_refused_a_replay_while_that_page_is_out_of_the_set() {
+    on_device(|device| {
+        let stream = device.stream()?;
+        let ((mut set, pages), mut two) = (cache(&stream, 4)?, stream.alloc(2 * PAGE)?);
+        stream.update_pages(&mut set, pages, &[])?;
+        let (gather, ()) = stream.capture(|stream| stream.gather_from_set(&set, &[3, 1], &mut two))?;
+        let (scatter, ()) = stream.capture(|stream| stream.scatter_to_set(&two, &mut set, &[1, 2]))?;
+
+        let _unnamed = stream.update_pages(&mut set, Vec::new(), &[0])?;
+        stream.replay(&gather)?;
+        let mut left = stream.update_pages(&mut set, Vec::new(), &[1])?;
+        stream.fill(&mut left[0], 9)?;
+        for graph in [&gather, &scatter, &gather] {
+            let refusal = stream.replay(graph).unwrap_err();
+            assert!(refusal.to_string().contains("page 1, which has left its set"), "{refusal}");
+        }
+        assert_eq!((stream.download(&two)?[PAGE], stream.download(&left[0])?), (64, vec![9; PAGE]));
+
+        stream.update_pages(&mut set, left, &[])?;
+        stream.replay(&gather).and_then(|()| stream.replay(&scatter))?;
+        assert_eq!(firsts(&stream, &set, &[1, 2, 3])?, [192, 9, 192]);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_kernel_cannot_reach_a_page_that_has_left() {
     on_simulation(SimulationOptions::new(), |simulation| {
         let stream = simulation.devices()[0].stream()?;

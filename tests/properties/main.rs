@@ -3,7 +3,10 @@
 //!
 //! `TIDEGATE_CASES` is how many programs each test runs, and `TIDEGATE_SEED` picks which.
 
+mod captures;
 mod graphs;
+#[path = "../streams/capture/library.rs"]
+mod library;
 mod oracle;
 mod player;
 mod program;
@@ -57,6 +60,21 @@ fn results_are_right_with_the_race_checker_off() {
     }
 }
 
+#[test]
+fn whatever_is_captured_gives_the_results_of_running_it_eagerly_and_fits_in_a_small_multiple_of_its_memory() {
+    for batch in batches() {
+        on_device(move |device| match device.id().is_simulated() {
+            true => batch.run((machine(), captures::program()), |(machine, program)| {
+                let options = SimulationOptions::new().seed(machine.seed).virtual_memory(machine.virtual_memory);
+                on_machine(&machine, options, |simulation| captures::check(&simulation.devices()[0], &program))
+            }),
+            false => {
+                batch.run(captures::program(), |it| captures::check(&device, &it).map_err(|error| error.to_string()))
+            }
+        });
+    }
+}
+
 fn on_the_chosen_device(threads: Range<usize>) {
     for batch in batches() {
         let threads = threads.clone();
@@ -91,6 +109,14 @@ fn simulate(
         assert_eq!(retry(expects_failures, || device.free_memory())?, device.info().total_bytes);
         Ok(())
     };
+    on_machine(machine, options, test)
+}
+
+fn on_machine(
+    machine: &Machine,
+    options: SimulationOptions,
+    test: impl Fn(&Simulation) -> Result<()>,
+) -> Result<(), String> {
     match machine.is_explored {
         true => Simulation::explore(options, [machine.seed], |it| Ok(test(it)?)).map_err(|failed| failed.to_string()),
         false => Simulation::new(options).and_then(|simulation| test(&simulation)).map_err(|error| error.to_string()),

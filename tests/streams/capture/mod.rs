@@ -1,14 +1,21 @@
 //! Capturing work as a graph, and replaying it.
 
 mod edges;
+mod footprint;
 mod layers;
 mod libraries;
+mod library;
 mod refusals;
+mod sharing;
+mod survivors;
 mod temporaries;
 mod tracking;
+mod turns;
 
 use test_kernels::features;
 use tidegate::{Buffer, CapturedGraph, Kernel, LaunchConfig, Out, Result, Stream};
+
+use self::library::library_copy;
 
 const LEN: usize = 1000;
 

@@ -1,0 +1,80 @@
+//! Graphs that share buffers are ordered where they conflict, and nowhere else.
+
+use tidegate::{CapturedGraph, Result, Stream};
+
+use super::{LEN, counter, filled};
+use crate::support::{LONG, on_device};
+
+#[test]
+fn a_graph_does_not_wait_for_work_on_a_buffer_that_only_another_graph_uses() {
+    on_device(|device| {
+        let (slow, quick) = (device.stream()?, device.stream()?);
+        let [mut x, mut y] = [filled(&quick, 0)?, filled(&quick, 0)?];
+        let (both, ()) = quick.capture(|stream| stream.fill(&mut x, 1).and_then(|()| stream.fill(&mut y, 1)))?;
+        let stall = slow.stall(LONG)?;
+        slow.fill(&mut y, 2)?;
+        quick.replay(&counter(&quick, &mut x)?)?;
+        assert_eq!((quick.download(&x)?, slow.query()?), (vec![1; LEN], false));
+
+        quick.replay(&both)?;
+        stall.release();
+        assert_eq!(slow.download(&y)?, [1; LEN]);
+        Ok(())
+    });
+}
+
+#[test]
+fn graphs_on_parts_that_are_cut_and_joined_again_and_again_wait_only_for_those_that_overlap() {
+    on_device(|device| {
+        let (slow, quick) = (device.stream()?, device.stream()?);
+        let (mut whole, mut halves) = (filled(&quick, 0)?, Vec::<[CapturedGraph; 2]>::new());
+        let all = counter(&quick, &mut whole)?;
+        for _ in 0..40 {
+            let mut back = whole.split_off(LEN / 2)?;
+            halves.push([counter(&quick, &mut whole)?, counter(&quick, &mut back)?]);
+            whole.join(back)?;
+        }
+        let stall = slow.stall(LONG)?;
+        halves.iter().try_for_each(|[front, back]| slow.replay(front).and_then(|()| quick.replay(back)))?;
+        quick.synchronize()?;
+        assert!(!slow.query()?);
+
+        quick.replay(&all)?;
+        stall.release();
+        assert_eq!(device.stream()?.download(&whole)?, [41; LEN]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_dropped_buffer_goes_with_its_own_graphs_and_not_with_those_that_came_later() {
+    on_device(|device| {
+        let stream = device.stream()?;
+        let (weights, other) = (filled(&stream, 1)?, filled(&stream, 2)?);
+        let read = |stream: &Stream, buffer| stream.alloc_copy(buffer).map(drop);
+        let (first, ()) = stream.capture(|stream| read(stream, &weights).and_then(|()| read(stream, &other)))?;
+        drop(other);
+        let second: Result<_> = stream.capture(|stream| stream.alloc_copy(&weights).map(drop));
+        drop(first);
+        assert_eq!(device.memory_stats().live_bytes, 4 * LEN + 4096);
+        second.map(drop)
+    });
+}
+
+#[test]
+fn a_write_follows_the_replays_of_every_graph_that_reads_on_every_stream() {
+    on_device(|device| {
+        let (streams, writer) = ([device.stream()?, device.stream()?, device.stream()?], device.stream()?);
+        let mut input = filled(&writer, 0)?;
+        let graphs = (0..30).map(|_| writer.capture(|it| it.alloc_copy(&input))).collect::<Result<Vec<_>>>()?;
+        for round in 1..4 {
+            writer.fill(&mut input, round as u32)?;
+            let stalls = streams.iter().map(|stream| stream.stall(LONG)).collect::<Result<Vec<_>>>()?;
+            (0..60).try_for_each(|turn| streams[turn * round / 7 % 3].replay(&graphs[turn % 30].0))?;
+            writer.fill(&mut input, 0)?;
+            drop(stalls);
+            assert!(graphs.iter().all(|(_, copy)| writer.download(copy).unwrap() == [round as u32; LEN]));
+        }
+        Ok(())
+    });
+}

@@ -1,11 +1,15 @@
-//! How costs grow with the streams, the holes and the work in flight, on the simulated device.
+//! How costs grow with the streams, the holes, the work in flight and the graphs, on the simulated device.
 //!
 //! Each case is timed at a size and at ten times that size. The times are for one operation, so a ratio of 1 is a
 //! cost that does not grow. Arguments, if there are any, name the cases to run.
 
+#[path = "support/graph_costs.rs"]
+mod graph_costs;
+
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
+use graph_costs::{Cost, cost_at};
 use tidegate::{
     AllocOptions, Device, HostAccessibleAllocator, Result, Simulation, SimulationOptions, Source, Stall, Stream,
 };
@@ -50,6 +54,21 @@ fn main() -> Result<()> {
             "{name}: {small:.1?} at {size}, {large:.1?} at {}, ratio {:.1}",
             10 * size,
             large.div_duration_f64(small)
+        );
+    }
+    for (name, size, case) in graph_costs::CASES.iter().copied().filter(|(name, ..)| is_wanted(name)) {
+        let (start, mut least) = (Instant::now(), [Cost { time: Duration::MAX, heap: 0 }; 2]);
+        for _ in (0..TIMINGS).take_while(|_| start.elapsed() < ENOUGH) {
+            for (least, size) in least.iter_mut().zip([size, 10 * size]) {
+                *least = std::cmp::min_by_key(*least, cost_at(size, case)?, |cost| cost.time);
+            }
+        }
+        let [Cost { time: small, heap: few }, Cost { time: large, heap: more }] = least;
+        println!(
+            "{name}: {small:.1?} and {few} B at {size}, {large:.1?} and {more} B at {}, ratios {:.1} and {:.1}",
+            10 * size,
+            large.div_duration_f64(small),
+            more.max(1) as f64 / few.max(1) as f64
         );
     }
     if is_wanted("idle_cpu") {

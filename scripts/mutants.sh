@@ -69,8 +69,8 @@ case "${1:-}" in
         'queue.follow_all(&missing)' 'Ok(drop(missing))' properties
     mutant "a write does not wait for reads" memory/tracker.rs \
         'Access::Write => &self.all,' 'Access::Write => &self.writes,' properties
-    mutant "a replay does not wait for other uses of its buffers" memory/replays.rs \
-        'self.state.lock().awaited.merge(work);' '_ = work;' properties
+    mutant "a replay does not wait for other uses of its buffers" memory/replays/group.rs \
+        'work.insert(point);' '_ = point;' properties
     mutant "the caching allocator reuses a piece at once" allocator/caching/arena.rs \
         'let mut state = arena.state.lock();' 'let (mut state, after, free_list) = (arena.state.lock(), Points::default(), FreeList::OPEN);' properties
     mutant "the pinned pool reuses a buffer at once" allocator/pinned/spares.rs \

@@ -13,7 +13,7 @@ use crate::primitives::{AtomicBool, AtomicU64, Mutex};
 use crate::timeline::Points;
 
 /// The part of a graph that lies before the record of one of its layers, and after the record before that.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Stage(pub usize);
 
 impl Stage {

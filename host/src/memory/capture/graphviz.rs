@@ -5,7 +5,7 @@
 
 #![forbid(unsafe_code)]
 
-use std::collections::{BTreeSet, BinaryHeap};
+use std::collections::BTreeSet;
 use std::fmt::Write;
 
 use super::conflicts::Cells;
@@ -26,22 +26,29 @@ pub fn text(nodes: &[Node]) -> String {
 /// For each node, in rising order, those that it must follow and that no other of them follows.
 pub fn true_parents(nodes: &[Node]) -> Vec<Vec<NodeId>> {
     let conflicts = direct_conflicts(nodes);
-    let reduce = |candidates: &BTreeSet<NodeId>| {
+    // A node continues the chain of a parent that has no other child yet. Most questions are then answered with no search.
+    let (mut chains, mut has_child, mut all) = (Vec::new(), vec![false; nodes.len()], Vec::new());
+    for (id, candidates) in conflicts.iter().enumerate() {
         let (mut left, mut parents) = (candidates.clone(), Vec::new());
         // Ancestors of the parents so far. Only those later than a candidate can show that it is one too.
-        let (mut ancestors, mut latest) = (BinaryHeap::new(), None);
+        let mut ancestors = BTreeSet::new();
         while let Some(&candidate) = left.last() {
-            let node = ancestors.peek().copied().filter(|&it| it > candidate).inspect(|_| _ = ancestors.pop());
-            let node = node.unwrap_or_else(|| *parents.push_mut(left.pop_last().expect("it has a last")));
-            if !left.is_empty() && latest.replace(node) != Some(node) {
-                conflicts[node].iter().for_each(|earlier| _ = left.remove(earlier));
-                ancestors.extend(&conflicts[node]);
+            let node = match ancestors.last() {
+                Some(&ancestor) if ancestor > candidate && has_child[candidate] => ancestors.pop_last(),
+                _ => left.pop_last().inspect(|&parent| parents.push(parent)),
+            };
+            let (node, earlier) = node.map(|node| (node, &conflicts[node])).expect("it has a last");
+            match left.len() <= earlier.len() {
+                true => left.retain(|&it| !earlier.contains(&it) && (it > node || chains[it] != chains[node])),
+                false => earlier.iter().for_each(|it| _ = left.remove(it)),
             }
+            ancestors.extend(left.first().into_iter().flat_map(|first| earlier.range(first..)));
         }
-        parents.reverse();
-        parents
-    };
-    conflicts.iter().map(reduce).collect()
+        chains.push(parents.iter().filter(|&&it| !has_child[it]).map(|&it| chains[it]).min().unwrap_or(id));
+        parents.iter().for_each(|&parent| has_child[parent] = true);
+        all.push(parents.into_iter().rev().collect());
+    }
+    all
 }
 
 /// For each node, the latest writes of the bytes that it uses, and the reads since of those that it writes.

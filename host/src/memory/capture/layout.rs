@@ -1,7 +1,7 @@
 //! Which temporaries share memory. It is plain arithmetic, on a graph whose nodes are all known.
 //!
-//! Any two may share if the last use of one was captured before the first use of the other. The edges are worked out
-//! afterwards, so a poor choice here costs memory or parallelism, and never a result.
+//! Any two may share if the last use of one was captured before the first use of the other. The edges that this calls for
+//! are worked out afterwards, so a poor choice here costs only memory or parallelism.
 
 #![forbid(unsafe_code)]
 

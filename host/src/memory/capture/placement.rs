@@ -48,7 +48,8 @@ struct Transfer {
     before: NodeId,
     from: Extent,
     to: Extent,
-    visibility: Visibility,
+    /// Set if its accesses would not order it against all the uses of the memory.
+    is_opaque: bool,
 }
 
 impl<'a> Placement<'a> {
@@ -105,40 +106,45 @@ impl<'a> Placement<'a> {
         let Some(temporary) = record.temporary.upgrade() else { return Ok(None) };
         let (provisional, fixed) = (Extent { bytes: record.bytes(), ..record.provisional }, record.fixed);
         let pieces = &mut self.temporaries.pieces;
+        // A buffer keeps a whole piece allocated, so it stays in one that it shares only if its address must not change.
         let staying = fixed.filter(|fixed| {
             let piece = pieces.piece_of(fixed.extent);
             piece.is_own && (fixed.is_final || piece.tenants == 1)
         });
-        let is_copied = staying.map_or(fixed.is_some(), |fixed| fixed.is_reused);
-        let own = (staying.is_none() || is_copied).then(|| pieces.allocate(provisional.bytes, Deadline::Never));
-        let own = own.transpose()?.map(Arc::new);
-        let (start, home) = match (staying, &own) {
-            (Some(Fixed { extent, .. }), _) => (extent.start, pieces.withdraw(extent)),
-            (None, own) => own.clone().map(|own| (own.extent.start, own)).expect("it has been allocated"),
+        let (start, home) = match staying {
+            Some(Fixed { extent, .. }) => (extent.start, pieces.withdraw(extent)),
+            None => self.allocate(provisional.bytes).map(|own| (own.extent.start, own))?,
         };
+        let copied = fixed.filter(|fixed| fixed.is_reused || staying.is_none());
         self.starts[id].get_or_insert(start);
-        self.survivors.insert(id, Survivor { temporary, start, home, is_copied });
-        self.private.extend(own.clone());
+        self.survivors.insert(id, Survivor { temporary, start, home: home.clone(), is_copied: copied.is_some() });
+        let Some(Fixed { since, is_disclosed, .. }) = copied else { return Ok(None) };
 
-        let (Some(Fixed { since, is_disclosed, .. }), Some(own)) = (fixed, own) else { return Ok(None) };
+        // One that stays is saved before the first node. One that moves is taken home after the last.
+        let (aside, before) = match staying {
+            Some(_) => (self.allocate(provisional.bytes)?.extent, 0),
+            None => (home.extent, NodeId::MAX),
+        };
         // A library may write it, and a simulation would not see that.
-        self.stream.device().context().driver().lend_for_writing(own.extent);
-        let opaque_if = |is_opaque| if is_opaque { Visibility::Opaque } else { Visibility::Clear };
-        // The buffer is either where the nodes use it, and is saved first, or in `own`, and is brought home last.
-        let (before, visibility) = (if staying.is_some() { 0 } else { NodeId::MAX }, opaque_if(is_disclosed));
-        let out = Transfer { before, from: provisional, to: own.extent, visibility };
-        let visibility = opaque_if(is_disclosed || self.temporaries.opaque.contains(&since));
-        Ok(Some([out, Transfer { before: since, from: own.extent, to: provisional, visibility }]))
+        self.stream.device().context().driver().lend_for_writing(aside);
+        let is_opaque = is_disclosed || self.temporaries.opaque.contains(&since);
+        Ok(Some([
+            Transfer { before, from: provisional, to: aside, is_opaque: is_disclosed },
+            Transfer { before: since, from: aside, to: provisional, is_opaque },
+        ]))
     }
 
-    fn copy(
-        &self,
-        Transfer { from, to, visibility, .. }: Transfer,
-        caller: &'static Caller<'static>,
-    ) -> (Node, Action) {
+    fn allocate(&mut self, bytes: usize) -> Result<Arc<Span>> {
+        let span = self.temporaries.pieces.allocate(bytes, Deadline::Never)?;
+        Ok(self.private.push_mut(Arc::new(span)).clone())
+    }
+
+    fn copy(&self, transfer: Transfer, caller: &'static Caller<'static>) -> (Node, Action) {
+        let Transfer { from, to, is_opaque, .. } = transfer;
         let at = |extent: Extent| Location { place: Place::on(self.stream.device().id()), address: extent.start };
-        let accesses = vec![(from, Access::Read), (to, Access::Write)];
         let action = Action::copy(Origin { caller, ..self.stream.queue().origin() }, at(from), at(to), from.bytes);
+        let accesses = vec![(from, Access::Read), (to, Access::Write)];
+        let visibility = if is_opaque { Visibility::Opaque } else { Visibility::Clear };
         (Node { name: "copy a buffer that outlives the capture".into(), caller, accesses, visibility }, action)
     }
 

@@ -15,7 +15,7 @@ pub struct GraphId(pub(super) u64);
 pub struct BufferId(pub(super) u64);
 
 /// What one graph does to one buffer. By default it only keeps the buffer allocated.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Usage {
     last_write: Option<Stage>,
     last_use: Option<Stage>,
@@ -64,6 +64,8 @@ pub struct Group {
     other_reads: Points,
     /// The last replays of the graphs that have been dropped.
     dropped: Points,
+    /// Whether it has lost a graph since it was last compared with other groups.
+    has_shrunk: bool,
 }
 
 impl Group {
@@ -78,10 +80,11 @@ impl Group {
         conflicting(usage).for_each(|access| self.conflicts[access as usize] -= 1);
         self.dropped.prune(|end| !end.is_finished());
         self.dropped.extend(end);
+        self.has_shrunk = true;
     }
 
-    pub fn has_graphs(&self) -> bool {
-        !self.graphs.is_empty()
+    pub fn graph_count(&self) -> usize {
+        self.graphs.len()
     }
 
     pub fn usage_of(&self, graph: GraphId) -> Usage {
@@ -155,8 +158,33 @@ impl Group {
             write: self.write,
             reads: self.reads.clone(),
             dropped: self.dropped.clone(),
+            has_shrunk: self.has_shrunk,
             ..Self::default()
         }
+    }
+
+    /// Whether it may have become like another group.
+    pub fn may_merge(&self) -> bool {
+        self.has_shrunk && self.dropped.are_finished()
+    }
+
+    /// What another group must have to be merged with it. None while the work of a dropped graph may set it apart.
+    pub fn likeness(&mut self) -> Option<Vec<(GraphId, Usage)>> {
+        self.dropped.are_finished().then(|| {
+            let mut graphs: Vec<_> = self.graphs.iter().map(|(&graph, &usage)| (graph, usage)).collect();
+            graphs.sort_unstable();
+            self.has_shrunk = false;
+            graphs
+        })
+    }
+
+    /// Takes in a group of the same likeness. They have had the same replays, so a replay that one of them has forgotten
+    /// came before a dropped graph's, and has finished.
+    pub fn merge(&mut self, other: Self) {
+        self.buffers.extend(other.buffers);
+        self.loans += other.loans;
+        self.other_writes.merge(&other.other_writes);
+        self.other_reads.merge(&other.other_reads);
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! A graph that is being captured is *pending* on each buffer that it uses. When it is committed, it joins the groups
 //! of those buffers, and a group of which it uses only some is split first. A split costs a step for each of the group's
-//! graphs, and nothing else here costs more for a buffer that many graphs share.
+//! graphs, and so does the merge that undoes it. Nothing else here costs more for a buffer that many graphs share.
 
 #![forbid(unsafe_code)]
 
@@ -45,6 +45,8 @@ struct Graph {
     /// Of its latest replay.
     end: Option<Point>,
     layers: Vec<Arc<Mark>>,
+    /// How many times it has been replayed with groups that might be merged.
+    untidy_replays: usize,
 }
 
 #[derive(Default)]
@@ -133,7 +135,7 @@ impl Registry {
     /// All that the next replay must follow.
     pub fn before_replay(&mut self, graph: GraphId) -> Result<Points> {
         let user = self.graphs.get_mut(&graph).ok_or(Error::Abandoned)?;
-        let (mut work, mut is_on_loan) = (user.awaited.clone(), false);
+        let (mut work, mut is_on_loan, mut may_merge, mut most_graphs) = (user.awaited.clone(), false, false, 0);
         work.extend(user.end);
         user.groups.retain(|(id, usage)| {
             let Some(group) = self.groups.get_mut(id) else { return false };
@@ -141,9 +143,30 @@ impl Registry {
                 is_on_loan |= access == Access::Write && group.loans > 0;
                 group.add_work_before(access, &mut work);
             }
+            (may_merge, most_graphs) = (may_merge || group.may_merge(), most_graphs.max(group.graph_count()));
             true
         });
+        // A merge costs a step for each graph, and may soon be undone. So it waits until it would have saved as many.
+        user.untidy_replays += usize::from(may_merge);
+        if user.untidy_replays > most_graphs {
+            user.untidy_replays = 0;
+            self.merge_groups_of(graph);
+        }
         if is_on_loan { Err(Error::OnLoan) } else { Ok(work) }
+    }
+
+    /// Undoes the splits that were made for graphs which have gone.
+    #[cold]
+    fn merge_groups_of(&mut self, graph: GraphId) {
+        let mut first_of_kind = FxHashMap::default();
+        for &(id, _) in &self.graphs[&graph].groups {
+            let Some(likeness) = self.groups.get_mut(&id).and_then(Group::likeness) else { continue };
+            let first = *first_of_kind.entry(likeness).or_insert(id);
+            if let Some(group) = (first != id).then(|| self.groups.remove(&id)).flatten() {
+                group.buffers.iter().for_each(|it| _ = self.buffers.entry(*it).and_modify(|it| it.group = Some(first)));
+                self.groups.entry(first).and_modify(|first| first.merge(group));
+            }
+        }
     }
 
     /// Returns the layers of the replay before.
@@ -171,7 +194,7 @@ impl Registry {
         for (id, _) in groups {
             let Some(group) = self.groups.get_mut(&id) else { continue };
             group.remove_graph(graph, end);
-            if !group.has_graphs() {
+            if group.graph_count() == 0 {
                 left.extend(&group.buffers);
             }
         }
@@ -226,7 +249,7 @@ impl Registry {
 
     /// Whether a graph that may still be replayed uses it, even by the untracked route.
     pub fn is_used(&self, id: BufferId) -> bool {
-        !self.buffers[&id].pending.is_empty() || self.group(id).is_some_and(Group::has_graphs)
+        !self.buffers[&id].pending.is_empty() || self.group(id).is_some_and(|group| group.graph_count() > 0)
     }
 
     /// Whether it is known that no graph will touch it again.
@@ -301,5 +324,29 @@ impl Registry {
 
     fn group_mut(&mut self, id: BufferId) -> Option<&mut Group> {
         self.groups.get_mut(&self.buffers[&id].group?)
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_graph_gets_its_one_group_back_when_the_graphs_that_split_it_have_gone() {
+        let (mut registry, write) = (Registry::default(), Usage::new(Some(Access::Write), Stage::LAST));
+        let buffers: Vec<_> = (0..100).map(|_| registry.add_buffer(None)).collect();
+        let mut capture = |buffers: &[BufferId]| {
+            let graph = registry.add_graph();
+            buffers.iter().for_each(|&buffer| registry.tie(graph, buffer, write, &Points::default()));
+            registry.commit(graph);
+            graph
+        };
+        let (whole, passing): (_, Vec<_>) = (capture(&buffers), buffers.chunks(1).map(capture).collect());
+        assert_eq!(registry.graphs[&whole].groups.len(), 100);
+
+        passing.into_iter().for_each(|graph| _ = registry.remove_graph(graph));
+        (0..3).for_each(|_| _ = registry.before_replay(whole).unwrap());
+        assert_eq!((registry.graphs[&whole].groups.len(), registry.groups.len()), (1, 1));
+        assert!(buffers.iter().all(|&buffer| registry.has_conflict_with(buffer, Access::Read, whole)));
     }
 }

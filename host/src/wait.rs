@@ -82,6 +82,10 @@ impl Deadline {
         Self::after(self.remaining("").unwrap_or_default().min(timeout))
     }
 
+    pub fn has_passed(self) -> bool {
+        self.remaining("").is_err()
+    }
+
     /// The time left, or the error if there is none.
     pub fn remaining(self, awaited: &'static str) -> Result<Duration> {
         match self {

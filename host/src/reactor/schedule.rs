@@ -1,0 +1,175 @@
+//! The reactor's tasks, and which to step next.
+//!
+//! - Tasks that are sure to end in order stand in one line, of which only the first is stepped, in every round.
+//! - Any other is stepped when it is new, when it has been woken, and at its alarm. In between it is in a rotation, of which
+//!   each round steps a few, unless it has parked.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::pin::Pin;
+use std::task::Waker;
+use std::time::Duration;
+
+/// Tasks that end in the order of their ranks, and then of their coming.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Line {
+    /// Waits for the timeline with this index.
+    Timeline(usize),
+    /// Waits for the word at this address, which another process raises.
+    Word(usize),
+    /// Waits for the device to fault.
+    Health,
+}
+
+/// A tick, and how far into that tick's work.
+pub type Rank = (u64, usize);
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Ticket(u64);
+
+/// It is dropped, and never polled again, when it has ended or been cancelled.
+pub struct Task {
+    pub future: Pin<Box<dyn Future<Output = ()> + Send>>,
+    pub waker: Waker,
+}
+
+struct Entry {
+    /// None while it is being stepped.
+    task: Option<Task>,
+    place: Option<(Line, Rank)>,
+    alarm: Option<Duration>,
+    is_woken: bool,
+    is_parked: bool,
+    is_in_rotation: bool,
+}
+
+/// Times count from any one moment. The queues keep the tickets of tasks that no longer belong in them, and skip those.
+#[derive(Default)]
+pub struct Schedule {
+    latest: Ticket,
+    entries: BTreeMap<Ticket, Entry>,
+    lines: HashMap<Line, BTreeSet<(Rank, Ticket)>>,
+    alarms: BTreeSet<(Duration, Ticket)>,
+    woken: VecDeque<Ticket>,
+    /// Those that were woken during their own step. They wait for the next round, or one could keep the thread spinning.
+    deferred: Vec<Ticket>,
+    rotation: VecDeque<Ticket>,
+}
+
+impl Schedule {
+    pub fn add(&mut self, place: Option<(Line, Rank)>, task: impl FnOnce(Ticket) -> Task) -> Ticket {
+        self.latest.0 += 1;
+        let (ticket, task) = (self.latest, Some(task(self.latest)));
+        let entry = Entry { task, place, alarm: None, is_woken: false, is_parked: false, is_in_rotation: false };
+        self.entries.insert(ticket, entry);
+        match place {
+            Some((line, rank)) => _ = self.lines.entry(line).or_default().insert((rank, ticket)),
+            None => self.wake(ticket),
+        }
+        ticket
+    }
+
+    /// Forgets a task, and returns it unless it is being stepped.
+    pub fn remove(&mut self, ticket: Ticket) -> Option<Task> {
+        self.set_alarm(ticket, None);
+        let Entry { task, place, .. } = self.entries.remove(&ticket)?;
+        if let Some((line, rank)) = place
+            && let Some(tasks) = self.lines.get_mut(&line)
+            && tasks.remove(&(rank, ticket))
+            && tasks.is_empty()
+        {
+            self.lines.remove(&line);
+        }
+        task
+    }
+
+    pub fn contains(&self, ticket: Ticket) -> bool {
+        self.entries.contains_key(&ticket)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    pub fn wake(&mut self, ticket: Ticket) {
+        if let Some(entry) = self.entries.get_mut(&ticket)
+            && !std::mem::replace(&mut entry.is_woken, true)
+        {
+            if entry.task.is_some() { self.woken.push_back(ticket) } else { self.deferred.push(ticket) }
+        }
+    }
+
+    pub fn set_alarm(&mut self, ticket: Ticket, alarm: Option<Duration>) {
+        if let Some(entry) = self.entries.get_mut(&ticket) {
+            std::mem::replace(&mut entry.alarm, alarm).inspect(|&old| _ = self.alarms.remove(&(old, ticket)));
+            self.alarms.extend(alarm.map(|alarm| (alarm, ticket)));
+        }
+    }
+
+    /// Keeps a task out of the rotation until after its next step.
+    pub fn park(&mut self, ticket: Ticket) {
+        self.entries.entry(ticket).and_modify(|entry| entry.is_parked = true);
+    }
+
+    /// Takes a task out, to step it.
+    pub fn take(&mut self, ticket: Ticket) -> Option<Task> {
+        let entry = self.entries.get_mut(&ticket)?;
+        (entry.is_woken, entry.is_parked) = (false, false);
+        entry.task.take()
+    }
+
+    /// Undoes `take`, for a task that has not been removed meanwhile.
+    pub fn put_back(&mut self, ticket: Ticket, task: Task) {
+        let entry = self.entries.get_mut(&ticket).expect("the task has its entry");
+        entry.task = Some(task);
+        if entry.belongs_in_rotation() && !std::mem::replace(&mut entry.is_in_rotation, true) {
+            self.rotation.push_back(ticket);
+        }
+    }
+
+    /// Returns each line, with its length.
+    pub fn begin_round(&mut self) -> Vec<(Line, usize)> {
+        self.woken.extend(self.deferred.drain(..));
+        self.lines.iter().map(|(&line, tasks)| (line, tasks.len())).collect()
+    }
+
+    pub fn first_in(&self, line: Line) -> Option<Ticket> {
+        self.lines.get(&line)?.first().map(|&(_, ticket)| ticket)
+    }
+
+    /// A task whose alarm has come, or else the one that was woken first.
+    pub fn next_due(&mut self, now: Duration) -> Option<Ticket> {
+        if let Some(&(_, ticket)) = self.alarms.first().filter(|&&(alarm, _)| alarm <= now) {
+            self.set_alarm(ticket, None);
+            return Some(ticket);
+        }
+        std::iter::from_fn(|| self.woken.pop_front())
+            .find(|ticket| self.entries.get(ticket).is_some_and(|entry| entry.is_woken))
+    }
+
+    /// When a task is next due, if none is woken meanwhile.
+    pub fn next_due_at(&self) -> Option<Duration> {
+        if self.woken.is_empty() { self.alarms.first().map(|&(alarm, _)| alarm) } else { Some(Duration::ZERO) }
+    }
+
+    /// Takes up to `count` tasks from the front of the rotation.
+    pub fn rotate(&mut self, count: usize) -> Vec<Ticket> {
+        let leave = |ticket: &Ticket| {
+            self.entries.get_mut(ticket).is_some_and(|entry| {
+                entry.is_in_rotation = false;
+                entry.belongs_in_rotation()
+            })
+        };
+        std::iter::from_fn(|| self.rotation.pop_front()).filter(leave).take(count).collect()
+    }
+
+    /// Whether a round may have anything to step that is not due.
+    pub fn needs_rounds(&self) -> bool {
+        !self.lines.is_empty() || !self.deferred.is_empty() || !self.rotation.is_empty()
+    }
+}
+
+impl Entry {
+    fn belongs_in_rotation(&self) -> bool {
+        self.place.is_none() && !self.is_woken && !self.is_parked
+    }
+}

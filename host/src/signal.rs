@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::pin::pin;
-use std::task::{Poll, Waker};
+use std::sync::Arc;
+use std::task::{Poll, Wake, Waker};
 use std::time::Duration;
 
 use crate::error::{Error, Result};
@@ -145,5 +146,12 @@ impl Signal {
         look: impl Fn() -> Option<R>,
     ) -> Result<R> {
         self.wait_with(deadline, awaited, health, &look, |()| look())
+    }
+}
+
+/// So that a thread can stand among waiting tasks.
+impl Wake for Signal {
+    fn wake(self: Arc<Self>) {
+        self.notify();
     }
 }

@@ -7,23 +7,35 @@
 //! a count shows that it cannot fit, or if it fails with the memory to itself and nothing pending.
 
 use std::future::poll_fn;
-use std::task::Poll;
+use std::sync::Arc;
+use std::task::{Poll, Waker};
 use std::time::Duration;
 
-use super::beside::Waiter;
+use super::Source;
+use super::beside::{Party, Role, SupplyId, Waiter};
 use super::ledger::{Departures, Ledger};
-use super::turnstile::Turn;
+use super::turnstile::{Place, Turn};
+use super::waitlist::{Kind, Line};
 use crate::context::Context;
 use crate::error::{Error, Result};
 use crate::primitives::Instant;
+use crate::queue::Queue;
+use crate::signal::Signal;
 use crate::timeline::Points;
 use crate::wait::{Deadline, poll_until};
 
-/// How long a request may at first keep all others out. It doubles each time that it proves too short.
+/// How long a request may at first hold back the new ones. It doubles each time that it proves too short, up to a bound.
 const FIRST_PATIENCE: Duration = Duration::from_millis(2);
+const MOST_PATIENCE: Duration = Duration::from_secs(32);
 
-/// From this patience on, it also keeps out the requests that cannot wait, although they then fail.
-const STRICT_PATIENCE: Duration = Duration::from_millis(256);
+/// A turn this long also keeps out the requests that cannot wait, although they then fail.
+const STRICT_TURN: Duration = Duration::from_millis(256);
+
+/// A request that waits for work beside may need that very work to go on. So its turns are no longer than these, and the
+/// time between two is this many times its patience.
+const LONGEST_MAIN_TURN: Duration = Duration::from_secs(1);
+const LONGEST_SIDE_TURN: Duration = Duration::from_millis(64);
+const REST_PER_PATIENCE: u32 = 2;
 
 /// One kind of memory, with all its sources.
 pub trait Supply {
@@ -49,165 +61,274 @@ pub trait Supply {
     fn refusal(&self, bytes: usize) -> Error;
 }
 
+/// What a request asks for.
+#[derive(Clone, Copy)]
+pub struct Demand {
+    pub bytes: usize,
+    /// None if it is like no other.
+    pub kind: Option<Kind>,
+}
+
+impl From<usize> for Demand {
+    fn from(bytes: usize) -> Self {
+        Self { bytes, kind: None }
+    }
+}
+
+impl Demand {
+    pub fn on_device(queue: &Queue, bytes: usize, source: Source) -> Self {
+        Self { bytes, kind: Some(Kind::Device { bytes, source, stream: queue.timeline() }) }
+    }
+
+    fn line(self, party: Option<Party>) -> Option<Line> {
+        self.kind.map(|kind| Line(kind, party))
+    }
+}
+
 /// Repeats `attempt` until it gives memory or nothing more can be done.
 pub fn obtain<T>(
     supply: &impl Supply,
-    bytes: usize,
+    demand: impl Into<Demand>,
     deadline: Deadline,
     mut attempt: impl FnMut() -> Result<Option<T>>,
 ) -> Result<T> {
-    let mut found = first_attempt(supply, bytes, deadline, &mut attempt)?;
-    if found.is_none() {
-        let mut request = Request::new(supply, bytes, Waiter::for_this_thread());
-        let outcome = poll_until(deadline, "memory", || {
-            request.step(&mut attempt).map(|it| found = it).map(|()| found.is_some())
-        });
-        // A request that ran out of time is better told what there was than that it waited.
-        outcome.or_else(|error| if matches!(error, Error::Timeout { .. }) { Ok(()) } else { Err(error) })?;
+    let demand = demand.into();
+    let mut found = first_attempt(supply, demand, Party::of_this_thread, &mut attempt)?;
+    if found.is_none() && !deadline.has_passed() {
+        let (signal, health) = (Arc::<Signal>::default(), || supply.context().driver().check_health());
+        let mut request = Request::new(supply, demand, Waiter::for_this_thread(), signal.clone().into());
+        let at_front = signal.watch(deadline, "memory", health, || request.place.is_first_in_line().then_some(()));
+        let step = || request.step(&mut attempt).map(|it| found = it).map(|()| found.is_some());
+        match at_front.and_then(|()| poll_until(deadline, "memory", step)) {
+            // A request that ran out of time is better told what there was than that it waited.
+            Ok(()) | Err(Error::Timeout { .. }) => {}
+            Err(error) => return Err(error),
+        }
     }
-    found.ok_or_else(|| supply.refusal(bytes))
+    found.map_or_else(|| last_attempt(supply, demand.bytes, attempt), Ok)
 }
 
-/// As `obtain`, as a task for the reactor.
+/// As `obtain`, as a task for the reactor that stands in none of its lines.
 pub async fn obtain_in_steps<T>(
     supply: &impl Supply,
-    bytes: usize,
+    demand: impl Into<Demand>,
     deadline: Deadline,
     waiter: Option<Waiter>,
     mut attempt: impl FnMut() -> Result<Option<T>>,
 ) -> Result<T> {
-    if let Some(found) = first_attempt(supply, bytes, deadline, &mut attempt)? {
-        return Ok(found);
-    }
-    let mut request = Request::new(supply, bytes, waiter);
-    poll_fn(move |context| match request.step(&mut attempt)? {
-        Some(found) => Poll::Ready(Ok(found)),
-        None if deadline.remaining("memory").is_err() => Poll::Ready(Err(supply.refusal(bytes))),
-        None => {
-            // It is keeping all other requests out.
-            if matches!(request.stage, Stage::Alone(..)) {
+    let demand = demand.into();
+    let mut found = first_attempt(supply, demand, || waiter.as_ref().map(Waiter::party), &mut attempt)?;
+    if found.is_none() && !deadline.has_passed() {
+        let waker = poll_fn(|context| Poll::Ready(context.waker().clone())).await;
+        let mut request = Request::new(supply, demand, waiter, waker);
+        found = poll_fn(|context| {
+            let is_first = request.place.is_first_in_line();
+            let found = if is_first { request.step(&mut attempt)? } else { None };
+            if found.is_some() || deadline.has_passed() {
+                return Poll::Ready(Ok::<_, Error>(found));
+            }
+            if !is_first {
+                return supply.context().events().reactor.park(deadline);
+            }
+            if request.turn.is_some() || request.place.is_urgent() {
                 context.waker().wake_by_ref();
             }
             Poll::Pending
-        }
-    })
-    .await
+        })
+        .await?;
+    }
+    found.map_or_else(|| last_attempt(supply, demand.bytes, attempt), Ok)
 }
 
+/// What the budget leaves beside the live buffers, up to the most that can be asked for.
+fn room(supply: &impl Supply) -> usize {
+    supply.budget().saturating_sub(supply.live()).min(isize::MAX as usize)
+}
+
+/// None if it fails, or if others go first.
 fn first_attempt<T>(
     supply: &impl Supply,
-    bytes: usize,
-    deadline: Deadline,
-    mut attempt: impl FnMut() -> Result<Option<T>>,
+    demand: Demand,
+    party: impl FnOnce() -> Option<Party>,
+    attempt: impl FnMut() -> Result<Option<T>>,
 ) -> Result<Option<T>> {
+    let (bytes, turnstile) = (demand.bytes, &supply.ledger().turnstile);
     if bytes > supply.budget() {
         return Err(supply.refusal(bytes));
     }
-    let turnstile = &supply.ledger().turnstile;
-    match turnstile.pass() {
-        Some(_pass) => attempt(),
-        None if matches!(deadline, Deadline::Never) => Ok(None),
-        None => turnstile.slip_in(attempt).transpose().map(Option::flatten),
+    if turnstile.has_waiters() && !turnstile.lets_pass(bytes, demand.line(party()), room(supply)) {
+        return Ok(None);
     }
+    Ok(turnstile.pass(attempt).transpose()?.flatten().inspect(|_| turnstile.note_granted(bytes)))
 }
 
+/// For a request whose time has run out. It waits for no line and no turn, but it takes nothing that is owed.
+fn last_attempt<T>(supply: &impl Supply, bytes: usize, mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+    check_supply(supply)?;
+    let (turnstile, room) = (&supply.ledger().turnstile, room(supply));
+    let may_try = bytes <= room && turnstile.lets_pass(bytes, None, room);
+    let outcome = may_try.then(|| turnstile.pass_unless_strict(|| supply.trim_caches().and_then(|_| attempt())));
+    let found = outcome.flatten().transpose()?.flatten();
+    found.inspect(|_| turnstile.note_granted(bytes)).ok_or_else(|| supply.refusal(bytes))
+}
+
+/// Fails if the device has faulted, and hurries the frees that are on their way.
+fn check_supply(supply: &impl Supply) -> Result<()> {
+    supply.context().driver().check_health()?;
+    if supply.ledger().leaving() > 0 {
+        supply.context().janitor().hurry();
+    }
+    Ok(())
+}
+
+/// A request that is waiting.
 struct Request<'a, S> {
     supply: &'a S,
     bytes: usize,
-    stage: Stage<'a>,
+    /// While it may wait for work beside.
     waiter: Option<Waiter>,
+    /// Those that were pending when it failed.
+    frees: Option<Frees>,
+    turn: Option<Turn<'a>>,
+    place: Place<'a>,
     patience: Duration,
+    /// When its turn began, or else when the last one ended or the request came.
+    since: Instant,
+    /// What had been granted to others when the last one ended or the request came.
+    granted_before: usize,
 }
 
-enum Stage<'a> {
-    /// Beside other requests, it waits for these frees.
-    Sharing(Points, Departures),
-    /// It has kept other requests out since then.
-    Alone(Turn<'a>, Instant),
-}
-
-impl Stage<'_> {
-    fn sharing(supply: &impl Supply) -> Self {
-        // The janitor first: a pool's memory goes from there to the pool's own frees.
-        let departures = supply.ledger().departures();
-        Self::Sharing(supply.unfinished(), departures)
-    }
+enum Attempt<T> {
+    Served(T),
+    /// Another's turn kept it out.
+    HeldBack,
+    Failed,
+    /// It failed with the memory to itself, and nothing pending.
+    FailedAlone,
 }
 
 impl<'a, S: Supply> Request<'a, S> {
-    fn new(supply: &'a S, bytes: usize, waiter: Option<Waiter>) -> Self {
-        Self { supply, bytes, stage: Stage::sharing(supply), waiter, patience: FIRST_PATIENCE }
+    fn new(supply: &'a S, demand: Demand, mut waiter: Option<Waiter>, waker: Waker) -> Self {
+        let (bytes, ledger) = (demand.bytes, supply.ledger());
+        waiter.iter_mut().for_each(|waiter| waiter.ask_for(SupplyId(std::ptr::from_ref(ledger).addr()), bytes));
+        let place = ledger.turnstile.join(bytes, demand.line(waiter.as_ref().map(Waiter::party)), waker);
+        let (patience, since, granted_before) = (FIRST_PATIENCE, Instant::now(), ledger.turnstile.granted());
+        Self { supply, bytes, waiter, frees: None, turn: None, place, patience, since, granted_before }
     }
 
-    /// Does all that it can without waiting. None means that it is to be called again.
-    fn step<T>(&mut self, mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<Option<T>> {
-        let (supply, mut found) = (self.supply, None);
-        let is_last = self.look(|| {
-            supply.trim_caches()?;
-            found = attempt()?;
-            Ok(found.is_some())
-        })?;
-        if is_last && found.is_none() { Err(supply.refusal(self.bytes)) } else { Ok(found) }
+    /// For the first of a line: does all that it can without waiting. None means that it is to be called again.
+    fn step<T>(&mut self, attempt: impl FnMut() -> Result<Option<T>>) -> Result<Option<T>> {
+        let (supply, bytes) = (self.supply, self.bytes);
+        check_supply(supply)?;
+        // What it is waiting for may be stalled, and that is to hold up no other request.
+        if self.turn.is_some() && self.since.elapsed() > self.turn_length() {
+            self.end_turn();
+        }
+        let has_work_beside = self.waiter.as_mut().is_some_and(Waiter::has_work_beside);
+        let mut room = room(supply);
+        if self.place.must_defer(room) {
+            return Ok(None);
+        }
+        if room >= bytes {
+            let has_waited = self.frees.as_mut().is_some_and(|frees| frees.are_over(supply));
+            match self.attempt(attempt)? {
+                Attempt::Served(found) => {
+                    supply.ledger().turnstile.note_granted(bytes);
+                    return Ok(Some(found));
+                }
+                Attempt::HeldBack => return Ok(None),
+                Attempt::FailedAlone if self.waiter.is_none() => return Err(supply.refusal(bytes)),
+                Attempt::Failed | Attempt::FailedAlone => {}
+            }
+            // Another request may have been served since the count.
+            room = room.min(self::room(supply));
+            if !has_waited {
+                self.place.note_failure(room);
+                self.frees.get_or_insert_with(|| Frees::pending(supply));
+                return Ok(None);
+            }
+        }
+        self.place.note_failure(room);
+        self.frees = (room >= bytes).then(|| Frees::pending(supply));
+        self.escalate(room, has_work_beside).map(|()| None)
     }
 
-    /// Makes an attempt if it may, and returns whether there is to be no other.
-    fn look(&mut self, succeeds: impl FnOnce() -> Result<bool>) -> Result<bool> {
+    fn attempt<T>(&self, mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<Attempt<T>> {
         let (supply, ledger) = (self.supply, self.supply.ledger());
-        supply.context().driver().check_health()?;
-        if ledger.leaving() > 0 {
-            supply.context().janitor().hurry();
+        let mut attempt_or = |failure| {
+            supply.trim_caches()?;
+            Ok(attempt()?.map_or(failure, Attempt::Served))
+        };
+        let outcome = match &self.turn {
+            None => self.place.pass(|| attempt_or(Attempt::Failed)),
+            Some(turn) => turn.alone(|| {
+                let before = (supply.live(), ledger.departures());
+                let was_quiet = Frees::pending(supply).are_over(supply);
+                attempt_or(Attempt::FailedAlone).map(|outcome| match outcome {
+                    Attempt::FailedAlone if !was_quiet || before != (supply.live(), ledger.departures()) => {
+                        Attempt::Failed
+                    }
+                    outcome => outcome,
+                })
+            }),
+        };
+        outcome.unwrap_or(Ok(Attempt::HeldBack))
+    }
+
+    /// For a request that the pending frees have not served, or cannot. The error is its refusal.
+    fn escalate(&mut self, room: usize, has_work_beside: bool) -> Result<()> {
+        if self.waiter.take_if(|waiter| !has_work_beside || waiter.gives_way(room)).is_some() {
+            self.patience = FIRST_PATIENCE;
         }
-        match &mut self.stage {
-            Stage::Sharing(work, departures) => {
-                let has_waited = supply.live().saturating_add(self.bytes) > supply.budget()
-                    || is_over(work) && ledger.have_arrived(*departures);
-                let Some(pass) = ledger.turnstile.pass() else { return Ok(false) };
-                let work_may_help = has_waited && self.waiter.as_mut().is_some_and(Waiter::may_wait);
-                if succeeds()? || !has_waited {
-                    return Ok(false);
-                }
-                drop(pass);
-                Ok(self.escalate(work_may_help))
-            }
-            Stage::Alone(turn, since) => {
-                let is_last = turn.alone(|| {
-                    let before = (supply.live(), ledger.departures());
-                    let was_quiet = ledger.have_arrived(before.1) && is_over(&mut supply.unfinished());
-                    succeeds().map(|has| has || was_quiet && before == (supply.live(), ledger.departures()))
-                });
-                if is_last.transpose()? == Some(true) {
-                    return Ok(true);
-                }
-                // What it is waiting for may be stalled, and that is to hold up no other request.
-                if since.elapsed() > self.patience {
-                    (self.stage, self.patience) = (Stage::sharing(supply), self.patience * 2);
-                }
-                Ok(false)
-            }
+        if self.waiter.is_none() && self.supply.cannot_fit(self.bytes) {
+            return Err(self.supply.refusal(self.bytes));
+        }
+        if self.turn.is_none() && (self.waiter.is_none() || self.is_starving(room)) {
+            self.turn = self.place.turn(self.turn_length() >= STRICT_TURN);
+            self.turn.iter().for_each(|_| self.since = Instant::now());
+        }
+        Ok(())
+    }
+
+    /// Whether newer requests have had what it lacks. The oldest's turn serves all who are waiting, so no other takes one.
+    fn is_starving(&self, room: usize) -> bool {
+        let overtaken_by = || self.supply.ledger().turnstile.granted().wrapping_sub(self.granted_before);
+        self.since.elapsed() >= self.patience * REST_PER_PATIENCE
+            && self.place.is_oldest()
+            && overtaken_by() >= self.bytes.saturating_sub(room).max(1)
+    }
+
+    fn turn_length(&self) -> Duration {
+        match self.waiter.as_ref().map(Waiter::role) {
+            None => self.patience,
+            Some(Role::Main) => self.patience.min(LONGEST_MAIN_TURN),
+            Some(Role::Side) => self.patience.min(LONGEST_SIDE_TURN),
         }
     }
 
-    /// For a request that has waited for the frees, and failed. Returns whether that is final.
-    fn escalate(&mut self, work_may_help: bool) -> bool {
-        if let Some(waiter) = self.waiter.as_ref().filter(|_| work_may_help) {
-            waiter.note_stuck();
-            self.stage = Stage::sharing(self.supply);
-            return false;
-        }
-        self.waiter = None;
-        if self.supply.cannot_fit(self.bytes) {
-            return true;
-        }
-        if let Some(turn) = self.supply.ledger().turnstile.turn(self.patience >= STRICT_PATIENCE) {
-            self.stage = Stage::Alone(turn, Instant::now());
-        }
-        false
+    fn end_turn(&mut self) {
+        (self.turn, self.frees, self.patience) = (None, None, MOST_PATIENCE.min(self.patience * 2));
+        (self.since, self.granted_before) = (Instant::now(), self.supply.ledger().turnstile.granted());
     }
 }
 
-/// Asks about `work`, and keeps what is worth waiting for.
-fn is_over(work: &mut Points) -> bool {
-    work.refresh();
-    work.retain(|point| !point.is_over() && !point.is_out_of_reach());
-    work.is_empty()
+/// The frees that were pending at some moment.
+struct Frees {
+    work: Points,
+    departures: Departures,
+}
+
+impl Frees {
+    fn pending(supply: &impl Supply) -> Self {
+        // The janitor first: a pool's memory goes from there to the pool's own frees.
+        let departures = supply.ledger().departures();
+        Self { work: supply.unfinished(), departures }
+    }
+
+    /// Asks about them, and keeps what is worth waiting for.
+    fn are_over(&mut self, supply: &impl Supply) -> bool {
+        self.work.refresh();
+        self.work.retain(|point| !point.is_over() && !point.is_out_of_reach());
+        self.work.is_empty() && supply.ledger().have_arrived(self.departures)
+    }
 }

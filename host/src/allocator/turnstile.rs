@@ -1,26 +1,48 @@
-//! Lets one request have a kind of memory to itself for a while, so that no other takes what it is waiting for.
+//! Decides who may try for a kind of memory. Requests that wait are served in the order of the [`Waitlist`], and one of them
+//! can take a *turn*, which keeps new requests from taking what it is waiting for.
 
+use std::task::Waker;
+
+use super::waitlist::{Line, Ticket, Waitlist};
 use crate::primitives::Ordering::SeqCst;
-use crate::primitives::{AtomicUsize, Mutex, Padded};
+use crate::primitives::{AtomicUsize, Mutex, MutexGuard, Padded};
 
-const TURN: usize = 1;
-const STRICT: usize = 2;
-const OVERDRAWN: usize = 4;
+const WAITERS: usize = 1;
+const TURN: usize = 2;
+const STRICT: usize = 4;
+const OVERDRAWN: usize = 8;
 
 #[derive(Default)]
 pub struct Turnstile {
     /// The reasons why the fast paths are shut. It is seldom written, so that they can afford to read it.
     bars: Padded<AtomicUsize>,
+    /// How many attempts that began outside a turn are under way.
     passes: AtomicUsize,
     /// Held for each attempt during a turn.
     attempting: Mutex<()>,
+    /// Nothing is locked or woken under it.
+    waiting: Mutex<Waiting>,
 }
 
-/// While it lives, its holder may try for memory beside others.
-pub struct Permit<'a>(&'a Turnstile);
+#[derive(Default)]
+struct Waiting {
+    list: Waitlist,
+    /// The latest request that was waiting when the last turn began.
+    before_turn: Ticket,
+    /// All the bytes that have been granted while any request waited. It wraps.
+    granted: usize,
+}
 
-/// While it lives, no new pass is given and the fast paths are shut.
+/// A request's place on the waitlist. While any lives, the fast paths are shut.
+pub struct Place<'a> {
+    turnstile: &'a Turnstile,
+    ticket: Ticket,
+}
+
+/// While it lives, the requests that come are held back.
 pub struct Turn<'a>(&'a Turnstile);
+
+struct Pass<'a>(&'a Turnstile);
 
 impl Turnstile {
     /// A fast path must ask with its cache's lock held. The holder of a turn takes that lock too, and so sees all that
@@ -31,35 +53,122 @@ impl Turnstile {
     }
 
     pub fn set_overdrawn(&self, is_overdrawn: bool) {
-        match (self.bars.0.load(SeqCst) & OVERDRAWN != 0, is_overdrawn) {
-            (false, true) => _ = self.bars.0.fetch_or(OVERDRAWN, SeqCst),
-            (true, false) => _ = self.bars.0.fetch_and(!OVERDRAWN, SeqCst),
+        self.set(OVERDRAWN, is_overdrawn);
+    }
+
+    pub fn has_waiters(&self) -> bool {
+        self.has(WAITERS)
+    }
+
+    /// As [`Waitlist::lets_pass`].
+    pub fn lets_pass(&self, bytes: usize, line: Option<Line>, room: usize) -> bool {
+        self.waiting.lock().list.lets_pass(bytes, line, room)
+    }
+
+    /// Runs `attempt` beside any others, unless there is a turn.
+    pub fn pass<R>(&self, attempt: impl FnOnce() -> R) -> Option<R> {
+        // Those who wait must not keep the count from reaching zero.
+        let pass = (!self.has(TURN)).then(|| {
+            self.passes.fetch_add(1, SeqCst);
+            Pass(self)
+        });
+        pass.filter(|_| !self.has(TURN)).map(|_pass| attempt())
+    }
+
+    /// For a request that cannot wait for a turn to end: as `pass`, but only a strict turn keeps it out.
+    pub fn pass_unless_strict<R>(&self, attempt: impl FnMut() -> R) -> Option<R> {
+        self.pass_or_slip_in(|| !self.has(STRICT), attempt)
+    }
+
+    /// During a turn, `attempt` runs between those of the holder, if it `may`.
+    fn pass_or_slip_in<R>(&self, may: impl FnOnce() -> bool, mut attempt: impl FnMut() -> R) -> Option<R> {
+        self.pass(&mut attempt).or_else(|| may().then(|| self.attempting.lock()).map(|_attempting| attempt()))
+    }
+
+    pub fn note_granted(&self, bytes: usize) {
+        if self.has_waiters() {
+            let granted = &mut self.waiting.lock().granted;
+            *granted = granted.wrapping_add(bytes);
+        }
+    }
+
+    /// A count that rises with each `note_granted`, and wraps.
+    pub fn granted(&self) -> usize {
+        self.waiting.lock().granted
+    }
+
+    /// `waker` is woken when the request comes to the front of its line, and when it is owed memory.
+    pub fn join(&self, bytes: usize, line: Option<Line>, waker: Waker) -> Place<'_> {
+        let mut waiting = self.waiting.lock();
+        self.set(WAITERS, true);
+        Place { turnstile: self, ticket: waiting.list.join(bytes, line, waker) }
+    }
+
+    fn has(&self, bar: usize) -> bool {
+        self.bars.0.load(SeqCst) & bar != 0
+    }
+
+    fn set(&self, bar: usize, is_on: bool) {
+        match (self.has(bar), is_on) {
+            (false, true) => _ = self.bars.0.fetch_or(bar, SeqCst),
+            (true, false) => _ = self.bars.0.fetch_and(!bar, SeqCst),
             _ => {}
         }
     }
+}
 
-    pub fn pass(&self) -> Option<Permit<'_>> {
-        let is_clear = || self.bars.0.load(SeqCst) & TURN == 0;
-        // Those who wait must not keep the count from reaching zero.
-        let pass = is_clear().then(|| {
-            self.passes.fetch_add(1, SeqCst);
-            Permit(self)
-        });
-        pass.filter(|_| is_clear())
+impl<'a> Place<'a> {
+    pub fn is_first_in_line(&self) -> bool {
+        self.waiting().list.is_first(self.ticket)
     }
 
-    /// For a request that cannot wait for a turn to end: runs `attempt` between those of its holder, unless it is strict.
-    pub fn slip_in<R>(&self, attempt: impl FnOnce() -> R) -> Option<R> {
-        let _attempting = self.attempting.lock();
-        (self.bars.0.load(SeqCst) & STRICT == 0).then(attempt)
+    pub fn is_oldest(&self) -> bool {
+        self.waiting().list.oldest() == Some(self.ticket)
     }
 
-    pub fn turn(&self, is_strict: bool) -> Option<Turn<'_>> {
-        let turn = (self.bars.0.fetch_or(TURN, SeqCst) & TURN == 0).then(|| Turn(self))?;
-        if is_strict {
-            self.bars.0.fetch_or(STRICT, SeqCst);
-        }
-        Some(turn)
+    /// As [`Waitlist::is_urgent`].
+    pub fn is_urgent(&self) -> bool {
+        self.waiting().list.is_urgent(self.ticket)
+    }
+
+    /// Whether `room` is owed to an older request.
+    pub fn must_defer(&self, room: usize) -> bool {
+        self.wake_owed(self.waiting(), room).is_some_and(|owed| owed < self.ticket)
+    }
+
+    /// Notes that it could not be served with `room`, which may then be owed to the next.
+    pub fn note_failure(&self, room: usize) {
+        let mut waiting = self.waiting();
+        waiting.list.note_failure(self.ticket, room);
+        self.wake_owed(waiting, room);
+    }
+
+    /// As [`Turnstile::pass`], but a turn keeps out only the requests that came during it.
+    pub fn pass<R>(&self, attempt: impl FnMut() -> R) -> Option<R> {
+        self.turnstile.pass_or_slip_in(|| self.ticket <= self.waiting().before_turn, attempt)
+    }
+
+    /// Takes a turn, unless another has one. A strict one also keeps out the requests that cannot wait.
+    pub fn turn(&self, is_strict: bool) -> Option<Turn<'a>> {
+        let (turnstile, mut waiting) = (self.turnstile, self.waiting());
+        (!turnstile.has(TURN)).then(|| {
+            waiting.before_turn = waiting.list.latest();
+            turnstile.bars.0.fetch_or(if is_strict { TURN | STRICT } else { TURN }, SeqCst);
+            Turn(turnstile)
+        })
+    }
+
+    /// Wakes the request that `room` is owed to, if that is another, and returns it.
+    fn wake_owed(&self, waiting: MutexGuard<'_, Waiting>, room: usize) -> Option<Ticket> {
+        let owed = waiting.list.owed(room).filter(|&owed| owed != self.ticket)?;
+        let waker = waiting.list.waker(owed);
+        drop(waiting);
+        waker.wake();
+        Some(owed)
+    }
+
+    fn waiting(&self) -> MutexGuard<'a, Waiting> {
+        self.turnstile.waiting.lock()
     }
 }
 
@@ -71,7 +180,17 @@ impl Turn<'_> {
     }
 }
 
-impl Drop for Permit<'_> {
+impl Drop for Place<'_> {
+    fn drop(&mut self) {
+        let mut waiting = self.waiting();
+        let wakers = waiting.list.leave(self.ticket);
+        self.turnstile.set(WAITERS, !waiting.list.is_empty());
+        drop(waiting);
+        wakers.into_iter().flatten().for_each(Waker::wake);
+    }
+}
+
+impl Drop for Pass<'_> {
     fn drop(&mut self) {
         self.0.passes.fetch_sub(1, SeqCst);
     }

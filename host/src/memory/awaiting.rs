@@ -7,7 +7,7 @@ use super::buffer::{Buffer, OnDevice};
 use super::element::bytes_of;
 use super::pinned::PinnedBuffer;
 use super::span::Span;
-use crate::allocator::{Source, Waiter, WorkGuard};
+use crate::allocator::{Awaited, Source, Waiter, WorkGuard};
 use crate::driver::{Access, Place};
 use crate::error::Result;
 use crate::stream::{Device, Stream};
@@ -37,14 +37,17 @@ impl Stream {
         {
             Span::on(self, allocation, bytes)
         } else {
-            let (stream, deadline, waiter) = (self.clone(), options.deadline(), work.map(Waiter::for_task));
-            let task = async move {
-                let allocators = stream.device().allocators();
-                let allocation =
-                    allocators.allocate_in_steps(stream.queue(), bytes, options.source, deadline, waiter).await?;
-                Ok(Span::on(&stream, allocation, bytes))
+            let deadline = options.deadline();
+            let request = |waiter| {
+                let stream = self.clone();
+                async move {
+                    let allocators = stream.device().allocators();
+                    let allocation =
+                        allocators.allocate_in_steps(stream.queue(), bytes, options.source, deadline, waiter).await?;
+                    Ok(Span::on(&stream, allocation, bytes))
+                }
             };
-            device.context().in_background(task).await?
+            device.granted(deadline, work, request).await?
         };
         Ok(Buffer::new(span, OnDevice(())))
     }
@@ -58,9 +61,30 @@ impl Device {
             return Ok(self.empty_pinned());
         }
         self.context().process().check()?;
-        let (device, waiter) = (self.clone(), work.map(Waiter::for_task));
-        let task = async move { Ok(device.buffer_in(device.pinned_pool().take_in_steps(bytes, waiter).await?, bytes)) };
-        self.context().in_background(task).await
+        let request = |waiter| {
+            let device = self.clone();
+            async move { Ok(device.buffer_in(device.pinned_pool().take_in_steps(bytes, waiter).await?, bytes)) }
+        };
+        self.granted(Deadline::Never, work, request).await
+    }
+
+    /// Has the reactor make a `request` for memory, and again if this future is polled too late to have what that was granted.
+    async fn granted<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
+        &self,
+        deadline: Deadline,
+        work: Option<&WorkGuard>,
+        request: impl Fn(Option<Waiter>) -> F,
+    ) -> Result<T> {
+        let mut missed = 0;
+        loop {
+            let waiter = work.map(Waiter::for_task);
+            let awaited = waiter.as_ref().map(Waiter::awaited);
+            let offer = self.context().events().reactor.offer(deadline, missed, request(waiter));
+            match Awaited::during_async(awaited.as_ref(), work, offer).await? {
+                Some(memory) => return Ok(memory),
+                None => missed += 1,
+            }
+        }
     }
 }
 

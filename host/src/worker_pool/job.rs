@@ -5,7 +5,7 @@ use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::allocator::Awaited;
+use crate::allocator::{Awaited, WorkGuard};
 use crate::error::{Error, Refused, Result};
 use crate::signal::Signal;
 use crate::wait::Deadline;
@@ -55,8 +55,32 @@ impl<R, X: From<Error>> Job<R, X> {
     }
 
     /// As [`wait`](Self::wait), as a future. Dropping it does not cancel the job.
+    ///
+    /// If it is polled inside [`WorkGuard::run`], that work counts as waiting for the job, as it does in `wait`.
     pub async fn wait_async(self) -> Result<R, X> {
-        self.0.taken(std::future::pending(), Option::take).await?
+        self.taken(None).await
+    }
+
+    /// As [`wait_async`](Self::wait_async), for a task that is part of `work` and is polled outside its `run`, as on a
+    /// runtime's own threads.
+    ///
+    /// ```
+    /// # use tidegate::{Device, Role, WorkBeside, WorkerPool, WorkerPoolOptions};
+    /// # tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(async {
+    /// let beside = WorkBeside::new();
+    /// let options = WorkerPoolOptions::new().role(&beside, Role::Side);
+    /// let pool = WorkerPool::new(&[Device::simulated()?], options, Device::stream)?;
+    ///
+    /// let main_pass = beside.declare(Role::Main);
+    /// assert_eq!(pool.submit(|_| Ok(7)).wait_async_in(&main_pass).await?, 7);
+    /// # Ok::<(), tidegate::Error>(()) }).unwrap();
+    /// ```
+    pub async fn wait_async_in(self, work: &WorkGuard) -> Result<R, X> {
+        self.taken(Some(work)).await
+    }
+
+    async fn taken(&self, work: Option<&WorkGuard>) -> Result<R, X> {
+        Awaited::during_async(self.1.as_ref(), work, self.0.taken(std::future::pending(), Option::take)).await?
     }
 
     fn take(&self, deadline: Deadline) -> Result<Result<R, X>> {

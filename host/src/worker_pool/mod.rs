@@ -9,7 +9,7 @@ use std::thread::{self, JoinHandle};
 use std::{fmt, iter};
 
 pub use self::job::Job;
-use crate::allocator::{Awaited, Role, WorkBeside, WorkGuard};
+use crate::allocator::{Awaitable, Awaited, Role, WorkBeside, WorkGuard};
 use crate::error::{Error, Result, panic_message};
 use crate::primitives::Mutex;
 use crate::stream::Device;
@@ -74,9 +74,14 @@ pub struct WorkerPool<E, X = Error> {
     tasks: Option<Sender<Task<E, X>>>,
     threads: Vec<JoinHandle<()>>,
     role: Option<(WorkBeside, Role)>,
-    /// One guard for all the unfinished jobs. With one each, a job that is only queued would pass for
-    /// slow work, and hide a deadlock.
-    declared: Mutex<Weak<WorkGuard>>,
+    declared: Mutex<Weak<Declared>>,
+}
+
+/// What the unfinished jobs of a pool with a role share.
+struct Declared {
+    /// With one each, a job that is only queued would pass for slow work, and hide a deadlock.
+    guard: WorkGuard,
+    all_jobs: Awaitable,
 }
 
 type Task<E, X> = Box<dyn FnOnce(&mut Worker<E, X>) + Send>;
@@ -132,11 +137,11 @@ impl<E: 'static, X: From<Error> + Send + 'static> WorkerPool<E, X> {
         &self,
         job: impl FnOnce(&mut E) -> Result<R, X> + Send + 'static,
     ) -> (Task<E, X>, Job<R, X>) {
-        let (unfinished, guard) = (Arc::new(()), self.declare());
-        let (report, handle) = Job::pair(self.awaited(Arc::downgrade(&unfinished)));
+        let (unfinished, declared) = (self.role.as_ref().map(|(beside, _)| Awaitable::new(beside)), self.declare());
+        let (report, handle) = Job::pair(unfinished.as_ref().map(Awaitable::awaited));
         let task = move |worker: &mut Worker<E, X>| {
-            let result = match guard {
-                Some(guard) => guard.run(|| (worker.run(job), drop(unfinished)).0),
+            let result = match declared {
+                Some(declared) => declared.guard.run(|| (worker.run(job), drop(unfinished)).0),
                 None => worker.run(job),
             };
             report.send(result);
@@ -144,11 +149,12 @@ impl<E: 'static, X: From<Error> + Send + 'static> WorkerPool<E, X> {
         (Box::new(task), handle)
     }
 
-    fn declare(&self) -> Option<Arc<WorkGuard>> {
+    fn declare(&self) -> Option<Arc<Declared>> {
         let ((beside, role), mut declared) = (self.role.as_ref()?, self.declared.lock());
-        let guard = declared.upgrade().unwrap_or_else(|| Arc::new(beside.declare(*role)));
-        *declared = Arc::downgrade(&guard);
-        Some(guard)
+        let anew = || Arc::new(Declared { guard: beside.declare(*role), all_jobs: Awaitable::new(beside) });
+        let shared = declared.upgrade().unwrap_or_else(anew);
+        *declared = Arc::downgrade(&shared);
+        Some(shared)
     }
 }
 
@@ -165,16 +171,10 @@ impl<E, X: From<Error>> Worker<E, X> {
     }
 }
 
-impl<E, X> WorkerPool<E, X> {
-    fn awaited<T: Send + Sync + 'static>(&self, token: Weak<T>) -> Option<Awaited> {
-        self.role.as_ref().map(|(beside, _)| Awaited::new(beside, token))
-    }
-}
-
 impl<E, X> Drop for WorkerPool<E, X> {
     fn drop(&mut self) {
         self.tasks = None;
-        let jobs = self.awaited(self.declared.lock().clone());
+        let jobs = self.declared.lock().upgrade().map(|declared| declared.all_jobs.awaited());
         // A job may own the pool, and a thread cannot join itself.
         let others = self.threads.drain(..).filter(|thread| thread.thread().id() != thread::current().id());
         Awaited::during(jobs.as_ref(), || others.for_each(|thread| _ = thread.join()));

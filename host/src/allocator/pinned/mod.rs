@@ -12,7 +12,8 @@ use self::spares::{Class, Moment, Pinning, Spares, rounded};
 use self::staging::Staged;
 use super::host_accessible::HeapSlot;
 use super::ledger::{Ledger, LiveBytes};
-use super::pressure::{Supply, obtain_in_steps};
+use super::pressure::{Demand, Supply, obtain, obtain_in_steps};
+use super::waitlist::Kind;
 use super::{Storage, Waiter};
 use crate::context::Context;
 use crate::driver::{HostCaching, HostMapping};
@@ -95,6 +96,13 @@ struct Asked {
     class: Class,
     is_staging: bool,
     last_asked: Moment,
+}
+
+impl Asked {
+    fn demand(self, bytes: usize) -> Demand {
+        let (class_bytes, is_write_combined) = (self.class.bytes, self.class.caching == HostCaching::WriteCombined);
+        Demand { bytes, kind: Some(Kind::Pinned { class_bytes, is_write_combined }) }
+    }
 }
 
 impl PinnedPool {
@@ -190,13 +198,15 @@ impl PinnedPool {
     pub(crate) async fn take_in_steps(&self, bytes: usize, waiter: Option<Waiter>) -> Result<PinnedPiece> {
         match self.ask(bytes, HostCaching::Ordinary, false) {
             (_, Some(piece)) => Ok(piece),
-            (asked, None) => obtain_in_steps(&*self.0, bytes, Deadline::Never, waiter, || self.attempt(asked)).await,
+            (asked, None) => {
+                obtain_in_steps(&*self.0, asked.demand(bytes), Deadline::Never, waiter, || self.attempt(asked)).await
+            }
         }
     }
 
     fn take_as(&self, bytes: usize, caching: HostCaching, is_staging: bool, deadline: Deadline) -> Result<PinnedPiece> {
         let (asked, piece) = self.ask(bytes, caching, is_staging);
-        piece.map_or_else(|| self.obtain(bytes, deadline, || self.attempt(asked)), Ok)
+        piece.map_or_else(|| obtain(&*self.0, asked.demand(bytes), deadline, || self.attempt(asked)), Ok)
     }
 
     /// Notes a request, and serves it if a spare is known to be idle.

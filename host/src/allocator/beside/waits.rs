@@ -1,0 +1,163 @@
+//! The waits of declared work: for memory, and for other declared work. Work that waits frees nothing, so the board is told.
+
+use std::future::poll_fn;
+use std::pin::pin;
+
+use super::board::{Request, SupplyId, WaitId};
+use super::{DECLARED, Role, WorkBeside, WorkGuard};
+use crate::primitives::thread_number;
+
+/// Something that declared work can wait for. It is unfinished until this is dropped.
+pub struct Awaitable(Awaited);
+
+/// The means to say that a thread or a future is waiting for an [`Awaitable`].
+#[derive(Clone)]
+pub struct Awaited {
+    beside: WorkBeside,
+    id: WaitId,
+}
+
+impl Awaitable {
+    pub fn new(beside: &WorkBeside) -> Self {
+        Self(Awaited { beside: beside.clone(), id: beside.board().open() })
+    }
+
+    pub fn awaited(&self) -> Awaited {
+        self.0.clone()
+    }
+}
+
+impl Drop for Awaitable {
+    fn drop(&mut self) {
+        self.0.beside.board().close(self.0.id);
+    }
+}
+
+impl Awaited {
+    /// Runs `wait`, which ends only when the awaitable has. Meanwhile this thread counts as waiting.
+    pub fn during<R>(this: Option<&Self>, wait: impl FnOnce() -> R) -> R {
+        let _waiting = this.inspect(|this| this.note_this_thread()).map(Waiting);
+        wait()
+    }
+
+    /// As `during`, for a future. The thread that polled it last counts as waiting, until it leaves its `run`. The future itself
+    /// counts as part of `work`, or else of the first work that it is polled in.
+    pub async fn during_async<R>(this: Option<&Self>, work: Option<&WorkGuard>, wait: impl Future<Output = R>) -> R {
+        let Some(this) = this else { return wait.await };
+        let (_waiting, mut wait) = (Waiting(this), pin!(wait));
+        if let Some(work) = work.filter(|work| work.beside.id() == this.beside.id()) {
+            this.beside.board().wait_as(this.id, work.id);
+        }
+        poll_fn(|context| {
+            this.note_this_thread();
+            wait.as_mut().poll(context)
+        })
+        .await
+    }
+
+    fn note_this_thread(&self) {
+        self.beside.board().wait_on(self.id, thread_number());
+    }
+}
+
+struct Waiting<'a>(&'a Awaited);
+
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        self.0.beside.board().stop_waiting(self.0.id);
+    }
+}
+
+/// Requests with the same party wait for the same work beside.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Party {
+    beside: usize,
+    role: Role,
+}
+
+impl Party {
+    pub fn of_this_thread() -> Option<Self> {
+        declared().map(|(beside, role)| Self { beside: beside.id(), role })
+    }
+}
+
+fn declared() -> Option<(WorkBeside, Role)> {
+    DECLARED.try_with(|declared| declared.borrow().clone()).ok()?
+}
+
+/// A thread or a future that has a role, and is out of memory.
+pub struct Waiter {
+    memory: Awaitable,
+    request: Request,
+    /// None for a future.
+    thread: Option<usize>,
+    /// The board's version before its latest attempt.
+    seen: u64,
+}
+
+impl Waiter {
+    pub fn for_this_thread() -> Option<Self> {
+        let (beside, role) = declared()?;
+        let waiter = Self::new(&beside, role, Some(thread_number()));
+        waiter.memory.0.note_this_thread();
+        Some(waiter)
+    }
+
+    /// For a future, which is to be awaited by [`Awaited::during_async`].
+    pub fn for_task(work: &WorkGuard) -> Self {
+        Self::new(&work.beside, work.role, None)
+    }
+
+    fn new(beside: &WorkBeside, role: Role, thread: Option<usize>) -> Self {
+        // Until it says what it asks for, nothing can show that that does not fit.
+        let request = Request { role, supply: SupplyId::default(), bytes: 0 };
+        let memory = Awaitable::new(beside);
+        beside.board().set_request(memory.0.id, Some(request));
+        Self { memory, request, thread, seen: 0 }
+    }
+
+    pub fn awaited(&self) -> Awaited {
+        self.memory.awaited()
+    }
+
+    pub fn role(&self) -> Role {
+        self.request.role
+    }
+
+    pub fn party(&self) -> Party {
+        Party { beside: self.beside().id(), role: self.role() }
+    }
+
+    pub fn ask_for(&mut self, supply: SupplyId, bytes: usize) {
+        self.request = Request { supply, bytes, ..self.request };
+        self.beside().board().set_request(self.memory.0.id, Some(self.request));
+    }
+
+    /// Whether there is work to wait for if the next attempt fails. It is asked before the attempt, so that work which ends
+    /// in between has had its memory tried.
+    pub fn has_work_beside(&mut self) -> bool {
+        let board = self.memory.0.beside.board();
+        self.seen = board.version();
+        board.has_work(self.request.role.other(), self.thread)
+    }
+
+    /// Notes that the attempt failed, with `room` bytes that no buffer has, and that only work beside can help. Returns
+    /// whether all that work is waiting too, and this request is the one to fail.
+    pub fn gives_way(&self, room: usize) -> bool {
+        let (Request { role, supply, bytes }, mut board) = (self.request, self.beside().board());
+        if board.version() != self.seen {
+            return false;
+        }
+        board.note_too_large(supply, bytes.min(room + 1));
+        let gives_way = (role == Role::Side || !board.has_side_requests()) && board.is_deadlocked();
+        if gives_way {
+            // One failure may be enough, so the others try again before any more gives up.
+            board.reconsider();
+        }
+        gives_way
+    }
+
+    fn beside(&self) -> &WorkBeside {
+        &self.memory.0.beside
+    }
+}

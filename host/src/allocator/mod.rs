@@ -18,11 +18,12 @@ mod room;
 mod shareable;
 mod turnstile;
 mod unfinished;
+mod waitlist;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use beside::{Awaited, Role, Waiter, WorkBeside, WorkGuard};
+pub use beside::{Awaitable, Awaited, Role, Waiter, WorkBeside, WorkGuard};
 pub use host_accessible::{Holder, HostAccessibleBackend, HostAccessibleHeap, HostAccessiblePiece, HostView};
 pub use ledger::{Held, LiveBytes, MemoryStats};
 pub use observer::{Observer, SizeClass};
@@ -35,7 +36,7 @@ use self::caching::{Caching, Request, Taken};
 use self::driver_pool::DriverPools;
 use self::host_accessible::HeapSlot;
 use self::ledger::Ledger;
-use self::pressure::{Supply, obtain, obtain_in_steps};
+use self::pressure::{Demand, Supply, obtain, obtain_in_steps};
 use crate::context::Context;
 use crate::driver::Extent;
 use crate::error::{Error, Result};
@@ -151,7 +152,8 @@ impl Allocators {
     /// `bytes`, which is neither zero nor over `isize::MAX`, for work that `queue` gets from now on.
     pub fn allocate(&self, queue: &Arc<Queue>, bytes: usize, source: Source, deadline: Deadline) -> Result<Allocation> {
         self.context.process().check()?;
-        let allocation = obtain(self, bytes, deadline, || self.attempt(queue, bytes, source, deadline))?;
+        let demand = Demand::on_device(queue, bytes, source);
+        let allocation = obtain(self, demand, deadline, || self.attempt(queue, bytes, source, deadline))?;
         Self::make_ready(queue, bytes, allocation)
     }
 
@@ -165,7 +167,8 @@ impl Allocators {
         waiter: Option<Waiter>,
     ) -> Result<Allocation> {
         let attempt = || self.attempt(queue, bytes, source, Deadline::after(Duration::ZERO));
-        Self::make_ready(queue, bytes, obtain_in_steps(self, bytes, deadline, waiter, attempt).await?)
+        let demand = Demand::on_device(queue, bytes, source);
+        Self::make_ready(queue, bytes, obtain_in_steps(self, demand, deadline, waiter, attempt).await?)
     }
 
     fn attempt(

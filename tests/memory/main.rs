@@ -13,3 +13,5 @@ mod pinned_bounds;
 mod pools;
 mod pressure;
 mod stalls;
+mod waiters;
+mod waiting_work;

@@ -13,11 +13,8 @@ use tidegate::{
 };
 use tokio::time::timeout;
 
+use crate::support::futures::block_on;
 use crate::support::{LONG, MIB, MOMENT, eventually, on_device, on_device_in_child, on_simulation};
-
-fn block_on<T>(future: impl Future<Output = T>) -> T {
-    tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap().block_on(future)
-}
 
 type Wait<'a> = Pin<Box<dyn Future<Output = Result<()>> + Send + 'a>>;
 

@@ -1,6 +1,8 @@
 //! What the integration tests share. `TIDEGATE_DEVICE` picks the device that they run on; in a build
 //! with the `cuda` feature that is a GPU unless it says `sim`, and without one they fail.
 
+pub mod futures;
+
 use std::collections::HashSet;
 use std::panic::resume_unwind;
 use std::process::{Command, Output};

@@ -1,0 +1,166 @@
+//! A main pass that awaits side work with no room ends as one that blocks does: the side work fails.
+
+use std::pin::Pin;
+use std::sync::{Arc, mpsc};
+use std::thread;
+
+use tidegate::{
+    AllocOptions, Buffer, Device, Error, Job, Result, Role, Stream, WorkBeside, WorkGuard, WorkerPool,
+    WorkerPoolOptions,
+};
+
+use crate::support::futures::{begun, block_on, poll};
+use crate::support::{MIB, await_waiter, on_device};
+
+/// A main pass that has 6 of 8 MiB, and a pool of side work.
+struct Scene {
+    main: WorkGuard,
+    held: Option<Buffer<u8>>,
+    pool: WorkerPool<Stream>,
+    beside: WorkBeside,
+    stream: Stream,
+}
+
+impl Scene {
+    fn job_with_no_room(&self) -> Job<()> {
+        self.pool.submit(|stream| stream.alloc::<u8>(6 * MIB).map(drop))
+    }
+}
+
+fn in_scene(test: impl FnOnce(Scene) -> Result<()> + Send + 'static) {
+    on_device(move |device| {
+        device.set_memory_limit(Some(8 * MIB))?;
+        let (stream, beside) = (device.stream()?, WorkBeside::new());
+        let options = WorkerPoolOptions::new().threads(2).role(&beside, Role::Side);
+        let pool = WorkerPool::new(&[device], options, Device::stream)?;
+        test(Scene { main: beside.declare(Role::Main), held: Some(stream.alloc(6 * MIB)?), pool, beside, stream })
+    });
+}
+
+#[track_caller]
+fn assert_refused<T>(outcome: Result<T>) {
+    assert!(matches!(outcome, Err(Error::OutOfMemory { .. })), "{:?}", outcome.map(drop));
+}
+
+/// Polls `future` inside `work`, as a wrapper does that makes a task part of it.
+async fn inside<F: Future + ?Sized>(work: &WorkGuard, mut future: Pin<Box<F>>) -> F::Output {
+    std::future::poll_fn(|context| work.run(|| future.as_mut().poll(context))).await
+}
+
+#[test]
+fn a_main_pass_that_awaits_a_side_job_with_no_room_gets_its_error() {
+    in_scene(|scene| {
+        assert_refused(scene.main.run(|| scene.job_with_no_room().wait()));
+        assert_refused(scene.main.run(|| block_on(scene.job_with_no_room().wait_async())));
+        assert_refused(block_on(scene.job_with_no_room().wait_async_in(&scene.main)));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_main_pass_that_awaits_many_side_jobs_in_any_order_gets_all_their_errors() {
+    in_scene(|scene| {
+        scene.main.run(|| {
+            let jobs: Vec<_> = (0..100).map(|_| scene.job_with_no_room()).collect();
+            jobs.into_iter().rev().for_each(|job| assert_refused(block_on(job.wait_async())));
+            block_on(async {
+                let together: tokio::task::JoinSet<_> =
+                    (0..100).map(|_| scene.job_with_no_room().wait_async()).collect();
+                together.join_all().await.into_iter().for_each(assert_refused);
+            });
+        });
+        Ok(())
+    });
+}
+
+#[test]
+fn a_main_pass_that_awaits_a_lazy_pool_whose_engine_has_no_room_gets_its_error() {
+    in_scene(|scene| {
+        let options = WorkerPoolOptions::new().lazy(true).role(&scene.beside, Role::Side);
+        let engine = |device: &Device| device.stream()?.alloc::<u8>(6 * MIB);
+        let pool = WorkerPool::new(std::slice::from_ref(scene.stream.device()), options, engine)?;
+        assert_refused(scene.main.run(|| block_on(pool.submit(|_| Ok(())).wait_async())));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_task_that_moves_between_threads_takes_its_wait_along() {
+    in_scene(|scene| {
+        let (go, gone) = mpsc::channel::<()>();
+        let job = scene.pool.submit(move |stream| (gone.recv(), stream.alloc::<u8>(6 * MIB)).1.map(drop));
+        let task = begun(inside(&scene.main, Box::pin(job.wait_async())), &Arc::default());
+        drop(go);
+        assert_refused(thread::scope(|scope| scope.spawn(|| block_on(task)).join().unwrap()));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_thread_no_longer_counts_as_waiting_once_its_future_has_moved_on_or_been_dropped() {
+    for is_dropped in [false, true] {
+        in_scene(move |mut scene| {
+            // Side work that nobody has entered is only slow, so nothing fails while this lives.
+            let (slow, held) = (scene.beside.declare(Role::Side), scene.held.take());
+            let (first, second) = (scene.job_with_no_room(), scene.job_with_no_room());
+            scene.main.run(|| {
+                let mut future = begun(first.wait_async(), &Arc::default());
+                let poll_elsewhere = move || poll(&mut future, &Arc::default()).is_pending().then_some(future);
+                let moved = (!is_dropped).then(move || thread::spawn(poll_elsewhere).join().unwrap().unwrap());
+                drop(slow);
+                (0..10).for_each(|_| await_waiter(scene.stream.device()));
+                assert!(!second.is_finished());
+                assert!(moved.is_none_or(|mut moved| poll(&mut moved, &Arc::default()).is_pending()));
+                drop(held);
+            });
+            second.wait()
+        });
+    }
+}
+
+#[test]
+fn side_work_gives_way_to_a_main_pass_whose_thread_awaits_memory() {
+    in_scene(|scene| {
+        let (holds, is_holding) = mpsc::channel();
+        let job = scene.pool.submit(move |stream| {
+            let _rest = stream.alloc::<u8>(2 * MIB)?;
+            holds.send(()).unwrap();
+            stream.alloc::<u8>(2 * MIB).map(drop)
+        });
+        is_holding.recv().unwrap();
+        scene.main.run(|| block_on(scene.stream.alloc_async::<u8>(2 * MIB, AllocOptions::new(), Some(&scene.main))))?;
+        assert_refused(job.wait());
+        Ok(())
+    });
+}
+
+#[test]
+fn a_side_job_that_awaits_memory_gives_way_to_a_main_pass_that_waits_for_it() {
+    in_scene(|scene| {
+        let side = Arc::new(scene.beside.declare(Role::Side));
+        let job = scene.pool.submit(move |stream| {
+            block_on(stream.alloc_async::<u8>(6 * MIB, AllocOptions::new(), Some(&side))).map(drop)
+        });
+        assert_refused(scene.main.run(|| block_on(job.wait_async())));
+        Ok(())
+    });
+}
+
+#[test]
+fn side_work_gives_way_among_thousands_of_waiting_futures_of_any_sizes() {
+    in_scene(|scene| {
+        let (side, wakes) = (scene.beside.declare(Role::Side), Arc::default());
+        let wait = |bytes, work| begun(scene.stream.alloc_async::<u8>(bytes, AllocOptions::new(), Some(work)), &wakes);
+        let slow = scene.beside.declare(Role::Side);
+        let mut mains: Vec<_> = (0..2000).map(|number| wait(4 * MIB + number, &scene.main)).collect();
+        let sides: Vec<_> = (0..2000).map(|number| wait(5 * MIB + number, &side)).collect();
+        drop(slow);
+        block_on(async {
+            for future in sides {
+                assert_refused(future.await);
+            }
+        });
+        assert!(mains.iter_mut().all(|future| poll(future, &wakes).is_pending()), "the main pass gave way");
+        Ok(())
+    });
+}

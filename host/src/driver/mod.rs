@@ -12,6 +12,7 @@ mod calls;
 mod cuda;
 pub mod gdrcopy;
 mod handles;
+mod host;
 mod info;
 mod process;
 pub mod ptx;
@@ -161,6 +162,11 @@ pub trait MemoryCalls {
 
     /// **Blocks** until every kernel on the device has finished.
     unsafe fn free(&self, address: DeviceAddress) -> Result<()>;
+
+    /// The bytes of the host that pinned memory comes from.
+    fn host_memory(&self) -> usize {
+        host::memory_bytes()
+    }
 
     /// Allocates pinned memory, which every peer device can reach.
     fn allocate_host(&self, bytes: usize, caching: HostCaching) -> Result<Option<HostMapping>>;

@@ -6,7 +6,9 @@ use std::time::Duration;
 use super::Simulated;
 use super::machine::{Operation, Pool, State};
 use super::space::{host_address, pinned_mapping};
-use crate::driver::{DriverCall, Extent, GRANULE, HostCaching, HostMapping, MemoryCalls, RawEvent, RawPool, RawStream};
+use crate::driver::{
+    DriverCall, Extent, GRANULE, HostCaching, HostMapping, MemoryCalls, RawEvent, RawPool, RawStream, host,
+};
 use crate::error::{Error, Result};
 use crate::id::{DeviceAddress, HostAddress};
 use crate::primitives::MutexGuard;
@@ -111,6 +113,10 @@ impl MemoryCalls for Simulated {
 
     unsafe fn free(&self, address: DeviceAddress) -> Result<()> {
         self.require(self.enter_to_free(DriverCall::Free, address)?.space.free(address), DriverCall::Free)
+    }
+
+    fn host_memory(&self) -> usize {
+        self.machine.options.host_memory.unwrap_or_else(host::memory_bytes)
     }
 
     fn allocate_host(&self, bytes: usize, _: HostCaching) -> Result<Option<HostMapping>> {

@@ -16,6 +16,7 @@ use crate::size::GIB;
 pub struct SimulationOptions {
     pub(crate) devices: u32,
     pub(crate) memory: usize,
+    pub(crate) host_memory: Option<usize>,
     pub(crate) seed: u64,
     pub(crate) virtual_memory: bool,
     pub(crate) peer_access: bool,
@@ -32,6 +33,7 @@ impl Default for SimulationOptions {
         Self {
             devices: 1,
             memory: 192 * GIB,
+            host_memory: None,
             seed: 0,
             virtual_memory: true,
             peer_access: true,
@@ -58,6 +60,12 @@ impl SimulationOptions {
     /// The size of each device's memory. The host backs only the pages that work touches.
     pub fn memory(self, bytes: usize) -> Self {
         Self { memory: bytes, ..self }
+    }
+
+    /// How much memory the host is taken to have, in place of what it has. That sets the
+    /// [bound on staging](crate::PinnedStats::staging_bound_bytes).
+    pub fn host_memory(self, bytes: usize) -> Self {
+        Self { host_memory: Some(bytes), ..self }
     }
 
     /// Picks the order in which the work of different streams runs, and a block's threads take turns. To try many orders, and bolder

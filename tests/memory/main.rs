@@ -12,6 +12,7 @@ mod pinned;
 mod pinned_bounds;
 mod pools;
 mod pressure;
+mod staging;
 mod stalls;
 mod waiters;
 mod waiting_work;

@@ -38,21 +38,6 @@ fn every_pinned_byte_shows_in_the_statistics() {
 }
 
 #[test]
-fn with_no_bound_set_an_upload_never_waits() {
-    on_simulation(SimulationOptions::new(), |simulation| {
-        let device = &simulation.devices()[0];
-        let (stream, elements) = (device.stream()?, vec![1u8; 64 * MIB]);
-        let (mut target, _stall) = (stream.alloc(elements.len())?, stream.stall(LONG)?);
-        (0..17).try_for_each(|_| stream.upload_into(&elements, &mut target))?;
-        assert!(
-            !stream.query()?
-                && device.pinned_pool().stats().staging_bytes > device.pinned_pool().stats().total_cap_bytes
-        );
-        Ok(())
-    });
-}
-
-#[test]
 fn uploads_behind_a_stalled_stream_wait_at_a_cap_or_a_limit_and_hold_up_no_other_stream() {
     on_device(|device| {
         let (pool, stalled, other) = (device.pinned_pool(), device.stream()?, device.stream()?);
@@ -113,7 +98,7 @@ fn a_stalled_stream_keeps_no_other_from_copying_under_a_full_limit() {
         pool.set_limit(Some(pool.stats().in_use_bytes))?;
         stalled.upload(&[1u32])?;
         assert!(other.download(&other.upload(&vec![2u8; MIB])?)? == vec![2; MIB] && !stalled.query()?);
-        assert_eq!(pool.stats().own_bytes, own + 2 * 256 * KIB);
+        assert_eq!(pool.stats().own_bytes, own + 4 * KIB + 256 * KIB);
 
         stall.release();
         pool.release();

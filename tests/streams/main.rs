@@ -6,6 +6,7 @@ pub mod support;
 mod awaiting;
 mod capture;
 mod cpu_gpu_event;
+mod downloads;
 mod interop;
 mod peers;
 mod progress;

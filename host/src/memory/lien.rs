@@ -1,16 +1,15 @@
-//! Reading a borrowed buffer from another thread, later.
+//! Reading a borrowed buffer later, from another thread or on another stream.
 //!
 //! A future can be forgotten, which ends its borrow without stopping its task. So the task owns the buffer as a graph would,
-//! and each of its copies is a replay.
+//! and each of its copies is a replay. The copies wait for nothing on the device: the host has seen the buffer's writes finish.
 
 use std::sync::Arc;
 
-use super::access::Region;
+use super::access::{Region, Tracking};
 use super::pinned::PinnedBuffer;
 use super::replays::{Replays, Tie};
 use super::route::Route;
 use super::temporary::Stage;
-use super::turns::Turn;
 use crate::driver::{Access, Location, Process};
 use crate::error::{Error, Result};
 use crate::primitives::Mutex;
@@ -31,7 +30,22 @@ pub struct Lender {
     is_reachable: bool,
 }
 
+impl Region<'_> {
+    /// The same bytes, for work that neither waits for other uses nor is noted.
+    ///
+    /// # Safety
+    /// As for [`Buffer::untracked`](crate::Buffer::untracked).
+    pub(crate) unsafe fn untracked(self) -> Self {
+        Self { tracking: Tracking::None, ..self }
+    }
+}
+
 impl Lien {
+    /// Whether a borrow of `region` keeps its values as they are. It does not stop a graph, nor untracked work.
+    pub fn keeps_values(region: Region<'_>) -> bool {
+        region.is_tracked() && region.tracker.check_lendable(Access::Read).is_ok()
+    }
+
     pub fn on(region: Region<'_>, stream: &Stream) -> Result<Self> {
         let context = stream.device().context();
         region.check_settled()?;
@@ -48,7 +62,8 @@ impl Lien {
 }
 
 impl Lender {
-    /// Queues a copy of the bytes from `offset` on, which must be enough to fill `to`.
+    /// Queues a copy of the bytes from `offset` on, which must be enough to fill `to`. The writes before the lien must have
+    /// finished.
     pub fn copy(&self, stream: &Stream, offset: usize, to: &mut PinnedBuffer<u8>) -> Result<()> {
         if self.is_reachable {
             return self.copy_directly(stream, offset, Region::of(to));
@@ -61,9 +76,8 @@ impl Lender {
         let (queue, replays) = (stream.queue(), self.replays.lock());
         let replays = replays.as_ref().ok_or(Error::Abandoned)?;
         let from = Location { address: self.start.address.byte_add(offset), ..self.start };
-        let _turn = Turn::to_replay(replays)?;
-        queue.follow_all(&replays.before_next()?)?;
-        // SAFETY: the tie keeps the source, both ends are long enough, and both have been ordered.
+        // SAFETY: the tie keeps the source, both ends are long enough, and the target has been ordered. The source can be
+        // written meanwhile only if the future has been forgotten, and then nobody reads the result.
         let copy = || unsafe { queue.context().driver().copy(queue.origin(), from, to.location(0), to.extent.bytes) };
         let outcome = Route::now(queue, &[to.write()], copy);
         replays.note(queue.tick(), Vec::new());

@@ -15,7 +15,7 @@ use crate::driver::gdrcopy::GdrWindow;
 use crate::driver::{Access, HostCaching, HostMapping, Place, Process};
 use crate::error::{Refused, Result};
 use crate::id::HostAddress;
-use crate::stream::{Device, Stream};
+use crate::stream::Device;
 use crate::timeline::Points;
 use crate::wait::Deadline;
 
@@ -117,7 +117,7 @@ impl Device {
     }
 
     /// A buffer of `bytes`, or of all the piece if that is less.
-    pub(super) fn buffer_in<T: Pod>(&self, piece: PinnedPiece, bytes: usize) -> PinnedBuffer<T> {
+    pub(crate) fn buffer_in<T: Pod>(&self, piece: PinnedPiece, bytes: usize) -> PinnedBuffer<T> {
         self.pinned_over(piece.mapping(), bytes.min(piece.bytes()), piece)
     }
 
@@ -140,19 +140,6 @@ impl Device {
             Span::new(allocation, bytes, Place { device: self.id(), on_host: true }, None),
             Pinned { mapping: Some(mapping), process: self.context().process() },
         )
-    }
-}
-
-impl Stream {
-    /// A buffer for the next chunk of a copy of `bytes`, which is not zero, to or from ordinary memory.
-    pub(crate) fn staging(&self, bytes: usize, deadline: Deadline) -> Result<PinnedBuffer<u8>> {
-        let piece = self.device().pinned_pool().stage(bytes, self.queue().timeline(), deadline)?;
-        Ok(self.device().buffer_in(piece, bytes))
-    }
-
-    /// As `staging`, for a future.
-    pub(crate) fn staging_at_once(&self, bytes: usize) -> Result<PinnedBuffer<u8>> {
-        Ok(self.device().buffer_in(self.device().pinned_pool().stage_at_once(bytes)?, bytes))
     }
 }
 

@@ -89,8 +89,8 @@ impl Stream {
     /// Queues a copy from ordinary host memory. The elements are first copied to pinned memory, so they
     /// may change as soon as it returns.
     ///
-    /// It does not wait for the GPU, unless you have set the pinned pool's [total cap](crate::PinnedPool::set_total_cap)
-    /// or [limit](crate::PinnedPool::set_limit) and the copies in flight fill it.
+    /// It does not wait for the GPU, unless the copies in flight fill the [bound on staging](crate::PinnedStats::staging_bound_bytes)
+    /// or the pinned pool's [limit](crate::PinnedPool::set_limit). Even then, it waits at most for the work that it must follow.
     #[track_caller]
     pub fn upload_into<T: Pod>(&self, elements: &[T], to: &mut impl Writable<T>) -> Result<()> {
         if elements.len() != to.len() {
@@ -98,14 +98,12 @@ impl Stream {
         }
         let (bytes, to, mut done) = (bytemuck::cast_slice::<T, u8>(elements), Region::of(to), 0);
         if capturing::is_on() {
-            // The graph keeps the elements, and copies them again at each replay.
-            let mut kept = self.device().alloc_pinned(bytes.len())?;
-            kept.write()?.copy_from_slice(bytes);
-            return self.copy(&kept, &mut ViewMut::new(to));
+            return self.capture_upload(bytes, &mut ViewMut::new(to));
         }
         let _whole = (bytes.len() > SMALLEST_SLICE).then(|| as_one_operation(self, &[to.write()])).transpose()?;
         while done < bytes.len() {
-            let mut chunk = Some(self.staging(UPLOAD_CHUNK.min(bytes.len() - done), Deadline::Never)?);
+            let (chunk, copier) = self.staging(UPLOAD_CHUNK.min(bytes.len() - done), to.write(), Deadline::Never)?;
+            let mut chunk = Some(chunk);
             while let Some(mut slice) = chunk.take() {
                 let half = ((bytes.len() - done) / 2).next_multiple_of(SMALLEST_SLICE);
                 if (1..slice.len().saturating_sub(SMALLEST_SLICE / 2)).contains(&half) {
@@ -113,10 +111,28 @@ impl Stream {
                 }
                 let range = done..done + slice.len();
                 copy_past_cache(&bytes[range.clone()], slice.write()?);
-                self.copy(&slice, &mut ViewMut::new(to.slice::<u8>(range)?))?;
+                copier.copy(to.slice::<u8>(range)?, &mut slice)?;
                 done += slice.len();
             }
         }
         Ok(())
+    }
+
+    /// The graph keeps the bytes, and copies them again at each replay. If they cannot be pinned, it keeps them on the device.
+    #[track_caller]
+    fn capture_upload(&self, bytes: &[u8], to: &mut ViewMut<'_, u8>) -> Result<()> {
+        match self.device().alloc_pinned(bytes.len()) {
+            Ok(mut kept) => {
+                kept.write()?.copy_from_slice(bytes);
+                self.copy(&kept, to)
+            }
+            Err(Error::OutOfPinnedMemory { .. }) => {
+                let at_once = capturing::suspend();
+                let kept = self.upload(bytes)?;
+                drop(at_once);
+                self.copy(&kept, to)
+            }
+            Err(error) => Err(error),
+        }
     }
 }

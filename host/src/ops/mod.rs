@@ -5,11 +5,13 @@ mod copy;
 mod csr;
 mod delay;
 mod download;
+mod download_async;
 mod fill;
 mod gather;
 mod kernel;
 mod past_cache;
 mod sequence;
+mod staging;
 
 pub use builtins::Builtins;
 pub use csr::{CsrGraph, DeviceGraph};

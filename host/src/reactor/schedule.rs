@@ -18,6 +18,8 @@ pub enum Line {
     Word(usize),
     /// Waits for the device to fault.
     Health,
+    /// Copies through the pinned memory that is reserved for futures, one at a time.
+    Reserve,
 }
 
 /// A tick, and how far into that tick's work.

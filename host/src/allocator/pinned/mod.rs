@@ -1,5 +1,6 @@
 //! The pool of pinned host memory. Pinning takes milliseconds, and unpinning waits for the device.
 
+mod reserves;
 mod spares;
 mod staging;
 mod supply;
@@ -7,9 +8,12 @@ mod supply;
 use std::fmt;
 use std::sync::Arc;
 
+use once_cell::sync::OnceCell;
+
+use self::reserves::Reserves;
 pub use self::spares::PAGE;
 use self::spares::{Class, Moment, Pinning, Spares, rounded};
-use self::staging::Staged;
+use self::staging::{HOST_FRACTION, Staged};
 use super::host_accessible::HeapSlot;
 use super::ledger::{Ledger, LiveBytes};
 use super::pressure::{Demand, Supply, obtain, obtain_in_steps};
@@ -19,6 +23,7 @@ use crate::context::Context;
 use crate::driver::{HostCaching, HostMapping};
 use crate::error::Result;
 use crate::primitives::Mutex;
+use crate::queue::Queue;
 use crate::timeline::{Breadth, Points};
 use crate::wait::Deadline;
 
@@ -63,18 +68,23 @@ pub struct PinnedStats {
     pub peak_held_bytes: usize,
     /// The part of what is held that uploads and downloads go through, and that is not known to have been copied.
     pub staging_bytes: usize,
+    /// The staging at which an upload waits for its stream: the total cap if that has been set, and otherwise an eighth of the
+    /// host's memory, or of its container's.
+    pub staging_bound_bytes: usize,
     /// The most that may be held, if a limit is set.
     pub limit_bytes: Option<usize>,
-    /// Pinned outside the limit: a GPU's words for progress and panics, and a chunk of staging for each stream for
-    /// which the limit had no room.
+    /// Pinned outside the limit: a GPU's words for progress and panics, and at most 4 MiB of reserves for the staging
+    /// that the limit has no room for.
     pub own_bytes: usize,
 }
 
 struct Shared {
     context: Arc<Context>,
     ledger: Arc<Ledger>,
-    /// The accounts of the staging that is outside the limit.
-    reserves: Arc<Ledger>,
+    /// The bound on staging while no cap is set.
+    default_bound: usize,
+    reserves: Reserves,
+    own_queue: OnceCell<Arc<Queue>>,
     /// The janitor has it too.
     spares: Arc<Mutex<Spares>>,
     host_accessible: HeapSlot,
@@ -107,9 +117,15 @@ impl Asked {
 
 impl PinnedPool {
     pub(super) fn new(context: &Arc<Context>, host_accessible: &HeapSlot) -> Self {
-        let (context, host_accessible) = (context.clone(), host_accessible.clone());
-        let (ledger, reserves) = (Ledger::new(), Ledger::new());
-        Self(Arc::new(Shared { context, ledger, reserves, spares: Arc::default(), host_accessible }))
+        Self(Arc::new(Shared {
+            context: context.clone(),
+            ledger: Ledger::new(),
+            default_bound: context.driver().host_memory() / HOST_FRACTION,
+            reserves: Reserves::new(),
+            own_queue: OnceCell::new(),
+            spares: Arc::default(),
+            host_accessible: host_accessible.clone(),
+        }))
     }
 
     /// The pinned bytes, and the bounds on them. This calls no driver.
@@ -125,6 +141,7 @@ impl PinnedPool {
             held_bytes: all.held_bytes,
             peak_held_bytes: all.peak_held_bytes,
             staging_bytes: spares.in_flight.bytes,
+            staging_bound_bytes: self.0.staging_bound(&spares),
             limit_bytes: all.limit_bytes,
             own_bytes: self.0.context.driver().own_pinned_bytes() + self.0.reserves.held(),
         }
@@ -138,7 +155,7 @@ impl PinnedPool {
 
     /// Sets the most that is kept in all. It does not limit the buffers in use.
     ///
-    /// From now on it also bounds the staging in flight, so an [upload](crate::Stream::upload_into) may wait.
+    /// From now on it is also the bound on the staging in flight, at which an [upload](crate::Stream::upload_into) waits.
     pub fn set_total_cap(&self, bytes: usize) {
         self.0.spares.lock().total_cap = Some(bytes);
         self.0.evict(Spares::evict_past_caps);
@@ -214,7 +231,7 @@ impl PinnedPool {
     fn ask(&self, bytes: usize, caching: HostCaching, is_staging: bool) -> (Asked, Option<PinnedPiece>) {
         let mut spares = self.0.spares.lock();
         let cap = spares.buffer_cap().min(self.0.room().unwrap_or(usize::MAX));
-        let class = Class { bytes: rounded(bytes, cap), caching, is_reserve: false };
+        let class = Class { bytes: rounded(bytes, cap), caching, reserve: None };
         let last_asked = spares.note_request(class);
         let spare = (!self.0.ledger.turnstile.is_shut()).then(|| spares.take(class, is_staging)).flatten();
         (Asked { class, is_staging, last_asked }, spare.map(|pinning| self.piece(pinning, class.bytes, last_asked)))

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::reserves::Reserve;
 use super::staging::{InFlight, Staged};
 use crate::allocator::ledger::Held;
 use crate::driver::{HostCaching, HostMapping};
@@ -18,8 +19,8 @@ const DEFAULT_TOTAL_CAP: usize = GIB;
 pub struct Class {
     pub bytes: usize,
     pub caching: HostCaching,
-    /// What a stream's staging falls back on. No cap or limit counts it.
-    pub is_reserve: bool,
+    /// Set for what staging falls back on. No cap or limit counts that.
+    pub reserve: Option<Reserve>,
 }
 
 /// A place in the order of requests and drops. A spare is known by the moment of its drop.
@@ -93,14 +94,14 @@ impl Spares {
         let (moment, class) = (self.now, pinning.class);
         let is_busy = self.busy.file(moment, &after);
         self.all.insert(moment, Spare { pinning, after, staged });
-        if !class.is_reserve {
+        if class.reserve.is_none() {
             self.kept.insert(moment);
             self.kept_bytes += class.bytes;
         }
         if !is_busy {
             self.note_idle(moment);
         }
-        if class.is_reserve || class.bytes <= self.buffer_cap() && self.kept_bytes <= self.total_cap() {
+        if class.reserve.is_some() || class.bytes <= self.buffer_cap() && self.kept_bytes <= self.total_cap() {
             return Vec::new();
         }
         let excess = self.kept_bytes.saturating_sub(self.total_cap());

@@ -3,40 +3,63 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use super::spares::{Class, Moment, Pinning, rounded};
-use super::{PinnedPiece, PinnedPool};
+use super::spares::{Spares, rounded};
+use super::{PinnedPiece, PinnedPool, Shared};
 use crate::driver::HostCaching;
 use crate::error::{Error, Result};
 use crate::size::KIB;
 use crate::timeline::{Breadth, TimelineIndex};
-use crate::wait::{Deadline, poll_until};
+use crate::wait::Deadline;
 
-/// However low the bound, a chunk may be this large. It is also the size of a reserve.
-const SMALL_CHUNK: usize = 256 * KIB;
+/// However low the bound, a chunk may be this large.
+pub const SMALL_CHUNK: usize = 256 * KIB;
 
-/// The staging whose copy is not known to have finished.
+/// With no cap set, the bound is this fraction of the host's memory.
+pub const HOST_FRACTION: usize = 8;
+
+/// Whose a chunk is.
+#[derive(Clone, Copy)]
+enum Account {
+    Stream(TimelineIndex),
+    /// A future keeps its chunk until it is polled, which may be never. So no other copy is to wait for those.
+    Futures,
+}
+
+/// The staging whose copy is not known to have finished, or that has not been dropped.
 #[derive(Default)]
 pub struct InFlight {
+    /// On all the streams' accounts.
     pub bytes: usize,
     chunks_on: HashMap<TimelineIndex, usize>,
+    futures_bytes: usize,
 }
 
 /// One chunk's share of that.
 pub struct Staged {
-    timeline: TimelineIndex,
+    account: Account,
     bytes: usize,
 }
 
 impl InFlight {
-    fn begin(&mut self, timeline: TimelineIndex, bytes: usize) -> Staged {
-        self.bytes += bytes;
-        *self.chunks_on.entry(timeline).or_default() += 1;
-        Staged { timeline, bytes }
+    fn begin(&mut self, account: Account, bytes: usize) -> Staged {
+        match account {
+            Account::Stream(timeline) => {
+                self.bytes += bytes;
+                *self.chunks_on.entry(timeline).or_default() += 1;
+            }
+            Account::Futures => self.futures_bytes += bytes,
+        }
+        Staged { account, bytes }
     }
 
-    pub fn end(&mut self, Staged { timeline, bytes }: Staged) {
-        self.bytes -= bytes;
-        *self.chunks_on.entry(timeline).or_default() -= 1;
+    pub fn end(&mut self, Staged { account, bytes }: Staged) {
+        match account {
+            Account::Stream(timeline) => {
+                self.bytes -= bytes;
+                *self.chunks_on.entry(timeline).or_default() -= 1;
+            }
+            Account::Futures => self.futures_bytes -= bytes,
+        }
     }
 
     fn is_idle(&self, timeline: TimelineIndex) -> bool {
@@ -45,72 +68,89 @@ impl InFlight {
 }
 
 impl PinnedPool {
-    /// A piece for the next chunk of `bytes` that the stream with this timeline is to copy. It may be smaller than that.
-    ///
-    /// This waits while the staging in flight fills a cap or a limit that the user has set, unless the stream has none.
-    pub(crate) fn stage(&self, bytes: usize, timeline: TimelineIndex, deadline: Deadline) -> Result<PinnedPiece> {
+    /// A piece for the next chunk of `bytes` that the stream with this timeline is to copy, if the bound has room. It may be
+    /// smaller than that. Only if the driver has no memory to pin does this wait.
+    pub(crate) fn stage(
+        &self,
+        bytes: usize,
+        timeline: TimelineIndex,
+        deadline: Deadline,
+    ) -> Result<Option<PinnedPiece>> {
         self.0.context.process().check()?;
-        let mut found = self.try_to_stage(bytes, timeline, deadline)?;
-        if found.is_none() {
-            poll_until(deadline, "room for staging", || {
-                self.0.collect(Breadth::ALL, true);
-                found = self.try_to_stage(bytes, timeline, deadline)?;
-                Ok(found.is_some())
-            })?;
-        }
-        Ok(found.expect("the wait ends with a piece"))
-    }
-
-    /// As `stage`, for a future, and it never waits. A future keeps its chunk until it is polled, which may be never, so that
-    /// counts as a buffer in use: no other copy is to wait for it.
-    pub(crate) fn stage_at_once(&self, bytes: usize) -> Result<PinnedPiece> {
-        let room = self.0.room();
-        let largest = (room.unwrap_or(usize::MAX) / 2).max(SMALL_CHUNK);
-        match self.take(bytes.min(1 << largest.ilog2()), HostCaching::Ordinary, Deadline::after(Duration::ZERO)) {
-            Err(Error::OutOfPinnedMemory { .. }) if room.is_some() => self.take_reserve(),
-            outcome => outcome,
-        }
-    }
-
-    fn try_to_stage(&self, bytes: usize, timeline: TimelineIndex, deadline: Deadline) -> Result<Option<PinnedPiece>> {
         let (room, mut spares) = (self.0.room(), self.0.spares.lock());
-        let bound = room.unwrap_or(usize::MAX).min(spares.total_cap.unwrap_or(usize::MAX));
-        // With two chunks in flight, one is filled while the other is copied.
-        let largest = (bound / 2).min(spares.buffer_cap()).max(SMALL_CHUNK);
-        let bytes = rounded(bytes.min(1 << largest.ilog2()), usize::MAX);
-        let is_first = spares.in_flight.is_idle(timeline);
-        if !is_first && spares.in_flight.bytes + bytes > bound {
+        let bound = self.0.staging_bound(&spares).min(room.unwrap_or(usize::MAX));
+        let (bytes, is_first) = (chunk_size(bytes, bound, &spares), spares.in_flight.is_idle(timeline));
+        // Other streams may have filled the bound and then stalled, so a stream's first chunk can go past it.
+        let allowed = if is_first { bound.saturating_add(self.0.default_bound) } else { bound };
+        let has_room = spares.in_flight.bytes + bytes <= allowed;
+        if !has_room && !is_first {
             return Ok(None);
         }
-        let staged = spares.in_flight.begin(timeline, bytes);
+        let staged = spares.in_flight.begin(Account::Stream(timeline), bytes);
         drop(spares);
 
-        // Under a limit, room may come from a reserve or from other staging, so the caller does the waiting.
-        let deadline = if room.is_some() { Deadline::after(Duration::ZERO) } else { deadline };
-        let outcome = match self.take_as(bytes, HostCaching::Ordinary, true, deadline) {
-            Err(Error::OutOfPinnedMemory { .. }) if room.is_some() && is_first => self.take_reserve().map(Some),
-            Err(Error::OutOfPinnedMemory { .. }) if room.is_some() => Ok(None),
-            outcome => outcome.map(Some),
+        let taken = match (has_room, room) {
+            (false, _) => Ok(None),
+            (true, None) => self.take_as(bytes, HostCaching::Ordinary, true, deadline).map(Some),
+            // Under a limit, room may come from a reserve or from other staging, so the caller does the waiting.
+            (true, Some(_)) => self.take_at_once(bytes),
         };
-        let Ok(Some(piece)) = outcome else {
+        match taken {
+            Ok(None) if is_first => self.settle(staged, self.reserve_for_stream(bytes)),
+            taken => self.settle(staged, taken),
+        }
+    }
+
+    /// As `stage`, for a future, and it never waits. Futures have half of the limit, or of the default bound.
+    pub(crate) fn stage_for_future(&self, bytes: usize) -> Result<Option<PinnedPiece>> {
+        self.0.context.process().check()?;
+        let share = self.0.default_bound.min(self.0.ledger.limit().unwrap_or(usize::MAX)) / 2;
+        let room = self.0.room().unwrap_or(usize::MAX);
+        let begin = || {
+            let mut spares = self.0.spares.lock();
+            let bytes = chunk_size(bytes, share.min(room), &spares);
+            (spares.in_flight.futures_bytes + bytes <= share).then(|| spares.in_flight.begin(Account::Futures, bytes))
+        };
+        let begin_again = || {
+            self.0.collect(Breadth::NARROW, true);
+            begin()
+        };
+        let Some(staged) = begin().or_else(begin_again) else { return Ok(None) };
+        let taken = self.take_at_once(staged.bytes);
+        self.settle(staged, taken)
+    }
+
+    /// Learns which of the chunks in flight have been copied.
+    pub(crate) fn collect_staging(&self) {
+        self.0.collect(Breadth::ALL, true);
+    }
+
+    fn take_at_once(&self, bytes: usize) -> Result<Option<PinnedPiece>> {
+        match self.take_as(bytes, HostCaching::Ordinary, true, Deadline::after(Duration::ZERO)) {
+            Err(Error::OutOfPinnedMemory { .. }) => Ok(None),
+            outcome => outcome.map(Some),
+        }
+    }
+
+    /// Gives the share to the piece, or back if there is none.
+    fn settle(&self, staged: Staged, taken: Result<Option<PinnedPiece>>) -> Result<Option<PinnedPiece>> {
+        let Ok(Some(piece)) = taken else {
             self.0.spares.lock().in_flight.end(staged);
-            return outcome;
+            return taken;
         };
         Ok(Some(PinnedPiece { staged: Some(staged), ..piece }))
     }
+}
 
-    /// There are as many as streams have needed at once, so that one which is stalled keeps no other from copying.
-    fn take_reserve(&self) -> Result<PinnedPiece> {
-        let class = Class { bytes: SMALL_CHUNK, caching: HostCaching::Ordinary, is_reserve: true };
-        let pin = || {
-            let driver = self.0.context.driver();
-            let pinned = self.0.reserves.hold(class.bytes, || driver.allocate_host(class.bytes, class.caching))?;
-            pinned
-                .map(|(mapping, held)| Pinning { class, mapping, held })
-                .ok_or_else(|| self.out_of_memory(class.bytes))
-        };
-        self.0.collect(Breadth::ALL, true);
-        let idle = self.0.spares.lock().take(class, true);
-        Ok(self.piece(idle.map_or_else(pin, Ok)?, 0, Moment::default()))
+impl Shared {
+    /// Whatever the limit.
+    pub(super) fn staging_bound(&self, spares: &Spares) -> usize {
+        spares.total_cap.unwrap_or(self.default_bound)
     }
+}
+
+/// Two fit in the `bound`, so that one is filled while the other is copied.
+fn chunk_size(bytes: usize, bound: usize, spares: &Spares) -> usize {
+    let largest = (bound / 2).min(spares.buffer_cap()).max(SMALL_CHUNK);
+    rounded(bytes.min(1 << largest.ilog2()), usize::MAX)
 }

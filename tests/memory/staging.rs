@@ -1,0 +1,175 @@
+//! Staging has a bound with nothing set, and what lies outside a limit is small, however many streams and threads there are.
+
+use std::thread;
+
+use tidegate::{Device, Error, Result, SimulationOptions, Stall, Stream};
+
+use crate::support::{KIB, LONG, MIB, MOMENT, eventually, on_device, on_simulation};
+
+/// All the reserves.
+const OUTSIDE: usize = 4 * MIB;
+
+/// The default bound on a host of 256 MiB.
+const BOUND: usize = 32 * MIB;
+
+fn on_small_host(test: fn(&Device) -> Result<()>) {
+    on_simulation(SimulationOptions::new().host_memory(8 * BOUND), move |simulation| test(&simulation.devices()[0]));
+}
+
+/// Streams that all wait for one stall. A card runs only so many kernels at once.
+fn stalled_streams(device: &Device, count: usize) -> Result<(Stall, Vec<Stream>)> {
+    let gate = device.stream()?;
+    let stall = gate.stall(LONG)?;
+    let stalled = |_| device.stream().and_then(|stream| stream.wait_stream(&gate).map(|()| stream));
+    Ok((stall, (0..count).map(stalled).collect::<Result<_>>()?))
+}
+
+/// Leaves the limit no room, and returns what is pinned outside it already.
+fn fill_the_limit(device: &Device) -> Result<usize> {
+    let stats = device.pinned_pool().stats();
+    device.pinned_pool().set_limit(Some(stats.in_use_bytes)).map(|()| stats.own_bytes)
+}
+
+#[test]
+fn the_default_bound_is_an_eighth_of_the_hosts_memory_until_a_cap_is_set() {
+    on_small_host(|device| {
+        assert_eq!(device.pinned_pool().stats().staging_bound_bytes, BOUND);
+        device.pinned_pool().set_total_cap(10 * BOUND);
+        assert_eq!(device.pinned_pool().stats().staging_bound_bytes, 10 * BOUND);
+
+        let total = std::fs::read_to_string("/proc/meminfo").unwrap();
+        let total = total.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() * KIB;
+        assert!((1..=total / 8).contains(&Device::simulated()?.pinned_pool().stats().staging_bound_bytes));
+        Ok(())
+    });
+}
+
+#[test]
+fn with_nothing_set_uploads_behind_a_stall_wait_only_at_the_bound_and_hold_up_no_other_stream() {
+    on_small_host(|device| {
+        let (pool, stalled, other) = (device.pinned_pool(), device.stream()?, device.stream()?);
+        let stall = stalled.stall(LONG)?;
+        let upload = |number| stalled.upload(&vec![number; MIB]);
+        let mut buffers = (0..(BOUND / MIB) as u8).map(upload).collect::<Result<Vec<_>>>()?;
+        assert!(!stalled.query()?);
+
+        thread::scope(|scope| {
+            let uploader = scope.spawn(|| ((BOUND / MIB) as u8..100).map(upload).collect::<Result<Vec<_>>>());
+            assert!(other.download(&other.upload(&vec![7u8; 9 * MIB])?)? == vec![7; 9 * MIB]);
+            assert!(matches!(stalled.download_timeout(&buffers[0], MOMENT), Err(Error::Timeout { .. })));
+            assert!(!uploader.is_finished() && pool.stats().staging_bytes == BOUND);
+            stall.release();
+            uploader.join().unwrap().map(|rest| buffers.extend(rest))
+        })?;
+        assert!(pool.stats().peak_held_bytes < 2 * BOUND, "{pool:?}");
+        for (buffer, number) in buffers.iter().zip(0u8..) {
+            assert!(stalled.download(buffer)? == vec![number; MIB]);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn the_first_chunks_of_many_stalled_streams_have_a_bound_too() {
+    on_small_host(|device| {
+        let (pool, (stall, streams)) = (device.pinned_pool(), stalled_streams(device, 100)?);
+        thread::scope(|scope| {
+            let uploads = Vec::from_iter(streams.iter().map(|it| scope.spawn(|| it.upload(&vec![1u8; 2 * MIB]))));
+            eventually(|| pool.stats().staging_bytes >= 2 * BOUND);
+            let other = device.stream()?;
+            assert!(other.download(&other.upload(&vec![7u8; MIB])?)? == vec![7; MIB]);
+            stall.release();
+            uploads.into_iter().try_for_each(|upload| upload.join().unwrap().map(drop))
+        })?;
+        assert!(pool.stats().peak_held_bytes <= 3 * BOUND && pool.stats().own_bytes <= OUTSIDE, "{pool:?}");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_capture_keeps_more_uploads_than_the_bound_and_waits_for_no_staging() {
+    on_small_host(|device| {
+        let (stream, elements) = (device.stream()?, vec![3u8; BOUND]);
+        let (mut target, stall) = (stream.alloc::<u8>(BOUND)?, stream.stall(LONG)?);
+        stream.upload_into(&vec![1; BOUND], &mut target)?;
+        let (graph, ()) =
+            stream.capture(|stream| (0..3).try_for_each(|_| stream.upload_into(&elements, &mut target)))?;
+        assert!(!stream.query()?);
+        stall.release();
+        stream.replay(&graph)?;
+        assert!(stream.download(&target)? == elements);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_captured_upload_that_the_limit_has_no_room_for_is_kept_on_the_device() {
+    on_device(|device| {
+        device.pinned_pool().set_limit(Some(MIB))?;
+        let (stream, elements) = (device.stream()?, Vec::from_iter(0..MIB as u32));
+        let (graph, mut uploaded) = stream.capture(|stream| stream.upload(&elements))?;
+        for _ in 0..2 {
+            stream.fill(&mut uploaded, 0).and_then(|()| stream.replay(&graph))?;
+            assert!(stream.download(&uploaded)? == elements);
+        }
+        assert!(device.pinned_pool().stats().peak_held_bytes <= MIB);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_token_goes_to_each_of_hundreds_of_stalled_streams_with_no_wait_and_little_pinned() {
+    on_device(|device| {
+        let (stall, streams) = stalled_streams(&device, 200)?;
+        let own = fill_the_limit(&device)?;
+        let tokens =
+            streams.iter().zip(0u32..).map(|(stream, token)| stream.upload(&[token])).collect::<Result<Vec<_>>>()?;
+        assert!(!streams[0].query()? && device.pinned_pool().stats().own_bytes <= own + MIB);
+        stall.release();
+        tokens.iter().zip(0..).try_for_each(|(it, token)| streams[0].download(it).map(|it| assert_eq!(it, [token])))
+    });
+}
+
+// On a card, this many streams share its few hardware queues, and so a stall holds up the others there.
+#[test]
+fn stalled_streams_that_have_taken_every_reserve_hold_up_no_other_stream() {
+    on_simulation(SimulationOptions::new(), |simulation| {
+        let device = &simulation.devices()[0];
+        let ((stall, streams), other) = (stalled_streams(device, 40)?, device.stream()?);
+        let (own, pool) = (fill_the_limit(device)?, device.pinned_pool());
+        let round_trip = |stream: &Stream, value: u32| {
+            let elements = Vec::from_iter(value..value + 200_000);
+            stream.download(&stream.upload(&elements)?).map(|back| assert!(back == elements))
+        };
+        thread::scope(|scope| {
+            let threads = Vec::from_iter(streams.iter().zip(0..).map(|(it, n)| scope.spawn(move || round_trip(it, n))));
+            eventually(|| pool.stats().own_bytes == own + 2 * MIB);
+            round_trip(&other, 1000)?;
+            assert!(!streams[0].query()?);
+            stall.release();
+            threads.into_iter().try_for_each(|thread| thread.join().unwrap())
+        })?;
+        assert!(pool.stats().own_bytes <= own + OUTSIDE, "{pool:?}");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_hundred_threads_copy_under_a_full_limit_through_a_few_reserves() {
+    on_device(|device| {
+        let (own, shared) = (fill_the_limit(&device)?, device.stream()?);
+        let round_trip = |value: u32| {
+            let stream = if value.is_multiple_of(2) { shared.clone() } else { device.stream()? };
+            let elements = Vec::from_iter(value..value + 200_000);
+            stream.sleep(MOMENT / 10)?;
+            shared.download(&stream.upload(&elements)?).map(|back| assert!(back == elements))
+        };
+        thread::scope(|scope| {
+            let threads = Vec::from_iter((0..100).map(|value| scope.spawn(move || round_trip(value))));
+            threads.into_iter().try_for_each(|thread| thread.join().unwrap())
+        })?;
+        let stats = device.pinned_pool().stats();
+        assert!(stats.peak_held_bytes == 0 && stats.own_bytes <= own + OUTSIDE, "{stats:?}");
+        Ok(())
+    });
+}

@@ -1,0 +1,137 @@
+//! An awaited download gives the values as they were at its call, and pins a bounded amount however many are pending.
+
+use std::sync::Arc;
+
+use tidegate::{Buffer, CapturedGraph, Result, SimulationOptions, Stream};
+
+use crate::support::futures::{begun, block_on};
+use crate::support::{KIB, LONG, MIB, on_device, on_simulation};
+
+/// Awaits each in turn.
+fn all<T>(downloads: impl IntoIterator<Item = impl Future<Output = Result<T>>>) -> Result<Vec<T>> {
+    block_on(async {
+        let mut results = Vec::new();
+        for download in downloads {
+            results.push(download.await?);
+        }
+        Ok(results)
+    })
+}
+
+/// A buffer that counts up from 0, and a graph that overwrites it.
+fn numbers_and_graph(stream: &Stream, len: usize) -> Result<(Buffer<u32>, CapturedGraph)> {
+    let mut numbers = stream.upload(&Vec::from_iter(0..len as u32))?;
+    let (graph, ()) = stream.capture(|stream| stream.fill(&mut numbers, u32::MAX))?;
+    Ok((numbers, graph))
+}
+
+fn counts_up(numbers: Vec<u32>, len: usize) -> bool {
+    numbers.into_iter().eq(0..len as u32)
+}
+
+#[test]
+fn pending_downloads_of_one_token_pin_no_more_under_a_limit_than_without() {
+    on_device(|device| {
+        let (stream, pool) = (device.stream()?, device.pinned_pool());
+        let (token, own) = (stream.upload(&[7u32])?, pool.stats().own_bytes);
+        let pinned = |limit| -> Result<usize> {
+            pool.release();
+            device.synchronize().and_then(|()| pool.set_limit(limit))?;
+            let downloads: Vec<_> = (0..2000).map(|_| stream.download_async(&token)).collect();
+            assert_eq!(all(downloads)?, [[7]; 2000]);
+            Ok(pool.stats().held_bytes + pool.stats().own_bytes - own)
+        };
+        let (free, limited) = (pinned(None)?, pinned(Some(MIB))?);
+        assert!(limited <= free.min(MIB + 512 * KIB), "{free} bytes with no limit, and {limited} under one of 1 MiB");
+        Ok(())
+    });
+}
+
+#[test]
+fn with_nothing_set_pending_and_cancelled_downloads_pin_a_share_of_the_hosts_memory() {
+    on_simulation(SimulationOptions::new().host_memory(256 * MIB), |simulation| {
+        let (stream, pool) = (simulation.devices()[0].stream()?, simulation.devices()[0].pinned_pool());
+        let (numbers, stall) = (stream.upload(&Vec::from_iter(0..MIB as u32 / 4))?, stream.stall(LONG)?);
+        (0..100).for_each(|_| drop(stream.download_async(&numbers)));
+        let downloads: Vec<_> = (0..100).map(|_| stream.download_async(&numbers)).collect();
+        stall.release();
+        assert!(all(downloads.into_iter().rev())?.into_iter().all(|back| counts_up(back, MIB / 4)));
+        assert!(pool.stats().peak_held_bytes <= 20 * MIB, "{pool:?}");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_replay_changes_no_download_that_was_called_before_it_whatever_room_there_is() {
+    const LEN: usize = 3 * MIB;
+    for (pinned_limit, device_limit) in
+        [(None, None), (None, Some(4 * LEN)), (Some(MIB), None), (Some(0), Some(4 * LEN))]
+    {
+        on_device(move |device| {
+            let (stream, other) = (device.stream()?, device.stream()?);
+            let (numbers, graph) = numbers_and_graph(&stream, LEN)?;
+            device.pinned_pool().set_limit(pinned_limit).and_then(|()| device.set_memory_limit(device_limit))?;
+            let download = stream.download_async(&numbers);
+            other.replay(&graph).and_then(|()| other.synchronize())?;
+            assert!(counts_up(block_on(download)?, LEN), "{pinned_limit:?}, {device_limit:?}");
+            assert_eq!(device.memory_stats().live_bytes, 4 * LEN);
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn the_call_does_not_wait_if_either_memory_can_keep_a_copy_or_no_graph_writes_the_buffer() {
+    const LEN: usize = 3 * MIB;
+    for (has_pinned, has_device) in [(true, false), (false, true), (false, false)] {
+        on_device(move |device| {
+            let stream = device.stream()?;
+            let (numbers, graph) = numbers_and_graph(&stream, LEN)?;
+            let graph = (has_pinned || has_device).then_some(graph);
+            let stall = stream.stall(LONG)?;
+            device.pinned_pool().set_limit((!has_pinned).then_some(MIB))?;
+            device.set_memory_limit((!has_device).then_some(4 * LEN))?;
+
+            let download = begun(stream.download_async(&numbers), &Arc::default());
+            graph.iter().try_for_each(|graph| stream.replay(graph))?;
+            assert!(!stream.query()?);
+            stall.release();
+            assert!(counts_up(block_on(download)?, LEN));
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn later_work_on_its_stream_delays_no_part_of_a_download() {
+    on_device(|device| {
+        let (stream, len) = (device.stream()?, 3 * MIB);
+        let mut numbers = stream.upload(&Vec::from_iter(0..len as u32 + 1))?;
+        let (front, mut back) = numbers.view_mut(..)?.split_at(len)?;
+        for limit in [None, Some(64 * KIB)] {
+            device.pinned_pool().set_limit(limit).and_then(|()| device.synchronize())?;
+            let download = stream.download_async(&front);
+            let _stall = stream.stall(LONG)?;
+            stream.fill(&mut back, 0)?;
+            assert!(counts_up(block_on(download)?, len) && !stream.query()?);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn downloads_that_are_stalled_or_never_polled_again_hold_up_no_other() {
+    on_device(|device| {
+        let (stalled, other, len) = (device.stream()?, device.stream()?, MIB / 4);
+        let (numbers, wakes) = (other.upload(&Vec::from_iter(0..len as u32))?, Arc::default());
+        let _stall = stalled.stall(LONG)?;
+        device.pinned_pool().set_limit(Some(device.pinned_pool().stats().in_use_bytes))?;
+        other.synchronize()?;
+        let pending = |stream| Vec::from_iter((0..20).map(|_| begun(Stream::download_async(stream, &numbers), &wakes)));
+        let _idle = (pending(&stalled), pending(&other));
+
+        assert!(counts_up(block_on(other.download_async(&numbers))?, len));
+        assert!(counts_up(other.download(&numbers)?, len) && !stalled.query()?);
+        Ok(())
+    });
+}

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use tidegate::{Buffer, CapturedGraph, Result, SimulationOptions, Stream};
 
-use crate::support::futures::{begun, block_on};
-use crate::support::{KIB, LONG, MIB, on_device, on_simulation};
+use crate::support::futures::{Wakes, begun, block_on, poll};
+use crate::support::{KIB, LONG, MIB, eventually, on_device, on_simulation};
 
 /// Awaits each in turn.
 fn all<T>(downloads: impl IntoIterator<Item = impl Future<Output = Result<T>>>) -> Result<Vec<T>> {
@@ -132,6 +132,31 @@ fn downloads_that_are_stalled_or_never_polled_again_hold_up_no_other() {
 
         assert!(counts_up(block_on(other.download_async(&numbers))?, len));
         assert!(counts_up(other.download(&numbers)?, len) && !stalled.query()?);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_buffer_can_be_written_and_dropped_after_its_download_is_cancelled_at_any_point() {
+    on_device(|device| {
+        let stream = device.stream()?;
+        for (limit, polls) in [None, Some(0)].into_iter().flat_map(|limit| (1..8).map(move |polls| (limit, polls))) {
+            device.pinned_pool().set_limit(limit)?;
+            let (mut numbers, wakes) = (stream.alloc_zeroed::<u8>(13 * MIB)?, Arc::<Wakes>::default());
+            let mut download = Box::pin(stream.download_async(&numbers));
+            for _ in 0..polls {
+                let before = wakes.count();
+                if poll(&mut download, &wakes)?.is_ready() {
+                    break;
+                }
+                eventually(|| wakes.count() > before);
+            }
+            drop(download);
+            stream.fill(&mut numbers, 1)?;
+            drop(numbers);
+            device.synchronize().and_then(|()| device.trim())?;
+            assert_eq!(device.memory_stats().held_bytes, 0);
+        }
         Ok(())
     });
 }

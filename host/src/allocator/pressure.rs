@@ -145,6 +145,12 @@ fn room(supply: &impl Supply) -> usize {
     supply.budget().saturating_sub(supply.live()).min(isize::MAX as usize)
 }
 
+/// Whether a request that is not on the waitlist has room, and may try for it.
+fn may_overtake(supply: &impl Supply, bytes: usize, line: Option<Line>) -> bool {
+    let room = room(supply);
+    bytes <= room && supply.ledger().turnstile.lets_pass(bytes, line, room)
+}
+
 /// None if it fails, or if others go first.
 fn first_attempt<T>(
     supply: &impl Supply,
@@ -156,7 +162,7 @@ fn first_attempt<T>(
     if bytes > supply.budget() {
         return Err(supply.refusal(bytes));
     }
-    if turnstile.has_waiters() && !turnstile.lets_pass(bytes, demand.line(party()), room(supply)) {
+    if turnstile.has_waiters() && !may_overtake(supply, bytes, demand.line(party())) {
         return Ok(None);
     }
     Ok(turnstile.pass(attempt).transpose()?.flatten().inspect(|_| turnstile.note_granted(bytes)))
@@ -165,8 +171,7 @@ fn first_attempt<T>(
 /// For a request whose time has run out. It waits for no line and no turn, but it takes nothing that is owed.
 fn last_attempt<T>(supply: &impl Supply, bytes: usize, mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {
     check_supply(supply)?;
-    let (turnstile, room) = (&supply.ledger().turnstile, room(supply));
-    let may_try = bytes <= room && turnstile.lets_pass(bytes, None, room);
+    let (turnstile, may_try) = (&supply.ledger().turnstile, may_overtake(supply, bytes, None));
     let outcome = may_try.then(|| turnstile.pass_unless_strict(|| supply.trim_caches().and_then(|_| attempt())));
     let found = outcome.flatten().transpose()?.flatten();
     found.inspect(|_| turnstile.note_granted(bytes)).ok_or_else(|| supply.refusal(bytes))

@@ -1,9 +1,10 @@
 //! Reading a borrowed buffer later, from another thread or on another stream.
 //!
-//! A future can be forgotten, which ends its borrow without stopping its task. So the task owns the buffer as a graph would,
-//! and each of its copies is a replay. The copies wait for nothing on the device: the host has seen the buffer's writes finish.
+//! A future can be forgotten, which ends its borrow without stopping its task. So a lien also keeps the memory, as a graph
+//! does that is never replayed. Its copies wait for nothing on the device, and the buffer learns of them when it ends.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
 
 use super::access::{Region, Tracking};
 use super::pinned::PinnedBuffer;
@@ -12,23 +13,39 @@ use super::route::Route;
 use super::temporary::Stage;
 use crate::driver::{Access, Location, Process};
 use crate::error::{Error, Result};
-use crate::primitives::Mutex;
+use crate::id::DeviceAddress;
+use crate::primitives::{Mutex, global};
 use crate::stream::Stream;
+use crate::timeline::Points;
 
 /// The right to copy from a buffer, which ends when this is dropped.
-pub struct Lien {
+pub struct Lien<'a> {
+    region: Region<'a>,
     source: Lender,
-    process: Process,
+    keeper: Arc<Keeper>,
 }
 
 /// What a task copies from, for as long as the lien lasts.
 #[derive(Clone)]
 pub struct Lender {
-    /// Locked while a copy is queued.
-    replays: Arc<Mutex<Option<Arc<Replays>>>>,
+    /// The copies so far, or None once the lien has ended. It is locked while one is queued.
+    copies: Arc<Mutex<Option<Points>>>,
     start: Location,
     is_reachable: bool,
 }
+
+/// Keeps one buffer's memory. Its liens share this, since thousands of ties would slow every use of the buffer.
+struct Keeper {
+    buffer: BufferKey,
+    graph: Arc<Replays>,
+    process: Process,
+}
+
+/// Where a buffer's tracker is, which cannot change while it is borrowed, and where its allocation is. After a lien has been
+/// forgotten, another buffer may get the first, but never the second.
+type BufferKey = (usize, DeviceAddress);
+
+global!(static KEEPERS: Mutex<BTreeMap<BufferKey, Weak<Keeper>>>);
 
 impl Region<'_> {
     /// The same bytes, for work that neither waits for other uses nor is noted.
@@ -40,24 +57,32 @@ impl Region<'_> {
     }
 }
 
-impl Lien {
+impl<'a> Lien<'a> {
     /// Whether a borrow of `region` keeps its values as they are. It does not stop a graph, nor untracked work.
     pub fn keeps_values(region: Region<'_>) -> bool {
         region.is_tracked() && region.tracker.check_lendable(Access::Read).is_ok()
     }
 
-    pub fn on(region: Region<'_>, stream: &Stream) -> Result<Self> {
+    /// For copies by the device of `stream`. If the region is on that device, this calls no driver.
+    pub fn on(region: Region<'a>, stream: &Stream) -> Result<Self> {
         let context = stream.device().context();
         region.check_settled()?;
-        let is_reachable = region.open_to(context)?;
-        let (replays, access) = (Replays::new(context.process()), region.is_tracked().then_some(Access::Read));
-        region.tracker.tie(Tie::new(&replays, access, Stage::default()));
-        let source = Lender { replays: Arc::new(Mutex::new(Some(replays))), start: region.location(0), is_reachable };
-        Ok(Self { source, process: context.process() })
+        let (is_reachable, copies) = (region.open_to(context)?, Arc::new(Mutex::new(Some(Points::default()))));
+        let source = Lender { copies, start: region.location(0), is_reachable };
+        Ok(Self { region, source, keeper: Keeper::of(region, context.process()) })
     }
 
     pub fn source(&self) -> Lender {
         self.source.clone()
+    }
+}
+
+impl Drop for Lien<'_> {
+    fn drop(&mut self) {
+        if self.keeper.process.is_current() {
+            let copies = self.source.copies.lock().take().unwrap_or_default();
+            copies.iter().for_each(|copy| self.region.tracker.note_beside_others(copy, Access::Read));
+        }
     }
 }
 
@@ -73,22 +98,39 @@ impl Lender {
     }
 
     fn copy_directly(&self, stream: &Stream, offset: usize, to: Region<'_>) -> Result<()> {
-        let (queue, replays) = (stream.queue(), self.replays.lock());
-        let replays = replays.as_ref().ok_or(Error::Abandoned)?;
+        let (queue, mut copies) = (stream.queue(), self.copies.lock());
+        let copies = copies.as_mut().ok_or(Error::Abandoned)?;
         let from = Location { address: self.start.address.byte_add(offset), ..self.start };
-        // SAFETY: the tie keeps the source, both ends are long enough, and the target has been ordered. The source can be
+        // SAFETY: the lien keeps the source, both ends are long enough, and the target has been ordered. The source can be
         // written meanwhile only if the future has been forgotten, and then nobody reads the result.
         let copy = || unsafe { queue.context().driver().copy(queue.origin(), from, to.location(0), to.extent.bytes) };
         let outcome = Route::now(queue, &[to.write()], copy);
-        replays.note(queue.tick(), Vec::new());
+        copies.insert(queue.tail());
         outcome
     }
 }
 
-impl Drop for Lien {
+impl Keeper {
+    fn of(region: Region<'_>, process: Process) -> Arc<Self> {
+        let (buffer, mut keepers) = ((std::ptr::from_ref(region.tracker).addr(), region.allocation), KEEPERS.lock());
+        keepers.get(&buffer).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let keeper = Arc::new(Self { buffer, graph: Replays::new(process), process });
+            region.tracker.tie(Tie::new(&keeper.graph, None, Stage::default()));
+            keepers.insert(buffer, Arc::downgrade(&keeper));
+            keeper
+        })
+    }
+}
+
+impl Drop for Keeper {
     fn drop(&mut self) {
         if self.process.is_current() {
-            self.source.replays.lock().take().inspect(|replays| replays.note_dropped());
+            self.graph.note_dropped();
+            // A new lien may have come meanwhile, with a keeper of its own.
+            let mut keepers = KEEPERS.lock();
+            if keepers.get(&self.buffer).is_some_and(|keeper| keeper.strong_count() == 0) {
+                keepers.remove(&self.buffer);
+            }
         }
     }
 }

@@ -12,7 +12,7 @@ use bytemuck::Pod;
 use crate::capturing;
 use crate::driver::Access;
 use crate::error::{Error, Result};
-use crate::memory::{Lien, PinnedBuffer, Readable, Region, View, as_one_operation};
+use crate::memory::{Buffer, Lien, PinnedBuffer, Readable, Region, View, as_one_operation};
 use crate::reactor::{Line, stepping};
 use crate::size::MIB;
 use crate::stream::Stream;
@@ -26,14 +26,14 @@ const CHUNK: usize = 4 * MIB;
 type Finished = Pin<Box<dyn Future<Output = Result<()>> + Send>>;
 
 /// Consecutive bytes of a download.
-enum Part {
-    /// Their copy has been queued.
+enum Part<'a> {
+    /// Their copy to the host has been queued.
     Staged(Chunk),
-    /// All that are left. They are to be read through the lien, once the work before the call has finished.
-    Unread {
-        lien: Lien,
-        ready: Finished,
-    },
+    /// All that are left, which are still in the source. They can be read once the work before the call has finished.
+    Borrowed(Lien<'a>, Finished),
+    /// Likewise, in a copy on the device.
+    Copied(Buffer<u8>, Finished),
+    /// All that are left, on the host.
     Read(Vec<u8>),
 }
 
@@ -85,9 +85,9 @@ impl Stream {
                 let to = &mut bytemuck::cast_slice_mut::<T, u8>(&mut elements)[done..];
                 done += match part {
                     Part::Staged(chunk) => chunk.read_into(to).await?,
-                    Part::Unread { lien, ready } => {
-                        ready.await?;
-                        self.read_through(&lien, to).await?
+                    Part::Borrowed(lien, ready) => self.read_through(&lien, ready, to).await?,
+                    Part::Copied(copy, ready) => {
+                        self.read_through(&Lien::on(Region::of(&copy), self)?, ready, to).await?
                     }
                     Part::Read(bytes) => put(&bytes, to),
                 };
@@ -97,7 +97,7 @@ impl Stream {
     }
 
     #[track_caller]
-    fn start_download(&self, from: Region<'_>) -> Result<Vec<Part>> {
+    fn start_download<'a>(&self, from: Region<'a>) -> Result<Vec<Part<'a>>> {
         capturing::refuse("download_async")?;
         let (mut parts, mut rest, mut whole) = (Vec::new(), from, None);
         while rest.extent.bytes > 0 {
@@ -119,21 +119,21 @@ impl Stream {
 
     /// The last part of a download, which has no chunk.
     #[track_caller]
-    fn unstaged(&self, rest: Region<'_>) -> Result<Part> {
+    fn unstaged<'a>(&self, rest: Region<'a>) -> Result<Part<'a>> {
+        let ready =
+            |region: Region<'_>| self.prepare_for(region.read()).map(|at| Box::pin(Points::from(at).finished()));
         if Lien::keeps_values(rest) {
-            return self.unread(rest);
+            return Ok(Part::Borrowed(Lien::on(rest, self)?, ready(rest)?));
         }
         let rest = View::<u8>::new(rest);
         match self.try_alloc::<u8>(rest.len()) {
-            Ok(mut snapshot) => self.copy(&rest, &mut snapshot).and_then(|()| self.unread(Region::of(&snapshot))),
+            Ok(mut copy) => {
+                self.copy(&rest, &mut copy)?;
+                ready(Region::of(&copy)).map(|ready| Part::Copied(copy, ready))
+            }
             Err(Error::OutOfMemory { .. }) => self.download(&rest).map(Part::Read),
             Err(error) => Err(error),
         }
-    }
-
-    fn unread(&self, region: Region<'_>) -> Result<Part> {
-        let ready = Box::pin(Points::from(self.prepare_for(region.read())?).finished());
-        Ok(Part::Unread { lien: Lien::on(region, self)?, ready })
     }
 
     fn staging_for_future(&self, bytes: usize) -> Result<Option<PinnedBuffer<u8>>> {
@@ -141,8 +141,10 @@ impl Stream {
         Ok(device.pinned_pool().stage_for_future(bytes)?.map(|piece| device.buffer_in(piece, bytes)))
     }
 
-    /// Fills `to`, and returns its length. The copies go on the pool's stream, where later work on this one cannot delay them.
-    async fn read_through(&self, lien: &Lien, to: &mut [u8]) -> Result<usize> {
+    /// Fills `to` once the source is `ready`, and returns its length. The copies go on the pool's stream, where later work on
+    /// this one cannot delay them.
+    async fn read_through(&self, lien: &Lien<'_>, ready: Finished, to: &mut [u8]) -> Result<usize> {
+        ready.await?;
         let mut done = 0;
         while done < to.len() {
             let (stream, source, left) = (self.clone(), lien.source(), to.len() - done);
@@ -159,7 +161,7 @@ impl Stream {
     }
 
     /// Up to `bytes` from `offset` on. The reactor empties the reserve itself, since this future may never be polled again.
-    async fn read_through_reserve(&self, lien: &Lien, offset: usize, bytes: usize) -> Result<Vec<u8>> {
+    async fn read_through_reserve(&self, lien: &Lien<'_>, offset: usize, bytes: usize) -> Result<Vec<u8>> {
         let (stream, source) = (self.clone(), lien.source());
         let task = async move {
             let piece = stepping(|| stream.device().pinned_pool().reserve_for_future()).await?;

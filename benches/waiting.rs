@@ -1,19 +1,26 @@
-//! How soon a waiting thread wakes, what it costs others, and a hand-off between two threads.
+//! How soon a waiting thread wakes, what it costs others, what a crowd of futures costs, and a hand-off between two threads.
 
 pub mod support;
 
+use std::collections::VecDeque;
 use std::hint::spin_loop;
+use std::pin::Pin;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Barrier, Condvar, Mutex, mpsc};
+use std::task::{Context, Waker};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use criterion::Criterion;
 use support::{DriverEvent, DriverStream, Group, clock, enter_context, group, print_paired_ratio, timed};
-use tidegate::{ContextProgress, CpuGpuEvent, Device, Error, Stall, Stream, WaitMode};
+use tidegate::{
+    AllocOptions, Buffer, ContextProgress, CpuGpuEvent, Device, Error, Role, Stall, Stream, WaitMode, WorkBeside,
+};
 
 const BOUND: Duration = Duration::from_secs(10);
+const MIB: usize = 1 << 20;
+const CROWDS: [usize; 2] = [1000, 10_000];
 
 fn cpu_time_of_this_thread() -> Duration {
     clock(libc::CLOCK_THREAD_CPUTIME_ID)
@@ -99,8 +106,12 @@ fn wake(criterion: &mut Criterion, device: &Device) {
     }
 }
 
+fn runtime() -> tokio::runtime::Runtime {
+    tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap()
+}
+
 fn awaited(criterion: &mut Criterion, device: &Device) {
-    let runtime = &tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+    let runtime = &runtime();
     let (mut group, stream) = (group(criterion, device, "wake"), device.stream().unwrap());
     let ours = waker(&stream, || {
         let (mut recorder, progress) = ContextProgress::pair(device, 1);
@@ -110,20 +121,107 @@ fn awaited(criterion: &mut Criterion, device: &Device) {
     let blocking = layer_waker(&stream, WaitMode::default());
     timed(&mut group, "tidegate, awaited", 1, || ours().latency);
     print_paired_ratio("wake: awaited over the default wait", || ours().latency, || blocking().latency);
+}
 
-    let streams = [(); 8].map(|()| device.stream().unwrap());
-    let stalls = streams.each_ref().map(|stream| stream.stall(BOUND).unwrap());
-    runtime.block_on(async {
-        let tasks: tokio::task::JoinSet<_> =
-            streams.iter().cycle().take(10_000).map(Stream::synchronize_async).collect();
-        tokio::task::yield_now().await;
-        let (start, cpu) = (Instant::now(), clock(libc::CLOCK_PROCESS_CPUTIME_ID));
-        tokio::time::sleep(Duration::from_secs(2)).await;
-        let share = (clock(libc::CLOCK_PROCESS_CPUTIME_ID) - cpu).div_duration_f64(start.elapsed());
-        println!("10,000 pending futures on 8 streams: the process takes {:.1}% of a core", 100.0 * share);
-        drop(stalls);
-        tasks.join_all().await.into_iter().for_each(Result::unwrap);
-    });
+/// `future`, after its first poll.
+fn begun<F: Future>(future: F) -> Pin<Box<F>> {
+    let mut future = Box::pin(future);
+    assert!(future.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
+    future
+}
+
+fn time<R>(work: impl FnOnce() -> R) -> Duration {
+    let start = Instant::now();
+    work();
+    start.elapsed()
+}
+
+fn print_idle_cost(name: &str) {
+    let cpu = clock(libc::CLOCK_PROCESS_CPUTIME_ID);
+    let wall = time(|| thread::sleep(Duration::from_secs(1)));
+    let share = (clock(libc::CLOCK_PROCESS_CPUTIME_ID) - cpu).div_duration_f64(wall);
+    println!("{name}: the process takes {:.1}% of a core", 100.0 * share);
+}
+
+/// Futures that wait for eight stalled streams, and a wait for another stream beside them.
+fn crowd_on_streams(criterion: &mut Criterion, device: &Device) {
+    let (runtime, streams, other) = (runtime(), [(); 8].map(|()| device.stream().unwrap()), device.stream().unwrap());
+    for count in CROWDS {
+        let name = format!("{count} futures on 8 streams");
+        let stall = streams[0].stall(BOUND).unwrap();
+        streams[1..].iter().for_each(|stream| stream.wait_stream(&streams[0]).unwrap());
+        let crowd: Vec<_> = streams.iter().cycle().take(count).map(|it| begun(it.synchronize_async())).collect();
+        print_idle_cost(&name);
+        timed(&mut group(criterion, device, &name), "another wait", 1, || {
+            other.sleep(Duration::ZERO).unwrap();
+            time(|| runtime.block_on(other.synchronize_async()).unwrap())
+        });
+        stall.release();
+        crowd.into_iter().for_each(|future| runtime.block_on(future).unwrap());
+    }
+}
+
+/// Futures of a main pass that wait for side work's memory, all of one size or each of its own.
+fn crowd_out_of_memory(criterion: &mut Criterion, device: &Device) {
+    let (runtime, stream, beside) = (runtime(), device.stream().unwrap(), WorkBeside::new());
+    let (main, _side) = (beside.declare(Role::Main), beside.declare(Role::Side));
+    let request = |bytes, options| begun(stream.alloc_async::<u8>(bytes, options, Some(&main)));
+    let wait_for = |bytes| request(bytes, AllocOptions::new());
+    let pass_on = |held: &mut Option<Buffer<u8>>, waiter| {
+        *held = None;
+        *held = Result::ok(runtime.block_on(waiter));
+    };
+    device.set_memory_limit(Some(8 * MIB)).unwrap();
+    for (count, (sizes, step)) in
+        CROWDS.into_iter().flat_map(|count| [(count, ("one size", 0)), (count, ("all sizes", 1))])
+    {
+        let name = format!("{count} futures out of memory, {sizes}");
+        let mut group = group(criterion, device, &name);
+        let (mut large, mut small) = (stream.alloc::<u8>(6 * MIB).ok(), stream.alloc::<u8>(2 * MIB).ok());
+        let mut crowd: VecDeque<_> = (0..count).map(|number| wait_for(6 * MIB - number * step)).collect();
+        // This is refused as soon as it is looked at, which is after the others.
+        runtime.block_on(stream.alloc_async::<u8>(9 * MIB, AllocOptions::new(), None)).unwrap_err();
+        print_idle_cost(&name);
+
+        timed(&mut group, "a timeout of 5 ms", 1, || {
+            let options = AllocOptions::new().timeout(Duration::from_millis(5));
+            time(|| runtime.block_on(request(6 * MIB, options)).unwrap_err())
+        });
+        timed(&mut group, "from a free to the newest, which alone fits", 1, || {
+            let newest = wait_for(2 * MIB);
+            thread::sleep(Duration::from_millis(1));
+            time(|| pass_on(&mut small, newest))
+        });
+        timed(&mut group, "from a free to the oldest", 1, || {
+            let oldest = crowd.pop_front().unwrap();
+            let took = time(|| pass_on(&mut large, oldest));
+            crowd.push_back(wait_for(large.as_ref().unwrap().len()));
+            took
+        });
+        small = None;
+        timed(&mut group, "a cached allocation beside them", 1000, || {
+            time(|| (0..1000).for_each(|_| drop(stream.alloc::<u8>(256).unwrap())))
+        });
+        drop((crowd, large, small));
+        device.synchronize().unwrap();
+    }
+    device.set_memory_limit(None).unwrap();
+}
+
+/// Downloads of one token that are all pending at once, under a limit on pinned memory.
+fn crowd_of_downloads(criterion: &mut Criterion, device: &Device) {
+    let (runtime, stream) = (runtime(), device.stream().unwrap());
+    let token = stream.upload(&[7u32]).unwrap();
+    device.pinned_pool().set_limit(Some(MIB)).unwrap();
+    for count in CROWDS {
+        timed(&mut group(criterion, device, &format!("{count} pending downloads")), "each", count, || {
+            time(|| {
+                let downloads: Vec<_> = (0..count).map(|_| stream.download_async(&token)).collect();
+                downloads.into_iter().for_each(|download| _ = runtime.block_on(download).unwrap());
+            })
+        });
+    }
+    device.pinned_pool().set_limit(None).unwrap();
 }
 
 /// The launching thread's time for one layer, while other threads spin on each layer in turn. The
@@ -233,5 +331,13 @@ fn round_trip(criterion: &mut Criterion, device: &Device) {
 }
 
 fn main() {
-    support::run(&[wake, awaited, launch_beside_waiters, round_trip]);
+    support::run(&[
+        wake,
+        awaited,
+        crowd_on_streams,
+        crowd_out_of_memory,
+        crowd_of_downloads,
+        launch_beside_waiters,
+        round_trip,
+    ]);
 }

@@ -72,6 +72,18 @@ fn when_each_waits_for_the_other_the_side_work_fails_and_the_main_pass_finishes(
 }
 
 #[test]
+fn a_request_that_stands_behind_another_is_woken_when_that_one_leaves() {
+    interleave_within(2, |device| {
+        device.set_memory_limit(Some(PAGE))?;
+        let stream = device.stream()?;
+        let (_all, theirs) = (page(&stream)?, stream.clone());
+        let thread = spawn(move || Ok(page(&theirs)));
+        assert!(page(&stream).is_err() && finish(thread).is_err());
+        Ok(())
+    });
+}
+
+#[test]
 fn a_wait_for_side_work_ends_with_its_last_guard() {
     interleave(|_| {
         let beside = WorkBeside::new();

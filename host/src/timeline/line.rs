@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use super::events::EventPool;
 use super::mark::Mark;
+use super::mirror::{Mirrors, WHOLE_TICK};
 use super::point::{Point, Tick};
 use super::points::Points;
 use crate::driver::{EventKind, RawStream};
@@ -60,6 +61,7 @@ pub struct Timeline {
     /// closing take it alone, so that no call is in flight on a handle that its owner has taken back.
     tenant: RwLock<Tenant>,
     state: QuickMutex<State>,
+    pub(super) mirrors: Mirrors,
 }
 
 #[derive(Default)]
@@ -200,6 +202,7 @@ impl Timeline {
     }
 
     pub(super) fn note_finished(&self, tick: Tick) {
+        self.mirrors.raise((tick.0, WHOLE_TICK));
         self.finished.0.fetch_max(tick.0, SeqCst);
     }
 

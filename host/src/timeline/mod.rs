@@ -19,6 +19,7 @@ mod events;
 mod gate;
 mod line;
 mod mark;
+mod mirror;
 mod point;
 mod points;
 
@@ -26,5 +27,6 @@ pub use backlog::{Backlog, Breadth, Sweep};
 pub use events::EventPool;
 pub use line::{Handle, Tenure, Timeline, TimelineIndex};
 pub use mark::Mark;
+pub use mirror::{Mirror, WHOLE_TICK};
 pub use point::Point;
 pub use points::Points;

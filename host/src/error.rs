@@ -260,8 +260,8 @@ pub enum Error {
     #[error("a CUDA graph uses this buffer, so it lends no slice; use `read_at` or `write_at`, or drop the graph")]
     HeldByGraph,
 
-    /// The process at the other end of a [`Link`](crate::Link) has ended, closed it, or lost its device. What had been
-    /// received stays usable.
+    /// The process at the other end of a [`Link`](crate::Link) has ended, closed it, or lost its device. What it had
+    /// finished and sent can still be received and used.
     #[error("the other process has gone: {reason}")]
     #[non_exhaustive]
     PeerGone {

@@ -1,193 +1,172 @@
-//! The receiving side of a link. A thread reads the socket, so that the peer's death and its returns are seen at once,
-//! whatever the program is doing.
+//! What has come over a link and has not been received: a queue for each kind, and those who wait on it.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::fmt;
-use std::fs::File;
-use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixStream;
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Weak};
-use std::time::Instant;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::time::{Duration, Instant};
 
-use memmap2::MmapOptions;
-
-use super::message::{Elements, Message, Serial, bad};
-use super::parcel::{Consignment, Foreign, Receipt};
-use super::socket::{self, Arrival};
-use super::wire::{BROKEN_WORD, WORDS_BYTES, Wire};
-use crate::allocator::ShareableId;
-use crate::driver::{GRANULE, shared_file};
+use super::incoming::IncomingBuffer;
+use super::loan::Loans;
+use super::socket::FREE_DESCRIPTOR;
+use super::turns::Turns;
 use crate::error::{Error, Result};
-use crate::memory::Embargo;
-use crate::signal::{HEALTH_PERIOD, Signal};
-use crate::sync::{ContextProgress, ProgressRecorder, Promise, Threshold, Words};
+use crate::signal::Signal;
+use crate::sync::ContextProgress;
+use crate::wait::Deadline;
+
+/// How long a receive that has no timeout waits for the process to close a descriptor. It may be the one thread that could.
+const LONGEST_SHORTAGE: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Inbox {
-    pub waiting: Waiting,
-    /// The loans that the peer has not returned. An embargo keeps the socket open, so that it is lifted only by the peer.
-    pub loans: HashMap<Serial, Vec<(Embargo, Arc<Wire>)>>,
-    /// Why nothing more will come.
-    pub ended: Option<Error>,
-    /// Why no loan may ever be returned.
-    pub failure: Option<Error>,
-    /// Whether the peer's socket has closed, so that it can be reading nothing.
-    pub is_peer_dead: bool,
-    /// Whether the link has been dropped, so that whatever comes is dropped too.
-    pub is_closed: bool,
+    pub(super) lent: Parcels<Arc<IncomingBuffer>>,
+    pub(super) handed_over: Parcels<Arc<IncomingBuffer>>,
+    pub(super) passes: Parcels<ContextProgress>,
+    pub(super) loans: Loans,
 }
 
-/// What has come and has not been received, by kind.
-#[derive(Default)]
-pub struct Waiting {
-    pub(super) lent: VecDeque<Arc<Consignment>>,
-    pub(super) moved: VecDeque<Arc<Consignment>>,
-    pub(super) passes: VecDeque<ContextProgress>,
-}
-
-pub struct Reader {
-    socket: Arc<UnixStream>,
-    inbox: Arc<Signal<Inbox>>,
-    wire: Weak<Wire>,
-    /// The peer's device and words, once it has said hello.
-    peer: Option<(u128, Arc<Words>)>,
-    allocations: HashMap<ShareableId, Arc<Foreign>>,
-    passes: HashMap<Serial, ProgressRecorder>,
-}
-
-impl Reader {
-    pub fn new(socket: Arc<UnixStream>, inbox: Arc<Signal<Inbox>>, wire: &Arc<Wire>) -> Self {
-        Self {
-            socket,
-            inbox,
-            wire: Arc::downgrade(wire),
-            peer: None,
-            allocations: HashMap::new(),
-            passes: HashMap::new(),
-        }
+impl Inbox {
+    /// Says why nothing more will come.
+    pub(super) fn end(&self, error: &Error) {
+        self.lent.end(error);
+        self.handed_over.end(error);
+        self.passes.end(error);
     }
 
-    /// Reads until the socket closes. After a message that cannot be used, it only waits for that.
-    pub fn run(mut self) {
-        let (mut is_in_step, mut checked_at) = (true, Instant::now());
-        loop {
-            let outcome = match socket::receive(&self.socket) {
-                Ok(Arrival::End) => break,
-                Ok(Arrival::Message(message, descriptor)) if is_in_step => self.take(message, descriptor),
-                Ok(Arrival::Nothing) if is_in_step => self.check_both_wires(),
-                Ok(_) => Ok(()),
-                Err(error @ Error::BadMessage { .. }) => Err(error),
-                Err(error) => return self.fail(error),
-            };
-            if let Err(error) = outcome
-                && std::mem::take(&mut is_in_step)
-            {
-                self.wire.upgrade().inspect(|wire| wire.fail(error.clone()));
-                self.fail(error);
-            }
-            if checked_at.elapsed() >= HEALTH_PERIOD
-                && let Some(wire) = self.wire.upgrade()
-            {
-                wire.check_health();
-                checked_at = Instant::now();
-            }
-        }
-        self.inbox.change(|inbox| {
-            inbox.is_peer_dead = true;
-            // They stay listed, so that a wait for one fails.
-            inbox.loans.values_mut().for_each(Vec::clear);
-        });
-        self.fail(Error::PeerGone { reason: "its socket is closed" });
+    /// Drops what has come, and whatever comes from now on.
+    pub(super) fn close(&self) {
+        self.lent.close();
+        self.handed_over.close();
+        self.passes.close();
     }
 
-    /// For when all that the peer has sent has been read.
-    fn check_both_wires(&self) -> Result<()> {
-        if self.peer.as_ref().is_some_and(|(_, words)| words.all()[BROKEN_WORD].load(SeqCst) != 0) {
-            return Err(Error::PeerGone { reason: "its device has faulted, or a message was lost" });
-        }
-        self.wire.upgrade().map_or(Ok(()), |wire| wire.check())
-    }
-
-    /// Ends every wait for the peer.
-    fn fail(&mut self, error: Error) {
-        self.peer.iter().for_each(|(_, words)| _ = words.failure.set(error.clone()));
-        self.passes.drain().for_each(|(_, recorder)| recorder.fail(error.clone()));
-        self.allocations.clear();
-        self.inbox.change(|inbox| {
-            inbox.ended.get_or_insert(error.clone());
-            inbox.failure.get_or_insert(error);
-        });
-    }
-
-    fn take(&mut self, message: Message, descriptor: Option<OwnedFd>) -> Result<()> {
-        let Some(wire) = self.wire.upgrade() else { return Ok(()) };
-        match (message, descriptor) {
-            (Message::Hello { device }, Some(descriptor)) if self.peer.is_none() => {
-                let file = File::from(descriptor);
-                shared_file::check_size(&file, WORDS_BYTES)?;
-                self.peer = Some((device, Words::new(MmapOptions::new().map_raw(&file).map_err(socket::failure)?)));
-            }
-            (Message::Allocation { id, bytes }, Some(descriptor)) if bytes > 0 && bytes.is_multiple_of(GRANULE) => {
-                self.allocations.insert(id, Foreign::new(&wire.device, self.peer()?.0, descriptor, bytes));
-            }
-            (Message::Freed(id), _) => _ = self.allocations.remove(&id),
-            (Message::Lend(loan, elements), _) => {
-                let lent = self.consignment(elements, Some(Receipt::new(wire, loan)))?;
-                self.deliver(lent, |waiting| &mut waiting.lent);
-            }
-            (Message::Return(loan), _) => _ = self.inbox.change(|inbox| inbox.loans.remove(&loan).map(drop)),
-            (Message::HandOver(elements), _) if elements.offset == 0 => {
-                self.deliver(self.consignment(elements, None)?, |waiting| &mut waiting.moved);
-            }
-            (Message::Pass { pass, layers }, _) => {
-                let (recorder, progress) = ContextProgress::pair(&wire.device, layers);
-                recorder.mirror(wire);
-                self.passes.insert(pass, recorder);
-                self.deliver(progress, |waiting| &mut waiting.passes);
-            }
-            (Message::Layer { pass, ready }, _) => {
-                let (promise, recorder) = (self.promise(ready)?, self.passes.get_mut(&pass));
-                let recorded = recorder.and_then(|recorder| recorder.record_promise(promise).ok());
-                recorded.ok_or_else(|| bad("it has a layer that is of no pass"))?;
-            }
-            (Message::EndOfPass(pass), _) => _ = self.passes.remove(&pass),
-            (Message::Farewell, _) => {
-                self.inbox
-                    .change(|inbox| _ = inbox.ended.get_or_insert(Error::PeerGone { reason: "it dropped its link" }));
-            }
-            (message, _) => return Err(bad(format!("{message:?} is not possible"))),
-        }
-        Ok(())
-    }
-
-    fn deliver<P>(&self, parcel: P, queue: impl FnOnce(&mut Waiting) -> &mut VecDeque<P>) {
-        let _unwanted = self.inbox.change(|inbox| match inbox.is_closed {
-            true => Some(parcel),
-            false => {
-                queue(&mut inbox.waiting).push_back(parcel);
-                None
-            }
-        });
-    }
-
-    fn peer(&self) -> Result<&(u128, Arc<Words>)> {
-        self.peer.as_ref().ok_or_else(|| bad("it came before any greeting"))
-    }
-
-    fn promise(&self, place: Threshold) -> Result<Promise> {
-        let words = Some(self.peer()?.1.clone()).filter(|words| place.word < words.all().len());
-        words.map(|words| Promise { words, place }).ok_or_else(|| bad(format!("there is no word {}", place.word)))
-    }
-
-    fn consignment(&self, elements: Elements, receipt: Option<Receipt>) -> Result<Arc<Consignment>> {
-        let allocation = self.allocations.get(&elements.allocation).ok_or_else(|| bad("its memory was never sent"))?;
-        Consignment::new(allocation, elements, self.promise(elements.ready)?, receipt)
+    /// Keeps a future that is no longer polled from holding up the others. It must be called now and then, for as long as
+    /// it returns true.
+    pub(super) fn unblock(&self) -> bool {
+        self.lent.unblock(|it| it.is_settled())
+            | self.handed_over.unblock(|it| it.is_settled())
+            | self.passes.unblock(|_| true)
     }
 }
 
-impl fmt::Debug for Waiting {
+impl fmt::Debug for Inbox {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Waiting").finish_non_exhaustive()
+        f.debug_struct("Inbox").finish_non_exhaustive()
+    }
+}
+
+/// The parcels of one kind. The first stays in its place while it is made ready, so a receive that fails or is cancelled
+/// loses nothing.
+pub(super) struct Parcels<T> {
+    state: Signal<State<T>>,
+    /// Only the future that has the turn watches the state, so a parcel wakes one.
+    pub turns: Turns,
+    /// One more than the number of the parcel that `unblock` last found ready and not taken.
+    overdue: AtomicU64,
+}
+
+struct State<T> {
+    parcels: VecDeque<T>,
+    /// How many have been taken, and so the number of the first.
+    taken: u64,
+    ended: Option<Error>,
+    is_closed: bool,
+    /// Since when more may have been kept out by a lack of descriptors.
+    short_since: Option<Instant>,
+}
+
+impl<T> Default for Parcels<T> {
+    fn default() -> Self {
+        Self { state: Signal::default(), turns: Turns::default(), overdue: AtomicU64::new(0) }
+    }
+}
+
+impl<T> Default for State<T> {
+    fn default() -> Self {
+        Self { parcels: VecDeque::new(), taken: 0, ended: None, is_closed: false, short_since: None }
+    }
+}
+
+impl<T: Clone> Parcels<T> {
+    pub fn push(&self, parcel: T) {
+        let _unwanted = self.state.change(|state| {
+            state.parcels.push_back(parcel);
+            state.parcels.pop_back_if(|_| state.is_closed)
+        });
+    }
+
+    /// Blocks until there is a first parcel, and returns its number and a copy.
+    pub fn first(&self, deadline: Deadline) -> Result<(u64, T)> {
+        let start = matches!(deadline, Deadline::Never).then(Instant::now);
+        match self.state.wait(deadline, "the other process to send", || Ok(()), |state| state.first(start)) {
+            Err(Error::Timeout { timeout, .. }) if self.state.read(|state| state.short_since.is_some()) => {
+                Err(Error::Timeout { awaited: FREE_DESCRIPTOR, timeout })
+            }
+            outcome => outcome?,
+        }
+    }
+
+    /// As `first`, as a future.
+    pub async fn first_async(&self) -> Result<(u64, T)> {
+        let start = Some(Instant::now());
+        self.state.taken(std::future::pending(), |state| state.first(start)).await?
+    }
+
+    /// Removes the parcel of that number, unless another thread has. Returns whether this one did.
+    pub fn take(&self, number: u64) -> bool {
+        let taken = self
+            .state
+            .change(|state| state.parcels.pop_front_if(|_| state.taken == number).inspect(|_| state.taken += 1));
+        taken.is_some()
+    }
+
+    /// While it is short, each call also has the futures look at the time.
+    pub fn note_shortage(&self, is_short: bool) {
+        if is_short || self.state.read(|state| state.short_since.is_some()) {
+            self.state
+                .change(|state| state.short_since = is_short.then(|| state.short_since.unwrap_or_else(Instant::now)));
+        }
+    }
+
+    pub fn end(&self, error: &Error) {
+        if self.state.read(|state| state.ended.is_none()) {
+            self.state.change(|state| state.ended = Some(error.clone()));
+        }
+    }
+
+    fn close(&self) {
+        let _unreceived = self.state.change(|state| {
+            state.is_closed = true;
+            std::mem::take(&mut state.parcels)
+        });
+    }
+
+    /// Passes the turn on if the same parcel was ready last time. Returns whether there may be any more.
+    fn unblock(&self, is_ready: impl FnOnce(&T) -> bool) -> bool {
+        let (ready, is_over) = self.state.read(|state| {
+            let ready = state.parcels.front().filter(|first| is_ready(first)).map(|_| state.taken + 1);
+            (ready, state.parcels.is_empty() && (state.ended.is_some() || state.is_closed))
+        });
+        if is_over {
+            self.turns.admit_all();
+        } else if ready.is_some_and(|ready| self.overdue.swap(ready, SeqCst) == ready) {
+            self.turns.pass_on();
+        }
+        !is_over
+    }
+}
+
+impl<T: Clone> State<T> {
+    /// None while one may still come. A wait that has a `start` gives up on a shortage of descriptors.
+    fn first(&self, start: Option<Instant>) -> Option<Result<(u64, T)>> {
+        if let Some(first) = self.parcels.front() {
+            return Some(Ok((self.taken, first.clone())));
+        }
+        let shortage = start.zip(self.short_since).map(|(start, since)| start.max(since).elapsed());
+        if shortage.is_some_and(|shortage| shortage >= LONGEST_SHORTAGE) {
+            return Some(Err(Error::Timeout { awaited: FREE_DESCRIPTOR, timeout: LONGEST_SHORTAGE }));
+        }
+        self.ended.clone().map(Err)
     }
 }

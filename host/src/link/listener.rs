@@ -2,19 +2,22 @@
 
 use std::fs::{self, Permissions};
 use std::io;
-use std::os::unix::fs::PermissionsExt;
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, bind, listen, socket_with};
+use rustix::net::{SocketAddrUnix, bind, listen};
 
+use super::connection::has_listener_exited;
+use super::segment::Segment;
 use super::{Link, socket};
 use crate::driver::Process;
 use crate::error::{Error, Result};
 use crate::stream::Device;
 use crate::wait::{Deadline, poll_until};
 
+/// Each connection that waits has its greeting's two descriptors in flight, and the user may have only so many.
 const BACKLOG: i32 = 128;
 
 /// A Unix socket that only its owner can connect to. Its file is removed when it is dropped.
@@ -34,7 +37,16 @@ const BACKLOG: i32 = 128;
 pub struct LinkListener {
     socket: UnixListener,
     path: PathBuf,
+    /// Tells its file from one that has taken that file's place.
+    file: FileId,
     process: Process,
+}
+
+/// A device and an inode. The socket keeps its inode from being used again.
+type FileId = (u64, u64);
+
+fn file_at(path: &Path) -> io::Result<FileId> {
+    path.symlink_metadata().map(|file| (file.dev(), file.ino()))
 }
 
 fn at(path: &Path) -> impl Fn(io::Error) -> Error {
@@ -45,11 +57,10 @@ impl LinkListener {
     /// Makes a socket at `path`, where nothing may be yet.
     pub fn bind(path: impl AsRef<Path>) -> Result<Self> {
         let open = |path: &Path| -> io::Result<Self> {
-            let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-            let (socket, absolute) =
-                (socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?, std::path::absolute(path)?);
+            let (socket, absolute) = (socket::create()?, std::path::absolute(path)?);
             bind(&socket, &SocketAddrUnix::new(path)?)?;
-            let listener = Self { socket: socket.into(), path: absolute, process: Process::current() };
+            let listener =
+                Self { socket: socket.into(), path: absolute, file: file_at(path)?, process: Process::current() };
             // Nobody can connect before it listens.
             fs::set_permissions(path, Permissions::from_mode(0o600))?;
             listen(&listener.socket, BACKLOG)?;
@@ -58,31 +69,48 @@ impl LinkListener {
         open(path.as_ref()).map_err(at(path.as_ref()))
     }
 
-    /// Blocks until a process has connected, for `timeout` at most.
+    /// Blocks until a process has connected, for `timeout` at most. After an error, that process is still next.
     pub fn accept_timeout(&self, device: &Device, timeout: Duration) -> Result<Link> {
-        let mut connected = None;
+        // These come first, since a failure after accepting would lose what the other process has sent.
+        device.context().process().check()?;
+        let (segment, mut connected) = (Segment::create()?, None);
         poll_until(Deadline::after(timeout), "a process to connect", || {
+            // Clients watch the process that called `listen`. A child that outlives it takes its place by calling that again.
+            if !self.process.is_current() && has_listener_exited(&self.socket) {
+                listen(&self.socket, BACKLOG).map_err(socket::failure)?;
+            }
             connected = match self.socket.accept() {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => None,
                 outcome => Some(outcome.map_err(socket::failure)?.0),
             };
             Ok(connected.is_some())
         })?;
-        Link::new(device, connected.expect("the wait ends with a socket"))
+        Link::start(device, connected.expect("the wait ends with a socket"), segment, false)
     }
 }
 
 impl Link {
-    /// A link to the process whose [`LinkListener`] is at `path`.
+    /// A link to the process whose [`LinkListener`] is at `path`. It does not wait to be accepted. If over a hundred others
+    /// are waiting for that, it fails after a second with [`Timeout`](Error::Timeout).
     pub fn connect(device: &Device, path: impl AsRef<Path>) -> Result<Self> {
-        Self::new(device, UnixStream::connect(&path).map_err(at(path.as_ref()))?)
+        let refusal = at(path.as_ref());
+        let address = SocketAddrUnix::new(path.as_ref()).map_err(|error| refusal(error.into()))?;
+        let (segment, socket) = (Segment::create()?, socket::connect(&address, &refusal)?);
+        if has_listener_exited(&socket) {
+            return Err(refusal(io::Error::other("the process that listened there has ended")));
+        }
+        Self::start(device, socket, segment, true)
     }
 }
 
 impl Drop for LinkListener {
     fn drop(&mut self) {
         if self.process.is_current() {
-            _ = fs::remove_file(&self.path);
+            if file_at(&self.path).is_ok_and(|file| file == self.file) {
+                _ = fs::remove_file(&self.path);
+            }
+            // A forked child would keep these waiting.
+            while self.socket.accept().is_ok() {}
         }
     }
 }

@@ -1,47 +1,74 @@
-//! Memory and progress between two processes, over a Unix socket.
+//! Memory and progress between two processes.
 //!
-//! A buffer or a layer is sent at once, with a promise: a word of shared memory that rises when the work on it has finished.
-//! Only the receiver's host waits on that, so no stream ever depends on a process that might die. A process's death is the end
-//! of its socket.
+//! Each end writes to a *segment* of shared memory that the other has mapped: a *log* of its messages, and a *counter* for
+//! each of its streams. A Unix socket carries only what memory cannot, which is descriptors and wakes. So whatever a call has
+//! accepted is out of this process's hands, and arrives even if the process is then killed.
+//!
+//! A buffer or a layer is sent at once, with a promise: the value that a counter will have when the work on it has finished.
+//! Only the receiver's host waits on that, so no stream ever depends on a process that might die.
+//!
+//! | | Files |
+//! |---|---|
+//! | Sending | `outbox`, `counters`, `pass`, `loan`, `exit` |
+//! | Receiving | `reader` → `peer` → `inbox` → `parcel`; `import` and `incoming` for a buffer; `turns` for futures |
+//! | Between the two | `message`, `segment`, `log`, `socket`, `connection`, `descriptors` |
 
+mod connection;
+mod counters;
+mod descriptors;
+mod exit;
+mod import;
 mod inbox;
+mod incoming;
 mod listener;
 mod loan;
+mod log;
 mod message;
+mod outbox;
 mod pages;
 mod parcel;
+mod pass;
+mod peer;
+mod reader;
+mod segment;
 mod socket;
-mod wire;
+mod turns;
 
 use std::fmt;
+use std::fs::File;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytemuck::Pod;
 
-use self::inbox::{Inbox, Reader};
+use self::inbox::Inbox;
 pub use self::listener::LinkListener;
 pub use self::loan::Loan;
 use self::message::{Elements, Message};
+use self::outbox::Outbox;
 pub use self::pages::{ImportedPages, PageServer, Ticket};
-use self::parcel::Next;
 pub use self::parcel::Parcel;
-use self::wire::{Herald, Wire};
+use self::pass::PassSender;
+use self::reader::Reader;
+use self::segment::Segment;
+use crate::allocator::Source;
 use crate::driver::Access;
-use crate::error::{Error, Refused, Result};
-use crate::memory::{Buffer, Operand, Region, Route};
-use crate::primitives::{spawn, spin_loop};
-use crate::reactor::stepping;
-use crate::signal::Signal;
+use crate::error::{Refused, Result};
+use crate::memory::{AllocOptions, Buffer, Region};
 use crate::stream::{Device, Stream};
 use crate::sync::ProgressRecorder;
-use crate::wait::{Deadline, poll_pausing};
+use crate::wait::Deadline;
+
+/// How long a call that has no timeout of its own waits for something that a running process does at once.
+const PATIENCE: Duration = Duration::from_secs(1);
 
 /// One end of a connection between two processes that trust each other. Either can send buffers of
-/// [`Source::Shareable`](crate::Source::Shareable), and the progress of a pass. Nothing is copied.
+/// [`Source::Shareable`](crate::Source::Shareable), with no copy, and the progress of a pass.
 ///
-/// If the other process dies, each wait for it fails with [`PeerGone`](Error::PeerGone), and what has been received stays.
+/// What a call has accepted arrives, however slow the other process is, and even if this one then ends. If the other has
+/// stopped and a lot is waiting for it, a call that sends fails with [`Timeout`](crate::Error::Timeout), and can be tried
+/// again. If it dies, each wait for it fails with [`PeerGone`](crate::Error::PeerGone), and what it had sent stays.
 ///
 /// ```
 /// use std::os::unix::net::UnixStream;
@@ -65,46 +92,35 @@ use crate::wait::{Deadline, poll_pausing};
 /// # Ok::<(), tidegate::Error>(())
 /// ```
 pub struct Link {
-    wire: Arc<Wire>,
-    inbox: Arc<Signal<Inbox>>,
+    outbox: Arc<Outbox>,
+    inbox: Arc<Inbox>,
 }
 
 impl Link {
-    /// A link over a connected socket, for memory on `device`. It does not wait for the other process.
+    /// A link over a connected socket, for memory on `device`. It never waits, for the other process or for the GPU.
     pub fn new(device: &Device, socket: UnixStream) -> Result<Self> {
-        device.context().process().check()?;
-        socket::prepare(&socket).map_err(socket::failure)?;
-        let socket = Arc::new(socket);
-        let link = Self { wire: Wire::open(device, socket.clone())?, inbox: Arc::default() };
-        let reader = Reader::new(socket, link.inbox.clone(), &link.wire);
-        let is_started = spawn("tidegate-link", || reader.run());
-        is_started
-            .then_some(link)
-            .ok_or_else(|| Error::unavailable("a thread for the link", "the process can have no more"))
+        Self::start(device, socket, Segment::create()?, false)
     }
 
-    /// Fails if the other process has gone, or nothing more can be sent to it.
-    fn check(&self) -> Result<()> {
-        self.wire.device.context().process().check()?;
-        self.inbox.read(|inbox| inbox.ended.clone()).map_or_else(|| self.wire.check(), Err)
+    fn start(device: &Device, socket: UnixStream, segment: (Segment, File), is_client: bool) -> Result<Self> {
+        device.context().process().check()?;
+        let link = Self { outbox: Outbox::open(device, socket, segment)?, inbox: Arc::default() };
+        Reader::start(&link.outbox, &link.inbox, is_client).map(|()| link)
     }
 
     /// Lets the other process read `buffer`, which may be a part, once the writes that are queued have finished. `stream`
-    /// is ordered after them. Neither the host nor any other work waits.
+    /// is ordered after them. Neither the host nor any other work waits for them.
     ///
     /// Until the loan ends, a graph that writes the buffer is refused a replay.
     pub fn lend<T: Pod>(&self, stream: &Stream, buffer: Buffer<T>) -> Result<Loan<T>, Refused<Buffer<T>>> {
-        let lent = self.check().and_then(|()| {
-            let (serial, embargoes) = (self.wire.next_serial(), buffer.embargo_writers());
-            let embargoes = embargoes.into_iter().map(|embargo| (embargo, self.wire.clone())).collect();
-            let elements = self.describe(stream, &buffer, Access::Read)?;
-            self.inbox
-                .change(|inbox| inbox.loans.insert(serial, if inbox.is_peer_dead { Vec::new() } else { embargoes }));
-            let sent = self.wire.send(Message::Lend(serial, elements));
-            sent.map(|()| serial).inspect_err(|_| _ = self.inbox.change(|inbox| inbox.loans.remove(&serial)))
+        let (loan, loans) = (self.outbox.next_serial(), &self.inbox.loans);
+        let lent = self.outbox.check().and_then(|()| {
+            let status = loans.open(loan, buffer.embargo_writers(), &self.outbox)?;
+            let sent = self.send(stream, &buffer, Access::Read, |elements| Message::Lend(loan, elements));
+            sent.map(|()| status).inspect_err(|_| loans.close(loan))
         });
         match lent {
-            Ok(serial) => Ok(Loan { buffer, serial, inbox: self.inbox.clone(), wire: self.wire.clone() }),
+            Ok(status) => Ok(Loan { buffer, status, outbox: self.outbox.clone() }),
             Err(error) => Err(Refused::new(error, buffer)),
         }
     }
@@ -112,103 +128,90 @@ impl Link {
     /// Moves `buffer`, which must be whole, to the other process. That can write it once all the work that is queued on it
     /// has finished. `stream` is ordered after that work.
     pub fn hand_over<T: Pod>(&self, stream: &Stream, buffer: Buffer<T>) -> Result<(), Refused<Buffer<T>>> {
-        let described = self
-            .check()
-            .and_then(|()| buffer.check_sole_owner())
-            .and_then(|()| self.describe(stream, &buffer, Access::Write));
-        described
-            .and_then(|elements| self.wire.send(Message::HandOver(elements)))
-            .map_err(|error| Refused::new(error, buffer))
+        let checked = self.outbox.check().and_then(|()| buffer.check_sole_owner());
+        let sent = checked.and_then(|()| self.send(stream, &buffer, Access::Write, Message::HandOver));
+        sent.map_err(|error| Refused::new(error, buffer))
     }
 
     /// Gives the other process a [`ContextProgress`](crate::ContextProgress) for this recorder's pass, with the layers so
-    /// far and those to come. Recording goes on working if that process goes.
+    /// far and those to come. Recording never waits for that process, and goes on working if it goes.
     pub fn send_progress(&self, recorder: &mut ProgressRecorder) -> Result<()> {
-        self.check()?;
-        let ((device, layers), pass) = (recorder.shape(), self.wire.next_serial());
-        self.wire.device.context().check_same(device.id())?;
-        self.wire.send(Message::Pass { pass, layers })?;
-        recorder.add_listener(Box::new(Herald { wire: self.wire.clone(), pass }));
+        self.outbox.check()?;
+        let ((device, layers), pass) = (recorder.shape(), self.outbox.next_serial());
+        self.outbox.device.context().check_same(device.id())?;
+        self.outbox.offer(Message::Pass { pass, layers })?;
+        recorder.add_listener(Box::new(PassSender { outbox: self.outbox.clone(), pass, layers_left: layers }));
         Ok(())
     }
 
     /// Blocks until the next [`Parcel`] of this kind has come and, if it is memory, the other process's work on it has
-    /// finished. After an error it is still next, so one that was asked for as the wrong type can be asked for again.
+    /// finished. A buffer that is handed over then waits for room, as [`Stream::alloc`] does.
+    ///
+    /// After an error it is still next, so one that was asked for as the wrong type can be asked for again.
     pub fn receive<P: Parcel>(&self) -> Result<P> {
-        self.receive_by(Deadline::Never)
+        P::receive_from(self.inbox()?, Deadline::Never)
     }
 
     /// As [`receive`](Self::receive), for `timeout` at most.
     pub fn receive_timeout<P: Parcel>(&self, timeout: Duration) -> Result<P> {
-        self.receive_by(Deadline::after(timeout))
+        P::receive_from(self.inbox()?, Deadline::after(timeout))
     }
 
     /// As [`receive`](Self::receive), as a future. If it is dropped before it ends, nothing is lost.
     pub async fn receive_async<P: Parcel>(&self) -> Result<P> {
-        let context = self.wire.device.context();
-        loop {
-            context.process().check()?;
-            let next = self.inbox.taken(std::future::pending(), next::<P>).await??;
-            context.in_background(stepping(move || Ok(next.prepare()?.then_some(())))).await?;
-            if let Some(parcel) = self.inbox.change(|inbox| P::take(&mut inbox.waiting)) {
-                return Ok(parcel);
-            }
-        }
+        let inbox = self.inbox()?;
+        P::await_from(inbox).await
     }
 
-    fn receive_by<P: Parcel>(&self, deadline: Deadline) -> Result<P> {
-        self.wire.device.context().process().check()?;
-        loop {
-            let next = self.inbox.wait(deadline, "the other process to send", || Ok(()), next::<P>)??;
-            poll_pausing(spin_loop, deadline, "the other process's work to finish", || next.prepare())?;
-            // Another thread may have taken it.
-            if let Some(parcel) = self.inbox.change(|inbox| P::take(&mut inbox.waiting)) {
-                return Ok(parcel);
-            }
-        }
+    fn inbox(&self) -> Result<&Inbox> {
+        self.outbox.device.context().process().check().map(|()| &*self.inbox)
     }
 
-    /// Sends the buffer's allocation if need be, and promises that the work which conflicts with `access` will finish.
-    fn describe<T: Pod>(&self, stream: &Stream, buffer: &Buffer<T>, access: Access) -> Result<Elements> {
+    /// Offers a buffer, with the promise that the work which conflicts with `access` will finish.
+    fn send<T: Pod>(
+        &self,
+        stream: &Stream,
+        buffer: &Buffer<T>,
+        access: Access,
+        message: impl Fn(Elements) -> Message,
+    ) -> Result<()> {
         let queue = stream.uncaptured(if access == Access::Read { "lend" } else { "hand_over" })?;
-        let (allocation, region, context) = (buffer.shareable()?, Region::of(buffer), self.wire.device.context());
+        let (allocation, region, context) = (buffer.shareable()?, Region::of(buffer), self.outbox.device.context());
         context.check_same(region.place.device)?;
         context.check_same(stream.device().id())?;
-        self.wire.introduce(allocation)?;
-        let mut ready = None;
-        Route::now(queue, &[Operand { region, access }], || {
-            self.wire.promise_tail(queue).map(|place| ready = Some(place))
-        })?;
-        Ok(Elements {
-            allocation: allocation.id,
-            offset: region.extent.start.bytes_from(allocation.raw.extent.start),
-            bytes: region.extent.bytes,
-            element_bytes: size_of::<T>(),
-            ready: ready.expect("the work has been done"),
+        if !allocation.can_be_exported() {
+            let mut copy =
+                stream.alloc_with(buffer.len(), AllocOptions::new().source(Source::Shareable).timeout(PATIENCE))?;
+            return stream.copy(buffer, &mut copy).and_then(|()| self.send(stream, &copy, access, message));
+        }
+
+        let mut work = buffer.order_before_sending(queue, access)?;
+        // Work that another library has queued may be on the buffer too.
+        work.extend(Some(queue.tail()).filter(|tail| tail.is_exposed()));
+        work.forget_finished();
+        let needed = work.iter().map(|point| self.outbox.counters.mirror(point)).collect::<Result<Vec<_>>>()?;
+        let ready = self.outbox.promise_tail(queue)?;
+
+        let (offset, bytes) = (region.extent.start.bytes_from(allocation.raw.extent.start), region.extent.bytes);
+        self.outbox.offer_buffer(allocation, access, &needed, |allocation| {
+            message(Elements { allocation, offset, bytes, element_bytes: size_of::<T>(), ready })
         })
     }
 }
 
-/// None while one may still come.
-fn next<P: Parcel>(inbox: &mut Inbox) -> Option<Result<Next>> {
-    P::next(&inbox.waiting).map(Ok).or_else(|| inbox.ended.clone().map(Err))
-}
-
-/// Loans, passes and what has been received all go on. What has come and was not received is given back.
+/// Loans, passes and what has been received all go on, and what has been sent still arrives. What has come and was not
+/// received is given back.
 impl Drop for Link {
     fn drop(&mut self) {
-        if self.wire.device.context().process().is_current() {
-            let _unreceived = self.inbox.change(|inbox| {
-                inbox.is_closed = true;
-                std::mem::take(&mut inbox.waiting)
-            });
-            _ = self.wire.send(Message::Farewell);
+        if let Ok(inbox) = self.inbox() {
+            self.outbox.post(Message::Farewell);
+            inbox.close();
         }
     }
 }
 
 impl fmt::Debug for Link {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Link").field("device", &self.wire.device.id()).finish_non_exhaustive()
+        f.debug_struct("Link").field("device", &self.outbox.device.id()).finish_non_exhaustive()
     }
 }

@@ -1,32 +1,39 @@
-//! Frames and descriptors over a Unix socket.
+//! Frames and descriptors over a Unix socket. Only `poll` and `connect` wait, and both with a bound.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use bytemuck::Zeroable;
+use bytemuck::{Zeroable, bytes_of, bytes_of_mut};
+use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
-    recvmsg, sendmsg,
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType, recv, recvmsg, sendmsg, socket_with,
 };
 
+use super::PATIENCE;
 use super::message::{Frame, Message, bad};
 use crate::error::{Error, Result};
+use crate::primitives::sleep;
+use crate::wait::{Deadline, poll_until};
 
-/// How long a receive blocks, and so how soon a fault or a broken wire is seen.
-const RECEIVE_TIMEOUT: Duration = Duration::from_millis(100);
+/// Room for the most descriptors that a message has, and for the credentials that a user's socket may be set to pass.
+const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(2), ScmCredentials(1));
 
-/// A peer always reads, so one that leaves no room for this long has been stopped.
-const SEND_TIMEOUT: Duration = Duration::from_secs(10);
+pub const CLOSED: Error = Error::PeerGone { reason: "its socket is closed" };
 
-/// A frame is sent in one piece, so the rest of one is not waited for long.
-const REST_TIMEOUT: Duration = Duration::from_millis(500);
+/// What a send waits for when the other process is behind.
+pub const PEER_TO_READ: &str = "the other process to read what has been sent; it may be stopped, or out of descriptors";
+
+pub const FREE_DESCRIPTOR: &str = "a free descriptor; this process has as many open as `ulimit -n` allows";
 
 pub enum Arrival {
-    Message(Message, Option<OwnedFd>),
+    Message(Message, Vec<OwnedFd>),
+    /// A message is next whose descriptors this process has no room for. It stays next.
+    OutOfDescriptors,
     Nothing,
     End,
 }
@@ -35,53 +42,94 @@ pub fn failure(error: impl Into<io::Error>) -> Error {
     Error::unavailable("the link's socket", error.into().to_string())
 }
 
-pub fn prepare(socket: &UnixStream) -> io::Result<()> {
-    socket.set_nonblocking(false)?;
-    socket.set_read_timeout(Some(RECEIVE_TIMEOUT))?;
-    socket.set_write_timeout(Some(SEND_TIMEOUT))
+/// The error of an attempt that has changed nothing, and may succeed later.
+pub fn not_yet(awaited: &'static str) -> Error {
+    Error::Timeout { awaited, timeout: Duration::ZERO }
 }
 
-pub fn send(socket: &UnixStream, message: Message, descriptor: Option<BorrowedFd<'_>>) -> Result<()> {
-    let (frame, mut space) = (message.encode(), [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+/// Sends all of a message, or fails having sent none.
+pub fn send(socket: &UnixStream, message: Message, descriptors: &[BorrowedFd<'_>]) -> Result<()> {
+    let (frame, mut space) = (message.encode(), [MaybeUninit::uninit(); CONTROL_BYTES]);
     let mut control = SendAncillaryBuffer::new(&mut space);
-    if descriptor.is_some() {
-        control.push(SendAncillaryMessage::ScmRights(descriptor.as_slice()));
+    if !descriptors.is_empty() {
+        control.push(SendAncillaryMessage::ScmRights(descriptors));
     }
-    let bytes = [IoSlice::new(bytemuck::bytes_of(&frame))];
-    match retry_on_intr(|| sendmsg(socket, &bytes, &mut control, SendFlags::NOSIGNAL)) {
-        Ok(sent) if sent == size_of::<Frame>() => Ok(()),
-        Ok(_) | Err(Errno::AGAIN) => Err(Error::PeerGone { reason: "it has stopped reading" }),
-        Err(Errno::PIPE | Errno::CONNRESET) => Err(Error::PeerGone { reason: "its socket is closed" }),
+    // Linux splits only what is more than half of a socket's buffer, so a frame is never sent in part.
+    let (bytes, flags) = ([IoSlice::new(bytes_of(&frame))], SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
+    match retry_on_intr(|| sendmsg(socket, &bytes, &mut control, flags)) {
+        Ok(_) => Ok(()),
+        Err(Errno::AGAIN) => Err(not_yet(PEER_TO_READ)),
+        Err(Errno::TOOMANYREFS) => Err(not_yet("this user's descriptors in flight to fall below `ulimit -n`")),
+        Err(Errno::PIPE | Errno::CONNRESET) => Err(CLOSED),
         Err(error) => Err(failure(error)),
     }
 }
 
+/// A read closes the descriptors that it has no room for. So this peeks, which gives copies, and only then takes the frame.
 pub fn receive(socket: &UnixStream) -> Result<Arrival> {
-    let (mut frame, mut filled, mut descriptor, mut latest) = (Frame::zeroed(), 0, None, Instant::now());
-    while filled < size_of::<Frame>() {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let (mut control, rest) =
-            (RecvAncillaryBuffer::new(&mut space), &mut bytemuck::bytes_of_mut(&mut frame)[filled..]);
-        match recvmsg(socket, &mut [IoSliceMut::new(rest)], &mut control, RecvFlags::CMSG_CLOEXEC).map(|it| it.bytes) {
-            Ok(0) | Err(Errno::CONNRESET) if filled == 0 => return Ok(Arrival::End),
-            Err(Errno::AGAIN | Errno::INTR) if filled == 0 => return Ok(Arrival::Nothing),
-            Err(Errno::AGAIN | Errno::INTR) if latest.elapsed() < REST_TIMEOUT => {}
-            Ok(0) | Err(Errno::CONNRESET | Errno::AGAIN | Errno::INTR) => {
-                return Err(bad(format!("it is cut short, at {filled} of {} bytes", size_of::<Frame>())));
+    let (mut frame, mut space) = (Frame::zeroed(), [MaybeUninit::uninit(); CONTROL_BYTES]);
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let flags = RecvFlags::PEEK | RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+    let peeked = match recvmsg(socket, &mut [IoSliceMut::new(bytes_of_mut(&mut frame))], &mut control, flags) {
+        Ok(peeked) if peeked.bytes > 0 => peeked,
+        Ok(_) | Err(Errno::CONNRESET) => return Ok(Arrival::End),
+        Err(Errno::AGAIN | Errno::INTR) => return Ok(Arrival::Nothing),
+        Err(error) => return Err(failure(error)),
+    };
+    if peeked.bytes >= Frame::HEADER_BYTES {
+        frame.check_header()?;
+    }
+    if peeked.bytes < size_of::<Frame>() {
+        return Err(bad(format!("it is cut short, at {} of {} bytes", peeked.bytes, size_of::<Frame>())));
+    }
+    let (message, mut descriptors) = (Message::decode(frame)?, Vec::new());
+    // A peek at a frame that has no descriptors can bring those of a later one.
+    if message.has_descriptor() {
+        if peeked.flags.contains(ReturnFlags::CTRUNC) {
+            return Ok(Arrival::OutOfDescriptors);
+        }
+        for item in control.drain() {
+            if let RecvAncillaryMessage::ScmRights(copies) = item {
+                descriptors.extend(copies);
             }
-            Ok(bytes) => (filled, latest) = (filled + bytes, Instant::now()),
-            Err(error) => return Err(failure(error)),
         }
-        if let Some(RecvAncillaryMessage::ScmRights(mut descriptors)) = control.drain().next() {
-            descriptor = descriptors.next();
-        }
-        if filled >= Frame::HEADER_BYTES {
-            frame.check_header()?;
+        if descriptors.is_empty() {
+            return Err(bad("its descriptor is missing"));
         }
     }
-    let message = Message::decode(frame)?;
-    if message.has_descriptor() && descriptor.is_none() {
-        return Err(bad("its descriptor is missing; this process may have too many files open"));
+    retry_on_intr(|| recv(socket, bytes_of_mut(&mut frame), RecvFlags::DONTWAIT)).map_err(failure)?;
+    Ok(Arrival::Message(message, descriptors))
+}
+
+/// Waits until one of `watched` has an event, or for `timeout`. A signal may end it early.
+pub fn poll(watched: &mut [PollFd<'_>], timeout: Duration) {
+    let limit = Timespec::try_from(timeout).expect("timeouts here are short");
+    // After any other error, a caller that asked again at once would spin.
+    if !matches!(rustix::event::poll(watched, Some(&limit)), Ok(_) | Err(Errno::INTR)) {
+        sleep(timeout);
     }
-    Ok(Arrival::Message(message, descriptor))
+}
+
+/// As `poll`, for one descriptor. Returns whether it has any of `events`, or has been hung up.
+pub fn poll_one(descriptor: BorrowedFd<'_>, events: PollFlags, timeout: Duration) -> bool {
+    let mut watched = [PollFd::from_borrowed_fd(descriptor, events)];
+    poll(&mut watched, timeout);
+    !watched[0].revents().is_empty()
+}
+
+/// A socket that never blocks, and is not yet bound or connected.
+pub fn create() -> io::Result<OwnedFd> {
+    Ok(socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?)
+}
+
+/// If the listener has too many connections waiting, this waits for `PATIENCE`. `refusal` describes any other failure.
+pub fn connect(address: &SocketAddrUnix, refusal: impl Fn(io::Error) -> Error) -> Result<UnixStream> {
+    let socket = create().map_err(failure)?;
+    poll_until(Deadline::after(PATIENCE), "the listener to accept the connections that are ahead", || {
+        match rustix::net::connect(&socket, address) {
+            Err(Errno::AGAIN) => Ok(false),
+            outcome => outcome.map(|()| true).map_err(|error| refusal(error.into())),
+        }
+    })?;
+    Ok(socket.into())
 }

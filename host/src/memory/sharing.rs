@@ -6,10 +6,13 @@ use super::access::Region;
 use super::buffer::{Buffer, OnDevice};
 use super::replays::Embargo;
 use super::span::Span;
+use super::turns::Visits;
 use crate::allocator::{Allocation, Shareable};
-use crate::driver::Place;
+use crate::driver::{Access, Place};
 use crate::error::{Error, Result};
+use crate::queue::Queue;
 use crate::stream::Device;
+use crate::timeline::Points;
 
 impl<T: Pod> Buffer<T> {
     pub(crate) fn shareable(&self) -> Result<&Shareable> {
@@ -29,6 +32,14 @@ impl<T: Pod> Buffer<T> {
 
     pub(crate) fn embargo_writers(&self) -> Vec<Embargo> {
         self.span.tracker.embargo_writers()
+    }
+
+    /// Orders `queue` after the work that another process's `access` must follow, and returns that work. No graph that
+    /// conflicts may be replayed again.
+    pub(crate) fn order_before_sending(&self, queue: &Queue, access: Access) -> Result<Points> {
+        queue.refuse_capture()?;
+        self.span.tracker.order(queue, access, &mut Visits::default())?;
+        Ok(self.span.tracker.before_host(access))
     }
 }
 

@@ -10,4 +10,4 @@ mod remote;
 
 pub use cpu_gpu_event::{CpuGpuEvent, CpuGpuRecorder};
 pub use progress::{ContextProgress, ProgressRecorder};
-pub use remote::{Listener, Promise, Threshold, Words};
+pub use remote::{COUNTER_WORDS, Listener, Promise, Threshold, Words};

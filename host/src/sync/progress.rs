@@ -1,6 +1,7 @@
 //! The progress of one pass through a model's layers.
 
 use std::any::Any;
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -10,9 +11,8 @@ use super::remote::{Listener, Promise};
 use crate::capturing;
 use crate::error::{Error, Result};
 use crate::memory::{CapturedGraph, capture_layer};
-use crate::primitives::AtomicBool;
 use crate::primitives::Ordering::SeqCst;
-use crate::primitives::Padded;
+use crate::primitives::{AtomicBool, Mutex, Padded};
 use crate::queue::Queue;
 use crate::signal::Signal;
 use crate::stream::{Device, Stream};
@@ -63,11 +63,32 @@ enum Record {
 }
 
 impl Record {
+    fn poll(&self) -> Result<bool> {
+        match self {
+            Self::Here(beacon) => Ok(beacon.mark.poll()?.then(|| note_reached(beacon)).is_some()),
+            Self::Elsewhere(promise) => promise.poll(),
+        }
+    }
+
     fn wait(&self, deadline: Deadline) -> Result<()> {
         match self {
-            Self::Here(beacon) => beacon.wait(deadline),
+            Self::Here(beacon) => beacon.wait(deadline).map(|()| note_reached(beacon)),
             Self::Elsewhere(promise) => promise.wait(deadline),
         }
+    }
+
+    fn tell(&self, listener: &mut dyn Listener, queue: Option<&Queue>) {
+        if let Self::Here(beacon) = self {
+            listener.note_layer(&beacon.mark, queue);
+        }
+    }
+}
+
+/// A layer that this process has seen finish inside a graph has finished for the others too, even if this one now ends.
+fn note_reached(Beacon { mark, .. }: &Beacon) {
+    if mark.is_partial() {
+        let (_, part) = mark.rank();
+        mark.point().note_part_reached(part);
     }
 }
 
@@ -82,7 +103,10 @@ struct Shared {
     /// Why they stopped, unless their recorder was dropped.
     failure: OnceLock<Error>,
     is_abandoned: AtomicBool,
+    /// It wakes the threads that wait for a record.
     signal: Padded<Signal>,
+    /// Futures come in thousands, so those of each layer have a signal of their own.
+    awaited: Mutex<BTreeMap<usize, Arc<Signal>>>,
 }
 
 impl ContextProgress {
@@ -97,6 +121,7 @@ impl ContextProgress {
             failure: OnceLock::new(),
             is_abandoned: AtomicBool::new(false),
             signal: Padded::default(),
+            awaited: Mutex::default(),
         });
         (ProgressRecorder { shared: shared.clone(), next: 0, listeners: Vec::new() }, ContextProgress(shared))
     }
@@ -111,10 +136,7 @@ impl ContextProgress {
         capturing::refuse("ContextProgress::query")?;
         self.0.check(layer)?;
         match self.0.record_of(layer) {
-            Some(record) => match record? {
-                Record::Here(beacon) => beacon.mark.poll(),
-                Record::Elsewhere(promise) => promise.poll(),
-            },
+            Some(record) => record?.poll(),
             None => self.0.device.context().driver().check_health().map(|()| false),
         }
     }
@@ -135,7 +157,7 @@ impl ContextProgress {
     /// As [`wait`](Self::wait), as a future.
     pub async fn wait_async(&self, layer: usize) -> Result<()> {
         match self.recorded(layer).await? {
-            Record::Here(beacon) => beacon.reached().await,
+            Record::Here(beacon) => beacon.reached().await.map(|()| note_reached(beacon)),
             Record::Elsewhere(promise) => promise.kept(self.0.device.context()).await,
         }
     }
@@ -173,7 +195,11 @@ impl ContextProgress {
 
     async fn recorded(&self, layer: usize) -> Result<&Record> {
         self.0.check(layer)?;
-        self.0.signal.0.taken(self.0.device.context().events().fault(), |()| self.0.record_of(layer)).await?
+        if let Some(record) = self.0.record_of(layer) {
+            return record;
+        }
+        let signal = self.0.awaited.lock().entry(layer).or_default().clone();
+        signal.taken(self.0.device.context().events().fault(), |()| self.0.record_of(layer)).await?
     }
 
     fn wait_for_record(&self, layer: usize, deadline: Deadline) -> Result<&Record> {
@@ -208,18 +234,12 @@ impl ProgressRecorder {
     }
 
     fn publish(&mut self, layers: impl IntoIterator<Item = Record>, queue: Option<&Queue>) {
-        let first = self.next;
-        layers.into_iter().for_each(|record| self.next = self.shared.recorded.push(record) + 1);
-        self.shared.signal.0.notify();
-        self.listeners.iter().for_each(|listener| self.tell(&**listener, first, queue));
-    }
-
-    fn tell(&self, listener: &dyn Listener, first: usize, queue: Option<&Queue>) {
-        for layer in first..self.next {
-            if let Some(Record::Here(beacon)) = self.shared.recorded.get(layer) {
-                listener.note_layer(&beacon.mark, queue);
-            }
+        for record in layers {
+            // The other processes first: a thread here that has seen the layer finish may end this one.
+            self.listeners.iter_mut().for_each(|listener| record.tell(&mut **listener, queue));
+            self.next = self.shared.recorded.push(record) + 1;
         }
+        self.shared.wake_below(self.next);
     }
 }
 
@@ -231,8 +251,8 @@ impl ProgressRecorder {
     }
 
     /// It is told of the layers so far too.
-    pub(crate) fn add_listener(&mut self, listener: Box<dyn Listener>) {
-        self.tell(&*listener, 0, None);
+    pub(crate) fn add_listener(&mut self, mut listener: Box<dyn Listener>) {
+        self.shared.recorded.iter().for_each(|(_, record)| record.tell(&mut *listener, None));
         self.listeners.push(listener);
     }
 
@@ -283,12 +303,19 @@ impl Drop for ProgressRecorder {
     fn drop(&mut self) {
         if self.shared.device.context().process().is_current() {
             self.shared.is_abandoned.store(true, SeqCst);
-            self.shared.signal.0.notify();
+            self.shared.wake_below(usize::MAX);
         }
     }
 }
 
 impl Shared {
+    /// Wakes those who wait for the record of a layer below `end`.
+    fn wake_below(&self, end: usize) {
+        self.signal.0.notify();
+        let next = || self.awaited.lock().first_entry().filter(|first| *first.key() < end).map(|first| first.remove());
+        std::iter::from_fn(next).for_each(|signal| signal.notify());
+    }
+
     fn check(&self, layer: usize) -> Result<()> {
         self.device.context().process().check()?;
         if layer < self.layers { Ok(()) } else { Err(Error::NoSuchLayer { layer, layers: self.layers }) }

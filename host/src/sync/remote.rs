@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use memmap2::MmapRaw;
+use smallvec::SmallVec;
 
 use crate::context::Context;
 use crate::error::{Error, Result};
@@ -30,29 +31,46 @@ impl Words {
         // SAFETY: the mapping is aligned and lives as long as this, and every process uses its words atomically.
         unsafe { std::slice::from_raw_parts(self.memory.as_ptr().cast(), self.memory.len() / size_of::<u64>()) }
     }
+
+    pub fn has_reached(&self, Threshold { counter, value }: Threshold) -> bool {
+        self.all()[counter..][..COUNTER_WORDS].iter().any(|word| word.load(Ordering::SeqCst) >= value)
+    }
 }
 
-/// Some work has finished when this word has at least this value.
+/// One stream's progress is the greater of two words. The stream writes the first, and the host raises the second.
+pub const COUNTER_WORDS: usize = 2;
+
+/// Some work has finished when the counter that starts at this word has at least this value.
 #[derive(Clone, Copy, Debug)]
 pub struct Threshold {
-    pub word: usize,
+    pub counter: usize,
     pub value: u64,
 }
 
-/// A place among another process's words.
+impl Threshold {
+    /// For work that has finished already: any word is at least zero.
+    pub const REACHED: Self = Self { counter: 0, value: 0 };
+}
+
+/// Another process's word that some work will finish.
 #[derive(Clone)]
 pub struct Promise {
     pub words: Arc<Words>,
-    pub place: Threshold,
+    /// It covers all that the stream had been given, tracked or not.
+    pub ready: Threshold,
+    /// The part of that work which is known to matter. It is enough if the process has ended before the rest did.
+    pub needed: SmallVec<[Threshold; 1]>,
 }
 
 impl Promise {
     pub fn poll(&self) -> Result<bool> {
         // Read first, since whatever was raised comes before it.
         let failure = self.words.failure.get();
-        match self.word().load(Ordering::SeqCst) >= self.place.value {
-            true => Ok(true),
-            false => failure.cloned().map_or(Ok(false), Err),
+        match failure {
+            _ if self.words.has_reached(self.ready) => Ok(true),
+            None => Ok(false),
+            Some(_) if self.needed.iter().all(|&needed| self.words.has_reached(needed)) => Ok(true),
+            Some(failure) => Err(failure.clone()),
         }
     }
 
@@ -64,23 +82,20 @@ impl Promise {
         if self.poll()? {
             return Ok(());
         }
-        let (place, promise) = ((Line::Word(self.word().as_ptr().addr()), (self.place.value, 0)), self.clone());
+        let line = Line::Word(self.words.all()[self.ready.counter].as_ptr().addr());
+        let (place, promise) = ((line, (self.ready.value, 0)), self.clone());
         context.events().reactor.run(Some(place), stepping(move || Ok(promise.poll()?.then_some(()))))?.await
-    }
-
-    fn word(&self) -> &AtomicU64 {
-        &self.words.all()[self.place.word]
     }
 }
 
 impl fmt::Debug for Promise {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.place.fmt(f)
+        self.ready.fmt(f)
     }
 }
 
 /// Is told of each layer of a pass, in order. It is dropped with the recorder.
 pub trait Listener: fmt::Debug + Send + Sync {
     /// `queue` is given if the mark has just been recorded on it.
-    fn note_layer(&self, mark: &Arc<Mark>, queue: Option<&Queue>);
+    fn note_layer(&mut self, mark: &Arc<Mark>, queue: Option<&Queue>);
 }

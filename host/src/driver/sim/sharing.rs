@@ -1,7 +1,6 @@
 //! The simulated device's memory for other processes, which is a file that each maps, and its access between devices.
 
-use std::fs::File;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use super::Simulated;
 use super::machine::State;
@@ -12,7 +11,7 @@ use crate::id::{DeviceAddress, DeviceId};
 
 impl Simulated {
     /// Memory that is only borrowed uses up none of this simulation's.
-    fn map_file(&self, state: &mut State, file: &File, bytes: usize, access: Access) -> Result<RawShareable> {
+    fn map_file(&self, state: &mut State, file: BorrowedFd<'_>, bytes: usize, access: Access) -> Result<RawShareable> {
         let extent = Extent { start: state.space.reserve(bytes).ok_or_else(|| Error::no_addresses(bytes))?, bytes };
         // SAFETY: the addresses have just been reserved.
         unsafe { shared_file::map_over(file, host_address(extent.start), bytes, access) }
@@ -31,7 +30,7 @@ impl SharingCalls for Simulated {
         let Some(file) = self.has_room(&state, bytes).then(|| shared_file::create(bytes)).transpose()? else {
             return Ok(None);
         };
-        let memory = self.map_file(&mut state, &file, bytes, Access::Write)?;
+        let memory = self.map_file(&mut state, file.as_fd(), bytes, Access::Write)?;
         state.shareable.entry(memory.extent.start).and_modify(|(kept, _)| *kept = Some(file));
         Ok(Some(memory))
     }
@@ -39,11 +38,11 @@ impl SharingCalls for Simulated {
     unsafe fn export(&self, memory: RawShareable) -> Result<OwnedFd> {
         let state = self.enter(DriverCall::Other)?;
         let file = state.shareable.get(&DeviceAddress::new(memory.handle)).and_then(|(file, _)| file.as_ref());
-        shared_file::duplicate(file.ok_or_else(|| self.invalid(DriverCall::Other))?).map(OwnedFd::from)
+        shared_file::duplicate(file.ok_or_else(|| self.invalid(DriverCall::Other))?)
     }
 
     fn import(&self, exported: BorrowedFd<'_>, bytes: usize, access: Access) -> Result<RawShareable> {
-        self.map_file(&mut *self.enter(DriverCall::Other)?, &shared_file::duplicate(exported)?, bytes, access)
+        self.map_file(&mut *self.enter(DriverCall::Other)?, exported, bytes, access)
     }
 
     unsafe fn release_shareable(&self, RawShareable { extent, .. }: RawShareable) -> Result<()> {

@@ -1,0 +1,107 @@
+//! A link's socket, and the process at its other end.
+//!
+//! A socket's end is no proof that a process has ended, nor the reverse: a forked child keeps the socket open, and any holder of
+//! a copy can shut it. So each end sends the other a pidfd of its own process. The socket's credentials would not do, since
+//! they are of whoever made the socket.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use bytemuck::Pod;
+use rustix::event::{PollFd, PollFlags};
+use rustix::io::Errno;
+use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
+
+use super::socket;
+use crate::error::Result;
+
+pub struct Connection {
+    pub socket: UnixStream,
+    /// Set by the peer's greeting, with a pidfd unless its system has none.
+    peer: OnceLock<Option<OwnedFd>>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Events {
+    pub is_hung_up: bool,
+    /// All its threads have ended, and it has closed its files, the driver's among them.
+    pub has_peer_exited: bool,
+}
+
+impl Connection {
+    pub fn new(socket: UnixStream) -> Self {
+        Self { socket, peer: OnceLock::new() }
+    }
+
+    pub fn note_greeting(&self, pidfd: Option<OwnedFd>) {
+        _ = self.peer.set(pidfd);
+    }
+
+    pub fn has_peer_greeted(&self) -> bool {
+        self.peer.get().is_some()
+    }
+
+    /// The peer's, if it is known.
+    pub fn pidfd(&self) -> Option<&OwnedFd> {
+        self.peer.get()?.as_ref()
+    }
+
+    /// What has happened so far.
+    pub fn events(&self) -> Events {
+        self.poll(Some(PollFlags::empty()), Duration::ZERO)
+    }
+
+    /// Waits for the peer to exit, and unless `on_socket` is `None`, for those events or a hang-up.
+    pub fn poll(&self, on_socket: Option<PollFlags>, timeout: Duration) -> Events {
+        let (socket, pidfd) =
+            (PollFd::new(&self.socket, on_socket.unwrap_or(PollFlags::empty()) | PollFlags::RDHUP), self.pidfd());
+        let mut both = [socket.clone(), pidfd.map_or(socket, |pidfd| PollFd::new(pidfd, PollFlags::IN))];
+        socket::poll(&mut both[usize::from(on_socket.is_none())..1 + usize::from(pidfd.is_some())], timeout);
+        Events {
+            is_hung_up: both[0].revents().intersects(PollFlags::HUP | PollFlags::RDHUP),
+            has_peer_exited: !both[1].revents().is_empty(),
+        }
+    }
+}
+
+/// A pidfd of this process. Linux has had them since 5.3, and a sandbox may refuse them.
+pub fn own_pidfd() -> Result<Option<OwnedFd>> {
+    match pidfd_open(getpid(), PidfdFlags::empty()) {
+        Err(Errno::MFILE | Errno::NFILE) => Err(socket::not_yet(socket::FREE_DESCRIPTOR)),
+        outcome => Ok(outcome.ok()),
+    }
+}
+
+/// Who called `listen`, for a listening socket or one that has connected to it. For an accepted socket, who connected.
+pub fn credentials(socket: impl AsFd) -> io::Result<libc::ucred> {
+    let [pid, uid, gid] = option::<[u32; 3]>(socket, libc::SO_PEERCRED)?;
+    Ok(libc::ucred { pid: pid.cast_signed(), uid, gid })
+}
+
+/// Whether the process in the socket's [`credentials`] is known to have exited.
+pub fn has_listener_exited(socket: impl AsFd) -> bool {
+    let pidfd = match option(&socket, libc::SO_PEERPIDFD) {
+        // SAFETY: the call has opened it for us.
+        Ok(pidfd) => Ok(unsafe { OwnedFd::from_raw_fd(pidfd) }),
+        // Before Linux 6.5 there is only the number, which is zero for a process that this one cannot see.
+        Err(_) => match credentials(&socket).ok().and_then(|it| Pid::from_raw(it.pid)) {
+            Some(pid) => pidfd_open(pid, PidfdFlags::empty()),
+            None => return false,
+        },
+    };
+    pidfd.map_or_else(|error| error == Errno::SRCH, |it| socket::poll_one(it.as_fd(), PollFlags::IN, Duration::ZERO))
+}
+
+fn option<T: Pod>(socket: impl AsFd, name: libc::c_int) -> io::Result<T> {
+    let (mut value, mut len) = (T::zeroed(), size_of::<T>() as libc::socklen_t);
+    // SAFETY: the pointers are to locals, `len` is the value's size, and any bytes are a valid `T`.
+    match unsafe {
+        libc::getsockopt(socket.as_fd().as_raw_fd(), libc::SOL_SOCKET, name, (&raw mut value).cast(), &mut len)
+    } {
+        0 => Ok(value),
+        _ => Err(io::Error::last_os_error()),
+    }
+}

@@ -1,0 +1,44 @@
+//! Holds up the process's exit, for a moment, while work that it has promised to another is unfinished.
+//!
+//! A program that sends a buffer and returns from `main` has done nothing wrong, but its queued work would die with it.
+
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
+
+use super::counters::Counter;
+use crate::driver::Process;
+use crate::primitives::{Mutex, global};
+use crate::wait::{Deadline, poll_until};
+
+/// A stream that is stuck must not keep the process from ending.
+const LONGEST_WAIT: Duration = Duration::from_secs(2);
+
+global!(static COUNTERS: Mutex<Vec<Weak<Counter>>>);
+
+/// The process that has the list. In a forked child its counters are the parent's, and its lock may be held for ever.
+static OWNER: OnceLock<Process> = OnceLock::new();
+
+/// Makes an exit wait for what `counter` owes, for as long as that lives.
+pub fn wait_for(counter: &Arc<Counter>) {
+    let owner = OWNER.get_or_init(|| {
+        // SAFETY: the handler neither unwinds nor calls `exit`. Handlers run last to first, so the driver is still there.
+        _ = unsafe { libc::atexit(wait) };
+        Process::current()
+    });
+    if owner.is_current() {
+        let mut counters = COUNTERS.lock();
+        if counters.len() == counters.capacity() {
+            counters.retain(|known| known.strong_count() > 0);
+        }
+        counters.push(Arc::downgrade(counter));
+    }
+}
+
+/// It calls no driver: the streams and the reactor go on raising the counters meanwhile.
+extern "C" fn wait() {
+    if OWNER.get().is_some_and(|owner| owner.is_current()) {
+        let counters = Vec::from_iter(COUNTERS.lock().iter().filter_map(Weak::upgrade));
+        let is_paid = || Ok(!counters.iter().any(|counter| counter.is_owing()));
+        _ = poll_until(Deadline::after(LONGEST_WAIT), "promised work to finish", is_paid);
+    }
+}

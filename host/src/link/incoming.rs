@@ -1,0 +1,158 @@
+//! A buffer on its way in: it waits for the sender's work, is mapped, and if it is handed over, waits for room.
+
+use std::alloc::Layout;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+
+use super::import::Import;
+use super::message::{Elements, Message, Serial, bad};
+use super::outbox::Outbox;
+use crate::allocator::{Allocation, Storage};
+use crate::driver::Access;
+use crate::error::Result;
+use crate::memory::Buffer;
+use crate::primitives::Mutex;
+use crate::sync::Promise;
+use crate::timeline::Points;
+use crate::wait::Deadline;
+
+/// Several threads may prepare one at once. The one that takes it from its queue gets it.
+pub struct IncomingBuffer {
+    import: Arc<Import>,
+    elements: Elements,
+    promise: Promise,
+    state: Mutex<State>,
+}
+
+enum State {
+    Lent(ReturnOnDrop),
+    HandedOver,
+    Ready(Buffer<u8>),
+    Taken,
+}
+
+impl IncomingBuffer {
+    /// `loan` is given if it is lent.
+    pub fn new(
+        import: Arc<Import>,
+        elements: Elements,
+        promise: Promise,
+        loan: Option<ReturnOnDrop>,
+    ) -> Result<Arc<Self>> {
+        let Elements { offset, bytes, element_bytes, .. } = elements;
+        if bytes == 0
+            || !bytes.is_multiple_of(element_bytes)
+            || offset.checked_add(bytes).is_none_or(|end| end > import.bytes)
+        {
+            return Err(bad(format!(
+                "{bytes} bytes from {offset} are no elements of {element_bytes} in an allocation of {}",
+                import.bytes
+            )));
+        }
+        let state = match (loan, import.access, offset) {
+            (Some(loan), Access::Read, _) => State::Lent(loan),
+            (None, Access::Write, 0) => State::HandedOver,
+            _ => return Err(bad("its memory was sent for another use")),
+        };
+        Ok(Arc::new(Self { import, elements, promise, state: Mutex::new(state) }))
+    }
+
+    /// Whether the sender's work has finished, or never will.
+    pub fn is_settled(&self) -> bool {
+        !matches!(self.promise.poll(), Ok(false))
+    }
+
+    /// Blocks until it can be taken, as elements of this layout.
+    pub fn prepare(&self, element: Layout, deadline: Deadline) -> Result<()> {
+        self.check(element)?;
+        self.promise.wait(deadline)?;
+        if self.map()? {
+            return Ok(());
+        }
+        self.import.device.allocators().wait_for_room(self.import.bytes, deadline, || self.try_take_over())
+    }
+
+    /// As `prepare`, by way of the reactor.
+    pub async fn prepare_async(self: &Arc<Self>, element: Layout) -> Result<()> {
+        let (this, context) = (self.clone(), self.import.device.context());
+        self.check(element)?;
+        self.promise.kept(context).await?;
+        let task = async move {
+            if this.map()? {
+                return Ok(());
+            }
+            this.import.device.allocators().await_room(this.import.bytes, || this.try_take_over()).await
+        };
+        context.in_background(task).await
+    }
+
+    /// It must have been prepared for `T`. This calls no driver.
+    pub fn take<T: Pod>(&self) -> Buffer<T> {
+        let State::Ready(buffer) = std::mem::replace(&mut *self.state.lock(), State::Taken) else {
+            unreachable!("it has been prepared, and has left its queue once")
+        };
+        buffer.cast().expect("its elements have been checked")
+    }
+
+    fn check(&self, element: Layout) -> Result<()> {
+        self.import.check_device()?;
+        let (Elements { offset, element_bytes, .. }, size, alignment) =
+            (self.elements, element.size(), element.align());
+        if element_bytes == size && offset.is_multiple_of(alignment) {
+            return Ok(());
+        }
+        Err(bad(format!(
+            "its elements have {element_bytes} bytes, from byte {offset}, and were asked for as {size} bytes aligned to {alignment}"
+        )))
+    }
+
+    /// Returns whether it is now ready. Otherwise it needs room under the limit.
+    fn map(&self) -> Result<bool> {
+        let state = &mut *self.state.lock();
+        if matches!(state, State::Ready(_) | State::Taken) {
+            return Ok(true);
+        }
+        let start = self.import.map()?.extent.start.byte_add(self.elements.offset);
+        let State::Lent(_loan) = std::mem::replace(state, State::HandedOver) else { return Ok(false) };
+        let owner = Box::new(Borrowed { import: self.import.clone(), _loan }).into();
+        *state = self.ready(Allocation { start, inherited: Points::default(), owner });
+        Ok(true)
+    }
+
+    fn try_take_over(&self) -> Result<Option<()>> {
+        let state = &mut *self.state.lock();
+        if !matches!(state, State::HandedOver) {
+            return Ok(Some(()));
+        }
+        Ok(self.import.try_take_over(self.elements.bytes)?.map(|allocation| *state = self.ready(allocation)))
+    }
+
+    fn ready(&self, allocation: Allocation) -> State {
+        State::Ready(Buffer::received(&self.import.device, allocation, self.elements.bytes))
+    }
+}
+
+/// Returns a loan when it is dropped, and keeps the link open until then.
+pub struct ReturnOnDrop(pub Arc<Outbox>, pub Serial);
+
+impl Drop for ReturnOnDrop {
+    fn drop(&mut self) {
+        self.0.post(Message::Return(self.1));
+    }
+}
+
+struct Borrowed {
+    import: Arc<Import>,
+    _loan: ReturnOnDrop,
+}
+
+impl Storage for Borrowed {
+    fn release(self: Box<Self>, after: Points) {
+        let (janitor, mut kept) = (self.import.device.context().janitor().clone(), Some(self));
+        janitor.soon_after(after, move || {
+            kept.take();
+            Ok(())
+        });
+    }
+}

@@ -1,0 +1,139 @@
+//! Asking another process for its pages, and mapping them.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::event::PollFlags;
+
+use super::{ServerName, Ticket, check_same_user, each_page};
+use crate::context::Context;
+use crate::driver::{Extent, GRANULE};
+use crate::error::{Error, Result};
+use crate::link::connection::has_listener_exited;
+use crate::link::message::Message;
+use crate::link::socket::{self, Arrival};
+use crate::primitives::{Mutex, sleep};
+use crate::stream::{Device, QueuedWork};
+use crate::timeline::Points;
+
+/// A receiver waits for a page in rounds of this length. It counts them and not the time, during which it may itself have
+/// been stopped.
+const ROUND: Duration = Duration::from_millis(20);
+const MOST_ROUNDS: u32 = 1500;
+
+const GONE: Error = Error::PeerGone { reason: "the sender of a tensor must keep running until it has been received" };
+
+/// The pages that are still to come from a server.
+struct Request {
+    server: ServerName,
+    pages: Extent,
+    socket: UnixStream,
+}
+
+impl Request {
+    fn send(server: ServerName, pages: Extent) -> Result<Self> {
+        let refusal = |_| match server.is_in_another_namespace() {
+            true => Error::unavailable(
+                "the tensor's memory",
+                "its sender is in another network namespace, which an abstract socket does not cross; \
+                 run both processes in one, as with `docker run --network container:NAME`",
+            ),
+            false => GONE,
+        };
+        let socket = socket::connect(&server.address(), refusal)?;
+        check_same_user(&socket)?;
+        match socket::send(&socket, Message::WantPages(pages), &[]) {
+            // If the server has hung up, `next_page` finds that.
+            Ok(()) | Err(Error::PeerGone { .. }) => Ok(Self { server, pages, socket }),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn next_page(&mut self) -> Result<OwnedFd> {
+        let mut awaited = "the process that sent the tensor";
+        for round in 0..MOST_ROUNDS {
+            match socket::receive(&self.socket)? {
+                Arrival::Message(Message::Page, mut exported) => {
+                    self.pages =
+                        Extent { start: self.pages.start.byte_add(GRANULE), bytes: self.pages.bytes - GRANULE };
+                    return Ok(exported.swap_remove(0));
+                }
+                Arrival::Message(..) => {
+                    let reason = "its sender has freed it, or has too many files open";
+                    return Err(Error::unavailable("the tensor's memory", reason));
+                }
+                // A child that the sender forked may be keeping its sockets open.
+                Arrival::Nothing if round > 0 && has_listener_exited(&self.socket) => return Err(GONE),
+                Arrival::Nothing => _ = socket::poll_one(self.socket.as_fd(), PollFlags::IN, ROUND),
+                Arrival::OutOfDescriptors => {
+                    awaited = socket::FREE_DESCRIPTOR;
+                    sleep(ROUND);
+                }
+                Arrival::End => {
+                    sleep(ROUND);
+                    *self = Self::send(self.server, self.pages)?;
+                }
+            }
+        }
+        Err(Error::Timeout { awaited, timeout: ROUND * MOST_ROUNDS })
+    }
+}
+
+/// Another process's pages, mapped in this one.
+pub struct ImportedPages {
+    context: Arc<Context>,
+    range: Extent,
+    mapped_bytes: usize,
+    work: Mutex<Points>,
+}
+
+impl ImportedPages {
+    /// Blocks while the sender exports each page. It must still be running.
+    pub fn open(device: &Device, Ticket { server, pages }: Ticket) -> Result<Self> {
+        let (mut request, context) = (Request::send(server, pages)?, device.context().clone());
+        let start = context.driver().reserve_addresses(pages.bytes)?.ok_or_else(|| Error::no_addresses(pages.bytes))?;
+        let mut imported = Self { context, range: Extent { start, ..pages }, mapped_bytes: 0, work: Mutex::default() };
+        for page in each_page(imported.range) {
+            let exported = request.next_page()?;
+            // SAFETY: the address has just been reserved.
+            imported.context.with_room(|| unsafe { imported.context.driver().import_page(exported.as_fd(), page) })?;
+            imported.mapped_bytes += GRANULE;
+        }
+        Ok(imported)
+    }
+
+    /// Keeps them mapped, after a drop, until `work` has finished.
+    pub fn withhold(&self, work: &QueuedWork) {
+        self.work.lock().merge(&work.0);
+    }
+
+    /// Where they are in this process.
+    pub fn extent(&self) -> Extent {
+        self.range
+    }
+}
+
+impl Drop for ImportedPages {
+    fn drop(&mut self) {
+        if !self.context.process().is_current() {
+            return;
+        }
+        let (driver, range, mut mapped_bytes) = (self.context.driver().clone(), self.range, self.mapped_bytes);
+        // SAFETY: the range is ours, and the janitor has waited for the work on it.
+        self.context.janitor().after(std::mem::take(self.work.get_mut()), move || unsafe {
+            if mapped_bytes > 0 {
+                driver.unmap(Extent { bytes: mapped_bytes, ..range })?;
+                mapped_bytes = 0;
+            }
+            driver.release_addresses(range)
+        });
+    }
+}
+
+impl std::fmt::Debug for ImportedPages {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("ImportedPages").field(&self.range).finish()
+    }
+}

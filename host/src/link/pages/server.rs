@@ -1,0 +1,117 @@
+//! The threads that give out a process's pages.
+//!
+//! Each page is a descriptor, and a user may have only so many in flight. So each receiver has a few, and only so many
+//! receivers are served at once that together they have half of the limit.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::event::PollFlags;
+use rustix::net::sockopt::set_socket_send_buffer_size;
+use rustix::net::{bind, listen};
+
+use super::{ServerName, Ticket, check_same_user, checked, each_page};
+use crate::context::Context;
+use crate::driver::Extent;
+use crate::error::{Error, Result};
+use crate::link::message::Message;
+use crate::link::socket::{self, Arrival};
+use crate::link::{PATIENCE, descriptors};
+use crate::primitives::{sleep, spawn};
+use crate::signal::Signal;
+use crate::stream::Device;
+use crate::wait::{Deadline, poll_until};
+
+/// The most pages in flight to one receiver.
+const WINDOW: usize = 16;
+
+/// What a frame takes of a socket's buffer, at least, with the kernel's own bookkeeping.
+const BUFFER_PER_FRAME: usize = 768;
+
+/// How long the server pauses when it cannot accept, as for want of descriptors.
+const PAUSE: Duration = Duration::from_millis(10);
+
+/// Gives a device's pages to the same user's processes, until this process ends.
+#[derive(Debug)]
+pub struct PageServer(ServerName);
+
+impl PageServer {
+    /// It serves the pages that were mapped since the driver was told to share them.
+    pub fn start(device: &Device) -> Result<Self> {
+        if !device.info().shareable_memory {
+            return Err(Error::unavailable("sharing a tensor", "the device cannot export memory as a file descriptor"));
+        }
+        let (name, context) = (ServerName::new(), device.context().clone());
+        let listener = listen_at(name).map_err(socket::failure)?;
+        let no_thread = || Error::unavailable("a thread for sharing tensors", "the process can have no more");
+        spawn("tidegate-pages", move || accept(&context, &listener)).then_some(Self(name)).ok_or_else(no_thread)
+    }
+
+    /// For the pages that `memory` touches.
+    pub fn ticket(&self, memory: Extent) -> Ticket {
+        Ticket { server: self.0, pages: memory.granules_touched() }
+    }
+}
+
+fn listen_at(name: ServerName) -> io::Result<UnixListener> {
+    let listener = UnixListener::from(socket::create()?);
+    bind(&listener, &name.address())?;
+    listen(&listener, libc::SOMAXCONN)?;
+    listener.set_nonblocking(false).map(|()| listener)
+}
+
+/// Counts a receiver as being served, until it is dropped.
+struct Serving(Arc<Signal<u64>>);
+
+impl Drop for Serving {
+    fn drop(&mut self) {
+        self.0.change(|count| *count -= 1);
+    }
+}
+
+fn accept(context: &Arc<Context>, listener: &UnixListener) {
+    let served = Arc::<Signal<u64>>::default();
+    let admit = |count: &mut u64| (*count < (descriptors::limit() / 2 / WINDOW as u64).max(1)).then(|| *count += 1);
+    while served.wait(Deadline::Never, "a receiver to be served", || Ok(()), admit).is_ok() {
+        let (context, serving) = (context.clone(), Serving(served.clone()));
+        let start = |(socket, _)| {
+            spawn("tidegate-pages", move || {
+                let _serving = serving;
+                _ = serve(&context, &socket);
+            })
+        };
+        if !listener.accept().is_ok_and(start) {
+            sleep(PAUSE);
+        }
+    }
+}
+
+fn serve(context: &Context, socket: &UnixStream) -> Result<()> {
+    check_same_user(socket)?;
+    // Linux doubles what it is given.
+    set_socket_send_buffer_size(socket, WINDOW * BUFFER_PER_FRAME / 2).map_err(socket::failure)?;
+    socket::poll_one(socket.as_fd(), PollFlags::IN, PATIENCE);
+    let Arrival::Message(Message::WantPages(pages), _) = socket::receive(socket)? else { return Ok(()) };
+    for page in each_page(checked(pages)?) {
+        match descriptors::open_patiently(socket, || context.driver().export_page(page)) {
+            Ok(exported) => send(socket, Message::Page, &[exported.as_fd()])?,
+            Err(_) => return send(socket, Message::NoPage, &[]),
+        }
+    }
+    // Until the last pages have been taken they are in flight, so their receiver still counts.
+    socket::poll_one(socket.as_fd(), PollFlags::RDHUP, PATIENCE);
+    Ok(())
+}
+
+fn send(socket: &UnixStream, message: Message, descriptors: &[BorrowedFd<'_>]) -> Result<()> {
+    let attempt = || match socket::send(socket, message, descriptors) {
+        Err(Error::Timeout { .. }) => Ok(false),
+        outcome => outcome.map(|()| true),
+    };
+    poll_until(Deadline::after(PATIENCE), socket::PEER_TO_READ, || {
+        Ok(attempt()? || socket::poll_one(socket.as_fd(), PollFlags::OUT, PATIENCE) && attempt()?)
+    })
+}

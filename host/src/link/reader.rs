@@ -1,0 +1,210 @@
+//! A link's thread. It takes in what the peer sends, and notices its end, whatever the program is doing.
+//!
+//! | What it finds | Waits for the peer | Loans |
+//! |---|---|---|
+//! | The peer has exited, or has closed the link | fail | can be reclaimed |
+//! | A fault at either end, a bad message, or a socket that was shut under a live peer | fail | stay, until they are returned or the above |
+
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use rustix::event::PollFlags;
+
+use super::connection::{Connection, Events, has_listener_exited};
+use super::inbox::Inbox;
+use super::message::{Message, bad};
+use super::outbox::Outbox;
+use super::peer::Peer;
+use super::socket::{self, Arrival};
+use crate::error::{Error, Result};
+use crate::primitives::{sleep, spawn};
+
+/// How often it does what nothing wakes it for, such as checking the device.
+const CHORE_PERIOD: Duration = Duration::from_millis(100);
+
+/// How often it tries again while it lacks descriptors, to open or to send.
+const RETRY_PERIOD: Duration = Duration::from_millis(2);
+
+/// How long a peer whose socket has closed is given to exit. The driver takes a while to stop a process's work.
+const EXIT_PATIENCE: Duration = Duration::from_secs(5);
+
+pub struct Reader {
+    connection: Arc<Connection>,
+    /// The thread ends with it.
+    outbox: Weak<Outbox>,
+    inbox: Arc<Inbox>,
+    peer: Option<Peer>,
+    /// Whether the socket was connected to a listener, whose process stands for the peer until there is a greeting.
+    is_client: bool,
+    input: Input,
+    hung_up_at: Option<Instant>,
+    chores_at: Instant,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Input {
+    /// All that had come has been read.
+    Drained,
+    OutOfDescriptors,
+    /// There was a message that cannot be used, so no later one can be believed.
+    Ignored,
+}
+
+enum Ending {
+    /// The peer can read nothing any more.
+    Gone(Error),
+    Failed(Error),
+}
+
+impl Reader {
+    pub fn start(outbox: &Arc<Outbox>, inbox: &Arc<Inbox>, is_client: bool) -> Result<()> {
+        let reader = Self {
+            connection: outbox.connection.clone(),
+            outbox: Arc::downgrade(outbox),
+            inbox: inbox.clone(),
+            peer: None,
+            is_client,
+            input: Input::Drained,
+            hung_up_at: None,
+            chores_at: Instant::now(),
+        };
+        let inbox = inbox.clone();
+        let run = move || {
+            reader.run();
+            while inbox.unblock() {
+                sleep(CHORE_PERIOD);
+            }
+        };
+        let no_thread = || Error::unavailable("a thread for the link", "the process can have no more");
+        spawn("tidegate-link", run).then_some(()).ok_or_else(no_thread)
+    }
+
+    fn run(mut self) {
+        let mut events = Events::default();
+        while let Some(outbox) = self.outbox.upgrade() {
+            if self.step(&outbox, events) {
+                return;
+            }
+            let has_greeted = outbox.catch_up();
+            drop(outbox);
+            events = self.wait(if has_greeted { CHORE_PERIOD } else { RETRY_PERIOD });
+        }
+    }
+
+    /// Returns whether there will never be anything more to do.
+    fn step(&mut self, outbox: &Arc<Outbox>, events: Events) -> bool {
+        let are_chores_due = self.chores_at.elapsed() >= CHORE_PERIOD;
+        // Before reading, since all that the peer sent comes before its end.
+        let (had_peer, ending) = (self.peer.is_some(), self.ending(outbox, events, are_chores_due));
+        let was_short = self.input == Input::OutOfDescriptors;
+        if self.input != Input::Ignored {
+            self.input = self.read(outbox).unwrap_or_else(|error| {
+                outbox.fail(error);
+                Input::Ignored
+            });
+        }
+        let is_short = self.input == Input::OutOfDescriptors;
+        if are_chores_due {
+            self.chores_at = Instant::now();
+            self.inbox.unblock();
+            outbox.failure().is_none().then(|| outbox.check_health());
+        }
+        if are_chores_due || is_short != was_short {
+            self.inbox.lent.note_shortage(is_short);
+            self.inbox.handed_over.note_shortage(is_short);
+            self.inbox.passes.note_shortage(is_short && self.peer.is_none());
+        }
+
+        if !had_peer && self.peer.is_some() {
+            // A greeting tells more than was known without it.
+            return self.step(outbox, events);
+        }
+        let ending = ending.filter(|_| had_peer || !is_short);
+        let is_gone = matches!(ending, Some(Ending::Gone(_)));
+        if let Some(Ending::Gone(error) | Ending::Failed(error)) = ending {
+            // First, so that whoever hears that the peer has gone can reclaim.
+            is_gone.then(|| self.inbox.loans.close_all(&error));
+            outbox.fail(error);
+        }
+        self.end_waits(outbox.failure());
+        is_gone && !is_short
+    }
+
+    fn ending(&mut self, outbox: &Outbox, events: Events, are_chores_due: bool) -> Option<Ending> {
+        if events.is_hung_up {
+            self.hung_up_at.get_or_insert_with(Instant::now);
+        }
+        let gone = |reason| Some(Ending::Gone(Error::PeerGone { reason }));
+        let failed = |reason| Some(Ending::Failed(Error::PeerGone { reason }));
+        match (self.peer.as_ref().map(Peer::header), self.hung_up_at) {
+            (Some(header), _) if header.is_closed() => gone("it has closed the link"),
+            (Some(_), _) if events.has_peer_exited => gone("it has ended"),
+            (_, Some(_)) if self.connection.pidfd().is_none() => gone("its socket is closed"),
+            (Some(header), _) if header.is_failed() => failed("its device has faulted, or it could not use a message"),
+            (Some(_), Some(at)) if at.elapsed() >= EXIT_PATIENCE => failed("its socket is closed"),
+            // A child of the listener's process may have the socket, and must then never read what is reclaimed.
+            (None, None) if self.is_client && are_chores_due && has_listener_exited(&self.connection.socket) => {
+                gone("it ended before it accepted the connection").filter(|_| outbox.header().revoke())
+            }
+            _ => None,
+        }
+    }
+
+    /// Reads all that it can.
+    fn read(&mut self, outbox: &Arc<Outbox>) -> Result<Input> {
+        loop {
+            self.peer.iter_mut().try_for_each(|peer| peer.read_log(outbox, &self.inbox))?;
+            match socket::receive(&self.connection.socket)? {
+                Arrival::Message(message, descriptors) => self.take_frame(outbox, message, descriptors)?,
+                Arrival::OutOfDescriptors => return Ok(Input::OutOfDescriptors),
+                // A descriptor is sent before the message that needs it.
+                _ if self.peer.as_ref().is_some_and(Peer::lacks_descriptor) => {
+                    return Err(bad("its memory was never sent"));
+                }
+                Arrival::Nothing | Arrival::End => return Ok(Input::Drained),
+            }
+        }
+    }
+
+    fn take_frame(&mut self, outbox: &Outbox, message: Message, descriptors: Vec<OwnedFd>) -> Result<()> {
+        let mut descriptors = descriptors.into_iter();
+        match (&mut self.peer, message, descriptors.next()) {
+            (Some(peer), message, descriptor) => peer.take_frame(outbox, message, descriptor),
+            (None, Message::Hello { device }, Some(segment)) => {
+                self.peer = Some(Peer::new(device, segment)?);
+                self.connection.note_greeting(descriptors.next());
+                Ok(())
+            }
+            (None, ..) => Err(bad("it came before any greeting")),
+        }
+    }
+
+    /// Ends the waits that the link's failure, or the peer's farewell, leaves with no hope.
+    fn end_waits(&mut self, failure: Option<&Error>) {
+        if let Some(error) = failure {
+            self.inbox.loans.fail(error);
+            self.peer.iter_mut().for_each(|peer| peer.fail(error));
+        }
+        if let Some(error) = self.peer.as_ref().and_then(Peer::farewell).as_ref().or(failure) {
+            match self.input {
+                // Buffers are still to come.
+                Input::OutOfDescriptors if self.peer.is_some() => self.inbox.passes.end(error),
+                _ => self.inbox.end(error),
+            }
+        }
+    }
+
+    /// An event that lasts is waited for only once, or the thread would spin.
+    fn wait(&self, timeout: Duration) -> Events {
+        match self.input {
+            Input::OutOfDescriptors => {
+                sleep(RETRY_PERIOD);
+                self.connection.events()
+            }
+            _ if self.hung_up_at.is_some() => self.connection.poll(None, timeout),
+            Input::Drained => self.connection.poll(Some(PollFlags::IN), timeout),
+            Input::Ignored => self.connection.poll(Some(PollFlags::empty()), timeout),
+        }
+    }
+}

@@ -1,31 +1,40 @@
-//! What a link does, with both ends in one process. `killing` has two.
+//! What a link does, with both ends in one process. `peers` starts a second.
 
 use std::io::{Read, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
-use std::time::Duration;
 
 use tidegate::{
-    AllocOptions, Buffer, ContextProgress, Device, DriverCall, Error, Link, LinkListener, Result, SharedSlice,
+    AllocOptions, Buffer, ContextProgress, Device, DriverCall, Error, Link, Readable, Result, SharedSlice,
     SimulationOptions, Source, Stream,
 };
 
 use crate::support::{GIB, GRANULE, LONG, MIB, MOMENT, eventually, on_device, on_simulation};
 
-const LEN: usize = 1000;
+pub const LEN: usize = 1000;
 
 pub fn shareable(stream: &Stream, len: usize) -> Result<Buffer<u32>> {
     stream.alloc_with(len, AllocOptions::new().source(Source::Shareable))
 }
 
-fn filled(stream: &Stream, value: u32) -> Result<Buffer<u32>> {
+pub fn filled(stream: &Stream, value: u32) -> Result<Buffer<u32>> {
     let mut buffer = shareable(stream, LEN)?;
     stream.fill(&mut buffer, value).map(|()| buffer)
 }
 
-struct End {
-    link: Link,
-    stream: Stream,
+/// Requires that it is as `filled` leaves it.
+#[track_caller]
+pub fn assert_holds(stream: &Stream, memory: &impl Readable<u32>, value: u32) -> Result<()> {
+    assert!(stream.download(memory)? == [value; LEN], "it does not hold {value}");
+    Ok(())
+}
+
+pub fn block_on<R>(future: impl Future<Output = R>) -> R {
+    tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(future)
+}
+
+pub struct End {
+    pub link: Link,
+    pub stream: Stream,
 }
 
 fn ends_on(devices: [&Device; 2]) -> Result<[End; 2]> {
@@ -36,11 +45,15 @@ fn ends_on(devices: [&Device; 2]) -> Result<[End; 2]> {
 }
 
 /// Two simulations share nothing, as two processes would. A card is the same for both.
-fn ends(device: &Device) -> Result<[End; 2]> {
-    ends_on([device, &if device.id().is_simulated() { Device::simulated()? } else { device.clone() }])
+pub fn other_device(device: &Device) -> Result<Device> {
+    if device.id().is_simulated() { Device::simulated() } else { Ok(device.clone()) }
 }
 
-fn is_timeout<T>(outcome: Result<T>) -> bool {
+pub fn ends(device: &Device) -> Result<[End; 2]> {
+    ends_on([device, &other_device(device)?])
+}
+
+pub fn is_timeout<T>(outcome: Result<T>) -> bool {
     matches!(outcome, Err(Error::Timeout { .. }))
 }
 
@@ -126,7 +139,7 @@ fn the_consumer_reads_layer_three_while_layer_four_is_computed_eagerly_or_in_a_g
             assert!(!progress.query(4)? && is_timeout(progress.wait_on_timeout(4, &consumer.stream, MOMENT)));
             assert!(graph.iter().all(|(graph, ())| matches!(producer.stream.replay(graph), Err(Error::OnLoan))));
             drop(stall);
-            tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(async {
+            block_on(async {
                 progress.wait_async(4).await?;
                 assert_eq!(
                     consumer.stream.download(&consumer.link.receive_async::<SharedSlice<u32>>().await?)?,
@@ -287,24 +300,6 @@ fn a_fault_of_the_producers_device_ends_the_consumers_waits() {
         simulation.raise_fault(device)?;
         let outcomes = [progress.wait(0), progress.wait(1), consumer.link.receive::<SharedSlice<u32>>().map(drop)];
         assert!(outcomes.iter().all(|outcome| matches!(outcome, Err(Error::PeerGone { .. }))), "{outcomes:?}");
-        Ok(())
-    });
-}
-
-#[test]
-fn a_listener_is_for_its_owner_alone_and_leaves_no_file() {
-    on_device(|device| {
-        let (folder, stream) = (tempfile::tempdir().unwrap(), device.stream()?);
-        let path = folder.path().join("socket");
-        let listener = LinkListener::bind(&path)?;
-        assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o600);
-        assert!(LinkListener::bind(&path).is_err() && is_timeout(listener.accept_timeout(&device, Duration::ZERO)));
-
-        let (far, near) = (Link::connect(&device, &path)?, listener.accept_timeout(&device, LONG)?);
-        far.hand_over(&stream, filled(&stream, 3)?)?;
-        assert_eq!(stream.download(&near.receive::<Buffer<u32>>()?)?, [3; LEN]);
-        drop(listener);
-        assert!(!path.exists() && Link::connect(&device, &path).is_err());
         Ok(())
     });
 }

@@ -3,8 +3,19 @@
 #[path = "../support/mod.rs"]
 pub mod support;
 
+#[expect(dead_code, reason = "no test here needs the peak")]
+#[path = "../support/heap.rs"]
+mod heap;
+
 mod addresses;
+mod descriptors;
 mod endings;
+mod forks;
 mod killing;
+mod link_waits;
 mod links;
+mod listeners;
+mod peers;
+mod senders;
 mod soak;
+mod stopped;

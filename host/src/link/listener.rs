@@ -2,16 +2,18 @@
 
 use std::fs::{self, Permissions};
 use std::io;
+use std::os::fd::AsFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use rustix::event::PollFlags;
 use rustix::net::{SocketAddrUnix, bind, listen};
 
 use super::connection::has_listener_exited;
 use super::segment::Segment;
-use super::{Link, socket};
+use super::{Link, PATIENCE, socket};
 use crate::driver::Process;
 use crate::error::{Error, Result};
 use crate::stream::Device;
@@ -96,7 +98,8 @@ impl Link {
         let refusal = at(path.as_ref());
         let address = SocketAddrUnix::new(path.as_ref()).map_err(|error| refusal(error.into()))?;
         let (segment, socket) = (Segment::create()?, socket::connect(&address, &refusal)?);
-        if has_listener_exited(&socket) {
+        // A child of that process has the socket. It may be about to accept, or know nothing of it.
+        if has_listener_exited(&socket) && !socket::poll_one(socket.as_fd(), PollFlags::IN, PATIENCE) {
             return Err(refusal(io::Error::other("the process that listened there has ended")));
         }
         Self::start(device, socket, segment, true)

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
 
+use super::PATIENCE;
 use super::connection::{Connection, Events, has_listener_exited};
 use super::inbox::Inbox;
 use super::message::{Message, bad};
@@ -39,6 +40,7 @@ pub struct Reader {
     is_client: bool,
     input: Input,
     hung_up_at: Option<Instant>,
+    listener_exited_at: Option<Instant>,
     chores_at: Instant,
 }
 
@@ -67,6 +69,7 @@ impl Reader {
             is_client,
             input: Input::Drained,
             hung_up_at: None,
+            listener_exited_at: None,
             chores_at: Instant::now(),
         };
         let inbox = inbox.clone();
@@ -143,9 +146,10 @@ impl Reader {
             (_, Some(_)) if self.connection.pidfd().is_none() => gone("its socket is closed"),
             (Some(header), _) if header.is_failed() => failed("its device has faulted, or it could not use a message"),
             (Some(_), Some(at)) if at.elapsed() >= EXIT_PATIENCE => failed("its socket is closed"),
-            // A child of the listener's process may have the socket, and must then never read what is reclaimed.
+            // A child of the listener's process has the socket. It may accept for a moment, and after that must never read.
             (None, None) if self.is_client && are_chores_due && has_listener_exited(&self.connection.socket) => {
-                gone("it ended before it accepted the connection").filter(|_| outbox.header().revoke())
+                let is_too_late = self.listener_exited_at.get_or_insert_with(Instant::now).elapsed() >= PATIENCE;
+                gone("it ended before it accepted the connection").filter(|_| is_too_late && outbox.header().revoke())
             }
             _ => None,
         }

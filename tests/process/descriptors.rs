@@ -1,0 +1,140 @@
+//! Nothing is lost to a limit on descriptors, whether open or in flight.
+
+use std::fs::File;
+use std::os::unix::process::parent_id;
+use std::process;
+
+use tidegate::{Buffer, ContextProgress, Result, SharedSlice};
+
+use crate::links::{End, assert_holds, block_on, filled};
+use crate::peers::{become_ordinary_user, insist, limit_descriptors, with_peers, with_peers_in_child};
+use crate::support::MOMENT;
+
+/// Several times the limits that are set here.
+const BUFFERS: u32 = 400;
+
+fn send_both_kinds(End { link, stream }: &End, count: u32) -> Result<()> {
+    (0..count).try_for_each(|value| {
+        insist(filled(stream, value)?, |buffer| link.hand_over(stream, buffer))?;
+        insist(filled(stream, !value)?, |buffer| link.lend(stream, buffer)).map(drop)
+    })
+}
+
+/// The loans first, although they were not sent so.
+fn receive_both_kinds(End { link, stream }: &End, count: u32) -> Result<(Vec<SharedSlice<u32>>, Vec<Buffer<u32>>)> {
+    let lent = (0..count).map(|_| link.receive()).collect::<Result<Vec<SharedSlice<u32>>>>()?;
+    let owned = (0..count).map(|_| link.receive()).collect::<Result<Vec<Buffer<u32>>>>()?;
+    for ((lent, owned), value) in lent.iter().zip(&owned).zip(0u32..) {
+        assert_holds(stream, lent, !value).and_then(|()| assert_holds(stream, owned, value))?;
+    }
+    Ok((lent, owned))
+}
+
+#[test]
+fn a_receiver_with_few_descriptors_keeps_hundreds_of_buffers_takes_them_in_any_order_and_sends_them_on() {
+    with_peers(
+        |mut parent| {
+            let end = parent.open_link()?;
+            limit_descriptors(24);
+            parent.cue();
+            end.link.receive::<ContextProgress>()?;
+            let (_lent, owned) = receive_both_kinds(&end, BUFFERS)?;
+            File::open("/dev/null").expect("the link has left the program no descriptor");
+            for (buffer, value) in owned.into_iter().zip(0..) {
+                match value % 2 {
+                    0 => insist(buffer, |buffer| end.link.hand_over(&end.stream, buffer))?,
+                    _ => insist(buffer, |buffer| end.link.lend(&end.stream, buffer))?.wait()?,
+                }
+            }
+            Ok(())
+        },
+        |device, peers| {
+            let mut peer = peers.start();
+            let end = peer.link(&device)?;
+            peer.await_cue();
+            send_both_kinds(&end, BUFFERS)?;
+            end.link.send_progress(&mut ContextProgress::pair(&device, 0).0)?;
+            for value in (0..BUFFERS).step_by(2) {
+                assert_holds(&end.stream, &end.link.receive::<Buffer<u32>>()?, value)?;
+                assert_holds(&end.stream, &end.link.receive::<SharedSlice<u32>>()?, value + 1)?;
+            }
+            peer.join();
+            Ok(())
+        },
+    );
+}
+
+#[test]
+fn a_receiver_with_no_descriptor_left_is_told_so_gets_layers_meanwhile_and_loses_nothing() {
+    with_peers_in_child(
+        |mut parent| {
+            let end = parent.open_link()?;
+            let (mut recorder, _) = ContextProgress::pair(end.stream.device(), 1);
+            end.link.send_progress(&mut recorder)?;
+            parent.await_cue();
+            send_both_kinds(&end, 10)?;
+            recorder.record(0, &end.stream)
+        },
+        |device, peers| {
+            let mut peer = peers.start();
+            let end = peer.link(&device)?;
+            let progress: ContextProgress = end.link.receive()?;
+            limit_descriptors(24);
+            let files = Vec::from_iter(std::iter::from_fn(|| File::open("/dev/null").ok()));
+            peer.cue();
+            progress.wait(0)?;
+            peer.join();
+
+            let errors = [
+                end.link.receive_timeout::<Buffer<u32>>(MOMENT).unwrap_err(),
+                end.link.receive::<SharedSlice<u32>>().unwrap_err(),
+                block_on(end.link.receive_async::<Buffer<u32>>()).unwrap_err(),
+            ];
+            assert!(errors.iter().all(|error| error.to_string().contains("a free descriptor")), "{errors:?}");
+            drop(files);
+            receive_both_kinds(&end, 10).map(drop)
+        },
+    );
+}
+
+#[test]
+fn an_ordinary_user_with_few_descriptors_in_flight_sends_hundreds_of_buffers() {
+    with_peers(
+        |mut parent| {
+            let end = parent.open_link()?;
+            become_ordinary_user(process::id());
+            limit_descriptors(24);
+            send_both_kinds(&end, 2).map(|()| parent.cue())?;
+            parent.await_cue();
+            send_both_kinds(&end, BUFFERS)
+        },
+        |device, peers| {
+            let mut peer = peers.start();
+            peer.await_cue();
+            let end = peer.link(&device)?;
+            receive_both_kinds(&end, 2).map(|_| peer.cue())?;
+            receive_both_kinds(&end, BUFFERS).map(|_| peer.join())
+        },
+    );
+}
+
+#[test]
+fn a_link_can_be_made_while_more_is_in_flight_to_it_than_its_own_limit() {
+    with_peers_in_child(
+        |mut parent| {
+            let end = parent.open_link()?;
+            become_ordinary_user(parent_id());
+            send_both_kinds(&end, 100).map(|()| parent.cue())?;
+            assert_holds(&end.stream, &end.link.receive::<Buffer<u32>>()?, 7)
+        },
+        |device, peers| {
+            let mut peer = peers.start();
+            peer.await_cue();
+            become_ordinary_user(process::id());
+            assert!(limit_descriptors(24) < 200);
+            let end = peer.link(&device)?;
+            receive_both_kinds(&end, 100)?;
+            insist(filled(&end.stream, 7)?, |buffer| end.link.hand_over(&end.stream, buffer)).map(|()| peer.join())
+        },
+    );
+}

@@ -1,0 +1,152 @@
+//! A process's end is judged by the process, and not by its socket, which a forked child keeps open and any copy can shut.
+
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::parent_id;
+use std::path::PathBuf;
+use std::{env, fs, process};
+
+use tidegate::{Buffer, ContextProgress, Device, Error, Link, LinkListener, Result, SharedSlice};
+
+use crate::links::{End, assert_holds, filled, is_timeout};
+use crate::peers::with_peers;
+use crate::support::{LONG, MOMENT, eventually, on_device};
+
+fn is_gone<T>(outcome: Result<T>) -> bool {
+    matches!(outcome, Err(Error::PeerGone { .. }))
+}
+
+/// Where a peer of that process listens. Each test has its own `name`.
+fn socket_path(test_process: u32, name: &str) -> PathBuf {
+    env::temp_dir().join(format!("tidegate-{test_process}-{name}"))
+}
+
+#[test]
+fn a_forked_child_does_not_hide_the_deliberate_kill_of_a_borrower_or_a_producer() {
+    with_peers(
+        |mut parent| {
+            let End { link, stream } = parent.open_link()?;
+            let (mut recorder, _) = ContextProgress::pair(stream.device(), 1);
+            link.send_progress(&mut recorder)?;
+            link.hand_over(&stream, filled(&stream, 2)?)?;
+            let _lent: SharedSlice<u32> = link.receive()?;
+            stream.synchronize()?;
+            parent.fork_idle_child();
+            parent.cue();
+            parent.await_cue();
+            unreachable!()
+        },
+        |device, peers| {
+            let mut peer = peers.start();
+            let End { link, stream } = peer.link(&device)?;
+            let (loan, progress) = (link.lend(&stream, filled(&stream, 1)?)?, link.receive::<ContextProgress>()?);
+            peer.await_cue();
+            let loan = loan.reclaim().unwrap_err().into_inner();
+            peer.kill();
+            assert!(is_gone(link.send_progress(&mut ContextProgress::pair(&device, 1).0)));
+            assert!(is_gone(progress.wait(0)) && is_gone(loan.wait()) && is_gone(link.receive::<SharedSlice<u32>>()));
+            assert_holds(&stream, &loan.reclaim()?, 1)?;
+            assert_holds(&stream, &link.receive::<Buffer<u32>>()?, 2)
+        },
+    );
+}
+
+#[test]
+fn a_forked_child_does_not_hide_the_deliberate_kill_of_a_listener() {
+    with_peers(
+        |parent| {
+            let _listener = LinkListener::bind(socket_path(parent_id(), "killed"))?;
+            parent.fork_idle_child();
+            parent.cue();
+            parent.await_cue();
+            unreachable!()
+        },
+        |device, peers| {
+            let (mut server, path, stream) = (peers.start(), socket_path(process::id(), "killed"), device.stream()?);
+            server.await_cue();
+            let link = Link::connect(&device, &path)?;
+            let loan = link.lend(&stream, filled(&stream, 1)?)?;
+            server.kill();
+            let refusal = Link::connect(&device, &path).unwrap_err();
+            fs::remove_file(path).unwrap();
+            assert!(refusal.to_string().contains("has ended"), "{refusal}");
+            assert!(is_gone(link.receive::<Buffer<u32>>()) && is_gone(loan.wait()));
+            assert_holds(&stream, &loan.reclaim()?, 1)
+        },
+    );
+}
+
+#[test]
+fn a_forked_child_keeps_nobody_waiting_on_a_listener_that_has_been_dropped() {
+    with_peers(
+        |parent| {
+            let listener = LinkListener::bind(socket_path(parent_id(), "dropped"))?;
+            parent.fork_idle_child();
+            parent.cue();
+            parent.await_cue();
+            drop(listener);
+            parent.await_cue();
+            Ok(())
+        },
+        |device, peers| {
+            let mut server = peers.start();
+            server.await_cue();
+            let link = Link::connect(&device, socket_path(process::id(), "dropped"))?;
+            server.cue();
+            assert!(is_gone(link.receive::<Buffer<u32>>()));
+            server.cue();
+            server.join();
+            Ok(())
+        },
+    );
+}
+
+#[test]
+fn a_child_that_outlives_its_parent_can_serve_on_the_listener_that_it_inherited() {
+    with_peers(
+        |parent| {
+            let listener = LinkListener::bind(socket_path(parent_id(), "inherited"))?;
+            // SAFETY: the harness's other threads only wait, so they hold no lock. The parent leaves the file in place.
+            unsafe { (libc::fork() != 0).then(|| libc::_exit(0)) };
+            let device = Device::from_env()?;
+            parent.cue();
+            parent.await_cue();
+            let link = listener.accept_timeout(&device, LONG)?;
+            let _lent: SharedSlice<u32> = link.receive()?;
+            parent.cue();
+            parent.await_cue();
+            process::exit(0)
+        },
+        |device, peers| {
+            let (mut server, path, stream) = (peers.start(), socket_path(process::id(), "inherited"), device.stream()?);
+            server.join();
+            server.await_cue();
+            server.cue();
+            let loan = Link::connect(&device, &path)?.lend(&stream, filled(&stream, 1)?)?;
+            server.await_cue();
+            // The child now counts as the listener, even while it does not accept.
+            Link::connect(&device, &path).map(|_| fs::remove_file(path).unwrap())?;
+            assert!(is_timeout(loan.wait_timeout(MOMENT)));
+            server.cue();
+            assert!(is_gone(loan.wait()));
+            assert_holds(&stream, &loan.reclaim()?, 1)
+        },
+    );
+}
+
+#[test]
+fn a_socket_that_is_shut_under_a_borrower_does_not_free_its_loan() {
+    on_device(|device| {
+        let ((near, far), stream) = (UnixStream::pair().unwrap(), device.stream()?);
+        let copy = far.try_clone().unwrap();
+        let (lender, borrower) = (Link::new(&device, near)?, Link::new(&device, far)?);
+        let loan = lender.lend(&stream, filled(&stream, 1)?)?;
+        let lent: SharedSlice<u32> = borrower.receive()?;
+        copy.shutdown(Shutdown::Both).unwrap();
+        assert!(is_gone(loan.wait()));
+        let mut loan = Some(loan.reclaim().unwrap_err().into_inner());
+        drop(lent);
+        eventually(|| loan.take().unwrap().reclaim().map_err(|refused| loan = Some(refused.into_inner())).is_ok());
+        Ok(())
+    });
+}

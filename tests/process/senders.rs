@@ -1,0 +1,109 @@
+//! What a sender had finished arrives after it has ended. The receiver here makes its link only then.
+
+use std::process;
+
+use tidegate::{Buffer, ContextProgress, Error, SharedSlice};
+
+use crate::links::{End, LEN, assert_holds, filled, shareable};
+use crate::peers::{die, with_peers};
+use crate::support::{LONG, MOMENT};
+
+#[test]
+fn what_a_producer_sent_can_be_received_after_it_has_exited() {
+    with_peers(
+        |mut parent| {
+            let End { link, stream } = parent.open_link()?;
+            // It does not even wait for the work.
+            stream.sleep(MOMENT)?;
+            for value in 0..5 {
+                link.hand_over(&stream, filled(&stream, value)?)?;
+                drop(link.lend(&stream, filled(&stream, 100 + value)?)?);
+            }
+            process::exit(0)
+        },
+        |device, peers| {
+            let mut producer = peers.start();
+            producer.join();
+            let End { link, stream } = producer.link(&device)?;
+            for value in 0..5 {
+                assert_holds(&stream, &link.receive::<Buffer<u32>>()?, value)?;
+                assert_holds(&stream, &link.receive::<SharedSlice<u32>>()?, 100 + value)?;
+            }
+            assert!(matches!(link.receive::<Buffer<u32>>(), Err(Error::PeerGone { .. })));
+            Ok(())
+        },
+    );
+}
+
+#[test]
+fn a_deliberate_kill_loses_only_the_buffers_whose_own_work_had_not_finished() {
+    with_peers(
+        |mut parent| {
+            let End { link, stream } = parent.open_link()?;
+            let (busy, early) = (stream.device().stream()?, filled(&stream, 1)?);
+            let [mut late, mut never] = [shareable(&stream, LEN)?, shareable(&stream, LEN)?];
+            stream.synchronize()?;
+            let _stall = busy.stall(LONG)?;
+            stream.fill(&mut late, 2).and_then(|()| busy.fill(&mut never, 3))?;
+            [early, late, never].into_iter().try_for_each(|buffer| link.hand_over(&busy, buffer))?;
+            stream.synchronize()?;
+            die()
+        },
+        |device, peers| {
+            let mut producer = peers.start();
+            producer.await_end();
+            let End { link, stream } = producer.link(&device)?;
+            (1..3).try_for_each(|value| assert_holds(&stream, &link.receive::<Buffer<u32>>()?, value))?;
+            assert!(matches!(link.receive::<Buffer<u32>>(), Err(Error::PeerGone { .. })));
+            Ok(())
+        },
+    );
+}
+
+#[test]
+fn a_deliberate_kill_loses_none_of_ten_thousand_layers_that_had_finished() {
+    const LAYERS: usize = 10_000;
+    with_peers(
+        |mut parent| {
+            let End { link, stream } = parent.open_link()?;
+            let (mut recorder, progress) = ContextProgress::pair(stream.device(), LAYERS + 1);
+            link.send_progress(&mut recorder)?;
+            (0..LAYERS).try_for_each(|layer| recorder.record(layer, &stream))?;
+            progress.wait(LAYERS - 1)?;
+            die()
+        },
+        |device, peers| {
+            let mut producer = peers.start();
+            producer.await_end();
+            let progress: ContextProgress = producer.link(&device)?.link.receive()?;
+            (0..LAYERS).try_for_each(|layer| progress.wait(layer))?;
+            assert!(matches!(progress.wait(LAYERS), Err(Error::PeerGone { .. })));
+            Ok(())
+        },
+    );
+}
+
+#[test]
+fn a_deliberate_kill_inside_a_graph_loses_no_layer_that_had_been_seen_to_finish() {
+    with_peers(
+        |mut parent| {
+            let End { link, stream } = parent.open_link()?;
+            let (mut recorder, progress) = ContextProgress::pair(stream.device(), 2);
+            let (graph, _stall) = stream.capture(|stream| {
+                recorder.record(0, stream)?;
+                stream.stall(LONG).and_then(|stall| recorder.record(1, stream).map(|()| stall))
+            })?;
+            link.send_progress(&mut recorder)?;
+            stream.replay_pass(&graph, &mut recorder).and_then(|()| progress.wait(0))?;
+            die()
+        },
+        |device, peers| {
+            let mut producer = peers.start();
+            producer.await_end();
+            let progress: ContextProgress = producer.link(&device)?.link.receive()?;
+            progress.wait(0)?;
+            assert!(matches!(progress.wait(1), Err(Error::PeerGone { .. })));
+            Ok(())
+        },
+    );
+}

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use rustix::process::{Resource, getrlimit};
 
 use super::PATIENCE;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::wait::{Deadline, poll_until};
 
 /// A program may change it at any time.
@@ -15,17 +15,25 @@ pub fn limit() -> u64 {
     getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }
 
-/// Whether half of the process's descriptors are open, so that the rest must be left to the program. `any` is an open one.
-pub fn are_scarce(any: impl AsFd) -> bool {
-    // A new descriptor gets the lowest number that is free.
-    any.as_fd().try_clone_to_owned().ok().is_none_or(|new| u64::from(new.as_raw_fd().cast_unsigned()) >= limit() / 2)
+/// Whether descriptors are too scarce to keep this one. The upper half of the numbers, and the last that is free, are left to
+/// the program.
+pub fn are_scarce(descriptor: impl AsFd) -> bool {
+    // A copy gets the lowest number that is free.
+    let Ok(copy) = descriptor.as_fd().try_clone_to_owned() else { return true };
+    u64::from(descriptor.as_fd().as_raw_fd().max(copy.as_raw_fd()).cast_unsigned()) >= limit() / 2
 }
 
-/// Makes a call that opens a descriptor. If it fails while they are scarce, others may be about to close, so it is tried
-/// again for a while. The driver's errors do not tell that cause from another.
+/// Makes a call that opens a descriptor. If there is none, others may be about to close, so it is tried again for a while.
+/// `any` is one that is open.
 pub fn open_patiently<T>(any: impl AsFd, mut open: impl FnMut() -> Result<T>) -> Result<T> {
     let mut outcome = open();
-    if outcome.as_ref().is_err_and(|error| !error.is_fatal()) && are_scarce(any) {
+    let may_lack_one = match outcome {
+        Err(Error::Unavailable { .. }) => true,
+        // The driver has no code for this cause.
+        Err(Error::Driver { .. }) => are_scarce(any),
+        _ => false,
+    };
+    if may_lack_one {
         _ = poll_until(Deadline::after(PATIENCE), "a descriptor", || {
             outcome = open();
             Ok(outcome.is_ok())

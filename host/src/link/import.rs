@@ -55,6 +55,10 @@ impl Import {
         }
     }
 
+    pub fn is_mapped(&self) -> bool {
+        self.state.lock().mapping.is_some()
+    }
+
     /// Maps it, unless that has been done. It must not have been taken over.
     pub fn map(&self) -> Result<RawShareable> {
         let (State { descriptor, mapping }, context) = (&mut *self.state.lock(), self.device.context());

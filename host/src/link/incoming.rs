@@ -78,6 +78,10 @@ impl IncomingBuffer {
         let (this, context) = (self.clone(), self.import.device.context());
         self.check(element)?;
         self.promise.kept(context).await?;
+        // Only the first loan from an allocation calls the driver.
+        if self.import.access == Access::Read && self.import.is_mapped() {
+            return self.map().map(drop);
+        }
         let task = async move {
             if this.map()? {
                 return Ok(());

@@ -79,6 +79,8 @@ fn a_receiver_with_no_descriptor_left_is_told_so_gets_layers_meanwhile_and_loses
             let mut peer = peers.start();
             let end = peer.link(&device)?;
             let progress: ContextProgress = end.link.receive()?;
+            // The driver sets up what a wait needs on first use.
+            device.synchronize()?;
             limit_descriptors(24);
             let files = Vec::from_iter(std::iter::from_fn(|| File::open("/dev/null").ok()));
             peer.cue();

@@ -1,12 +1,13 @@
 //! What a sender had finished arrives after it has ended. The receiver here makes its link only then.
 
+use std::os::unix::net::UnixStream;
 use std::process;
 
-use tidegate::{Buffer, ContextProgress, Error, SharedSlice};
+use tidegate::{Buffer, ContextProgress, Error, Link, SharedSlice};
 
-use crate::links::{End, LEN, assert_holds, filled, shareable};
+use crate::links::{End, LEN, assert_holds, filled, is_timeout, other_device, shareable};
 use crate::peers::{die, with_peers};
-use crate::support::{LONG, MOMENT};
+use crate::support::{LONG, MOMENT, on_device};
 
 #[test]
 fn what_a_producer_sent_can_be_received_after_it_has_exited() {
@@ -33,6 +34,21 @@ fn what_a_producer_sent_can_be_received_after_it_has_exited() {
             Ok(())
         },
     );
+}
+
+#[test]
+fn what_was_sent_over_a_link_that_has_been_dropped_arrives_when_its_work_has_finished() {
+    on_device(|device| {
+        let ((near, far), stream, other) = (UnixStream::pair().unwrap(), device.stream()?, other_device(&device)?);
+        let (sender, stall) = (Link::new(&device, near)?, stream.stall(LONG)?);
+        (0..20).try_for_each(|value| Ok::<_, Error>(sender.hand_over(&stream, filled(&stream, value)?)?))?;
+        drop(sender);
+
+        let (receiver, stream) = (Link::new(&other, far)?, other.stream()?);
+        assert!(is_timeout(receiver.receive_timeout::<Buffer<u32>>(MOMENT)));
+        stall.release();
+        (0..20).try_for_each(|value| assert_holds(&stream, &receiver.receive::<Buffer<u32>>()?, value))
+    });
 }
 
 #[test]

@@ -184,7 +184,7 @@ impl Counter {
     }
 
     /// Whether the peer may be waiting for it to rise.
-    pub fn is_owing(&self) -> bool {
+    pub fn is_behind(&self) -> bool {
         let promised = Threshold { counter: self.start, value: self.promised.load(SeqCst) };
         !self.words.has_reached(promised) && !Header::of(&self.words).is_failed()
     }

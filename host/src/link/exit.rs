@@ -18,7 +18,7 @@ global!(static COUNTERS: Mutex<Vec<Weak<Counter>>>);
 /// The process that has the list. In a forked child its counters are the parent's, and its lock may be held for ever.
 static OWNER: OnceLock<Process> = OnceLock::new();
 
-/// Makes an exit wait for what `counter` owes, for as long as that lives.
+/// Makes an exit wait for `counter` to reach what was promised, for as long as that lives.
 pub fn wait_for(counter: &Arc<Counter>) {
     let owner = OWNER.get_or_init(|| {
         // SAFETY: the handler neither unwinds nor calls `exit`. Handlers run last to first, so the driver is still there.
@@ -38,7 +38,7 @@ pub fn wait_for(counter: &Arc<Counter>) {
 extern "C" fn wait() {
     if OWNER.get().is_some_and(|owner| owner.is_current()) {
         let counters = Vec::from_iter(COUNTERS.lock().iter().filter_map(Weak::upgrade));
-        let is_paid = || Ok(!counters.iter().any(|counter| counter.is_owing()));
-        _ = poll_until(Deadline::after(LONGEST_WAIT), "promised work to finish", is_paid);
+        let have_caught_up = || Ok(!counters.iter().any(|counter| counter.is_behind()));
+        _ = poll_until(Deadline::after(LONGEST_WAIT), "promised work to finish", have_caught_up);
     }
 }

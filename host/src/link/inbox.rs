@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use super::incoming::IncomingBuffer;
 use super::loan::Loans;
 use super::socket::FREE_DESCRIPTOR;
-use super::turns::Turns;
+use super::wait_list::WaitList;
 use crate::error::{Error, Result};
 use crate::signal::Signal;
 use crate::sync::ContextProgress;
@@ -60,8 +60,8 @@ impl fmt::Debug for Inbox {
 /// loses nothing.
 pub(super) struct Parcels<T> {
     state: Signal<State<T>>,
-    /// Only the future that has the turn watches the state, so a parcel wakes one.
-    pub turns: Turns,
+    /// Only the future that has been admitted watches the state, so a parcel wakes one.
+    pub futures: WaitList,
     /// One more than the number of the parcel that `unblock` last found ready and not taken.
     overdue: AtomicU64,
 }
@@ -78,7 +78,7 @@ struct State<T> {
 
 impl<T> Default for Parcels<T> {
     fn default() -> Self {
-        Self { state: Signal::default(), turns: Turns::default(), overdue: AtomicU64::new(0) }
+        Self { state: Signal::default(), futures: WaitList::default(), overdue: AtomicU64::new(0) }
     }
 }
 
@@ -142,16 +142,16 @@ impl<T: Clone> Parcels<T> {
         });
     }
 
-    /// Passes the turn on if the same parcel was ready last time. Returns whether there may be any more.
+    /// Admits another future if the same parcel was ready last time. Returns whether there may be any more.
     fn unblock(&self, is_ready: impl FnOnce(&T) -> bool) -> bool {
         let (ready, is_over) = self.state.read(|state| {
             let ready = state.parcels.front().filter(|first| is_ready(first)).map(|_| state.taken + 1);
             (ready, state.parcels.is_empty() && (state.ended.is_some() || state.is_closed))
         });
         if is_over {
-            self.turns.admit_all();
+            self.futures.admit_all();
         } else if ready.is_some_and(|ready| self.overdue.swap(ready, SeqCst) == ready) {
-            self.turns.pass_on();
+            self.futures.admit_next();
         }
         !is_over
     }

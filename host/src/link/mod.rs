@@ -10,7 +10,7 @@
 //! | | Files |
 //! |---|---|
 //! | Sending | `outbox`, `counters`, `pass`, `loan`, `exit` |
-//! | Receiving | `reader` → `peer` → `inbox` → `parcel`; `import` and `incoming` for a buffer; `turns` for futures |
+//! | Receiving | `reader` → `peer` → `inbox` → `parcel`; `import` and `incoming` for a buffer; `wait_list` for futures |
 //! | Between the two | `message`, `segment`, `log`, `socket`, `connection`, `descriptors` |
 
 mod connection;
@@ -32,7 +32,7 @@ mod peer;
 mod reader;
 mod segment;
 mod socket;
-mod turns;
+mod wait_list;
 
 use std::fmt;
 use std::fs::File;

@@ -143,7 +143,9 @@ impl Outbox {
 
     /// Passes on a fault of the device, after which its streams raise no counter.
     pub fn check_health(&self) {
-        if let Err(fault @ Error::Fault { .. }) = self.device.context().driver().check_health() {
+        if self.failure().is_none()
+            && let Err(fault @ Error::Fault { .. }) = self.device.context().driver().check_health()
+        {
             self.fail(fault);
         }
     }

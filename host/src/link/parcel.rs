@@ -43,7 +43,7 @@ impl Sealed for ContextProgress {
     }
 
     async fn await_from(inbox: &Inbox) -> Result<Self> {
-        let _turn = inbox.passes.turns.take().await;
+        let _place = inbox.passes.futures.enter().await;
         loop {
             let (number, pass) = inbox.passes.first_async().await?;
             if inbox.passes.take(number) {
@@ -84,7 +84,7 @@ fn receive_buffer<T: Pod>(parcels: &Parcels<Arc<IncomingBuffer>>, deadline: Dead
 }
 
 async fn await_buffer<T: Pod>(parcels: &Parcels<Arc<IncomingBuffer>>) -> Result<Buffer<T>> {
-    let _turn = parcels.turns.take().await;
+    let _place = parcels.futures.enter().await;
     loop {
         let (number, incoming) = parcels.first_async().await?;
         incoming.prepare_async(Layout::new::<T>()).await?;

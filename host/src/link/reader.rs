@@ -21,8 +21,8 @@ use super::socket::{self, Arrival};
 use crate::error::{Error, Result};
 use crate::primitives::{sleep, spawn};
 
-/// How often it does what nothing wakes it for, such as checking the device.
-const CHORE_PERIOD: Duration = Duration::from_millis(100);
+/// How often it checks what cannot wake it, such as the device.
+const CHECK_PERIOD: Duration = Duration::from_millis(100);
 
 /// How often it tries again while it lacks descriptors, to open or to send.
 const RETRY_PERIOD: Duration = Duration::from_millis(2);
@@ -41,7 +41,7 @@ pub struct Reader {
     input: Input,
     hung_up_at: Option<Instant>,
     listener_exited_at: Option<Instant>,
-    chores_at: Instant,
+    checked_at: Instant,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -70,13 +70,13 @@ impl Reader {
             input: Input::Drained,
             hung_up_at: None,
             listener_exited_at: None,
-            chores_at: Instant::now(),
+            checked_at: Instant::now(),
         };
         let inbox = inbox.clone();
         let run = move || {
             reader.run();
             while inbox.unblock() {
-                sleep(CHORE_PERIOD);
+                sleep(CHECK_PERIOD);
             }
         };
         let no_thread = || Error::unavailable("a thread for the link", "the process can have no more");
@@ -91,50 +91,44 @@ impl Reader {
             }
             let has_greeted = outbox.catch_up();
             drop(outbox);
-            events = self.wait(if has_greeted { CHORE_PERIOD } else { RETRY_PERIOD });
+            events = self.wait(if has_greeted { CHECK_PERIOD } else { RETRY_PERIOD });
         }
     }
 
     /// Returns whether there will never be anything more to do.
     fn step(&mut self, outbox: &Arc<Outbox>, events: Events) -> bool {
-        let are_chores_due = self.chores_at.elapsed() >= CHORE_PERIOD;
+        let is_check_due = self.checked_at.elapsed() >= CHECK_PERIOD;
         // Before reading, since all that the peer sent comes before its end.
-        let (had_peer, ending) = (self.peer.is_some(), self.ending(outbox, events, are_chores_due));
-        let was_short = self.input == Input::OutOfDescriptors;
-        if self.input != Input::Ignored {
-            self.input = self.read(outbox).unwrap_or_else(|error| {
-                outbox.fail(error);
-                Input::Ignored
-            });
-        }
-        let is_short = self.input == Input::OutOfDescriptors;
-        if are_chores_due {
-            self.chores_at = Instant::now();
-            self.inbox.unblock();
-            outbox.failure().is_none().then(|| outbox.check_health());
-        }
-        if are_chores_due || is_short != was_short {
-            self.inbox.lent.note_shortage(is_short);
-            self.inbox.handed_over.note_shortage(is_short);
-            self.inbox.passes.note_shortage(is_short && self.peer.is_none());
-        }
-
+        let (ending, had_peer) = (self.ending(outbox, events, is_check_due), self.peer.is_some());
+        self.take_input(outbox, is_check_due);
         if !had_peer && self.peer.is_some() {
             // A greeting tells more than was known without it.
             return self.step(outbox, events);
         }
-        let ending = ending.filter(|_| had_peer || !is_short);
+        if is_check_due {
+            self.checked_at = Instant::now();
+            self.inbox.unblock();
+            outbox.check_health();
+        }
+
+        let is_short = self.input == Input::OutOfDescriptors;
         let is_gone = matches!(ending, Some(Ending::Gone(_)));
-        if let Some(Ending::Gone(error) | Ending::Failed(error)) = ending {
-            // First, so that whoever hears that the peer has gone can reclaim.
-            is_gone.then(|| self.inbox.loans.close_all(&error));
-            outbox.fail(error);
+        match ending {
+            // The greeting is still in the socket.
+            _ if is_short && !had_peer => {}
+            Some(Ending::Gone(error)) => {
+                // First, so that whoever hears that the peer has gone can reclaim.
+                self.inbox.loans.close_all(&error);
+                outbox.fail(error);
+            }
+            Some(Ending::Failed(error)) => outbox.fail(error),
+            None => {}
         }
         self.end_waits(outbox.failure());
         is_gone && !is_short
     }
 
-    fn ending(&mut self, outbox: &Outbox, events: Events, are_chores_due: bool) -> Option<Ending> {
+    fn ending(&mut self, outbox: &Outbox, events: Events, is_check_due: bool) -> Option<Ending> {
         if events.is_hung_up {
             self.hung_up_at.get_or_insert_with(Instant::now);
         }
@@ -147,11 +141,24 @@ impl Reader {
             (Some(header), _) if header.is_failed() => failed("its device has faulted, or it could not use a message"),
             (Some(_), Some(at)) if at.elapsed() >= EXIT_PATIENCE => failed("its socket is closed"),
             // A child of the listener's process has the socket. It may accept for a moment, and after that must never read.
-            (None, None) if self.is_client && are_chores_due && has_listener_exited(&self.connection.socket) => {
+            (None, None) if self.is_client && is_check_due && has_listener_exited(&self.connection.socket) => {
                 let is_too_late = self.listener_exited_at.get_or_insert_with(Instant::now).elapsed() >= PATIENCE;
                 gone("it ended before it accepted the connection").filter(|_| is_too_late && outbox.header().revoke())
             }
             _ => None,
+        }
+    }
+
+    fn take_input(&mut self, outbox: &Arc<Outbox>, is_check_due: bool) {
+        let before = self.input;
+        if before != Input::Ignored {
+            self.input = self.read(outbox).map_err(|error| outbox.fail(error)).unwrap_or(Input::Ignored);
+        }
+        if is_check_due || self.input != before {
+            let is_short = self.input == Input::OutOfDescriptors;
+            self.inbox.lent.note_shortage(is_short);
+            self.inbox.handed_over.note_shortage(is_short);
+            self.inbox.passes.note_shortage(is_short && self.peer.is_none());
         }
     }
 

@@ -52,7 +52,7 @@ impl Threshold {
     pub const REACHED: Self = Self { counter: 0, value: 0 };
 }
 
-/// Another process's word that some work will finish.
+/// How to tell that some work of another process has finished.
 #[derive(Clone)]
 pub struct Promise {
     pub words: Arc<Words>,

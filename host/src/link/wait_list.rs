@@ -1,0 +1,80 @@
+//! Admits futures one at a time, oldest first, and wakes only the one that it admits.
+//!
+//! It saves wakes and protects nothing, so the next can be admitted while an earlier one is still there.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crate::primitives::Mutex;
+use crate::signal::Signal;
+
+#[derive(Default)]
+pub struct WaitList(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    issued: u64,
+    /// The latest to be admitted, until it leaves. Nobody waits while there is none.
+    admitted: Option<u64>,
+    /// Each is set when its future is admitted.
+    waiting: BTreeMap<u64, Arc<Signal<bool>>>,
+    admits_all: bool,
+}
+
+/// A future's place, until it is dropped.
+pub struct Place<'a> {
+    list: &'a WaitList,
+    number: u64,
+}
+
+impl WaitList {
+    /// Ends when the caller has been admitted.
+    pub async fn enter(&self) -> Place<'_> {
+        let (place, signal) = self.join();
+        if let Some(signal) = signal {
+            _ = signal.taken(std::future::pending(), |is_admitted| is_admitted.then_some(())).await;
+        }
+        place
+    }
+
+    pub fn admit_next(&self) {
+        self.admit_next_if(|_| true);
+    }
+
+    /// For news that is everyone's, from now on.
+    pub fn admit_all(&self) {
+        let mut state = self.0.lock();
+        state.admits_all = true;
+        let waiting = std::mem::take(&mut state.waiting);
+        drop(state);
+        waiting.values().for_each(|signal| signal.change(|is_admitted| *is_admitted = true));
+    }
+
+    /// With a signal if it must wait.
+    fn join(&self) -> (Place<'_>, Option<Arc<Signal<bool>>>) {
+        let state = &mut *self.0.lock();
+        state.issued += 1;
+        let number = state.issued;
+        let must_wait = *state.admitted.get_or_insert(number) != number && !state.admits_all;
+        (Place { list: self, number }, must_wait.then(|| state.waiting.entry(number).or_default().clone()))
+    }
+
+    fn admit_next_if(&self, is_due: impl FnOnce(&mut State) -> bool) {
+        let mut state = self.0.lock();
+        if is_due(&mut state) {
+            let (number, signal) = state.waiting.pop_first().unzip();
+            state.admitted = number;
+            drop(state);
+            signal.inspect(|signal| signal.change(|is_admitted| *is_admitted = true));
+        }
+    }
+}
+
+impl Drop for Place<'_> {
+    fn drop(&mut self) {
+        self.list.admit_next_if(|state| {
+            state.waiting.remove(&self.number);
+            state.admitted == Some(self.number)
+        });
+    }
+}

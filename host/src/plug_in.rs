@@ -36,6 +36,15 @@ impl Insides<'_> {
         }
     }
 
+    /// What to allocate on, under PyTorch's rule, for a foreign stream that is under capture.
+    ///
+    /// # Safety
+    /// The result must be given no work, and no event.
+    pub unsafe fn captured_stream(self, raw: RawStream) -> Stream {
+        // SAFETY: the contract is the same.
+        unsafe { self.0.captured_visitor(raw) }
+    }
+
     /// A stream whose work is that of the whole device. It stands in for one that cannot be named, and must be given no work.
     pub fn any_stream(self) -> Stream {
         Stream::new(self.0, Arc::new(Queue::whole_device(self.0.context())))

@@ -73,9 +73,14 @@ impl Queue {
     /// # Safety
     /// While this is set, the stream must stay alive.
     pub unsafe fn set_vouched(&self, is_vouched: bool) {
-        if !is_vouched {
+        let gate = &self.context.events().gate;
+        if is_vouched {
+            // SAFETY: the contract is the same.
+            unsafe { gate.watch(self.raw()) };
+        } else {
             // If this fails, the work so far is waited for as any visiting stream's is.
             _ = self.mark(EventKind::Plain);
+            gate.unwatch(self.raw());
         }
         self.line.set_tenure(if is_vouched { Tenure::Adopted } else { Tenure::Visiting });
         self.is_vouched.store(is_vouched, SeqCst);

@@ -113,6 +113,11 @@ pub trait StreamCalls {
     /// it fails with `Capturing` if it can tell that one is open.
     unsafe fn record_event_on_device(&self, event: RawEvent) -> Result<()>;
 
+    /// Whether `record_event_on_device` blocks the host until that work has finished.
+    fn blocks_to_record_on_device(&self) -> bool {
+        false
+    }
+
     /// Whether the work before the event's latest record has finished.
     unsafe fn query_event(&self, event: RawEvent) -> Result<bool>;
 

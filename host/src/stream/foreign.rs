@@ -14,8 +14,8 @@ use crate::queue::Queue;
 /// How many foreign streams a thread remembers, so that it need not take its device's lock.
 const REMEMBERED: usize = 16;
 
-/// The latest stream to have come with each handle.
-pub(super) type Visitors = HashMap<RawStream, (StreamSerial, Arc<Queue>)>;
+/// The latest stream to have come with each handle. One that has only come under capture has no serial yet.
+pub(super) type Visitors = HashMap<RawStream, (Option<StreamSerial>, Arc<Queue>)>;
 
 struct Visit {
     /// None for the default stream.
@@ -165,15 +165,27 @@ impl Device {
         // SAFETY: the caller gives a live stream.
         unsafe { self.check_owns(raw) }?;
         let mut visitors = self.0.visitors.lock();
-        if let Some((_, queue)) = visitors.get(&raw).filter(|(known, _)| *known == serial) {
+        if let Some((known, queue)) = visitors.get_mut(&raw)
+            && *known.get_or_insert(serial) == serial
+        {
             return Ok(queue.clone());
         }
         // SAFETY: it is this device's, and is given work only inside `with_foreign_stream`.
         let queue = Arc::new(unsafe { Queue::visiting(self.context(), raw) });
-        let earlier = visitors.insert(raw, (serial, queue.clone()));
+        let earlier = visitors.insert(raw, (Some(serial), queue.clone()));
         // Dropping a queue calls the driver.
         drop((visitors, earlier));
         Ok(queue)
+    }
+
+    /// The driver cannot say which stream a handle is while it is under capture, so this is the latest that had it.
+    ///
+    /// # Safety
+    /// The result must be given no work, and no event.
+    pub(crate) unsafe fn captured_visitor(&self, raw: RawStream) -> Stream {
+        // SAFETY: it is given work only inside `with_foreign_stream`, which checks that it is this device's.
+        let new = || (None, Arc::new(unsafe { Queue::visiting(self.context(), raw) }));
+        Stream::new(self, self.0.visitors.lock().entry(raw).or_insert_with(new).1.clone())
     }
 
     unsafe fn check_owns(&self, raw: RawStream) -> Result<()> {

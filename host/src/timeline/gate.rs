@@ -3,6 +3,7 @@
 //! An event behind the whole device spoils any capture, so it takes turns with ours. Another library's capture may
 //! spread to any of its streams at any moment, so while we know of one, we record only on streams of our own.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use super::points::Points;
@@ -28,8 +29,8 @@ struct State {
     /// Each stream under capture, and the thread that is capturing it.
     captures: Vec<(RawStream, usize)>,
     recorders: usize,
-    /// Other libraries' streams that are never destroyed, and so can be asked whether they are under capture.
-    lasting: Vec<RawStream>,
+    /// Other libraries' streams that are known to be alive, and so can be asked whether they are under capture.
+    watched: HashSet<RawStream>,
 }
 
 impl CaptureGate {
@@ -53,19 +54,18 @@ impl CaptureGate {
     /// Has a capture on `stream` respected although nobody announces it.
     ///
     /// # Safety
-    /// The stream must be of this device, and never be destroyed.
+    /// The stream must be of this device, and stay alive until `unwatch` has returned.
     pub unsafe fn watch(&self, stream: RawStream) {
-        self.ours.change(|state| state.lasting.push(stream));
+        self.ours.change(|state| _ = state.watched.insert(stream));
+    }
+
+    pub fn unwatch(&self, stream: RawStream) {
+        self.ours.change(|state| _ = state.watched.remove(&stream));
+        self.outlast_recorders();
     }
 
     /// Calls `record` while no capture is known to be open.
     pub(super) fn between_captures(&self, driver: &SharedDriver, record: impl FnOnce() -> Result<()>) -> Result<()> {
-        for stream in self.ours.read(|state| state.lasting.clone()) {
-            // SAFETY: the stream is never destroyed.
-            if unsafe { driver.is_capturing(stream) }? {
-                return Err(Error::Capturing { stream });
-            }
-        }
         let deadline = Deadline::after(PATIENCE);
         let enter = |state: &mut State| {
             if self.is_hushed() {
@@ -73,13 +73,17 @@ impl CaptureGate {
             }
             let Some(&(stream, _)) = state.captures.first() else {
                 state.recorders += 1;
-                return Some(Ok(()));
+                return Some(Ok(state.watched.clone()));
             };
             let is_ours = state.captures.iter().any(|&(_, thread)| thread == thread_number());
             (is_ours || deadline.remaining("").is_err()).then_some(Err(Error::Capturing { stream }))
         };
-        self.ours.wait(Deadline::Never, "a capture to end", || Ok(()), enter)??;
-        let outcome = record();
+        let refuse_capture = |stream| {
+            // SAFETY: the stream was being watched when this thread became a recorder, and `unwatch` waits for those.
+            if unsafe { driver.is_capturing(stream) }? { Err(Error::Capturing { stream }) } else { Ok(()) }
+        };
+        let watched = self.ours.wait(Deadline::Never, "a capture to end", || Ok(()), enter)??;
+        let outcome = watched.into_iter().try_for_each(refuse_capture).and_then(|()| record());
         self.ours.change(|state| state.recorders -= 1);
         outcome
     }

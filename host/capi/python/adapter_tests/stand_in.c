@@ -353,8 +353,14 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
   return 0;
 }
 
+CUresult cuCtxSynchronize(void) { return (int)cudaDeviceSynchronize(); }
+
 #undef cuGetProcAddress
 CUresult cuGetProcAddress(const char *name, void **function) {
+  if (getenv("STAND_IN_BEFORE_12_5") && !strcmp(name, "cuCtxRecordEvent")) {
+    *function = 0;
+    return 0;
+  }
 #define OFFER(it) !strcmp(name, #it) ? (void *)it:
   *function = OFFER(cuStreamGetId) OFFER(cuCtxRecordEvent) OFFER(cuStreamGetGreenCtx) OFFER(cuStreamGetDevice) 0;
   return 0;

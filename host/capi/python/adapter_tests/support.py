@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
@@ -59,6 +60,9 @@ def install_hooks() -> None:
     with warnings.catch_warnings(action="ignore"):
         tidegate.install()
     assert torch.cuda.get_allocator_backend() == "pluggable"
+
+
+INSTALLERS: dict[str, Callable[[], None]] = {"adapter": tidegate.install, "hooks": install_hooks, "own": lambda: None}
 
 
 def on_both(call: Callable[[], Any]) -> list[Any]:
@@ -133,3 +137,13 @@ def stalled(stream: torch.cuda.Stream) -> Iterator[None]:
         yield
     finally:
         cuda.stand_in_release()
+
+
+def ends_while_stalled(stream: torch.cuda.Stream, call: Callable[[], object]) -> bool:
+    thread = threading.Thread(target=call)
+    with stalled(stream):
+        thread.start()
+        thread.join(30)
+        has_ended = not thread.is_alive()
+    thread.join()
+    return has_ended

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from support import CARD, GIB, MIB, block, cuda, made_on, torch
+from support import CARD, GIB, MIB, block, cuda, ends_while_stalled, made_on, torch
 
 
 def test_only_the_drivers_refusal_refuses_where_it_understates_its_free_memory() -> None:
@@ -31,3 +31,17 @@ def test_info_says_that_such_a_card_lacks_rdma(has_rdma: bool) -> None:
     report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert "GPUDirect RDMA" in report
     assert ("a network card cannot reach its memory" in report) != has_rdma
+
+
+def test_a_driver_with_no_event_behind_the_device_blocks_the_host_only_when_memory_is_short() -> None:
+    os.environ["STAND_IN_BEFORE_12_5"] = "1"
+    kept = []
+
+    def leave_holes() -> None:
+        for size in (100, 200, 300):
+            hole = block(size * MIB)
+            kept.append(block(30 * MIB))
+            del hole
+
+    assert ends_while_stalled(torch.cuda.Stream(), leave_holes)
+    assert made_on(torch.cuda.Stream(), CARD - 100 * MIB).numel() == CARD - 100 * MIB

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import os
+import shutil
 import subprocess
 import warnings
 from pathlib import Path
@@ -120,3 +121,9 @@ def test_the_wheel_has_the_entry_point_that_a_checkout_has() -> None:
     project = tomllib.loads((Path(tidegate.__file__).parents[2] / "pyproject.toml").read_text())["project"]
     found = {entry.name: entry.value for entry in importlib.metadata.entry_points(group="torch.backends")}
     assert project["entry-points"]["torch.backends"] == found
+
+
+def test_a_copy_of_the_package_with_no_entry_point_refuses_to_launch(tmp_path: Path) -> None:
+    shutil.copytree(Path(tidegate.__file__).parent, tmp_path / "tidegate")
+    run = python("-m", "tidegate", "-c", "import torch", PYTHONPATH=str(tmp_path))
+    assert (run.returncode, "install it with pip" in run.stderr) == (1, True)

@@ -2,18 +2,25 @@
 
 import ctypes
 import gc
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
+from typing import Any
 
 import pytest
 
 import tidegate
-from support import MIB, block, cuda, filled, install_hooks, python, torch, values
+from support import INSTALLERS, MIB, block, cuda, filled, python, queue_job, torch, values
 
 pytestmark = pytest.mark.without_tidegate
 
-INSTALLERS = {"adapter": tidegate.install, "hooks": install_hooks, "own": lambda: None}
+
+def forked(receive: Callable[[Connection], None]) -> Any:
+    ours, theirs = torch.multiprocessing.Pipe()
+    torch.multiprocessing.get_context("fork").Process(target=receive, args=(theirs,), daemon=True).start()
+    theirs.close()
+    return ours
 
 
 @pytest.mark.parametrize(("sender", "receiver"), [("adapter", "own"), ("adapter", "hooks"), ("own", "adapter")])
@@ -30,9 +37,7 @@ def test_the_receiver_has_the_senders_memory_for_as_long_as_it_has_any_view(send
         pipe.send("dropped")
         pipe.recv()
 
-    ours, theirs = torch.multiprocessing.Pipe()
-    torch.multiprocessing.get_context("fork").Process(target=receive, args=(theirs,), daemon=True).start()
-    theirs.close()
+    ours = forked(receive)
     INSTALLERS[sender]()
     _before, sent = block(3 * MIB), filled(5 * MIB, 1)
     ours.send(sent)
@@ -47,12 +52,43 @@ def test_the_receiver_has_the_senders_memory_for_as_long_as_it_has_any_view(send
     assert torch.cuda.memory_allocated() == 0
 
 
-def test_a_child_that_never_heard_of_tidegate_receives(tmp_path: Path) -> None:
+@pytest.mark.parametrize("receiver", INSTALLERS)
+def test_the_sender_hears_of_a_drop_only_when_all_the_receivers_streams_have_finished(receiver: str) -> None:
+    def receive(pipe: Connection) -> None:
+        INSTALLERS[receiver]()
+        tensor, job = pipe.recv(), queue_job(torch.cuda.Stream())
+        del tensor
+        pipe.send(cuda.stand_in_is_finished(job))
+
+    pipe = forked(receive)
     tidegate.install()
-    (tmp_path / "tensor").write_bytes(ForkingPickler.dumps(sent := filled(100, 7)))
-    program = "import pickle, sys, torch; print(pickle.load(open(sys.argv[1], 'rb')).cpu().unique().tolist())"
+    pipe.send(block(MIB))
+    assert pipe.recv()
+
+
+def test_a_receiver_on_pytorchs_own_reaches_the_tensor_from_its_other_card() -> None:
+    def receive(pipe: Connection) -> None:
+        source = filled(100, 2, device=1)
+        pipe.recv().copy_(source)
+        pipe.send("copied")
+
+    pipe = forked(receive)
+    tidegate.install()
+    pipe.send(sent := filled(100, 1))
+    assert (pipe.recv(), values(sent)) == ("copied", [2])
+
+
+def test_a_child_that_never_heard_of_tidegate_has_the_tensor_until_its_very_end(tmp_path: Path) -> None:
+    tidegate.install()
+    (tmp_path / "tensor").write_bytes(ForkingPickler.dumps(filled(100, 7)))
+    program = (
+        "import atexit, pickle, sys, time; "
+        "atexit.register(lambda: time.sleep(0.5) or print(tensor.cpu().unique().tolist())); "
+        "import torch; tensor = pickle.load(open(sys.argv[1], 'rb'))"
+    )
     child = python("-c", program, tmp_path / "tensor")
-    assert child.stdout.strip() == str(values(sent)), child.stderr
+    torch.cuda.ipc_collect()
+    assert (child.stdout, child.stderr, torch.cuda.memory_allocated()) == ("[7]\n", "", 0)
 
 
 def test_the_ipc_pools_tensors_have_cudas_own_handles_and_can_be_sent() -> None:

@@ -133,3 +133,52 @@ def test_a_recorded_block_is_reused_within_a_capture_once_its_streams_have_joine
 
     ours, theirs = on_both(program)
     assert ours == theirs == [is_on, False, [1]]
+
+
+def test_a_warm_step_above_the_threshold_for_collecting_garbage_does_not_wait() -> None:
+    tidegate.install()
+    limit(2 * GIB)
+    configure("garbage_collection_threshold:0.25")
+    _weights, waits = block(600 * MIB), []
+    for _ in range(20):
+        kept = [block(100 * MIB), block(50 * MIB)]
+        for size in (200, 300):
+            del kept[0]
+            kept.append(block(size * MIB))
+        del kept
+        waits.append(cuda.stand_in_device_waits())
+    assert waits[10] == waits[-1]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("PYTORCH_NO_CUDA_MEMORY_CACHING", "1"),
+        ("PYTORCH_CUDA_ALLOC_CONF", "per_process_memory_fraction:0.5"),
+        ("PYTORCH_ALLOC_CONF", "backend:native,roundup_power2_divisions:2"),
+    ],
+)
+def test_a_variable_that_is_set_after_the_import_and_before_cuda_starts_holds(name: str, value: str) -> None:
+    program = (
+        f"import os, torch; os.environ['{name}'] = '{value}'; x = torch.empty(9 * 2**18 + 1, device='cuda'); "
+        "print(torch.cuda.memory_allocated(), torch.cuda.get_per_process_memory_fraction())"
+    )
+    assert run(program) == (python("-c", program).stdout.strip(), "")
+
+
+def test_the_program_can_lift_the_environments_fraction_before_its_first_tensor() -> None:
+    program = "torch.cuda.set_per_process_memory_fraction(1.0); print(torch.cuda.get_per_process_memory_fraction())"
+    assert run(program, PYTORCH_ALLOC_CONF="per_process_memory_fraction:0.5") == ("1.0", "")
+
+
+@pytest.mark.parametrize(("most", "fraction"), [(6 * GIB, "0.25"), (GIB, "0.125")])
+def test_the_tighter_of_a_limit_and_the_environments_fraction_holds(most: int, fraction: str) -> None:
+    setting = {"PYTORCH_ALLOC_CONF": "per_process_memory_fraction:0.25", "TIDEGATE_LIMIT": str(most)}
+    assert run("print(torch.cuda.get_per_process_memory_fraction())", **setting) == (fraction, "")
+
+
+def test_the_program_can_name_the_native_backend() -> None:
+    tidegate.install()
+    configure("backend:native,roundup_power2_divisions:2")
+    _kept = block(9 * MIB)
+    assert (torch.cuda.get_allocator_backend(), torch.cuda.memory_allocated()) == ("tidegate", 12 * MIB)

@@ -15,7 +15,21 @@ from typing import Any
 import pytest
 
 import tidegate
-from support import GIB, MIB, block, cuda, filled, in_child, is_mapped, limit, stalled, torch, values
+from support import (
+    GIB,
+    MIB,
+    block,
+    cuda,
+    filled,
+    in_child,
+    is_mapped,
+    limit,
+    note_free,
+    queue_job,
+    stalled,
+    torch,
+    values,
+)
 
 bare = pytest.mark.without_tidegate
 
@@ -127,12 +141,11 @@ def test_received_pages_stay_until_every_stream_has_finished() -> None:
     def drop_early(pipe: Connection) -> bool:
         tensor, side = pipe.recv(), torch.cuda.Stream()
         start = tensor.data_ptr()
-        with stalled(side):
-            del tensor
-            time.sleep(0.3)
-            was_kept = is_mapped(start)
+        queue_job(side)
+        note_free(tensor)
+        del tensor
         soon(lambda: not is_mapped(start))
-        return was_kept
+        return bool(cuda.stand_in_early_unmaps() == 0)
 
     pipe = receiver(drop_early)
     pipe.send(block(MIB))

@@ -1,15 +1,16 @@
 """What a freed block waits for, and what nothing waits for."""
 
 import contextlib
-import ctypes
 
 import pytest
 
 from support import (
+    CARD,
     GIB,
     MIB,
     block,
     cuda,
+    ends_while_stalled,
     external_stream,
     handle,
     limit,
@@ -110,24 +111,11 @@ def test_a_block_that_is_recorded_in_a_green_context_waits_for_that_contexts_def
         assert not overlap(start, 8 * MIB, made_on(side, 8 * MIB))
 
 
-@pytest.mark.parametrize("captured", ["pytorch's", "a blocking one", "the one that allocates"])
-def test_another_librarys_capture_is_not_spoiled_by_growing_or_running_out(captured: str) -> None:
-    limit(GIB)
-    side, theirs = torch.cuda.Stream(), external_stream(is_blocking=captured == "a blocking one")
-    made_on(side, 600 * MIB)
-    stream = side if captured == "pytorch's" else theirs
-    allocating = theirs if captured == "the one that allocates" else torch.cuda.Stream()
-    cuda.cudaStreamBeginCapture(handle(stream), 2)
-    assert made_on(allocating, 300 * MIB).numel() == 300 * MIB
-    with pytest.raises(torch.OutOfMemoryError):
-        made_on(allocating, 900 * MIB)
-    assert cuda.cudaStreamEndCapture(handle(stream), ctypes.byref(ctypes.c_void_p())) == 0
-    assert made_on(allocating, 900 * MIB).numel() == 900 * MIB
-
-
-def test_a_capture_that_nothing_tells_of_causes_a_refusal_and_no_hang() -> None:
-    limit(GIB)
-    made_on(torch.cuda.Stream(), 768 * MIB)
-    cuda.cudaStreamBeginCapture(handle(external_stream()), 2)
-    with pytest.raises(torch.OutOfMemoryError):
-        block(900 * MIB)
+@pytest.mark.parametrize("most", [GIB, CARD])
+def test_a_recorded_block_does_not_wait_for_work_that_was_queued_after_its_free(most: int) -> None:
+    limit(most)
+    side, first = torch.cuda.Stream(), block(600 * MIB)
+    first.record_stream(side)
+    del first
+    assert ends_while_stalled(side, lambda: block(600 * MIB))
+    assert torch.cuda.memory_reserved() == 600 * MIB

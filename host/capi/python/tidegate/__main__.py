@@ -10,6 +10,7 @@ BYTES is the most that may be held on each device, in each process.
 import os
 import re
 import sys
+from importlib.metadata import entry_points
 from pathlib import Path
 
 from tidegate import _conflicting_setting
@@ -31,6 +32,10 @@ def main(arguments: list[str]) -> str | int:
         return f"tidegate: there is no program to run.\n\n{__doc__}"
     if environment.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
         return "tidegate: unset TORCH_DEVICE_BACKEND_AUTOLOAD, or call tidegate.install() in the program"
+    if not entry_points(group="torch.backends", name="tidegate"):
+        return (
+            "tidegate: PyTorch cannot find this package; install it with pip, or call tidegate.install() in the program"
+        )
     if conflict := _conflicting_setting():
         return conflict
 

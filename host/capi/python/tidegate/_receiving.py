@@ -1,11 +1,11 @@
 """Lets a process that is on another allocator receive the tensors of one that is on tidegate."""
 
 import ctypes
-import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-# How the handles of `host/src/link/pages.rs` begin.
+# How the handles of `host/src/link/pages` begin.
 _MAGIC = b"tidegat"
 
 
@@ -34,21 +34,37 @@ def _open(
     must_wait: bool,
 ) -> Any:
     """The parameters after `library` are what `UntypedStorage._share_cuda_` gave the sender."""
+
+    def check(status: int) -> None:
+        if status != 0:
+            raise RuntimeError(library.tidegate_last_error().decode())
+
     if must_wait:
         torch.cuda.current_stream(device).wait_event(torch.cuda.Event.from_ipc_handle(device, event))
     start, pages = ctypes.c_void_p(), ctypes.c_void_p()
     length = ctypes.c_size_t(len(handle))
-    if library.tidegate_torch_import(device, handle, length, ctypes.byref(start), ctypes.byref(pages)) != 0:
-        raise RuntimeError(library.tidegate_last_error().decode())
-
-    def close() -> None:
-        library.tidegate_torch_drop_import(pages)
-        # The sender may use the memory again as soon as the count falls.
-        torch.cuda.current_stream(device).synchronize()
-        torch.UntypedStorage._release_ipc_counter_cuda(counter, counter_offset)
+    check(library.tidegate_torch_import(device, handle, length, ctypes.byref(start), ctypes.byref(pages)))
+    for peer in set(range(torch.cuda.device_count())) - {device}:
+        if torch._C._cuda_hasPrimaryContext(peer) and torch.cuda.can_device_access_peer(peer, device):
+            check(library.tidegate_torch_enable_peer(peer, device))
 
     address = (start.value or 0) + offset
     storage = torch._C._construct_storage_from_data_pointer(address, torch.device("cuda", device), size)
     # PyTorch keeps this object for as long as any tensor has the storage.
-    weakref.finalize(storage, close)
+    storage._tidegate_import = _OnDrop(
+        partial(library.tidegate_torch_drop_import, pages),
+        # The sender may use the memory again as soon as the count falls.
+        partial(torch.UntypedStorage._release_ipc_counter_cuda, counter, counter_offset),
+    )
     return storage
+
+
+class _OnDrop:
+    """Unlike `weakref.finalize`, it does nothing while exit handlers may still use the tensor."""
+
+    def __init__(self, *calls: Callable[[], object]) -> None:
+        self._calls = calls
+
+    def __del__(self) -> None:
+        for call in self._calls:
+            call()

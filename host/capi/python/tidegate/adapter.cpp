@@ -6,6 +6,7 @@
 #include <c10/core/impl/GPUTrace.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
+#include <c10/util/ScopeExit.h>
 #include <c10/util/env.h>
 #include <torch/csrc/cuda/CUDAPluggableAllocator.h>
 
@@ -202,6 +203,16 @@ tg_nodes dependencies(void* node) noexcept {
   });
 }
 
+// Reading `backend:native` fails an assertion if the allocator has another name meanwhile.
+thread_local bool is_reading_settings = false;
+
+template <class Read>
+void read_settings(Read read) {
+  is_reading_settings = true;
+  const auto done = c10::make_scope_exit([] { is_reading_settings = false; });
+  read();
+}
+
 // Passes on the settings that PyTorch has just read from `text`.
 void configure(const std::string& text) {
   static const tg_graph_calls graph_calls{last_nodes, dependencies};
@@ -264,7 +275,6 @@ class Uncached {
 
 auto& uncached = *new Uncached;
 std::atomic<bool> is_caching{true};
-const bool never_caches = c10::utils::check_env("PYTORCH_NO_CUDA_MEMORY_CACHING") == true;
 
 void reclaim() noexcept {
   for (const auto& name : c10::FreeCudaMemoryCallbacksRegistry()->Keys()) {
@@ -298,6 +308,7 @@ void* allocate_on(size_t bytes, tg_stream stream) {
   if (bytes == 0) {
     return nullptr;
   }
+  static const bool never_caches = c10::utils::check_env("PYTORCH_NO_CUDA_MEMORY_CACHING") == true;
   if (never_caches || !is_caching) {
     void* block = uncached.allocate(bytes);
     trace_allocation(block);
@@ -383,12 +394,15 @@ struct Checkpoint final : AllocatorState {
 
 class Allocator final : public CUDAAllocator {
  public:
-  std::string name() override { return "tidegate"; }
+  std::string name() override { return is_reading_settings ? "native" : "tidegate"; }
   bool initialized() override { return device_count_ > 0; }
   bool isEnabled() const override { return is_caching; }
   void enable(bool value) override { is_caching = value; }
 
+  // Programs set the environment as late as this.
   void init(int device_count) override {
+    read_settings(CUDAAllocatorConfig::instance);
+    configure(c10::CachingAllocator::getAllocatorSettings());
     tidegate_torch_set_first_fraction(CUDAAllocatorConfig::per_process_memory_fraction());
     device_count_ = device_count;
   }
@@ -686,20 +700,18 @@ extern "C" [[gnu::visibility("default")]] bool tidegate_adapter_matches() {
 // False if PyTorch has begun to use another allocator.
 extern "C" [[gnu::visibility("default")]] bool tidegate_adapter_install() {
   static auto& allocator = *new Allocator;
-  // Reading `backend:native` fails an assertion once the allocator has another name.
-  CUDAAllocatorConfig::instance();
-  const auto settings = c10::CachingAllocator::getAllocatorSettings();
   try {
     torch::cuda::CUDAPluggableAllocator::changeCurrentAllocator({&allocator, [](auto*) {}});
   } catch (const c10::Error&) {
     return false;
   }
   c10::SetAllocator(c10::kCUDA, &allocator); // `torch.accelerator` looks here.
-  configure(settings);
   auto& on_change = AcceleratorAllocatorConfig::getConfigParserHook();
   on_change = [parse = on_change](const std::string& text) {
-    parse(text);
-    configure(text);
+    read_settings([&] { parse(text); });
+    if (allocator.initialized()) {
+      configure(text);
+    }
   };
   return true;
 }

@@ -63,6 +63,7 @@ impl Allocator {
         lasting: Option<&Stream>,
         reclaim: impl Fn(),
     ) -> Result<Receipt> {
+        let _capture = self.hush_if_captured(request.stream);
         let attempt = || {
             if sharing::has_sent() {
                 reclaim();
@@ -76,20 +77,8 @@ impl Allocator {
     }
 
     fn allocate_shared(&self, request: Request, lasting: Option<&Stream>) -> Result<Receipt> {
-        let (Request { bytes, stream, .. }, reuse) = (request, Reuse::AsInPyTorch);
-        let take = |stream: &Stream| {
-            BarePiece::cached(stream, bytes, reuse).map_or_else(|| BarePiece::allocate(stream, bytes, reuse), Ok)
-        };
         let reserved = self.books().stats.reserved.bytes.all.current;
-        let piece = match self.on(lasting, stream, take) {
-            Err(Error::Capturing { .. }) => {
-                let new = || Insides(self.device).any_stream();
-                let stand_in = self.books().stand_ins.entry(stream.handle).or_insert_with(new).clone();
-                let _capture = Insides(self.device).hush();
-                take(&stand_in)?
-            }
-            piece => piece?,
-        };
+        let piece = self.take_piece(lasting, request.stream, request.bytes)?;
         if self.books().stats.reserved.bytes.all.current > reserved {
             // The block is good whatever becomes of this, and a fault will show again.
             _ = self.collect_garbage();

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Mutex, OnceLock};
 
-use tidegate::__private::{Extent, Insides, Observer, QuickGuard, QuickMutex, SizeClass};
+use tidegate::__private::{BarePiece, Extent, Hush, Insides, Observer, QuickGuard, QuickMutex, Reuse, SizeClass};
 use tidegate::{Device, DeviceAddress, Error, Stream};
 
 use super::books::Books;
@@ -80,7 +80,10 @@ impl Allocator {
         if let Some(allocator) = Self::if_open(number) {
             return Ok(allocator);
         }
-        if let Some(&fraction) = FIRST_FRACTION.get().filter(|_| device.memory_stats().limit_bytes.is_none()) {
+        let total = device.info().total_bytes;
+        let limit = device.memory_stats().limit_bytes.map_or(total, |limit| limit.min(total));
+        let is_tighter = |fraction: &&f64| **fraction < limit as f64 / total as f64;
+        if let Some(&fraction) = FIRST_FRACTION.get().filter(is_tighter) {
             devices::limit_to_fraction(number, fraction)?;
         }
         let (mut books, idle_stream) = (Books::new(number, device), device.stream()?);
@@ -123,6 +126,28 @@ impl Allocator {
         }
     }
 
+    /// A piece of the cache, for a stream that may be under capture.
+    pub fn take_piece(&self, lasting: Option<&Stream>, name: StreamName, bytes: usize) -> tidegate::Result<BarePiece> {
+        let reuse = Reuse::AsInPyTorch;
+        let take = |stream: &Stream| {
+            BarePiece::cached(stream, bytes, reuse).map_or_else(|| BarePiece::allocate(stream, bytes, reuse), Ok)
+        };
+        match self.on(lasting, name, take) {
+            // SAFETY: under this rule, an allocation gives its stream neither work nor events.
+            Err(Error::Capturing { .. }) if lasting.is_none() => {
+                take(&unsafe { Insides(self.device).captured_stream(name.handle) })
+            }
+            piece => piece,
+        }
+    }
+
+    /// The library watches the streams that last. Any other can be asked about only in a call that names it.
+    pub fn hush_if_captured(&self, name: StreamName) -> Option<Hush> {
+        // SAFETY: a stream is alive during the call that names it.
+        let is_captured = !name.is_lasting && unsafe { Insides(self.device).is_capturing(name.handle) };
+        is_captured.then(|| Insides(self.device).hush())
+    }
+
     /// Another library's stream cannot be told from others while it is under capture, so it then counts as all of them.
     pub fn with_stream(&self, name: StreamName, work: impl Fn(&Stream) -> tidegate::Result<()>) -> Result<()> {
         let lasting = self.lasting(&mut self.books(), name);
@@ -132,10 +157,12 @@ impl Allocator {
         }
     }
 
-    /// Gives the work that another library's stream has so far an event of its own, while that stream is known to be
-    /// alive. Otherwise it would need one behind the whole device.
+    /// Records an event behind the work that a stream has so far. One that came later would cover later work too, and
+    /// for another library's stream, which may be gone by then, all the device's.
     pub fn mark(name: StreamName) {
-        _ = Self::of(name.device).map(|allocator| allocator.on(None, name, Stream::record_event));
+        let Some(allocator) = Self::if_open(name.device) else { return };
+        let lasting = allocator.lasting(&mut allocator.books(), name);
+        _ = allocator.on(lasting, name, Stream::record_event);
     }
 
     /// Asks about the blocks that are waiting, until one has not finished.

@@ -63,15 +63,15 @@ pub struct Books {
     pub leaving: Vec<(QueuedWork, Vec<Memory>)>,
     /// PyTorch's own streams, as far as they have been seen.
     pub streams: HashMap<RawStream, &'static Stream, FxBuildHasher>,
-    /// What stands for each `ExternalStream` while another library captures it, since it cannot be identified then.
-    pub stand_ins: HashMap<RawStream, Stream>,
+    /// The most that the cache has held when garbage was collected, since it was last emptied.
+    pub collected_at: usize,
     /// The devices that all of the cache's memory is open to.
     pub peers: Vec<&'static Device>,
 }
 
 impl Books {
     pub fn new(device: c_int, owner: &'static Device) -> Self {
-        let (stats, live, waiting, pools, routes, ancestry, leaving, streams, stand_ins, peers) = Default::default();
+        let (stats, live, waiting, pools, routes, ancestry, leaving, streams, collected_at, peers) = Default::default();
         let (segments, asked_last, supplied) = (Segments::new(device), DeviceAddress::NULL, 0);
         Self {
             device,
@@ -87,7 +87,7 @@ impl Books {
             supplied,
             leaving,
             streams,
-            stand_ins,
+            collected_at,
             peers,
         }
     }

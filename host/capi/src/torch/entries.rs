@@ -103,7 +103,8 @@ extern "C" fn tidegate_torch_room(device: c_int, room: Out<'_, Room>) -> Status 
 
 #[unsafe(no_mangle)]
 extern "C" fn tidegate_torch_set_fraction(device: c_int, fraction: f64) -> Status {
-    status_of(|| devices::limit_to_fraction(device, fraction))
+    // Opening it later would set the first fraction again.
+    status_of(|| Allocator::of(device).and_then(|_| devices::limit_to_fraction(device, fraction)))
 }
 
 #[unsafe(no_mangle)]

@@ -37,8 +37,7 @@ impl Allocator {
             let memory = live.block.memory;
             let (recorded, receipt) = (books.free(live), Receipt::new(&books, memory));
             drop(books);
-            // PyTorch needs another library's recorded stream to be alive now, and no later.
-            recorded.into_iter().filter(|name| !name.is_lasting).for_each(Self::mark);
+            recorded.into_iter().for_each(Self::mark);
             return Some(receipt);
         }
         None

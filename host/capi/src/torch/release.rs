@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 use tidegate::__private::{Insides, QueuedWork};
+use tidegate::MemoryStats;
 
 use super::allocator::Allocator;
 use super::books::{Books, Waiting};
@@ -16,6 +17,7 @@ impl Allocator {
     pub fn empty_cache(&self, id: PoolId) -> Result<()> {
         let returned = self.release_pools(id)?;
         if id == PoolId::SHARED {
+            self.books().collected_at = 0;
             self.release_cache(usize::MAX)
         } else {
             Ok(Insides(self.device).trim_up_to(returned).map(drop)?)
@@ -28,15 +30,19 @@ impl Allocator {
         Ok(Insides(self.device).trim_up_to(bytes).map(drop)?)
     }
 
-    /// Keeps a cache that has grown under the threshold for collecting garbage, if there is one and a limit.
+    /// Brings a cache that has grown back under the threshold for collecting garbage, if there is one and a limit. What
+    /// it then takes again is in use and no garbage, so it keeps that.
     pub fn collect_garbage(&self) -> Result<()> {
         let Some(threshold) = settings::collection_threshold() else { return Ok(()) };
-        let stats = self.device.memory_stats();
-        let most = stats.limit_bytes.map_or(usize::MAX, |limit| (threshold * limit as f64) as usize);
-        match stats.held_bytes.saturating_sub(most) {
-            0 => Ok(()),
-            excess => self.release_cache(excess),
+        let MemoryStats { held_bytes, limit_bytes, .. } = self.device.memory_stats();
+        let (most, mut books) =
+            (limit_bytes.map_or(usize::MAX, |limit| (threshold * limit as f64) as usize), self.books());
+        if held_bytes <= most.max(books.collected_at) {
+            return Ok(());
         }
+        books.collected_at = held_bytes;
+        drop(books);
+        self.release_cache(held_bytes - most)
     }
 
     /// Returns the bytes that have gone back to the cache.

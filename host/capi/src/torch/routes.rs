@@ -26,10 +26,13 @@ pub struct Capture {
 }
 
 impl Capture {
-    /// Must come before the driver begins to capture `stream`, and not under the books' lock.
+    /// Must come before PyTorch begins to capture `stream`, and not under the books' lock.
     pub fn announce(device: &Device, stream: StreamName) -> Self {
-        // The work that free memory is behind gets its events now, so that the capture can have that memory.
-        Insides(device).pending_work().poll_over();
+        // SAFETY: a stream is alive during the call that names it.
+        if !unsafe { Insides(device).is_capturing(stream.handle) } {
+            // The work that free memory is behind gets its events now, so that the capture can have that memory.
+            Insides(device).pending_work().poll_over();
+        }
         Self { _hush: Insides(device).hush(), stream, begun_by: thread::current().id(), has_started: false }
     }
 

@@ -28,7 +28,7 @@ static SETTINGS: Mutex<Option<Settings>> = Mutex::new(None);
 /// Every request reads these, so they are also kept where that takes no lock.
 static DIVISIONS: [AtomicUsize; POWERS] = [const { AtomicUsize::new(0) }; POWERS];
 
-/// `per_process_memory_fraction`, for each device that opens with no limit.
+/// `per_process_memory_fraction`, for each device that opens with no tighter limit.
 pub static FIRST_FRACTION: OnceLock<f64> = OnceLock::new();
 
 pub fn set(settings: Settings) {

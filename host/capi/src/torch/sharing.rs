@@ -64,13 +64,14 @@ pub fn import(device: c_int, handle: &[u8]) -> Result<Arc<ImportedPages>> {
     peers.into_iter().try_for_each(|peer| open(&pages, allocator, peer)).map(|()| pages)
 }
 
-/// The pages stay until all that the device has queued has finished, since any stream may be using them.
+/// Waits for the whole device, as PyTorch does: any stream may be using the pages, and the sender is about to be told that
+/// it can use them again.
 pub fn release(pages: Arc<ImportedPages>, handle: &[u8], device: c_int) {
     let Some(allocator) = Allocator::if_open(device) else { return };
     let work = QueuedWork::of(&allocator.any_stream);
-    // Its event is recorded now, where PyTorch would wait for the device, and not amid whatever comes next.
-    work.poll_over();
-    pages.withhold(&work);
+    if work.wait().is_err() {
+        pages.withhold(&work);
+    }
     drop(pages);
     if let Entry::Occupied(entry) = lock(&IMPORTS).entry((device, handle.to_vec()))
         && entry.get().strong_count() == 0

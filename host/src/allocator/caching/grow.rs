@@ -45,7 +45,8 @@ impl Caching {
                     if self.ledger.headroom() > 0
                         || self.ledger.shortfall(growth) + self.miss(request.bytes, growth).excess() > 0
                     {
-                        self.collect(Breadth::to_save(growth), |_| true);
+                        let blocks = self.context.driver().blocks_to_record_on_device();
+                        self.collect(Breadth::to_save(growth), |point| !(blocks && point.is_whole_device()));
                     }
                     remapping.replace(self.remapping.lock()).is_none()
                 }

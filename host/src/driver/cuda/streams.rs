@@ -145,6 +145,10 @@ impl StreamCalls for Cuda {
         }
     }
 
+    fn blocks_to_record_on_device(&self) -> bool {
+        ffi::CTX_RECORD_EVENT.is_none()
+    }
+
     unsafe fn query_event(&self, event: RawEvent) -> Result<bool> {
         let scope = self.enter(DriverCall::QueryEvent)?;
         // SAFETY: the caller gives a live event.

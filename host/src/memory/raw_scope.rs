@@ -57,8 +57,8 @@ impl Stream {
     ///
     /// Whatever is borrowed must outlive the scope, so make any views before this call.
     ///
-    /// A replay that conflicts with what is borrowed waits for the scope to end, and after two seconds fails with
-    /// [`Timeout`](crate::Error::Timeout).
+    /// A [replay](Self::replay) that conflicts with what is borrowed waits for the scope to end, so the scope must not wait for
+    /// the thread that makes it.
     ///
     /// Inside [`capture`](Self::capture), the scope's handle is of another stream, which the driver is capturing.
     #[track_caller]

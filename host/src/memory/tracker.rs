@@ -1,6 +1,6 @@
 //! The unfinished work on one buffer.
 
-use super::replays::{Embargo, Length, Milestone, Tie};
+use super::replays::{Embargo, FIRST_DELAY, Length, Milestone, Tie};
 use super::ties::{Entries, Ties};
 use super::turns::{Turn, Visits};
 use crate::capturing;
@@ -118,12 +118,22 @@ impl Tracker {
             return work.wait(deadline).map(|()| None);
         }
         capturing::refuse(if access == Access::Read { "read_at" } else { "write_at" })?;
-        let wait_for_replays = || Milestone::all_before(&tied, access).iter().try_for_each(|it| it.wait(deadline));
+        let wait_for_replays =
+            |deadline| Milestone::all_before(&tied, access).iter().try_for_each(|it| it.wait(deadline));
+        work.wait(deadline)?;
         // First without the turn, which would make a replay wait for the GPU. Then with it, for the replays that came
-        // meanwhile, or a thread that keeps replaying could keep the host out for ever.
-        work.wait(deadline).and_then(|()| wait_for_replays())?;
-        let turn = Turn::to_visit(tied.clone(), access, Length::Long, deadline)?;
-        wait_for_replays().map(|()| Some(turn))
+        // meanwhile, or a thread that keeps replaying could keep the host out for ever. But those may be waiting for
+        // that thread, so the turn is given back after a while.
+        let mut delay = FIRST_DELAY;
+        loop {
+            wait_for_replays(deadline)?;
+            let turn = Turn::to_visit(tied.clone(), access, Length::Long, deadline)?;
+            let is_last_try = deadline.remaining("").unwrap_or_default() <= delay;
+            match wait_for_replays(if is_last_try { deadline } else { Deadline::after(delay) }) {
+                Err(Error::Timeout { .. }) if !is_last_try => delay *= 2,
+                outcome => return outcome.map(|()| Some(turn)),
+            }
+        }
     }
 
     /// Fails if a graph could be replayed in conflict with an access that has no end that we would know of.

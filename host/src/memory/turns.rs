@@ -16,8 +16,9 @@ use crate::primitives::thread_number;
 use crate::timeline::Point;
 use crate::wait::Deadline;
 
-/// How long a replay waits for one `borrow_raw` scope, whose code could be waiting for the thread that replays.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// How long a replay waits for one `borrow_raw` scope. A scope that is waiting for the thread that replays cannot be told
+/// from one that is only slow, so this is far longer than a library takes to compile or tune a kernel.
+const PATIENCE: Duration = if cfg!(test) { Duration::from_millis(100) } else { Duration::from_secs(10 * 60) };
 
 pub struct Turn {
     ticket: Ticket,
@@ -26,36 +27,40 @@ pub struct Turn {
 }
 
 impl Turn {
-    pub fn to_replay(graph: &Arc<Replays>) -> Result<Self> {
-        let thread = thread_number();
+    pub fn to_replay(graph: &Arc<Replays>, deadline: Deadline) -> Result<Self> {
         let (ticket, granted) = board().change(|Board { registry, claims }| {
             registry.commit(graph.id);
-            let ticket = claims.add(Party::Replay(graph.id), thread);
-            (ticket, claims.grant(ticket, true, registry))
+            let ticket = claims.add(Party::Replay(graph.id), thread_number());
+            (ticket, claims.grant(ticket, registry))
         });
         let turn = Self { ticket, buffers: Entries::new() };
         if granted.is_none() {
-            turn.wait_to_replay(thread)?;
+            turn.wait_to_replay(deadline)?;
         }
         Ok(turn)
     }
 
     #[cold]
-    fn wait_to_replay(&self, thread: usize) -> Result<()> {
-        let any_holder = |is_sought: &dyn Fn((Ticket, Length, usize)) -> bool| {
-            board().read(|Board { registry, claims }| claims.holders(self.ticket, registry).any(is_sought))
-        };
-        if any_holder(&|(.., holder)| holder == thread) {
-            return Err(Error::invalid("a graph cannot be replayed inside a `borrow_raw` scope that has its buffer"));
-        }
-        loop {
+    fn wait_to_replay(&self, deadline: Deadline) -> Result<()> {
+        // Its claim goes under the same lock, so that no other thread of the circle is refused too.
+        board().change(|Board { registry, claims }| {
+            let reason = "a graph cannot be replayed inside a `borrow_raw` scope that the replay would wait for";
+            let refusal = claims.waits_for_itself(self.ticket, registry).then(|| Error::invalid(reason));
+            refusal.map_or(Ok(()), Err).inspect_err(|_| claims.remove(self.ticket))
+        })?;
+        let awaited = "the end of a `borrow_raw` scope, or of another call, that has one of the graph's buffers";
+        while deadline.remaining(awaited)? > PATIENCE {
             let latest = board().read(|board| board.claims.latest());
-            let awaited = "the end of a `borrow_raw` scope that has one of the graph's buffers";
-            let outcome = self.wait(true, Deadline::after(PATIENCE), awaited);
-            if outcome.is_ok() || any_holder(&|(ticket, length, _)| ticket <= latest && length == Length::Unbounded) {
+            let outcome = self.wait(Deadline::after(PATIENCE), awaited);
+            let is_stuck = |Board { registry, claims }: &Board| {
+                let mut holders = claims.holders(self.ticket, registry);
+                holders.any(|(holder, length, _)| holder <= latest && length == Length::Unbounded)
+            };
+            if outcome.is_ok() || board().read(is_stuck) {
                 return outcome;
             }
         }
+        self.wait(deadline, awaited)
     }
 
     pub fn to_visit(buffers: Entries, access: Access, length: Length, deadline: Deadline) -> Result<Self> {
@@ -72,7 +77,7 @@ impl Turn {
         let party = Party::Visit(buffers.iter().map(|buffer| buffer.id).collect(), access, length);
         let (ticket, granted) = board().change(|Board { registry, claims }| {
             let ticket = claims.add(party, thread);
-            (ticket, claims.grant(ticket, length == Length::Brief, registry))
+            (ticket, claims.grant(ticket, registry))
         });
         let turn = Self { ticket, buffers };
         if granted.is_none() {
@@ -84,21 +89,19 @@ impl Turn {
     #[cold]
     fn wait_to_visit(&self, length: Length, deadline: Deadline) -> Result<()> {
         let awaited = "a graph's replay to be queued";
-        if length == Length::Brief {
-            return self.wait(true, deadline, awaited);
+        while length != Length::Brief && !deadline.has_passed() {
+            let delay = board().read(|Board { registry, claims }| claims.delay_for(self.ticket, registry));
+            if self.wait(deadline.at_most(delay), awaited).is_ok() {
+                // Those behind a replay that this now holds up may pass it.
+                return board().change(|_| Ok(()));
+            }
+            board().change(|Board { registry, claims }| claims.excuse_holders(self.ticket, registry));
         }
-        // Long visits that overlap would keep a replay out for ever. So each stays behind it for as long as it has waited
-        // already, which in the end outlasts the visits ahead.
-        let delay = board().read(|Board { registry, claims }| claims.longest_wait(self.ticket, registry));
-        self.wait(false, deadline.at_most(delay), awaited).or_else(|_| self.wait(true, deadline, awaited))?;
-        // Those behind a replay that this now holds up may pass it.
-        board().change(|_| ());
-        Ok(())
+        self.wait(deadline, awaited)
     }
 
-    fn wait(&self, may_pass: bool, deadline: Deadline, awaited: &'static str) -> Result<()> {
-        let grant = |Board { registry, claims }: &mut Board| claims.grant(self.ticket, may_pass, registry);
-        board().wait(deadline, awaited, || Ok(()), grant)
+    fn wait(&self, deadline: Deadline, awaited: &'static str) -> Result<()> {
+        board().wait(deadline, awaited, || Ok(()), |Board { registry, claims }| claims.grant(self.ticket, registry))
     }
 }
 
@@ -147,4 +150,22 @@ fn note(turns: &[Visit], point: Point) {
             turn.buffers.iter().for_each(|buffer| board.registry.note_use(buffer.id, *access, point));
         }
     });
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use std::thread;
+
+    use crate::{Device, Error, Result};
+
+    #[test]
+    fn a_scope_that_waits_for_a_thread_that_replays_is_not_left_to_hang() -> Result<()> {
+        let stream = Device::simulated()?.stream()?;
+        let mut word = stream.alloc::<u32>(1)?;
+        let (graph, ()) = stream.capture(|stream| stream.fill(&mut word, 1))?;
+        let elsewhere = || thread::scope(|threads| threads.spawn(|| stream.replay(&graph)).join().unwrap());
+        let refusal = stream.borrow_raw(|scope| scope.read(&word).map(|_| elsewhere()))?;
+        assert!(matches!(refusal, Err(Error::Timeout { timeout: super::PATIENCE, .. })), "{refusal:?}");
+        elsewhere()
+    }
 }

@@ -295,7 +295,9 @@ impl Stream {
         if !graph.layers().is_empty() {
             recorder.check_next(graph.layers(), self)?;
         }
-        graph.launch_on(self).map(|marks| recorder.publish(marks.into_iter().map(Beacon::from).map(Record::Here), None))
+        let marks = graph.launch_on(self, Deadline::Never)?;
+        recorder.publish(marks.into_iter().map(Beacon::from).map(Record::Here), None);
+        Ok(())
     }
 }
 

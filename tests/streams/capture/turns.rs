@@ -1,8 +1,9 @@
 //! A replay's wait for other threads ends, and so does theirs for it.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::mpsc;
+use std::sync::{Barrier, mpsc};
 use std::thread;
+use std::time::Duration;
 
 use tidegate::{Error, Result};
 
@@ -10,15 +11,15 @@ use super::{LEN, counter, filled};
 use crate::support::{LONG, MOMENT, on_device};
 
 #[test]
-fn a_scope_that_waits_for_a_thread_that_replays_is_not_left_to_hang() {
+fn a_replay_that_a_scope_holds_up_keeps_to_its_timeout_and_can_be_tried_again() {
     on_device(|device| {
         let (stream, other) = (device.stream()?, device.stream()?);
         let mut total = filled(&stream, 0)?;
         let graph = counter(&stream, &mut total)?;
-        let elsewhere = || thread::scope(|threads| threads.spawn(|| other.replay(&graph)).join().unwrap());
+        let elsewhere = || thread::scope(|it| it.spawn(|| other.replay_timeout(&graph, MOMENT)).join().unwrap());
         let refusal = stream.borrow_raw(|scope| scope.read(&total).map(|_| elsewhere()))?;
         assert!(
-            matches!(refusal, Err(Error::Timeout { awaited, .. }) if awaited.contains("borrow_raw")),
+            matches!(refusal, Err(Error::Timeout { awaited, timeout: MOMENT, .. }) if awaited.contains("borrow_raw")),
             "{refusal:?}"
         );
         elsewhere()?;
@@ -88,6 +89,96 @@ fn the_host_reads_a_graphs_memory_although_another_thread_always_has_a_replay_in
             let outcome = output.read_at_timeout(0, &mut seen, LONG);
             has_read.store(true, SeqCst);
             replayer.join().unwrap().and(outcome).map(|()| assert_eq!(seen, [7]))
+        })
+    });
+}
+
+#[test]
+fn a_replay_outwaits_a_slow_scope_and_does_not_slow_the_scopes_that_it_is_waiting_for() {
+    on_device(|device| {
+        let (stream, other) = (device.stream()?, device.stream()?);
+        let mut total = filled(&stream, 0)?;
+        let graph = counter(&stream, &mut total)?;
+        let helper = || (0..100).try_for_each(|_| other.borrow_raw(|scope| scope.read(&total).map(drop)));
+        thread::scope(|threads| {
+            let replayer = stream.borrow_raw(|scope| -> Result<_> {
+                scope.read(&total)?;
+                let replayer = threads.spawn(|| other.replay(&graph));
+                thread::sleep(Duration::from_secs(3));
+                threads.spawn(helper).join().unwrap().map(|()| replayer)
+            })?;
+            replayer.join().unwrap()
+        })?;
+        assert_eq!(stream.download(&total)?, [1; LEN]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_scope_that_has_passed_a_replay_can_wait_for_other_scopes() {
+    on_device(|device| {
+        let stream = device.stream()?;
+        let mut total = filled(&stream, 0)?;
+        let (graph, both) = (counter(&stream, &mut total)?, Barrier::new(2));
+        let helper = || (0..100).try_for_each(|_| stream.borrow_raw(|scope| scope.read(&total).map(drop)));
+        thread::scope(|threads| {
+            let second = || {
+                stream.borrow_raw(|scope| {
+                    scope.read(&total)?;
+                    _ = (both.wait(), both.wait());
+                    thread::scope(|inner| inner.spawn(helper).join().unwrap())
+                })
+            };
+            let others = stream.borrow_raw(|scope| -> Result<_> {
+                scope.read(&total)?;
+                let replayer = threads.spawn(|| stream.replay(&graph));
+                thread::sleep(MOMENT);
+                Ok(([replayer, threads.spawn(second)], both.wait()).0)
+            })?;
+            both.wait();
+            others.into_iter().try_for_each(|other| other.join().unwrap())
+        })
+    });
+}
+
+#[test]
+fn of_two_scopes_that_replay_each_others_graphs_one_is_refused_at_once() {
+    on_device(|device| {
+        let stream = device.stream()?;
+        let mut totals = [filled(&stream, 0)?, filled(&stream, 0)?];
+        let (graphs, both) = ([counter(&stream, &mut totals[0])?, counter(&stream, &mut totals[1])?], Barrier::new(2));
+        let cross = |own: usize| {
+            stream.borrow_raw(|scope| {
+                scope.read(&totals[own])?;
+                both.wait();
+                stream.replay(&graphs[1 - own])
+            })
+        };
+        let outcomes =
+            thread::scope(|threads| [0, 1].map(|own| threads.spawn(move || cross(own))).map(|it| it.join().unwrap()));
+        let refusals: Vec<_> = outcomes.into_iter().filter_map(Result::err).collect();
+        assert!(matches!(refusals[..], [Error::InvalidArgument { .. }]), "{refusals:?}");
+        Ok(())
+    });
+}
+
+#[test]
+fn the_hosts_wait_for_a_replay_does_not_keep_out_the_thread_that_this_replay_waits_for() {
+    on_device(|device| {
+        let (stream, mut output) = (device.stream()?, device.alloc_pinned::<u32>(1)?);
+        let (graph, ()) = stream.capture(|stream| stream.fill(&mut output, 7))?;
+        let first = stream.stall(LONG)?;
+        stream.replay(&graph)?;
+        thread::scope(|threads| {
+            let reader = threads.spawn(|| output.read_at(0, &mut [0]));
+            thread::sleep(MOMENT);
+            let second = stream.stall(LONG)?;
+            stream.replay(&graph)?;
+            first.release();
+            thread::sleep(MOMENT);
+            stream.replay_timeout(&graph, LONG / 2)?;
+            second.release();
+            reader.join().unwrap()
         })
     });
 }

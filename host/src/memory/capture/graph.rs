@@ -4,6 +4,7 @@ use std::any::Any;
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::graphviz;
 use super::node::Node;
@@ -17,6 +18,7 @@ use crate::memory::turns::Turn;
 use crate::primitives::Mutex;
 use crate::stream::Stream;
 use crate::timeline::Mark;
+use crate::wait::Deadline;
 
 /// Work that was captured once, and that any stream of its device can replay with one driver call.
 ///
@@ -60,9 +62,19 @@ impl Stream {
     ///
     /// It follows the work that conflicts with it, its own last replay included, on whichever streams that is. It is refused
     /// if the graph gathers or scatters a page that has left its set, or writes a buffer that is on loan.
+    ///
+    /// The host waits only for another thread's call that has one of those buffers, such as a [`borrow_raw`](Self::borrow_raw)
+    /// scope. One scope that lasts ten minutes is taken for a deadlock, and this fails with [`Timeout`](crate::Error::Timeout).
     #[track_caller]
     pub fn replay(&self, graph: &CapturedGraph) -> Result<()> {
-        graph.launch_on(self).map(drop)
+        graph.launch_on(self, Deadline::Never).map(drop)
+    }
+
+    /// As [`replay`](Self::replay), waiting for other threads' calls for `timeout` at most. After a timeout, nothing has been
+    /// queued.
+    #[track_caller]
+    pub fn replay_timeout(&self, graph: &CapturedGraph, timeout: Duration) -> Result<()> {
+        graph.launch_on(self, Deadline::after(timeout)).map(drop)
     }
 }
 
@@ -85,7 +97,7 @@ impl CapturedGraph {
 
     /// Replays it, and returns the mark of each layer.
     #[track_caller]
-    pub(crate) fn launch_on(&self, stream: &Stream) -> Result<Vec<Arc<Mark>>> {
+    pub(crate) fn launch_on(&self, stream: &Stream, deadline: Deadline) -> Result<Vec<Arc<Mark>>> {
         let (queue, context) = (stream.uncaptured("replay")?, &self.context);
         queue.context().check_same(context.info().id)?;
         queue.refuse_capture()?;
@@ -95,7 +107,7 @@ impl CapturedGraph {
         let records: Vec<_> = self.records.iter().zip(&events).map(|(&node, event)| (node, event.raw)).collect();
         let (origin, executable) = (queue.origin(), self.handles.executable.expect("a finished graph has one"));
 
-        let _turn = Turn::to_replay(&self.replays)?;
+        let _turn = Turn::to_replay(&self.replays, deadline)?;
         self.named_pages.iter().try_for_each(NamedPages::check)?;
         queue.follow_all(&self.replays.before_next()?)?;
         let peers = queue.followed_peers();

@@ -3,18 +3,24 @@
 //! Claims that conflict are granted in the order that they were made, with two exceptions, without which turns could
 //! wait in a circle. A thread that has a turn already goes first, since those in the queue may be waiting for it. And a
 //! replay that a long visit is holding up may be passed, since that visit may be waiting for the one who passes.
+//!
+//! Long visits that overlap would then keep a replay out for ever. So they pass at once only while a visit that the replay
+//! has *excused* holds it up, as it has all that came before it. Otherwise they first stay behind for a delay, after which the
+//! visits so far are excused and the delay doubles. In the end it outlasts the visits ahead.
 
 #![forbid(unsafe_code)]
 
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 use super::group::{BufferId, GraphId};
 use super::registry::Registry;
 use crate::driver::Access;
-use crate::primitives::Instant;
+
+/// The first of a series of delays that double.
+pub const FIRST_DELAY: Duration = Duration::from_millis(10);
 
 /// A place in the order of claims.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -42,8 +48,9 @@ struct Claim {
     party: Party,
     thread: usize,
     is_granted: bool,
-    /// Since when it has been waiting, if it had to.
-    since: Option<Instant>,
+    /// Of a replay that is waiting: the latest visit that it has excused, and how long a later one stays behind it.
+    excused: Ticket,
+    delay: Duration,
 }
 
 /// The two kinds are kept apart, so that a visit need not look at the other visits.
@@ -58,7 +65,8 @@ impl Claims {
     pub fn add(&mut self, party: Party, thread: usize) -> Ticket {
         self.latest.0 += 1;
         let claims = if matches!(party, Party::Replay(_)) { &mut self.replays } else { &mut self.visits };
-        claims.insert(self.latest, Claim { party, thread, is_granted: false, since: None });
+        claims
+            .insert(self.latest, Claim { party, thread, is_granted: false, excused: self.latest, delay: FIRST_DELAY });
         self.latest
     }
 
@@ -70,17 +78,19 @@ impl Claims {
         self.latest
     }
 
-    /// Grants a claim if its turn has come. `may_pass` is whether it may pass the replays that are held up.
-    pub fn grant(&mut self, ticket: Ticket, may_pass: bool, registry: &Registry) -> Option<()> {
+    /// Grants a claim if its turn has come.
+    pub fn grant(&mut self, ticket: Ticket, registry: &Registry) -> Option<()> {
         let claim = self.get(ticket);
+        let is_long = matches!(claim.party, Party::Visit(_, _, Length::Long | Length::Unbounded));
         let has_turn = || self.visits.values().any(|own| own.thread == claim.thread && own.is_granted);
-        let is_held_up = |waiting| self.holders(waiting, registry).any(|(_, length, _)| length != Length::Brief);
-        let is_free = self.conflicts(ticket, registry).all(|(earlier, other)| {
-            !other.is_granted && (earlier > ticket || has_turn() || may_pass && is_held_up(earlier))
+        let may_pass = |waiting: Ticket, excused: Ticket| {
+            let mut holders = self.holders(waiting, registry);
+            holders.any(|(holder, length, _)| length != Length::Brief && (!is_long || holder <= excused))
+        };
+        let is_free = self.conflicts(ticket, registry).all(|(other, Claim { is_granted, excused, .. })| {
+            !is_granted && (other > ticket || has_turn() || may_pass(other, *excused))
         });
-        let claim = self.replays.get_mut(&ticket).or_else(|| self.visits.get_mut(&ticket))?;
-        claim.is_granted = is_free;
-        claim.since = (!is_free).then(|| claim.since.unwrap_or_else(Instant::now));
+        self.replays.get_mut(&ticket).or_else(|| self.visits.get_mut(&ticket))?.is_granted = is_free;
         is_free.then_some(())
     }
 
@@ -92,10 +102,31 @@ impl Claims {
         })
     }
 
-    /// The longest that any claim in conflict with this one has been waiting.
-    pub fn longest_wait(&self, ticket: Ticket, registry: &Registry) -> Duration {
-        let waits = self.conflicts(ticket, registry).filter_map(|(_, claim)| claim.since);
-        waits.map(|since| since.elapsed()).max().unwrap_or_default()
+    /// Whether a replay is held up by a visit of its own thread's, or of a thread whose replay is, and so on.
+    pub fn waits_for_itself(&self, ticket: Ticket, registry: &Registry) -> bool {
+        let (mut left, mut threads) = (vec![ticket], FxHashSet::default());
+        while let Some(replay) = left.pop() {
+            for (.., holder) in self.holders(replay, registry).filter(|&(.., holder)| threads.insert(holder)) {
+                left.extend(self.replays.iter().filter(|(_, claim)| claim.thread == holder).map(|(&its, _)| its));
+            }
+        }
+        threads.contains(&self.get(ticket).thread)
+    }
+
+    /// How long a long visit is to stay behind the replays that are waiting.
+    pub fn delay_for(&self, visit: Ticket, registry: &Registry) -> Duration {
+        self.conflicts(visit, registry).map(|(_, replay)| replay.delay).max().unwrap_or(FIRST_DELAY)
+    }
+
+    /// Must follow that delay.
+    pub fn excuse_holders(&mut self, visit: Ticket, registry: &Registry) {
+        let party = &self.visits[&visit].party;
+        for replay in self.replays.values_mut().filter(|replay| party.conflicts_with(&replay.party, registry)) {
+            // Visits that wait together double it once.
+            if std::mem::replace(&mut replay.excused, self.latest) < visit {
+                replay.delay *= 2;
+            }
+        }
     }
 
     fn get(&self, ticket: Ticket) -> &Claim {

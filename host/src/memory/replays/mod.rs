@@ -17,7 +17,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use self::claims::Claims;
-pub use self::claims::{Length, Party, Ticket};
+pub use self::claims::{FIRST_DELAY, Length, Party, Ticket};
 pub use self::group::Usage;
 use self::group::{BufferId, GraphId};
 pub use self::registry::Kept;

@@ -1,9 +1,11 @@
 //! Graphs that share buffers are ordered where they conflict, and nowhere else.
 
-use tidegate::{CapturedGraph, Result, Stream};
+use std::thread;
+
+use tidegate::{CapturedGraph, Error, Result, Stream};
 
 use super::{LEN, counter, filled};
-use crate::support::{LONG, on_device};
+use crate::support::{LONG, MOMENT, on_device};
 
 #[test]
 fn a_graph_does_not_wait_for_work_on_a_buffer_that_only_another_graph_uses() {
@@ -76,5 +78,22 @@ fn a_write_follows_the_replays_of_every_graph_that_reads_on_every_stream() {
             assert!(graphs.iter().all(|(_, copy)| writer.download(copy).unwrap() == [round as u32; LEN]));
         }
         Ok(())
+    });
+}
+
+#[test]
+fn a_replay_follows_a_read_during_which_another_graph_was_captured_on_the_buffer() {
+    on_device(|device| {
+        let (slow, quick) = (device.stream()?, device.stream()?);
+        let mut total = filled(&quick, 0)?;
+        let (graph, stall) = (counter(&quick, &mut total)?, slow.stall(LONG)?);
+        let _reader = slow.borrow_raw(|scope| {
+            scope.read(&total)?;
+            thread::scope(|threads| threads.spawn(|| quick.capture(|it| it.alloc_copy(&total))).join().unwrap())
+        })?;
+        quick.replay(&graph)?;
+        assert!(matches!(quick.synchronize_timeout(MOMENT), Err(Error::Timeout { .. })));
+        stall.release();
+        quick.synchronize()
     });
 }

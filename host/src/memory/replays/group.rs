@@ -139,17 +139,22 @@ impl Group {
         work.insert(point);
     }
 
-    /// Moves `buffers` to a new group, which has the same graphs and replays.
-    ///
-    /// It is not known which buffers the other work was on, and a later graph must not wait for work on buffers that it
-    /// does not use. So neither group keeps any: `visit` is given each graph, with the work that it has yet to follow.
-    pub fn split_off(&mut self, buffers: &[BufferId], mut visit: impl FnMut(GraphId, Usage, &Points)) -> Self {
+    /// Forgets the other work. `visit` is given each graph, with what it has yet to follow of that.
+    pub fn hand_on_work(&mut self, mut visit: impl FnMut(GraphId, Usage, &Points)) {
         for (&graph, &usage) in &self.graphs {
             let mut work = Points::default();
             usage.access().into_iter().for_each(|access| self.add_other_work_before(access, &mut work));
             visit(graph, usage, &work);
         }
         (self.other_writes, self.other_reads) = Default::default();
+    }
+
+    /// Moves `buffers` to a new group, which has the same graphs and replays.
+    ///
+    /// It is not known which buffers the other work was on, and a later graph must not wait for work on buffers that it
+    /// does not use. So that work is handed on, to `visit`.
+    pub fn split_off(&mut self, buffers: &[BufferId], visit: impl FnMut(GraphId, Usage, &Points)) -> Self {
+        self.hand_on_work(visit);
         buffers.iter().for_each(|buffer| _ = self.buffers.remove(buffer));
         Self {
             buffers: buffers.iter().copied().collect(),

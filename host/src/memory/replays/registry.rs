@@ -8,6 +8,7 @@
 
 use std::any::Any;
 use std::collections::BTreeMap;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -242,8 +243,13 @@ impl Registry {
     pub fn remove_buffer(&mut self, id: BufferId) {
         let Some(group) = self.buffers.remove(&id).and_then(|buffer| buffer.group) else { return };
         self.groups.entry(group).and_modify(|group| _ = group.buffers.remove(&id));
-        if self.groups[&group].buffers.is_empty() {
-            self.groups.remove(&group);
+        if let Entry::Occupied(group) = self.groups.entry(group)
+            && group.get().buffers.is_empty()
+        {
+            // If it was duplicated while some work had it, the memory lives on, and only this group knows of that work.
+            let await_it =
+                |graph, _, work: &Points| _ = self.graphs.entry(graph).and_modify(|it| it.awaited.merge(work));
+            group.remove().hand_on_work(await_it);
         }
     }
 

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use tidegate::{Buffer, CapturedGraph, Device, Error, GraphPool, Result, Stream};
+use tidegate::{Buffer, CapturedGraph, Device, Error, GraphPool, Result, SimulationOptions, Stream};
 
 use super::{edges, library_copy};
-use crate::support::{KIB, MIB, on_device};
+use crate::support::{KIB, MIB, on_device, on_simulation};
 
 const STEPS: usize = 100;
 /// In elements, so a link is of about 1 MiB.
@@ -209,6 +209,63 @@ fn a_pool_takes_a_small_multiple_of_its_largest_graph_even_if_that_comes_last() 
             let (bytes, largest) = (device.memory_stats().live_bytes - before, 2 * 100 * 4 * KIB);
             assert!(bytes <= 5 * largest, "{bytes} bytes, and {largest} for the largest");
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_capture_that_keeps_many_temporaries_never_holds_much_more_than_they_take() {
+    for virtual_memory in [true, false] {
+        on_simulation(SimulationOptions::new().virtual_memory(virtual_memory), |simulation| {
+            let (device, stream) = (&simulation.devices()[0], simulation.devices()[0].stream()?);
+            let _graph = stream.capture(|stream| {
+                let keep = |step| {
+                    let mut activation = stream.alloc::<u32>(2 * LINK)?;
+                    stream.fill(&mut activation.view_mut(..1)?, 0)?;
+                    stream.borrow_raw(|scope| (step % 2 == 0).then(|| scope.read(&activation)).transpose())?;
+                    Ok::<_, Error>(activation)
+                };
+                let mut kept = (0..STEPS).map(keep).collect::<Result<Vec<_>>>()?;
+                kept.iter_mut().try_for_each(|it| stream.fill(&mut it.view_mut(..1)?, 1))
+            })?;
+            let held = device.memory_stats().peak_held_bytes;
+            assert!(held <= 2 * STEPS * 2 * MIB, "{} MiB", held / MIB);
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn a_librarys_temporaries_and_ours_take_turns_with_the_memory_when_there_is_no_room_for_both() {
+    on_device(|device| {
+        let (stream, by_library) = (device.stream()?, STEP_KINDS[5].1);
+        let mut results = stream.alloc::<u32>(3)?.into_chunks(1)?;
+        device.set_memory_limit(Some(12 * MIB))?;
+        for steps in [[carry, by_library, carry], [by_library, carry, STEP_KINDS[6].1]] {
+            let (graph, ()) = stream.capture(|stream| {
+                let mut phases = results.iter_mut().zip(steps).zip(1..);
+                phases.try_for_each(|((result, step), value)| chain(stream, value, |_| 4 * LINK, step, result))
+            })?;
+            results.iter_mut().try_for_each(|result| stream.fill(result, 0))?;
+            stream.replay(&graph)?;
+            assert!(results.iter().zip(1..).all(|(result, value)| stream.download(result).unwrap() == [value]));
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_pool_takes_no_more_for_later_graphs_that_lend_a_library_the_same_temporaries() {
+    on_device(|device| {
+        let (stream, pool) = (device.stream()?, GraphPool::new());
+        let input = stream.alloc_zeroed::<u32>(1)?;
+        let work = |stream: &Stream| {
+            let lend = |len| stream.alloc(len).and_then(|mut it| library_copy(stream, &input, &mut it).map(|()| it));
+            [LINK / 4, LINK, 4 * LINK].into_iter().map(lend).collect::<Result<Vec<_>>>().map(drop)
+        };
+        let (_first, bytes) = (stream.capture_in(&pool, work)?, device.memory_stats().live_bytes);
+        let _later = (0..5).map(|_| stream.capture_in(&pool, work)).collect::<Result<Vec<_>>>()?;
+        assert_eq!(device.memory_stats().live_bytes, bytes);
         Ok(())
     });
 }

@@ -5,6 +5,11 @@
 
 #![forbid(unsafe_code)]
 
+use std::cmp::Reverse;
+use std::ops::Range;
+
+use rangemap::RangeSet;
+
 use super::bins::{Bins, History, Tenant};
 use super::clock::Clock;
 use super::node::{Node, NodeId};
@@ -24,6 +29,12 @@ pub struct Layout {
     pub sites: Vec<Option<(usize, usize)>>,
     /// Whether sharing may make a node follow one that it otherwise would not.
     pub adds_edges: bool,
+}
+
+/// Real memory, and the nodes for which it is taken.
+pub struct Stay {
+    pub extent: Extent,
+    pub nodes: Range<NodeId>,
 }
 
 /// Which nodes use which temporaries.
@@ -160,6 +171,26 @@ impl<'a> Lifetimes<'a> {
             }
         }
         Layout { bins: Vec::from_iter((size > 0).then_some(size)), sites, adds_edges: true }
+    }
+
+    /// Puts each temporary in the `runs` of real memory if they have room for it between `stays`, for nodes that run one by one.
+    pub fn between(&self, runs: &[Extent], mut stays: Vec<Stay>) -> Vec<Option<Extent>> {
+        let (mut places, mut near) = (vec![None; self.temporaries.len()], Vec::new());
+        stays.sort_unstable_by_key(|stay| Reverse(stay.nodes.start));
+        for id in 0..self.nodes.len() {
+            for (number, lifetime) in self.used_by(id).filter(|(_, lifetime)| lifetime.begins_at(id)) {
+                let Tenant { bytes, last_use } = lifetime.as_tenant();
+                near.extend(std::iter::from_fn(|| stays.pop_if(|stay| stay.nodes.start <= last_use)));
+                near.retain(|stay| stay.nodes.end > id);
+                let clashing = near.iter().filter(|stay| stay.nodes.start <= last_use);
+                let taken: RangeSet<_> = clashing.map(|stay| stay.extent.addresses()).collect();
+                let gaps = runs.iter().flat_map(|run| Vec::from_iter(taken.gaps(&run.addresses())));
+                let fitting = gaps.map(|gap| Extent::between(gap.start, gap.end)).filter(|gap| gap.bytes >= bytes);
+                places[number] = fitting.min_by_key(|gap| gap.bytes).map(|gap| Extent { bytes, ..gap });
+                near.extend(places[number].map(|extent| Stay { extent, nodes: id..last_use + 1 }));
+            }
+        }
+        places
     }
 
     fn bins(&self) -> Bins {

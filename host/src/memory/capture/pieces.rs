@@ -23,7 +23,7 @@ const TRIES: usize = 16;
 pub struct Pieces {
     stream: Stream,
     pool: GraphPool,
-    /// The pool's pieces that have not been looked at.
+    /// The pool's pieces, largest first, from the first that has not been looked at.
     offered: Box<dyn Iterator<Item = Arc<Span>> + Send>,
     /// By first address.
     all: BTreeMap<DeviceAddress, Piece>,
@@ -49,6 +49,12 @@ pub struct Piece {
     pub tenants: usize,
 }
 
+impl Piece {
+    fn of_pool(span: Arc<Span>) -> Self {
+        Self { span, is_own: false, is_offered: false, tenants: 0 }
+    }
+}
+
 impl Pieces {
     pub fn new(stream: &Stream, pool: &GraphPool) -> Self {
         let (all, free, unused, vacated, bytes, own_bytes, reserved) = Default::default();
@@ -62,7 +68,7 @@ impl Pieces {
 
     /// Holds enough memory for `bytes` of temporaries. So an allocation waits and fails where it would outside a capture.
     pub fn reserve(&mut self, bytes: usize, deadline: Deadline) -> Result<()> {
-        while self.bytes < bytes && self.take_from_pool() {}
+        while self.bytes < bytes && self.take_largest_from_pool() {}
         if self.bytes + self.reserved.as_ref().map_or(0, |span| span.extent.bytes) < bytes {
             self.reserved = Some(self.allocate((bytes - self.bytes).min(isize::MAX as usize), deadline)?);
         }
@@ -80,6 +86,9 @@ impl Pieces {
 
     /// Free memory that no node uses from `node` on.
     pub fn find(&mut self, bytes: usize, node: NodeId, must_be_own: bool) -> Option<Extent> {
+        if !must_be_own {
+            self.take_best_from_pool(bytes);
+        }
         let suits = |(_, piece): &(Extent, DeviceAddress)| !must_be_own || self.all[piece].is_own;
         let mut runs = self.free.rising_from(bytes).take(TRIES).filter(suits);
         let found = runs.find_map(|(run, _)| self.find_within(run, bytes, node));
@@ -100,9 +109,10 @@ impl Pieces {
     }
 
     fn find_unused(&mut self, bytes: usize) -> Option<Extent> {
+        self.take_best_from_pool(bytes);
         let best = |pieces: &Self| pieces.unused.rising_from(bytes).next().map(|(run, _)| Extent { bytes, ..run });
         // The pool offers its largest first, so if the next is too small, so are the rest.
-        best(self).or_else(|| self.take_from_pool().then(|| best(self))?)
+        best(self).or_else(|| self.take_largest_from_pool().then(|| best(self))?)
     }
 
     /// A new piece for `bytes`, of which the largest temporary or bin takes `largest`.
@@ -125,6 +135,11 @@ impl Pieces {
         self.unused.remove(extent);
         self.piece_of(extent).tenants += 1;
         since
+    }
+
+    /// The memory that nothing is in now, as runs that are each of one piece.
+    pub fn free_runs(&self) -> Vec<Extent> {
+        self.free.rising_from(0).map(|(run, _)| run).collect()
     }
 
     /// Frees memory that no node uses from `node` on.
@@ -188,8 +203,17 @@ impl Pieces {
         std::mem::take(&mut self.all).into_values().filter(|piece| piece.tenants > 0).map(|piece| piece.span).collect()
     }
 
-    fn take_from_pool(&mut self) -> bool {
-        self.offered.next().map(|span| self.add(Piece { span, is_own: false, is_offered: false, tenants: 0 })).is_some()
+    fn take_largest_from_pool(&mut self) -> bool {
+        let next = self.offered.find(|span| !self.all.contains_key(&span.extent.start));
+        next.map(|span| self.add(Piece::of_pool(span))).is_some()
+    }
+
+    /// Without it, a small temporary would cut into a piece that a large one is going to need.
+    fn take_best_from_pool(&mut self, bytes: usize) {
+        let mut fitting = self.pool.fitting(self.stream.device().id(), bytes, TRIES).into_iter();
+        if let Some(span) = fitting.find(|span| !self.all.contains_key(&span.extent.start)) {
+            self.add(Piece::of_pool(span));
+        }
     }
 
     fn add(&mut self, piece: Piece) {

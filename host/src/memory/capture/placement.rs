@@ -10,13 +10,13 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::layout::Lifetimes;
+use super::layout::{Lifetimes, Stay};
 use super::node::{Action, Node, NodeId, Visibility};
 use super::pieces::{at_once, if_room};
 use super::temporaries::{Fixed, Temporaries};
 use crate::allocator::Storage;
 use crate::driver::{Access, Extent, Location, Origin, Place};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::id::DeviceAddress;
 use crate::memory::replays::{Replays, Tie, Usage};
 use crate::memory::span::Span;
@@ -60,6 +60,7 @@ impl<'a> Placement<'a> {
         mut recorded: Vec<(Node, Action)>,
         caller: &'static Caller<'static>,
     ) -> Result<(Self, Vec<Node>, Vec<Action>)> {
+        temporaries.collect();
         temporaries.opaque.range(..recorded.len()).for_each(|&node| recorded[node].0.visibility = Visibility::Opaque);
         let starts = temporaries.all.iter().map(|record| record.fixed.map(|fixed| fixed.extent.start)).collect();
         let mut placement = Self { temporaries, stream, starts, survivors: FxHashMap::default(), private: Vec::new() };
@@ -69,12 +70,18 @@ impl<'a> Placement<'a> {
             let transfers = placement.house(id)?.into_iter().flatten();
             transfers.for_each(|it| copies.entry(it.before).or_default().push(placement.copy(it, caller)));
         }
-        let mut all = Vec::new();
+        // Where each recorded node is, among the copies.
+        let (mut all, mut positions) = (Vec::new(), Vec::new());
         for (id, node) in recorded.into_iter().enumerate() {
             all.extend(copies.remove(&id).into_iter().flatten().chain([node]));
+            positions.push(all.len() - 1);
         }
         let (mut nodes, actions): (Vec<_>, _) = all.into_iter().chain(copies.into_values().flatten()).unzip();
-        placement.share(&mut nodes).map(|()| (placement, nodes, actions))
+        match placement.share(&mut nodes) {
+            Err(Error::OutOfMemory { .. }) if placement.squeeze(&mut nodes, &positions) => placement.share(&mut nodes),
+            outcome => outcome,
+        }?;
+        Ok((placement, nodes, actions))
     }
 
     pub fn relocate(&self, address: DeviceAddress) -> DeviceAddress {
@@ -150,12 +157,11 @@ impl<'a> Placement<'a> {
 
     /// Places the rest.
     fn share(&mut self, nodes: &mut [Node]) -> Result<()> {
-        let ids: Vec<_> = (0..self.starts.len()).filter(|&id| self.starts[id].is_none()).collect();
+        let (ids, extents) = self.unplaced();
         if ids.is_empty() {
             return Ok(());
         }
-        let Temporaries { all, pieces, .. } = &mut *self.temporaries;
-        let lifetimes = Lifetimes::of(&Vec::from_iter(ids.iter().map(|&id| all[id].provisional)), nodes);
+        let (pieces, lifetimes) = (&mut self.temporaries.pieces, Lifetimes::of(&extents, nodes));
         let mut layout = lifetimes.parallel();
         let bins = match if_room(pieces.occupy_bins(&layout.bins, at_once()))? {
             Some(bins) => bins,
@@ -175,6 +181,27 @@ impl<'a> Placement<'a> {
             accesses.for_each(|(extent, _)| extent.start = self.relocate(extent.start));
         }
         Ok(())
+    }
+
+    /// The last resort: places what it can in the memory of the fixed temporaries, while they do not have it. Anything may
+    /// reach those, so the nodes then run one by one. Returns whether it placed any.
+    fn squeeze(&mut self, nodes: &mut [Node], positions: &[NodeId]) -> bool {
+        let ((ids, extents), Temporaries { all, pieces, .. }) = (self.unplaced(), &mut *self.temporaries);
+        let position = |node: NodeId| positions.get(node).copied().unwrap_or(nodes.len());
+        let stay = |Fixed { extent, since, until, .. }| Some(Stay { extent, nodes: position(since)..position(until?) });
+        let stays = all.iter().filter_map(|record| stay(record.fixed?)).collect();
+        let places = Lifetimes::of(&extents, nodes).between(&pieces.free_runs(), stays);
+        for (id, place) in ids.into_iter().zip(&places) {
+            self.starts[id] = place.inspect(|&place| _ = pieces.occupy(place)).map(|place| place.start);
+        }
+        nodes.iter_mut().for_each(|node| node.visibility = Visibility::Opaque);
+        places.iter().any(Option::is_some)
+    }
+
+    /// The temporaries that have no memory yet, and their provisional extents.
+    fn unplaced(&self) -> (Vec<usize>, Vec<Extent>) {
+        let ids = (0..self.starts.len()).filter(|&id| self.starts[id].is_none());
+        ids.map(|id| (id, self.temporaries.all[id].provisional)).unzip()
     }
 }
 

@@ -55,6 +55,13 @@ impl GraphPool {
         all.filter(move |piece| piece.place.device == device).fuse()
     }
 
+    /// Its smallest pieces on `device` that have at least `bytes`, of the first `tries`.
+    pub(super) fn fitting(&self, device: DeviceId, bytes: usize, tries: usize) -> Vec<Arc<Span>> {
+        let shared = self.0.lock();
+        let pieces = shared.pieces.range((bytes, DeviceAddress::NULL)..).take(tries);
+        pieces.filter_map(|(_, piece)| piece.upgrade()).filter(|piece| piece.place.device == device).collect()
+    }
+
     pub(super) fn add(&self, piece: &Arc<Span>) {
         let Shared { pieces, swept } = &mut *self.0.lock();
         if pieces.len() > 2 * *swept {

@@ -59,6 +59,8 @@ pub struct Fixed {
     pub extent: Extent,
     /// The first node that may use it.
     pub since: NodeId,
+    /// The first that no longer may, once it has been dropped.
+    pub until: Option<NodeId>,
     /// Whether an earlier temporary had some of the memory.
     pub is_reused: bool,
     /// Whether `address` has given it out, so that nodes which do not name it may use it.
@@ -133,7 +135,7 @@ impl Temporaries {
         let vacated = self.pieces.occupy(extent);
         self.opaque.extend(vacated.is_some_and(|vacated| vacated > behind).then_some(since));
         self.all[temporary.id.0].fixed =
-            Some(Fixed { extent, since, is_reused: vacated.is_some(), is_disclosed, is_final });
+            Some(Fixed { extent, since, until: None, is_reused: vacated.is_some(), is_disclosed, is_final });
         temporary.move_to(extent.start);
         Ok(())
     }
@@ -150,11 +152,15 @@ impl Temporaries {
         found.map_or_else(|| pieces.grow(bytes, bytes, Deadline::Never), Ok)
     }
 
-    fn collect(&mut self) {
+    /// Takes note of those that have been dropped.
+    pub fn collect(&mut self) {
         let vacated = self.node + usize::from(self.opaque.contains(&self.node));
         while let Ok(TemporaryId(id)) = self.drops.1.try_recv() {
             self.live_bytes -= self.all[id].bytes();
-            self.all[id].fixed.inspect(|fixed| self.pieces.vacate(fixed.extent, vacated));
+            if let Some(fixed) = &mut self.all[id].fixed {
+                fixed.until = Some(vacated);
+                self.pieces.vacate(fixed.extent, vacated);
+            }
         }
     }
 }

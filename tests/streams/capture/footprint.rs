@@ -134,6 +134,30 @@ fn independent_chains_have_no_edge_between_them_while_there_is_room_and_take_tur
 }
 
 #[test]
+fn many_large_independent_chains_leave_room_for_the_graphs_that_come_later() {
+    on_device(|device| {
+        let stream = device.stream()?;
+        let mut results = stream.alloc::<u32>(16)?.into_chunks(1)?;
+        for (links, limit) in [(8, None), (1, Some(64 * MIB))] {
+            device.trim().and_then(|_| device.set_memory_limit(limit))?;
+            let mut work = |stream: &Stream| {
+                results.iter_mut().zip(0..).try_for_each(|(result, value)| {
+                    let (mut first, mut second) = (stream.alloc(links * LINK)?, stream.alloc(links * LINK)?);
+                    stream.fill(&mut first.view_mut(..1)?, value)?;
+                    carry(stream, &first, &mut second).and_then(|()| carry(stream, &second, result))
+                })
+            };
+            let (eager, (graph, bytes)) = (eager_bytes(&device, || work(&stream))?, captured_bytes(&stream, work)?);
+            assert!(bytes <= 3 * eager, "{bytes} bytes, and {eager} eagerly");
+            results.iter_mut().try_for_each(|result| stream.fill(result, 99))?;
+            stream.replay(&graph)?;
+            assert!(results.iter().zip(0..).all(|(result, value)| stream.download(result).unwrap() == [value]));
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn branches_that_part_and_meet_again_have_no_edge_between_them() {
     on_device(|device| {
         let stream = device.stream()?;

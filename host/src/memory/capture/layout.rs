@@ -93,18 +93,18 @@ impl<'a> Lifetimes<'a> {
         Self { nodes, temporaries: lifetimes, used }
     }
 
-    /// Puts no edge between independent chains.
+    /// Puts no edge between independent chains, until the bins have `budget` bytes.
     ///
     /// A temporary takes memory whose uses its first node follows already. That is not enough for a chain whose links are
     /// zeroed first, written in parts or also read aside, since nothing keeps all of them from being in use at once. So a
     /// temporary may also take the memory of an earlier link of the chain that it is for, at the price of an edge.
-    pub fn parallel(&self) -> Layout {
+    pub fn parallel(&self, budget: usize) -> Layout {
         let (mut order, mut bins, mut adds_edges) = (Order::for_nodes(self.nodes), self.bins(), false);
         // For each temporary, the uses of its memory before it, and its own.
         let mut earlier = vec![Clock::default(); self.temporaries.len()];
         let mut own = vec![History::default(); earlier.len()];
         // Up to as much again as is ever live is spent on sparing such edges.
-        let (mut live, mut peak, mut spent) = (0, 0, 0);
+        let (mut live, mut peak, mut spent, mut taken) = (0, 0, 0, 0);
         for (id, node) in self.nodes.iter().enumerate() {
             let (mut ancestry, mut needed) = (order.ancestry(node, &Clock::default()), Clock::default());
             for (number, lifetime) in self.used_by(id).filter(|(_, lifetime)| lifetime.begins_at(id)) {
@@ -122,6 +122,10 @@ impl<'a> Lifetimes<'a> {
                         _ => choice = frugal,
                     }
                 }
+                if choice.growth > 0 && taken + choice.growth > budget {
+                    choice = bins.choose(lifetime.as_tenant(), |_| true);
+                }
+                taken += choice.growth;
                 earlier[number] = bins.enter(number, lifetime.as_tenant(), choice);
             }
             self.used_by(id).for_each(|(number, _)| needed.merge(&earlier[number]));

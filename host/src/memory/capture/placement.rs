@@ -21,9 +21,14 @@ use crate::id::DeviceAddress;
 use crate::memory::replays::{Replays, Tie, Usage};
 use crate::memory::span::Span;
 use crate::memory::temporary::{Stage, Temporary, TemporaryId};
+use crate::size::MIB;
 use crate::stream::Stream;
 use crate::timeline::Points;
 use crate::wait::Deadline;
+
+/// Independent chains may take this many times the memory that the code takes eagerly, or a trifle if that is more.
+const MULTIPLE: usize = 3;
+const TRIFLE: usize = 32 * MIB;
 
 pub struct Placement<'a> {
     temporaries: &'a mut Temporaries,
@@ -161,8 +166,8 @@ impl<'a> Placement<'a> {
         if ids.is_empty() {
             return Ok(());
         }
-        let (pieces, lifetimes) = (&mut self.temporaries.pieces, Lifetimes::of(&extents, nodes));
-        let mut layout = lifetimes.parallel();
+        let (lifetimes, budget) = (Lifetimes::of(&extents, nodes), self.budget());
+        let (mut layout, pieces) = (lifetimes.parallel(budget), &mut self.temporaries.pieces);
         let bins = match if_room(pieces.occupy_bins(&layout.bins, at_once()))? {
             Some(bins) => bins,
             // With no room for more, an edge that is not a true dependency is better than a refusal.
@@ -181,6 +186,13 @@ impl<'a> Placement<'a> {
             accesses.for_each(|(extent, _)| extent.start = self.relocate(extent.start));
         }
         Ok(())
+    }
+
+    /// What may be spent on running chains side by side. Work on much more than a trifle fills the card by itself.
+    fn budget(&self) -> usize {
+        let limit = self.stream.device().memory_stats().limit_bytes;
+        let trifle = limit.map_or(TRIFLE, |limit| TRIFLE.min(limit / 16));
+        trifle.max(MULTIPLE * self.temporaries.peak_bytes)
     }
 
     /// The last resort: places what it can in the memory of the fixed temporaries, while they do not have it. Anything may

@@ -31,7 +31,8 @@ pub struct Temporaries {
     pub all: Vec<Record>,
     drops: (Sender<TemporaryId>, Receiver<TemporaryId>),
     live_bytes: usize,
-    peak_bytes: usize,
+    /// The most that the same code has live when it runs eagerly.
+    pub peak_bytes: usize,
     /// The node that work goes to next.
     pub node: NodeId,
     /// The nodes that are opaque, or that are to be made so.

@@ -1,5 +1,8 @@
 //! A buffer that outlives its capture is written only by work that names it.
 
+use std::collections::VecDeque;
+use std::thread;
+
 use test_kernels::features::{self, parameters};
 use tidegate::{Buffer, Error, GraphPool, LaunchConfig, Pages, Result, SimulationOptions, Stream};
 
@@ -120,6 +123,37 @@ fn no_other_graph_of_the_pool_writes_a_survivor() {
             assert_eq!(stream.download(workspace)?[..2], [3, value]);
         }
         Ok(())
+    });
+}
+
+#[test]
+fn threads_that_capture_in_one_pool_and_replay_at_once_keep_their_survivors_and_leak_nothing() {
+    on_device(|device| {
+        let pool = GraphPool::new();
+        let work = |first: u32| -> Result<()> {
+            let (stream, mut graphs) = (device.stream()?, VecDeque::new());
+            for (value, partial_write) in (first..).zip(USES) {
+                let input = filled(&stream, value)?;
+                let (graph, mut workspace) = stream.capture_in(&pool, |stream| {
+                    let (activation, mut workspace) =
+                        (library_chain(stream, &chain(stream, &input)?)?, stream.alloc(LEN)?);
+                    partial_write(stream, &activation, &mut workspace).map(|()| workspace)
+                })?;
+                stream.fill(&mut workspace, !value)?;
+                graphs.push_back((graph, workspace, value));
+                for (graph, workspace, value) in &graphs {
+                    stream.replay(graph)?;
+                    assert_eq!(stream.download(workspace)?[..2], [*value, !value]);
+                }
+                graphs.drain(..usize::from(graphs.len() > 2));
+            }
+            Ok(())
+        };
+        thread::scope(|threads| {
+            let workers = [100, 200, 300].map(|first| threads.spawn(move || work(first)));
+            workers.into_iter().try_for_each(|worker| worker.join().unwrap())
+        })?;
+        device.synchronize().map(|()| assert_eq!(device.memory_stats().live_bytes, 0))
     });
 }
 

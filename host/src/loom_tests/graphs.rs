@@ -19,15 +19,15 @@ fn a_replay_and_a_write_on_another_thread_are_ordered_one_way_or_the_other() {
 }
 
 #[test]
-fn replays_of_one_graph_and_of_a_rival_never_overlap() {
-    for is_rival in [false, true] {
+fn replays_of_one_graph_and_of_two_in_conflict_never_overlap() {
+    for is_another in [false, true] {
         super::explore(2, 1, move |simulation| {
             let device = &simulation.devices()[0];
             let (first, second) = (device.stream()?, device.stream()?);
             let mut x = first.alloc(1)?;
             let mut capture = || first.capture(|stream| stream.fill(&mut x, 1u32)).map(|(graph, ())| Arc::new(graph));
             let ours = capture()?;
-            let theirs = if is_rival { capture()? } else { ours.clone() };
+            let theirs = if is_another { capture()? } else { ours.clone() };
             let thread = spawn(move || second.replay(&theirs));
             first.replay(&ours)?;
             finish(thread);
@@ -38,7 +38,7 @@ fn replays_of_one_graph_and_of_a_rival_never_overlap() {
 }
 
 #[test]
-fn a_graph_captured_while_its_rival_is_replayed_follows_that_replay() {
+fn a_graph_captured_while_one_in_conflict_is_replayed_follows_that_replay() {
     interleave_within(2, |device| {
         let (first, second) = (device.stream()?, device.stream()?);
         let mut x = first.alloc(1)?;

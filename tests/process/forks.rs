@@ -1,15 +1,17 @@
 //! A process's end is judged by the process, and not by its socket, which a forked child keeps open and any copy can shut.
 
 use std::net::Shutdown;
+use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::parent_id;
+use std::os::unix::process::{CommandExt, parent_id};
 use std::path::PathBuf;
+use std::process::{Command, Stdio};
 use std::{env, fs, process};
 
 use tidegate::{Buffer, ContextProgress, Device, Error, Link, LinkListener, Result, SharedSlice};
 
 use crate::links::{End, assert_holds, filled, is_timeout};
-use crate::peers::with_peers;
+use crate::peers::{Other, Peers, refuse_pidfds, with_peers};
 use crate::support::{LONG, MOMENT, eventually, on_device};
 
 fn is_gone<T>(outcome: Result<T>) -> bool {
@@ -21,32 +23,95 @@ fn socket_path(test_process: u32, name: &str) -> PathBuf {
     env::temp_dir().join(format!("tidegate-{test_process}-{name}"))
 }
 
+/// Sends a pass and a buffer, borrows one, and waits to be killed beside a child.
+fn borrow_and_fork(mut parent: Other) -> Result<()> {
+    let End { link, stream } = parent.open_link()?;
+    let (mut recorder, _) = ContextProgress::pair(stream.device(), 1);
+    link.send_progress(&mut recorder)?;
+    link.hand_over(&stream, filled(&stream, 2)?)?;
+    let _lent: SharedSlice<u32> = link.receive()?;
+    stream.synchronize()?;
+    parent.fork_idle_child();
+    parent.cue();
+    parent.await_cue();
+    unreachable!()
+}
+
+/// The other side of `borrow_and_fork`.
+fn lend_and_kill(device: Device, peers: Peers) -> Result<()> {
+    let mut peer = peers.start();
+    let End { link, stream } = peer.link(&device)?;
+    let (loan, progress) = (link.lend(&stream, filled(&stream, 1)?)?, link.receive::<ContextProgress>()?);
+    peer.await_cue();
+    let loan = loan.reclaim().unwrap_err().into_inner();
+    peer.kill();
+    assert!(is_gone(link.send_progress(&mut ContextProgress::pair(&device, 1).0)));
+    assert!(is_gone(progress.wait(0)) && is_gone(loan.wait()) && is_gone(link.receive::<SharedSlice<u32>>()));
+    assert_holds(&stream, &loan.reclaim()?, 1)?;
+    assert_holds(&stream, &link.receive::<Buffer<u32>>()?, 2)
+}
+
+/// gVisor may give the caller's own credentials for those of any socket.
+fn names_another_process(socket: &UnixStream) -> bool {
+    let (mut peer, mut len) = (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as libc::socklen_t);
+    // SAFETY: the pointers are to locals, and `len` is the value's size.
+    unsafe {
+        libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut len)
+    };
+    peer.pid.cast_unsigned() != process::id()
+}
+
 #[test]
 fn a_forked_child_does_not_hide_the_deliberate_kill_of_a_borrower_or_a_producer() {
+    with_peers(borrow_and_fork, lend_and_kill);
+}
+
+#[test]
+fn a_forked_child_does_not_hide_a_deliberate_kill_on_a_system_with_no_pidfds() {
+    refuse_pidfds();
+    with_peers(borrow_and_fork, lend_and_kill);
+}
+
+#[test]
+fn with_no_pidfds_a_forked_child_does_not_hide_the_deliberate_kill_of_a_sender_that_has_dropped_its_link() {
+    refuse_pidfds();
     with_peers(
         |mut parent| {
             let End { link, stream } = parent.open_link()?;
-            let (mut recorder, _) = ContextProgress::pair(stream.device(), 1);
-            link.send_progress(&mut recorder)?;
-            link.hand_over(&stream, filled(&stream, 2)?)?;
-            let _lent: SharedSlice<u32> = link.receive()?;
-            stream.synchronize()?;
+            let _stall = stream.stall(LONG)?;
+            link.hand_over(&stream, filled(&stream, 1)?)?;
             parent.fork_idle_child();
+            drop(link);
             parent.cue();
             parent.await_cue();
             unreachable!()
         },
         |device, peers| {
             let mut peer = peers.start();
-            let End { link, stream } = peer.link(&device)?;
-            let (loan, progress) = (link.lend(&stream, filled(&stream, 1)?)?, link.receive::<ContextProgress>()?);
+            let end = peer.link(&device)?;
             peer.await_cue();
-            let loan = loan.reclaim().unwrap_err().into_inner();
+            assert!(is_timeout(end.link.receive_timeout::<Buffer<u32>>(6 * MOMENT)));
             peer.kill();
-            assert!(is_gone(link.send_progress(&mut ContextProgress::pair(&device, 1).0)));
-            assert!(is_gone(progress.wait(0)) && is_gone(loan.wait()) && is_gone(link.receive::<SharedSlice<u32>>()));
-            assert_holds(&stream, &loan.reclaim()?, 1)?;
-            assert_holds(&stream, &link.receive::<Buffer<u32>>()?, 2)
+            assert!(is_gone(end.link.receive::<Buffer<u32>>()));
+            Ok(())
+        },
+    );
+}
+
+#[test]
+fn a_loan_can_be_reclaimed_after_the_borrowers_deliberate_exec() {
+    with_peers(
+        |mut parent| {
+            let end = parent.open_link()?;
+            let _lent: SharedSlice<u32> = end.link.receive()?;
+            panic!("{}", Command::new("sleep").arg("600").stdin(Stdio::null()).exec())
+        },
+        |device, peers| {
+            let mut peer = peers.start();
+            let End { link, stream } = peer.link(&device)?;
+            let loan = link.lend(&stream, filled(&stream, 1)?)?;
+            assert!(is_gone(loan.wait()));
+            assert_holds(&stream, &loan.reclaim()?, 1)
         },
     );
 }
@@ -64,6 +129,10 @@ fn a_forked_child_does_not_hide_the_deliberate_kill_of_a_listener() {
         |device, peers| {
             let (mut server, path, stream) = (peers.start(), socket_path(process::id(), "killed"), device.stream()?);
             server.await_cue();
+            if !names_another_process(&UnixStream::connect(&path).unwrap()) {
+                _ = fs::remove_file(path);
+                return Ok(());
+            }
             let link = Link::connect(&device, &path)?;
             let loan = link.lend(&stream, filled(&stream, 1)?)?;
             server.kill();

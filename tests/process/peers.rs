@@ -165,6 +165,24 @@ pub fn become_ordinary_user(test_process: u32) {
     assert!(unsafe { libc::geteuid() != 0 || libc::setuid(user) == 0 });
 }
 
+/// Takes pidfds from this thread and from those that it starts, as an old kernel or a sandbox does.
+pub fn refuse_pidfds() {
+    let step = |code, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let mut steps = [
+        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
+        step(libc::BPF_JMP | libc::BPF_JEQ, 1, libc::SYS_pidfd_open as u32),
+        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32),
+        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
+    ];
+    let filter = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+    // SAFETY: the pointers are to locals.
+    unsafe {
+        libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1_u64, 0_u64, 0_u64, 0_u64);
+        libc::prctl(libc::PR_SET_SECCOMP, u64::from(libc::SECCOMP_MODE_FILTER), &filter);
+        assert_eq!(libc::syscall(libc::SYS_pidfd_open, process::id(), 0), -1);
+    }
+}
+
 /// Sends a buffer again for as long as that times out, as a sender that can wait would.
 pub fn insist<T, R>(mut buffer: Buffer<T>, send: impl Fn(Buffer<T>) -> Result<R, Refused<Buffer<T>>>) -> Result<R> {
     loop {

@@ -1,33 +1,43 @@
 //! A link's socket, and the process at its other end.
 //!
 //! A socket's end is no proof that a process has ended, nor the reverse: a forked child keeps the socket open, and any holder of
-//! a copy can shut it. So each end sends the other a pidfd of its own process. The socket's credentials would not do, since
-//! they are of whoever made the socket.
+//! a copy can shut it. So each end sends the other a pidfd of its own process, and where there are none its lifeline serves. The
+//! socket's credentials would not do, since they are of whoever made the socket.
 
-use std::io;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
+use std::{fs, io};
 
 use bytemuck::Pod;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
-use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
+use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open, test_kill_process};
 
+use super::lifeline::Life;
+use super::segment::Header;
 use super::socket;
 use crate::error::Result;
+use crate::sync::Words;
 
 pub struct Connection {
     pub socket: UnixStream,
-    /// Set by the peer's greeting, with a pidfd unless its system has none.
-    peer: OnceLock<Option<OwnedFd>>,
+    peer: OnceLock<Greeting>,
+}
+
+/// What the peer's greeting gives to watch it by.
+pub struct Greeting {
+    /// Unless its system has none.
+    pub pidfd: Option<OwnedFd>,
+    /// Its segment's.
+    pub words: Arc<Words>,
 }
 
 #[derive(Clone, Copy, Default)]
 pub struct Events {
     pub is_hung_up: bool,
-    /// All its threads have ended, and it has closed its files, the driver's among them.
+    /// By a pidfd, this also means that it has closed its files, the driver's among them.
     pub has_peer_exited: bool,
 }
 
@@ -36,17 +46,22 @@ impl Connection {
         Self { socket, peer: OnceLock::new() }
     }
 
-    pub fn note_greeting(&self, pidfd: Option<OwnedFd>) {
-        _ = self.peer.set(pidfd);
+    pub fn note_greeting(&self, greeting: Greeting) {
+        _ = self.peer.set(greeting);
     }
 
     pub fn has_peer_greeted(&self) -> bool {
         self.peer.get().is_some()
     }
 
-    /// The peer's, if it is known.
-    pub fn pidfd(&self) -> Option<&OwnedFd> {
-        self.peer.get()?.as_ref()
+    /// What the peer's lifeline shows.
+    pub fn peer_life(&self) -> Life {
+        self.peer.get().map_or(Life::Unknown, |peer| Header::of(&peer.words).lifeline.holder())
+    }
+
+    /// Whether anything but the socket would show the peer's exit.
+    pub fn can_see_peer_exit(&self) -> bool {
+        self.pidfd().is_some() || self.peer_life() != Life::Unknown
     }
 
     /// What has happened so far.
@@ -54,7 +69,7 @@ impl Connection {
         self.poll(Some(PollFlags::empty()), Duration::ZERO)
     }
 
-    /// Waits for the peer to exit, and unless `on_socket` is `None`, for those events or a hang-up.
+    /// Waits for the peer's pidfd, and unless `on_socket` is `None`, for those events or a hang-up.
     pub fn poll(&self, on_socket: Option<PollFlags>, timeout: Duration) -> Events {
         let (socket, pidfd) =
             (PollFd::new(&self.socket, on_socket.unwrap_or(PollFlags::empty()) | PollFlags::RDHUP), self.pidfd());
@@ -62,8 +77,12 @@ impl Connection {
         socket::poll(&mut both[usize::from(on_socket.is_none())..1 + usize::from(pidfd.is_some())], timeout);
         Events {
             is_hung_up: both[0].revents().intersects(PollFlags::HUP | PollFlags::RDHUP),
-            has_peer_exited: !both[1].revents().is_empty(),
+            has_peer_exited: pidfd.map_or_else(|| self.peer_life() == Life::Ended, |_| !both[1].revents().is_empty()),
         }
+    }
+
+    fn pidfd(&self) -> Option<&OwnedFd> {
+        self.peer.get()?.pidfd.as_ref()
     }
 }
 
@@ -83,16 +102,22 @@ pub fn credentials(socket: impl AsFd) -> io::Result<libc::ucred> {
 
 /// Whether the process in the socket's [`credentials`] is known to have exited.
 pub fn has_listener_exited(socket: impl AsFd) -> bool {
-    let pidfd = match option(&socket, libc::SO_PEERPIDFD) {
+    let has_exited = |pidfd: OwnedFd| socket::poll_one(pidfd.as_fd(), PollFlags::IN, Duration::ZERO);
+    if let Ok(pidfd) = option(&socket, libc::SO_PEERPIDFD) {
         // SAFETY: the call has opened it for us.
-        Ok(pidfd) => Ok(unsafe { OwnedFd::from_raw_fd(pidfd) }),
-        // Before Linux 6.5 there is only the number, which is zero for a process that this one cannot see.
-        Err(_) => match credentials(&socket).ok().and_then(|it| Pid::from_raw(it.pid)) {
-            Some(pid) => pidfd_open(pid, PidfdFlags::empty()),
-            None => return false,
-        },
-    };
-    pidfd.map_or_else(|error| error == Errno::SRCH, |it| socket::poll_one(it.as_fd(), PollFlags::IN, Duration::ZERO))
+        return has_exited(unsafe { OwnedFd::from_raw_fd(pidfd) });
+    }
+    // Before Linux 6.5 there is only the number, which is zero for a process that this one cannot see.
+    let Some(pid) = credentials(&socket).ok().and_then(|it| Pid::from_raw(it.pid)) else { return false };
+    let is_dead = |_| test_kill_process(pid) == Err(Errno::SRCH) || state_of(pid) == Some(b'Z');
+    pidfd_open(pid, PidfdFlags::empty()).map_or_else(is_dead, has_exited)
+}
+
+/// The letter that `ps` shows.
+fn state_of(pid: Pid) -> Option<u8> {
+    let status = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    // It follows the name, which is in brackets and may hold anything.
+    status.rsplit(|&byte| byte == b')').next()?.get(1).copied()
 }
 
 fn option<T: Pod>(socket: impl AsFd, name: libc::c_int) -> io::Result<T> {

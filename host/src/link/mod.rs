@@ -11,7 +11,7 @@
 //! |---|---|
 //! | Sending | `outbox`, `counters`, `pass`, `loan`, `exit` |
 //! | Receiving | `reader` → `peer` → `inbox` → `parcel`; `import` and `incoming` for a buffer; `wait_list` for futures |
-//! | Between the two | `message`, `segment`, `log`, `socket`, `connection`, `descriptors` |
+//! | Between the two | `message`, `segment`, `log`, `socket`, `connection`, `lifeline`, `descriptors` |
 
 mod connection;
 mod counters;
@@ -20,6 +20,7 @@ mod exit;
 mod import;
 mod inbox;
 mod incoming;
+mod lifeline;
 mod listener;
 mod loan;
 mod log;
@@ -105,7 +106,9 @@ impl Link {
     fn start(device: &Device, socket: UnixStream, segment: (Segment, File), is_client: bool) -> Result<Self> {
         device.context().process().check()?;
         let link = Self { outbox: Outbox::open(device, socket, segment)?, inbox: Arc::default() };
-        Reader::start(&link.outbox, &link.inbox, is_client).map(|()| link)
+        Reader::start(&link.outbox, &link.inbox, is_client)?;
+        link.outbox.catch_up();
+        Ok(link)
     }
 
     /// Lets the other process read `buffer`, which may be a part, once the writes that are queued have finished. `stream`

@@ -36,7 +36,7 @@ pub struct Outbox {
     pub device: Device,
     pub connection: Arc<Connection>,
     pub counters: Counters,
-    words: Arc<Words>,
+    pub words: Arc<Words>,
     /// Nothing that blocks, and no driver call, happens under this lock.
     state: Mutex<State>,
     serials: AtomicU64,
@@ -59,11 +59,11 @@ struct State {
 }
 
 impl Outbox {
-    /// It does not wait.
+    /// It neither waits nor greets.
     pub fn open(device: &Device, socket: UnixStream, (segment, file): (Segment, File)) -> Result<Arc<Self>> {
         let (Segment { words, log }, in_flight) = (segment, InFlight::default());
         let counters = Counters::new(device, &words)?;
-        let outbox = Arc::new_cyclic(|outbox: &Weak<Self>| {
+        Ok(Arc::new_cyclic(|outbox: &Weak<Self>| {
             let outbox = outbox.clone();
             Self {
                 device: device.clone(),
@@ -76,9 +76,7 @@ impl Outbox {
                 failure: OnceLock::new(),
                 on_free: Arc::new(move |id| outbox.upgrade().iter().for_each(|outbox| outbox.note_freed(id))),
             }
-        });
-        outbox.catch_up();
-        Ok(outbox)
+        }))
     }
 
     pub fn header(&self) -> &Header {
@@ -193,7 +191,8 @@ impl Outbox {
 
     fn greet(&self, state: &mut State) -> Result<()> {
         let Some(file) = &state.greeting else { return Ok(()) };
-        let (hello, pidfd) = (Message::Hello { device: self.device.info().uuid }, own_pidfd()?);
+        let pidfd = own_pidfd()?;
+        let hello = Message::Hello { device: self.device.info().uuid, has_pidfd: pidfd.is_some() };
         let descriptors = Vec::from_iter([file.as_fd()].into_iter().chain(pidfd.as_ref().map(AsFd::as_fd)));
         match socket::send(&self.connection.socket, hello, &descriptors) {
             // A peer that has gone needs none, and may have left something to receive.

@@ -15,7 +15,7 @@ use super::outbox::Outbox;
 use super::segment::{Header, Segment};
 use crate::driver::GRANULE;
 use crate::error::{Error, Result};
-use crate::sync::{COUNTER_WORDS, ContextProgress, ProgressRecorder, Promise, Threshold};
+use crate::sync::{COUNTER_WORDS, ContextProgress, ProgressRecorder, Promise, Threshold, Words};
 
 pub struct Peer {
     /// The identity of its device.
@@ -41,6 +41,10 @@ impl Peer {
 
     pub fn header(&self) -> &Header {
         Header::of(&self.segment.words)
+    }
+
+    pub fn words(&self) -> &Arc<Words> {
+        &self.segment.words
     }
 
     /// Whether a buffer waits for its descriptor.

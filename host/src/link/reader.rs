@@ -12,14 +12,18 @@ use std::time::{Duration, Instant};
 use rustix::event::PollFlags;
 
 use super::PATIENCE;
-use super::connection::{Connection, Events, has_listener_exited};
+use super::connection::{Connection, Events, Greeting, has_listener_exited};
 use super::inbox::Inbox;
+use super::lifeline::Life;
 use super::message::{Message, bad};
 use super::outbox::Outbox;
 use super::peer::Peer;
+use super::segment::Header;
 use super::socket::{self, Arrival};
 use crate::error::{Error, Result};
 use crate::primitives::{sleep, spawn};
+use crate::signal::Signal;
+use crate::wait::Deadline;
 
 /// How often it checks what cannot wake it, such as the device.
 const CHECK_PERIOD: Duration = Duration::from_millis(100);
@@ -60,6 +64,7 @@ enum Ending {
 }
 
 impl Reader {
+    /// Returns once the thread holds the lifeline. Nothing else may greet the peer before that.
     pub fn start(outbox: &Arc<Outbox>, inbox: &Arc<Inbox>, is_client: bool) -> Result<()> {
         let reader = Self {
             connection: outbox.connection.clone(),
@@ -72,18 +77,26 @@ impl Reader {
             listener_exited_at: None,
             checked_at: Instant::now(),
         };
-        let inbox = inbox.clone();
+        let is_holding = Arc::<Signal<bool>>::default();
+        let (inbox, words, report) = (inbox.clone(), outbox.words.clone(), is_holding.clone());
         let run = move || {
-            reader.run();
+            // SAFETY: a segment has one reader, and no other process has it before the greeting.
+            let hold = unsafe { Header::of(&words).lifeline.hold() };
+            report.change(|is_holding| *is_holding = true);
+            reader.run(Header::of(&words));
+            drop(hold);
+            drop(words);
             while inbox.unblock() {
                 sleep(CHECK_PERIOD);
             }
         };
         let no_thread = || Error::unavailable("a thread for the link", "the process can have no more");
-        spawn("tidegate-link", run).then_some(()).ok_or_else(no_thread)
+        spawn("tidegate-link", run).then_some(()).ok_or_else(no_thread)?;
+        is_holding.wait(Deadline::Never, "the link's thread", || Ok(()), |is_holding| is_holding.then_some(()))
     }
 
-    fn run(mut self) {
+    /// Returns when either end has closed.
+    fn run(mut self, own: &Header) {
         let mut events = Events::default();
         while let Some(outbox) = self.outbox.upgrade() {
             if self.step(&outbox, events) {
@@ -93,6 +106,10 @@ impl Reader {
             drop(outbox);
             events = self.wait(if has_greeted { CHECK_PERIOD } else { RETRY_PERIOD });
         }
+        // The peer still waits for work that was promised, and would not see this process die meanwhile.
+        while !own.is_closed() {
+            sleep(CHECK_PERIOD);
+        }
     }
 
     /// Returns whether there will never be anything more to do.
@@ -100,10 +117,11 @@ impl Reader {
         let is_check_due = self.checked_at.elapsed() >= CHECK_PERIOD;
         // Before reading, since all that the peer sent comes before its end.
         let (ending, had_peer) = (self.ending(outbox, events, is_check_due), self.peer.is_some());
+        let was_hung_up = self.hung_up_at.is_some();
         self.take_input(outbox, is_check_due);
-        if !had_peer && self.peer.is_some() {
-            // A greeting tells more than was known without it.
-            return self.step(outbox, events);
+        if (had_peer, was_hung_up) != (self.peer.is_some(), self.hung_up_at.is_some()) {
+            // A greeting, or the socket's end, tells more than was known without it.
+            return self.step(outbox, self.connection.events());
         }
         if is_check_due {
             self.checked_at = Instant::now();
@@ -132,14 +150,16 @@ impl Reader {
         if events.is_hung_up {
             self.hung_up_at.get_or_insert_with(Instant::now);
         }
+        let is_overdue = self.hung_up_at.is_some_and(|at| at.elapsed() >= EXIT_PATIENCE);
         let gone = |reason| Some(Ending::Gone(Error::PeerGone { reason }));
         let failed = |reason| Some(Ending::Failed(Error::PeerGone { reason }));
         match (self.peer.as_ref().map(Peer::header), self.hung_up_at) {
             (Some(header), _) if header.is_closed() => gone("it has closed the link"),
             (Some(_), _) if events.has_peer_exited => gone("it has ended"),
-            (_, Some(_)) if self.connection.pidfd().is_none() => gone("its socket is closed"),
+            (_, Some(_)) if !self.connection.can_see_peer_exit() => gone("its socket is closed"),
+            _ if is_overdue && self.connection.peer_life() == Life::Ended => gone("it runs another program now"),
             (Some(header), _) if header.is_failed() => failed("its device has faulted, or it could not use a message"),
-            (Some(_), Some(at)) if at.elapsed() >= EXIT_PATIENCE => failed("its socket is closed"),
+            (Some(_), _) if is_overdue => failed("its socket is closed"),
             // A child of the listener's process has the socket. It may accept for a moment, and after that must never read.
             (None, None) if self.is_client && is_check_due && has_listener_exited(&self.connection.socket) => {
                 let is_too_late = self.listener_exited_at.get_or_insert_with(Instant::now).elapsed() >= PATIENCE;
@@ -173,7 +193,12 @@ impl Reader {
                 _ if self.peer.as_ref().is_some_and(Peer::lacks_descriptor) => {
                     return Err(bad("its memory was never sent"));
                 }
-                Arrival::Nothing | Arrival::End => return Ok(Input::Drained),
+                Arrival::Nothing => return Ok(Input::Drained),
+                // Not every system's `poll` reports it.
+                Arrival::End => {
+                    self.hung_up_at.get_or_insert_with(Instant::now);
+                    return Ok(Input::Drained);
+                }
             }
         }
     }
@@ -182,9 +207,9 @@ impl Reader {
         let mut descriptors = descriptors.into_iter();
         match (&mut self.peer, message, descriptors.next()) {
             (Some(peer), message, descriptor) => peer.take_frame(outbox, message, descriptor),
-            (None, Message::Hello { device }, Some(segment)) => {
-                self.peer = Some(Peer::new(device, segment)?);
-                self.connection.note_greeting(descriptors.next());
+            (None, Message::Hello { device, .. }, Some(segment)) => {
+                let words = self.peer.insert(Peer::new(device, segment)?).words().clone();
+                self.connection.note_greeting(Greeting { pidfd: descriptors.next(), words });
                 Ok(())
             }
             (None, ..) => Err(bad("it came before any greeting")),

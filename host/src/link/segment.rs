@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use memmap2::MmapOptions;
 use rustix::process::{Resource, getrlimit};
 
+use super::lifeline::Lifeline;
 use super::log::Log;
 use super::message::bad;
 use crate::driver::shared_file;
@@ -26,7 +27,7 @@ pub const HEADER_WORDS: usize = size_of::<Header>() / size_of::<u64>();
 /// descriptor kept open.
 const FILE_BYTES: u64 = 16 * GIB as u64;
 
-/// Only `reader`, `read` and `descriptors_taken` are written by the other end.
+/// Only `reader`, `read`, `descriptors_taken` and `lifeline` are written by the other end.
 #[repr(C)]
 pub struct Header {
     /// The `FAILED` and `CLOSED` bits.
@@ -40,6 +41,7 @@ pub struct Header {
     pub first: AtomicU64,
     /// How many allocations have been taken from the socket.
     pub descriptors_taken: AtomicU64,
+    pub lifeline: Lifeline,
 }
 
 const FAILED: u64 = 1;

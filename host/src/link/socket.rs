@@ -23,6 +23,9 @@ use crate::wait::{Deadline, poll_until};
 /// Room for the most descriptors that a message has, and for the credentials that a user's socket may be set to pass.
 const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(2), ScmCredentials(1));
 
+/// A descriptor counts as missing only after this many looks, since another thread may have made room just after each.
+const MOST_PEEKS: usize = 100;
+
 pub const CLOSED: Error = Error::PeerGone { reason: "its socket is closed" };
 
 /// What a send waits for when the other process is behind.
@@ -67,13 +70,26 @@ pub fn send(socket: &UnixStream, message: Message, descriptors: &[BorrowedFd<'_>
 
 /// A read closes the descriptors that it has no room for. So this peeks, which gives copies, and only then takes the frame.
 pub fn receive(socket: &UnixStream) -> Result<Arrival> {
+    for _ in 0..MOST_PEEKS {
+        let Some(arrival) = peek(socket)? else { continue };
+        if let Arrival::Message(..) = arrival {
+            retry_on_intr(|| recv(socket, &mut [0; size_of::<Frame>()], RecvFlags::DONTWAIT)).map_err(failure)?;
+        }
+        return Ok(arrival);
+    }
+    Err(bad("its descriptor is missing"))
+}
+
+/// None for a message that came without its descriptors, although there is room for them now.
+fn peek(socket: &UnixStream) -> Result<Option<Arrival>> {
     let (mut frame, mut space) = (Frame::zeroed(), [MaybeUninit::uninit(); CONTROL_BYTES]);
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let flags = RecvFlags::PEEK | RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-    let peeked = match recvmsg(socket, &mut [IoSliceMut::new(bytes_of_mut(&mut frame))], &mut control, flags) {
+    let read = || recvmsg(socket, &mut [IoSliceMut::new(bytes_of_mut(&mut frame))], &mut control, flags);
+    let peeked = match retry_on_intr(read) {
         Ok(peeked) if peeked.bytes > 0 => peeked,
-        Ok(_) | Err(Errno::CONNRESET) => return Ok(Arrival::End),
-        Err(Errno::AGAIN | Errno::INTR) => return Ok(Arrival::Nothing),
+        Ok(_) | Err(Errno::CONNRESET) => return Ok(Some(Arrival::End)),
+        Err(Errno::AGAIN) => return Ok(Some(Arrival::Nothing)),
         Err(error) => return Err(failure(error)),
     };
     if peeked.bytes >= Frame::HEADER_BYTES {
@@ -83,22 +99,19 @@ pub fn receive(socket: &UnixStream) -> Result<Arrival> {
         return Err(bad(format!("it is cut short, at {} of {} bytes", peeked.bytes, size_of::<Frame>())));
     }
     let (message, mut descriptors) = (Message::decode(frame)?, Vec::new());
-    // A peek at a frame that has no descriptors can bring those of a later one.
-    if message.has_descriptor() {
-        if peeked.flags.contains(ReturnFlags::CTRUNC) {
-            return Ok(Arrival::OutOfDescriptors);
-        }
-        for item in control.drain() {
-            if let RecvAncillaryMessage::ScmRights(copies) = item {
-                descriptors.extend(copies);
-            }
-        }
-        if descriptors.is_empty() {
-            return Err(bad("its descriptor is missing"));
+    for item in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(copies) = item {
+            descriptors.extend(copies);
         }
     }
-    retry_on_intr(|| recv(socket, bytes_of_mut(&mut frame), RecvFlags::DONTWAIT)).map_err(failure)?;
-    Ok(Arrival::Message(message, descriptors))
+    // A peek at a frame that has no descriptors can bring those of a later one.
+    descriptors.truncate(message.descriptor_count());
+    if descriptors.len() == message.descriptor_count() {
+        return Ok(Some(Arrival::Message(message, descriptors)));
+    }
+    // gVisor leaves out what it has no room for without saying so.
+    let is_short = peeked.flags.contains(ReturnFlags::CTRUNC) || socket.try_clone().is_err();
+    Ok(is_short.then_some(Arrival::OutOfDescriptors))
 }
 
 /// Waits until one of `watched` has an event, or for `timeout`. A signal may end it early.

@@ -183,10 +183,13 @@ impl Counter {
         Ok(counter)
     }
 
-    /// Whether the peer may be waiting for it to rise.
-    pub fn is_behind(&self) -> bool {
-        let promised = Threshold { counter: self.start, value: self.promised.load(SeqCst) };
-        !self.words.has_reached(promised) && !Header::of(&self.words).is_failed()
+    pub fn promised(&self) -> u64 {
+        self.promised.load(SeqCst)
+    }
+
+    /// How far it has yet to rise for a peer that waits for `value`. A peer that has been told of a failure waits for nothing.
+    pub fn distance_to(&self, value: u64) -> u64 {
+        if Header::of(&self.words).is_failed() { 0 } else { value.saturating_sub(self.words.counter(self.start)) }
     }
 
     fn threshold(&self, rank: Rank) -> Threshold {

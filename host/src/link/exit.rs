@@ -1,4 +1,4 @@
-//! Holds up the process's exit, for a moment, while work that it has promised to another is unfinished.
+//! Holds up the process's exit while work that it has promised to another is unfinished, and is getting done.
 //!
 //! A program that sends a buffer and returns from `main` has done nothing wrong, but its queued work would die with it.
 
@@ -10,7 +10,7 @@ use crate::driver::Process;
 use crate::primitives::{Mutex, global};
 use crate::wait::{Deadline, poll_until};
 
-/// A stream that is stuck must not keep the process from ending.
+/// How long it waits for any counter to rise. A stream that is stuck must not keep the process from ending.
 const LONGEST_WAIT: Duration = Duration::from_secs(2);
 
 global!(static COUNTERS: Mutex<Vec<Weak<Counter>>>);
@@ -37,8 +37,12 @@ pub fn wait_for(counter: &Arc<Counter>) {
 /// It calls no driver: the streams and the reactor go on raising the counters meanwhile.
 extern "C" fn wait() {
     if OWNER.get().is_some_and(|owner| owner.is_current()) {
-        let counters = Vec::from_iter(COUNTERS.lock().iter().filter_map(Weak::upgrade));
-        let have_caught_up = || Ok(!counters.iter().any(|counter| counter.is_behind()));
-        _ = poll_until(Deadline::after(LONGEST_WAIT), "promised work to finish", have_caught_up);
+        // What other threads promise from now on does not count, or it might never end.
+        let owed = Vec::from_iter(COUNTERS.lock().iter().filter_map(Weak::upgrade).map(|it| (it.promised(), it)));
+        let left = || owed.iter().map(|(value, counter)| u128::from(counter.distance_to(*value))).sum::<u128>();
+        while let before @ 1.. = left()
+            && poll_until(Deadline::after(LONGEST_WAIT), "promised work to finish", || Ok(left() < before)).is_ok()
+        {
+        }
     }
 }

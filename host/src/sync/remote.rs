@@ -32,8 +32,13 @@ impl Words {
         unsafe { std::slice::from_raw_parts(self.memory.as_ptr().cast(), self.memory.len() / size_of::<u64>()) }
     }
 
-    pub fn has_reached(&self, Threshold { counter, value }: Threshold) -> bool {
-        self.all()[counter..][..COUNTER_WORDS].iter().any(|word| word.load(Ordering::SeqCst) >= value)
+    /// The value of the counter that starts at this word.
+    pub fn counter(&self, start: usize) -> u64 {
+        self.all()[start..][..COUNTER_WORDS].iter().fold(0, |most, word| most.max(word.load(Ordering::SeqCst)))
+    }
+
+    fn has_reached(&self, Threshold { counter, value }: Threshold) -> bool {
+        self.counter(counter) >= value
     }
 }
 

@@ -3,7 +3,7 @@
 use std::os::unix::net::UnixStream;
 use std::process;
 
-use tidegate::{Buffer, ContextProgress, Error, Link, SharedSlice};
+use tidegate::{Buffer, ContextProgress, Error, Link, Result, SharedSlice};
 
 use crate::links::{End, LEN, assert_holds, filled, is_timeout, other_device, shareable};
 use crate::peers::{die, with_peers};
@@ -37,6 +37,34 @@ fn what_a_producer_sent_can_be_received_after_it_has_exited() {
 }
 
 #[test]
+fn an_exit_waits_for_promised_work_while_that_gets_done_and_what_is_stuck_is_an_error() {
+    with_peers(
+        |mut parent| {
+            let End { link, stream } = parent.open_link()?;
+            let mut buffers = (0..7).map(|_| shareable(&stream, LEN)).collect::<Result<Vec<_>>>()?;
+            let mut stuck = buffers.pop().unwrap();
+            // Together they take longer than an exit waits for any one.
+            for (mut buffer, value) in buffers.into_iter().zip(0..) {
+                stream.sleep(10 * MOMENT).and_then(|()| stream.fill(&mut buffer, value))?;
+                link.hand_over(&stream, buffer)?;
+            }
+            let _stall = stream.stall(LONG)?;
+            stream.fill(&mut stuck, 6)?;
+            link.hand_over(&stream, stuck)?;
+            process::exit(0)
+        },
+        |device, peers| {
+            let mut producer = peers.start();
+            producer.join();
+            let End { link, stream } = producer.link(&device)?;
+            (0..6).try_for_each(|value| assert_holds(&stream, &link.receive::<Buffer<u32>>()?, value))?;
+            assert!(matches!(link.receive::<Buffer<u32>>(), Err(Error::PeerGone { .. })));
+            Ok(())
+        },
+    );
+}
+
+#[test]
 fn what_was_sent_over_a_link_that_has_been_dropped_arrives_when_its_work_has_finished() {
     on_device(|device| {
         let ((near, far), stream, other) = (UnixStream::pair().unwrap(), device.stream()?, other_device(&device)?);
@@ -61,7 +89,7 @@ fn a_deliberate_kill_loses_only_the_buffers_whose_own_work_had_not_finished() {
             stream.synchronize()?;
             let _stall = busy.stall(LONG)?;
             stream.fill(&mut late, 2).and_then(|()| busy.fill(&mut never, 3))?;
-            [early, late, never].into_iter().try_for_each(|buffer| link.hand_over(&busy, buffer))?;
+            [early, never, late].into_iter().try_for_each(|buffer| link.hand_over(&busy, buffer))?;
             stream.synchronize()?;
             die()
         },
@@ -69,9 +97,11 @@ fn a_deliberate_kill_loses_only_the_buffers_whose_own_work_had_not_finished() {
             let mut producer = peers.start();
             producer.await_end();
             let End { link, stream } = producer.link(&device)?;
-            (1..3).try_for_each(|value| assert_holds(&stream, &link.receive::<Buffer<u32>>()?, value))?;
-            assert!(matches!(link.receive::<Buffer<u32>>(), Err(Error::PeerGone { .. })));
-            Ok(())
+            (1..3).try_for_each(|value| {
+                assert_holds(&stream, &link.receive::<Buffer<u32>>()?, value)?;
+                assert!(matches!(link.receive::<Buffer<u32>>(), Err(Error::PeerGone { .. })));
+                Ok(())
+            })
         },
     );
 }

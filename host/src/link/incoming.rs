@@ -10,7 +10,7 @@ use super::message::{Elements, Message, Serial, bad};
 use super::outbox::Outbox;
 use crate::allocator::{Allocation, Storage};
 use crate::driver::Access;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::memory::Buffer;
 use crate::primitives::Mutex;
 use crate::sync::Promise;
@@ -30,6 +30,12 @@ enum State {
     HandedOver,
     Ready(Buffer<u8>),
     Taken,
+}
+
+impl State {
+    fn is_prepared(&self) -> bool {
+        matches!(self, Self::Ready(_) | Self::Taken)
+    }
 }
 
 impl IncomingBuffer {
@@ -61,6 +67,16 @@ impl IncomingBuffer {
     /// Whether the sender's work has finished, or never will.
     pub fn is_settled(&self) -> bool {
         !matches!(self.promise.poll(), Ok(false))
+    }
+
+    /// Why the sender's work will never be seen to finish, if that is so.
+    pub fn loss(&self) -> Option<Error> {
+        self.promise.poll().err()
+    }
+
+    /// Whether any thread has prepared it.
+    pub fn is_prepared(&self) -> bool {
+        self.state.lock().is_prepared()
     }
 
     /// Blocks until it can be taken, as elements of this layout.
@@ -114,7 +130,7 @@ impl IncomingBuffer {
     /// Returns whether it is now ready. Otherwise it needs room under the limit.
     fn map(&self) -> Result<bool> {
         let state = &mut *self.state.lock();
-        if matches!(state, State::Ready(_) | State::Taken) {
+        if state.is_prepared() {
             return Ok(true);
         }
         let start = self.import.map()?.extent.start.byte_add(self.elements.offset);

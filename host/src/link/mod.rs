@@ -150,7 +150,8 @@ impl Link {
     /// Blocks until the next [`Parcel`] of this kind has come and, if it is memory, the other process's work on it has
     /// finished. A buffer that is handed over then waits for room, as [`Stream::alloc`] does.
     ///
-    /// After an error it is still next, so one that was asked for as the wrong type can be asked for again.
+    /// After an error it is still next, so one that was asked for as the wrong type can be asked for again. Only a buffer whose
+    /// sender died or faulted before finishing it is passed over, once it has given [`PeerGone`](crate::Error::PeerGone).
     pub fn receive<P: Parcel>(&self) -> Result<P> {
         P::receive_from(self.inbox()?, Deadline::Never)
     }

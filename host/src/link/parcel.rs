@@ -7,7 +7,7 @@ use bytemuck::Pod;
 
 use super::inbox::{Inbox, Parcels};
 use super::incoming::IncomingBuffer;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::memory::{Buffer, SharedSlice};
 use crate::sync::ContextProgress;
 use crate::wait::Deadline;
@@ -73,23 +73,42 @@ impl<T: Pod> Sealed for SharedSlice<T> {
     }
 }
 
-fn receive_buffer<T: Pod>(parcels: &Parcels<Arc<IncomingBuffer>>, deadline: Deadline) -> Result<Buffer<T>> {
+type Buffers = Parcels<Arc<IncomingBuffer>>;
+
+fn receive_buffer<T: Pod>(parcels: &Buffers, deadline: Deadline) -> Result<Buffer<T>> {
     loop {
         let (number, incoming) = parcels.first(deadline)?;
-        incoming.prepare(Layout::new::<T>(), deadline)?;
-        if parcels.take(number) {
-            return Ok(incoming.take());
+        let prepared = incoming.prepare(Layout::new::<T>(), deadline);
+        if let Some(outcome) = finish(parcels, number, &incoming, prepared) {
+            return outcome;
         }
     }
 }
 
-async fn await_buffer<T: Pod>(parcels: &Parcels<Arc<IncomingBuffer>>) -> Result<Buffer<T>> {
+async fn await_buffer<T: Pod>(parcels: &Buffers) -> Result<Buffer<T>> {
     let _place = parcels.futures.enter().await;
     loop {
         let (number, incoming) = parcels.first_async().await?;
-        incoming.prepare_async(Layout::new::<T>()).await?;
-        if parcels.take(number) {
-            return Ok(incoming.take());
+        let prepared = incoming.prepare_async(Layout::new::<T>()).await;
+        if let Some(outcome) = finish(parcels, number, &incoming, prepared) {
+            return outcome;
         }
+    }
+}
+
+/// None if another thread has got there first, and the caller is to try again.
+fn finish<T: Pod>(
+    parcels: &Buffers,
+    number: u64,
+    incoming: &IncomingBuffer,
+    prepared: Result<()>,
+) -> Option<Result<Buffer<T>>> {
+    match (prepared, incoming.loss()) {
+        (Ok(()), _) => parcels.take(number).then(|| Ok(incoming.take())),
+        // Those behind it may be whole.
+        (Err(_), Some(loss)) => parcels.take(number).then_some(Err(loss)),
+        // What took the room was this very buffer.
+        (Err(Error::OutOfMemory { .. }), None) if incoming.is_prepared() => None,
+        (Err(error), None) => Some(Err(error)),
     }
 }

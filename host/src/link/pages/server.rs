@@ -101,8 +101,8 @@ fn serve(context: &Context, socket: &UnixStream) -> Result<()> {
             Err(_) => return send(socket, Message::NoPage, &[]),
         }
     }
-    // Until the last pages have been taken they are in flight, so their receiver still counts.
-    socket::poll_one(socket.as_fd(), PollFlags::RDHUP, PATIENCE);
+    // Until the last pages have been taken they are in flight, so their receiver counts until it hangs up.
+    socket::poll_one(socket.as_fd(), PollFlags::IN, PATIENCE);
     Ok(())
 }
 

@@ -142,7 +142,7 @@ impl<T: Clone> Parcels<T> {
         });
     }
 
-    /// Admits another future if the same parcel was ready last time. Returns whether there may be any more.
+    /// Admits more futures if the same parcel was ready last time. Returns whether there may be any more.
     fn unblock(&self, is_ready: impl FnOnce(&T) -> bool) -> bool {
         let (ready, is_over) = self.state.read(|state| {
             let ready = state.parcels.front().filter(|first| is_ready(first)).map(|_| state.taken + 1);
@@ -151,7 +151,7 @@ impl<T: Clone> Parcels<T> {
         if is_over {
             self.futures.admit_all();
         } else if ready.is_some_and(|ready| self.overdue.swap(ready, SeqCst) == ready) {
-            self.futures.admit_next();
+            self.futures.admit_more();
         }
         !is_over
     }

@@ -19,6 +19,8 @@ struct State {
     /// Each is set when its future is admitted.
     waiting: BTreeMap<u64, Arc<Signal<bool>>>,
     admits_all: bool,
+    /// How many `admit_more` has let in since a future last came for its turn.
+    unanswered: usize,
 }
 
 /// A future's place, until it is dropped.
@@ -33,12 +35,19 @@ impl WaitList {
         let (place, signal) = self.join();
         if let Some(signal) = signal {
             _ = signal.taken(std::future::pending(), |is_admitted| is_admitted.then_some(())).await;
+            self.0.lock().unanswered = 0;
         }
         place
     }
 
-    pub fn admit_next(&self) {
-        self.admit_next_if(|_| true);
+    /// For when those that were admitted may never be polled again. It admits twice as many each time until one is, so
+    /// thousands of them are passed in a second or two.
+    pub fn admit_more(&self) {
+        let mut state = self.0.lock();
+        let count = (state.unanswered + 1).min(state.waiting.len());
+        state.unanswered += count;
+        drop(state);
+        (0..count.max(1)).for_each(|_| self.admit_next_if(|_| true));
     }
 
     /// For news that is everyone's, from now on.

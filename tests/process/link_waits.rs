@@ -1,14 +1,17 @@
 //! A link's waits end when they should, and each piece of news wakes only those who wait for it.
 
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::task::{Context, Poll, Wake, Waker};
-use std::thread;
+use std::time::Duration;
+use std::{ptr, thread};
 
-use tidegate::{Buffer, ContextProgress, DriverCall, Error, Result, SharedSlice, SimulationOptions};
+use tidegate::{Buffer, ContextProgress, DriverCall, Error, Link, Result, SharedSlice, SimulationOptions};
 
-use crate::links::{LEN, assert_holds, block_on, ends, filled, shareable};
+use crate::links::{LEN, assert_holds, block_on, ends, filled, other_device, shareable};
 use crate::support::{GRANULE, LONG, MOMENT, await_waiter, eventually, on_device, on_simulation};
 
 const WAITERS: usize = 10_000;
@@ -106,10 +109,10 @@ fn one_buffer_wakes_only_the_oldest_of_the_tasks_that_await_one_and_the_links_en
 }
 
 #[test]
-fn a_receive_that_is_no_longer_polled_holds_up_no_other() {
+fn receives_that_are_no_longer_polled_hold_up_no_other() {
     on_device(|device| {
         let [sender, receiver] = ends(&device)?;
-        let _forgotten = Tasks::pending([receiver.link.receive_async::<Buffer<u32>>()]);
+        let _forgotten = Tasks::pending((0..WAITERS).map(|_| receiver.link.receive_async::<Buffer<u32>>()));
         for value in 0..3 {
             sender.link.hand_over(&sender.stream, filled(&sender.stream, value)?)?;
             assert_holds(&receiver.stream, &block_on(receiver.link.receive_async::<Buffer<u32>>())?, value)?;
@@ -146,6 +149,56 @@ fn a_buffer_that_is_handed_over_waits_for_the_room_that_is_being_freed_blocking_
             })?;
         }
         assert_holds(&receiver.stream, &buffer, 2)
+    });
+}
+
+#[test]
+fn two_that_wait_for_room_for_one_buffer_get_it_and_the_next() {
+    on_simulation(SimulationOptions::new(), |simulation| {
+        let device = &simulation.devices()[0];
+        let [receiver, sender] = ends(device)?;
+        for len in [2 * GRANULE / size_of::<u32>(), LEN] {
+            sender.link.hand_over(&sender.stream, shareable(&sender.stream, len)?)?;
+        }
+        device.set_memory_limit(Some(3 * GRANULE))?;
+        let (mut old, stall) =
+            (shareable(&receiver.stream, 2 * GRANULE / size_of::<u32>())?, receiver.stream.stall(LONG)?);
+        receiver.stream.fill(&mut old, 0).map(|()| drop(old))?;
+        thread::scope(|scope| {
+            let waiters = [(); 2].map(|()| scope.spawn(|| receiver.link.receive::<Buffer<u32>>()));
+            await_waiter(device);
+            // Nothing shows when the second has begun to wait too.
+            thread::sleep(MOMENT);
+            stall.release();
+            let [first, second] = waiters.map(|waiter| waiter.join().unwrap());
+            first.and(second).map(drop)
+        })
+    });
+}
+
+/// Holds up whoever wakes it, as a call that waits for the driver's lock would.
+struct SlowWaker;
+
+impl Wake for SlowWaker {
+    fn wake(self: Arc<Self>) {
+        thread::sleep(Duration::from_secs(3));
+    }
+}
+
+#[test]
+fn a_sender_waits_for_a_receiver_that_is_running_but_reads_nothing_for_seconds() {
+    on_device(|device| {
+        let ((near, far), stream, other) = (UnixStream::pair().unwrap(), device.stream()?, other_device(&device)?);
+        // The least that a socket can hold is a few messages.
+        // SAFETY: the pointer is to an integer.
+        unsafe { libc::setsockopt(near.as_raw_fd(), libc::SOL_SOCKET, libc::SO_SNDBUF, ptr::from_ref(&0).cast(), 4) };
+        let (sender, receiver) = (Link::new(&device, near)?, Link::new(&other, far)?);
+        let mut pass = Box::pin(receiver.receive_async::<ContextProgress>());
+        assert!(pass.as_mut().poll(&mut Context::from_waker(&Arc::new(SlowWaker).into())).is_pending());
+        sender.send_progress(&mut ContextProgress::pair(&device, 0).0)?;
+
+        (0..100).try_for_each(|value| Ok::<_, Error>(sender.hand_over(&stream, filled(&stream, value)?)?))?;
+        (0..100).try_for_each(|value| assert_holds(&other.stream()?, &receiver.receive::<Buffer<u32>>()?, value))
     });
 }
 

@@ -92,7 +92,7 @@ fn a_buffer_that_a_stopped_process_has_no_room_for_is_given_back_and_can_be_sent
             // Were each to wait as the first did, these would outlast the test's deadline.
             let refused = (0..200).fold(refused, |it, _| end.link.hand_over(&end.stream, it).unwrap_err().into_inner());
             peer.resume();
-            insist(refused, |buffer| end.link.hand_over(&end.stream, buffer))?;
+            end.link.hand_over(&end.stream, refused)?;
             drop(end);
             (0..=accepted).for_each(|_| peer.await_cue());
             peer.join();
@@ -115,7 +115,7 @@ fn what_waits_for_a_stopped_process_has_a_bound() {
             let send = |layers| end.link.send_progress(&mut ContextProgress::pair(&device, layers).0);
             assert!(is_timeout((0..10 * MANY).try_for_each(|_| send(0))));
             peer.resume();
-            while is_timeout(send(1)) {}
+            send(1)?;
             peer.join();
             Ok(())
         },

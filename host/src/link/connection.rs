@@ -4,6 +4,7 @@
 //! a copy can shut it. So each end sends the other a pidfd of its own process, and where there are none its lifeline serves. The
 //! socket's credentials would not do, since they are of whoever made the socket.
 
+use std::fmt::Display;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, OnceLock};
@@ -28,6 +29,8 @@ pub struct Connection {
 
 /// What the peer's greeting gives to watch it by.
 pub struct Greeting {
+    /// It is only a hint, since it may be of another namespace.
+    pub pid: u32,
     /// Unless its system has none.
     pub pidfd: Option<OwnedFd>,
     /// Its segment's.
@@ -50,8 +53,9 @@ impl Connection {
         _ = self.peer.set(greeting);
     }
 
-    pub fn has_peer_greeted(&self) -> bool {
-        self.peer.get().is_some()
+    /// Whether the peer seems to have been stopped, by a signal or a debugger.
+    pub fn is_peer_stopped(&self) -> bool {
+        matches!(self.peer.get().and_then(|peer| state_of(peer.pid)), Some(b'T' | b't'))
     }
 
     /// What the peer's lifeline shows.
@@ -114,7 +118,7 @@ pub fn has_listener_exited(socket: impl AsFd) -> bool {
 }
 
 /// The letter that `ps` shows.
-fn state_of(pid: Pid) -> Option<u8> {
+fn state_of(pid: impl Display) -> Option<u8> {
     let status = fs::read(format!("/proc/{pid}/stat")).ok()?;
     // It follows the name, which is in brackets and may hold anything.
     status.rsplit(|&byte| byte == b')').next()?.get(1).copied()

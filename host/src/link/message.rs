@@ -41,6 +41,7 @@ pub enum Message {
     /// The first. It has the descriptor of the sender's segment and, where the system has them, a pidfd of the sender.
     Hello {
         device: u128,
+        pid: u32,
         has_pidfd: bool,
     },
     /// It has the allocation's descriptor. One for reading serves every later loan, and one for writing one `HandOver`.
@@ -98,8 +99,8 @@ impl Message {
             [allocation.0, offset as u64, bytes as u64, element_bytes as u64, ready.counter as u64, ready.value, loan]
         };
         match self {
-            Self::Hello { device, has_pidfd } => {
-                Frame::new(0, &[device as u64, (device >> 64) as u64, has_pidfd.into()])
+            Self::Hello { device, pid, has_pidfd } => {
+                Frame::new(0, &[device as u64, (device >> 64) as u64, pid.into(), has_pidfd.into()])
             }
             Self::Allocation { serial, bytes, access } => {
                 Frame::new(1, &[serial.0, bytes as u64, (access == Access::Write).into()])
@@ -132,7 +133,7 @@ impl Message {
             ready: threshold(e, f),
         };
         Ok(match u16::from_le(frame.kind) {
-            0 => Self::Hello { device: u128::from(a) | u128::from(b) << 64, has_pidfd: c != 0 },
+            0 => Self::Hello { device: u128::from(a) | u128::from(b) << 64, pid: c as u32, has_pidfd: d != 0 },
             1 => {
                 let access = if c == 0 { Access::Read } else { Access::Write };
                 Self::Allocation { serial: Serial(a), bytes: b as usize, access }

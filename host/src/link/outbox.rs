@@ -28,7 +28,7 @@ use crate::stream::Device;
 use crate::sync::{Threshold, Words};
 use crate::wait::{Deadline, poll_until};
 
-/// How long an offer waits at most: for a peer that is still starting, or that reads but never catches up.
+/// How long an offer waits for a peer that reads nothing, and yet may be only slow: starting, starved, or held up in the driver.
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
 
 /// The link closes with the last owner of this, which tells the peer that nothing of its own is being read.
@@ -54,8 +54,16 @@ struct State {
     /// The allocations that the peer has, for reading.
     lent: HashMap<ShareableId, Serial>,
     in_flight: InFlight,
-    /// How much the peer had taken when an offer first found no room, and when that was.
-    stalled: Option<(u64, Instant)>,
+    /// How the peer stood when an offer last found no room, and since when.
+    stalled: Option<(Stall, Instant)>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Stall {
+    /// How much it has taken from the log if that is full, and otherwise from the socket.
+    taken: u64,
+    /// Whether it is stopped, or out of descriptors.
+    is_unable: bool,
 }
 
 impl Outbox {
@@ -155,21 +163,19 @@ impl Outbox {
         self.greet(state).is_ok()
     }
 
-    /// Repeats `attempt` while the peer keeps reading. The wait counts from when it last did, so once a stopped peer has had
-    /// one offer refused, the next are refused at once.
+    /// Repeats `attempt` for as long as the peer keeps making room. The wait counts from when it last did, so once one offer has
+    /// been refused, the next are refused at once.
     fn when_there_is_room(&self, mut attempt: impl FnMut(&mut State) -> Result<()>) -> Result<()> {
-        let start = Instant::now();
         poll_until(Deadline::Never, PEER_TO_READ, || {
-            let state = &mut *self.state.lock();
+            let mut state = self.state.lock();
             self.check()?;
-            let Err(error) = self.check_room(state).and_then(|()| attempt(state)) else { return Ok(true) };
-            let patience = if self.connection.has_peer_greeted() { PATIENCE } else { LONGEST_WAIT };
-            let is_spent = self.stalled_for(state) >= patience || start.elapsed() >= LONGEST_WAIT;
-            match error {
+            let Err(error) = self.check_room(&mut state).and_then(|()| attempt(&mut state)) else { return Ok(true) };
+            drop(state);
+            match (error, self.spent_patience()) {
                 // A peer's end is left to the link's thread to report, since that first frees the loans.
-                Error::Timeout { .. } | Error::PeerGone { .. } if !is_spent => Ok(false),
-                Error::Timeout { awaited, .. } => Err(Error::Timeout { awaited, timeout: patience }),
-                error => Err(error),
+                (Error::Timeout { .. } | Error::PeerGone { .. }, None) => Ok(false),
+                (Error::Timeout { awaited, .. }, Some(timeout)) => Err(Error::Timeout { awaited, timeout }),
+                (error, _) => Err(error),
             }
         })
     }
@@ -183,16 +189,22 @@ impl Outbox {
         if Log::is_full(self.header()) { Err(not_yet(PEER_TO_READ)) } else { Ok(()) }
     }
 
-    fn stalled_for(&self, state: &mut State) -> Duration {
-        let taken = self.header().read.load(SeqCst) + self.header().descriptors_taken.load(SeqCst);
-        state.stalled.take_if(|(before, _)| *before != taken);
-        state.stalled.get_or_insert_with(|| (taken, Instant::now())).1.elapsed()
+    /// For an offer that has found no room: the time that the peer was given to make some, if that is over.
+    fn spent_patience(&self) -> Option<Duration> {
+        let header = self.header();
+        let taken = if Log::is_full(header) { &header.read } else { &header.descriptors_taken }.load(SeqCst);
+        let is_unable = header.is_reader_short.load(SeqCst) != 0 || self.connection.is_peer_stopped();
+        let (stall, stalled) = (Stall { taken, is_unable }, &mut self.state.lock().stalled);
+        stalled.take_if(|(before, _)| *before != stall);
+        let waited = stalled.get_or_insert_with(|| (stall, Instant::now())).1.elapsed();
+        Some(if is_unable { PATIENCE } else { LONGEST_WAIT }).filter(|patience| waited >= *patience)
     }
 
     fn greet(&self, state: &mut State) -> Result<()> {
         let Some(file) = &state.greeting else { return Ok(()) };
         let pidfd = own_pidfd()?;
-        let hello = Message::Hello { device: self.device.info().uuid, has_pidfd: pidfd.is_some() };
+        let hello =
+            Message::Hello { device: self.device.info().uuid, pid: std::process::id(), has_pidfd: pidfd.is_some() };
         let descriptors = Vec::from_iter([file.as_fd()].into_iter().chain(pidfd.as_ref().map(AsFd::as_fd)));
         match socket::send(&self.connection.socket, hello, &descriptors) {
             // A peer that has gone needs none, and may have left something to receive.

@@ -31,6 +31,9 @@ pub struct Peer {
     has_said_farewell: bool,
 }
 
+/// How many messages are read between two looks at the socket, so that a flood of layers keeps no buffer waiting there.
+const BATCH: usize = 64;
+
 const DROPPED: Error = Error::PeerGone { reason: "it dropped its link" };
 
 impl Peer {
@@ -72,15 +75,17 @@ impl Peer {
         Ok(())
     }
 
-    pub fn read_log(&mut self, outbox: &Arc<Outbox>, inbox: &Inbox) -> Result<()> {
-        loop {
+    /// Returns whether there may be more.
+    pub fn read_log(&mut self, outbox: &Arc<Outbox>, inbox: &Inbox) -> Result<bool> {
+        for _ in 0..BATCH {
             while let Some(message) = self.held.pop_front_if(|message| is_complete(*message, &self.imports)) {
                 self.take_for_buffer(outbox, inbox, message)?;
             }
             let Segment { words, log } = &mut self.segment;
-            let Some(message) = log.take(Header::of(words))? else { return Ok(()) };
+            let Some(message) = log.take(Header::of(words))? else { return Ok(false) };
             self.take(outbox, inbox, message)?;
         }
+        Ok(true)
     }
 
     /// Ends the waits for its work and its layers.

@@ -6,6 +6,7 @@
 //! | A fault at either end, a bad message, or a socket that was shut under a live peer | fail | stay, until they are returned or the above |
 
 use std::os::fd::OwnedFd;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -176,6 +177,7 @@ impl Reader {
         }
         if is_check_due || self.input != before {
             let is_short = self.input == Input::OutOfDescriptors;
+            self.peer.iter().for_each(|peer| peer.header().is_reader_short.store(is_short.into(), SeqCst));
             self.inbox.lent.note_shortage(is_short);
             self.inbox.handed_over.note_shortage(is_short);
             self.inbox.passes.note_shortage(is_short && self.peer.is_none());
@@ -185,9 +187,10 @@ impl Reader {
     /// Reads all that it can.
     fn read(&mut self, outbox: &Arc<Outbox>) -> Result<Input> {
         loop {
-            self.peer.iter_mut().try_for_each(|peer| peer.read_log(outbox, &self.inbox))?;
+            let has_more = self.peer.as_mut().map_or(Ok(false), |peer| peer.read_log(outbox, &self.inbox))?;
             match socket::receive(&self.connection.socket)? {
                 Arrival::Message(message, descriptors) => self.take_frame(outbox, message, descriptors)?,
+                _ if has_more => {}
                 Arrival::OutOfDescriptors => return Ok(Input::OutOfDescriptors),
                 // A descriptor is sent before the message that needs it.
                 _ if self.peer.as_ref().is_some_and(Peer::lacks_descriptor) => {
@@ -207,9 +210,9 @@ impl Reader {
         let mut descriptors = descriptors.into_iter();
         match (&mut self.peer, message, descriptors.next()) {
             (Some(peer), message, descriptor) => peer.take_frame(outbox, message, descriptor),
-            (None, Message::Hello { device, .. }, Some(segment)) => {
+            (None, Message::Hello { device, pid, .. }, Some(segment)) => {
                 let words = self.peer.insert(Peer::new(device, segment)?).words().clone();
-                self.connection.note_greeting(Greeting { pidfd: descriptors.next(), words });
+                self.connection.note_greeting(Greeting { pid, pidfd: descriptors.next(), words });
                 Ok(())
             }
             (None, ..) => Err(bad("it came before any greeting")),

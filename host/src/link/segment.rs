@@ -27,7 +27,7 @@ pub const HEADER_WORDS: usize = size_of::<Header>() / size_of::<u64>();
 /// descriptor kept open.
 const FILE_BYTES: u64 = 16 * GIB as u64;
 
-/// Only `reader`, `read`, `descriptors_taken` and `lifeline` are written by the other end.
+/// The other end never writes `status`, `written` or `first`.
 #[repr(C)]
 pub struct Header {
     /// The `FAILED` and `CLOSED` bits.
@@ -41,6 +41,8 @@ pub struct Header {
     pub first: AtomicU64,
     /// How many allocations have been taken from the socket.
     pub descriptors_taken: AtomicU64,
+    /// Not zero while the next of them stays there, since the reader can open no descriptor.
+    pub is_reader_short: AtomicU64,
     pub lifeline: Lifeline,
 }
 

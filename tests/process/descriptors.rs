@@ -100,6 +100,26 @@ fn a_receiver_with_no_descriptor_left_is_told_so_gets_layers_meanwhile_and_loses
 }
 
 #[test]
+fn one_free_descriptor_is_enough_to_make_a_link_and_receive() {
+    with_peers_in_child(
+        |mut parent| send_both_kinds(&parent.open_link()?, 20),
+        |device, peers| {
+            let mut peer = peers.start();
+            peer.join();
+            // The driver sets up what these need on first use.
+            device.stream().and_then(|stream| assert_holds(&stream, &filled(&stream, 0)?, 0))?;
+            device.synchronize()?;
+            // A GPU's driver opens some of its own as it maps.
+            let free = if device.id().is_simulated() { 1 } else { 8 };
+            limit_descriptors(24);
+            let mut files = Vec::from_iter(std::iter::from_fn(|| File::open("/dev/null").ok()));
+            files.drain(..free);
+            receive_both_kinds(&peer.link(&device)?, 20).map(drop)
+        },
+    );
+}
+
+#[test]
 fn an_ordinary_user_with_few_descriptors_in_flight_sends_hundreds_of_buffers() {
     with_peers(
         |mut parent| {

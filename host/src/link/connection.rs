@@ -19,7 +19,6 @@ use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open, test_kill_process};
 use super::lifeline::Life;
 use super::segment::Header;
 use super::socket;
-use crate::error::Result;
 use crate::sync::Words;
 
 pub struct Connection {
@@ -31,7 +30,7 @@ pub struct Connection {
 pub struct Greeting {
     /// It is only a hint, since it may be of another namespace.
     pub pid: u32,
-    /// Unless its system has none.
+    /// Unless its system has none, or either end had no descriptor to spare.
     pub pidfd: Option<OwnedFd>,
     /// Its segment's.
     pub words: Arc<Words>,
@@ -91,11 +90,8 @@ impl Connection {
 }
 
 /// A pidfd of this process. Linux has had them since 5.3, and a sandbox may refuse them.
-pub fn own_pidfd() -> Result<Option<OwnedFd>> {
-    match pidfd_open(getpid(), PidfdFlags::empty()) {
-        Err(Errno::MFILE | Errno::NFILE) => Err(socket::not_yet(socket::FREE_DESCRIPTOR)),
-        outcome => Ok(outcome.ok()),
-    }
+pub fn own_pidfd() -> Option<OwnedFd> {
+    pidfd_open(getpid(), PidfdFlags::empty()).ok()
 }
 
 /// Who called `listen`, for a listening socket or one that has connected to it. For an accepted socket, who connected.

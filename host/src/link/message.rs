@@ -42,7 +42,6 @@ pub enum Message {
     Hello {
         device: u128,
         pid: u32,
-        has_pidfd: bool,
     },
     /// It has the allocation's descriptor. One for reading serves every later loan, and one for writing one `HandOver`.
     Allocation {
@@ -86,12 +85,8 @@ pub fn bad(reason: impl Into<String>) -> Error {
 }
 
 impl Message {
-    pub fn descriptor_count(self) -> usize {
-        match self {
-            Self::Hello { has_pidfd, .. } => 1 + usize::from(has_pidfd),
-            Self::Allocation { .. } | Self::Page => 1,
-            _ => 0,
-        }
+    pub fn has_descriptor(self) -> bool {
+        matches!(self, Self::Hello { .. } | Self::Allocation { .. } | Self::Page)
     }
 
     pub fn encode(self) -> Frame {
@@ -99,9 +94,7 @@ impl Message {
             [allocation.0, offset as u64, bytes as u64, element_bytes as u64, ready.counter as u64, ready.value, loan]
         };
         match self {
-            Self::Hello { device, pid, has_pidfd } => {
-                Frame::new(0, &[device as u64, (device >> 64) as u64, pid.into(), has_pidfd.into()])
-            }
+            Self::Hello { device, pid } => Frame::new(0, &[device as u64, (device >> 64) as u64, pid.into()]),
             Self::Allocation { serial, bytes, access } => {
                 Frame::new(1, &[serial.0, bytes as u64, (access == Access::Write).into()])
             }
@@ -133,7 +126,7 @@ impl Message {
             ready: threshold(e, f),
         };
         Ok(match u16::from_le(frame.kind) {
-            0 => Self::Hello { device: u128::from(a) | u128::from(b) << 64, pid: c as u32, has_pidfd: d != 0 },
+            0 => Self::Hello { device: u128::from(a) | u128::from(b) << 64, pid: c as u32 },
             1 => {
                 let access = if c == 0 { Access::Read } else { Access::Write };
                 Self::Allocation { serial: Serial(a), bytes: b as usize, access }

@@ -202,9 +202,8 @@ impl Outbox {
 
     fn greet(&self, state: &mut State) -> Result<()> {
         let Some(file) = &state.greeting else { return Ok(()) };
-        let pidfd = own_pidfd()?;
-        let hello =
-            Message::Hello { device: self.device.info().uuid, pid: std::process::id(), has_pidfd: pidfd.is_some() };
+        let pidfd = own_pidfd();
+        let hello = Message::Hello { device: self.device.info().uuid, pid: std::process::id() };
         let descriptors = Vec::from_iter([file.as_fd()].into_iter().chain(pidfd.as_ref().map(AsFd::as_fd)));
         match socket::send(&self.connection.socket, hello, &descriptors) {
             // A peer that has gone needs none, and may have left something to receive.

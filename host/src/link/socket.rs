@@ -35,7 +35,7 @@ pub const FREE_DESCRIPTOR: &str = "a free descriptor; this process has as many o
 
 pub enum Arrival {
     Message(Message, Vec<OwnedFd>),
-    /// A message is next whose descriptors this process has no room for. It stays next.
+    /// A message is next whose descriptor this process has no room for. It stays next.
     OutOfDescriptors,
     Nothing,
     End,
@@ -80,7 +80,7 @@ pub fn receive(socket: &UnixStream) -> Result<Arrival> {
     Err(bad("its descriptor is missing"))
 }
 
-/// None for a message that came without its descriptors, although there is room for them now.
+/// None for a message that came without its descriptor, although there is room for one now.
 fn peek(socket: &UnixStream) -> Result<Option<Arrival>> {
     let (mut frame, mut space) = (Frame::zeroed(), [MaybeUninit::uninit(); CONTROL_BYTES]);
     let mut control = RecvAncillaryBuffer::new(&mut space);
@@ -105,8 +105,9 @@ fn peek(socket: &UnixStream) -> Result<Option<Arrival>> {
         }
     }
     // A peek at a frame that has no descriptors can bring those of a later one.
-    descriptors.truncate(message.descriptor_count());
-    if descriptors.len() == message.descriptor_count() {
+    descriptors.retain(|_| message.has_descriptor());
+    // Only the first is needed. A greeting's second is a pidfd, for which a lifeline can stand in.
+    if !message.has_descriptor() || !descriptors.is_empty() {
         return Ok(Some(Arrival::Message(message, descriptors)));
     }
     // gVisor leaves out what it has no room for without saying so.

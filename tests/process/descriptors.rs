@@ -20,8 +20,10 @@ fn send_both_kinds(End { link, stream }: &End, count: u32) -> Result<()> {
     })
 }
 
+type BothKinds = (Vec<SharedSlice<u32>>, Vec<Buffer<u32>>);
+
 /// The loans first, although they were not sent so.
-fn receive_both_kinds(End { link, stream }: &End, count: u32) -> Result<(Vec<SharedSlice<u32>>, Vec<Buffer<u32>>)> {
+fn receive_both_kinds(End { link, stream }: &End, count: u32) -> Result<BothKinds> {
     let lent = (0..count).map(|_| link.receive()).collect::<Result<Vec<SharedSlice<u32>>>>()?;
     let owned = (0..count).map(|_| link.receive()).collect::<Result<Vec<Buffer<u32>>>>()?;
     for ((lent, owned), value) in lent.iter().zip(&owned).zip(0u32..) {

@@ -45,6 +45,15 @@ fn the_default_bound_is_an_eighth_of_the_hosts_memory_until_a_cap_is_set() {
 }
 
 #[test]
+fn the_devices_of_a_host_divide_the_default_bound() {
+    on_simulation(SimulationOptions::new().host_memory(8 * BOUND).devices(4), |simulation| {
+        let bounds = simulation.devices().iter().map(|device| device.pinned_pool().stats().staging_bound_bytes);
+        assert!(bounds.eq([BOUND / 4; 4]));
+        Ok(())
+    });
+}
+
+#[test]
 fn with_nothing_set_uploads_behind_a_stall_wait_only_at_the_bound_and_hold_up_no_other_stream() {
     on_small_host(|device| {
         let (pool, stalled, other) = (device.pinned_pool(), device.stream()?, device.stream()?);

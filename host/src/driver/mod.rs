@@ -168,10 +168,8 @@ pub trait MemoryCalls {
     /// **Blocks** until every kernel on the device has finished.
     unsafe fn free(&self, address: DeviceAddress) -> Result<()>;
 
-    /// The bytes of the host that pinned memory comes from.
-    fn host_memory(&self) -> usize {
-        host::memory_bytes()
-    }
+    /// The host's memory, which pinned memory comes from, divided among the devices.
+    fn share_of_host(&self) -> usize;
 
     /// Allocates pinned memory, which every peer device can reach.
     fn allocate_host(&self, bytes: usize, caching: HostCaching) -> Result<Option<HostMapping>>;

@@ -69,7 +69,7 @@ pub struct PinnedStats {
     /// The part of what is held that uploads and downloads go through, and that is not known to have been copied.
     pub staging_bytes: usize,
     /// The staging at which an upload waits for its stream: the total cap if that has been set, and otherwise an eighth of the
-    /// host's memory, or of its container's.
+    /// host's memory, or of its container's, divided among the GPUs.
     pub staging_bound_bytes: usize,
     /// The most that may be held, if a limit is set.
     pub limit_bytes: Option<usize>,
@@ -120,7 +120,7 @@ impl PinnedPool {
         Self(Arc::new(Shared {
             context: context.clone(),
             ledger: Ledger::new(),
-            default_bound: context.driver().host_memory() / HOST_FRACTION,
+            default_bound: context.driver().share_of_host() / HOST_FRACTION,
             reserves: Reserves::new(),
             own_queue: OnceCell::new(),
             spares: Arc::default(),

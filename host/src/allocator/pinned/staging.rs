@@ -14,7 +14,7 @@ use crate::wait::Deadline;
 /// However low the bound, a chunk may be this large.
 pub const SMALL_CHUNK: usize = 256 * KIB;
 
-/// With no cap set, the bound is this fraction of the host's memory.
+/// With no cap set, the bound is this fraction of the device's share of the host's memory.
 pub const HOST_FRACTION: usize = 8;
 
 /// Whose a chunk is.

@@ -14,7 +14,7 @@ use super::scope::{Scope, call};
 use super::sharing::Mapping;
 use super::{Cuda, ffi};
 use crate::driver::{
-    Access, DriverCall, Extent, GRANULE, HostCaching, HostMapping, MemoryCalls, RawEvent, RawPool, RawStream,
+    Access, DriverCall, Extent, GRANULE, HostCaching, HostMapping, MemoryCalls, RawEvent, RawPool, RawStream, host,
 };
 use crate::error::Result;
 use crate::id::{DeviceAddress, HostAddress};
@@ -170,6 +170,10 @@ impl MemoryCalls for Cuda {
         let scope = self.enter(DriverCall::Free)?;
         // SAFETY: the caller gives an allocation that no work uses.
         unsafe { call!(scope, cuMemFree_v2(address.get())) }
+    }
+
+    fn share_of_host(&self) -> usize {
+        host::memory_bytes() / super::count().unwrap_or(1) as usize
     }
 
     fn allocate_host(&self, bytes: usize, caching: HostCaching) -> Result<Option<HostMapping>> {

@@ -115,8 +115,9 @@ impl MemoryCalls for Simulated {
         self.require(self.enter_to_free(DriverCall::Free, address)?.space.free(address), DriverCall::Free)
     }
 
-    fn host_memory(&self) -> usize {
-        self.machine.options.host_memory.unwrap_or_else(host::memory_bytes)
+    fn share_of_host(&self) -> usize {
+        let options = &self.machine.options;
+        options.host_memory.unwrap_or_else(host::memory_bytes) / options.devices as usize
     }
 
     fn allocate_host(&self, bytes: usize, _: HostCaching) -> Result<Option<HostMapping>> {

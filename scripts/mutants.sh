@@ -76,7 +76,7 @@ case "${1:-}" in
     mutant "the pinned pool reuses a buffer at once" allocator/pinned/spares.rs \
         'if !is_busy {' 'if !is_busy || self.busy.withdraw(moment) {' properties
     mutant "a request gives up once it has waited for the frees" allocator/pressure.rs \
-        'if self.supply.cannot_fit(self.bytes) {' 'if true {' memory threads_that_all_just_fit_are_never_refused_pinned
+        '&& self.supply.cannot_fit(self.demand.bytes) {' '{' memory threads_that_all_just_fit_are_never_refused_pinned
     mutant "a hole of less than two pages gives none back" allocator/caching/shrink.rs \
         'hole.bytes < SURE_HOLE' 'hole.bytes == 0' memory a_request_is_refused_only_if_it_cannot_fit
     mutant "parked work is asked about only when the cache runs dry" allocator/caching/arena.rs \
@@ -106,7 +106,7 @@ loom)
         'within_limit(self.held.load(SeqCst)).map(|_| self.held.fetch_add(bytes, SeqCst)).ok_or(())' \
         loom_test two_sources_that_race_for_the_last_page_do_not_both_get_it
     mutant "a waiter gives up while work beside still has the memory" allocator/pressure.rs \
-        '.filter(|_| work_may_help)' '.filter(|_| work_may_help && false)' \
+        '!has_work_beside || waiter.gives_way(room)' 'true || !has_work_beside || waiter.gives_way(room)' \
         loom_test a_waiter_gets_the_memory_of_work_that_frees_it_and_ends
     ;;
 *)

@@ -1,5 +1,6 @@
 //! Requests that wait for memory are served in their turn, however many there are.
 
+use std::collections::VecDeque;
 use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
@@ -7,12 +8,15 @@ use std::task::{Context, Wake, Waker};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use tidegate::{AllocOptions, Buffer, Device, DriverCall, Error, Result, Role, Stream, WorkBeside, WorkGuard};
+use tidegate::{AllocOptions, Buffer, Device, DriverCall, Error, Result, Role, Source, Stream, WorkBeside, WorkGuard};
 
 use crate::support::futures::{Wakes, begun, block_on};
-use crate::support::{MIB, MOMENT, await_waiter, eventually, on_device};
+use crate::support::{KIB, LONG, MIB, MOMENT, await_waiter, eventually, on_device};
 
 const CROWD: usize = 10_000;
+
+/// A stall pins a word.
+const FOR_STALLS: usize = 64 * KIB;
 
 /// Either kind of memory under a limit of 8 MiB, with work of both roles declared, so that a request with a role waits.
 struct Scene {
@@ -238,6 +242,133 @@ fn a_large_request_is_not_starved_by_a_stream_of_small_ones() {
             })?;
         }
         Ok(())
+    });
+}
+
+/// Awaits 8 MiB before a line of `count` requests for 2 MiB, which is kept as long as that. Each of those keeps its memory until
+/// the next has some, or for a while, so left alone they never leave room. Returns how many of them were served first.
+fn overtaken_by_a_line(scene: &Scene, count: usize) -> Result<usize> {
+    let (mut held, wakes) = (Some(scene.alloc(2 * MIB)?), Arc::<Wakes>::default());
+    let rest = scene.alloc(6 * MIB)?;
+    let (large, small) = (begun(scene.alloc_async(8 * MIB), &wakes), || scene.alloc_async(2 * MIB));
+    let mut line: VecDeque<_> = (0..count).map(|_| begun(small(), &Arc::default())).collect();
+    drop(rest);
+    block_on(async {
+        let mut served = 0;
+        while wakes.count() == 0 {
+            let next = tokio::time::timeout(MOMENT / 2, &mut line[0]).await;
+            held = next.ok().transpose()?;
+            if held.is_some() {
+                line.pop_front();
+                line.push_back(begun(small(), &Arc::default()));
+                tokio::time::sleep(MOMENT / 50).await;
+                served += 1;
+            }
+        }
+        large.await.map(|_| served)
+    })
+}
+
+#[test]
+fn a_large_request_is_not_starved_by_a_line_of_small_ones_that_never_gets_shorter() {
+    in_both_memories(|scene| {
+        let overtaken = overtaken_by_a_line(scene, CROWD)?;
+        assert!(overtaken < CROWD / 2, "{overtaken} later requests went first");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_large_request_is_not_starved_behind_an_older_one_that_can_never_fit() {
+    in_both_memories(|scene| {
+        scene.device().set_memory_limit(Some(10 * MIB))?;
+        scene.device().pinned_pool().set_limit(Some(10 * MIB))?;
+        let _held = scene.alloc(2 * MIB)?;
+        let _oldest = begun(scene.alloc_async(10 * MIB), &Arc::default());
+        overtaken_by_a_line(scene, 500).map(drop)
+    });
+}
+
+#[test]
+fn a_free_that_was_pending_goes_to_the_oldest_request_whatever_their_sizes() {
+    on_device(|device| {
+        let (stream, beside, wakes) = (device.stream()?, WorkBeside::new(), Arc::<Wakes>::default());
+        let (main, _side) = (beside.declare(Role::Main), beside.declare(Role::Side));
+        device.pinned_pool().set_limit(Some(MIB)).and_then(|()| device.set_memory_limit(Some(8 * MIB)))?;
+        let use_for_a_while =
+            |buffer: &mut tidegate::ViewMut<'_, u8>| stream.sleep(MOMENT / 10).and_then(|()| stream.fill(buffer, 0));
+
+        let mut held = device.alloc_pinned::<u8>(MIB)?;
+        let wait = |number: usize| begun(device.alloc_pinned_async::<u8>(MIB - number * 10 * KIB, Some(&main)), &wakes);
+        for (served, future) in Vec::from_iter((0..40).map(wait)).into_iter().enumerate() {
+            use_for_a_while(&mut held.view_mut(..1)?).map(|()| drop(held))?;
+            eventually(|| wakes.count() > served);
+            held = block_on(future)?;
+            assert_eq!(wakes.count(), served + 1);
+        }
+
+        let (plain, wakes) = (AllocOptions::new().source(Source::Plain), Arc::<Wakes>::default());
+        let mut held = stream.alloc_with::<u8>(6 * MIB, plain)?;
+        let wait = |number| begun(stream.alloc_async::<u8>(6 * MIB - number * KIB, plain, Some(&main)), &wakes);
+        for (served, future) in Vec::from_iter((0..40).map(wait)).into_iter().enumerate() {
+            use_for_a_while(&mut held.view_mut(..1)?).map(|()| drop(held))?;
+            eventually(|| wakes.count() > served);
+            held = block_on(future)?;
+            assert_eq!(wakes.count(), served + 1);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_free_that_was_pending_is_not_taken_by_a_newer_request_as_its_work_ends() {
+    on_device(|device| {
+        let stream = device.stream()?;
+        device.pinned_pool().set_limit(Some(MIB + FOR_STALLS))?;
+        let mut held = device.alloc_pinned::<u8>(MIB)?;
+        for _ in 0..10 {
+            let stall = stream.stall(LONG)?;
+            stream.fill(&mut held.view_mut(..1)?, 0).map(|()| drop(held))?;
+            let older = begun(device.alloc_pinned_async::<u8>(MIB, None), &Arc::default());
+            (0..3).for_each(|_| await_waiter(&device));
+            stall.release();
+            stream.synchronize()?;
+            assert!(device.alloc_pinned_timeout::<u8>(MIB, Duration::ZERO).is_err());
+            held = block_on(older)?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_request_that_waits_for_a_stalled_free_holds_up_none_that_waits_for_another() {
+    on_device(|device| {
+        let (stalled, other) = (device.stream()?, device.stream()?);
+        device.pinned_pool().set_limit(Some(8 * MIB + FOR_STALLS))?;
+        let pending_on = |stream: &Stream, bytes| {
+            let (mut buffer, stall) = (device.alloc_pinned::<u8>(bytes)?, stream.stall(LONG)?);
+            stream.fill(&mut buffer.view_mut(..1)?, 0).map(|()| stall)
+        };
+        let (_long, brief) = (pending_on(&stalled, 6 * MIB)?, pending_on(&other, 2 * MIB)?);
+        let [_older, newer] =
+            [6 * MIB, 2 * MIB].map(|it| begun(device.alloc_pinned_async::<u8>(it, None), &Arc::default()));
+        (0..10).for_each(|_| await_waiter(&device));
+        brief.release();
+        block_on(newer).map(|_| assert!(!stalled.query().unwrap()))
+    });
+}
+
+#[test]
+fn a_waiter_gets_a_pinned_buffer_of_its_size_as_it_is_while_another_stream_is_stalled() {
+    on_device(|device| {
+        let (stalled, beside, bytes) = (device.stream()?, WorkBeside::new(), MIB + 5 * KIB);
+        let (main, _side) = (beside.declare(Role::Main), beside.declare(Role::Side));
+        device.pinned_pool().set_limit(Some(2 * MIB))?;
+        let (held, _stall) = (device.alloc_pinned::<u8>(bytes)?, stalled.stall(LONG)?);
+        let waiting = begun(device.alloc_pinned_async::<u8>(bytes, Some(&main)), &Arc::default());
+        await_waiter(&device);
+        drop(held);
+        block_on(waiting).map(|_| assert!(!stalled.query().unwrap()))
     });
 }
 

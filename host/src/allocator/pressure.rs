@@ -14,8 +14,8 @@ use std::time::Duration;
 use super::Source;
 use super::beside::{Party, Role, SupplyId, Waiter};
 use super::ledger::{Departures, Ledger};
-use super::turnstile::{Place, Turn};
-use super::waitlist::{Kind, Line};
+use super::turnstile::{Place, Terms, Turn};
+use super::waitlist::{Kind, Line, Room};
 use crate::context::Context;
 use crate::error::{Error, Result};
 use crate::primitives::Instant;
@@ -49,6 +49,9 @@ pub trait Supply {
     /// The bytes that live buffers asked for, at one moment.
     fn live(&self) -> usize;
 
+    /// The bytes that no buffer has, and that are not known to be free of work or are on their way back to the driver.
+    fn pending(&self) -> usize;
+
     /// Whether a count at one moment shows that no free which is pending can make room for `bytes`.
     fn cannot_fit(&self, bytes: usize) -> bool;
 
@@ -80,6 +83,11 @@ impl Demand {
         Self { bytes, kind: Some(Kind::Device { bytes, source, stream: queue.timeline() }) }
     }
 
+    /// Whether it is sure that no memory serves it which is behind unfinished work.
+    fn needs_idle(self) -> bool {
+        matches!(self.kind, Some(Kind::Pinned { .. } | Kind::Device { source: Source::Plain | Source::Shareable, .. }))
+    }
+
     fn line(self, party: Option<Party>) -> Option<Line> {
         self.kind.map(|kind| Line(kind, party))
     }
@@ -105,7 +113,7 @@ pub fn obtain<T>(
             Err(error) => return Err(error),
         }
     }
-    found.map_or_else(|| last_attempt(supply, demand.bytes, attempt), Ok)
+    found.map_or_else(|| last_attempt(supply, demand, attempt), Ok)
 }
 
 /// As `obtain`, as a task for the reactor that stands in none of its lines.
@@ -137,7 +145,7 @@ pub async fn obtain_in_steps<T>(
         })
         .await?;
     }
-    found.map_or_else(|| last_attempt(supply, demand.bytes, attempt), Ok)
+    found.map_or_else(|| last_attempt(supply, demand, attempt), Ok)
 }
 
 /// What the budget leaves beside the live buffers, up to the most that can be asked for.
@@ -145,10 +153,17 @@ fn room(supply: &impl Supply) -> usize {
     supply.budget().saturating_sub(supply.live()).min(isize::MAX as usize)
 }
 
+/// As `room`, with the part that is idle. That costs more to count.
+fn room_in_full(supply: &impl Supply) -> Room {
+    let total = room(supply);
+    Room { total, idle: total.saturating_sub(supply.pending()) }
+}
+
 /// Whether a request that is not on the waitlist has room, and may try for it.
-fn may_overtake(supply: &impl Supply, bytes: usize, line: Option<Line>) -> bool {
-    let room = room(supply);
-    bytes <= room && supply.ledger().turnstile.lets_pass(bytes, line, room)
+fn may_overtake(supply: &impl Supply, demand: Demand, line: Option<Line>) -> bool {
+    let (total, lets_pass) = (room(supply), |room| supply.ledger().turnstile.lets_pass(demand.bytes, line, room));
+    let may_contend = |room: Room| lets_pass(room) && (demand.bytes <= room.idle || !demand.needs_idle());
+    demand.bytes <= total && (lets_pass(Room { total, idle: total }) || may_contend(room_in_full(supply)))
 }
 
 /// None if it fails, or if others go first.
@@ -162,16 +177,16 @@ fn first_attempt<T>(
     if bytes > supply.budget() {
         return Err(supply.refusal(bytes));
     }
-    if turnstile.has_waiters() && !may_overtake(supply, bytes, demand.line(party())) {
+    if turnstile.has_waiters() && !may_overtake(supply, demand, demand.line(party())) {
         return Ok(None);
     }
     Ok(turnstile.pass(attempt).transpose()?.flatten().inspect(|_| turnstile.note_granted(bytes)))
 }
 
 /// For a request whose time has run out. It waits for no line and no turn, but it takes nothing that is owed.
-fn last_attempt<T>(supply: &impl Supply, bytes: usize, mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+fn last_attempt<T>(supply: &impl Supply, demand: Demand, mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {
     check_supply(supply)?;
-    let (turnstile, may_try) = (&supply.ledger().turnstile, may_overtake(supply, bytes, None));
+    let (bytes, turnstile, may_try) = (demand.bytes, &supply.ledger().turnstile, may_overtake(supply, demand, None));
     let outcome = may_try.then(|| turnstile.pass_unless_strict(|| supply.trim_caches().and_then(|_| attempt())));
     let found = outcome.flatten().transpose()?.flatten();
     found.inspect(|_| turnstile.note_granted(bytes)).ok_or_else(|| supply.refusal(bytes))
@@ -189,14 +204,18 @@ fn check_supply(supply: &impl Supply) -> Result<()> {
 /// A request that is waiting.
 struct Request<'a, S> {
     supply: &'a S,
-    bytes: usize,
+    demand: Demand,
     /// While it may wait for work beside.
     waiter: Option<Waiter>,
     /// Those that were pending when it failed.
     frees: Option<Frees>,
+    /// The room that it last failed with.
+    failed_with: usize,
     turn: Option<Turn<'a>>,
     place: Place<'a>,
     patience: Duration,
+    /// How many turns it has had.
+    turns: usize,
     /// When its turn began, or else when the last one ended or the request came.
     since: Instant,
     /// What had been granted to others when the last one ended or the request came.
@@ -218,25 +237,42 @@ impl<'a, S: Supply> Request<'a, S> {
         waiter.iter_mut().for_each(|waiter| waiter.ask_for(SupplyId(std::ptr::from_ref(ledger).addr()), bytes));
         let place = ledger.turnstile.join(bytes, demand.line(waiter.as_ref().map(Waiter::party)), waker);
         let (patience, since, granted_before) = (FIRST_PATIENCE, Instant::now(), ledger.turnstile.granted());
-        Self { supply, bytes, waiter, frees: None, turn: None, place, patience, since, granted_before }
+        Self {
+            supply,
+            demand,
+            waiter,
+            frees: None,
+            failed_with: 0,
+            turn: None,
+            place,
+            patience,
+            turns: 0,
+            since,
+            granted_before,
+        }
     }
 
     /// For the first of a line: does all that it can without waiting. None means that it is to be called again.
     fn step<T>(&mut self, attempt: impl FnMut() -> Result<Option<T>>) -> Result<Option<T>> {
-        let (supply, bytes) = (self.supply, self.bytes);
+        let (supply, bytes) = (self.supply, self.demand.bytes);
         check_supply(supply)?;
         // What it is waiting for may be stalled, and that is to hold up no other request.
         if self.turn.is_some() && self.since.elapsed() > self.turn_length() {
             self.end_turn();
         }
         let has_work_beside = self.waiter.as_mut().is_some_and(Waiter::has_work_beside);
-        let mut room = room(supply);
+        let (mut room, mut has_waited) = (Room { total: room(supply), idle: 0 }, false);
+        if room.total >= bytes {
+            has_waited = self.frees.as_mut().is_some_and(|frees| frees.are_over(supply));
+            room = room_in_full(supply);
+        }
         if self.place.must_defer(room) {
             return Ok(None);
         }
-        if room >= bytes {
-            let has_waited = self.frees.as_mut().is_some_and(|frees| frees.are_over(supply));
-            match self.attempt(attempt)? {
+        if room.total >= bytes {
+            let departures = supply.ledger().departures();
+            let outcome = if self.would_only_race(room) { Attempt::Failed } else { self.attempt(attempt)? };
+            match outcome {
                 Attempt::Served(found) => {
                     supply.ledger().turnstile.note_granted(bytes);
                     return Ok(Some(found));
@@ -245,17 +281,24 @@ impl<'a, S: Supply> Request<'a, S> {
                 Attempt::FailedAlone if self.waiter.is_none() => return Err(supply.refusal(bytes)),
                 Attempt::Failed | Attempt::FailedAlone => {}
             }
-            // Another request may have been served since the count.
-            room = room.min(self::room(supply));
-            if !has_waited {
-                self.place.note_failure(room);
-                self.frees.get_or_insert_with(|| Frees::pending(supply));
-                return Ok(None);
-            }
+            // Another request may have been served since the count, and idle memory may have to go by way of the driver.
+            room.total = room.total.min(self::room(supply));
+            room.idle = if supply.ledger().departures() == departures { room.idle.min(room.total) } else { 0 };
         }
         self.place.note_failure(room);
-        self.frees = (room >= bytes).then(|| Frees::pending(supply));
-        self.escalate(room, has_work_beside).map(|()| None)
+        self.failed_with = room.total;
+        if room.total >= bytes && !has_waited {
+            self.frees.get_or_insert_with(|| Frees::pending(supply));
+            return Ok(None);
+        }
+        self.frees = (room.total >= bytes).then(|| Frees::pending(supply));
+        self.escalate(room.total, has_work_beside).map(|()| None)
+    }
+
+    /// Whether an attempt could succeed only by a free that goes through during it, and that an older request is waiting for.
+    fn would_only_race(&self, room: Room) -> bool {
+        let is_in_vain = room.idle < self.demand.bytes && (self.demand.needs_idle() || room.total == self.failed_with);
+        is_in_vain && self.place.is_behind_unlucky()
     }
 
     fn attempt<T>(&self, mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<Attempt<T>> {
@@ -285,22 +328,24 @@ impl<'a, S: Supply> Request<'a, S> {
         if self.waiter.take_if(|waiter| !has_work_beside || waiter.gives_way(room)).is_some() {
             self.patience = FIRST_PATIENCE;
         }
-        if self.waiter.is_none() && self.supply.cannot_fit(self.bytes) {
-            return Err(self.supply.refusal(self.bytes));
+        if self.waiter.is_none() && self.supply.cannot_fit(self.demand.bytes) {
+            return Err(self.supply.refusal(self.demand.bytes));
         }
         if self.turn.is_none() && (self.waiter.is_none() || self.is_starving(room)) {
-            self.turn = self.place.turn(self.turn_length() >= STRICT_TURN);
+            let is_shared = self.waiter.is_some() && self.turns % 2 == 1;
+            self.turn = self.place.turn(Terms { is_shared, is_strict: self.turn_length() >= STRICT_TURN });
             self.turn.iter().for_each(|_| self.since = Instant::now());
         }
         Ok(())
     }
 
-    /// Whether newer requests have had what it lacks. The oldest's turn serves all who are waiting, so no other takes one.
+    /// Whether newer requests have had what it lacks. Only the oldest takes turns for that. It may never fit, so it shares
+    /// every second one with the others who are waiting.
     fn is_starving(&self, room: usize) -> bool {
         let overtaken_by = || self.supply.ledger().turnstile.granted().wrapping_sub(self.granted_before);
         self.since.elapsed() >= self.patience * REST_PER_PATIENCE
             && self.place.is_oldest()
-            && overtaken_by() >= self.bytes.saturating_sub(room).max(1)
+            && overtaken_by() >= self.demand.bytes.saturating_sub(room).max(1)
     }
 
     fn turn_length(&self) -> Duration {
@@ -314,6 +359,7 @@ impl<'a, S: Supply> Request<'a, S> {
     fn end_turn(&mut self) {
         (self.turn, self.frees, self.patience) = (None, None, MOST_PATIENCE.min(self.patience * 2));
         (self.since, self.granted_before) = (Instant::now(), self.supply.ledger().turnstile.granted());
+        self.turns += 1;
     }
 }
 

@@ -79,6 +79,10 @@ impl Supply for Allocators {
         self.caching.live_everywhere()
     }
 
+    fn pending(&self) -> usize {
+        self.stats().pending_bytes
+    }
+
     fn cannot_fit(&self, bytes: usize) -> bool {
         self.in_use().saturating_add(bytes) > self.budget()
     }

@@ -1,9 +1,9 @@
 //! Decides who may try for a kind of memory. Requests that wait are served in the order of the [`Waitlist`], and one of them
-//! can take a *turn*, which keeps new requests from taking what it is waiting for.
+//! can take a *turn*, which keeps newer requests from taking what it is waiting for.
 
 use std::task::Waker;
 
-use super::waitlist::{Line, Ticket, Waitlist};
+use super::waitlist::{Line, Room, Ticket, Waitlist};
 use crate::primitives::Ordering::SeqCst;
 use crate::primitives::{AtomicUsize, Mutex, MutexGuard, Padded};
 
@@ -27,8 +27,12 @@ pub struct Turnstile {
 #[derive(Default)]
 struct Waiting {
     list: Waitlist,
-    /// The latest request that was waiting when the last turn began.
-    before_turn: Ticket,
+    /// The latest request that the last turn let through.
+    let_through: Ticket,
+    /// The latest request that a shared turn is for. It stays while those up to it are being served, or the turns would all
+    /// go to a line that never gets shorter.
+    last_sharer: Ticket,
+    has_sharer_left: bool,
     /// All the bytes that have been granted while any request waited. It wraps.
     granted: usize,
 }
@@ -39,7 +43,16 @@ pub struct Place<'a> {
     ticket: Ticket,
 }
 
-/// While it lives, the requests that come are held back.
+/// Whom a turn holds back.
+#[derive(Clone, Copy)]
+pub struct Terms {
+    /// Whether it is for the others who are waiting too. If not, it holds back all who came after its holder.
+    pub is_shared: bool,
+    /// Whether it also keeps out the requests that cannot wait.
+    pub is_strict: bool,
+}
+
+/// While it lives, newer requests are held back.
 pub struct Turn<'a>(&'a Turnstile);
 
 struct Pass<'a>(&'a Turnstile);
@@ -61,7 +74,7 @@ impl Turnstile {
     }
 
     /// As [`Waitlist::lets_pass`].
-    pub fn lets_pass(&self, bytes: usize, line: Option<Line>, room: usize) -> bool {
+    pub fn lets_pass(&self, bytes: usize, line: Option<Line>, room: Room) -> bool {
         self.waiting.lock().list.lets_pass(bytes, line, room)
     }
 
@@ -131,35 +144,43 @@ impl<'a> Place<'a> {
         self.waiting().list.is_urgent(self.ticket)
     }
 
+    /// As [`Waitlist::is_behind_unlucky`].
+    pub fn is_behind_unlucky(&self) -> bool {
+        self.waiting().list.is_behind_unlucky(self.ticket)
+    }
+
     /// Whether `room` is owed to an older request.
-    pub fn must_defer(&self, room: usize) -> bool {
+    pub fn must_defer(&self, room: Room) -> bool {
         self.wake_owed(self.waiting(), room).is_some_and(|owed| owed < self.ticket)
     }
 
     /// Notes that it could not be served with `room`, which may then be owed to the next.
-    pub fn note_failure(&self, room: usize) {
+    pub fn note_failure(&self, room: Room) {
         let mut waiting = self.waiting();
         waiting.list.note_failure(self.ticket, room);
         self.wake_owed(waiting, room);
     }
 
-    /// As [`Turnstile::pass`], but a turn keeps out only the requests that came during it.
+    /// As [`Turnstile::pass`], but a turn keeps out only the requests that its terms say.
     pub fn pass<R>(&self, attempt: impl FnMut() -> R) -> Option<R> {
-        self.turnstile.pass_or_slip_in(|| self.ticket <= self.waiting().before_turn, attempt)
+        self.turnstile.pass_or_slip_in(|| self.ticket <= self.waiting().let_through, attempt)
     }
 
-    /// Takes a turn, unless another has one. A strict one also keeps out the requests that cannot wait.
-    pub fn turn(&self, is_strict: bool) -> Option<Turn<'a>> {
+    /// Takes a turn, unless another has one.
+    pub fn turn(&self, Terms { is_shared, is_strict }: Terms) -> Option<Turn<'a>> {
         let (turnstile, mut waiting) = (self.turnstile, self.waiting());
         (!turnstile.has(TURN)).then(|| {
-            waiting.before_turn = waiting.list.latest();
+            if is_shared && !std::mem::take(&mut waiting.has_sharer_left) {
+                waiting.last_sharer = waiting.list.latest();
+            }
+            waiting.let_through = if is_shared { waiting.last_sharer.max(self.ticket) } else { self.ticket };
             turnstile.bars.0.fetch_or(if is_strict { TURN | STRICT } else { TURN }, SeqCst);
             Turn(turnstile)
         })
     }
 
     /// Wakes the request that `room` is owed to, if that is another, and returns it.
-    fn wake_owed(&self, waiting: MutexGuard<'_, Waiting>, room: usize) -> Option<Ticket> {
+    fn wake_owed(&self, waiting: MutexGuard<'_, Waiting>, room: Room) -> Option<Ticket> {
         let owed = waiting.list.owed(room).filter(|&owed| owed != self.ticket)?;
         let waker = waiting.list.waker(owed);
         drop(waiting);
@@ -184,6 +205,7 @@ impl Drop for Place<'_> {
     fn drop(&mut self) {
         let mut waiting = self.waiting();
         let wakers = waiting.list.leave(self.ticket);
+        waiting.has_sharer_left |= self.ticket <= waiting.last_sharer;
         self.turnstile.set(WAITERS, !waiting.list.is_empty());
         drop(waiting);
         wakers.into_iter().flatten().for_each(Waker::wake);

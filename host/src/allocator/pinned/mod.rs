@@ -103,15 +103,16 @@ pub struct PinnedPiece {
 /// A request, as its attempts need it.
 #[derive(Clone, Copy)]
 struct Asked {
-    class: Class,
+    bytes: usize,
+    caching: HostCaching,
     is_staging: bool,
     last_asked: Moment,
 }
 
 impl Asked {
-    fn demand(self, bytes: usize) -> Demand {
-        let (class_bytes, is_write_combined) = (self.class.bytes, self.class.caching == HostCaching::WriteCombined);
-        Demand { bytes, kind: Some(Kind::Pinned { class_bytes, is_write_combined }) }
+    fn demand(self) -> Demand {
+        let (bytes, is_write_combined) = (self.bytes, self.caching == HostCaching::WriteCombined);
+        Demand { bytes, kind: Some(Kind::Pinned { bytes, is_write_combined }) }
     }
 }
 
@@ -216,28 +217,31 @@ impl PinnedPool {
         match self.ask(bytes, HostCaching::Ordinary, false) {
             (_, Some(piece)) => Ok(piece),
             (asked, None) => {
-                obtain_in_steps(&*self.0, asked.demand(bytes), Deadline::Never, waiter, || self.attempt(asked)).await
+                obtain_in_steps(&*self.0, asked.demand(), Deadline::Never, waiter, || self.attempt(asked)).await
             }
         }
     }
 
     fn take_as(&self, bytes: usize, caching: HostCaching, is_staging: bool, deadline: Deadline) -> Result<PinnedPiece> {
         let (asked, piece) = self.ask(bytes, caching, is_staging);
-        piece.map_or_else(|| obtain(&*self.0, asked.demand(bytes), deadline, || self.attempt(asked)), Ok)
+        piece.map_or_else(|| obtain(&*self.0, asked.demand(), deadline, || self.attempt(asked)), Ok)
     }
 
     /// Notes a request, and serves it if a spare is known to be idle.
     #[inline]
     fn ask(&self, bytes: usize, caching: HostCaching, is_staging: bool) -> (Asked, Option<PinnedPiece>) {
         let mut spares = self.0.spares.lock();
-        let cap = spares.buffer_cap().min(self.0.room().unwrap_or(usize::MAX));
-        let class = Class { bytes: rounded(bytes, cap), caching, reserve: None };
+        let class = self.0.class_for(bytes, caching, &spares);
         let last_asked = spares.note_request(class);
         let spare = (!self.0.ledger.turnstile.is_shut()).then(|| spares.take(class, is_staging)).flatten();
-        (Asked { class, is_staging, last_asked }, spare.map(|pinning| self.piece(pinning, class.bytes, last_asked)))
+        (
+            Asked { bytes, caching, is_staging, last_asked },
+            spare.map(|pinning| self.piece(pinning, class.bytes, last_asked)),
+        )
     }
 
-    fn attempt(&self, Asked { class, is_staging, last_asked }: Asked) -> Result<Option<PinnedPiece>> {
+    fn attempt(&self, Asked { bytes, caching, is_staging, last_asked }: Asked) -> Result<Option<PinnedPiece>> {
+        let class = self.0.class_for(bytes, caching, &self.0.spares.lock());
         let piece = |pinning| self.piece(pinning, class.bytes, last_asked);
         if self.0.ledger.is_overdrawn() && self.0.cannot_fit(class.bytes) {
             return Ok(None);
@@ -269,6 +273,13 @@ impl fmt::Debug for PinnedPool {
 }
 
 impl Shared {
+    /// It is rounded up no further than there is room for, so it can change while a request waits.
+    #[inline]
+    fn class_for(&self, bytes: usize, caching: HostCaching, spares: &Spares) -> Class {
+        let cap = spares.buffer_cap().min(self.room().unwrap_or(usize::MAX));
+        Class { bytes: rounded(bytes, cap), caching, reserve: None }
+    }
+
     /// What is held past the limit, and is not yet on its way out.
     fn excess(&self) -> usize {
         self.ledger.shortfall(0).saturating_sub(self.ledger.leaving())

@@ -76,7 +76,7 @@ impl PinnedPool {
 
     /// A reserve for a thread's copy on the pool's stream. Threads get them in the order that they came.
     pub(crate) fn reserve_for_thread(&self, deadline: Deadline) -> Result<PinnedPiece> {
-        let line = Line(Kind::Pinned { class_bytes: SMALL_CHUNK, is_write_combined: false }, None);
+        let line = Line(Kind::Pinned { bytes: SMALL_CHUNK, is_write_combined: false }, None);
         let (turnstile, signal) = (&self.0.reserves.ledger(Reserve::Blocking).turnstile, Arc::<Signal>::default());
         let place = turnstile.join(SMALL_CHUNK, Some(line), signal.clone().into());
         signal.watch(deadline, "room for staging", || Ok(()), || place.is_first_in_line().then_some(()))?;

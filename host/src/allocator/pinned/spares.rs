@@ -48,6 +48,8 @@ pub struct Spares {
     pub buffer_cap: Option<usize>,
     pub total_cap: Option<usize>,
     pub kept_bytes: usize,
+    /// The part of those with no work on them.
+    pub idle_bytes: usize,
     pub in_flight: InFlight,
     now: Moment,
     all: BTreeMap<Moment, Spare>,
@@ -143,6 +145,8 @@ impl Spares {
         self.kept_bytes -= if was_kept { pinning.class.bytes } else { 0 };
         if !self.idle.remove(&(pinning.class, was_kept, moment)) {
             self.busy.withdraw(moment);
+        } else if was_kept {
+            self.idle_bytes -= pinning.class.bytes;
         }
         staged.into_iter().for_each(|staged| self.in_flight.end(staged));
         Some(pinning)
@@ -154,7 +158,9 @@ impl Spares {
 
     fn note_idle(&mut self, moment: Moment) {
         let spare = self.all.get_mut(&moment).expect("a busy spare is listed");
-        self.idle.insert((spare.pinning.class, self.kept.contains(&moment), moment));
+        let (class, is_kept) = (spare.pinning.class, self.kept.contains(&moment));
+        self.idle.insert((class, is_kept, moment));
+        self.idle_bytes += if is_kept { class.bytes } else { 0 };
         spare.staged.take().into_iter().for_each(|staged| self.in_flight.end(staged));
     }
 
@@ -179,6 +185,7 @@ impl Spares {
             }
             if self.idle.remove(&(pinning.class, true, moment)) {
                 self.idle.insert((pinning.class, false, moment));
+                self.idle_bytes -= pinning.class.bytes;
             }
             pinning.held = pinning.held.split_off(usize::MAX).leaving();
             Eviction(moment, after.clone())

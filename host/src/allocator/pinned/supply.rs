@@ -112,6 +112,12 @@ impl Supply for Shared {
         self.ledger.live_elsewhere()
     }
 
+    fn pending(&self) -> usize {
+        self.collect(Breadth::ALL, false);
+        let spares = self.spares.lock();
+        spares.kept_bytes - spares.idle_bytes + self.ledger.leaving()
+    }
+
     /// With no limit it is the driver that has refused, and giving it less than it lacks would be no help.
     fn cannot_fit(&self, bytes: usize) -> bool {
         bytes > self.room().unwrap_or_else(|| self.ledger.held().saturating_sub(self.live()))

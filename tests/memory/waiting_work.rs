@@ -39,7 +39,11 @@ fn in_scene(test: impl FnOnce(Scene) -> Result<()> + Send + 'static) {
 
 #[track_caller]
 fn assert_refused<T>(outcome: Result<T>) {
-    assert!(matches!(outcome, Err(Error::OutOfMemory { .. })), "{:?}", outcome.map(drop));
+    assert!(
+        matches!(outcome, Err(Error::OutOfMemory { .. } | Error::OutOfPinnedMemory { .. })),
+        "{:?}",
+        outcome.map(drop)
+    );
 }
 
 /// Polls `future` inside `work`, as a wrapper does that makes a task part of it.
@@ -161,6 +165,43 @@ fn side_work_gives_way_among_thousands_of_waiting_futures_of_any_sizes() {
             }
         });
         assert!(mains.iter_mut().all(|future| poll(future, &wakes).is_pending()), "the main pass gave way");
+        Ok(())
+    });
+}
+
+#[test]
+fn side_work_does_not_give_way_while_the_job_that_is_waited_for_has_a_thread_to_run_on() {
+    in_scene(|mut scene| {
+        let held = scene.held.take();
+        let large = scene.job_with_no_room();
+        scene.main.run(|| {
+            // The pool's other thread is outside its work while it drops the result of a job that nobody waits for.
+            struct Slow(Device);
+            impl Drop for Slow {
+                fn drop(&mut self) {
+                    (0..10).for_each(|_| await_waiter(&self.0));
+                }
+            }
+            let (go, gone) = mpsc::channel::<()>();
+            drop(scene.pool.submit(move |stream| Ok((gone.recv(), Slow(stream.device().clone())))));
+            let small = scene.pool.submit(|_| Ok(()));
+            drop(go);
+            small.wait().map(|()| drop(held))
+        })?;
+        large.wait()
+    });
+}
+
+#[test]
+fn side_work_gives_way_when_its_requests_for_pinned_memory_differ_by_less_than_a_page() {
+    in_scene(|scene| {
+        let (device, side) = (scene.stream.device(), scene.beside.declare(Role::Side));
+        device.pinned_pool().set_limit(Some(1_000_000))?;
+        let _held = device.alloc_pinned::<u8>(MIB / 2)?;
+        let room = 1_000_000 - MIB / 2;
+        let wait = |bytes, work| begun(device.alloc_pinned_async::<u8>(bytes, Some(work)), &Arc::default());
+        let (sides, _main) = ([wait(room + 1, &side), wait(room - 1, &side)], wait(MIB / 2, &scene.main));
+        sides.into_iter().for_each(|future| assert_refused(block_on(future)));
         Ok(())
     });
 }

@@ -1,5 +1,6 @@
 //! Threads that each keep an engine on a device, and run jobs on it.
 
+mod declared;
 mod job;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -8,8 +9,9 @@ use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 use std::{fmt, iter};
 
+use self::declared::Declared;
 pub use self::job::Job;
-use crate::allocator::{Awaitable, Awaited, Role, WorkBeside, WorkGuard};
+use crate::allocator::{Awaitable, Awaited, Role, WorkBeside};
 use crate::error::{Error, Result, panic_message};
 use crate::primitives::Mutex;
 use crate::stream::Device;
@@ -73,15 +75,10 @@ impl WorkerPoolOptions {
 pub struct WorkerPool<E, X = Error> {
     tasks: Option<Sender<Task<E, X>>>,
     threads: Vec<JoinHandle<()>>,
+    /// How many there are once all have started.
+    thread_count: usize,
     role: Option<(WorkBeside, Role)>,
     declared: Mutex<Weak<Declared>>,
-}
-
-/// What the unfinished jobs of a pool with a role share.
-struct Declared {
-    /// With one each, a job that is only queued would pass for slow work, and hide a deadlock.
-    guard: WorkGuard,
-    all_jobs: Awaitable,
 }
 
 type Task<E, X> = Box<dyn FnOnce(&mut Worker<E, X>) + Send>;
@@ -107,7 +104,8 @@ impl<E: 'static, X: From<Error> + Send + 'static> WorkerPool<E, X> {
         }
         let (tasks, inbox) = mpsc::channel::<Task<E, X>>();
         let (inbox, build) = (Arc::new(Mutex::new(inbox)), Arc::new(build) as Build<E, X>);
-        let mut pool = Self { tasks: Some(tasks), threads: Vec::new(), role: options.role, declared: Mutex::default() };
+        let (threads, declared) = Default::default();
+        let mut pool = Self { tasks: Some(tasks), threads, thread_count: count, role: options.role, declared };
         let mut builds = Vec::new();
         for (number, device) in devices.iter().cloned().cycle().take(count).enumerate() {
             let (first_task, built) = (!options.lazy).then(|| pool.task(|_| Ok(()))).unzip();
@@ -141,7 +139,7 @@ impl<E: 'static, X: From<Error> + Send + 'static> WorkerPool<E, X> {
         let (report, handle) = Job::pair(unfinished.as_ref().map(Awaitable::awaited));
         let task = move |worker: &mut Worker<E, X>| {
             let result = match declared {
-                Some(declared) => declared.guard.run(|| (worker.run(job), drop(unfinished)).0),
+                Some(declared) => declared.run_job(|| (worker.run(job), drop(unfinished)).0),
                 None => worker.run(job),
             };
             report.send(result);
@@ -149,10 +147,11 @@ impl<E: 'static, X: From<Error> + Send + 'static> WorkerPool<E, X> {
         (Box::new(task), handle)
     }
 
+    /// Declares one more job.
     fn declare(&self) -> Option<Arc<Declared>> {
         let ((beside, role), mut declared) = (self.role.as_ref()?, self.declared.lock());
-        let anew = || Arc::new(Declared { guard: beside.declare(*role), all_jobs: Awaitable::new(beside) });
-        let shared = declared.upgrade().unwrap_or_else(anew);
+        let shared = declared.upgrade().unwrap_or_else(|| Arc::new(Declared::new(beside, *role, self.thread_count)));
+        shared.add_job();
         *declared = Arc::downgrade(&shared);
         Some(shared)
     }
@@ -174,7 +173,7 @@ impl<E, X: From<Error>> Worker<E, X> {
 impl<E, X> Drop for WorkerPool<E, X> {
     fn drop(&mut self) {
         self.tasks = None;
-        let jobs = self.declared.lock().upgrade().map(|declared| declared.all_jobs.awaited());
+        let jobs = self.declared.lock().upgrade().map(|declared| declared.all_jobs());
         // A job may own the pool, and a thread cannot join itself.
         let others = self.threads.drain(..).filter(|thread| thread.thread().id() != thread::current().id());
         Awaited::during(jobs.as_ref(), || others.for_each(|thread| _ = thread.join()));

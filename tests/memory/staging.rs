@@ -1,10 +1,11 @@
 //! Staging has a bound with nothing set, and what lies outside a limit is small, however many streams and threads there are.
 
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
 
-use tidegate::{Device, Error, Result, SimulationOptions, Stall, Stream};
+use tidegate::{Device, DriverCall, Error, Result, SimulationOptions, Stall, Stream};
 
-use crate::support::{KIB, LONG, MIB, MOMENT, eventually, on_device, on_simulation};
+use crate::support::{KIB, LONG, MIB, MOMENT, await_calls, await_waiter, eventually, on_device, on_simulation};
 
 /// All the reserves.
 const OUTSIDE: usize = 4 * MIB;
@@ -87,11 +88,10 @@ fn the_first_chunks_of_many_stalled_streams_have_a_bound_too() {
             eventually(|| pool.stats().staging_bytes >= 2 * BOUND);
             let other = device.stream()?;
             assert!(other.download(&other.upload(&vec![7u8; MIB])?)? == vec![7; MIB]);
+            assert!(pool.stats().peak_held_bytes <= 2 * BOUND && pool.stats().own_bytes <= OUTSIDE, "{pool:?}");
             stall.release();
             uploads.into_iter().try_for_each(|upload| upload.join().unwrap().map(drop))
-        })?;
-        assert!(pool.stats().peak_held_bytes <= 3 * BOUND && pool.stats().own_bytes <= OUTSIDE, "{pool:?}");
-        Ok(())
+        })
     });
 }
 
@@ -180,5 +180,47 @@ fn a_hundred_threads_copy_under_a_full_limit_through_a_few_reserves() {
         let stats = device.pinned_pool().stats();
         assert!(stats.peak_held_bytes == 0 && stats.own_bytes <= own + OUTSIDE, "{stats:?}");
         Ok(())
+    });
+}
+
+#[test]
+fn a_pinned_buffer_that_fits_waits_for_the_chunk_of_a_download_and_is_not_refused() {
+    on_device(|device| {
+        let (stream, pool) = (device.stream()?, device.pinned_pool());
+        let (source, stall) = (stream.alloc_zeroed::<u8>(MIB)?, stream.stall(LONG)?);
+        let before = pool.stats().in_use_bytes;
+        pool.set_limit(Some(before + 4 * MIB))?;
+        thread::scope(|scope| {
+            let download = scope.spawn(|| stream.download(&source));
+            eventually(|| pool.stats().in_use_bytes == before + MIB);
+            let all = scope.spawn(|| device.alloc_pinned::<u8>(4 * MIB));
+            (0..10).for_each(|_| await_waiter(&device));
+            stall.release();
+            download.join().unwrap().and(all.join().unwrap().map(drop))
+        })
+    });
+}
+
+#[test]
+fn a_pinned_buffer_that_fits_is_never_refused_beside_threads_that_keep_copying() {
+    on_device(|device| {
+        let (pool, is_done) = (device.pinned_pool(), AtomicBool::new(false));
+        pool.set_limit(Some(pool.stats().in_use_bytes + 2 * MIB))?;
+        let copy = || {
+            let (stream, elements) = (device.stream()?, vec![1u8; 2 * MIB]);
+            while !is_done.load(SeqCst) {
+                assert!(stream.download(&stream.upload(&elements)?)? == elements);
+            }
+            Ok::<_, Error>(())
+        };
+        thread::scope(|scope| {
+            let copiers = [scope.spawn(copy), scope.spawn(copy)];
+            let outcome = (0..30).try_for_each(|_| {
+                await_calls(&device, DriverCall::Copy, 4);
+                device.alloc_pinned::<u8>(2 * MIB).map(drop)
+            });
+            is_done.store(true, SeqCst);
+            copiers.into_iter().try_for_each(|copier| copier.join().unwrap()).and(outcome)
+        })
     });
 }

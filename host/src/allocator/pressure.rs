@@ -7,6 +7,7 @@
 //! a count shows that it cannot fit, or if it fails with the memory to itself and nothing pending.
 
 use std::future::poll_fn;
+use std::ops::Range;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 use std::time::Duration;
@@ -49,7 +50,7 @@ pub trait Supply {
     /// The bytes that live buffers asked for, at one moment.
     fn live(&self) -> usize;
 
-    /// The bytes that no buffer has, and that are not known to be free of work or are on their way back to the driver.
+    /// The bytes that no buffer has, and that work or a copy may still use, or that are on their way back to the driver.
     fn pending(&self) -> usize;
 
     /// Whether a count at one moment shows that no free which is pending can make room for `bytes`.
@@ -57,6 +58,11 @@ pub trait Supply {
 
     /// The work that keeps cached memory from being given back.
     fn unfinished(&self) -> Points;
+
+    /// The numbers of the chunks that blocking copies have in hand, from the oldest up to the next to be taken.
+    fn chunks_in_hand(&self) -> Range<u64> {
+        0..0
+    }
 
     /// Gives back the caches that an attempt does not reach.
     fn trim_caches(&self) -> Result<usize>;
@@ -310,12 +316,11 @@ impl<'a, S: Supply> Request<'a, S> {
         let outcome = match &self.turn {
             None => self.place.pass(|| attempt_or(Attempt::Failed)),
             Some(turn) => turn.alone(|| {
-                let before = (supply.live(), ledger.departures());
+                let counts = || (supply.live(), ledger.departures(), supply.chunks_in_hand());
+                let before = counts();
                 let was_quiet = Frees::pending(supply).are_over(supply);
                 attempt_or(Attempt::FailedAlone).map(|outcome| match outcome {
-                    Attempt::FailedAlone if !was_quiet || before != (supply.live(), ledger.departures()) => {
-                        Attempt::Failed
-                    }
+                    Attempt::FailedAlone if !was_quiet || before != counts() => Attempt::Failed,
                     outcome => outcome,
                 })
             }),
@@ -367,19 +372,23 @@ impl<'a, S: Supply> Request<'a, S> {
 struct Frees {
     work: Points,
     departures: Departures,
+    /// The chunks with lower numbers are to come back.
+    next_chunk: u64,
 }
 
 impl Frees {
     fn pending(supply: &impl Supply) -> Self {
-        // The janitor first: a pool's memory goes from there to the pool's own frees.
-        let departures = supply.ledger().departures();
-        Self { work: supply.unfinished(), departures }
+        // In the order that memory moves: a chunk may go to the janitor, and a pool's goes from there to the pool's own frees.
+        let (next_chunk, departures) = (supply.chunks_in_hand().end, supply.ledger().departures());
+        Self { work: supply.unfinished(), departures, next_chunk }
     }
 
     /// Asks about them, and keeps what is worth waiting for.
     fn are_over(&mut self, supply: &impl Supply) -> bool {
         self.work.refresh();
         self.work.retain(|point| !point.is_over() && !point.is_out_of_reach());
-        self.work.is_empty() && supply.ledger().have_arrived(self.departures)
+        self.work.is_empty()
+            && supply.ledger().have_arrived(self.departures)
+            && supply.chunks_in_hand().start >= self.next_chunk
     }
 }

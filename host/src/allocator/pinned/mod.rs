@@ -1,5 +1,6 @@
 //! The pool of pinned host memory. Pinning takes milliseconds, and unpinning waits for the device.
 
+mod chunks;
 mod reserves;
 mod spares;
 mod staging;
@@ -10,6 +11,7 @@ use std::sync::Arc;
 
 use once_cell::sync::OnceCell;
 
+use self::chunks::{Chunks, InHand};
 use self::reserves::Reserves;
 pub use self::spares::PAGE;
 use self::spares::{Class, Moment, Pinning, Spares, rounded};
@@ -83,6 +85,7 @@ struct Shared {
     ledger: Arc<Ledger>,
     /// The bound on staging while no cap is set.
     default_bound: usize,
+    chunks: Chunks,
     reserves: Reserves,
     own_queue: OnceCell<Arc<Queue>>,
     /// The janitor has it too.
@@ -94,7 +97,9 @@ struct Shared {
 pub struct PinnedPiece {
     pool: PinnedPool,
     pinning: Pinning,
-    live: LiveBytes,
+    /// A reserve is neither.
+    live: Option<LiveBytes>,
+    in_hand: Option<InHand>,
     staged: Option<Staged>,
     /// When its class was asked for before.
     last_asked: Moment,
@@ -105,11 +110,24 @@ pub struct PinnedPiece {
 struct Asked {
     bytes: usize,
     caching: HostCaching,
-    is_staging: bool,
+    purpose: Purpose,
     last_asked: Moment,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Purpose {
+    Buffer,
+    /// A chunk of a blocking copy.
+    Blocking,
+    /// A future's chunk. It may never be polled again, so this counts as live.
+    Awaited,
+}
+
 impl Asked {
+    fn is_staging(self) -> bool {
+        self.purpose != Purpose::Buffer
+    }
+
     fn demand(self) -> Demand {
         let (bytes, is_write_combined) = (self.bytes, self.caching == HostCaching::WriteCombined);
         Demand { bytes, kind: Some(Kind::Pinned { bytes, is_write_combined }) }
@@ -122,6 +140,7 @@ impl PinnedPool {
             context: context.clone(),
             ledger: Ledger::new(),
             default_bound: context.driver().share_of_host() / HOST_FRACTION,
+            chunks: Chunks::default(),
             reserves: Reserves::new(),
             own_queue: OnceCell::new(),
             spares: Arc::default(),
@@ -134,7 +153,7 @@ impl PinnedPool {
         self.0.collect(Breadth::NARROW, false);
         let (spares, all) = (self.0.spares.lock(), self.0.ledger.stats(0, 0));
         PinnedStats {
-            in_use_bytes: all.live_bytes,
+            in_use_bytes: all.live_bytes + self.0.chunks.bytes(),
             kept_bytes: spares.kept_bytes,
             buffer_cap_bytes: spares.buffer_cap(),
             total_cap_bytes: spares.total_cap(),
@@ -209,12 +228,12 @@ impl PinnedPool {
     /// At least `bytes`, which is not zero, of memory that no work uses.
     pub(crate) fn take(&self, bytes: usize, caching: HostCaching, deadline: Deadline) -> Result<PinnedPiece> {
         self.0.context.process().check()?;
-        self.take_as(bytes, caching, false, deadline)
+        self.take_as(bytes, caching, Purpose::Buffer, deadline)
     }
 
     /// As `take`, as a task for the reactor.
     pub(crate) async fn take_in_steps(&self, bytes: usize, waiter: Option<Waiter>) -> Result<PinnedPiece> {
-        match self.ask(bytes, HostCaching::Ordinary, false) {
+        match self.ask(bytes, HostCaching::Ordinary, Purpose::Buffer) {
             (_, Some(piece)) => Ok(piece),
             (asked, None) => {
                 obtain_in_steps(&*self.0, asked.demand(), Deadline::Never, waiter, || self.attempt(asked)).await
@@ -222,34 +241,30 @@ impl PinnedPool {
         }
     }
 
-    fn take_as(&self, bytes: usize, caching: HostCaching, is_staging: bool, deadline: Deadline) -> Result<PinnedPiece> {
-        let (asked, piece) = self.ask(bytes, caching, is_staging);
+    fn take_as(&self, bytes: usize, caching: HostCaching, purpose: Purpose, deadline: Deadline) -> Result<PinnedPiece> {
+        let (asked, piece) = self.ask(bytes, caching, purpose);
         piece.map_or_else(|| obtain(&*self.0, asked.demand(), deadline, || self.attempt(asked)), Ok)
     }
 
     /// Notes a request, and serves it if a spare is known to be idle.
     #[inline]
-    fn ask(&self, bytes: usize, caching: HostCaching, is_staging: bool) -> (Asked, Option<PinnedPiece>) {
+    fn ask(&self, bytes: usize, caching: HostCaching, purpose: Purpose) -> (Asked, Option<PinnedPiece>) {
         let mut spares = self.0.spares.lock();
         let class = self.0.class_for(bytes, caching, &spares);
-        let last_asked = spares.note_request(class);
-        let spare = (!self.0.ledger.turnstile.is_shut()).then(|| spares.take(class, is_staging)).flatten();
-        (
-            Asked { bytes, caching, is_staging, last_asked },
-            spare.map(|pinning| self.piece(pinning, class.bytes, last_asked)),
-        )
+        let asked = Asked { bytes, caching, purpose, last_asked: spares.note_request(class) };
+        let spare = (!self.0.ledger.turnstile.is_shut()).then(|| spares.take(class, asked.is_staging())).flatten();
+        (asked, spare.map(|pinning| self.piece(pinning, asked)))
     }
 
-    fn attempt(&self, Asked { bytes, caching, is_staging, last_asked }: Asked) -> Result<Option<PinnedPiece>> {
-        let class = self.0.class_for(bytes, caching, &self.0.spares.lock());
-        let piece = |pinning| self.piece(pinning, class.bytes, last_asked);
+    fn attempt(&self, asked: Asked) -> Result<Option<PinnedPiece>> {
+        let class = self.0.class_for(asked.bytes, asked.caching, &self.0.spares.lock());
         if self.0.ledger.is_overdrawn() && self.0.cannot_fit(class.bytes) {
             return Ok(None);
         }
         for may_ask in [false, true] {
             self.0.collect(Breadth::to_save(class.bytes), may_ask);
-            if let Some(pinning) = self.0.spares.lock().take(class, is_staging) {
-                return Ok(Some(piece(pinning)));
+            if let Some(pinning) = self.0.spares.lock().take(class, asked.is_staging()) {
+                return Ok(Some(self.piece(pinning, asked)));
             }
         }
         let pinned =
@@ -258,11 +273,15 @@ impl PinnedPool {
         if pinned.is_none() && !self.0.spares.lock().keeps(class) {
             self.0.make_room(class.bytes);
         }
-        Ok(pinned.map(|(mapping, held)| piece(Pinning { class, mapping, held })))
+        Ok(pinned.map(|(mapping, held)| self.piece(Pinning { class, mapping, held }, asked)))
     }
 
-    fn piece(&self, pinning: Pinning, live: usize, last_asked: Moment) -> PinnedPiece {
-        PinnedPiece { pool: self.clone(), pinning, live: self.count_live(live), staged: None, last_asked }
+    fn piece(&self, pinning: Pinning, Asked { purpose, last_asked, .. }: Asked) -> PinnedPiece {
+        let (live, in_hand) = match purpose {
+            Purpose::Blocking => (None, Some(self.0.chunks.count(pinning.class.bytes))),
+            Purpose::Buffer | Purpose::Awaited => (Some(self.count_live(pinning.class.bytes)), None),
+        };
+        PinnedPiece { pool: self.clone(), pinning, live, in_hand, staged: None, last_asked }
     }
 }
 
@@ -306,14 +325,17 @@ impl PinnedPiece {
 
 impl Storage for PinnedPiece {
     fn release(self: Box<Self>, after: Points) {
-        let Self { pool: PinnedPool(shared), pinning, live, staged, last_asked } = *self;
+        let Self { pool: PinnedPool(shared), pinning, live, in_hand, staged, last_asked } = *self;
         if shared.context.process().is_current() {
             shared.evict(|spares| {
                 let mut evictions = spares.put(pinning, after, staged, last_asked);
                 evictions.extend(spares.evict_oldest(shared.excess()));
-                drop(live);
+                drop((live, in_hand));
                 evictions
             });
+        } else {
+            // A thread that a forked child lacks may have its lock.
+            std::mem::forget(in_hand);
         }
     }
 }

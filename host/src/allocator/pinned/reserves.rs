@@ -117,6 +117,7 @@ impl PinnedPool {
             },
             idle => idle,
         };
-        Ok(pinning.map(|pinning| self.piece(pinning, 0, Moment::default())))
+        let (pool, last_asked) = (self.clone(), Moment::default());
+        Ok(pinning.map(|pinning| PinnedPiece { pool, pinning, live: None, in_hand: None, staged: None, last_asked }))
     }
 }

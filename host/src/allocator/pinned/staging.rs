@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use super::spares::{Spares, rounded};
-use super::{PinnedPiece, PinnedPool, Shared};
+use super::{PinnedPiece, PinnedPool, Purpose, Shared};
 use crate::driver::HostCaching;
 use crate::error::{Error, Result};
 use crate::size::KIB;
@@ -91,9 +91,9 @@ impl PinnedPool {
 
         let taken = match (has_room, room) {
             (false, _) => Ok(None),
-            (true, None) => self.take_as(bytes, HostCaching::Ordinary, true, deadline).map(Some),
+            (true, None) => self.take_as(bytes, HostCaching::Ordinary, Purpose::Blocking, deadline).map(Some),
             // Under a limit, room may come from a reserve or from other staging, so the caller does the waiting.
-            (true, Some(_)) => self.take_at_once(bytes),
+            (true, Some(_)) => self.take_at_once(bytes, Purpose::Blocking),
         };
         match taken {
             Ok(None) if is_first => self.settle(staged, self.reserve_for_stream(bytes)),
@@ -116,7 +116,7 @@ impl PinnedPool {
             begin()
         };
         let Some(staged) = begin().or_else(begin_again) else { return Ok(None) };
-        let taken = self.take_at_once(staged.bytes);
+        let taken = self.take_at_once(staged.bytes, Purpose::Awaited);
         self.settle(staged, taken)
     }
 
@@ -125,8 +125,8 @@ impl PinnedPool {
         self.0.collect(Breadth::ALL, true);
     }
 
-    fn take_at_once(&self, bytes: usize) -> Result<Option<PinnedPiece>> {
-        match self.take_as(bytes, HostCaching::Ordinary, true, Deadline::after(Duration::ZERO)) {
+    fn take_at_once(&self, bytes: usize, purpose: Purpose) -> Result<Option<PinnedPiece>> {
+        match self.take_as(bytes, HostCaching::Ordinary, purpose, Deadline::after(Duration::ZERO)) {
             Err(Error::OutOfPinnedMemory { .. }) => Ok(None),
             outcome => outcome.map(Some),
         }

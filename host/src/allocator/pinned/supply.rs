@@ -1,5 +1,6 @@
 //! Making room in pinned memory.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::spares::Eviction;
@@ -115,7 +116,7 @@ impl Supply for Shared {
     fn pending(&self) -> usize {
         self.collect(Breadth::ALL, false);
         let spares = self.spares.lock();
-        spares.kept_bytes - spares.idle_bytes + self.ledger.leaving()
+        spares.kept_bytes - spares.idle_bytes + self.chunks.bytes() + self.ledger.leaving()
     }
 
     /// With no limit it is the driver that has refused, and giving it less than it lacks would be no help.
@@ -127,6 +128,10 @@ impl Supply for Shared {
         let mut work = self.spares.lock().unfinished();
         work.merge(&self.slabs().map(|slabs| slabs.unfinished()).unwrap_or_default());
         work
+    }
+
+    fn chunks_in_hand(&self) -> Range<u64> {
+        self.chunks.numbers()
     }
 
     fn trim_caches(&self) -> Result<usize> {

@@ -8,10 +8,13 @@ use std::task::{Context, Wake, Waker};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use tidegate::{AllocOptions, Buffer, Device, DriverCall, Error, Result, Role, Source, Stream, WorkBeside, WorkGuard};
+use tidegate::{
+    AllocOptions, Buffer, Device, DriverCall, Error, Result, Role, SimulationOptions, Source, Stream, WorkBeside,
+    WorkGuard,
+};
 
 use crate::support::futures::{Wakes, begun, block_on};
-use crate::support::{KIB, LONG, MIB, MOMENT, await_waiter, eventually, on_device};
+use crate::support::{KIB, LONG, MIB, MOMENT, await_waiter, eventually, on_device, on_simulation};
 
 const CROWD: usize = 10_000;
 
@@ -214,6 +217,18 @@ fn a_timeout_ends_a_request_without_a_look_at_the_crowd_before_it() {
             });
             assert!(looks < CROWD as u64 / 2 && wakes.count() == 0, "{looks} looks");
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_future_that_a_count_shows_cannot_fit_makes_no_attempt() {
+    on_simulation(SimulationOptions::new().memory(8 * MIB), |simulation| {
+        let (device, stream) = (&simulation.devices()[0], simulation.devices()[0].stream()?);
+        let late = AllocOptions::new().source(Source::Plain).timeout(Duration::ZERO);
+        let (_held, before) = (block_on(stream.alloc_async::<u8>(6 * MIB, late, None))?, device.driver_calls());
+        assert!(matches!(block_on(stream.alloc_async::<u8>(4 * MIB, late, None)), Err(Error::OutOfMemory { .. })));
+        assert_eq!(device.driver_calls().since(&before).of(DriverCall::Allocate), 0);
         Ok(())
     });
 }

@@ -131,7 +131,9 @@ pub async fn obtain_in_steps<T>(
     mut attempt: impl FnMut() -> Result<Option<T>>,
 ) -> Result<T> {
     let demand = demand.into();
-    let mut found = first_attempt(supply, demand, || waiter.as_ref().map(Waiter::party), &mut attempt)?;
+    // Futures come in crowds, and a count costs far less than an attempt that fails.
+    let if_there_is_room = || if demand.bytes <= room(supply) { attempt() } else { Ok(None) };
+    let mut found = first_attempt(supply, demand, || waiter.as_ref().map(Waiter::party), if_there_is_room)?;
     if found.is_none() && !deadline.has_passed() {
         let waker = poll_fn(|context| Poll::Ready(context.waker().clone())).await;
         let mut request = Request::new(supply, demand, waiter, waker);

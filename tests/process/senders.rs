@@ -37,13 +37,32 @@ fn what_a_producer_sent_can_be_received_after_it_has_exited() {
 }
 
 #[test]
+fn an_exit_waits_for_a_kernel_that_takes_seconds() {
+    with_peers(
+        |mut parent| {
+            let End { link, stream } = parent.open_link()?;
+            let mut buffer = shareable(&stream, LEN)?;
+            stream.sleep(60 * MOMENT).and_then(|()| stream.fill(&mut buffer, 7))?;
+            link.hand_over(&stream, buffer)?;
+            process::exit(0)
+        },
+        |device, peers| {
+            let mut producer = peers.start();
+            producer.join();
+            let End { link, stream } = producer.link(&device)?;
+            assert_holds(&stream, &link.receive::<Buffer<u32>>()?, 7)
+        },
+    );
+}
+
+#[test]
 fn an_exit_waits_for_promised_work_while_that_gets_done_and_what_is_stuck_is_an_error() {
     with_peers(
         |mut parent| {
             let End { link, stream } = parent.open_link()?;
             let mut buffers = (0..7).map(|_| shareable(&stream, LEN)).collect::<Result<Vec<_>>>()?;
             let mut stuck = buffers.pop().unwrap();
-            // Together they take longer than an exit waits for any one.
+            // Together they take longer than an exit with a stall waits for any one.
             for (mut buffer, value) in buffers.into_iter().zip(0..) {
                 stream.sleep(10 * MOMENT).and_then(|()| stream.fill(&mut buffer, value))?;
                 link.hand_over(&stream, buffer)?;

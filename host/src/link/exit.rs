@@ -7,11 +7,15 @@ use std::time::Duration;
 
 use super::counters::Counter;
 use crate::driver::Process;
+use crate::ops::Stall;
 use crate::primitives::{Mutex, global};
 use crate::wait::{Deadline, poll_until};
 
 /// How long it waits for any counter to rise. A stream that is stuck must not keep the process from ending.
-const LONGEST_WAIT: Duration = Duration::from_secs(2);
+const LONGEST_WAIT: Duration = Duration::from_secs(60);
+
+/// The same if a stall is held. An exit runs no destructor, so that is likely never to be released.
+const LONGEST_STALLED_WAIT: Duration = Duration::from_secs(2);
 
 global!(static COUNTERS: Mutex<Vec<Weak<Counter>>>);
 
@@ -40,8 +44,9 @@ extern "C" fn wait() {
         // What other threads promise from now on does not count, or it might never end.
         let owed = Vec::from_iter(COUNTERS.lock().iter().filter_map(Weak::upgrade).map(|it| (it.promised(), it)));
         let left = || owed.iter().map(|(value, counter)| u128::from(counter.distance_to(*value))).sum::<u128>();
+        let longest = if Stall::is_any_held() { LONGEST_STALLED_WAIT } else { LONGEST_WAIT };
         while let before @ 1.. = left()
-            && poll_until(Deadline::after(LONGEST_WAIT), "promised work to finish", || Ok(left() < before)).is_ok()
+            && poll_until(Deadline::after(longest), "promised work to finish", || Ok(left() < before)).is_ok()
         {
         }
     }

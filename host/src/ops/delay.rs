@@ -1,7 +1,7 @@
 //! Work that only takes time, for testing and measuring.
 
 use std::fmt;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use super::builtins::Builtins;
@@ -16,6 +16,9 @@ const CALIBRATION_TIMINGS: usize = 10;
 /// How many timings are dropped at each end.
 const OUTLIERS: usize = 2;
 const CALIBRATION_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// How many stalls of this process have not been released.
+static STALLS: AtomicUsize = AtomicUsize::new(0);
 
 /// Holds up a stream until it is released or dropped, or its time bound passes.
 ///
@@ -36,10 +39,15 @@ pub struct Stall {
 impl Stall {
     /// Lets the stream go on.
     pub fn release(self) {}
+
+    pub(crate) fn is_any_held() -> bool {
+        STALLS.load(Ordering::SeqCst) > 0
+    }
 }
 
 impl Drop for Stall {
     fn drop(&mut self) {
+        STALLS.fetch_sub(1, Ordering::SeqCst);
         if let Ok(word) = self.released.elements() {
             // SAFETY: the word is this stall's alone, and the kernel only polls it.
             unsafe { AtomicU32::from_ptr(word.as_ptr().cast()) }.store(1, Ordering::SeqCst);
@@ -89,6 +97,7 @@ impl Stream {
         let (nanos, bound) = nanos(bound);
         let hold = Hold::Gate { released: released.address(), bound };
         self.launch_held(&Builtins::of(self.device()).stall, one_thread(), (&mut released, nanos), hold)?;
+        STALLS.fetch_add(1, Ordering::SeqCst);
         Ok(Stall { device: self.device().clone(), released })
     }
 }

@@ -88,7 +88,9 @@ fn the_first_chunks_of_many_stalled_streams_have_a_bound_too() {
             eventually(|| pool.stats().staging_bytes >= 2 * BOUND);
             let other = device.stream()?;
             assert!(other.download(&other.upload(&vec![7u8; MIB])?)? == vec![7; MIB]);
-            assert!(pool.stats().peak_held_bytes <= 2 * BOUND && pool.stats().own_bytes <= OUTSIDE, "{pool:?}");
+            let stats = pool.stats();
+            assert!(stats.staging_bytes == 2 * BOUND && stats.own_bytes <= OUTSIDE, "{stats:?}");
+            assert!(stats.peak_held_bytes <= 2 * BOUND + stats.in_use_bytes, "{stats:?}");
             stall.release();
             uploads.into_iter().try_for_each(|upload| upload.join().unwrap().map(drop))
         })

@@ -86,7 +86,7 @@ impl PinnedPool {
         if !has_room && !is_first {
             return Ok(None);
         }
-        let staged = spares.in_flight.begin(Account::Stream(timeline), bytes);
+        let mut staged = spares.in_flight.begin(Account::Stream(timeline), if has_room { bytes } else { 0 });
         drop(spares);
 
         let taken = match (has_room, room) {
@@ -96,7 +96,11 @@ impl PinnedPool {
             (true, Some(_)) => self.take_at_once(bytes, Purpose::Blocking),
         };
         match taken {
-            Ok(None) if is_first => self.settle(staged, self.reserve_for_stream(bytes)),
+            Ok(None) if is_first => {
+                // A reserve lies outside the bound.
+                self.0.spares.lock().in_flight.bytes -= std::mem::take(&mut staged.bytes);
+                self.settle(staged, self.reserve_for_stream(bytes))
+            }
             taken => self.settle(staged, taken),
         }
     }

@@ -75,7 +75,7 @@ def test_settings_that_ask_for_what_tidegate_does_anyway_pass_quietly() -> None:
 
 
 def test_settings_that_can_have_no_effect_are_named() -> None:
-    program = "torch._C._accelerator_setAllocatorSettings('max_split_size_mb:64')"
+    program = "torch._C._accelerator_setAllocatorSettings('max_split_size_mb:64'); torch.cuda.init()"
     _, errors = run(program, PYTORCH_ALLOC_CONF="large_segment_size_mb:32,expandable_segments:False")
     assert all(key in errors for key in ("max_split_size_mb", "large_segment_size_mb", "expandable_segments:False"))
 

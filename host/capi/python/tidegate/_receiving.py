@@ -1,12 +1,16 @@
 """Lets a process that is on another allocator receive the tensors of one that is on tidegate."""
 
 import ctypes
+import sys
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 # How the handles of `host/src/link/pages` begin.
 _MAGIC = b"tidegat"
+
+_IMPORTS = "_tidegate_imports"
 
 
 def enable(torch: Any, load: Callable[[], ctypes.CDLL]) -> None:
@@ -50,8 +54,10 @@ def _open(
 
     address = (start.value or 0) + offset
     storage = torch._C._construct_storage_from_data_pointer(address, torch.device("cuda", device), size)
-    # PyTorch keeps this object for as long as any tensor has the storage.
-    storage._tidegate_import = _OnDrop(
+    # PyTorch keeps `storage` for as long as any tensor has it, and never frees it once Python is ending.
+    # The last thing that Python clears is `sys`.
+    key = weakref.ref(storage, lambda key: vars(sys)[_IMPORTS].pop(key))
+    vars(sys).setdefault(_IMPORTS, {})[key] = _OnDrop(
         partial(library.tidegate_torch_drop_import, pages),
         # The sender may use the memory again as soon as the count falls.
         partial(torch.UntypedStorage._release_ipc_counter_cuda, counter, counter_offset),

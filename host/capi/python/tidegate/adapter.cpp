@@ -213,8 +213,8 @@ void read_settings(Read read) {
   read();
 }
 
-// Passes on the settings that PyTorch has just read from `text`.
-void configure(const std::string& text) {
+// Passes on the settings that PyTorch has read.
+void configure() {
   static const tg_graph_calls graph_calls{last_nodes, dependencies};
   tg_settings settings{};
   for (size_t power = 0; power < std::size(settings.divisions); power++) {
@@ -223,13 +223,24 @@ void configure(const std::string& text) {
   settings.collection_threshold = AcceleratorAllocatorConfig::garbage_collection_threshold();
   settings.graph_calls = CUDAAllocatorConfig::graph_capture_record_stream_reuse() ? &graph_calls : nullptr;
   tidegate_torch_configure(&settings);
+}
 
+// Warns of each setting in `text` that can have no effect, once.
+void name_idle_settings(const std::string& text) {
+  static std::mutex mutex;
+  static std::unordered_set<std::string> named;
+  const auto is_new = [](const std::string& key) {
+    const std::lock_guard lock(mutex);
+    return named.insert(key).second;
+  };
   const c10::CachingAllocator::ConfigTokenizer words(text);
-  for (size_t i = 0; i < words.size(); i++) {
+  for (size_t i = 0; i + 2 < words.size(); i++) {
     const auto& key = words[i];
-    if (key == "max_split_size_mb" || key == "max_non_split_rounding_mb" || key == "large_segment_size_mb") {
+    const bool shapes_segments =
+        key == "max_split_size_mb" || key == "max_non_split_rounding_mb" || key == "large_segment_size_mb";
+    if (shapes_segments && is_new(key)) {
       TORCH_WARN("tidegate has no segments to split or size, so ", key, " has no effect");
-    } else if (key == "expandable_segments" && !AcceleratorAllocatorConfig::use_expandable_segments()) {
+    } else if (key == "expandable_segments" && words[i + 2] == "False" && is_new(key)) {
       TORCH_WARN("tidegate's memory is always expandable, despite expandable_segments:False; see tidegate.ipc_pool()");
     }
   }
@@ -402,7 +413,11 @@ class Allocator final : public CUDAAllocator {
   // Programs set the environment as late as this.
   void init(int device_count) override {
     read_settings(CUDAAllocatorConfig::instance);
-    configure(c10::CachingAllocator::getAllocatorSettings());
+    for (const char* variable : {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}) {
+      name_idle_settings(c10::utils::get_env(variable).value_or(""));
+    }
+    name_idle_settings(c10::CachingAllocator::getAllocatorSettings());
+    configure();
     tidegate_torch_set_first_fraction(CUDAAllocatorConfig::per_process_memory_fraction());
     device_count_ = device_count;
   }
@@ -709,8 +724,9 @@ extern "C" [[gnu::visibility("default")]] bool tidegate_adapter_install() {
   auto& on_change = AcceleratorAllocatorConfig::getConfigParserHook();
   on_change = [parse = on_change](const std::string& text) {
     read_settings([&] { parse(text); });
+    name_idle_settings(text);
     if (allocator.initialized()) {
-      configure(text);
+      configure();
     }
   };
   return true;

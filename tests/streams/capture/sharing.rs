@@ -13,9 +13,9 @@ fn a_graph_does_not_wait_for_work_on_a_buffer_that_only_another_graph_uses() {
         let (slow, quick) = (device.stream()?, device.stream()?);
         let [mut x, mut y] = [filled(&quick, 0)?, filled(&quick, 0)?];
         let (both, ()) = quick.capture(|stream| stream.fill(&mut x, 1).and_then(|()| stream.fill(&mut y, 1)))?;
-        let stall = slow.stall(LONG)?;
+        let (one, stall) = (counter(&quick, &mut x)?, slow.stall(LONG)?);
         slow.fill(&mut y, 2)?;
-        quick.replay(&counter(&quick, &mut x)?)?;
+        quick.replay(&one)?;
         assert_eq!((quick.download(&x)?, slow.query()?), (vec![1; LEN], false));
 
         quick.replay(&both)?;

@@ -55,8 +55,10 @@ fn a_stray_byte_token_does_not_end_the_run_and_a_last_one_is_printed() {
     let arguments = ["--tokens=2", &format!("--prompt-ids={}", json!(prompt))];
     let added = reports(llama_on(&model_with(&saved)).args(arguments))[0]["token_ids"].take();
     for (piece, token) in ["▁next", "<0xF0>"].into_iter().zip(added.as_array().unwrap()) {
+        saved["model"]["vocab"].as_object_mut().unwrap().retain(|_, id| id != token);
         saved["model"]["vocab"][piece] = token.clone();
     }
+    saved["model"]["merges"] = json!([]);
     llama_on(&model_with(&saved))
         .args(arguments)
         .assert()

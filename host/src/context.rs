@@ -6,8 +6,7 @@ use crate::driver::{DeviceInfo, Process, SharedDriver, Urge};
 use crate::error::{Error, Result};
 use crate::id::DeviceId;
 use crate::janitor::Janitor;
-use crate::primitives::Mutex;
-use crate::timeline::{EventPool, Point, Points};
+use crate::timeline::{EventPool, Point, Points, Streams, Submission};
 use crate::wait::{Deadline, poll_until};
 
 pub struct Context {
@@ -15,19 +14,19 @@ pub struct Context {
     process: Process,
     events: Arc<EventPool>,
     janitor: Janitor,
-    /// The first point of each stream that is alive or may have unfinished work.
-    streams: Mutex<Points>,
+    streams: Arc<Streams>,
 }
 
 impl Context {
     pub fn new(driver: SharedDriver) -> Arc<Self> {
         let process = Process::current();
+        let streams = Arc::new(Streams::new(process));
         Arc::new(Self {
             info: driver.info().clone(),
             process,
             events: EventPool::new(driver, process),
-            janitor: Janitor::new(process),
-            streams: Mutex::default(),
+            janitor: Janitor::new(process, streams.clone()),
+            streams,
         })
     }
 
@@ -68,6 +67,16 @@ impl Context {
         self.events.relief.retry(Urge::AllThatIsIdle, call)
     }
 
+    /// As `with_room`, for a call that queues work which may take long. The result is to be kept until that has its tick.
+    #[inline(always)]
+    pub fn submit(&self, mut call: impl FnMut() -> Result<()>) -> Result<Submission<'_>> {
+        // Making room may wait for a free, so each attempt is admitted by itself.
+        self.with_room(
+            #[inline(always)]
+            || self.streams.admit().and_then(|submission| call().map(|()| submission)),
+        )
+    }
+
     /// Fails unless `found` is this device.
     #[inline]
     pub fn check_same(&self, found: DeviceId) -> Result<()> {
@@ -81,14 +90,12 @@ impl Context {
     }
 
     pub fn note_stream(&self, start: Point) {
-        let mut streams = self.streams.lock();
-        streams.prune(|start| start.stream_tail().is_some());
-        streams.insert(start);
+        self.streams.note(start);
     }
 
     /// Everything queued so far, on every stream.
     pub fn tails(&self) -> Points {
-        self.streams.lock().iter().filter_map(Point::stream_tail).collect()
+        self.streams.tails()
     }
 
     /// Blocks until all the work queued so far has finished, and what was dropped behind it is given back.

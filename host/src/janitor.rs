@@ -5,6 +5,7 @@
 
 use std::cell::Cell;
 use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::iter;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,7 +13,7 @@ use std::time::Duration;
 use crate::driver::Process;
 use crate::error::{Error, Result};
 use crate::primitives::{Condvar, Instant, Mutex, per_thread, sleep, spawn};
-use crate::timeline::{Backlog, Breadth, Points, Sweep};
+use crate::timeline::{Backlog, Breadth, Points, Streams, Sweep};
 
 /// The watcher's rest between looks is this fraction of the time since there was news, within these bounds.
 const REST_FRACTION: u32 = 8;
@@ -25,6 +26,9 @@ const REST_PER_SWEEP: u32 = 200;
 /// The most threads that users' destructors can block.
 const MOST_THREADS: usize = 256;
 
+/// For how long one quiescence serves to start blocking jobs. Launches are held back meanwhile.
+const LONGEST_BATCH: Duration = Duration::from_millis(2);
+
 /// How often a job is run before its error is taken as final.
 const ATTEMPTS: u32 = 3;
 
@@ -32,7 +36,7 @@ const ATTEMPTS: u32 = 3;
 enum Kind {
     /// Its crew gains a thread whenever all that it has are held up.
     Ordinary,
-    /// It waits for the whole device, so more threads would only wait together.
+    /// It needs a quiescent device, so more threads would only wait together.
     Blocking,
 }
 
@@ -53,6 +57,7 @@ pub struct Janitor(Arc<Shared>);
 
 struct Shared {
     process: Process,
+    streams: Arc<Streams>,
     state: Mutex<State>,
     wakes_watcher: Condvar,
 }
@@ -92,8 +97,8 @@ per_thread! {
 }
 
 impl Janitor {
-    pub fn new(process: Process) -> Self {
-        Self(Arc::new(Shared { process, state: Mutex::default(), wakes_watcher: Condvar::default() }))
+    pub fn new(process: Process, streams: Arc<Streams>) -> Self {
+        Self(Arc::new(Shared { process, streams, state: Mutex::default(), wakes_watcher: Condvar::default() }))
     }
 
     /// Runs `job` on a background thread when `after` is over.
@@ -101,7 +106,7 @@ impl Janitor {
         self.accept(Kind::Ordinary, after, Box::new(job));
     }
 
-    /// As `after`, for a driver call that waits for the whole device.
+    /// As `after`, for a driver call that waits for the whole device. The job must queue no work.
     pub fn block_after(&self, after: Points, job: impl FnMut() -> Result<()> + Send + 'static) {
         self.accept(Kind::Blocking, after, Box::new(job));
     }
@@ -235,20 +240,35 @@ impl Janitor {
 
     fn work(&self, kind: Kind) {
         IS_IN_CREW.with(|is_in_crew| is_in_crew.set(true));
-        let mut state = self.0.state.lock();
-        while let Some(job) = state.crews[kind as usize].ready.pop_front() {
+        loop {
+            let mut state = self.0.state.lock();
+            let crew = &mut state.crews[kind as usize];
+            let Some(first) = crew.ready.pop_front() else { return crew.threads -= 1 };
             drop(state);
-            let (number, failed) = (job.number, job.attempt());
-            state = self.0.state.lock();
-            match failed {
-                Some(job) => {
-                    state.failed.push(job);
-                    self.stir(&mut state);
-                }
-                None => _ = state.crews[kind as usize].unfinished.remove(&number),
+            match kind {
+                Kind::Ordinary => self.run(first),
+                Kind::Blocking => self.run_batch(first),
             }
         }
-        state.crews[kind as usize].threads -= 1;
+    }
+
+    fn run_batch(&self, first: Job) {
+        let (_quiescence, start) = (self.0.streams.quiesce(), Instant::now());
+        let is_in_time = |_: &mut Job| start.elapsed() < LONGEST_BATCH;
+        let next = || self.0.state.lock().crews[Kind::Blocking as usize].ready.pop_front_if(is_in_time);
+        iter::once(first).chain(iter::from_fn(next)).for_each(|job| self.run(job));
+    }
+
+    fn run(&self, job: Job) {
+        let (number, kind, failed) = (job.number, job.kind, job.attempt());
+        let mut state = self.0.state.lock();
+        match failed {
+            Some(job) => {
+                state.failed.push(job);
+                self.stir(&mut state);
+            }
+            None => _ = state.crews[kind as usize].unfinished.remove(&number),
+        }
     }
 }
 

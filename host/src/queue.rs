@@ -201,10 +201,13 @@ impl Queue {
     fn wait_for(&self, mark: &Mark) -> Result<()> {
         self.context.check_peer(mark.device())?;
         self.refuse_capture()?;
+        let is_of_peer = mark.device() != self.context.info().id;
         // SAFETY: the queue keeps its stream alive, and the mark its event, which is of this driver.
-        unsafe { self.context.driver().wait_event(self.raw(), mark.raw()) }?;
+        let wait = || unsafe { self.context.driver().wait_event(self.raw(), mark.raw()) };
+        // Only a wait for another device can outlast the work that this one has already.
+        let _submission = if is_of_peer { self.context.submit(wait).map(Some) } else { wait().map(|()| None) }?;
         self.tick();
-        self.line.learn(mark, mark.device() != self.context.info().id);
+        self.line.learn(mark, is_of_peer);
         Ok(())
     }
 }

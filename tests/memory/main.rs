@@ -6,6 +6,7 @@ pub mod support;
 mod caching_allocator;
 mod fitting;
 mod footprint;
+mod frees;
 mod histories;
 mod host_accessible;
 mod pinned;

@@ -114,7 +114,9 @@ fn a_thread_no_longer_counts_as_waiting_once_its_future_has_moved_on_or_been_dro
                 drop(slow);
                 (0..10).for_each(|_| await_waiter(scene.stream.device()));
                 assert!(!second.is_finished());
-                assert!(moved.is_none_or(|mut moved| poll(&mut moved, &Arc::default()).is_pending()));
+                // A poll on this thread would make it count again.
+                let is_pending = move || moved.is_none_or(|mut moved| poll(&mut moved, &Arc::default()).is_pending());
+                assert!(thread::spawn(is_pending).join().unwrap());
                 drop(held);
             });
             second.wait()

@@ -40,10 +40,16 @@ impl Storage for Plain {
 /// # Safety
 /// Nothing may use the allocation once `after` has finished.
 pub(super) unsafe fn free_after(context: &Context, start: DeviceAddress, held: Held, after: Points) {
-    let (driver, held) = (context.driver().clone(), held.leaving());
-    context.janitor().block_after(after, move || {
-        let _until_freed = &held;
-        // SAFETY: the janitor has waited for `after`.
-        unsafe { driver.free(start) }
+    let (driver, janitor, held) = (context.driver().clone(), context.janitor().clone(), Arc::new(held.leaving()));
+    context.janitor().soon_after(after, move || {
+        // The free comes only when the device is idle, and by then no untracked work is left to be reported.
+        driver.note_free_due(start);
+        let (driver, held) = (driver.clone(), held.clone());
+        janitor.block_after(Points::default(), move || {
+            let _until_freed = &held;
+            // SAFETY: the janitor has waited for `after`.
+            unsafe { driver.free(start) }
+        });
+        Ok(())
     });
 }

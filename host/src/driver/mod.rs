@@ -64,6 +64,9 @@ pub trait Driver: StreamCalls + MemoryCalls + SharingCalls + WorkCalls + GraphCa
         Ok(())
     }
 
+    /// Says that no known work uses a plain allocation any more, and that it will be freed. It is no driver call.
+    fn note_free_due(&self, _start: DeviceAddress) {}
+
     /// Says that another library may write this memory. It is no driver call.
     fn lend_for_writing(&self, _extent: Extent) {}
 
@@ -121,6 +124,12 @@ pub trait StreamCalls {
     /// Whether the work before the event's latest record has finished.
     unsafe fn query_event(&self, event: RawEvent) -> Result<bool>;
 
+    /// As `query_event`, for a caller that lets nothing rely on the answer. So a simulation does not count the work as seen.
+    unsafe fn peek_at_event(&self, event: RawEvent) -> Result<bool> {
+        // SAFETY: the contract is the same.
+        unsafe { self.query_event(event) }
+    }
+
     /// Binds to the event's latest record, so the event may be recorded again at once. The event
     /// may be a peer device's.
     unsafe fn wait_event(&self, stream: RawStream, event: RawEvent) -> Result<()>;
@@ -165,7 +174,8 @@ pub trait MemoryCalls {
 
     fn allocate(&self, bytes: usize) -> Result<Option<DeviceAddress>>;
 
-    /// **Blocks** until every kernel on the device has finished.
+    /// **Blocks** until every kernel on the device has finished. So meanwhile does each other thread that launches, copies,
+    /// allocates, or creates a stream or an event.
     unsafe fn free(&self, address: DeviceAddress) -> Result<()>;
 
     /// The host's memory, which pinned memory comes from, divided among the devices.
@@ -255,7 +265,7 @@ pub trait WorkCalls {
     /// Loads PTX, a cubin or a fatbin.
     fn load_module(&self, image: &[u8]) -> Result<RawModule>;
 
-    /// **Blocks** like `free`.
+    /// It may block until every kernel on the device has finished.
     unsafe fn unload_module(&self, module: RawModule) -> Result<()>;
 
     /// Loads a kernel fully, so that its first launch does not synchronise. `None` if the module

@@ -47,7 +47,6 @@ extern "C" fn wait() {
         let longest = if Stall::is_any_held() { LONGEST_STALLED_WAIT } else { LONGEST_WAIT };
         while let before @ 1.. = left()
             && poll_until(Deadline::after(longest), "promised work to finish", || Ok(left() < before)).is_ok()
-        {
-        }
+        {}
     }
 }

@@ -114,13 +114,13 @@ impl<'a> Route<'a> {
             queue,
             operands,
             #[inline(always)]
-            || context.with_room(queue_work),
+            || context.submit(queue_work),
         )
     }
 
-    /// As `submit`, for work that is never captured, and that `work` queues itself.
+    /// As `submit`, for work that is never captured, and that `work` queues itself. What it returns is kept until the tick.
     #[inline(always)]
-    pub fn now<S>(queue: &Queue, operands: &impl Operands<S>, work: impl FnOnce() -> Result<()>) -> Result<()> {
+    pub fn now<S, K>(queue: &Queue, operands: &impl Operands<S>, work: impl FnOnce() -> Result<K>) -> Result<()> {
         queue.refuse_capture()?;
         let mut visits = Visits::default();
         operands.try_each(
@@ -135,6 +135,6 @@ impl<'a> Route<'a> {
             |operand| operand.note(point),
         );
         visits.end(point);
-        outcome
+        outcome.map(drop)
     }
 }

@@ -160,6 +160,11 @@ impl Timeline {
         matches!(*self.tenant.read(), Tenant::Open(Handle { tenure: Tenure::WholeDevice, .. }))
     }
 
+    /// Whether an event can be recorded on its stream at any time.
+    pub(super) fn is_held(&self) -> bool {
+        matches!(&*self.tenant.read(), Tenant::Open(handle) if handle.stream_if_held().is_some())
+    }
+
     /// Returns when the events that were being recorded have been.
     pub(super) fn outlast_recorders(&self) {
         drop(self.tenant.write());

@@ -60,6 +60,12 @@ impl Mark {
         Ok(finished)
     }
 
+    /// As `poll`, but nothing is learnt from it.
+    pub(super) fn peek(&self) -> Result<bool> {
+        // SAFETY: the mark owns the event.
+        Ok(self.is_known_reached() || unsafe { self.event.pool.driver.peek_at_event(self.event.raw) }?)
+    }
+
     /// Blocks until the work before it has finished.
     pub fn wait(&self, deadline: Deadline) -> Result<()> {
         match deadline {

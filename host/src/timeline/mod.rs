@@ -22,6 +22,7 @@ mod mark;
 mod mirror;
 mod point;
 mod points;
+mod streams;
 
 pub use backlog::{Backlog, Breadth, Sweep};
 pub use events::EventPool;
@@ -30,3 +31,4 @@ pub use mark::Mark;
 pub use mirror::{Mirror, WHOLE_TICK};
 pub use point::Point;
 pub use points::Points;
+pub use streams::{Streams, Submission};

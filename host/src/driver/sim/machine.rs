@@ -40,6 +40,7 @@ impl Machine {
                 default_pool,
                 current_pool: default_pool,
                 fault: None,
+                frees: 0,
                 failures: Vec::new(),
                 object_bytes: BTreeMap::new(),
             });
@@ -141,6 +142,8 @@ pub struct Card {
     pub default_pool: RawPool,
     pub current_pool: RawPool,
     pub fault: Option<Fault>,
+    /// How many frees are waiting for it to be idle.
+    pub frees: usize,
     /// Calls chosen to fail, each with how many of its kind pass first.
     failures: Vec<(DriverCall, u64)>,
     /// The memory of its streams, events and modules.

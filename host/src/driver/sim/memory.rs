@@ -1,8 +1,5 @@
 //! The simulated device's virtual, plain, pinned and pooled memory.
 
-use std::thread;
-use std::time::Duration;
-
 use super::Simulated;
 use super::machine::{Operation, Pool, State};
 use super::space::{host_address, pinned_mapping};
@@ -70,11 +67,11 @@ impl Simulated {
         let mut state = self.enter(kind)?;
         self.checker().free(None, state.space.allocation_at(start).ok_or_else(|| self.invalid(kind))?);
         let idle = self.machine.record_on_device(&mut state, self.index());
+        state.cards[self.index()].frees += 1;
         while !state.run_until(&idle) {
-            drop(state);
-            thread::sleep(Duration::from_micros(200));
-            state = self.machine.state.lock();
+            state = self.pause(state);
         }
+        state.cards[self.index()].frees -= 1;
         self.check_fault(&state).map(|()| state)
     }
 }

@@ -6,8 +6,8 @@
 //! still makes progress.
 //!
 //! It keeps CUDA's awkward habits on purpose: stream handles are reused at once, plain frees wait
-//! for the whole device, unmapping waits for nothing, pools overshoot their caps, a spoiled capture
-//! takes its graph with it, and faults stick.
+//! for the whole device and hold up other calls meanwhile, unmapping waits for nothing, pools
+//! overshoot their caps, a spoiled capture takes its graph with it, and faults stick.
 
 mod agenda;
 mod checker;
@@ -26,6 +26,7 @@ mod streams;
 mod work;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use machine::Machine;
 pub use options::SimulationOptions;
@@ -35,7 +36,7 @@ use self::machine::{Fault, State};
 use super::{CallCounter, DeviceInfo, Driver, DriverCall, Extent};
 use crate::error::{Error, Result};
 use crate::id::{DeviceAddress, DeviceId};
-use crate::primitives::MutexGuard;
+use crate::primitives::{MutexGuard, sleep};
 
 /// One device of a machine.
 pub struct Simulated {
@@ -81,11 +82,21 @@ impl Simulated {
         self.machine.process.check()?;
         self.calls.count(kind, count, None);
         let mut state = self.machine.state.lock();
+        while state.cards[self.index()].frees > 0 && waits_behind_a_free(kind) {
+            state = self.pause(state);
+        }
         self.check_fault(&state)?;
         if state.cards[self.index()].is_due_to_fail(kind, count) {
             return Err(self.refusal(kind, UNKNOWN, "the simulation made this call fail"));
         }
         Ok(state)
+    }
+
+    /// Lets other threads have the machine for a moment.
+    fn pause(&self, state: MutexGuard<'_, State>) -> MutexGuard<'_, State> {
+        drop(state);
+        sleep(Duration::from_micros(200));
+        self.machine.state.lock()
     }
 
     fn check_fault(&self, state: &State) -> Result<()> {
@@ -109,6 +120,12 @@ impl Simulated {
     }
 }
 
+/// The calls that need the lock which CUDA holds while a free waits for the device.
+fn waits_behind_a_free(kind: DriverCall) -> bool {
+    use DriverCall::*;
+    matches!(kind, Launch | LaunchGraph | Copy | CreateStream | CreateEvent | Allocate | Pin | Load)
+}
+
 const INVALID_VALUE: u32 = 1;
 const UNKNOWN: u32 = 999;
 
@@ -127,6 +144,15 @@ impl Driver for Simulated {
 
     fn check_frees(&self) -> Result<()> {
         self.checker().untold()
+    }
+
+    fn note_free_due(&self, start: DeviceAddress) {
+        let state = self.machine.state.lock();
+        if self.check_fault(&state).is_ok()
+            && let Some(allocation) = state.space.allocation_at(start)
+        {
+            self.checker().free(None, allocation);
+        }
     }
 
     fn lend_for_writing(&self, extent: Extent) {

@@ -121,6 +121,13 @@ impl StreamCalls for Simulated {
         Ok(true)
     }
 
+    unsafe fn peek_at_event(&self, event: RawEvent) -> Result<bool> {
+        let mut state = self.enter(DriverCall::QueryEvent)?;
+        let record = self.record(&state, event, DriverCall::QueryEvent)?;
+        let is_finished = record.is_none_or(|record| state.run_until(&record));
+        self.check_fault(&state).map(|()| is_finished)
+    }
+
     unsafe fn wait_event(&self, stream: RawStream, event: RawEvent) -> Result<()> {
         let mut state = self.enter(DriverCall::WaitEvent)?;
         let id = self.stream_id(&state, stream, DriverCall::WaitEvent)?;

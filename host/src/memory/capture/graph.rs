@@ -112,8 +112,8 @@ impl CapturedGraph {
         queue.follow_all(&self.replays.before_next()?)?;
         let peers = queue.followed_peers();
         // SAFETY: the graph keeps all that its nodes use, it has been ordered, and the turn keeps other threads off it.
-        let outcome = context.with_room(|| unsafe { context.driver().launch_graph(origin, executable, &records) });
-        let end = queue.tick();
+        let outcome = context.submit(|| unsafe { context.driver().launch_graph(origin, executable, &records) });
+        let (end, outcome) = (queue.tick(), outcome.map(drop));
         let marks: Vec<_> = events
             .into_iter()
             .zip(0..)

@@ -1,0 +1,126 @@
+//! All the streams of a device, and the way to have them all idle at once.
+//!
+//! Some of the driver's frees wait for the whole device, and meanwhile hold a lock that every launch, copy and event needs. Behind a
+//! stalled stream that would stop the process, for good if the stall's end needs one of those calls. So such a free is made only on
+//! a quiescent device. To get one, new work is held back for a while, and is let through again if the old does not finish by then.
+
+// No loom test runs the janitor beside a launch, so these would only add to its interleavings.
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
+
+use super::point::Point;
+use super::points::Points;
+use crate::driver::Process;
+use crate::error::Result;
+use crate::primitives::{Instant, Mutex, Padded};
+use crate::wait::{Deadline, poll_until};
+
+/// At first, new work is held back for twice as long as the work before it took, within these bounds. That doubles each time
+/// that it proves too short.
+const SHORTEST_HOLD: Duration = Duration::from_millis(1);
+const LONGEST_FIRST_HOLD: Duration = Duration::from_millis(250);
+
+pub struct Streams {
+    process: Process,
+    /// The first point of each stream that is alive or may have unfinished work.
+    starts: Mutex<Points>,
+    submissions: Padded<AtomicUsize>,
+    is_shut: AtomicBool,
+    /// How many threads are being held back, or were and have yet to go on.
+    held_back: AtomicUsize,
+}
+
+/// Work that may take long is being queued. It must have its tick before this is dropped.
+pub struct Submission<'a>(&'a Streams);
+
+/// While it lives, no such work is queued.
+pub struct Quiescence<'a>(&'a Streams);
+
+impl Streams {
+    pub fn new(process: Process) -> Self {
+        let (starts, submissions, is_shut, held_back) = Default::default();
+        Self { process, starts, submissions, is_shut, held_back }
+    }
+
+    pub fn note(&self, start: Point) {
+        let mut starts = self.starts.lock();
+        starts.prune(|start| start.stream_tail().is_some());
+        starts.insert(start);
+    }
+
+    /// Everything queued so far, on every stream.
+    pub fn tails(&self) -> Points {
+        self.starts.lock().iter().filter_map(Point::stream_tail).collect()
+    }
+
+    #[inline]
+    pub fn admit(&self) -> Result<Submission<'_>> {
+        self.try_admit().map_or_else(|| self.admit_later(), Ok)
+    }
+
+    #[inline]
+    fn try_admit(&self) -> Option<Submission<'_>> {
+        // `quiesce` stores and then loads these the other way round, so at least one of the two sees the other.
+        self.submissions.0.fetch_add(1, SeqCst);
+        Some(Submission(self)).filter(|_| !self.is_shut.load(SeqCst))
+    }
+
+    #[cold]
+    fn admit_later(&self) -> Result<Submission<'_>> {
+        let mut admitted = None;
+        self.held_back.fetch_add(1, SeqCst);
+        let outcome = poll_until(Deadline::Never, "a free", || {
+            admitted = if self.is_shut.load(SeqCst) { None } else { self.try_admit() };
+            self.process.check().map(|()| admitted.is_some())
+        });
+        self.held_back.fetch_sub(1, SeqCst);
+        outcome.map(|()| admitted.expect("the wait ends with one"))
+    }
+
+    /// Blocks until no stream has any work. One thread at a time may call it.
+    pub fn quiesce(&self) -> Quiescence<'_> {
+        let mut hold = SHORTEST_HOLD;
+        loop {
+            // A stall is outwaited here, where it holds up nothing else.
+            let start = Instant::now();
+            self.finish(Deadline::Never);
+            hold = hold.max(LONGEST_FIRST_HOLD.min(2 * start.elapsed()));
+            _ = poll_until(Deadline::Never, "held work to go on", || Ok(self.held_back.load(SeqCst) == 0));
+
+            self.is_shut.store(true, SeqCst);
+            let (quiescence, deadline) = (Quiescence(self), Deadline::after(hold));
+            if poll_until(deadline, "launches to return", || Ok(self.submissions.0.load(SeqCst) == 0)).is_ok()
+                && self.finish(deadline)
+            {
+                return quiescence;
+            }
+            hold = hold.saturating_mul(2);
+        }
+    }
+
+    /// Whether the work so far finishes in time. What cannot be asked about is left for the driver to wait for. That includes the
+    /// streams that we do not hold, since an event behind those could spoil a capture.
+    fn finish(&self, deadline: Deadline) -> bool {
+        let is_pending = |point: &Point| !point.is_finished() && point.line.is_held();
+        let mut left = Vec::from_iter(self.tails().iter().filter(is_pending).filter_map(|point| point.mark().ok()?));
+        let is_none_left = || {
+            // What a free happens to learn would hide a program's races from the simulated device.
+            while left.pop_if(|mark| mark.peek().unwrap_or(true)).is_some() {}
+            Ok(left.is_empty())
+        };
+        poll_until(deadline, "GPU work to finish", is_none_left).is_ok()
+    }
+}
+
+impl Drop for Submission<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.submissions.0.fetch_sub(1, SeqCst);
+    }
+}
+
+impl Drop for Quiescence<'_> {
+    fn drop(&mut self) {
+        self.0.is_shut.store(false, SeqCst);
+    }
+}

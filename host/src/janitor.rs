@@ -26,9 +26,6 @@ const REST_PER_SWEEP: u32 = 200;
 /// The most threads that users' destructors can block.
 const MOST_THREADS: usize = 256;
 
-/// For how long one quiescence serves to start blocking jobs. Launches are held back meanwhile.
-const LONGEST_BATCH: Duration = Duration::from_millis(2);
-
 /// How often a job is run before its error is taken as final.
 const ATTEMPTS: u32 = 3;
 
@@ -253,8 +250,8 @@ impl Janitor {
     }
 
     fn run_batch(&self, first: Job) {
-        let (_quiescence, start) = (self.0.streams.quiesce(), Instant::now());
-        let is_in_time = |_: &mut Job| start.elapsed() < LONGEST_BATCH;
+        let quiescence = self.0.streams.quiesce();
+        let is_in_time = |_: &mut Job| !quiescence.is_spent();
         let next = || self.0.state.lock().crews[Kind::Blocking as usize].ready.pop_front_if(is_in_time);
         iter::once(first).chain(iter::from_fn(next)).for_each(|job| self.run(job));
     }

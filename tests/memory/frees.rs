@@ -55,6 +55,23 @@ fn a_stall_that_begins_as_a_free_does_holds_up_no_other_stream() {
 }
 
 #[test]
+fn stalls_that_overlap_and_each_need_a_launch_to_end_go_on_beside_a_free() {
+    on_device(|device| {
+        let (streams, mut target) = ([device.stream()?, device.stream()?], device.stream()?.alloc::<u8>(1)?);
+        let (mut stall, other) = (streams[1].stall(LONG)?, device.stream()?);
+        drop_one_of_each(&other)?;
+        for stream in streams.iter().cycle().take(60) {
+            stall = stream.stall(LONG)?;
+            thread::sleep(MOMENT / 10);
+            other.fill(&mut target, 1).and_then(|()| other.synchronize())?;
+            assert!(!stream.query()?);
+        }
+        stall.release();
+        device.synchronize()
+    });
+}
+
+#[test]
 fn frees_go_through_on_a_device_that_is_never_left_idle() {
     on_device(|device| {
         let (busy, is_done) = (device.stream()?, AtomicBool::new(false));

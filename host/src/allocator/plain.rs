@@ -8,6 +8,7 @@ use crate::context::Context;
 use crate::driver::GRANULE;
 use crate::error::Result;
 use crate::id::DeviceAddress;
+use crate::primitives::Mutex;
 use crate::timeline::Points;
 
 struct Plain {
@@ -40,16 +41,18 @@ impl Storage for Plain {
 /// # Safety
 /// Nothing may use the allocation once `after` has finished.
 pub(super) unsafe fn free_after(context: &Context, start: DeviceAddress, held: Held, after: Points) {
-    let (driver, janitor, held) = (context.driver().clone(), context.janitor().clone(), Arc::new(held.leaving()));
-    context.janitor().soon_after(after, move || {
-        // The free comes only when the device is idle, and by then no untracked work is left to be reported.
-        driver.note_free_due(start);
-        let (driver, held) = (driver.clone(), held.clone());
-        janitor.block_after(Points::default(), move || {
-            let _until_freed = &held;
-            // SAFETY: the janitor has waited for `after`.
-            unsafe { driver.free(start) }
-        });
+    // The free comes only when the device is idle, and by then no untracked work is left for a simulation to report.
+    let (driver, unfreed) = (context.driver().clone(), Arc::new(Mutex::new(Some(start))));
+    let due = unfreed.clone();
+    context.janitor().soon_after(after.clone(), move || {
+        due.lock().inspect(|&start| driver.note_free_due(start));
         Ok(())
+    });
+    let (driver, held) = (context.driver().clone(), held.leaving());
+    context.janitor().block_after(after, move || {
+        let _until_freed = &held;
+        *unfreed.lock() = None;
+        // SAFETY: the janitor has waited for `after`.
+        unsafe { driver.free(start) }
     });
 }

@@ -75,6 +75,8 @@ impl Stream {
             return outcome.and_then(|done| Ok(capture::with(self, |_| Ok(done))?));
         }
         self.queue().refuse_capture()?;
+        // A scope begins as a launch does, but it may last too long to keep a free waiting.
+        drop(self.device().context().submit(|| Ok(()))?);
         // So that a wait made inside the scope covers the raw work too.
         self.queue().expose();
         run(Mode::Eager(Visits::lasting(Length::Unbounded)))

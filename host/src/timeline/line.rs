@@ -272,6 +272,11 @@ impl Timeline {
         Point { line: self, tick: Tick(self.queued.load(SeqCst) + uncounted) }
     }
 
+    /// As `tail`, without the work that was never counted.
+    pub(super) fn counted(&'static self) -> Point {
+        Point { line: self, tick: Tick(self.queued.load(SeqCst)) }
+    }
+
     /// The tail, if the stream that had `tick` still has this timeline.
     #[inline]
     pub fn tail_since(&'static self, tick: Tick) -> Option<Point> {

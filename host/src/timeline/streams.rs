@@ -12,13 +12,18 @@ use super::point::Point;
 use super::points::Points;
 use crate::driver::Process;
 use crate::error::Result;
-use crate::primitives::{Instant, Mutex, Padded};
+use crate::primitives::{Instant, Mutex, Padded, sleep};
 use crate::wait::{Deadline, poll_until};
 
-/// At first, new work is held back for twice as long as the work before it took, within these bounds. That doubles each time
-/// that it proves too short.
-const SHORTEST_HOLD: Duration = Duration::from_millis(1);
-const LONGEST_FIRST_HOLD: Duration = Duration::from_millis(250);
+/// New work is held back for this many times as long as the work before it took, and at least for the shortest hold.
+const HOLD_PER_WAIT: u32 = 3;
+const SHORTEST_HOLD: Duration = Duration::from_millis(2);
+
+/// The bound on a hold. It doubles with each that reaches it and fails.
+const FIRST_BOUND: Duration = Duration::from_millis(250);
+
+/// After a hold that failed, work goes on for this many times as long.
+const REST_PER_HOLD: u32 = 2;
 
 pub struct Streams {
     process: Process,
@@ -34,7 +39,12 @@ pub struct Streams {
 pub struct Submission<'a>(&'a Streams);
 
 /// While it lives, no such work is queued.
-pub struct Quiescence<'a>(&'a Streams);
+pub struct Quiescence<'a> {
+    streams: &'a Streams,
+    shut_at: Instant,
+    /// How long after that the streams were idle.
+    took: Duration,
+}
 
 impl Streams {
     pub fn new(process: Process) -> Self {
@@ -79,30 +89,37 @@ impl Streams {
 
     /// Blocks until no stream has any work. One thread at a time may call it.
     pub fn quiesce(&self) -> Quiescence<'_> {
-        let mut hold = SHORTEST_HOLD;
+        let mut bound = FIRST_BOUND;
         loop {
             // A stall is outwaited here, where it holds up nothing else.
             let start = Instant::now();
             self.finish(Deadline::Never);
-            hold = hold.max(LONGEST_FIRST_HOLD.min(2 * start.elapsed()));
-            _ = poll_until(Deadline::Never, "held work to go on", || Ok(self.held_back.load(SeqCst) == 0));
-
-            self.is_shut.store(true, SeqCst);
-            let (quiescence, deadline) = (Quiescence(self), Deadline::after(hold));
-            if poll_until(deadline, "launches to return", || Ok(self.submissions.0.load(SeqCst) == 0)).is_ok()
-                && self.finish(deadline)
-            {
+            let hold = (HOLD_PER_WAIT * start.elapsed()).clamp(SHORTEST_HOLD, bound);
+            if let Some(quiescence) = self.hold_back(hold) {
                 return quiescence;
             }
-            hold = hold.saturating_mul(2);
+            bound = bound.max(2 * hold);
+            sleep(REST_PER_HOLD * hold);
         }
     }
 
-    /// Whether the work so far finishes in time. What cannot be asked about is left for the driver to wait for. That includes the
-    /// streams that we do not hold, since an event behind those could spoil a capture.
+    fn hold_back(&self, hold: Duration) -> Option<Quiescence<'_>> {
+        _ = poll_until(Deadline::Never, "held work to go on", || Ok(self.held_back.load(SeqCst) == 0));
+        self.is_shut.store(true, SeqCst);
+        let mut quiescence = Quiescence { streams: self, shut_at: Instant::now(), took: Duration::ZERO };
+        let deadline = Deadline::after(hold);
+        poll_until(deadline, "launches to return", || Ok(self.submissions.0.load(SeqCst) == 0)).ok()?;
+        let is_idle = self.finish(deadline);
+        quiescence.took = quiescence.shut_at.elapsed();
+        is_idle.then_some(quiescence)
+    }
+
+    /// Whether the counted work so far finishes in time. Any other is left for the driver to wait for, since an event behind it
+    /// could spoil another library's capture.
     fn finish(&self, deadline: Deadline) -> bool {
-        let is_pending = |point: &Point| !point.is_finished() && point.line.is_held();
-        let mut left = Vec::from_iter(self.tails().iter().filter(is_pending).filter_map(|point| point.mark().ok()?));
+        let (tails, is_pending) = (self.tails(), |point: &Point| !point.is_finished() && point.line.is_held());
+        let pending = tails.iter().map(|tail| tail.line.counted()).filter(is_pending);
+        let mut left = Vec::from_iter(pending.filter_map(|point| point.mark().ok()?));
         let is_none_left = || {
             // What a free happens to learn would hide a program's races from the simulated device.
             while left.pop_if(|mark| mark.peek().unwrap_or(true)).is_some() {}
@@ -119,8 +136,15 @@ impl Drop for Submission<'_> {
     }
 }
 
+impl Quiescence<'_> {
+    /// Whether it has lasted for as long as it took to bring about, so that the work which is held back should go on.
+    pub fn is_spent(&self) -> bool {
+        self.shut_at.elapsed() >= SHORTEST_HOLD.max(2 * self.took)
+    }
+}
+
 impl Drop for Quiescence<'_> {
     fn drop(&mut self) {
-        self.0.is_shut.store(false, SeqCst);
+        self.streams.is_shut.store(false, SeqCst);
     }
 }

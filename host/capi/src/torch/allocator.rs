@@ -133,8 +133,8 @@ impl Allocator {
             BarePiece::cached(stream, bytes, reuse).map_or_else(|| BarePiece::allocate(stream, bytes, reuse), Ok)
         };
         match self.on(lasting, name, take) {
-            // SAFETY: under this rule, an allocation gives its stream neither work nor events.
             Err(Error::Capturing { .. }) if lasting.is_none() => {
+                // SAFETY: under this rule, an allocation gives its stream neither work nor events.
                 take(&unsafe { Insides(self.device).captured_stream(name.handle) })
             }
             piece => piece,

@@ -84,7 +84,7 @@ case "${1:-}" in
     ;;
 loom)
     mutant "a stream is said to follow a point before its wait is queued" queue.rs \
-        'unsafe { self.context.driver().wait_event(' 'self.line.learn(mark, false); unsafe { self.context.driver().wait_event(' \
+        'let wait = ||' 'self.line.learn(mark, false); let wait = ||' \
         loom_test a_thread_skips_a_wait_only_once_another_has_queued_it
     mutant "the count is read after the event is recorded" timeline/line.rs \
         'Point { line: self, tick }, part' 'self.tail(), part' \

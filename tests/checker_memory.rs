@@ -1,21 +1,19 @@
-//! The checkers' memory on long runs and large grids. The tests have a process to themselves, whose heap they count.
+//! The checkers' memory on long runs and large grids.
+//!
+//! Each test has a process to itself, whose heap it counts. Taking turns is not enough: background threads go on
+//! freeing a test's device after the test has ended.
 
 #[path = "support/heap.rs"]
 mod heap;
 pub mod support;
 
-use std::sync::Mutex;
-
-use support::with_deadline;
+use support::in_child;
 use test_kernels::corpus::reductions::{atomic_sum, locked_sum};
 use tidegate::{Device, Kernels, LaunchConfig};
 
-static TURN: Mutex<()> = Mutex::new(());
-
 #[test]
 fn a_launchs_memory_does_not_follow_its_grid() {
-    let _turn = TURN.lock();
-    with_deadline(|| {
+    in_child(|| {
         let stream = Device::simulated()?.stream()?;
         let module = stream.device().load_kernels(Kernels::SIMULATED_ONLY)?;
         // One only counts, and the other passes all that it knows on from block to block.
@@ -34,8 +32,7 @@ fn a_launchs_memory_does_not_follow_its_grid() {
 #[test]
 fn memory_stays_bounded_while_streams_buffers_and_ranges_come_and_go() {
     const ROUNDS: usize = 5000;
-    let _turn = TURN.lock();
-    with_deadline(|| {
+    in_child(|| {
         let device = Device::simulated()?;
         let main = device.stream()?;
         let (weights, mut log) = (main.upload(&[1u32])?, main.alloc::<u32>(2 * ROUNDS)?);

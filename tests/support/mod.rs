@@ -94,13 +94,16 @@ pub fn rerun_in_child() -> Option<Output> {
     Some(child.output().unwrap())
 }
 
-/// Runs `test` on the chosen device in a process of its own, and requires that it passes there.
-pub fn on_device_in_child(test: impl FnOnce(Device) -> Result<()> + Send + 'static) {
-    let Some(Output { status, stdout, stderr }) = rerun_in_child() else {
-        return with_deadline(|| test(Device::from_env()?));
-    };
+/// Runs `test` in a process of its own, and requires that it passes there.
+pub fn in_child(test: impl FnOnce() -> Result<()> + Send + 'static) {
+    let Some(Output { status, stdout, stderr }) = rerun_in_child() else { return with_deadline(test) };
     let (stdout, stderr) = (String::from_utf8_lossy(&stdout), String::from_utf8_lossy(&stderr));
     assert!(status.success() && stdout.contains("1 passed"), "{status}\n{stdout}\n{stderr}");
+}
+
+/// As [`in_child`], on the chosen device.
+pub fn on_device_in_child(test: impl FnOnce(Device) -> Result<()> + Send + 'static) {
+    in_child(|| test(Device::from_env()?));
 }
 
 /// A buffer from `source`.

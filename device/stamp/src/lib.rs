@@ -20,6 +20,19 @@ pub struct Package {
     manifest: DocumentMut,
 }
 
+/// A package that another uses by path.
+#[derive(Debug)]
+pub struct Dependency {
+    /// What the other calls it.
+    pub name: String,
+    /// Where it is.
+    pub folder: PathBuf,
+    /// Those that the other asks for, among which `default` may be.
+    pub features: Vec<String>,
+    /// Whether it takes a feature of the other's.
+    pub is_optional: bool,
+}
+
 impl Package {
     /// The package whose manifest is in `folder`.
     pub fn at(folder: &Path) -> io::Result<Self> {
@@ -53,9 +66,19 @@ impl Package {
         all.filter(|name| !["default", "std"].contains(name)).collect()
     }
 
+    /// What a feature turns on, if it declares that.
+    pub fn feature(&self, name: &str) -> Option<Vec<&str>> {
+        self.item(&["features", name]).map(|list| strings(list).collect())
+    }
+
+    /// The first file of its library, if it has one.
+    pub fn root(&self) -> PathBuf {
+        self.folder.join(self.item(&["lib", "path"]).and_then(Item::as_str).unwrap_or("src/lib.rs"))
+    }
+
     /// The Rust files in its library's folder, without those of programs and of other packages.
     pub fn sources(&self) -> io::Result<Vec<PathBuf>> {
-        let root = self.folder.join(self.item(&["lib", "path"]).and_then(Item::as_str).unwrap_or("src/lib.rs"));
+        let root = self.root();
         let Some(folder) = root.parent().filter(|_| root.is_file()) else { return Ok(Vec::new()) };
         let is_foreign = |entry: &DirEntry| {
             let name = entry.file_name().to_string_lossy();
@@ -75,7 +98,7 @@ impl Package {
         let mut packages = vec![self];
         let mut next = 0;
         while let Some(package) = packages.get(next) {
-            for folder in package.dependency_folders() {
+            for Dependency { folder, .. } in package.local_dependencies() {
                 let dependency = Self::at(&folder)?;
                 if packages.iter().all(|known| known.folder != dependency.folder) {
                     packages.push(dependency);
@@ -92,6 +115,11 @@ impl Package {
         Ok(self.with_local_dependencies()?.iter().map(part).collect::<io::Result<Vec<_>>>()?.join(" "))
     }
 
+    /// Where it is, with no links on the way.
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
     /// Its `Cargo.toml`.
     pub fn manifest(&self) -> PathBuf {
         self.folder.join("Cargo.toml")
@@ -106,18 +134,27 @@ impl Package {
         Ok(hasher.finish())
     }
 
-    fn dependency_folders(&self) -> Vec<PathBuf> {
-        let folder_of = |owner: &Self, dependency: &Item| Some(owner.folder.join(dependency.get("path")?.as_str()?));
-        let inherited = |name: &str| {
+    /// Those that are for every target.
+    pub fn local_dependencies(&self) -> Vec<Dependency> {
+        let workspace = std::cell::LazyCell::new(|| {
             let mut above = self.folder.ancestors().filter_map(|folder| Self::at(folder).ok());
-            let root = above.find(|package| package.item(&["workspace"]).is_some())?;
-            folder_of(&root, root.item(&["workspace", "dependencies", name])?)
+            above.find(|package| package.item(&["workspace"]).is_some())
+        });
+        let describe = |(name, own): (&str, &Item)| {
+            let (owner, entry) = match own.get("workspace") {
+                Some(_) => workspace
+                    .as_ref()
+                    .and_then(|root| Some((root, root.item(&["workspace", "dependencies", name])?)))?,
+                None => (self, own),
+            };
+            let folder = owner.folder.join(entry.get("path")?.as_str()?);
+            let defaults = (entry.get("default-features").and_then(Item::as_bool) != Some(false)).then_some("default");
+            let features =
+                [entry, own].into_iter().filter_map(|it| it.get("features")).flat_map(strings).chain(defaults);
+            let is_optional = own.get("optional").and_then(Item::as_bool) == Some(true);
+            Some(Dependency { name: name.into(), folder, features: features.map(String::from).collect(), is_optional })
         };
-        let locate = |(name, dependency): (&str, &Item)| match dependency.get("workspace") {
-            Some(_) => inherited(name),
-            None => folder_of(self, dependency),
-        };
-        self.entries(&["dependencies"]).filter_map(locate).collect()
+        self.entries(&["dependencies"]).filter_map(describe).collect()
     }
 
     fn item(&self, keys: &[&str]) -> Option<&Item> {
@@ -127,4 +164,8 @@ impl Package {
     fn entries(&self, keys: &[&str]) -> impl Iterator<Item = (&str, &Item)> {
         self.item(keys).and_then(Item::as_table_like).into_iter().flat_map(|table| table.iter())
     }
+}
+
+fn strings(list: &Item) -> impl Iterator<Item = &str> {
+    list.as_array().into_iter().flatten().filter_map(|value| value.as_str())
 }

@@ -7,7 +7,7 @@ macro_rules! architectures {
     ($($(#[$attribute:meta])* $variant:ident $name:literal)*) => {
         /// A compute capability, under rust-cuda's name for the type. `Compute80` is 8.0.
         ///
-        /// PTX runs on its capability and every later one. With an `f` it runs only within that major version, and
+        /// PTX runs on its capability and every later one. With an `f` it runs only within that family, and
         /// with an `a` only on that very capability.
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
         #[expect(missing_docs, reason = "each is the capability that it names")]
@@ -89,7 +89,9 @@ impl NvvmArch {
 
     /// It, and every architecture whose instructions it has too.
     pub fn all_target_features(&self) -> Vec<Self> {
-        let is_kin = |other: &Self| other.is_family_variant() && other.major_version() == self.major_version();
+        // 10.1 is the earlier name of 11.0.
+        let family = |arch: &Self| if arch.capability_value() == 101 { 11 } else { arch.major_version() };
+        let is_kin = |other: &Self| other.is_family_variant() && family(other) == family(self);
         let earlier = Self::ALL.iter().filter(|other| *other <= self);
         earlier
             .filter(|other| *other == self || other.is_base_variant() || is_kin(other) && !self.is_base_variant())
@@ -101,6 +103,11 @@ impl NvvmArch {
     pub(crate) fn processor(self) -> String {
         let nearest = if self == Self::Compute73 { Self::Compute72 } else { self.max(Self::Compute70) };
         nearest.target_feature().replace("compute", "sm")
+    }
+
+    /// LLVM declares the oldest version of PTX that the card allows. Statics with packed pointers need 7.1.
+    pub(crate) fn backend_features(self) -> &'static str {
+        if self < Self::Compute86 { "+ptx71" } else { "" }
     }
 }
 
@@ -130,7 +137,8 @@ mod tests {
     fn only_a_lettered_architecture_has_its_family_s_features() {
         let from_100 = |arch: super::NvvmArch| arch.all_target_features().split_off(16);
         assert_eq!(from_100(Compute103), [Compute100, Compute101, Compute103]);
-        assert_eq!(from_100(Compute101a), [Compute100, Compute100f, Compute101, Compute101f, Compute101a]);
+        assert_eq!(from_100(Compute101a), [Compute100, Compute101, Compute101f, Compute101a]);
+        assert_eq!(from_100(Compute103f), [Compute100, Compute100f, Compute101, Compute103, Compute103f]);
         assert_eq!(("compute_90a".parse(), Compute90a.base_architecture()), (Ok(Compute90a), Compute90));
     }
 }

@@ -3,9 +3,12 @@
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
+use tidegate_stamp::Package;
+
 use crate::arch::NvvmArch;
-use crate::cargo::{self, Job};
 use crate::error::{Error, Result};
+use crate::job::Job;
+use crate::{cargo, features};
 
 /// The options of [`compile`](crate::compile).
 ///
@@ -21,7 +24,8 @@ use crate::error::{Error, Result};
 pub struct Builder {
     job: Job,
     architectures: Vec<NvvmArch>,
-    features: Vec<String>,
+    /// `None` for the default ones.
+    features: Option<Vec<String>>,
     name: String,
     shipped: Option<PathBuf>,
     for_gpu: Option<bool>,
@@ -32,7 +36,7 @@ impl Builder {
     /// library. The default is PTX for compute capability 7.5, which every later card runs too.
     pub fn new(folder: impl AsRef<Path>) -> Self {
         let (job, architectures) = (Job::new(folder.as_ref()), vec![NvvmArch::default()]);
-        Self { job, architectures, features: Vec::new(), name: "kernels".into(), shipped: None, for_gpu: None }
+        Self { job, architectures, features: None, name: "kernels".into(), shipped: None, for_gpu: None }
     }
 
     /// Builds for each of these. Loading picks the best that the card can run.
@@ -40,12 +44,14 @@ impl Builder {
         Self { architectures: architectures.into_iter().collect(), ..self }
     }
 
-    /// Builds the kernel crate with exactly these features, in place of its default ones. They must be those that the
-    /// program's own dependency on it has. This package's own library gets the package's features by itself.
+    /// Builds the kernel crate with these features, in place of its default ones. They must be those that the program's own
+    /// dependency on it has.
+    ///
+    /// It is needed only to turn default features off, or for a feature that brings in a dependency. Any other that this package
+    /// gives the kernel crate, or a crate that the kernels use by path, reaches the GPU's build by itself, except `std`.
     pub fn features(mut self, features: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.features = features.into_iter().map(Into::into).collect();
-        self.job.cargo_arguments =
-            vec!["--no-default-features".into(), format!("--features={}", self.features.join(","))];
+        let features = self.features.insert(features.into_iter().map(Into::into).collect());
+        self.job.cargo_arguments = vec!["--no-default-features".into(), format!("--features={}", features.join(","))];
         self
     }
 
@@ -88,9 +94,14 @@ impl Builder {
         println!("cargo::rerun-if-env-changed=TIDEGATE_WRITE_PTX");
         let copy = env::var_os("TIDEGATE_WRITE_PTX").filter(|_| self.shipped.is_some() && !is_nested);
         let is_simulated_only = env::var("DEP_TIDEGATE_CUDA").is_ok_and(|has_cuda| has_cuda == "false");
-        if self.features.is_empty() && fs::canonicalize(&self.job.folder).ok() == fs::canonicalize(".").ok() {
-            let own = env::var("CARGO_CFG_FEATURE").unwrap_or_default();
-            self = self.features(own.split(',').filter(|feature| !["", "default", "std"].contains(feature)));
+        let own = env::var("CARGO_CFG_FEATURE").unwrap_or_default();
+        let own: Vec<_> = own.split(',').filter(|feature| !feature.is_empty()).collect();
+        if self.features.is_none() && fs::canonicalize(&self.job.folder).ok() == fs::canonicalize(".").ok() {
+            self = self.features(own.iter().copied().filter(|feature| !["default", "std"].contains(feature)));
+        }
+        // A published package has no kernel crate.
+        if let Ok(kernels) = self.job.package() {
+            self.job.settings = self.switches(&kernels, &own).map_err(Error::at(&self.job.folder))?;
         }
 
         let ptx = match copy {
@@ -99,6 +110,14 @@ impl Builder {
             None => self.current_shipped()?.map_or_else(|| self.compile_anew(), Ok)?,
         };
         write(&cargo::out_folder()?.join(format!("{}.ptx", self.name)), &ptx)
+    }
+
+    fn switches(&self, kernels: &Package, own_features: &[&str]) -> std::io::Result<Vec<String>> {
+        let program = Package::at(".".as_ref())?;
+        let features = self.features.as_ref().map_or(vec!["default"], |all| all.iter().map(String::as_str).collect());
+        let settings = features::switches((&program, own_features), (kernels, &features))?;
+        program.with_local_dependencies()?.iter().for_each(|package| cargo::watch(&package.manifest()));
+        Ok(settings)
     }
 
     fn current_shipped(&self) -> Result<Option<String>> {

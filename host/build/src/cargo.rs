@@ -4,134 +4,105 @@ use std::fmt::Debug;
 use std::hash::Hasher;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, fs, io};
+use std::{env, fs};
 
 use tidegate_stamp::Package;
 
-use crate::arch::NvvmArch;
 use crate::error::{Error, Result};
-use crate::ptx;
+use crate::job::Flags;
+use crate::old_header;
 
 const TARGET: &str = "nvptx64-nvidia-cuda";
 
 /// A profile of our own, so that the crate needs none, and no setting of its own gets in the way.
-const PROFILE: &str = "tidegate";
-const PROFILE_SETTINGS: &[&str] = &[
-    "inherits='release'",
-    "opt-level=3",
-    "lto='fat'",
-    "codegen-units=1",
-    "panic='abort'",
-    "debug=false",
-    "incremental=false",
-];
+pub const PROFILE: &str = "tidegate";
 
-/// For every crate. Like rust-cuda, it spares them `#![no_std]`, and the host's build is left to judge their lints.
-const FLAGS: &[&str] = &[
-    "-Zcrate-attr=no_std",
-    "--cap-lints=warn",
-    "-Aunused_attributes",
-    "-Aunused_imports",
-    "-Aexplicit_builtin_cfgs_in_flags",
-    // Rust has no way to ask for unrolling, and an array stays in registers only if its loops are unrolled.
-    "-Cllvm-args=-unroll-threshold=1200",
-];
+/// How rustc says that the fault is its own.
+const CRASHES: &[&str] =
+    &["internal compiler error", "rustc-LLVM ERROR", "compiler unexpectedly panicked", "(signal: "];
 
-/// Each of these passes copies a call into two branches. Threads would then wait at two barriers where the source has
-/// one. LLVM spares its own intrinsics, but rustc does not, and neither knows which functions contain one.
-const NO_DUPLICATION: &[&str] = &[
-    "-Zmir-enable-passes=-JumpThreading",
-    "-Cllvm-args=-simplifycfg-max-small-block-size=0",
-    "-Cllvm-args=-callsite-splitting-duplication-threshold=0",
-    "-Cllvm-args=-enable-dfa-jump-thread=false",
-    "-Cllvm-args=-disable-early-taildup",
-];
+/// Compiles a kernel crate and all that it needs, and returns the file of their optimised IR.
+pub fn compile(package: &Package, flags: &Flags) -> Result<PathBuf> {
+    if !sysroot()?.join("lib/rustlib/src/rust/library/core").is_dir() {
+        return Err(Error::NoRustSource);
+    }
+    let target_folder = target_folder()?;
+    // Cargo does not write this again for a crate that is fresh, so each way of building one has its own.
+    let file = target_folder.join(format!("{:016x}.ll", hash((flags, package.manifest()))));
+    let run = |more: &[String]| {
+        let mut cargo = command(package, flags, &target_folder)?;
+        let output = cargo.args(more).output().map_err(Error::at(cargo.get_program()))?;
+        let [out, log] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        Ok((output.status.success(), out, log))
+    };
 
-/// A kernel crate, and how to compile it for any one architecture.
-#[derive(Clone, Debug)]
-pub struct Job {
-    pub folder: PathBuf,
-    pub line_info: bool,
-    pub fuses: bool,
-    pub has_debug_assertions: bool,
-    pub cargo_arguments: Vec<String>,
-    /// For the crate alone, where all the code is generated.
-    pub rustc_arguments: Vec<String>,
+    let (has_compiled, _, log) = run(&[format!("--emit=llvm-ir={}", file.display())])?;
+    if let Some(cause) = crash(&log).filter(|_| !has_compiled) {
+        // With `tidegate_without`, `#[kernel]` leaves an entry out.
+        let (_, expanded, _) = run(&["-Zunpretty=expanded".into()])?;
+        let kernels: Vec<_> =
+            expanded.split("const TIDEGATE_ENTRY: &str =").skip(1).filter_map(|it| it.split('"').nth(1)).collect();
+        let compiles = |&kept: &usize| {
+            let without = kernels[kept..].iter().map(|kernel| format!("--cfg=tidegate_without={kernel:?}"));
+            run(&without.collect::<Vec<_>>()).is_ok_and(|(has_compiled, ..)| has_compiled)
+        };
+        let reason = format!("rustc crashed, which is a fault of its own: {cause}");
+        return Err(match Vec::from_iter(0..kernels.len()).partition_point(compiles).checked_sub(1) {
+            Some(culprit) => Error::in_kernel(kernels[culprit], reason),
+            None => {
+                Error::unsupported(format!("the kernels in {} cannot be built; {reason}", package.folder().display()))
+            }
+        });
+    }
+    eprint!("{log}");
+    if !has_compiled {
+        return Err(Error::Compiler { folder: package.folder().into() });
+    }
+    let library = format!("lib{}.d", package.library().unwrap_or_default());
+    watch_sources(&target_folder.join(TARGET).join(PROFILE).join(library), package).map(|()| file)
 }
 
-impl Job {
-    pub fn new(folder: &Path) -> Self {
-        let (cargo_arguments, rustc_arguments) = (Vec::new(), Vec::new());
-        Self {
-            folder: folder.into(),
-            line_info: false,
-            fuses: true,
-            has_debug_assertions: false,
-            cargo_arguments,
-            rustc_arguments,
-        }
+/// More flags for the last crate can follow.
+fn command(package: &Package, flags: &Flags, target_folder: &Path) -> Result<Command> {
+    let mut cargo = Command::new(program("CARGO", "cargo"));
+    cargo.args([
+        "rustc",
+        "--lib",
+        "--crate-type=staticlib",
+        "-Zbuild-std=core,alloc",
+        "-Zprofile-rustflags",
+        "--target",
+        TARGET,
+    ]);
+    cargo.args(["--profile", PROFILE, "--manifest-path"]).arg(package.manifest()).args(&flags.cargo);
+    cargo.arg("--target-dir").arg(target_folder);
+    // A dependency that is also a `cdylib` is linked, to no purpose.
+    cargo.arg(format!("--config=target.{TARGET}.linker='true'"));
+    cargo.arg("--").args(&flags.last_crate);
+
+    let is_outer = |name: &str| {
+        ["CARGO_FEATURE_", "CARGO_CFG_", "DEP_", "RUSTC_WORKSPACE_WRAPPER"].iter().any(|it| name.starts_with(it))
+    };
+    for (name, _) in env::vars_os().filter(|(name, _)| is_outer(&name.to_string_lossy())) {
+        cargo.env_remove(name);
     }
+    cargo
+        .env("RUSTC_BOOTSTRAP", "1")
+        .env("RUSTC_ICE", "0")
+        .env("CARGO_ENCODED_RUSTFLAGS", flags.every_crate.join("\x1f"));
+    let packages = Package::at(package.folder()).and_then(Package::with_local_dependencies);
+    let wrapper = packages.and_then(|packages| old_header::wrapper(&packages, target_folder));
+    cargo.envs(wrapper.map_err(Error::at(package.folder()))?.map(|wrapper| ("RUSTC_WRAPPER", wrapper)));
+    Ok(cargo)
+}
 
-    pub fn package(&self) -> Result<Package> {
-        match Package::at(&self.folder) {
-            Ok(package) if package.name().is_some() => Ok(package),
-            Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(Error::at(&self.folder)(cause)),
-            _ => Err(Error::NoCrate {
-                folder: std::path::absolute(&self.folder).unwrap_or_else(|_| self.folder.clone()),
-            }),
-        }
-    }
-
-    /// rustc's flags for every crate, its flags for this one, and cargo's arguments.
-    pub fn flags(&self, arch: NvvmArch) -> [Vec<String>; 3] {
-        let mut all: Vec<_> = [FLAGS, NO_DUPLICATION].concat().into_iter().map(String::from).collect();
-        all.push(format!("-Ctarget-cpu={}", arch.processor()));
-        all.extend(arch.all_target_features().iter().map(|feature| format!("--cfg=target_feature=\"{feature}\"")));
-        all.extend(self.line_info.then(|| "-Cdebuginfo=line-directives-only".into()));
-
-        // LLVM would call a library, which a GPU lacks, to convert between floats and 128-bit integers.
-        let mut own = vec!["-Cllvm-args=-expand-fp-convert-bits=64".into()];
-        own.extend(self.fuses.then(|| "-Cllvm-args=-nvptx-fma-level=2".into()));
-        own.extend(self.rustc_arguments.iter().cloned());
-
-        let checks =
-            ["debug-assertions", "overflow-checks"].map(|check| format!("{check}={}", self.has_debug_assertions));
-        let settings = PROFILE_SETTINGS.iter().map(ToString::to_string).chain(checks);
-        let cargo = settings.map(|setting| format!("--config=profile.{PROFILE}.{setting}"));
-        [all, own, cargo.chain(self.cargo_arguments.iter().cloned()).collect()]
-    }
-
-    /// The crate's PTX. Cargo is told to run the build script again when that would change.
-    pub fn compile(&self, arch: NvvmArch) -> Result<String> {
-        let package = self.package()?;
-        require_rust_source()?;
-        let (flags, target_folder) = (self.flags(arch), target_folder()?);
-        // Cargo does not write this again for a crate that is fresh, so each way of building one has its own.
-        let assembly = target_folder.join(format!("{:016x}.s", hash((&flags, package.manifest()))));
-        let [all, own, arguments] = flags;
-
-        let mut cargo = Command::new(program("CARGO", "cargo"));
-        cargo.args(["rustc", "--lib", "--crate-type=staticlib", "-Zbuild-std=core,alloc", "--target", TARGET]);
-        cargo.args(["--profile", PROFILE, "--manifest-path"]).arg(package.manifest()).args(arguments);
-        cargo.arg("--target-dir").arg(&target_folder);
-        // A dependency that is also a `cdylib` is linked, to no purpose.
-        cargo.arg(format!("--config=target.{TARGET}.linker='true'"));
-        cargo.arg("--").args(own).arg(format!("--emit=asm={}", assembly.display()));
-        let is_outer = |name: &str| {
-            ["CARGO_FEATURE_", "CARGO_CFG_", "DEP_", "RUSTC_WORKSPACE_WRAPPER"].iter().any(|it| name.starts_with(it))
-        };
-        for (name, _) in env::vars_os().filter(|(name, _)| is_outer(&name.to_string_lossy())) {
-            cargo.env_remove(name);
-        }
-        cargo.env("RUSTC_BOOTSTRAP", "1").env("CARGO_ENCODED_RUSTFLAGS", all.join("\x1f"));
-        if !cargo.stdout(io::stderr()).status().map_err(Error::at(cargo.get_program()))?.success() {
-            return Err(Error::Compiler { folder: self.folder.clone() });
-        }
-
-        let library = format!("lib{}.d", package.library().unwrap_or_default());
-        watch_sources(&target_folder.join(TARGET).join(PROFILE).join(library), &package)?;
-        ptx::finish(&fs::read_to_string(&assembly).map_err(Error::at(assembly))?)
-    }
+/// If rustc crashed, what it said and what it was doing, without its backtrace.
+fn crash(log: &str) -> Option<String> {
+    let sign = log.lines().find(|line| CRASHES.iter().any(|sign| line.contains(sign)))?;
+    let message = log.lines().skip_while(|line| !line.contains("panicked at")).nth(1);
+    let sign = sign.rfind("(signal: ").map_or(sign, |start| &sign[start..]);
+    let doing = log.lines().filter(|line| line.starts_with("#0 [") || line.contains("could not compile"));
+    Some([message.unwrap_or(sign)].into_iter().chain(doing).map(str::trim).collect::<Vec<_>>().join("\n  "))
 }
 
 pub fn hash(value: impl Debug) -> u64 {
@@ -174,9 +145,8 @@ fn program(variable: &str, default: &str) -> PathBuf {
     env::var_os(variable).unwrap_or_else(|| default.into()).into()
 }
 
-fn require_rust_source() -> Result<()> {
+pub fn sysroot() -> Result<PathBuf> {
     let rustc = program("RUSTC", "rustc");
     let sysroot = Command::new(&rustc).arg("--print=sysroot").output().map_err(Error::at(rustc))?.stdout;
-    let core = Path::new(String::from_utf8_lossy(&sysroot).trim()).join("lib/rustlib/src/rust/library/core");
-    if core.is_dir() { Ok(()) } else { Err(Error::NoRustSource) }
+    Ok(String::from_utf8_lossy(&sysroot).trim().into())
 }

@@ -30,6 +30,16 @@ pub enum Error {
         folder: PathBuf,
     },
 
+    /// A kernel cannot be made into PTX that loads.
+    #[error("`{kernel}` cannot be built for a GPU: {reason}")]
+    #[non_exhaustive]
+    Kernel {
+        /// Its name in the PTX.
+        kernel: String,
+        /// Why, and what would do.
+        reason: String,
+    },
+
     /// The crate or the options ask for something that cannot be done.
     #[error("{reason}")]
     #[non_exhaustive]
@@ -52,6 +62,10 @@ pub enum Error {
 impl Error {
     pub(crate) fn unsupported(reason: impl Into<String>) -> Self {
         Self::Unsupported { reason: reason.into() }
+    }
+
+    pub(crate) fn in_kernel(kernel: &str, reason: impl Into<String>) -> Self {
+        Self::Kernel { kernel: kernel.into(), reason: reason.into() }
     }
 
     pub(crate) fn at(path: impl AsRef<Path>) -> impl FnOnce(io::Error) -> Self {

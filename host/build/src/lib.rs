@@ -15,6 +15,11 @@ mod arch;
 mod builder;
 mod cargo;
 mod error;
+mod features;
+mod ir;
+mod job;
+mod llvm;
+mod old_header;
 mod ptx;
 mod rust_cuda;
 

@@ -4,8 +4,9 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use crate::arch::NvvmArch;
-use crate::cargo::{self, Job};
+use crate::cargo;
 use crate::error::Error;
+use crate::job::Job;
 
 /// Compiles a kernel crate for a build script that was written for rust-cuda. It always makes PTX, for one architecture.
 ///
@@ -40,7 +41,7 @@ pub struct CudaBuilder {
     pub optix: bool,
     /// It does nothing.
     pub override_libm: bool,
-    /// It does nothing: statics stay in global memory.
+    /// It does nothing: only an `#[address_space(constant)]` static goes to constant memory.
     pub use_constant_memory_space: bool,
     /// Whether the PTX has line information.
     pub debug: DebugInfo,
@@ -167,17 +168,17 @@ impl CudaBuilder {
         let file = self.ptx_file_copy_path.clone().unwrap_or(default);
 
         (job.line_info, job.fuses) = (self.debug == DebugInfo::LineTables, self.fma_contraction);
-        (job.has_debug_assertions, job.cargo_arguments) = (!self.release, self.build_args.clone());
-        job.rustc_arguments.extend(self.fast_sqrt.then(|| "-Cllvm-args=-nvptx-prec-sqrtf32=0".into()));
-        job.rustc_arguments.extend(self.fast_div.then(|| "-Cllvm-args=-nvptx-prec-divf32=1".into()));
-        let beside = self.emit.map(|form| match form {
-            EmitOption::LlvmIr => ("llvm-ir", file.with_extension("ll")),
-            EmitOption::Bitcode => ("llvm-bc", file.with_extension("bc")),
-        });
-        for (form, path) in beside.into_iter().chain(self.final_module_path.clone().map(|path| ("llvm-ir", path))) {
-            let path = std::path::absolute(&path).map_err(Error::at(path))?;
-            job.rustc_arguments.push(format!("--emit={form}={}", path.display()));
+        job.cargo_arguments = self.build_args.clone();
+        if !self.release {
+            job.settings = vec!["debug-assertions=true".into(), "overflow-checks=true".into()];
         }
+        job.backend_arguments.extend(self.fast_sqrt.then(|| "-nvptx-prec-sqrtf32=0".into()));
+        job.backend_arguments.extend(self.fast_div.then(|| "-nvptx-prec-divf32=1".into()));
+        let bitcode = std::path::absolute(file.with_extension("bc")).map_err(Error::at(&file))?;
+        job.rustc_arguments
+            .extend((self.emit == Some(EmitOption::Bitcode)).then(|| format!("--emit=llvm-bc={}", bitcode.display())));
+        let beside = (self.emit == Some(EmitOption::LlvmIr)).then(|| file.with_extension("ll"));
+        job.ir_copies = beside.into_iter().chain(self.final_module_path.clone()).collect();
         Ok((file, job.compile(self.arch)?))
     }
 }

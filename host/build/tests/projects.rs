@@ -204,3 +204,116 @@ fn a_build_script_and_a_crate_for_rust_cuda_compile_unchanged() {
     let ptx = project.ptx();
     assert!([".entry add(", "ld.shared", "atom.relaxed.gpu.shared.add"].iter().all(|it| ptx.contains(it)), "{ptx}");
 }
+
+#[test]
+#[ignore = "needs rust-src"]
+fn a_crate_with_rust_cudas_old_header_compiles_unchanged() {
+    let project = Project::new(COMPILE);
+    let header =
+        "#![cfg_attr(target_os = \"cuda\", no_std, feature(register_attr), register_attr(nvvm_internal))]\nmod inner;";
+    let inner = "use tidegate_device::*;
+        #[address_space(constant)]
+        static TABLE: [u32; 2] = [include!(\"../number.rs\"), 2];
+        #[kernel]
+        pub unsafe fn old(i: usize, out: *mut u32) {
+            let tile = shared_array![u32; 4];
+            unsafe { *tile.add(i) = TABLE[i]; thread::sync_threads(); *out = *tile }
+        }";
+    project.write("kernels/src/lib.rs", header);
+    project.write("kernels/src/inner.rs", inner);
+    project.write("kernels/number.rs", "77");
+    assert!(
+        [".entry old(", "ld.const", "st.shared", "{77, "].iter().all(|it| project.ptx().contains(it)),
+        "{}",
+        project.ptx()
+    );
+    assert!(!project.run_with(&[]).1.contains("Compiling"));
+    project.write("kernels/src/lib.rs", &format!("{header}\nconst _: u8 = \"text\";"));
+    project.assert_fails_with(&["mismatched types", "kernels/src/lib.rs:3:"]);
+}
+
+#[test]
+#[ignore = "needs rust-src"]
+fn the_features_that_the_program_gives_local_crates_reach_the_gpu_unless_they_need_the_host() {
+    let project = Project::new(COMPILE);
+    let dependencies = "dependencies.kernels = { path = 'kernels', features = ['wide'] }
+        dependencies.helper = { path = 'helper', features = ['single', 'files'] }";
+    project.package(
+        ".",
+        "program",
+        &format!("workspace = {{}}\nbuild-dependencies.tidegate-build = {}\n{dependencies}", ours("host/build")),
+    );
+    project.package("helper", "helper", "features = { single = ['narrow'], narrow = [], files = ['std'], std = [] }");
+    let helper =
+        "pub const NUMBER: u32 = if cfg!(all(feature = \"single\", feature = \"narrow\")) { 7007 } else { 2002 };
+        #[cfg(feature = \"files\")]
+        pub use std::fs;";
+    project.write("helper/src/lib.rs", helper);
+    assert!(["7007", "3003", "// tidegate feature wide"].iter().all(|it| project.ptx().contains(it)));
+}
+
+#[test]
+#[ignore = "needs rust-src"]
+fn overflow_checks_follow_the_release_profile() {
+    let project = Project::new(COMPILE);
+    project.write(
+        "kernels/src/lib.rs",
+        "use tidegate_device::*;\n#[kernel]\npub fn add(x: &Cell<u32>) { x.update(|x| x + 1) }",
+    );
+    let can_panic = |variables| project.run_with(variables).0.unwrap().contains("panic_const_add_overflow");
+    assert!(!can_panic(&[]));
+    project.script(&format!("{COMPILE} // again\n"));
+    assert!(can_panic(&[("CARGO_PROFILE_RELEASE_OVERFLOW_CHECKS", "true")]));
+}
+
+#[test]
+#[ignore = "needs rust-src"]
+fn what_cannot_become_ptx_that_loads_fails_with_its_kernel_and_its_cause() {
+    let project = Project::new(COMPILE);
+    let cases = [
+        (
+            "unsafe extern \"C\" { safe fn nowhere(x: u32) -> u32; } out.set(nowhere(1))",
+            "it uses `nowhere`, which nothing defines",
+        ),
+        ("shared![u32; 12289][out.get() as usize].set(1)", "49156 bytes of static shared memory"),
+        ("out.set(core::hint::black_box([0; 150_000])[7])", "KiB of stack"),
+        ("out.set(core::intrinsics::sinf32(out.get() as f32) as u32)", "LLVM cannot compile it: Cannot select"),
+        (
+            "#[repr(C, align(32))] struct Line(u32); #[inline(never)] extern \"C\" fn far(line: Line) -> u32 { line.0 }
+             out.set(far(Line(out.get())))",
+            "rustc crashed",
+        ),
+    ];
+    for (body, cause) in cases {
+        let others = ["first", "last"].map(|name| format!("#[kernel] pub fn {name}(out: &Cell<u32>) {{ out.set(1) }}"));
+        let culprit = format!("#[kernel] pub fn culprit(out: &Cell<u32>) {{ {body} }}");
+        project.write(
+            "kernels/src/lib.rs",
+            &format!(
+                "#![feature(core_intrinsics)]\nuse tidegate_device::prelude::*;\n{}\n{culprit}\n{}",
+                others[0], others[1]
+            ),
+        );
+        project.assert_fails_with(&["`culprit` cannot be built for a GPU", cause]);
+    }
+}
+
+#[test]
+#[ignore = "needs rust-src"]
+fn long_loops_are_unrolled_only_where_a_kernel_asks() {
+    let project = Project::new(COMPILE);
+    let is_on_stack = |option: &str| {
+        let kernel = format!(
+            "use tidegate_device::prelude::*;
+             #[kernel({option})]
+             pub fn powers(x: &[f32], out: &Cell<f32>) {{
+                 let mut sums = [0.0; 128];
+                 x.iter().for_each(|x| (0..128).for_each(|i| sums[i] = sums[i] * x + i as f32));
+                 out.set((0..128).map(|i| sums[i] * sums[127 - i]).sum());
+             }}"
+        );
+        project.write("kernels/src/lib.rs", &kernel);
+        project.ptx().contains("[512];")
+    };
+    assert!(is_on_stack("") && !is_on_stack("unroll"));
+}

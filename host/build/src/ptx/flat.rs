@@ -8,7 +8,9 @@ use super::module::{Function, Item, Module};
 const ANSWERS: [(&str, &str); 4] = [("%tid", "0"), ("%ctaid", "0"), ("%ntid", "1"), ("%nctaid", "1")];
 
 pub fn copy_entries(module: &mut Module) {
-    let copies: Vec<_> = module.functions().filter(|function| function.is_entry()).filter_map(along_x).collect();
+    // One that recurses or formats is not short, and the driver takes seconds over each copy.
+    let entries = module.functions().filter(|function| function.is_entry() && function.note("stack").is_none());
+    let copies: Vec<_> = entries.filter_map(along_x).collect();
     module.0.extend(copies.into_iter().map(Item::Function));
 }
 

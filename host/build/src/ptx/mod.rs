@@ -3,8 +3,10 @@
 //!
 //! `tidegate-device` leaves symbols and comments for these passes to find. Each of their names starts with `tidegate`.
 
+mod calls;
 mod flat;
 mod instruction;
+mod limits;
 mod module;
 mod panics;
 mod shared;
@@ -12,40 +14,35 @@ mod stack;
 #[cfg(test)]
 mod tests;
 
-use self::module::{Item, Module};
+use self::module::{Function, Module};
 use crate::error::Result;
 
-/// LLVM declares the oldest version that the card allows, and our own instructions need this one.
-const LEAST_VERSION: (u32, u32) = (7, 0);
-
 pub fn finish(assembly: &str) -> Result<String> {
-    let mut module = Module::parse(assembly);
-    module.0.iter_mut().for_each(raise_version);
-    module.0.iter_mut().for_each(bound_launches);
+    let mut module = Module::parse(&in_ascii(assembly));
+    module.functions_mut().for_each(bound_launches);
     shared::place(&mut module)?;
-    stack::note_need(&mut module);
+    stack::provide(&mut module)?;
     panics::name_kernels(&mut module);
+    limits::check(&mut module)?;
     flat::copy_entries(&mut module);
     Ok(module.to_string())
 }
 
-fn raise_version(item: &mut Item) {
-    if let Item::Line(line) = item
-        && let Some((major, minor)) = line.strip_prefix(".version ").and_then(|version| version.split_once('.'))
-        && (major.parse().unwrap_or(0), minor.parse().unwrap_or(0)) < LEAST_VERSION
-    {
-        *line = format!(".version {}.{}", LEAST_VERSION.0, LEAST_VERSION.1);
-    }
+/// PTX is ASCII, even in comments, where the names of modules and features stand.
+fn in_ascii(text: &str) -> String {
+    text.chars().fold(String::with_capacity(text.len()), |mut ascii, symbol| {
+        if symbol.is_ascii() {
+            ascii.push(symbol)
+        } else {
+            ascii.extend(symbol.escape_default())
+        }
+        ascii
+    })
 }
 
-fn bound_launches(item: &mut Item) {
-    if let Item::Function(entry) = item
-        && let Some(bounds) = entry.body.iter().find_map(|line| line.trim().strip_prefix("// tidegate bounds "))
-        && let Some((threads, blocks)) = bounds.split_once(' ')
-    {
-        entry.head += &format!("\n.maxntid {threads}");
-        if blocks != "0" {
-            entry.head += &format!("\n.minnctapersm {blocks}");
-        }
+fn bound_launches(entry: &mut Function) {
+    if let Some((threads, blocks)) = entry.note("bounds").and_then(|bounds| bounds.split_once(' ')) {
+        let least_blocks = if blocks == "0" { String::new() } else { format!("\n.minnctapersm {blocks}") };
+        entry.head = format!("{}\n.maxntid {threads}{least_blocks}", entry.head);
     }
 }

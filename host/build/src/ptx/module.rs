@@ -49,6 +49,22 @@ impl Module {
         self.0.iter().filter_map(|item| if let Item::Function(function) = item { Some(function) } else { None })
     }
 
+    pub fn functions_mut(&mut self) -> impl Iterator<Item = &mut Function> {
+        self.0.iter_mut().filter_map(|item| if let Item::Function(function) = item { Some(function) } else { None })
+    }
+
+    /// Raises the version of PTX that it declares, if that is lower.
+    pub fn require_version(&mut self, least: (u32, u32)) {
+        for item in &mut self.0 {
+            if let Item::Line(line) = item
+                && let Some((major, minor)) = line.strip_prefix(".version ").and_then(|version| version.split_once('.'))
+                && (major.parse().unwrap_or(0), minor.parse().unwrap_or(0)) < least
+            {
+                *line = format!(".version {}.{}", least.0, least.1);
+            }
+        }
+    }
+
     /// Adds a declaration where every function can see it.
     pub fn declare(&mut self, declaration: String) {
         let last = self.0.iter().position(|item| matches!(item, Item::Line(line) if line.starts_with(".address_size")));
@@ -72,6 +88,11 @@ impl Function {
     pub fn words(&self) -> impl Iterator<Item = &str> {
         self.body.iter().flat_map(|line| words(code(line)))
     }
+
+    /// What follows `// tidegate TOPIC`, if it has such a comment.
+    pub fn note(&self, topic: &str) -> Option<&str> {
+        self.body.iter().find_map(|line| line.trim().strip_prefix("// tidegate ")?.strip_prefix(topic)).map(str::trim)
+    }
 }
 
 impl fmt::Display for Module {
@@ -86,6 +107,18 @@ impl fmt::Display for Module {
 /// The line without its comment.
 pub fn code(line: &str) -> &str {
     line.split_once("//").map_or(line, |(code, _)| code)
+}
+
+/// The size of a variable such as `.align 4 .b8 pair[8]`.
+pub fn declared_bytes(declaration: &str) -> Option<usize> {
+    let bits = words(declaration).find_map(|word| word.strip_prefix(['b', 'u', 's', 'f'])?.parse::<usize>().ok())?;
+    let len = declaration.split_once('[').map_or(Some(1), |(_, rest)| rest.split(']').next()?.parse().ok())?;
+    Some(bits / 8 * len)
+}
+
+/// The alignment that it states. After `.ptr`, that would be of what it points at.
+pub fn declared_alignment(declaration: &str) -> Option<usize> {
+    words(declaration.split(".ptr").next()?.split_once(".align")?.1).next()?.parse().ok()
 }
 
 fn is_in_word(symbol: char) -> bool {

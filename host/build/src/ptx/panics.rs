@@ -1,50 +1,61 @@
 //! Tells the panic handler which kernel it is in, at no cost to a kernel that does not panic.
 //!
 //! The handler reads a name from one symbol. Each entry gets its own copy of every function that leads there, in which
-//! that symbol is its own name.
+//! that symbol is its own name. Only a pointer still leads to the originals, so an entry that calls through one also leaves its
+//! name in shared memory, for those.
 
 use std::collections::{BTreeSet, HashMap};
 
+use super::calls::{Calls, reach};
 use super::module::{Function, Item, Module, rename};
 
 const NAME: &str = "tidegate_kernel_name";
+const RUNNING: &str = "tidegate_running_kernel";
 
 pub fn name_kernels(module: &mut Module) {
-    let functions: HashMap<String, Function> = module.functions().map(|it| (it.name().into(), it.clone())).collect();
-    let is_callable = |word: &&str| *word == NAME || functions.get(*word).is_some_and(|callee| !callee.is_entry());
-    let callees: HashMap<&str, BTreeSet<&str>> =
-        functions.iter().map(|(name, function)| (&**name, function.words().filter(is_callable).collect())).collect();
-    let callers_of = |callee| callees.iter().filter(move |(_, all)| all.contains(callee)).map(|(&caller, _)| caller);
-    let can_panic = reach(NAME, |callee| callers_of(callee).collect());
+    let calls = Calls::of(module);
+    let handlers = module.functions().filter(|function| function.words().any(|word| word == NAME)).map(Function::name);
+    let callers_of = |callee| {
+        module.functions().map(Function::name).filter(|caller| calls.named_by(caller).any(|it| it == callee)).collect()
+    };
+    let can_panic = reach(handlers, callers_of);
 
-    let (mut declarations, mut copies) = (vec![c_string(NAME, "")], Vec::new());
-    for (number, item) in module.0.iter_mut().enumerate() {
-        let Item::Function(entry) = item else { continue };
-        let Some(&name) = can_panic.get(entry.name()).filter(|_| entry.is_entry()) else { continue };
-        let mut own = reach(name, |caller| callees.get(caller).into_iter().flat_map(|all| all & &can_panic).collect());
-        own.remove(name);
-        let renamed = |text: &str| rename(text, |word| own.contains(word).then(|| format!("{word}${number}")));
-        entry.body = entry.body.iter().map(|line| renamed(line)).collect();
-        declarations.push(c_string(&renamed(NAME), name));
-        for Function { head, body } in own.iter().filter_map(|&callee| functions.get(callee)) {
+    let (mut declarations, mut copies, mut bodies) = (vec![c_string(NAME, "")], Vec::new(), HashMap::new());
+    let mut any_is_indirect = false;
+    for (number, entry) in calls.entries().enumerate() {
+        let is_indirect = calls.any_is_indirect(&calls.reach(entry));
+        if !can_panic.contains(entry) && !is_indirect {
+            continue;
+        }
+        let own: BTreeSet<_> =
+            reach([entry], |caller| calls.named_by(caller).filter(|it| can_panic.contains(it)).collect());
+        let is_own = |word: &str| word == NAME || word != entry && own.contains(word);
+        let renamed = |text: &str| rename(text, |word| is_own(word).then(|| format!("{word}${number}")));
+        let leave_name =
+            format!("\t{{ .reg .b64 name; cvta.global.u64 name, {NAME}; st.shared.u64 [{RUNNING}], name; }}");
+        let body = is_indirect.then_some(&leave_name).into_iter().chain(&calls.function(entry).body);
+        bodies.insert(entry.to_owned(), body.map(|line| renamed(line)).collect());
+        any_is_indirect |= is_indirect;
+        declarations.push(c_string(&renamed(NAME), entry));
+        for Function { head, body } in own.iter().filter(|callee| is_own(callee)).map(|callee| calls.function(callee)) {
             let head = renamed(&head[head.find(".func").unwrap_or(0)..]);
             declarations.push(format!("{head};"));
             copies.push(Item::Function(Function { head, body: body.iter().map(|line| renamed(line)).collect() }));
         }
     }
-    declarations.into_iter().rev().for_each(|declaration| module.declare(declaration));
-    module.0.extend(copies);
-}
 
-/// `start`, and all that `next` leads to from there.
-fn reach<'a>(start: &'a str, next: impl Fn(&'a str) -> Vec<&'a str>) -> BTreeSet<&'a str> {
-    let (mut found, mut pending) = (BTreeSet::new(), vec![start]);
-    while let Some(name) = pending.pop() {
-        if found.insert(name) {
-            pending.extend(next(name));
+    for function in module.functions_mut() {
+        if let Some(body) = bodies.remove(function.name()) {
+            function.body = body;
+        } else if any_is_indirect {
+            for line in function.body.iter_mut().filter(|line| line.contains(NAME)) {
+                *line = line.replace("cvta.global", "ld.shared").replace(NAME, &format!("[{RUNNING}]"));
+            }
         }
     }
-    found
+    declarations.extend(any_is_indirect.then(|| format!(".shared .align 8 .b8 {RUNNING}[8];")));
+    declarations.into_iter().rev().for_each(|declaration| module.declare(declaration));
+    module.0.extend(copies);
 }
 
 fn c_string(symbol: &str, text: &str) -> String {

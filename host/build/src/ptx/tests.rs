@@ -12,7 +12,7 @@ fn a_static_is_moved_to_shared_memory_and_its_accesses_say_so() {
     let ptx = finished(
         "mov.b64 %a, tidegate_static_0;\nadd.s64 %b, %a, %i;\n@%p ld.global.nc.b32 %r, [%b+4];\nst.global.b32 [tidegate_static_0+4], %r;",
     );
-    assert!(ptx.contains("\n.shared .align 4 .b8 tidegate_static_0[8];") && ptx.starts_with(".version 7.0"), "{ptx}");
+    assert!(ptx.contains("\n.shared .align 4 .b8 tidegate_static_0[8];"), "{ptx}");
     assert!(ptx.contains("add.s64 %b$shared, %a$shared, %i;\n@%p ld.shared.b32 %r, [%b$shared+4];"), "{ptx}");
     assert!(ptx.contains("st.shared.b32 [tidegate_static_0+4], %r;"), "{ptx}");
 }
@@ -54,5 +54,48 @@ fn only_an_entry_that_asks_about_y_or_z_gets_a_copy_for_launches_along_x() {
     assert!(
         ptx.ends_with(".entry k$along_x(\n)\n{\nmov.u32 %a, %tid.x;\nmov.u32 %b, 0;\nmov.u32 %c, 1;\n}\n"),
         "{ptx}"
+    );
+}
+
+/// The note of an entry that calls `first`, where `first` calls `callee`, and has a frame of 1,000 bytes.
+fn stack_need(callee: &str, option: &str) -> Option<usize> {
+    let function = |name: &str, body: &str| format!(".func {name}()\n{{\n{body}\n}}\n");
+    let first = function("first", &format!(".local .align 8 .b8 depot[1000];\ncall {callee}, ();"));
+    let ptx = finish(&format!(
+        ".version 7.1\n{first}{}.entry k()\n{{\n{option}\ncall first, ();\n}}",
+        function("leaf", "ret;")
+    ))
+    .unwrap();
+    let need = ptx.split_once("// tidegate stack ").map(|(_, rest)| rest.lines().next().unwrap().parse().unwrap());
+    assert_eq!(ptx.matches("stacksave").count(), 2 * usize::from(need.is_some()), "{ptx}");
+    need
+}
+
+#[test]
+fn only_a_kernel_that_recurses_is_given_a_stack_and_checks_it() {
+    assert_eq!(stack_need("leaf", ""), None);
+    let asking = |bytes: usize| stack_need("first", &format!("// tidegate recursion {bytes}")).unwrap();
+    assert!((1000 + 2 * 1000..5000).contains(&asking(1000)) && asking(11_000) == asking(1000) + 10_000);
+    assert!((asking(13_000)..=asking(16 << 10)).contains(&stack_need("first", "").unwrap()));
+}
+
+#[test]
+fn what_the_driver_would_refuse_is_refused_by_name() {
+    let refusal = |head: &str, body: &str| {
+        let ptx = format!(".version 7.1\n.address_size 64\n.const .align 4 .b8 table[65536];\n{head}\n{{\n{body}\n}}");
+        finish(&ptx).map_or_else(|error| error.to_string(), |ptx| ptx.lines().next().unwrap().into())
+    };
+    let taking = |bytes| format!(".entry k(\n.param .u8 a,\n.param .align 8 .b8 b[{bytes}]\n)");
+    assert_eq!([4088, 4089].map(|bytes| refusal(&taking(bytes), "")), [".version 7.1", ".version 8.1"]);
+    assert!(refusal(&taking(32_760), "").contains("`k` cannot be built for a GPU: its parameters take 32768 bytes"));
+    let sharing = |bytes| {
+        format!("cvta.shared.u64 %a, tidegate_shared_{bytes}_4_1;\ncvta.shared.u64 %a, tidegate_shared_16_4_2;")
+    };
+    assert_eq!(refusal(".entry k()", &sharing(49_136)), ".version 7.1");
+    assert!(refusal(".entry k()", &sharing(49_140)).contains("49156 bytes of static shared memory"));
+    assert!(refusal(".entry k()", ".local .align 4 .b8 depot[614400];").contains("600 KiB of stack"));
+    assert!(
+        refusal(".const .b8 more[1];\n.entry k()", "ld.const.u8 %a, [more];")
+            .contains("`k` cannot be built for a GPU: the crate's")
     );
 }

@@ -6,15 +6,14 @@ use core::ops::Deref;
 
 use bytemuck::Pod;
 
-use crate::atomic::{Atomic, Number};
+use crate::atomic::{AtomicCell, Number};
 use crate::backend;
 
 /// An element that any thread may get and set, by value. A kernel takes `&[Cell<T>]` to write wherever it likes, and
 /// shared memory is made of these. They compile to plain loads and stores.
 ///
 /// If one thread sets a cell that another uses, a barrier must come between them, or atomics that release and
-/// acquire. Otherwise they race: a GPU gives wrong values, though it reaches no other memory, and the simulated
-/// device reports it.
+/// acquire. Otherwise they race: a GPU gives wrong values and nothing worse, and the simulated device reports it.
 ///
 /// ```
 /// use tidegate_device::prelude::*;
@@ -72,12 +71,12 @@ impl<T: Pod> Cell<T> {
 
     /// The same element, for atomic operations. Those race with `get` and `set`, and not with one another.
     #[inline(always)]
-    pub fn atomic(&self) -> &Atomic<T>
+    pub fn atomic(&self) -> &AtomicCell<T>
     where
         T: Number,
     {
         // SAFETY: the element is aligned to its size, writable, and borrowed for as long.
-        unsafe { Atomic::from_ptr(self.0.0.get()) }
+        unsafe { AtomicCell::at(self.0.0.get()) }
     }
 }
 

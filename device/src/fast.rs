@@ -32,8 +32,16 @@ approximate! {
     sin: "sin.approx.ftz.f32", f32::sin;
     /// The cosine, as right as the sine.
     cos: "cos.approx.ftz.f32", f32::cos;
-    /// The hyperbolic tangent, right to 11 bits.
-    tanh: "tanh.approx.f32", f32::tanh;
+}
+
+/// The hyperbolic tangent, right to 11 bits.
+#[inline(always)]
+pub fn tanh(x: f32) -> f32 {
+    // Older cards lack the instruction.
+    #[cfg(not(target_feature = "compute_75"))]
+    return x.tanh();
+    #[cfg(target_feature = "compute_75")]
+    return crate::backend::compute!("tanh.approx.f32 {}, {};", reg32 <- reg32 x);
 }
 
 /// e to the power `x`. It loses a bit each time `x` doubles.

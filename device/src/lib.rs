@@ -39,6 +39,7 @@ extern crate alloc;
 #[cfg_attr(target_arch = "nvptx64", path = "gpu/mod.rs")]
 #[cfg_attr(not(target_arch = "nvptx64"), path = "sim/mod.rs")]
 mod backend;
+mod formal;
 mod operations;
 mod panic_record;
 
@@ -58,16 +59,19 @@ pub mod thread;
 pub mod warp;
 mod wide;
 
-pub use atomic::Atomic;
+pub use atomic::{Atomic, AtomicCell};
 pub use bytemuck::Pod;
 pub use cell::{Cell, ReadCell};
 pub use float::{FloatExt, GpuFloat, Half};
 pub use half::{bf16, f16};
+pub use overlap::Late;
 pub use paged::{Paged, ReadPaged};
 pub use per_thread::{PerThread, PerThreadChunks};
 pub use tensor_cores::mma;
-/// With `shared`, puts a `static mut` in each block's shared memory, as rust-cuda does. Its initial value is not
-/// used. [`shared!`] is the safe way.
+/// Puts a static in `constant` or `shared` memory, as rust-cuda does.
+///
+/// Each block has its own of a shared one, which does not get the initial value. So any use of it is `unsafe`, even
+/// without `mut`; [`shared!`] is the safe way. A module can have 64 KiB of constant ones, which no kernel may write.
 pub use tidegate_macros::address_space;
 /// Makes a function a kernel. The host names it to `Module::get`, or if it is an `unsafe fn`, to
 /// `Module::get_unchecked`. It cannot be called, so put code that kernels share in plain functions.
@@ -84,11 +88,14 @@ pub use tidegate_macros::address_space;
 /// | [`Paged<T>`] | `Pages`, `&mut page_set` | use the pages that the launch lists |
 /// | [`ReadPaged<T>`] | `ReadPages`, `&page_set` | read those pages |
 /// | `*const T`; `*mut T` | `&buffer`; `&mut buffer` or `Pages` | do what `unsafe` allows |
+/// | [`Late<P>`], for memory | what it passes for `P` | use it after [`overlap::wait_for_earlier`] |
 ///
 /// | Option | Meaning |
 /// |---|---|
 /// | `max_threads = N` | No block has more threads, so the compiler may use more registers. A larger launch is refused. |
 /// | `min_blocks = N` | Use few enough registers for this many such blocks to fit on a multiprocessor. |
+/// | `unroll` | Unroll even long loops of a fixed length, so that the arrays which they index stay in registers. |
+/// | `stack = BYTES` | The stack that each thread has for recursion. Without it, there is room for a dozen levels, and for 4 to 16 KiB. |
 /// | `instances(<..>, ..)` | The instances of a generic kernel. In the PTX, `scale::<f32, 4>` is `scale_f32_4`. |
 ///
 /// ```
@@ -104,6 +111,8 @@ pub use tidegate_macros::address_space;
 /// ```
 pub use tidegate_macros::kernel;
 pub use tidegate_macros::{externally_visible, gpu_only};
+#[cfg(feature = "vek")]
+pub use vek;
 pub use warp::Lanes;
 pub use wide::{AsWide, Packed, Wide};
 pub use {glam, half};
@@ -131,7 +140,8 @@ pub mod prelude {
     #[doc(no_inline)]
     pub use crate::__shared as shared;
     pub use crate::{
-        AsWide, Atomic, Cell, Half, Lanes, Paged, PerThread, PerThreadChunks, Pod, ReadCell, ReadPaged, Wide,
+        AsWide, Atomic, AtomicCell, Cell, Half, Lanes, Late, Paged, PerThread, PerThreadChunks, Pod, ReadCell,
+        ReadPaged, Wide,
     };
     pub use crate::{assert_eq, assert_ne, bf16, f16, kernel, print, println, thread, warp::lane_id};
 }
@@ -142,7 +152,8 @@ pub mod __private {
     pub use tidegate_macros::unique;
 
     pub use crate::backend::exports::*;
+    pub use crate::formal::{Formal, Kind, Layout, OtherClass, PodClass, Probe, Unknown};
     pub use crate::paged::{PageAccess, RawPages};
     pub use crate::panic_record::PanicRecord;
-    pub use crate::shared::{allocate, require_atomics};
+    pub use crate::shared::allocate;
 }

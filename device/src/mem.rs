@@ -7,12 +7,11 @@ use bytemuck::Pod;
 
 use crate::backend;
 
-/// Reads through the read-only cache. The compiler mostly does so by itself for a kernel's `&[T]`.
-///
-/// If this launch has written the memory, the value may be an earlier one.
+/// Reads through the read-only cache, if the compiler can tell that the launch never writes the memory, as it can for
+/// a kernel's `&[T]`. That cache does not see writes, so any other memory is read as usual.
 #[inline(always)]
 pub fn load_read_only<T: Pod>(from: &T) -> T {
-    backend::load_read_only(from)
+    *from
 }
 
 /// Reads something that will not be read again soon, and asks the caches to evict it first.

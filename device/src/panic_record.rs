@@ -21,4 +21,7 @@ pub struct PanicRecord {
 impl PanicRecord {
     /// The variable of a module that the host sets to the record's address.
     pub const VARIABLE: &core::ffi::CStr = c"tidegate_panic_record";
+
+    /// What stands for the line if the thread did not panic, but ran out of stack.
+    pub const STACK_OVERFLOW: u32 = u32::MAX;
 }

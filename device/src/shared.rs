@@ -1,11 +1,8 @@
 //! Memory that the threads of one block share. It is much faster than device memory, and starts unwritten in
 //! each block.
 
-use core::sync::atomic::{AtomicI32, AtomicI64, AtomicU32, AtomicU64, AtomicUsize};
-
 use bytemuck::Pod;
 
-use crate::atomic::{Atomic, Number};
 use crate::backend;
 use crate::cell::Cell;
 
@@ -13,7 +10,7 @@ use crate::cell::Cell;
 /// `shared![f32; 16, 17]` an array of 16 rows.
 ///
 /// Each place where this is written is memory of its own, and gives the same memory whenever a thread of the block
-/// gets there. Sizes can be a generic kernel's constants. A kernel can have 48 KiB in all; for more, see [`dynamic`].
+/// gets there. The reference is typed `'static`, but it cannot leave its thread, so it ends with the block. Sizes can be a generic kernel's constants. A kernel can have 48 KiB in all; for more, see [`dynamic`].
 ///
 /// ```
 /// use tidegate_device::prelude::*;
@@ -38,6 +35,17 @@ macro_rules! __shared {
     };
 }
 
+/// rust-cuda's older form of static shared memory: `shared_array![f32; 256]` is a `*mut f32`. [`shared!`](crate::shared!) is the
+/// safe way.
+#[macro_export]
+macro_rules! shared_array {
+    ($element:ty; $len:expr) => {{
+        #[$crate::address_space(shared)]
+        static mut ELEMENTS: ::core::mem::MaybeUninit<[$element; $len]> = ::core::mem::MaybeUninit::uninit();
+        (&raw mut ELEMENTS).cast::<$element>()
+    }};
+}
+
 /// A cell, or an array of these.
 #[doc(hidden)]
 pub trait Cells: sealed::Sealed + 'static {
@@ -47,7 +55,6 @@ pub trait Cells: sealed::Sealed + 'static {
 
 mod sealed {
     pub trait Sealed {}
-    pub trait Atomics {}
 }
 
 impl<T: Pod> sealed::Sealed for Cell<T> {}
@@ -59,26 +66,6 @@ impl<C: Cells, const N: usize> sealed::Sealed for [C; N] {}
 impl<C: Cells, const N: usize> Cells for [C; N] {
     const ELEMENT_BYTES: usize = C::ELEMENT_BYTES;
 }
-
-/// What a shared static can be if it is not `mut`. Safe code can read that, and a GPU gives it no initial value.
-#[doc(hidden)]
-#[diagnostic::on_unimplemented(message = "a shared static must be `static mut`, unless it is made of atomic numbers")]
-pub trait Atomics: sealed::Atomics {}
-
-#[diagnostic::do_not_recommend]
-impl<A: sealed::Atomics> Atomics for A {}
-impl<T: Number, S> sealed::Atomics for Atomic<T, S> {}
-impl<A: sealed::Atomics, const N: usize> sealed::Atomics for [A; N] {}
-impl<A: sealed::Atomics> sealed::Atomics for core::mem::MaybeUninit<A> {}
-impl sealed::Atomics for AtomicU32 {}
-impl sealed::Atomics for AtomicI32 {}
-impl sealed::Atomics for AtomicU64 {}
-impl sealed::Atomics for AtomicI64 {}
-impl sealed::Atomics for AtomicUsize {}
-
-/// Compiles only for such a static.
-#[doc(hidden)]
-pub const fn require_atomics<A: Atomics>(_: *const A) {}
 
 /// The memory of the [`shared!`](crate::shared!) that has the number `SITE`.
 #[doc(hidden)]

@@ -9,8 +9,8 @@ use crate::context::Context;
 use crate::driver::{EventKind, Origin, Priority, RawStream};
 use crate::error::Result;
 use crate::id::StreamId;
-use crate::primitives::AtomicBool;
 use crate::primitives::Ordering::SeqCst;
+use crate::primitives::{AtomicBool, QuickMutex};
 use crate::timeline::{Handle, Mark, Point, Points, Tenure, Timeline, TimelineIndex};
 
 pub struct Queue {
@@ -19,6 +19,7 @@ pub struct Queue {
     line: &'static Timeline,
     is_vouched: AtomicBool,
     device_wide: OnceCell<Arc<Self>>,
+    ended_before_next: QuickMutex<Points>,
 }
 
 impl Queue {
@@ -53,7 +54,14 @@ impl Queue {
         }
         context.note_stream(line.origin());
         let (is_vouched, device_wide) = (AtomicBool::new(false), OnceCell::new());
-        Self { context: context.clone(), handle: handle(), line, is_vouched, device_wide }
+        Self {
+            context: context.clone(),
+            handle: handle(),
+            line,
+            is_vouched,
+            device_wide,
+            ended_before_next: QuickMutex::default(),
+        }
     }
 
     /// A [whole-device](Self::whole_device) queue that is this stream's alone. Memory that is freed behind its tail
@@ -159,6 +167,11 @@ impl Queue {
     #[inline]
     pub fn follows(&self, point: Point) -> bool {
         self.line.follows(point)
+    }
+
+    /// Some work that will have ended before the next kernel begins, even one that overlaps.
+    pub fn ended_before_next(&self) -> &QuickMutex<Points> {
+        &self.ended_before_next
     }
 
     /// A few of the points that it follows.

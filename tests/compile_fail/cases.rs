@@ -155,5 +155,28 @@ pub fn returning() -> u32 {} //~ error: a kernel returns nothing
 #[kernel]
 pub fn unlisted<T>() {} //~ error: list the instances of a generic kernel
 
-#[tidegate_device::address_space(shared)] //~ error[E0277]: a shared static must be `static mut`
+#[tidegate_device::address_space(shared)]
 pub static POINTERS: [&[u32]; 2] = [&[], &[]];
+
+pub fn reading_a_shared_static_that_has_no_value() -> usize {
+    POINTERS[0].len() //~ error[E0133]: use of extern static is unsafe
+}
+
+#[kernel]
+pub fn keeping_shared_memory_in_a_static() {
+    static KEPT: std::sync::OnceLock<&'static Atomic<u32>> = std::sync::OnceLock::new();
+    _ = KEPT.set(shared![u32].atomic()); //~ error[E0308]: mismatched types
+}
+
+pub static KEPT_CELL: std::sync::OnceLock<&AtomicCell<u32>> = std::sync::OnceLock::new(); //~ cannot be shared between threads
+
+#[kernel]
+pub fn giving_a_cell_to_a_real_thread(out: &Cell<u32>) {
+    let atomic = out.atomic().scoped::<tidegate_device::atomic::SystemScope>();
+    std::thread::scope(|scope| _ = scope.spawn(|| atomic.load(Ordering::Relaxed))); //~ cannot be shared between threads
+}
+
+#[kernel]
+pub fn using_a_late_argument_before_the_wait(x: Late<&[Cell<u32>]>) {
+    x[0].set(1); //~ error[E0608]: cannot index
+}

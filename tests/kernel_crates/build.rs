@@ -5,6 +5,7 @@ use tidegate_build::{Builder, NvvmArch};
 fn main() -> tidegate_build::Result<()> {
     Builder::new("corpus").name("corpus").compile()?;
     Builder::new("rust_cuda").name("rust_cuda").compile()?;
+    Builder::new("semantics").name("semantics").compile()?;
     Builder::new("recent").name("for_75").compile()?;
     Builder::new("recent").name("for_90").architectures([NvvmArch::Compute75, NvvmArch::Compute90]).compile()?;
     let both = [NvvmArch::Compute75, NvvmArch::Compute80];

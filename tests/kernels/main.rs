@@ -11,5 +11,6 @@ mod pages;
 mod parameters;
 mod recent;
 mod rust_cuda;
+mod semantics;
 mod threads;
 mod user_kernels;

@@ -1,6 +1,6 @@
 //! Tensor cores and overlapping launches, in code for recent cards and in code for older ones.
 
-use test_kernels::for_90::{products, slow_step};
+use test_kernels::for_90::{count_in_static, products, slow_square, slow_step};
 use test_kernels::{for_75, for_90};
 use tidegate::{Device, In, Kernel, Kernels, LaunchConfig, Out, Result, Stream, bf16, f16};
 use tidegate_device::Half;
@@ -39,8 +39,7 @@ fn mma_multiplies_both_kinds_of_half_with_tensor_cores_and_without() {
 /// Runs a chain of overlapping launches, checks its result from another stream, and returns how many began early.
 fn early_launches(device: &Device, kernels: Kernels, is_captured: bool) -> Result<usize> {
     const STEPS: usize = 16;
-    // SAFETY: its thread waits before it uses a cell, and a copy writes its one plain slice.
-    let kernel = unsafe { device.load_kernels(kernels)?.get(slow_step)?.overlapping() };
+    let kernel = device.load_kernels(kernels)?.get(slow_step)?.overlapping();
     let (stream, other, factors) = (device.stream()?, device.stream()?, Vec::from_iter((3..).step_by(2).take(STEPS)));
     let (on_device, mut x, mut times) = (stream.upload(&factors)?, stream.alloc::<u32>(1)?, stream.alloc(STEPS)?);
     let mut chain = |stream: &Stream| {
@@ -71,5 +70,42 @@ fn launches_begin_early_only_if_their_code_can_wait() {
             assert_eq!(early_launches(&device, for_75::KERNELS, is_captured)?, 0);
         }
         Ok(())
+    });
+}
+
+#[test]
+fn an_overlapping_launch_reads_early_what_the_one_ahead_wrote_last() {
+    on_device(|device| {
+        let (kernel, stream) =
+            (device.load_kernels(for_90::KERNELS)?.get(slow_square)?.overlapping(), device.stream()?);
+        let (mut x, mut y, constant, mut aside) =
+            (stream.alloc(1)?, stream.alloc(1)?, stream.upload(&[5])?, stream.alloc(1)?);
+        // Between a write and its read there are no other kernels, or one or two that overlap.
+        let mut chain = |stream: &Stream| {
+            stream.upload_into(&[3], &mut x)?;
+            (0..12).try_for_each(|step| {
+                let (from, to) = if step % 2 == 0 { (&x, &mut y) } else { (&y, &mut x) };
+                stream.launch(&kernel, LaunchConfig::new(1, 1), (300_000, from, to))?;
+                (0..step % 3)
+                    .try_for_each(|_| stream.launch(&kernel, LaunchConfig::new(1, 1), (0, &constant, &mut aside)))
+            })
+        };
+        let expected = [(0..12).fold(3u32, |x, _| x.wrapping_mul(x).wrapping_add(1))];
+        let graph = stream.capture(&mut chain)?.0;
+        chain(&stream)?;
+        assert_eq!(stream.download(&x)?, expected);
+        stream.replay(&graph)?;
+        stream.download(&x).map(|found| assert_eq!(found, expected))
+    });
+}
+
+#[test]
+fn an_overlapping_kernel_that_uses_a_static_follows_the_one_ahead() {
+    on_device(|device| {
+        let (kernel, stream) =
+            (device.load_kernels(for_90::KERNELS)?.get(count_in_static)?.overlapping(), device.stream()?);
+        let mut counts = stream.alloc(8)?;
+        (0..8).try_for_each(|step| stream.launch(&kernel, LaunchConfig::new(1, 1), (step, &mut counts)))?;
+        stream.download(&counts).map(|counts| assert_eq!(counts, Vec::from_iter(0..8)))
     });
 }

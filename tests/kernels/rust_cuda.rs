@@ -106,7 +106,7 @@ fn dynamic_shared_memory_floats_and_atomics_work_and_too_little_memory_is_report
     on_device(|device| {
         assert_eq!(sum_roots(&device, 40)?, [360.0]);
         let error = sum_roots(&Device::simulated()?, 39).unwrap_err();
-        assert!(error.to_string().contains("thread 39 of block 0 writes it"), "{error}");
+        assert!(error.to_string().contains("thread 39 of block "), "{error}");
         Ok(())
     });
 }

@@ -118,14 +118,14 @@ fn take_ticket(next: &Atomic<u32>, tickets: PerThread<u32>) {
 }
 
 #[test]
-fn the_seed_picks_the_order_of_a_blocks_threads_and_blocks_start_in_rising_order() {
+fn the_seed_picks_the_order_of_threads_and_of_resident_blocks_which_come_in_rising_order() {
     let order = |seed| {
         let mut order = Vec::new();
         let test = |simulation: &Simulation| {
             let stream = simulation.devices()[0].stream()?;
             let (kernel, mut tickets) =
-                (stream.device().load_kernels(Kernels::SIMULATED_ONLY)?.get(take_ticket)?, stream.alloc(192)?);
-            stream.launch(&kernel, LaunchConfig::new(3, 64), (&mut stream.alloc_zeroed(1)?, &mut tickets))?;
+                (stream.device().load_kernels(Kernels::SIMULATED_ONLY)?.get(take_ticket)?, stream.alloc(100 * 256)?);
+            stream.launch(&kernel, LaunchConfig::new(100, 256), (&mut stream.alloc_zeroed(1)?, &mut tickets))?;
             order = stream.download(&tickets)?;
             Ok(())
         };
@@ -134,7 +134,11 @@ fn the_seed_picks_the_order_of_a_blocks_threads_and_blocks_start_in_rising_order
     };
     assert_eq!(order(1), order(1));
     assert_ne!(order(1), order(2));
-    assert!(order(3).into_iter().zip(0..).all(|(ticket, thread)| ticket / 64 == thread / 64));
+    let spans =
+        Vec::from_iter(order(3).chunks(256).map(|block| (*block.iter().min().unwrap(), *block.iter().max().unwrap())));
+    let unfinished_at = |block: usize| spans[..block].iter().filter(|earlier| earlier.1 > spans[block].0).count();
+    // Eight such blocks are resident.
+    assert_eq!((0..100).map(unfinished_at).max(), Some(7));
 }
 
 #[kernel]

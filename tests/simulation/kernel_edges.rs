@@ -4,7 +4,7 @@ use std::panic;
 
 use tidegate::{KernelBug, LaunchConfig, SimulationOptions};
 use tidegate_device::prelude::*;
-use tidegate_device::{misc, mma, overlap};
+use tidegate_device::{misc, mma};
 
 use crate::kernel_checker::{report_of, run, strict};
 use crate::support::{rerun_in_child, with_deadline};
@@ -50,10 +50,10 @@ fn warp_publishes(out: &[Cell<u32>]) {
     let me = thread::index_in_block();
     if thread::block_idx_x() == 0 {
         out[1 + me].set(7);
-        thread::device_fence();
         Lanes::present().sync();
-        (me == 0).then(|| out[0].atomic().store(1, Ordering::Relaxed));
-    } else if me == 0 && out[0].atomic().load(Ordering::Acquire) == 1 {
+        (me == 0).then(|| out[0].atomic().store(1, Ordering::Release));
+    } else if me == 0 {
+        while out[0].atomic().load(Ordering::Acquire) == 0 {}
         out[3].set(out[1].get() + out[2].get());
     }
 }
@@ -177,31 +177,4 @@ fn an_mma_needs_a_whole_warp() {
     assert_eq!(launch!(first_32_multiply, 1, 40, strict()).unwrap()[0], 128 * 17);
     report_of(launch!(first_32_multiply, 1, 31, strict()).map(drop), KernelBug::WrongMask, "which this warp lacks");
     report_of(launch!(half_of_a_warp_multiplies, 1, 32, strict()).map(drop), KernelBug::WrongMask, "an `mma`");
-}
-
-/// Threads below `waiters` wait, and then thread `writer` writes.
-#[kernel]
-fn some_wait(waiters: usize, writer: usize, out: &Cell<u32>) {
-    shared![u32; 2][thread::index_in_block()].set(1);
-    if thread::global_index() < waiters {
-        overlap::wait_for_earlier();
-    }
-    if thread::global_index() == writer {
-        out.set(1);
-    }
-}
-
-#[test]
-fn a_thread_of_an_overlapping_kernel_must_wait_before_it_uses_an_argument_and_before_it_ends() {
-    let launch = |overlaps, waiters, writer| {
-        run(strict(), |module, stream| {
-            let kernel = module.get(some_wait)?;
-            // SAFETY: the simulated device runs one launch at a time.
-            let kernel = if overlaps { unsafe { kernel.overlapping() } } else { kernel };
-            stream.launch(&kernel, LaunchConfig::new(2, 2), (waiters, writer, &mut stream.alloc(1)?))
-        })
-    };
-    launch(true, 4, 3).and(launch(false, 0, 3)).unwrap();
-    report_of(launch(true, 3, 3), KernelBug::Race, "thread 1 of block 1 uses element 0 of `out`");
-    report_of(launch(true, 3, 0), KernelBug::Race, "thread 1 of block 1 ends");
 }

@@ -3,7 +3,10 @@
 #[path = "../support/mod.rs"]
 pub mod support;
 
+mod kernel_blocks;
 mod kernel_checker;
 mod kernel_edges;
+mod kernel_overlap;
+mod kernel_soundness;
 mod race_checker;
 mod schedules;

@@ -7,7 +7,7 @@ use proc_macro2::{Span, TokenStream};
 use quote::{ToTokens, format_ident, quote};
 use syn::ext::IdentExt;
 use syn::visit_mut::VisitMut;
-use syn::{Error, FnArg, GenericArgument, GenericParam, Ident, ItemFn, Lifetime, Pat, Result, ReturnType, Type};
+use syn::{Error, Expr, FnArg, GenericArgument, GenericParam, Ident, ItemFn, Lifetime, Pat, Result, ReturnType, Type};
 use tidegate_stamp::Package;
 
 use crate::options::Options;
@@ -122,7 +122,7 @@ fn instances(function: &ItemFn, options: &Options) -> Result<Vec<Instance>> {
     let (name, count) = (function.sig.ident.unraw().to_string(), generics(function).count());
     if options.instances.is_empty() {
         let advice = "list the instances of a generic kernel, as in `#[kernel(instances(<f32, 4>, <f64, 2>))]`";
-        let only = (count == 0).then(|| vec![Instance { entry: name, arguments: Vec::new() }]);
+        let only = (count == 0).then(|| vec![Instance { entry: symbol(&name), arguments: Vec::new() }]);
         return only.ok_or_else(|| Error::new_spanned(&function.sig.generics, advice));
     }
     let instance = |listed: &syn::AngleBracketedGenericArguments| {
@@ -132,9 +132,16 @@ fn instances(function: &ItemFn, options: &Options) -> Result<Vec<Instance>> {
         let spelled = format!("{name} {}", listed.args.to_token_stream()).replace('-', "minus ");
         let words: Vec<_> =
             spelled.split(|it: char| !it.is_alphanumeric() && it != '_').filter(|it| !it.is_empty()).collect();
-        Ok(Instance { entry: words.join("_"), arguments: listed.args.iter().cloned().collect() })
+        Ok(Instance { entry: symbol(&words.join("_")), arguments: listed.args.iter().cloned().collect() })
     };
     options.instances.iter().map(instance).collect()
+}
+
+/// An entry's name as PTX can have it: in ASCII, and not one that PTX or a kernel's runtime has taken.
+fn symbol(name: &str) -> String {
+    const TAKEN: &[&str] = &["WARP_SZ", "function_name", "inlined_at", "free", "malloc", "memcmp", "vprintf"];
+    let spell = |letter: char| if letter.is_ascii() { letter.into() } else { format!("$u{:x}$", u32::from(letter)) };
+    name.chars().map(spell).chain(TAKEN.contains(&name).then(|| "$".into())).collect()
 }
 
 impl Origin {
@@ -152,6 +159,10 @@ impl Origin {
     }
 }
 
+fn or_zero(option: &Option<Expr>) -> TokenStream {
+    option.as_ref().map_or_else(|| quote!(0), ToTokens::to_token_stream)
+}
+
 impl Kernel {
     fn entry(&self, instance: &Instance) -> TokenStream {
         let Self { runtime, digest, origin: Origin { stamp, features, .. }, .. } = self;
@@ -166,14 +177,20 @@ impl Kernel {
             let (first, second) = (format_ident!("first_{position}"), format_ident!("second_{position}"));
             quote!(#first, #second: #ty;)
         });
-        let [max_threads, min_blocks] = [&self.options.max_threads, &self.options.min_blocks]
-            .map(|bound| bound.as_ref().map_or_else(|| quote!(0), ToTokens::to_token_stream));
+        let Options { max_threads, min_blocks, stack, unrolls, .. } = &self.options;
+        let numbers = [max_threads, min_blocks, stack].map(or_zero);
+        // Whoever binds an `unsafe fn` vouches for what it keeps.
+        let launch = if self.function.sig.unsafety.is_some() { quote!(&()) } else { quote!(&::core::mem::drop(())) };
         quote! {
+            // When rustc crashes, `tidegate-build` lists the entries by this constant, and leaves some out to find the one.
+            #[allow(unexpected_cfgs, dead_code)]
             const _: () = {
+                const TIDEGATE_ENTRY: &str = #entry;
                 #(#aliases)*
+                #[cfg(not(tidegate_without = #entry))]
                 #runtime::entry! {
-                    #entry calls #name::<#(#arguments),*>, (#(#parameters)*),
-                    bounds(#max_threads, #min_blocks), digest(#digest), stamp(#stamp), features(#(#features)*)
+                    #entry calls #name::<#(#arguments),*>, (#(#parameters)*), within(#launch),
+                    options(#(#numbers,)* #unrolls), digest(#digest), stamp(#stamp), features(#(#features)*)
                 }
             };
         }
@@ -202,6 +219,7 @@ impl Kernel {
             Some(threads) => quote!(::core::option::Option::Some((#threads) as u32)),
             None => quote!(::core::option::Option::None),
         };
+        let stack = or_zero(&self.options.stack);
         quote! {
             #(#attrs)*
             #[allow(mismatched_lifetime_syntaxes, clippy::type_complexity, clippy::multiple_bound_locations)]
@@ -218,6 +236,7 @@ impl Kernel {
                     instances: [#(#instances),*].into(),
                     parameters: &[#(#names),*],
                     max_threads: #max_threads,
+                    stack_bytes: (#stack) as usize,
                     function: ::core::concat!(::core::module_path!(), " ", #digest),
                     stamp: #stamp,
                     features: &[#(#[cfg(feature = #features)] #features),*],

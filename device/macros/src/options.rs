@@ -8,6 +8,8 @@ use syn::{AngleBracketedGenericArguments, Error, Expr, Ident, Result, Token, par
 pub struct Options {
     pub max_threads: Option<Expr>,
     pub min_blocks: Option<Expr>,
+    pub stack: Option<Expr>,
+    pub unrolls: bool,
     pub instances: Vec<AngleBracketedGenericArguments>,
 }
 
@@ -20,12 +22,19 @@ impl Parse for Options {
             match name.to_string().as_str() {
                 "max_threads" => options.max_threads = value()?,
                 "min_blocks" => options.min_blocks = value()?,
+                "stack" => options.stack = value()?,
+                "unroll" => options.unrolls = true,
                 "instances" => {
                     let list;
                     parenthesized!(list in input);
                     options.instances.extend(Punctuated::<_, Token![,]>::parse_terminated(&list)?);
                 }
-                _ => return Err(Error::new(name.span(), "a kernel takes `max_threads`, `min_blocks` and `instances`")),
+                _ => {
+                    return Err(Error::new(
+                        name.span(),
+                        "a kernel takes `max_threads`, `min_blocks`, `stack`, `unroll` and `instances`",
+                    ));
+                }
             }
             if !input.is_empty() {
                 input.parse::<Token![,]>()?;

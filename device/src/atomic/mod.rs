@@ -1,7 +1,7 @@
 //! Atomic numbers and fences, with scopes.
 //!
-//! Use these rather than `core`'s. On a GPU, `core`'s read-modify-write operations come out relaxed whatever ordering
-//! they are given, and the simulated device cannot see them at all.
+//! Prefer these to `core`'s, which work too, but have no narrower scope than the system's, and which the simulated
+//! device cannot see.
 
 pub mod mid;
 mod number;
@@ -9,6 +9,7 @@ mod number;
 use core::cell::UnsafeCell;
 use core::fmt;
 use core::marker::PhantomData;
+use core::ops::Deref;
 use core::sync::atomic::Ordering::{self, AcqRel, Acquire, Relaxed, Release, SeqCst};
 
 use bytemuck::cast;
@@ -18,8 +19,8 @@ use crate::backend;
 pub use crate::operations::Scope;
 use crate::operations::Update;
 
-/// A number that threads update side by side. A kernel takes `&[Atomic<T>]` or `&Atomic<T>`, and any
-/// [`Cell`](crate::Cell) of a number can be [used as one](crate::Cell::atomic).
+/// A number that threads update side by side. A kernel takes `&[Atomic<T>]` or `&Atomic<T>`, and a `static` can be
+/// one. It has the operations of [`AtomicCell`].
 ///
 /// Orderings mean what they do in `core`, among the threads of the scope `S`. Between threads that are not in one
 /// another's scope, the operations race.
@@ -35,7 +36,30 @@ use crate::operations::Update;
 /// }
 /// ```
 #[repr(transparent)]
-pub struct Atomic<T, S = DeviceScope>(UnsafeCell<T>, PhantomData<S>);
+pub struct Atomic<T, S = DeviceScope>(AtomicCell<T, S>);
+
+/// A [`Cell`](crate::Cell) that is [used atomically](crate::Cell::atomic). Every [`Atomic`] is one too, so a function
+/// that takes this serves both.
+///
+/// Like a cell, and unlike an `Atomic`, it is not `Sync`. So no reference to one reaches a static, where it would outlive
+/// its block, or a thread of the host.
+///
+/// ```
+/// use tidegate_device::prelude::*;
+///
+/// fn take_ticket(next: &AtomicCell<u32>) -> u32 {
+///     next.fetch_add(1, Ordering::Relaxed)
+/// }
+///
+/// #[kernel]
+/// pub fn tickets(of_grid: &Atomic<u32>, of_blocks: &[Cell<u32>], out: PerThread<[u32; 2]>) {
+///     for (_, out) in out {
+///         *out = [take_ticket(of_grid), take_ticket(of_blocks[thread::block_idx_x() as usize].atomic())];
+///     }
+/// }
+/// ```
+#[repr(transparent)]
+pub struct AtomicCell<T, S = DeviceScope>(UnsafeCell<T>, PhantomData<S>);
 
 // SAFETY: every access is atomic.
 unsafe impl<T: Number, S: Scoped> Sync for Atomic<T, S> {}
@@ -94,7 +118,7 @@ macro_rules! fetch {
 impl<T: Number, S: Scoped> Atomic<T, S> {
     /// A new one, for a `static`.
     pub const fn new(value: T) -> Self {
-        Self(UnsafeCell::new(value), PhantomData)
+        Self(AtomicCell(UnsafeCell::new(value), PhantomData))
     }
 
     /// The number at `pointer`.
@@ -109,14 +133,40 @@ impl<T: Number, S: Scoped> Atomic<T, S> {
 
     /// The number.
     pub fn into_inner(self) -> T {
-        self.0.into_inner()
+        self.0.0.into_inner()
     }
 
     /// The same number, for operations in another scope.
     #[inline(always)]
     pub fn scoped<Other: Scoped>(&self) -> &Atomic<T, Other> {
         // SAFETY: it is borrowed for as long, and still used only atomically.
-        unsafe { Atomic::from_ptr(self.0.get()) }
+        unsafe { Atomic::from_ptr(self.0.0.get()) }
+    }
+}
+
+impl<T, S> Deref for Atomic<T, S> {
+    type Target = AtomicCell<T, S>;
+
+    #[inline(always)]
+    fn deref(&self) -> &AtomicCell<T, S> {
+        &self.0
+    }
+}
+
+impl<T: Number, S: Scoped> AtomicCell<T, S> {
+    /// # Safety
+    /// As for [`Atomic::from_ptr`].
+    #[inline(always)]
+    pub(crate) unsafe fn at<'a>(pointer: *mut T) -> &'a Self {
+        // SAFETY: the caller vouches for it, and the layout is the same.
+        unsafe { &*pointer.cast() }
+    }
+
+    /// The same number, for operations in another scope.
+    #[inline(always)]
+    pub fn scoped<Other: Scoped>(&self) -> &AtomicCell<T, Other> {
+        // SAFETY: it is borrowed for as long.
+        unsafe { AtomicCell::at(self.0.get()) }
     }
 
     /// The number. It panics if `order` is `Release` or `AcqRel`.
@@ -220,8 +270,14 @@ impl<T: Number, S: Scoped> Atomic<T, S> {
     }
 }
 
-impl<T: Number + fmt::Debug, S: Scoped> fmt::Debug for Atomic<T, S> {
+impl<T: Number + fmt::Debug, S: Scoped> fmt::Debug for AtomicCell<T, S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.load(Relaxed).fmt(f)
+    }
+}
+
+impl<T: Number + fmt::Debug, S: Scoped> fmt::Debug for Atomic<T, S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
     }
 }

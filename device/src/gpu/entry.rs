@@ -2,30 +2,34 @@
 
 use core::arch::asm;
 use core::intrinsics::transmute_unchecked;
+use core::mem::MaybeUninit;
 use core::{ptr, slice};
 
 use bytemuck::Pod;
 
+use crate::overlap::Late;
 use crate::paged::{Paged, RawPages, ReadPaged};
 use crate::per_thread::{PerThread, PerThreadChunks};
 
-/// Defines one entry. Its comments in the PTX are for `tidegate-build` and for `Module::get`.
+/// Defines one entry. Its comments in the PTX are for `tidegate-build` and for `Module::get`. Arguments are lent for as
+/// long as `$launch` is.
 #[doc(hidden)]
 #[macro_export]
 #[allow_internal_unstable(abi_ptx, asm_experimental_arch)]
 macro_rules! __entry {
     (
-        $entry:literal calls $function:path, ($($first:ident, $second:ident: $type:ty;)*),
-        bounds($max_threads:expr, $min_blocks:expr),
-        digest($digest:literal), stamp($stamp:literal), features($($feature:literal)*)
+        $entry:literal calls $function:path, ($($first:ident, $second:ident: $type:ty;)*), within($launch:expr),
+        options($($option:expr),*), digest($digest:literal), stamp($stamp:literal), features($($feature:literal)*)
     ) => {
         #[unsafe(export_name = $entry)]
-        #[allow(improper_ctypes_definitions, unused_unsafe, clippy::too_many_arguments)]
+        #[allow(improper_ctypes_definitions, unused_imports, unused_unsafe, clippy::too_many_arguments)]
         unsafe extern "ptx-kernel" fn __tidegate_entry($(
             $first: <$type as $crate::__private::Passed>::First,
             $second: <$type as $crate::__private::Passed>::Second,
         )*) {
-            $crate::__private::note_bounds::<{ ($max_threads) as u32 }, { ($min_blocks) as u32 }>();
+            use $crate::__private::Unknown as _;
+
+            $crate::__private::note_options::<$({ ($option) as u32 }),*>();
             // SAFETY: comments do nothing, and whoever launches the entry passes what its parameters stand for.
             unsafe {
                 ::core::arch::asm!(
@@ -37,19 +41,50 @@ macro_rules! __entry {
                     #[cfg(feature = $feature)]
                     ::core::arch::asm!(::core::concat!("// tidegate feature ", $feature), options(nomem, nostack));
                 )*
-                $function($($crate::__private::join::<$type, _, _>($first, $second)),*)
+                $(::core::arch::asm!(
+                    "// tidegate parameter {} {} {} {}",
+                    const $crate::__private::Probe::<$type, _>::LAYOUT.kind as u8,
+                    const $crate::__private::Probe::<$type, _>::LAYOUT.is_late as u8,
+                    const $crate::__private::Probe::<$type, _>::LAYOUT.bytes,
+                    const $crate::__private::Probe::<$type, _>::LAYOUT.alignment,
+                    options(nomem, nostack)
+                );)*
+                let _launch = $launch;
+                $function($($crate::__private::Probe::<$type, _>::lend(
+                    $crate::__private::join::<$type, _, _>($first, $second),
+                    _launch
+                )),*);
             }
+            $crate::__private::finish::<{ false $(|| $crate::__private::Probe::<$type, _>::LAYOUT.is_late)* }>();
         }
     };
 }
 
-/// Leaves a note of a kernel's launch bounds, in which zero is no bound.
+/// Leaves notes of a kernel's options, each of which is zero if it was not given.
 #[inline(always)]
-pub fn note_bounds<const MAX_THREADS: u32, const MIN_BLOCKS: u32>() {
+pub fn note_options<const MAX_THREADS: u32, const MIN_BLOCKS: u32, const STACK_BYTES: u32, const UNROLLS: u32>() {
     const { assert!(MAX_THREADS <= 1024, "a block has at most 1,024 threads") };
-    if MAX_THREADS > 0 {
+    // SAFETY: a comment does nothing.
+    unsafe {
+        if MAX_THREADS > 0 {
+            asm!("// tidegate bounds {} {}", const MAX_THREADS, const MIN_BLOCKS, options(nomem, nostack));
+        }
+        if STACK_BYTES > 0 {
+            asm!("// tidegate recursion {}", const STACK_BYTES, options(nomem, nostack));
+        }
+        if UNROLLS > 0 {
+            asm!("// tidegate unroll", options(nomem, nostack));
+        }
+    }
+}
+
+/// Ends a thread. If the kernel may have begun early, its end must still prove that earlier work has ended.
+#[inline(always)]
+pub fn finish<const HAS_LATE: bool>() {
+    if HAS_LATE {
+        super::wait_for_earlier();
         // SAFETY: a comment does nothing.
-        unsafe { asm!("// tidegate bounds {} {}", const MAX_THREADS, const MIN_BLOCKS, options(nomem, nostack)) };
+        unsafe { asm!("// tidegate overlaps", options(nomem, nostack)) };
     }
 }
 
@@ -76,14 +111,31 @@ pub unsafe fn join<T: Passed, First, Second>(first: First, second: Second) -> T 
     unsafe { T::join(transmute_unchecked(first), transmute_unchecked(second)) }
 }
 
+/// rustc cannot pass a kernel a value that is aligned to more than 16 bytes.
+#[repr(Rust, packed(16))]
+#[expect(missing_debug_implementations, reason = "nothing ever has one")]
+pub struct Underaligned<T>(T);
+
 impl<T> Passed for T {
-    default type First = T;
+    default type First = Underaligned<T>;
     default type Second = ();
 
     #[inline(always)]
     default unsafe fn join(first: Self::First, _: Self::Second) -> T {
         // SAFETY: where this function is not replaced, neither is `First`.
         unsafe { transmute_unchecked(first) }
+    }
+}
+
+/// In a union, a reference tells LLVM nothing of its memory, which earlier work may still be writing.
+impl<P> Passed for Late<P> {
+    type First = MaybeUninit<<P as Passed>::First>;
+    type Second = <P as Passed>::Second;
+
+    #[inline(always)]
+    unsafe fn join(first: Self::First, second: Self::Second) -> Self {
+        // SAFETY: the host passes what it would for `P`.
+        Self::new(unsafe { P::join(first.assume_init(), second) })
     }
 }
 

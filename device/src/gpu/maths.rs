@@ -47,15 +47,15 @@ macro_rules! maths {
                 }
                 if n < 0 { 1.0 / power } else { power }
             };
-            // LLVM's `%` is inexact on a GPU.
             rem_euclid(x, divisor: Self) -> Self = {
-                let rest = Libm::<Self>::fmod(x, divisor);
+                let rest = x % divisor;
                 if rest < 0.0 { rest + divisor.abs() } else { rest }
             };
-            div_euclid(x, divisor: Self) -> Self = {
-                let below = if Libm::<Self>::fmod(x, divisor) < 0.0 { divisor.signum() } else { 0.0 };
-                (x / divisor).trunc() - below
-            };
+            div_euclid(x, divisor: Self) -> Self = (x / divisor).trunc() - if x % divisor < 0.0 { divisor.signum() } else { 0.0 };
+            // These three are `std`'s formulas, since its results at the ends of their ranges are not `libm`'s.
+            asinh(x) -> Self = (x.abs() + x.abs() / (Self::hypot(1.0, x.abs().recip()) + x.abs().recip())).ln_1p().copysign(x);
+            acosh(x) -> Self = if x < 1.0 { Self::NAN } else { (x + (x - 1.0).sqrt() * (x + 1.0).sqrt()).ln() };
+            atanh(x) -> Self = 0.5 * (2.0 * x / (1.0 - x)).ln_1p();
             powf(x, y: Self) -> Self = Libm::<Self>::pow(x, y);
             hypot(x, y: Self) -> Self = Libm::<Self>::hypot(x, y);
             atan2(y, x: Self) -> Self = Libm::<Self>::atan2(y, x);
@@ -64,7 +64,7 @@ macro_rules! maths {
             ln_1p(x) -> Self = Libm::<Self>::log1p(x);
             exp_m1(x) -> Self = Libm::<Self>::expm1(x);
         }}}
-        maths!(@same $float: cbrt exp exp2 log2 log10 sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh);
+        maths!(@same $float: cbrt exp exp2 log2 log10 sin cos tan asin acos atan sinh cosh tanh);
     )*};
     (@same $float:ident: $($name:ident)*) => {
         impl $float {

@@ -1,8 +1,9 @@
 //! Shared memory, address spaces, and loads and stores.
 
-use core::any::type_name;
+use core::any::{TypeId, type_name};
 use core::arch::{asm, global_asm};
 use core::hint::assert_unchecked;
+use core::mem::MaybeUninit;
 
 use bytemuck::Pod;
 
@@ -15,6 +16,8 @@ unsafe extern "unadjusted" {
     safe fn is_shared(pointer: *const u8) -> bool;
     #[link_name = "llvm.nvvm.isspacep.local"]
     pub(super) safe fn is_local(pointer: *const u8) -> bool;
+    #[link_name = "llvm.nvvm.isspacep.const"]
+    safe fn is_constant(pointer: *const u8) -> bool;
 }
 
 /// The generic address of a symbol in shared memory. `tidegate-build` follows it, to make accesses say where they go.
@@ -56,12 +59,49 @@ pub fn static_shared<C: Cells, const SITE: u64>() -> *mut C {
     start.cast()
 }
 
+/// A load that may race with a store. That gives a wrong value and nothing worse, at each step down to the card:
+///
+/// 1. To LLVM a race is not undefined behaviour. A racing load gives `undef`, which may be another value at each use, so an
+///    index could pass its bounds check and then be loaded again. A `MaybeUninit` may hold that.
+/// 2. Each piece then goes through an `asm!` that LLVM cannot see into, and whose result is one value for all its uses.
+///    Once the code is optimised, `tidegate-build` puts LLVM's `freeze` in its place, which promises the same.
+/// 3. PTX gives racing programs a meaning: a weak load reads some value, once, into a register.
+/// 4. Any bits are a `T`.
+///
+/// An atomic load would need no such argument, but neither LLVM nor ptxas joins or reorders those.
+///
 /// # Safety
 /// `from` must be readable.
 #[inline(always)]
 pub unsafe fn get<T: Pod>(from: *const T) -> T {
-    // SAFETY: the contract is the same.
-    unsafe { from.read() }
+    macro_rules! freeze {
+        ($class:ident, $word:ty, $place:expr) => {
+            asm!(
+                "// tidegate freeze {}",
+                inout($class) * $place.cast::<MaybeUninit<$word>>(),
+                options(pure, nomem, nostack)
+            )
+        };
+    }
+    // SAFETY: the caller gives the memory, and the pieces are aligned parts of the value.
+    unsafe {
+        let mut value = from.cast::<MaybeUninit<T>>().read();
+        let width = if align_of::<T>() > 8 { 4 } else { align_of::<T>() };
+        for number in 0..size_of::<T>() / width {
+            let piece = value.as_mut_ptr().byte_add(number * width);
+            match width {
+                // A conversion would be free, but would count against unrolling the loop.
+                8 if TypeId::of::<T>() == TypeId::of::<f64>() => freeze!(reg64, f64, piece),
+                4 if TypeId::of::<T>() == TypeId::of::<f32>() => freeze!(reg32, f32, piece),
+                8 => freeze!(reg64, u64, piece),
+                4 => freeze!(reg32, u32, piece),
+                2 => freeze!(reg16, u16, piece),
+                // PTX has no registers for single bytes.
+                _ => freeze!(reg16, u8, piece),
+            }
+        }
+        value.assume_init()
+    }
 }
 
 /// # Safety
@@ -75,7 +115,7 @@ pub unsafe fn set<T: Pod>(to: *mut T, value: T) {
 /// Whether an instruction with a hint for the caches can move a `T` here. PTX has no registers for single bytes.
 #[inline(always)]
 fn takes_hints<T>(at: *const T) -> bool {
-    align_of::<T>() > 1 && !is_shared(at.cast()) && !is_local(at.cast())
+    align_of::<T>() > 1 && !is_shared(at.cast()) && !is_local(at.cast()) && !is_constant(at.cast())
 }
 
 /// Moves the local `$value` to or from `$far`, in the widest pieces that its alignment allows. The instruction is
@@ -108,21 +148,16 @@ macro_rules! piecewise {
     }};
 }
 
-macro_rules! loads {
-    ($($function:ident: $name:literal;)*) => {$(
-        #[inline(always)]
-        pub fn $function<T: Pod>(from: &T) -> T {
-            let (mut value, far) = (T::zeroed(), core::ptr::from_ref(from));
-            if !takes_hints(far) {
-                return *from;
-            }
-            // SAFETY: the pieces are aligned parts of both. Global memory has the same address in the generic space.
-            unsafe { piecewise!(value, far, out, $name, "", ", [{at}]", pure, readonly) };
-            value
-        }
-    )*};
+#[inline(always)]
+pub fn load_streaming<T: Pod>(from: &T) -> T {
+    let (mut value, far) = (T::zeroed(), core::ptr::from_ref(from));
+    if !takes_hints(far) {
+        return *from;
+    }
+    // SAFETY: the pieces are aligned parts of both. Global memory has the same address in the generic space.
+    unsafe { piecewise!(value, far, out, "ld.global.cs", "", ", [{at}]", pure, readonly) };
+    value
 }
-loads!(load_read_only: "ld.global.nc"; load_streaming: "ld.global.cs";);
 
 /// # Safety
 /// `to` must be writable.

@@ -5,6 +5,7 @@
 
 mod atomic;
 mod entry;
+mod library;
 mod maths;
 mod memory;
 mod registers;
@@ -21,7 +22,7 @@ pub use together::*;
 
 /// What the macros expand to.
 pub mod exports {
-    pub use super::entry::{Passed, join, note_bounds};
+    pub use super::entry::{Passed, finish, join, note_options};
     pub use super::runtime::print;
     pub use crate::__entry as entry;
 }

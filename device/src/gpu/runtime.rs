@@ -3,7 +3,7 @@
 use core::alloc::{GlobalAlloc, Layout};
 use core::arch::{asm, nvptx};
 use core::fmt::{self, Write};
-use core::panic::PanicInfo;
+use core::panic::{Location, PanicInfo};
 use core::ptr;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 
@@ -20,6 +20,19 @@ static RECORD: Atomic<u64> = Atomic::new(0);
 #[panic_handler]
 #[optimize(size)]
 fn panic(info: &PanicInfo<'_>) -> ! {
+    fail(info.location())
+}
+
+/// `tidegate-build` has each recursive function call this when its thread's stack has run out.
+#[unsafe(no_mangle)]
+#[optimize(size)]
+extern "C" fn tidegate_stack_overflow() -> ! {
+    fail(None)
+}
+
+/// Leaves the record of a panic at `place`, or with none, of an overflow, and ends the launch.
+#[inline(always)]
+fn fail(place: Option<&Location<'_>>) -> ! {
     // Of this module's threads, one goes on. The rest leave, since a trap of theirs would cut it short.
     const TAKEN: u64 = 1;
     let record = match RECORD.swap(TAKEN, Relaxed) {
@@ -30,15 +43,14 @@ fn panic(info: &PanicInfo<'_>) -> ! {
     };
     // SAFETY: the host keeps the record mapped, and only the thread that claims it writes the rest.
     unsafe {
-        if let Some(place) = info.location()
-            && Atomic::<u32>::from_ptr(&raw mut (*record).is_claimed).swap(1, Relaxed) == 0
-        {
+        if Atomic::<u32>::from_ptr(&raw mut (*record).is_claimed).swap(1, Relaxed) == 0 {
             ((*record).block, (*record).thread) = (block_idx(), thread_idx());
             copy_text(kernel_name(), usize::MAX, &raw mut (*record).kernel);
-            let skipped = place.file().len().saturating_sub(size_of_val(&(*record).file));
-            copy_text(place.file().as_ptr().add(skipped), place.file().len() - skipped, &raw mut (*record).file);
+            let (file, line) = place.map_or(("", PanicRecord::STACK_OVERFLOW), |place| (place.file(), place.line()));
+            let skipped = file.len().saturating_sub(size_of_val(&(*record).file));
+            copy_text(file.as_ptr().add(skipped), file.len() - skipped, &raw mut (*record).file);
             fence(SeqCst, Scope::System);
-            (&raw mut (*record).line).write_volatile(place.line());
+            (&raw mut (*record).line).write_volatile(line);
             fence(SeqCst, Scope::System);
         }
     }
@@ -92,14 +104,6 @@ unsafe impl GlobalAlloc for Heap {
         // SAFETY: as above.
         unsafe { nvptx::free(if layout.align() > 16 { memory.cast::<*mut u8>().sub(1).read() } else { memory }.cast()) }
     }
-}
-
-/// LLVM compares slices of bytes by calling this, and nothing on a GPU defines it.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn memcmp(left: *const u8, right: *const u8, len: usize) -> i32 {
-    // SAFETY: the caller gives `len` readable bytes at each. Volatile, or LLVM would make this call itself.
-    let byte = |of: *const u8, index| i32::from(unsafe { of.add(index).read_volatile() });
-    (0..len).map(|index| byte(left, index) - byte(right, index)).find(|&difference| difference != 0).unwrap_or(0)
 }
 
 /// Prints to the host's standard output, once the host next waits for the launch.

@@ -51,7 +51,7 @@ pub fn shuffle(shuffle: Shuffle, mask: u32, value: u32, operand: u32, width: u32
 
 #[inline(always)]
 pub fn let_next_begin() {
-    // SAFETY: a kernel that begins early has a contract of its own.
+    // SAFETY: a kernel begins early only if it waits before it uses what this one writes.
     #[cfg(target_feature = "compute_90")]
     unsafe {
         core::arch::asm!("griddepcontrol.launch_dependents;")

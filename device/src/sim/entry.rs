@@ -32,6 +32,8 @@ pub struct Description {
     pub parameters: &'static [&'static str],
     /// Its launch bound.
     pub max_threads: Option<u32>,
+    /// The stack that it asks for, or zero.
+    pub stack_bytes: usize,
     /// Its module, and a hash of its text.
     pub function: &'static str,
     /// The sources that it was compiled from.

@@ -7,13 +7,15 @@ use std::panic::{self, AssertUnwindSafe, Location};
 use std::sync::Once;
 use std::{fmt, ptr};
 
+use fastrand::Rng;
+
 use super::checker::{Argument, Checker};
-use super::position::{self, BLOCK, BlockNumber, Shape, Thread};
+use super::grid::{Block, Grid};
+use super::position::{self, Shape, Thread};
 use super::progress::Progress;
-use super::report::{KernelBug, KernelReport, KernelThread, SourceLine};
-use super::shared::SharedMemory;
-use super::together::Meetings;
-use super::turns::Turns;
+use super::report::{KernelBug, KernelReport, KernelThread, SourceLine, ThreadAction};
+use super::shared::SharedLayout;
+use super::stack::Stacks;
 
 /// A bug, or none.
 pub type Finding = Result<(), Box<KernelReport>>;
@@ -31,7 +33,11 @@ pub struct Launch<'a> {
     pub block: [u32; 3],
     /// Each block's dynamic shared memory, up to [`MAX_SHARED_BYTES`](super::shared::MAX_SHARED_BYTES).
     pub dynamic_shared_bytes: usize,
-    /// Picks the order of the threads.
+    /// The stack that the kernel asks for on a GPU, or zero.
+    pub stack_bytes: usize,
+    /// How many multiprocessors its blocks can be resident on.
+    pub multiprocessors: u32,
+    /// Picks the order of the blocks and the threads.
     pub seed: u64,
     /// How many steps may pass with no progress.
     pub step_limit: u64,
@@ -43,8 +49,8 @@ pub struct Launch<'a> {
     pub shared_poison: u8,
     /// Whether the kernel may use an `#[address_space(shared)]` static.
     pub may_use_statics: bool,
-    /// Whether a GPU could begin it before the work ahead of it has ended.
-    pub overlaps: bool,
+    /// Gives the bytes that a shuffle reads from a lane outside its mask. Without it, they are poison.
+    pub absent_lane: Option<&'a dyn Fn(ThreadAction) -> u8>,
     /// Called whenever a thread ends or gives way, for whoever watches what it does unseen.
     pub after_turn: Option<&'a dyn Fn(KernelThread)>,
 }
@@ -54,11 +60,14 @@ pub struct Run<'a> {
     pub launch: &'a Launch<'a>,
     pub kernel: &'a dyn Fn(),
     pub shape: Shape,
-    pub block: Cell<BlockNumber>,
-    pub turns: Turns,
-    pub meetings: RefCell<Meetings>,
+    pub random: RefCell<Rng>,
+    pub grid: RefCell<Grid<'a>>,
+    /// The block that has its turn, and the thread within it.
+    pub block: Cell<&'a Block>,
+    pub thread: Cell<Thread>,
+    pub stacks: RefCell<Stacks>,
     pub progress: Progress,
-    pub shared: RefCell<SharedMemory>,
+    pub shared_layout: RefCell<SharedLayout>,
     pub checker: RefCell<Checker<'a>>,
 }
 
@@ -75,24 +84,31 @@ impl Launch<'_> {
     pub fn run(&self, kernel: &dyn Fn()) -> Finding {
         catch_sites_of_panics();
         let shape = Shape { grid: self.grid, block: self.block };
+        let places = Grid::places(self, shape);
+        let (grid, first) = Grid::new(&places, shape);
         let run = Run {
             launch: self,
             kernel,
             shape,
-            block: Cell::default(),
-            turns: Turns::new(shape, self.seed),
-            meetings: RefCell::new(Meetings::new(shape)),
+            random: RefCell::new(Rng::with_seed(self.seed)),
+            grid: RefCell::new(grid),
+            block: Cell::new(first),
+            thread: Cell::default(),
+            stacks: RefCell::new(Stacks::new(self.stack_bytes)),
             progress: Progress::default(),
-            shared: RefCell::new(SharedMemory::new(self)),
+            shared_layout: RefCell::new(SharedLayout::new(self)),
             checker: RefCell::new(Checker::new(self, shape)),
         };
         PANIC_SITE.take();
         CURRENT.set(ptr::from_ref(&run).cast());
         IS_CHECKED.set(self.checked.is_some());
-        let outcome = position::within(shape, || panic::catch_unwind(AssertUnwindSafe(|| run.blocks())));
+        let outcome = position::within(shape, || panic::catch_unwind(AssertUnwindSafe(|| run.run_grid())));
         leave();
         let finding =
             outcome.map_err(|payload| payload.downcast().unwrap_or_else(|payload| run.report_panic(&*payload)));
+        if finding.is_err() {
+            places.iter().filter_map(|place| place.get()).for_each(|block| block.turns.abandon());
+        }
         run.checker.borrow_mut().conclude(finding)
     }
 }
@@ -103,7 +119,7 @@ impl fmt::Debug for Launch<'_> {
     }
 }
 
-impl Run<'_> {
+impl<'a> Run<'a> {
     /// Gives `work` the launch that the calling thread is in, if there is one.
     #[inline(always)]
     pub fn try_with<R>(work: impl FnOnce(&Run<'_>) -> R) -> Option<R> {
@@ -125,16 +141,9 @@ impl Run<'_> {
         IS_CHECKED.get()
     }
 
-    fn blocks(&self) {
-        for (number, position) in (0..).zip(position::positions(self.shape.grid)) {
-            self.block.set(BlockNumber(number));
-            BLOCK.set(position);
-            self.shared.borrow_mut().begin_block();
-            self.checker.borrow_mut().begin_block(BlockNumber(number));
-            self.run_block();
-            self.check(self.shared.borrow().check_end(self, None));
-            self.check(self.checker.borrow_mut().end_block());
-        }
+    #[inline(always)]
+    pub fn block(&self) -> &'a Block {
+        self.block.get()
     }
 
     /// Ends the launch if there is a bug, by unwinding the thread that has its turn.
@@ -155,12 +164,12 @@ impl Run<'_> {
 
     /// A thread of the block that is running.
     pub fn identify(&self, thread: Thread) -> KernelThread {
-        self.shape.identify(self.block.get(), thread)
+        self.shape.identify(self.block().number.get(), thread)
     }
 
     /// The thread that has its turn.
     pub fn me(&self) -> KernelThread {
-        self.identify(self.turns.current())
+        self.identify(self.thread.get())
     }
 
     pub fn report_panic(&self, payload: &(dyn Any + Send)) -> Box<KernelReport> {
@@ -205,11 +214,4 @@ fn catch_sites_of_panics() {
 pub fn panic_message(panic: &dyn Any) -> &str {
     let text = panic.downcast_ref::<String>().map(String::as_str);
     text.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("no message")
-}
-
-#[inline]
-pub fn wait_for_earlier() {
-    if Run::is_checked() {
-        Run::try_with(|run| run.checker.borrow_mut().wait_for_earlier(run.turns.current()));
-    }
 }

@@ -20,7 +20,7 @@ fn access<T>(at: *const T, kind: Kind, site: Site) -> Access {
 impl Run<'_> {
     #[inline]
     fn show(&self, access: Access) {
-        let finding = self.checker.borrow_mut().access(self.turns.current(), access);
+        let finding = self.checker.borrow_mut().access(self.thread.get(), access);
         self.check(finding);
     }
 }
@@ -52,8 +52,11 @@ pub unsafe fn set<T: Pod>(to: *mut T, value: T) {
     #[inline(never)]
     fn check(access: Access, is_change: bool) {
         Run::try_with(|run| {
+            run.step(access.site);
             run.show(access);
-            if is_change { run.progress.advance() } else { run.step(access.site) }
+            if is_change {
+                run.progress.advance();
+            }
         });
     }
     // SAFETY: the contract is the same.
@@ -68,11 +71,9 @@ pub unsafe fn set<T: Pod>(to: *mut T, value: T) {
 pub use set as set_streaming;
 
 #[inline(always)]
-pub fn load_read_only<T: Pod>(from: &T) -> T {
+pub fn load_streaming<T: Pod>(from: &T) -> T {
     *from
 }
-
-pub use load_read_only as load_streaming;
 
 pub fn to_specific(pointer: *const u8, _: AddressSpace) -> *const u8 {
     pointer
@@ -111,6 +112,7 @@ atomic_words!(u32: AtomicU32; u64: AtomicU64;);
 #[track_caller]
 pub unsafe fn atomic<W: AtomicWord>(word: *mut W, update: Update<W>, operand: W, scope: Scope) -> W {
     let site = Location::caller();
+    Run::try_with(|run| run.interleave());
     if Run::is_checked() {
         let kind = match update {
             Update::Load => Kind::Load(scope),
@@ -135,9 +137,10 @@ pub unsafe fn atomic<W: AtomicWord>(word: *mut W, update: Update<W>, operand: W,
 }
 
 pub fn fence(order: Ordering, scope: Scope) {
+    Run::try_with(|run| run.interleave());
     atomic::fence(order);
     if Run::is_checked() {
-        Run::try_with(|run| run.checker.borrow_mut().fence(run.turns.current(), order, scope));
+        Run::try_with(|run| run.checker.borrow_mut().fence(run.thread.get(), order, scope));
     }
 }
 

@@ -49,12 +49,28 @@ impl Shape {
         self.block.iter().product::<u32>() as usize
     }
 
-    pub fn identify(self, block: BlockNumber, thread: Thread) -> KernelThread {
-        let unfold = |number: u32, [width, height, _]: [u32; 3]| {
-            [number % width, number / width % height, number / width / height]
-        };
-        KernelThread { block: unfold(block.0, self.grid), thread: unfold(thread.0.into(), self.block) }
+    /// There are under 2³².
+    pub fn blocks(self) -> u32 {
+        self.grid.iter().product()
     }
+
+    pub fn block_position(self, block: BlockNumber) -> [u32; 3] {
+        unfold(block.0, self.grid)
+    }
+
+    /// That of each thread of a block, in the order of their numbers.
+    pub fn thread_positions(self) -> impl Iterator<Item = [u32; 3]> {
+        let [width, height, depth] = self.block;
+        (0..depth).flat_map(move |z| (0..height).flat_map(move |y| (0..width).map(move |x| [x, y, z])))
+    }
+
+    pub fn identify(self, block: BlockNumber, thread: Thread) -> KernelThread {
+        KernelThread { block: self.block_position(block), thread: unfold(thread.0.into(), self.block) }
+    }
+}
+
+fn unfold(number: u32, [width, height, _]: [u32; 3]) -> [u32; 3] {
+    [number % width, number / width % height, number / width / height]
 }
 
 thread_local! {
@@ -86,11 +102,6 @@ pub fn grid_dim() -> [u32; 3] {
 #[inline]
 pub fn lane() -> u32 {
     crate::thread::index_in_block() as u32 % 32
-}
-
-/// Every position within `extent`, with x varying fastest.
-pub fn positions([width, height, depth]: [u32; 3]) -> impl Iterator<Item = [u32; 3]> {
-    (0..depth).flat_map(move |z| (0..height).flat_map(move |y| (0..width).map(move |x| [x, y, z])))
 }
 
 /// Runs `launch` with `shape` as this real thread's, and then puts back what was there.

@@ -6,7 +6,7 @@ use std::panic::Location;
 /// A bug inside a kernel. It prints as an explanation, with what to change.
 ///
 /// It is in the `Error::Fault` that the launch causes; see `Error::kernel_report`, which has an example. A GPU reports
-/// only panics, and the simulated device every [`KernelBug`].
+/// only panics and stack overflows, and the simulated device every [`KernelBug`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct KernelReport {
@@ -34,7 +34,11 @@ pub enum KernelBug {
     DivergentBarrier,
     /// A warp operation's mask names a lane that never arrives, or leaves out the lane that makes the call.
     WrongMask,
-    /// A thread reaches outside an argument, or outside shared memory.
+    /// A warp's lanes make an `mma` at two places.
+    DivergentWarp,
+    /// A result depends on what a shuffle read from a lane outside its mask.
+    AbsentLane,
+    /// A thread reaches outside an argument, or outside its block's shared memory.
     OutOfBounds,
     /// A thread uses a page of a cache in a way that the launch did not list.
     UnlistedPage,
@@ -42,9 +46,16 @@ pub enum KernelBug {
     UnwrittenRead,
     /// The kernel needs more shared memory than a card has.
     TooMuchSharedMemory,
-    /// For the simulation's limit of steps, no thread ended and no memory changed.
+    /// For the simulation's limit of steps, no thread ended and no memory changed. It is a deadlock if the blocks that are
+    /// resident wait for one that is not.
     NoProgress,
+    /// A thread has run out of stack.
+    StackOverflow,
 }
+
+/// What to do about a [`KernelBug::StackOverflow`].
+pub const STACK_ADVICE: &str =
+    "recurse less deeply or keep large arrays in a buffer; or ask for more, with `#[kernel(stack = BYTES)]`";
 
 /// Which thread of a launch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -122,11 +133,14 @@ impl fmt::Display for KernelReport {
             KernelBug::Race => "race",
             KernelBug::DivergentBarrier => "divergent barrier",
             KernelBug::WrongMask => "wrong warp mask",
+            KernelBug::DivergentWarp => "divergent warp",
+            KernelBug::AbsentLane => "shuffle from an absent lane",
             KernelBug::OutOfBounds => "access out of bounds",
             KernelBug::UnlistedPage => "unlisted page",
             KernelBug::UnwrittenRead => "read of unwritten memory",
             KernelBug::TooMuchSharedMemory => "too much shared memory",
             KernelBug::NoProgress => "no progress",
+            KernelBug::StackOverflow => "stack overflow",
         };
         writeln!(f, "{title} in kernel `{}`: {}", self.kernel, self.problem)?;
         for ThreadAction { id, action, at } in &self.threads {

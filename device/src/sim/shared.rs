@@ -2,9 +2,9 @@
 
 use std::any::TypeId;
 use std::panic::Location;
-use std::ptr::NonNull;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use super::addresses::{self, Memory};
 use super::launch::{Finding, Launch, Run, Site};
 use super::position::Thread;
 use super::report::{KernelBug, SourceLine};
@@ -22,24 +22,12 @@ pub const POISON: u8 = 0xff;
 const GUARD_BYTES: usize = MAX_SHARED_BYTES;
 const NEAR_GUARD_BYTES: usize = 256;
 
-/// Static memory, dynamic memory, and the guard. The first has room to align each part.
-const DYNAMIC_START: usize = 4 * MAX_STATIC_BYTES;
-const ARENA_BYTES: usize = DYNAMIC_START + MAX_SHARED_BYTES + GUARD_BYTES;
-
-/// Arenas are never freed, since `shared!` lends them for `'static`.
-static SPARE_ARENAS: Mutex<Vec<Arena>> = Mutex::new(Vec::new());
-
-struct Arena(NonNull<u8>);
-
-// SAFETY: it is plain memory, which one launch has at a time, unless a kernel hands an atomic of it to
-// another thread of the host. Nothing prevents that.
-unsafe impl Send for Arena {}
-
-/// An `#[address_space(shared)]` static. On the host it is one for the whole process.
+/// An `#[address_space(shared)]` static. On the host it is one for the whole process, so blocks take turns to have their
+/// contents in it.
 #[derive(Debug)]
 pub struct PlainStatic(*mut [u8]);
 
-// SAFETY: it is written only under `SharedMemory`'s lock.
+// SAFETY: it is used only under the lock of `SharedLayout`.
 unsafe impl Sync for PlainStatic {}
 
 /// Every one in the program.
@@ -48,111 +36,118 @@ pub static PLAIN_STATICS: [PlainStatic];
 
 impl PlainStatic {
     /// # Safety
-    /// It must be a `static mut` that only kernels use, and only as they would shared memory.
-    pub const unsafe fn mutable<T>(place: *mut T) -> Self {
-        Self(std::ptr::slice_from_raw_parts_mut(place.cast(), size_of::<T>()))
-    }
-
-    /// One that safe code can use at any time, and so gets no poison.
-    pub const fn immutable() -> Self {
-        Self(std::ptr::slice_from_raw_parts_mut(NonNull::dangling().as_ptr(), 0))
+    /// It must be writable, and only kernels may use it, as they would shared memory.
+    pub const unsafe fn new<T>(place: *const T) -> Self {
+        Self(std::ptr::slice_from_raw_parts_mut(place.cast_mut().cast(), size_of::<T>()))
     }
 }
 
-pub struct SharedMemory {
-    /// Taken on first use.
-    arena: Option<Arena>,
-    poison: u8,
-    sites: Vec<((u64, TypeId), *mut u8)>,
+/// Tells one `shared!` from another.
+type Key = (u64, TypeId);
+
+/// What is the same for all the blocks of a launch.
+pub struct SharedLayout {
+    /// The `shared!`s that any block has reached, and their size in all.
+    declared: Vec<Key>,
     static_bytes: usize,
-    /// Where the next site goes, which alignment can put beyond `static_bytes`.
-    static_end: usize,
-    dynamic_bytes: usize,
-    dynamic_use: DynamicUse,
-    /// Keeps other launches off the plain statics.
-    statics: Option<MutexGuard<'static, ()>>,
+    /// Keeps other launches off the plain statics, if this one uses any.
+    lock: Option<MutexGuard<'static, ()>>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum DynamicUse {
-    None,
-    Cells,
-    Raw,
-}
-
-impl SharedMemory {
+impl SharedLayout {
     pub fn new(launch: &Launch<'_>) -> Self {
         static STATICS: Mutex<()> = Mutex::new(());
         assert!(launch.dynamic_shared_bytes <= MAX_SHARED_BYTES, "the launch was checked");
         let has_statics = launch.may_use_statics && !PLAIN_STATICS.is_empty();
-        Self {
-            arena: None,
-            poison: launch.shared_poison,
-            sites: Vec::new(),
-            static_bytes: 0,
-            static_end: 0,
-            dynamic_bytes: launch.dynamic_shared_bytes,
-            dynamic_use: DynamicUse::None,
-            statics: has_statics.then(|| STATICS.lock().unwrap_or_else(PoisonError::into_inner)),
+        let lock = has_statics.then(|| STATICS.lock().unwrap_or_else(PoisonError::into_inner));
+        Self { declared: Vec::new(), static_bytes: 0, lock }
+    }
+
+    fn plain_statics(&self) -> impl Iterator<Item = *mut [u8]> {
+        self.lock.iter().flat_map(|_| PLAIN_STATICS).map(|PlainStatic(bytes)| *bytes)
+    }
+}
+
+/// One block's. Each part is made when it is first asked for.
+#[derive(Default)]
+pub struct SharedMemory {
+    sites: Vec<(Key, Memory)>,
+    /// With the guard after it. It passes to the next block unless it has been lent as cells.
+    dynamic: Option<Memory>,
+    is_lent: bool,
+    is_used: bool,
+    is_guarded: bool,
+    /// What the plain statics held when the block last gave way, if it has.
+    saved: Vec<u8>,
+}
+
+impl SharedMemory {
+    pub fn enter_block(&self, run: &Run<'_>) {
+        let mut saved = &self.saved[..];
+        for bytes in run.shared_layout.borrow().plain_statics() {
+            // SAFETY: the lock is held, no thread is running, and shared memory starts with any bytes.
+            unsafe {
+                match saved.split_off(..bytes.len()) {
+                    Some(own) => bytes.cast::<u8>().copy_from_nonoverlapping(own.as_ptr(), own.len()),
+                    None => bytes.cast::<u8>().write_bytes(run.launch.shared_poison, bytes.len()),
+                }
+            }
         }
     }
 
-    pub fn begin_block(&mut self) {
-        if self.arena.is_some() {
-            self.fill(0, self.static_end);
-            self.fill(DYNAMIC_START, self.dynamic_bytes);
-        }
-        for PlainStatic(bytes) in self.statics.iter().flat_map(|_| PLAIN_STATICS) {
-            // SAFETY: the lock is held, no thread is running, and shared memory starts with any bytes.
-            unsafe { bytes.cast::<u8>().write_bytes(self.poison, bytes.len()) };
+    pub fn leave_block(&mut self, run: &Run<'_>) {
+        self.saved.clear();
+        // SAFETY: the lock is held, and no thread is running.
+        run.shared_layout.borrow().plain_statics().for_each(|bytes| self.saved.extend(unsafe { &*bytes }));
+    }
+
+    pub fn end_block(&mut self) {
+        self.sites.clear();
+        self.saved.clear();
+        self.is_used = false;
+        if std::mem::take(&mut self.is_lent) {
+            (self.dynamic, self.is_guarded) = (None, false);
         }
     }
 
     /// Looks for a write past the dynamic memory: just past it after a turn of `thread`, or further after a block.
     #[inline]
     pub fn check_end(&self, run: &Run<'_>, thread: Option<Thread>) -> Finding {
-        let (Some(Arena(arena)), DynamicUse::Raw) = (&self.arena, self.dynamic_use) else { return Ok(()) };
+        let Some(dynamic) = self.dynamic.as_ref().filter(|_| self.is_guarded) else { return Ok(()) };
+        let Launch { dynamic_shared_bytes: bytes, shared_poison: poison, .. } = *run.launch;
         let len = if thread.is_some() { NEAR_GUARD_BYTES } else { GUARD_BYTES };
-        // SAFETY: the guard is in the arena, and no thread is running.
-        let guard = unsafe { std::slice::from_raw_parts(arena.as_ptr().add(DYNAMIC_START + self.dynamic_bytes), len) };
-        if guard[0] == self.poison && guard[1..] == guard[..len - 1] {
+        // SAFETY: the guard is a part of the memory, and no thread is running.
+        let guard = unsafe { std::slice::from_raw_parts(dynamic.start.add(bytes), len) };
+        if guard[0] == poison && guard[1..] == guard[..len - 1] {
             return Ok(());
         }
-        let byte = self.dynamic_bytes + guard.iter().take_while(|&&byte| byte == self.poison).count();
-        let problem =
-            format!("byte {byte} of dynamic shared memory is written, but a block has {}", self.dynamic_bytes);
+        let byte = bytes + guard.iter().take_while(|&&byte| byte == poison).count();
+        let problem = format!("byte {byte} of dynamic shared memory is written, but a block has {bytes}");
         let report =
             run.report(KernelBug::OutOfBounds, problem, "check the index, and `LaunchConfig::with_shared_memory`");
         Err(thread.into_iter().fold(report, |report, thread| report.with(run.identify(thread), "writes it", None)))
-    }
-
-    fn at(&mut self, offset: usize) -> *mut u8 {
-        let spare = || SPARE_ARENAS.lock().unwrap_or_else(PoisonError::into_inner).pop();
-        let new = || Arena(NonNull::from(vec![0u128; ARENA_BYTES / 16].leak()).cast());
-        self.arena.get_or_insert_with(|| spare().unwrap_or_else(new)).0.as_ptr().wrapping_add(offset)
-    }
-
-    fn fill(&mut self, offset: usize, bytes: usize) {
-        assert!(offset + bytes <= ARENA_BYTES, "shared memory needs too much alignment");
-        // SAFETY: the bytes are in the arena, and are only ever reached as cells or by raw pointer.
-        unsafe { self.at(offset).write_bytes(self.poison, bytes) };
-    }
-}
-
-impl Drop for SharedMemory {
-    fn drop(&mut self) {
-        if let Some(arena) = self.arena.take() {
-            SPARE_ARENAS.lock().unwrap_or_else(PoisonError::into_inner).push(arena);
-        }
     }
 }
 
 impl Run<'_> {
     #[cold]
-    fn declare<C: Cells>(&self, key: (u64, TypeId), site: Site) -> *mut u8 {
-        let mut shared = self.shared.borrow_mut();
-        shared.static_bytes += size_of::<C>();
-        let (fixed, dynamic) = (shared.static_bytes, shared.dynamic_bytes);
+    fn declare<C: Cells>(&self, key: Key, site: Site) -> *mut u8 {
+        self.count_static_bytes(key, size_of::<C>(), site);
+        let memory = Memory::new(size_of::<C>(), align_of::<C>().max(16));
+        let start = self.poison(&memory, 0, memory.bytes);
+        self.block().shared.borrow_mut().sites.push((key, memory));
+        self.checker.borrow_mut().add_shared(Some(site), start, size_of::<C>(), C::ELEMENT_BYTES);
+        start
+    }
+
+    fn count_static_bytes(&self, key: Key, bytes: usize, site: Site) {
+        let mut layout = self.shared_layout.borrow_mut();
+        if layout.declared.contains(&key) {
+            return;
+        }
+        layout.declared.push(key);
+        layout.static_bytes += bytes;
+        let (fixed, dynamic) = (layout.static_bytes, self.launch.dynamic_shared_bytes);
         if fixed > MAX_STATIC_BYTES || fixed + dynamic > MAX_SHARED_BYTES {
             let problem = format!(
                 "it needs {fixed} static bytes and {dynamic} dynamic ones; a block can have {MAX_STATIC_BYTES} static \
@@ -162,16 +157,16 @@ impl Run<'_> {
                 self.report(KernelBug::TooMuchSharedMemory, problem, "use less, or move arrays to `shared::dynamic`");
             self.stop(report.with(self.me(), "asks for the last of it", SourceLine::of(site)));
         }
-        let end = shared.static_end;
-        let offset = end + shared.at(end).align_offset(align_of::<C>().max(16));
-        shared.static_end = offset + size_of::<C>();
-        assert!(shared.static_end <= DYNAMIC_START, "shared memory needs too much alignment");
-        shared.fill(offset, size_of::<C>());
-        let start = shared.at(offset);
-        shared.sites.push((key, start));
-        let name = format!("the shared memory at {}:{}", site.file(), site.line());
-        self.checker.borrow_mut().add_shared(name, start, size_of::<C>(), C::ELEMENT_BYTES);
-        start
+    }
+
+    /// Fills a part of `memory`, and returns that part's start.
+    fn poison(&self, memory: &Memory, offset: usize, bytes: usize) -> *mut u8 {
+        assert!(offset + bytes <= memory.bytes);
+        // SAFETY: the bytes are in the memory, which is only ever reached as cells or by raw pointer.
+        unsafe {
+            memory.start.add(offset).write_bytes(self.launch.shared_poison, bytes);
+            memory.start.add(offset)
+        }
     }
 }
 
@@ -182,7 +177,7 @@ const OUTSIDE: &str = "only a `#[kernel]` that has been launched has shared memo
 pub fn static_shared<C: Cells, const SITE: u64>() -> *mut C {
     let (key, site) = ((SITE, TypeId::of::<C>()), Location::caller());
     let start = Run::try_with(|run| {
-        let known = run.shared.borrow().sites.iter().find(|(known, _)| *known == key).map(|&(_, start)| start);
+        let known = run.block().shared.borrow().sites.iter().find(|(known, _)| *known == key).map(|(_, it)| it.start);
         known.unwrap_or_else(|| run.declare::<C>(key, site))
     });
     start.expect(OUTSIDE).cast()
@@ -192,24 +187,21 @@ pub fn static_shared<C: Cells, const SITE: u64>() -> *mut C {
 #[track_caller]
 pub fn dynamic_shared(element_bytes: Option<usize>) -> *mut u8 {
     let start = Run::try_with(|run| {
-        let mut shared = run.shared.borrow_mut();
-        let (start, bytes) = (shared.at(DYNAMIC_START), shared.dynamic_bytes);
-        if shared.dynamic_use == DynamicUse::None {
-            shared.fill(DYNAMIC_START, bytes);
-            shared.dynamic_use = DynamicUse::Cells;
-            run.checker.borrow_mut().add_shared(
-                "dynamic shared memory".into(),
-                start,
-                bytes,
-                element_bytes.unwrap_or(1),
-            );
+        let (SharedMemory { dynamic, is_lent, is_used, is_guarded, .. }, bytes) =
+            (&mut *run.block().shared.borrow_mut(), run.launch.dynamic_shared_bytes);
+        let memory = dynamic.get_or_insert_with(|| Memory::new(bytes + GUARD_BYTES, 16));
+        if !std::mem::replace(is_used, true) {
+            run.poison(memory, 0, bytes);
+            run.checker.borrow_mut().add_shared(None, memory.start, bytes, element_bytes.unwrap_or(1));
         }
-        if shared.dynamic_use == DynamicUse::Cells && element_bytes.is_none() {
-            shared.fill(DYNAMIC_START + bytes, GUARD_BYTES);
-            shared.dynamic_use = DynamicUse::Raw;
-            run.checker.borrow_mut().assume_written(start);
+        *is_lent |= element_bytes.is_some();
+        if element_bytes.is_none() {
+            run.checker.borrow_mut().assume_written(memory.start);
+            if !std::mem::replace(is_guarded, true) {
+                run.poison(memory, bytes, GUARD_BYTES);
+            }
         }
-        start
+        memory.start
     });
     start.expect(OUTSIDE)
 }
@@ -219,15 +211,15 @@ pub fn dynamic_shared_bytes() -> u32 {
 }
 
 pub fn total_shared_bytes() -> u32 {
-    Run::try_with(|run| run.shared.borrow().static_bytes as u32).unwrap_or(0) + dynamic_shared_bytes()
+    Run::try_with(|run| run.shared_layout.borrow().static_bytes as u32).unwrap_or(0) + dynamic_shared_bytes()
+}
+
+/// Whether `address` is in a plain static.
+pub fn is_in_static(address: usize) -> bool {
+    PLAIN_STATICS.iter().any(|PlainStatic(bytes)| address.wrapping_sub(bytes.addr()) < bytes.len())
 }
 
 pub fn is_in(pointer: *const u8, space: AddressSpace) -> bool {
-    let is_within = |start: *mut u8, bytes: usize| pointer.addr().wrapping_sub(start.addr()) < bytes;
-    let in_arena = |run: &Run<'_>| {
-        run.shared.borrow().arena.as_ref().is_some_and(|arena| is_within(arena.0.as_ptr(), ARENA_BYTES))
-    };
-    let is_shared = Run::try_with(in_arena) == Some(true)
-        || PLAIN_STATICS.iter().any(|PlainStatic(bytes)| is_within(bytes.cast(), bytes.len()));
+    let is_shared = addresses::is_shared(pointer.addr()) || is_in_static(pointer.addr());
     space == if is_shared { AddressSpace::Shared } else { AddressSpace::Global }
 }

@@ -4,7 +4,7 @@ use std::panic::Location;
 
 use super::launch::{Run, Site};
 use super::position::{Shape, Thread};
-use super::report::{KernelBug, KernelReport, SourceLine};
+use super::report::{KernelBug, KernelReport, SourceLine, ThreadAction};
 use super::shared::POISON;
 use super::tensor_cores::Matrices;
 use crate::float::Half;
@@ -37,7 +37,7 @@ enum Wait {
     ActiveLanes,
 }
 
-/// Lanes meet if they make the same operation with the same mask, even at different lines.
+/// Lanes meet if they make the same operation with the same mask, even at different lines. Only an `mma` forbids that.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Meeting {
     operation: Operation,
@@ -113,7 +113,7 @@ pub fn shuffle(shuffle: Shuffle, mask: u32, value: u32, operand: u32, width: u32
 #[track_caller]
 pub fn mma<T: Half>(a: [T; 8], b: [T; 4], c: [f32; 4]) -> [f32; 4] {
     Run::with((), |run| {
-        let (me, matrices) = (run.turns.current(), &mut run.meetings.borrow_mut().matrices);
+        let (me, matrices) = (run.thread.get(), &mut run.block().meetings.borrow_mut().matrices);
         if matrices.len() <= me.warp() {
             matrices.resize_with(me.warp() + 1, Matrices::default);
         }
@@ -122,8 +122,8 @@ pub fn mma<T: Half>(a: [T; 8], b: [T; 4], c: [f32; 4]) -> [f32; 4] {
     // It reads every lane, so it must have the last.
     meet(Operation::Product, u32::MAX, 0, 31);
     Run::with(c, |run| {
-        let me = run.turns.current();
-        run.meetings.borrow().matrices[me.warp()].take(me.lane(), c)
+        let me = run.thread.get();
+        run.block().meetings.borrow().matrices[me.warp()].take(me.lane(), c)
     })
 }
 
@@ -132,7 +132,7 @@ pub fn active_lanes() -> u32 {
     let site = Location::caller();
     wait(|run| {
         run.step(site);
-        run.meetings.borrow_mut().guests[run.turns.current().index()].waits = Some((Wait::ActiveLanes, site));
+        run.block().meetings.borrow_mut().guests[run.thread.get().index()].waits = Some((Wait::ActiveLanes, site));
     })
 }
 
@@ -155,7 +155,7 @@ fn wait(arrive: impl FnOnce(&Run<'_>)) -> u32 {
         |run| {
             arrive(run);
             run.give_way();
-            run.meetings.borrow().guests[run.turns.current().index()].result
+            run.block().meetings.borrow().guests[run.thread.get().index()].result
         },
     )
 }
@@ -167,7 +167,7 @@ fn is_same(one: Site, other: Site) -> bool {
 impl Run<'_> {
     fn arrive_at_barrier(&self, predicate: bool, site: Site) {
         self.step(site);
-        let (me, mut meetings) = (self.turns.current(), self.meetings.borrow_mut());
+        let (me, mut meetings) = (self.thread.get(), self.block().meetings.borrow_mut());
         meetings.guests[me.index()].waits = Some((Wait::Barrier, site));
         let (arrived, count, first) = meetings.at_barrier;
         let (arrived, count, first) =
@@ -181,14 +181,14 @@ impl Run<'_> {
             meetings.at_barrier = Default::default();
             meetings.guests.fill(Guest { result: count, ..Guest::default() });
             self.checker.borrow_mut().barrier();
-            self.turns.wake(self.turns.everyone());
+            self.wake(self.everyone());
         }
     }
 
     fn arrive(&self, meeting: Meeting, value: u64, source: u32, site: Site) {
         let guest = Guest { waits: Some((Wait::Warp(meeting), site)), value, result: source };
         self.step(site);
-        let (me, mut meetings) = (self.turns.current(), self.meetings.borrow_mut());
+        let (me, mut meetings) = (self.thread.get(), self.block().meetings.borrow_mut());
         // A GPU passes over lanes that do not exist, as long as none of them is read.
         let (expected, my_bit) = (meeting.mask & meetings.present(me), 1 << me.lane());
         meetings.guests[me.index()] = guest;
@@ -209,24 +209,43 @@ impl Run<'_> {
             begun.push((meeting, 0));
             begun.len() - 1
         });
+        let earlier = me.lanes(begun[place].1).next();
+        if let Some(earlier) = earlier.filter(|_| meeting.operation == Operation::Product)
+            && meetings.guests[earlier.index()].waits.is_some_and(|(_, theirs)| !is_same(theirs, site))
+        {
+            let advice = "make one call outside the branch, and let the branch pick only its operands";
+            let report = self.report(KernelBug::DivergentWarp, "one warp makes an `mma` at two places", advice);
+            self.stop(self.name(&meetings, report, [earlier, me]));
+        }
+        let begun = &mut meetings.begun[me.warp()];
         begun[place].1 |= my_bit;
         if begun[place].1 == expected {
             begun.swap_remove(place);
-            conclude(meeting.operation, expected, &mut meetings.guests[me.warp() * 32..]);
+            let absent = |lane: usize, guest: Guest| self.read_absent_lane(me.beside(lane as u32), guest);
+            conclude(meeting.operation, expected, &mut meetings.guests[me.warp() * 32..], absent);
             match meeting.operation {
                 Operation::Sync => self.checker.borrow_mut().sync(me.lanes(expected)),
                 Operation::Product => meetings.matrices[me.warp()].multiply(),
                 _ => {}
             }
-            self.turns.wake(me.lanes(expected));
+            self.wake(me.lanes(expected));
         }
+    }
+
+    /// The bytes that `thread` gets from a lane outside its shuffle's mask.
+    #[cold]
+    fn read_absent_lane(&self, thread: Thread, Guest { waits, result: source, .. }: Guest) -> u8 {
+        self.launch.absent_lane.map_or(POISON, |value_for| {
+            let at = waits.and_then(|(_, site)| SourceLine::of(site));
+            value_for(ThreadAction { id: self.identify(thread), action: format!("reads lane {source}"), at })
+        })
     }
 
     /// Answers the threads that have asked which lanes are with them, and returns whether there were any.
     pub fn tell_active_lanes(&self) -> bool {
-        let mut meetings = self.meetings.borrow_mut();
+        let mut meetings = self.block().meetings.borrow_mut();
         let mut has_told = false;
-        for thread in self.turns.everyone() {
+        for thread in self.everyone() {
             let waits @ Some((Wait::ActiveLanes, _)) = meetings.guests[thread.index()].waits else { continue };
             let together =
                 thread.lanes(meetings.present(thread)).filter(|lane| meetings.guests[lane.index()].waits == waits);
@@ -234,17 +253,17 @@ impl Run<'_> {
             thread
                 .lanes(mask)
                 .for_each(|lane| meetings.guests[lane.index()] = Guest { result: mask, ..Guest::default() });
-            self.turns.wake(thread.lanes(mask));
+            self.wake(thread.lanes(mask));
             has_told = true;
         }
         has_told
     }
 
     /// Every thread has ended or waits. A barrier may wait for a warp that is stuck, so that is looked for first.
-    pub fn report_deadlock(&self) -> Box<KernelReport> {
-        let meetings = self.meetings.borrow();
+    pub fn report_stuck_block(&self) -> Box<KernelReport> {
+        let meetings = self.block().meetings.borrow();
         let waits = |thread: Thread| meetings.guests[thread.index()].waits.map(|(wait, _)| wait);
-        for thread in self.turns.everyone() {
+        for thread in self.everyone() {
             if let wait @ Some(Wait::Warp(Meeting { mask, .. })) = waits(thread)
                 && let Some(absent) = thread.lanes(mask & meetings.present(thread)).find(|&lane| waits(lane) != wait)
             {
@@ -254,7 +273,7 @@ impl Run<'_> {
         }
         let ((arrived, _, first), all) = (meetings.at_barrier, meetings.guests.len());
         let problem = format!("only {arrived} of a block's {all} threads reach it");
-        let absent = self.turns.everyone().find(|&thread| waits(thread).is_none());
+        let absent = self.everyone().find(|&thread| waits(thread).is_none());
         self.name(
             &meetings,
             self.report(KernelBug::DivergentBarrier, problem, BARRIER_ADVICE),
@@ -264,12 +283,8 @@ impl Run<'_> {
 
     /// Adds to `report` a thread that waits for others, if there is one besides the current.
     pub fn name_a_waiter(&self, report: Box<KernelReport>) -> Box<KernelReport> {
-        let meetings = self.meetings.borrow();
-        self.name(
-            &meetings,
-            report,
-            self.turns.everyone().find(|thread| meetings.guests[thread.index()].waits.is_some()),
-        )
+        let meetings = self.block().meetings.borrow();
+        self.name(&meetings, report, self.everyone().find(|thread| meetings.guests[thread.index()].waits.is_some()))
     }
 
     #[cold]
@@ -303,20 +318,20 @@ impl Run<'_> {
 }
 
 /// Gives each of `lanes` its result, and ends its wait.
-fn conclude(operation: Operation, lanes: u32, warp: &mut [Guest]) {
+fn conclude(operation: Operation, lanes: u32, warp: &mut [Guest], absent: impl Fn(usize, Guest) -> u8) {
     let members = Thread(0).lanes(lanes).map(Thread::index);
     let having = |warp: &[Guest], value| {
         members.clone().fold(0, |mask, lane| mask | u32::from(warp[lane].value == value) << lane)
     };
     let ballot = if operation == Operation::Ballot { having(warp, 1) } else { 0 };
     for lane in members.clone() {
-        let Guest { value, result: source, .. } = warp[lane];
+        let guest @ Guest { value, result: source, .. } = warp[lane];
         warp[lane].waits = None;
         warp[lane].result = match operation {
             Operation::Sync | Operation::Ballot | Operation::Product => ballot,
             Operation::Match => having(warp, value),
             Operation::Shuffle(_) if lanes >> source & 1 == 1 => warp[source as usize].value as u32,
-            Operation::Shuffle(_) => u32::from_ne_bytes([POISON; 4]),
+            Operation::Shuffle(_) => u32::from_ne_bytes([absent(lane, guest); 4]),
         };
     }
 }

@@ -1,116 +1,101 @@
-//! Taking turns: which of a block's threads runs next, and on which stack.
+//! Taking turns: which of a block's threads runs next, and on which coroutine.
 //!
-//! A thread starts as a plain call. Only if it has to give way are the others made coroutines, which it then runs
-//! from where it stands until its own turn comes again. So threads that never wait cost no coroutine.
+//! A coroutine runs one thread after another as plain calls, until one has to give way, and then is that thread's. So threads
+//! that never wait share one.
 
 use std::cell::{Cell, RefCell};
-use std::ptr;
-use std::sync::{Mutex, PoisonError};
+use std::{mem, ptr};
 
-use corosensei::stack::DefaultStack;
+use corosensei::stack::Stack;
 use corosensei::{Coroutine, CoroutineResult, Yielder};
-use fastrand::Rng;
 
-use super::launch::{Run, leave};
-use super::position::{Shape, THREAD, Thread, positions};
+use super::grid::Pause;
+use super::launch::Run;
+use super::position::{Shape, THREAD, Thread};
+use super::report::KernelBug;
+use super::stack::{self, Overflow};
 
-/// As much as a thread can have on a GPU. The host backs only the pages that are touched.
-const STACK_BYTES: usize = 512 << 10;
-
-/// Stacks that no launch is using.
-static SPARE_STACKS: Mutex<Vec<DefaultStack>> = Mutex::new(Vec::new());
+/// One in this many atomics and fences lets another thread go first.
+const INTERLEAVING: u8 = 4;
 
 pub struct Turns {
-    current: Cell<Thread>,
-    /// The thread that is a plain call, while there is one.
-    direct: Cell<Option<Thread>>,
     threads: Vec<Seat>,
     queue: RefCell<Queue>,
-    stacks: RefCell<Vec<DefaultStack>>,
 }
 
 struct Seat {
     position: [u32; 3],
-    /// Here while the thread is suspended.
-    coroutine: Cell<Option<Coroutine<(), (), ()>>>,
+    /// Here while the thread is suspended, with its stack's limit.
+    coroutine: Cell<Option<(Coroutine<(), (), ()>, usize)>>,
+    /// Null unless the thread has begun, and has not ended.
     yielder: Cell<*const Yielder<(), ()>>,
 }
 
+#[derive(Default)]
 struct Queue {
     /// The next is last.
     ready: Vec<Thread>,
     /// Those that gave way with nothing to wait for. They run when no other can.
     spinning: Vec<Thread>,
     unfinished: usize,
-    random: Rng,
+    /// Whether another block may go next.
+    has_given_way: bool,
 }
 
 impl Turns {
-    pub fn new(shape: Shape, seed: u64) -> Self {
+    pub fn new(shape: Shape) -> Self {
         let seat = |position| Seat { position, coroutine: Cell::new(None), yielder: Cell::new(ptr::null()) };
-        let queue = Queue { ready: Vec::new(), spinning: Vec::new(), unfinished: 0, random: Rng::with_seed(seed) };
-        Self {
-            current: Cell::default(),
-            direct: Cell::default(),
-            threads: positions(shape.block).map(seat).collect(),
-            queue: RefCell::new(queue),
-            stacks: RefCell::default(),
-        }
+        Self { threads: shape.thread_positions().map(seat).collect(), queue: RefCell::default() }
     }
 
-    #[inline]
-    pub fn current(&self) -> Thread {
-        self.current.get()
-    }
-
-    pub fn everyone(&self) -> impl Iterator<Item = Thread> + Clone + use<> {
-        (0..self.threads.len() as u16).map(Thread)
-    }
-
-    /// Lets `threads` go next, in an order of the seed's.
-    pub fn wake(&self, threads: impl Iterator<Item = Thread>) {
-        let Queue { ready, random, .. } = &mut *self.queue.borrow_mut();
-        let start = ready.len();
-        ready.extend(threads);
-        random.shuffle(&mut ready[start..]);
-    }
-
-    #[inline]
-    fn switch_to(&self, thread: Thread) {
-        self.current.set(thread);
-        THREAD.set(self.threads[thread.index()].position);
-    }
-
-    fn stack(&self) -> DefaultStack {
-        let spare = || SPARE_STACKS.lock().unwrap_or_else(PoisonError::into_inner).pop();
-        let known = self.stacks.borrow_mut().pop().or_else(spare);
-        known.unwrap_or_else(|| DefaultStack::new(STACK_BYTES).expect("the host has no room for a thread's stack"))
-    }
-}
-
-impl Drop for Turns {
-    fn drop(&mut self) {
-        if !self.stacks.get_mut().is_empty() {
-            SPARE_STACKS.lock().unwrap_or_else(PoisonError::into_inner).append(self.stacks.get_mut());
+    /// Unwinds the threads that are suspended.
+    pub fn abandon(&self) {
+        for (coroutine, limit) in self.threads.iter().filter_map(|seat| seat.coroutine.take()) {
+            stack::watch(limit);
+            drop(coroutine);
         }
     }
 }
 
 impl Run<'_> {
-    /// Runs every thread of the block to its end.
-    pub fn run_block(&self) {
-        let turns = &self.turns;
-        turns.queue.borrow_mut().unfinished = turns.threads.len();
-        turns.wake(turns.everyone());
-        while let Some(thread) = self.next_turn() {
-            if let Some(coroutine) = turns.threads[thread.index()].coroutine.take() {
-                self.resume(thread, coroutine);
-            } else {
-                turns.direct.set(Some(thread));
-                turns.switch_to(thread);
-                self.run_thread();
-                turns.direct.set(None);
-                self.end_turn();
+    pub fn everyone(&self) -> impl Iterator<Item = Thread> + Clone + use<> {
+        (0..self.shape.block_threads() as u16).map(Thread)
+    }
+
+    pub fn begin_threads(&self) {
+        self.block().turns.queue.borrow_mut().unfinished = self.shape.block_threads();
+        self.wake(self.everyone());
+    }
+
+    /// Lets `threads` go next in their block, in an order of the seed's.
+    pub fn wake(&self, threads: impl Iterator<Item = Thread>) {
+        let ready = &mut self.block().turns.queue.borrow_mut().ready;
+        let start = ready.len();
+        ready.extend(threads);
+        self.random.borrow_mut().shuffle(&mut ready[start..]);
+    }
+
+    /// Runs the block's threads until it is another block's turn.
+    pub fn run_block(&self) -> Pause {
+        let turns = &self.block().turns;
+        loop {
+            let mut queue = turns.queue.borrow_mut();
+            if mem::take(&mut queue.has_given_way) {
+                return Pause::GaveWay;
+            }
+            let (next, unfinished) = (queue.ready.pop(), queue.unfinished);
+            drop(queue);
+            if let Some(thread) = next {
+                self.resume(turns, thread);
+            } else if unfinished == 0 {
+                return Pause::Ended;
+            } else if !self.tell_active_lanes() {
+                let spinning = mem::take(&mut turns.queue.borrow_mut().spinning);
+                if spinning.is_empty() {
+                    self.stop(self.report_stuck_block());
+                }
+                self.wake(spinning.into_iter());
+                return Pause::Spins;
             }
         }
     }
@@ -118,97 +103,104 @@ impl Run<'_> {
     /// Suspends the calling thread until it has been woken, and its turn has come.
     #[inline(always)]
     pub fn give_way(&self) {
-        let (turns, me) = (&self.turns, self.turns.current());
-        if turns.direct.get() != Some(me) {
-            // SAFETY: this is the thread's own yielder, which lives as long as its coroutine.
-            return unsafe { &*turns.threads[me.index()].yielder.get() }.suspend(());
-        }
-        self.run_others(me);
+        // SAFETY: this is the yielder of the coroutine that the thread is on.
+        unsafe { &*self.block().turns.threads[self.thread.get().index()].yielder.get() }.suspend(());
     }
 
-    #[inline(never)]
-    fn run_others(&self, me: Thread) {
-        let turns = &self.turns;
-        self.end_turn();
-        while let Some(other) = self.next_turn().filter(|&next| next != me) {
-            let suspended = turns.threads[other.index()].coroutine.take();
-            self.resume(other, suspended.unwrap_or_else(|| Coroutine::with_stack(turns.stack(), start_coroutine)));
+    /// Now and then, as the seed picks, lets other threads go first, of this block or another.
+    #[inline]
+    pub fn interleave(&self) {
+        // A thread that is suspended while it unwinds could not be unwound again.
+        if self.random.borrow_mut().u8(..INTERLEAVING) == 0 && !std::thread::panicking() {
+            self.step_aside();
         }
-        turns.switch_to(me);
+    }
+
+    /// Lets other threads go first, of this block or another.
+    pub fn step_aside(&self) {
+        let mut queue = self.block().turns.queue.borrow_mut();
+        let last = queue.ready.len();
+        queue.ready.push(self.thread.get());
+        queue.ready.swap(last, self.random.borrow_mut().usize(..=last));
+        queue.has_given_way = true;
+        drop(queue);
+        self.give_way();
     }
 
     /// Gives way to every thread that has something better to do.
     pub fn spin(&self) {
         self.progress.stop_idling();
-        self.turns.queue.borrow_mut().spinning.push(self.turns.current());
+        self.block().turns.queue.borrow_mut().spinning.push(self.thread.get());
         self.give_way();
     }
 
-    fn run_thread(&self) {
-        (self.kernel)();
-        if Run::try_with(|_| ()).is_none() {
-            self.stop(self.report_panic(&"it was caught, which a GPU cannot do"));
-        }
-        self.turns.queue.borrow_mut().unfinished -= 1;
-        self.progress.advance();
-        self.progress.stop_idling();
+    #[inline(always)]
+    fn switch_to(&self, turns: &Turns, thread: Thread) {
+        self.thread.set(thread);
+        THREAD.set(turns.threads[thread.index()].position);
     }
 
     #[inline(always)]
-    fn resume(&self, thread: Thread, mut coroutine: Coroutine<(), (), ()>) {
-        self.turns.switch_to(thread);
-        let unwinding = LeaveOnDrop;
-        let outcome = coroutine.resume(());
-        std::mem::forget(unwinding);
-        match outcome {
-            CoroutineResult::Yield(()) => self.turns.threads[thread.index()].coroutine.set(Some(coroutine)),
-            CoroutineResult::Return(()) => self.turns.stacks.borrow_mut().push(coroutine.into_stack()),
+    fn resume(&self, turns: &Turns, thread: Thread) {
+        self.switch_to(turns, thread);
+        let (mut coroutine, limit) = turns.threads[thread.index()].coroutine.take().unwrap_or_else(|| {
+            let stack = self.stacks.borrow_mut().take();
+            let limit = stack.limit().get();
+            (Coroutine::with_stack(stack, |yielder, ()| Run::with((), |run| run.run_new_threads(yielder))), limit)
+        });
+        stack::watch(limit);
+        match coroutine.resume(()) {
+            CoroutineResult::Return(()) => return self.stacks.borrow_mut().give_back(coroutine.into_stack()),
+            CoroutineResult::Yield(()) if Overflow::PastReserve.is_current() => mem::forget(coroutine),
+            CoroutineResult::Yield(()) => {
+                turns.threads[self.thread.get().index()].coroutine.set(Some((coroutine, limit)))
+            }
         }
         self.end_turn();
     }
 
+    /// Runs the current thread, and then each next one that has not begun.
+    fn run_new_threads(&self, yielder: &Yielder<(), ()>) {
+        let turns = &self.block().turns;
+        loop {
+            let seat = &turns.threads[self.thread.get().index()];
+            seat.yielder.set(yielder);
+            (self.kernel)();
+            if Run::try_with(|_| ()).is_none() {
+                self.stop(self.report_panic(&"it was caught, which a GPU cannot do"));
+            }
+            seat.yielder.set(ptr::null());
+            self.progress.advance();
+            self.progress.stop_idling();
+            self.end_turn();
+
+            let Queue { ready, unfinished, .. } = &mut *turns.queue.borrow_mut();
+            *unfinished -= 1;
+            let Some(next) = ready.pop_if(|next| turns.threads[next.index()].yielder.get().is_null()) else { return };
+            self.switch_to(turns, next);
+        }
+    }
+
     #[inline(always)]
     fn end_turn(&self) {
-        self.check(self.shared.borrow().check_end(self, Some(self.turns.current())));
+        self.check_stack();
+        self.check(self.block().shared.borrow().check_end(self, Some(self.thread.get())));
         if let Some(after_turn) = self.launch.after_turn {
             after_turn(self.me());
         }
     }
 
-    /// `None` when every thread has ended.
-    #[inline]
-    fn next_turn(&self) -> Option<Thread> {
-        let next = self.turns.queue.borrow_mut().ready.pop();
-        next.or_else(|| self.next_turn_when_none_is_ready())
+    #[inline(always)]
+    pub fn check_stack(&self) {
+        if !Overflow::None.is_current() {
+            self.stop_for_overflow();
+        }
     }
 
     #[cold]
-    fn next_turn_when_none_is_ready(&self) -> Option<Thread> {
-        if self.turns.queue.borrow().unfinished == 0 {
-            return None;
-        }
-        if !self.tell_active_lanes() {
-            let spinning = std::mem::take(&mut self.turns.queue.borrow_mut().spinning);
-            self.progress.pass_time();
-            self.turns.wake(spinning.into_iter());
-        }
-        let next = self.turns.queue.borrow_mut().ready.pop();
-        next.or_else(|| self.stop(self.report_deadlock()))
+    fn stop_for_overflow(&self) -> ! {
+        let problem = format!("a thread needs more than {} KiB", self.stacks.borrow().bytes >> 10);
+        let report = self.report(KernelBug::StackOverflow, problem, super::report::STACK_ADVICE);
+        self.stop(report.with(self.me(), "runs out", None))
     }
-}
-
-/// A thread that has unwound is gone, so the destructors of the one that ran it must find no launch to wait in.
-struct LeaveOnDrop;
-
-impl Drop for LeaveOnDrop {
-    fn drop(&mut self) {
-        leave();
-    }
-}
-
-fn start_coroutine(yielder: &Yielder<(), ()>, (): ()) {
-    Run::with((), |run| {
-        run.turns.threads[run.turns.current().index()].yielder.set(yielder);
-        run.run_thread();
-    });
 }

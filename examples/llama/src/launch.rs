@@ -5,7 +5,7 @@ use kernels::layer;
 use kernels::matrix::{STEP_COLUMNS, TILE_ROWS, TILE_TOKENS, max_threads};
 use kernels::norm::Norm;
 use kernels::sampling::{self, Sampling};
-use tidegate::{Buffer, Device, In, Kernel, LaunchConfig, Module, Out, OutPages, Result, Signature, Stream, bf16};
+use tidegate::{Buffer, Device, In, Kernel, LaunchConfig, Module, Out, OutPages, Result, Stream, bf16};
 
 use crate::config::Config;
 use crate::weights::Matrix;
@@ -49,26 +49,22 @@ pub(crate) struct Products {
     multiprocessors: usize,
 }
 
-fn overlapping<S: Signature>(kernel: Kernel<S>) -> Kernel<S> {
-    // SAFETY: every thread of these kernels waits before it uses a cell, an atomic or a page, which `--check` verifies. Their
-    // plain slices are weights and tables of pages. Uploads are the last to write those.
-    unsafe { kernel.overlapping() }
-}
-
 impl Kernels {
     /// Loads them for a model of this shape.
     pub fn load(device: &Device, config: &Config) -> Result<Self> {
         let module = device.load_kernels(tidegate::include_kernels!())?;
         Ok(Self {
-            embed: overlapping(module.get(layer::embed)?),
-            attend: overlapping(match config.head_size {
+            embed: module.get(layer::embed)?.overlapping(),
+            attend: match config.head_size {
                 64 => module.get(attention::attend::<2>)?,
                 _ => module.get(attention::attend::<4>)?,
-            }),
-            sample: overlapping(match config.generation.has_penalty() {
+            }
+            .overlapping(),
+            sample: match config.generation.has_penalty() {
                 false => module.get(sampling::sample::<false>)?,
                 true => module.get(sampling::sample::<true>)?,
-            }),
+            }
+            .overlapping(),
             narrow: Products::load::<1, 1, 4>(device, &module)?,
             wide: Products::load::<4, 4, 1>(device, &module)?,
         })
@@ -85,10 +81,10 @@ impl Products {
         module: &Module,
     ) -> Result<Self> {
         Ok(Self {
-            project_heads: overlapping(module.get(layer::project_heads::<ROWS, TOKENS, STEPS>)?),
-            project_back: overlapping(module.get(layer::project_back::<ROWS, TOKENS, STEPS>)?),
-            gate: overlapping(module.get(layer::gate::<ROWS, TOKENS, STEPS>)?),
-            unembed: overlapping(module.get(layer::unembed::<ROWS, TOKENS, STEPS>)?),
+            project_heads: module.get(layer::project_heads::<ROWS, TOKENS, STEPS>)?.overlapping(),
+            project_back: module.get(layer::project_back::<ROWS, TOKENS, STEPS>)?.overlapping(),
+            gate: module.get(layer::gate::<ROWS, TOKENS, STEPS>)?.overlapping(),
+            unembed: module.get(layer::unembed::<ROWS, TOKENS, STEPS>)?.overlapping(),
             warp_share: [ROWS * TILE_ROWS, TOKENS * TILE_TOKENS],
             stage_columns: STEPS * STEP_COLUMNS,
             block_warps: max_threads(TOKENS) / 32,

@@ -54,17 +54,8 @@ pub struct Function {
     pub parameter_sizes: Option<Vec<usize>>,
     pub max_block_threads: u32,
     pub max_shared_memory: usize,
-    pub overlap: Overlap,
-}
-
-/// Whether a kernel's launches begin before the kernel ahead of them has ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Overlap {
-    /// The card, the driver or the code cannot do that.
-    Unsupported,
-    /// They could, and nobody has asked.
-    Off,
-    On,
+    /// Whether the card, the driver and the code allow a launch to begin before the kernel ahead of it has ended.
+    pub can_overlap: bool,
 }
 
 impl Function {
@@ -76,7 +67,7 @@ impl Function {
             parameter_sizes: None,
             max_block_threads: 1,
             max_shared_memory: 0,
-            overlap: Overlap::Unsupported,
+            can_overlap: false,
         }
     }
 }

@@ -20,6 +20,8 @@ pub struct DeviceInfo {
     pub total_bytes: usize,
     /// Its CUDA compute capability, major then minor. The simulated device has none.
     pub compute_capability: Option<(u32, u32)>,
+    /// The latest version of PTX that its driver compiles.
+    pub(crate) newest_ptx: (u32, u32),
     /// How many multiprocessors it has.
     pub multiprocessors: u32,
     /// How many threads it can run at once.

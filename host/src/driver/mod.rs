@@ -269,8 +269,13 @@ pub trait WorkCalls {
     unsafe fn unload_module(&self, module: RawModule) -> Result<()>;
 
     /// Loads a kernel fully, so that its first launch does not synchronise. `None` if the module
-    /// has no kernel of that name.
-    unsafe fn load_function(&self, module: RawModule, name: &str) -> Result<Option<Function>>;
+    /// has no kernel of that name. `call_bytes` is the stack that its calls need, where the driver cannot tell.
+    unsafe fn load_function(
+        &self,
+        module: RawModule,
+        name: &str,
+        call_bytes: Option<usize>,
+    ) -> Result<Option<Function>>;
 
     unsafe fn launch(&self, origin: Origin, launch: &Launch<'_>) -> Result<()>;
 

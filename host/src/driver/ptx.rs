@@ -8,12 +8,6 @@ pub fn entries(ptx: &str) -> impl Iterator<Item = Entry<'_>> {
     ptx.split(".entry").skip(1).map(|text| Entry(text.trim_start()))
 }
 
-/// The stack that each thread needs, where `tidegate-build` knows that the driver cannot tell.
-#[cfg(feature = "cuda")]
-pub fn stack_bytes(ptx: &str) -> Option<usize> {
-    Entry(ptx).notes("stack").next()?.parse().ok()
-}
-
 impl<'a> Entry<'a> {
     pub fn name(self) -> &'a str {
         self.0.split(|letter: char| letter == '(' || letter.is_whitespace()).next().unwrap_or_default()

@@ -60,8 +60,8 @@ pub trait Membership: Debug + Send + Sync {
 #[derive(Clone)]
 pub struct Outline {
     pub code: Code,
-    /// Whether a GPU could begin it before the work ahead of it has ended.
-    pub overlaps: bool,
+    /// The stack that it asks for, or zero.
+    pub stack_bytes: usize,
     pub parameters: Vec<Formal>,
 }
 

@@ -110,9 +110,12 @@ pub enum Work<'a> {
     Copy { from: Location, to: Location, bytes: usize },
 }
 
+#[derive(Clone, Copy)]
 pub struct Launch<'a> {
     pub function: &'a Function,
     pub config: LaunchConfig,
+    /// Whether it may begin before the kernel ahead of it has ended. The function must be one that can.
+    pub overlaps: bool,
     /// A pointer to the value of each parameter.
     #[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "the simulator runs a `SimLaunch` instead"))]
     pub parameters: &'a [*const c_void],

@@ -78,7 +78,7 @@ pub fn describe(
     SimLaunch {
         hold: Hold::None,
         operands: borrowed.iter().enumerate().map(operand).collect(),
-        outline: Arc::new(Outline { code: Code::Body, overlaps: false, parameters }),
+        outline: Arc::new(Outline { code: Code::Body, stack_bytes: 0, parameters }),
         code: Arc::new(SpinMutex::new(move || {
             let borrowed = borrowed.iter().map(|&(extent, access)| (extent, access, Cell::new(None))).collect();
             body(&SimulatedMemory { borrowed, locate });

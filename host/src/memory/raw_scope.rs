@@ -126,7 +126,7 @@ impl<'a> RawScope<'a> {
         }
         let simulated = |locate| Some(raw_body::describe(&self.operands, body.clone(), locate));
         let (function, config) = (&Function::simulated("borrow_raw"), LaunchConfig::new(1, 1));
-        let launch = Launch { function, config, parameters: &[], simulated: &simulated };
+        let launch = Launch { function, config, overlaps: false, parameters: &[], simulated: &simulated };
         // SAFETY: the body reaches only what has been borrowed, and the scope tracks that.
         unsafe { context.driver().launch(Origin { raw: self.stream(), ..self.queue.origin() }, &launch) }
     }

@@ -4,10 +4,11 @@ use std::any::Any;
 
 use super::access::{Operand, Operands};
 use super::capture::{self, Action, Deferred, Visibility};
+use super::overlap;
 use super::replays::Length;
 use super::turns::Visits;
 use crate::capturing;
-use crate::driver::Work;
+use crate::driver::{Launch, Work};
 use crate::error::Result;
 use crate::queue::Queue;
 use crate::stream::Stream;
@@ -61,7 +62,8 @@ impl<'a> Route<'a> {
         self.captured.is_some()
     }
 
-    /// As `submit`, for a launch that is captured. The graph keeps `needed` alive.
+    /// As `submit`, for a launch that is captured. The graph keeps `needed` alive. With `early`, it is as
+    /// `submit_overlapping`.
     ///
     /// # Safety
     /// As for `submit`.
@@ -69,6 +71,7 @@ impl<'a> Route<'a> {
     pub unsafe fn capture_launch<S>(
         self,
         operands: &impl Operands<S>,
+        early: Option<&[Operand<'_>]>,
         name: &str,
         launch: Deferred,
         needed: impl Any + Send + Sync,
@@ -77,7 +80,9 @@ impl<'a> Route<'a> {
         capture::with(self.stream, |capture| {
             capture.keep(needed);
             // SAFETY: the contract is the same, and `of` has checked the operands.
-            unsafe { capture.add_work(name.into(), origin.caller, operands, visibility, Action::Work(origin, launch)) }
+            unsafe {
+                capture.add_work(name.into(), origin.caller, operands, early, visibility, Action::Work(origin, launch))
+            }
         })
     }
 
@@ -98,6 +103,7 @@ impl<'a> Route<'a> {
                     "copy".into(),
                     origin.caller,
                     operands,
+                    None,
                     visibility,
                     Action::copy(origin, from, to, bytes),
                 )
@@ -116,6 +122,26 @@ impl<'a> Route<'a> {
             #[inline(always)]
             || context.submit(queue_work),
         )
+    }
+
+    /// As `submit`, for a launch that is not captured, and that begins early if it safely can.
+    ///
+    /// # Safety
+    /// As for `submit`. Until it has waited for earlier work, the kernel must touch only `early`, and it must wait before it ends.
+    #[inline(never)]
+    #[track_caller]
+    pub unsafe fn submit_overlapping<S>(
+        self,
+        operands: &impl Operands<S>,
+        early: &[Operand<'_>],
+        launch: Launch<'_>,
+    ) -> Result<()> {
+        let (queue, context) = (self.stream.queue(), self.stream.device().context());
+        let origin = queue.origin();
+        // SAFETY: the caller vouches for the work, it is ordered first, and it overlaps nothing that writes `early`.
+        let queue_work =
+            |overlaps| context.submit(|| unsafe { context.driver().launch(origin, &Launch { overlaps, ..launch }) });
+        Self::now(queue, operands, || overlap::launch(queue, early, queue_work))
     }
 
     /// As `submit`, for work that is never captured, and that `work` queues itself. What it returns is kept until the tick.

@@ -120,10 +120,14 @@ pub fn share_out(info: &DeviceInfo, items: usize, most_threads: u32) -> LaunchCo
 
 /// A launch that shares `items` out over the whole card.
 pub fn whole_card(info: &DeviceInfo, items: usize) -> LaunchConfig {
-    // Many more blocks than fit at once, so that the multiprocessors finish together. The simulated
-    // device has one, and more blocks would only make it stride through memory.
+    // Many more blocks than fit at once, so that the multiprocessors finish together. On the
+    // simulated device, more blocks would only stride through memory.
     const WAVES: u32 = 32;
-    share_out(info, items, info.resident_threads * WAVES.min(info.multiprocessors))
+    share_out(
+        info,
+        items,
+        info.resident_threads * if info.id.is_simulated() { 1 } else { WAVES.min(info.multiprocessors) },
+    )
 }
 
 /// The items of a kernel that sweeps `region` 16 bytes at a time.

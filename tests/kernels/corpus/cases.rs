@@ -1,6 +1,7 @@
 //! How each kernel of the corpus is launched, what it should give, and what is wrong with its twin.
 
 use bytemuck::Pod;
+use test_kernels::corpus::blocks::{self, PREFIX};
 use test_kernels::corpus::grids::{self, CUBE, SIDE};
 use test_kernels::corpus::others::{self, BINS};
 use test_kernels::corpus::{KERNELS, THREADS, reductions, scans};
@@ -15,7 +16,8 @@ const WARPS: usize = ALL / 32;
 
 pub struct Case {
     pub name: &'static str,
-    pub bug: KernelBug,
+    /// With none, the twin only gives a wrong result, under some seeds.
+    pub bug: Option<KernelBug>,
     pub correct: fn(&Bench) -> Result<Vec<f64>>,
     pub twin: fn(&Bench) -> Result<Vec<f64>>,
     pub expected: fn() -> Vec<f64>,
@@ -27,28 +29,29 @@ impl Case {
     }
 
     pub fn needs_strict(&self) -> bool {
-        ["row_sums", "padded_sums"].contains(&self.name)
+        ["row_sums", "padded_sums", "tail_min"].contains(&self.name)
     }
 
     /// Whether the twin's faulty access goes through a cell, so that its line can be known.
     pub fn is_seen(&self) -> bool {
-        !self.needs_strict() && self.name != "raw_double"
+        !["row_sums", "padded_sums", "raw_double", "recursive_sum"].contains(&self.name)
     }
 
     /// Whether the twin may run on a GPU: it does not spin, and misses no barrier's or warp's threads.
     pub fn twin_is_sure_to_end(&self) -> bool {
-        !matches!(self.bug, DivergentBarrier | WrongMask | NoProgress) && self.name != "locked_sum"
+        !matches!(self.bug, Some(DivergentBarrier | DivergentWarp | WrongMask | NoProgress))
+            && self.name != "locked_sum"
     }
 }
 
 /// Each is its name, its twin's bug, its launch, in which a constant picks the twin, and what that should give.
 macro_rules! cases {
-    ($($name:ident: $bug:ident, |$bench:ident, $is_twin:ident| $launch:expr, $expected:expr;)*) => {
+    ($($name:ident: $($bug:ident,)? |$bench:ident, $is_twin:ident| $launch:expr, $expected:expr;)*) => {
         pub const CASES: &[Case] = &[$({
             fn launch<const $is_twin: bool>($bench: &Bench) -> Result<Vec<f64>> {
                 $launch
             }
-            Case { name: stringify!($name), bug: $bug, correct: launch::<false>, twin: launch::<true>, expected: || widened($expected) }
+            Case { name: stringify!($name), bug: [$(Some($bug),)? None][0], correct: launch::<false>, twin: launch::<true>, expected: || widened($expected) }
         }),*];
     };
 }
@@ -63,6 +66,24 @@ cases! {
     last_block_sum: Race, |b, BUG| b.run(b.module.get(reductions::last_block_sum::<BUG>)?, blocks(), MOST, 2 + WARPS),
         [sums(MOST, ALL), vec![BLOCKS as u32], warp_sums()].concat();
     locked_sum: Race, |b, BUG| b.run(b.module.get(reductions::locked_sum::<BUG>)?, blocks(), MOST, 2), [sums(MOST, ALL)[0], 0];
+    tail_min: AbsentLane, |b, BUG| b.run(b.module.get(reductions::tail_min::<BUG>)?, blocks(), MOST, MOST.div_ceil(32)),
+        (0..MOST).step_by(32).filter_map(|start| (start..MOST.min(start + 32)).map(input).min());
+    edge_product: DivergentWarp, |b, BUG| b.run(b.module.get(reductions::edge_product::<BUG>)?, blocks(), MOST, ALL / 4),
+        (0..ALL).step_by(4).map(|start| (start..MOST.min(start + 4)).map(|i| input(i) % 8 * 4).sum::<u32>());
+    recursive_sum: StackOverflow, |b, BUG| b.run(b.module.get(reductions::recursive_sum::<BUG>)?, blocks(), MOST, 1), sums(MOST, ALL);
+
+    ticket_sum: |b, BUG| b.run(b.module.get(blocks::ticket_sum::<BUG>)?, blocks(), ALL, 3), [sums(ALL, ALL)[0], sums(ALL, ALL)[0], BLOCKS as u32];
+    look_back: |b, BUG| b.run(b.module.get(blocks::look_back::<BUG>)?, LaunchConfig::new(16, THREADS as u32), 16 * THREADS, 16),
+        (1..=16).map(|blocks| PREFIX | (0..blocks * THREADS).map(input).sum::<u32>());
+    atomic_max: |b, BUG| b.run(b.module.get(blocks::atomic_max::<BUG>)?, blocks(), ALL, 1), (0..ALL).map(input).max();
+    fenced_sum: Race, |b, BUG| b.run(b.module.get(blocks::fenced_sum::<BUG>)?, blocks(), ALL, 2 + BLOCKS), {
+        let firsts = (0..ALL).step_by(THREADS).map(input);
+        [firsts.clone().sum(), BLOCKS as u32].into_iter().chain(firsts)
+    };
+    grid_barrier: NoProgress, |b, BUG| b.run(b.module.get(blocks::grid_barrier::<BUG>)?, LaunchConfig::new(ALL as u32 / 8, 8), ALL, 3), {
+        let total = (0..ALL).step_by(8).map(input).sum();
+        [total, total, ALL as u32 / 8]
+    };
 
     doubling_scan: Race, |b, BUG| b.run(b.module.get(scans::doubling_scan::<BUG>)?, blocks(), ALL, ALL), each(THREADS, scan);
     tree_scan: DivergentBarrier, |b, BUG| b.run(b.module.get(scans::tree_scan::<BUG>)?, blocks(), ALL, ALL), each(THREADS, scan);

@@ -67,16 +67,32 @@ fn twin(case: &Case, options: SimulationOptions) -> tidegate::Result<Vec<f64>> {
 #[test]
 fn every_twin_is_caught_under_every_seed_with_its_bug_its_threads_and_their_lines() {
     with_deadline(|| {
-        for (case, seed) in CASES.iter().flat_map(|case| (0..4).map(move |seed| (case, seed))) {
+        for (case, seed) in
+            CASES.iter().filter(|case| case.bug.is_some()).flat_map(|case| (0..4).map(move |seed| (case, seed)))
+        {
             let outcome = twin(case, options().strict(case.needs_strict()).seed(seed));
             let Some(report) = outcome.as_ref().err().and_then(Error::kernel_report) else {
                 panic!("{} was missed under seed {seed}: {outcome:?}", case.name)
             };
-            assert_eq!((report.bug, &report.kernel), (case.bug, &format!("{}_true", case.name)), "{report}");
-            assert!(report.threads.len() > usize::from(case.bug == KernelBug::Race), "{report}");
+            assert_eq!((Some(report.bug), &report.kernel), (case.bug, &format!("{}_true", case.name)), "{report}");
+            assert!(report.threads.len() > usize::from(report.bug == KernelBug::Race), "{report}");
             let mut lines = report.threads.iter().flat_map(|thread| &thread.at).peekable();
             assert_eq!(lines.peek().is_some(), case.is_seen(), "{report}");
             assert!(lines.all(|line| line.file.contains("corpus/src/")), "{report}");
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_twin_that_leans_on_the_order_of_blocks_or_atomics_goes_wrong_in_every_twenty_seeds() {
+    with_deadline(|| {
+        for case in CASES.iter().filter(|case| case.bug.is_none()) {
+            let result = |seed| twin(case, options().seed(seed)).unwrap();
+            let is_wrong = Vec::from_iter((0..200).map(|seed| result(seed) != (case.expected)()));
+            assert!(is_wrong.windows(20).all(|seeds| seeds.contains(&true)), "{}: {is_wrong:?}", case.name);
+            assert!((0..20).all(|seed| result(seed) == result(seed)), "{} does not replay", case.name);
+            println!("{} goes wrong under {} of 200 seeds", case.name, is_wrong.iter().filter(|&&it| it).count());
         }
         Ok(())
     });

@@ -17,6 +17,7 @@ const FOUND: i32 = 9;
 const CAUGHT: &[(&str, &str)] = &[
     ("tree_sum", "racecheck"),
     ("lockstep_sum", "racecheck"),
+    ("recursive_sum", "memcheck"),
     ("doubling_scan", "racecheck"),
     ("bitonic_sort", "racecheck"),
     ("transpose", "memcheck"),

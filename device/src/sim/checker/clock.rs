@@ -11,8 +11,8 @@ use crate::backend::position::{BlockNumber, Thread};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Time(pub u64);
 
-/// Beyond this many entries, a clock takes all earlier blocks as known. That can hide a race, but never makes one up,
-/// and keeps memory from following the grid.
+/// Beyond this many entries, a clock takes all that came before its latest as known. That can hide a race, but never makes
+/// one up, and keeps memory from following the grid.
 const MOST_ENTRIES: usize = 1 << 14;
 
 /// Whose accesses an entry speaks of: one thread's, or with none, its whole block's.
@@ -20,9 +20,6 @@ const MOST_ENTRIES: usize = 1 << 14;
 pub struct Key(u64);
 
 impl Key {
-    /// Its time is the number of a block, before which every block is known.
-    const HORIZON: Self = Self(u64::MAX);
-
     pub fn of(block: BlockNumber, thread: Option<Thread>) -> Self {
         Self(u64::from(thread.map_or(0, |thread| thread.0 + 1)) << 32 | u64::from(block.0))
     }
@@ -33,44 +30,68 @@ impl Key {
 }
 
 #[derive(Clone, Default)]
-pub enum Clock {
+pub struct Clock {
+    /// Everything before this time is known, and every entry is later.
+    horizon: Time,
+    entries: Trie,
+}
+
+#[derive(Clone, Default)]
+enum Trie {
     #[default]
     Empty,
     /// What the key did before this time.
     One(Key, Time),
-    /// How many entries there are, and those with each next digit.
-    Many(Rc<(usize, [Clock; 4])>),
+    Many(Rc<Branch>),
+}
+
+struct Branch {
+    len: usize,
+    latest: Time,
+    /// The entries with each next digit.
+    children: [Trie; 4],
 }
 
 impl Clock {
     pub fn is_empty(&self) -> bool {
-        matches!(self, Self::Empty)
+        self.horizon == Time(0) && self.entries.len() == 0
     }
 
     /// Whether it knows of what `thread` of `block` did at `time`.
     pub fn covers(&self, block: BlockNumber, thread: Thread, time: Time) -> bool {
-        let is_past = |key| self.get(key) > time;
-        is_past(Key::of(block, Some(thread)))
-            || is_past(Key::of(block, None))
-            || self.get(Key::HORIZON).0 > block.0.into()
+        let is_past = |key| self.entries.get(key) > time;
+        self.horizon > time || is_past(Key::of(block, Some(thread))) || is_past(Key::of(block, None))
     }
 
-    /// Learns all that `other` knows. `block` is the one that is running.
-    pub fn join(&mut self, other: &Self, block: BlockNumber) {
-        *self = self.joined(other, 0);
-        if self.len() > MOST_ENTRIES {
-            let threads = (0..1024).map(|thread| Some(Thread(thread))).chain([None]);
-            let kept = threads.map(|thread| Key::of(block, thread)).map(|key| (key, self.get(key)));
-            let kept = kept.filter(|&(_, time)| time > Time(0)).map(|(key, time)| Self::One(key, time));
-            *self = kept.fold(Self::One(Key::HORIZON, Time(block.0.into())), |clock, entry| clock.joined(&entry, 0));
-        }
+    /// Learns of what `key` did before `time`.
+    pub fn learn(&mut self, key: Key, time: Time) {
+        self.join(&Self { horizon: Time(0), entries: Trie::One(key, time).after(Time(0)) });
+    }
+
+    /// Learns all that `other` knows.
+    pub fn join(&mut self, other: &Self) {
+        let horizon = self.horizon.max(other.horizon);
+        let beyond = |it: &Self| if it.horizon < horizon { it.entries.after(horizon) } else { it.entries.clone() };
+        let entries = beyond(self).joined(&beyond(other), 0);
+        *self = match entries.len() {
+            ..=MOST_ENTRIES => Self { horizon, entries },
+            _ => Self { horizon: entries.latest(), entries: Trie::Empty },
+        };
+    }
+}
+
+impl Trie {
+    fn of(children: [Self; 4]) -> Self {
+        let (len, latest) =
+            (children.iter().map(Self::len).sum(), children.iter().map(Self::latest).fold(Time(0), Time::max));
+        Self::Many(Rc::new(Branch { len, latest, children }))
     }
 
     fn get(&self, key: Key) -> Time {
         let (mut node, mut depth) = (self, 0);
         loop {
             match node {
-                Self::Many(many) => (node, depth) = (&many.1[key.digit(depth)], depth + 1),
+                Self::Many(branch) => (node, depth) = (&branch.children[key.digit(depth)], depth + 1),
                 Self::One(found, time) if *found == key => return *time,
                 _ => return Time(0),
             }
@@ -81,7 +102,24 @@ impl Clock {
         match self {
             Self::Empty => 0,
             Self::One(..) => 1,
-            Self::Many(many) => many.0,
+            Self::Many(branch) => branch.len,
+        }
+    }
+
+    fn latest(&self) -> Time {
+        match self {
+            Self::Empty => Time(0),
+            Self::One(_, time) => *time,
+            Self::Many(branch) => branch.latest,
+        }
+    }
+
+    /// The entries that are later than `time`.
+    fn after(&self, time: Time) -> Self {
+        match self {
+            _ if self.latest() <= time => Self::Empty,
+            Self::Many(branch) => Self::of(branch.children.each_ref().map(|child| child.after(time))),
+            _ => self.clone(),
         }
     }
 
@@ -96,7 +134,7 @@ impl Clock {
 
     fn child(&self, digit: usize, depth: u32) -> &Self {
         match self {
-            Self::Many(many) => &many.1[digit],
+            Self::Many(branch) => &branch.children[digit],
             Self::One(key, _) if key.digit(depth) == digit => self,
             _ => const { &Self::Empty },
         }
@@ -110,9 +148,9 @@ impl Clock {
             _ => {
                 let children: [_; 4] =
                     std::array::from_fn(|digit| self.child(digit, depth).joined(other.child(digit, depth), depth + 1));
-                let has_them = |side: &&Self| matches!(side, Self::Many(many) if many.1.iter().zip(&children).all(|(a, b)| a.is_same(b)));
+                let has_them = |side: &&Self| matches!(side, Self::Many(it) if it.children.iter().zip(&children).all(|(a, b)| a.is_same(b)));
                 let unchanged = [other, self].into_iter().find(has_them).cloned();
-                unchanged.unwrap_or_else(|| Self::Many(Rc::new((children.iter().map(Self::len).sum(), children))))
+                unchanged.unwrap_or_else(|| Self::of(children))
             }
         }
     }
@@ -127,21 +165,22 @@ mod tests {
     #[test]
     fn joined_clocks_agree_with_maps() {
         let mut random = fastrand::Rng::with_seed(1);
-        let mut clocks = vec![(Clock::Empty, HashMap::new()); 8];
+        let mut clocks = vec![(Clock::default(), HashMap::new()); 8];
         for _ in 0..3000 {
             let (block, thread, time) = (random.u32(..20), random.u16(..20), random.u64(1..100));
-            let entry = Clock::One(Key::of(BlockNumber(block), Some(Thread(thread))), Time(time));
+            let mut entry = Clock::default();
+            entry.learn(Key::of(BlockNumber(block), Some(Thread(thread))), Time(time));
             let (other, theirs) = if random.bool() {
                 clocks[random.usize(..8)].clone()
             } else {
                 (entry, [((block, thread), time)].into())
             };
             let (clock, ours) = &mut clocks[random.usize(..8)];
-            clock.join(&other, BlockNumber(0));
+            clock.join(&other);
             theirs
                 .into_iter()
                 .for_each(|(key, time)| _ = ours.insert(key, ours.get(&key).map_or(time, |&known| time.max(known))));
-            assert_eq!(clock.len(), ours.len());
+            assert_eq!(clock.entries.len(), ours.len());
             let known = ours.get(&(block, thread)).is_some_and(|&known| known > 50);
             assert_eq!(clock.covers(BlockNumber(block), Thread(thread), Time(50)), known);
         }
@@ -149,13 +188,17 @@ mod tests {
 
     #[test]
     fn a_clock_that_passes_through_a_long_grid_stays_small_and_forgets_nothing() {
-        let mut clock = Clock::Empty;
-        for (block, thread) in
-            (0..200).flat_map(|block| (0..256).map(move |thread| (BlockNumber(block), Thread(thread))))
-        {
-            clock.join(&Clock::One(Key::of(block, Some(thread)), Time(1)), block);
-            assert!(clock.len() <= MOST_ENTRIES && clock.covers(BlockNumber(block.0 / 2), Thread(0), Time(0)));
-            assert!(!clock.covers(block, Thread(thread.0 + 1), Time(0)));
+        let (mut clock, mut stale) = (Clock::default(), Clock::default());
+        let place = |number: u64| (BlockNumber(number as u32 / 256), Thread(number as u16 % 256));
+        let knows = |clock: &Clock, number, time| clock.covers(place(number).0, place(number).1, Time(time));
+        for number in 0..50_000 {
+            clock.learn(Key::of(place(number).0, Some(place(number).1)), Time(number + 1));
+            if number % 1000 == 0 {
+                let kept = std::mem::replace(&mut stale, clock.clone());
+                clock.join(&kept);
+            }
+            assert!(clock.entries.len() <= MOST_ENTRIES && knows(&clock, number / 2, number / 2));
+            assert!(knows(&clock, number, number) && !knows(&clock, number + 1, number + 1));
         }
     }
 }

@@ -8,8 +8,8 @@ use crate::backend::launch::Site;
 use crate::backend::position::{BlockNumber, Thread};
 use crate::operations::Scope;
 
-/// How many accesses of earlier blocks are kept, in a launch whose blocks can come after one another.
-const MOST_FROM_EARLIER_BLOCKS: usize = 1024;
+/// How many accesses of blocks that have ended are kept, in a launch whose blocks can come after one another.
+const MOST_FROM_ENDED_BLOCKS: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
@@ -79,7 +79,7 @@ impl History {
         self.summary.is_written
     }
 
-    pub fn clear(&mut self) {
+    fn clear(&mut self) {
         self.stamps.clear();
         self.summary = Summary::default();
     }
@@ -123,22 +123,23 @@ impl History {
         self.stamps.push(new);
     }
 
-    /// Keeps the latest of each kind from each party. The block before its barrier is one party, and so are all
-    /// earlier blocks unless something may order them.
+    /// Keeps the latest of each kind from each party. A resident block before its barrier is one party, and so are all
+    /// that have ended unless something may order them.
     #[cold]
     fn compact(&mut self, order: &Order) {
-        let party = |stamp: &Stamp| match stamp.block == order.block {
-            true => (stamp.kind, Some(stamp.block), (stamp.time >= order.barrier).then_some(stamp.thread)),
-            false if order.has_released => (stamp.kind, Some(stamp.block), Some(stamp.thread)),
-            false => (stamp.kind, None, None),
+        let party = |stamp: &Stamp| match order.barrier_of(stamp.block) {
+            Some(barrier) => (stamp.kind, false, Some(stamp.block), (stamp.time >= barrier).then_some(stamp.thread)),
+            None if order.has_released => (stamp.kind, true, Some(stamp.block), Some(stamp.thread)),
+            None => (stamp.kind, true, None, None),
         };
-        self.stamps.sort_unstable_by_key(|stamp| (party(stamp), std::cmp::Reverse(stamp.time)));
-        self.stamps.dedup_by_key(|stamp| party(stamp));
-        let mut earlier = 0;
-        self.stamps.retain(|stamp| {
-            earlier += usize::from(stamp.block != order.block);
-            stamp.block == order.block || earlier <= MOST_FROM_EARLIER_BLOCKS
-        });
+        let mut parties: Vec<_> = self.stamps.drain(..).map(|stamp| (party(&stamp), stamp)).collect();
+        parties.sort_unstable_by_key(|(party, stamp)| (*party, std::cmp::Reverse(stamp.time)));
+        parties.dedup_by_key(|(party, _)| *party);
+        let mut ended = 0;
+        self.stamps.extend(parties.into_iter().filter_map(|((_, has_ended, ..), stamp)| {
+            ended += usize::from(has_ended);
+            (!has_ended || ended <= MOST_FROM_ENDED_BLOCKS).then_some(stamp)
+        }));
         self.stamps.reserve(self.stamps.len());
     }
 }

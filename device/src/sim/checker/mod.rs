@@ -15,10 +15,11 @@ pub use self::history::Kind;
 use self::history::Stamp;
 use self::order::Order;
 use self::shadow::Shadow;
+use super::addresses;
 use super::launch::{Finding, Launch, Site};
 use super::position::{BlockNumber, Shape, Thread};
 use super::report::{KernelBug, KernelReport, SourceLine};
-use super::shared::POISON;
+use super::shared::{POISON, is_in_static};
 use crate::operations::Scope;
 
 /// Memory that a kernel is given as cells or atomics: a buffer, or one page of a cache.
@@ -49,15 +50,17 @@ pub struct Checker<'a> {
     launch: &'a Launch<'a>,
     shape: Shape,
     order: Order,
-    /// By address. Whatever lies in none, such as a local or a static, is not checked.
+    /// The arguments by address, and then the running block's shared memory. Whatever lies in none, such as a local or a
+    /// static, is not checked.
     regions: Vec<Region>,
+    arguments: usize,
+    /// The shared memory of the other blocks that have begun.
+    set_aside: Vec<(BlockNumber, Vec<Region>)>,
     /// The two that were used last, since loops often alternate.
     recent: [usize; 2],
-    /// The first read of unwritten memory, and whether that was shared. It is held back, because a write that races
+    /// The first read of unwritten memory, and if that was shared, its block. It is held back, because a write that races
     /// with it may yet come, and is the better report.
-    unwritten_read: Option<(Box<KernelReport>, bool)>,
-    /// For a launch that overlaps, whether each thread of the block has yet to wait for earlier work. Otherwise empty.
-    is_early: Vec<bool>,
+    unwritten_read: Option<(Box<KernelReport>, Option<BlockNumber>)>,
 }
 
 struct Region {
@@ -74,9 +77,9 @@ enum Owner {
         name: &'static str,
         is_writable: bool,
     },
-    /// `is_all_seen` until the kernel has had a raw pointer to it.
+    /// Dynamic memory has no site. It `is_all_seen` until the kernel has had a raw pointer to it.
     Block {
-        name: String,
+        site: Option<Site>,
         is_all_seen: bool,
     },
 }
@@ -93,18 +96,13 @@ impl<'a> Checker<'a> {
         let arguments = launch.checked.unwrap_or_default().iter().filter(|argument| !argument.addresses.is_empty());
         let mut regions: Vec<_> = arguments.map(region).collect();
         regions.sort_by_key(|region| region.addresses.start);
-        let order = Order::new(if launch.checked.is_some() { shape.block_threads() } else { 0 });
-        let is_early = vec![true; if launch.overlaps && launch.checked.is_some() { shape.block_threads() } else { 0 }];
-        Self { launch, shape, order, regions, recent: [0; 2], unwritten_read: None, is_early }
+        let (arguments, (order, set_aside)) = (regions.len(), Default::default());
+        Self { launch, shape, order, regions, arguments, set_aside, recent: [0; 2], unwritten_read: None }
     }
 
-    pub fn add_shared(&mut self, name: String, start: *const u8, bytes: usize, element_bytes: usize) {
-        if bytes == 0 {
-            return;
-        }
-        let (base, owner) = (start.addr(), Owner::Block { name, is_all_seen: true });
-        let place = self.regions.partition_point(|region| region.addresses.start < base);
-        self.regions.insert(place, Region { addresses: base..base + bytes, base, element_bytes, owner, shadow: None });
+    pub fn add_shared(&mut self, site: Option<Site>, start: *const u8, bytes: usize, element_bytes: usize) {
+        let (base, owner) = (start.addr(), Owner::Block { site, is_all_seen: true });
+        self.regions.push(Region { addresses: base..base + bytes, base, element_bytes, owner, shadow: None });
     }
 
     /// Notes that the shared memory at `start` may be written unseen.
@@ -116,22 +114,23 @@ impl<'a> Checker<'a> {
         }
     }
 
-    pub fn begin_block(&mut self, block: BlockNumber) {
-        self.order.begin_block(block);
-        self.is_early.fill(true);
-        let shared = self.regions.iter_mut().filter(|region| matches!(region.owner, Owner::Block { .. }));
-        shared.flat_map(|region| &mut region.shadow).for_each(Shadow::clear);
+    pub fn enter_block(&mut self, block: BlockNumber) {
+        self.order.enter_block(block);
+        if let Some(place) = self.set_aside.iter().position(|(owner, _)| *owner == block) {
+            self.regions.extend(self.set_aside.swap_remove(place).1);
+        }
     }
 
-    pub fn wait_for_earlier(&mut self, thread: Thread) {
-        self.is_early.get_mut(thread.index()).into_iter().for_each(|is_early| *is_early = false);
+    /// For a block that will go on later.
+    pub fn leave_block(&mut self) {
+        self.set_aside.push((self.order.running.number, self.regions.split_off(self.arguments)));
+        self.order.leave_block();
     }
 
     pub fn end_block(&mut self) -> Finding {
-        if let Some(thread) = self.is_early.iter().position(|&is_early| is_early) {
-            return Err(self.report_early(Thread(thread as u16), "ends".into(), None));
-        }
-        self.unwritten_read.take_if(|(_, is_shared)| *is_shared).map_or(Ok(()), |(report, _)| Err(report))
+        self.regions.truncate(self.arguments);
+        let ended = Some(self.order.running.number);
+        self.unwritten_read.take_if(|(_, block)| *block == ended).map_or(Ok(()), |(report, _)| Err(report))
     }
 
     /// What to report of a launch that ended with `finding`. Any bug but a race may have come of reading poison.
@@ -143,7 +142,7 @@ impl<'a> Checker<'a> {
     }
 
     pub fn barrier(&mut self) {
-        self.order.barrier();
+        self.order.barrier((0..self.shape.block_threads() as u16).map(Thread));
     }
 
     pub fn sync(&mut self, lanes: impl Iterator<Item = Thread> + Clone) {
@@ -162,24 +161,25 @@ impl<'a> Checker<'a> {
         let Access { start, bytes, alignment, mut kind, site } = access;
         let found = self.find(start.addr());
         if let Some(scope) = kind.scope() {
-            // The next block's shared memory has the same addresses, and must inherit nothing.
-            let is_shared = found.is_some_and(|found| matches!(self.regions[found].owner, Owner::Block { .. }));
+            // Shared memory must leave nothing behind for the whole launch.
+            let is_shared = found.map_or_else(|| is_in_static(start.addr()), |found| found >= self.arguments);
             self.order.atomic(thread, start.addr(), kind, if is_shared { Scope::Block } else { scope });
         }
-        let Some(found) = found else { return Ok(()) };
-        if self.is_early.get(thread.index()) == Some(&true)
-            && matches!(self.regions[found].owner, Owner::Argument { .. })
-        {
-            let action = format!("uses {}", self.regions[found].element_at(start.addr()));
-            return Err(self.report_early(thread, action, SourceLine::of(site)));
-        }
+        let stamp = Stamp { block: self.order.running.number, thread, time: self.order.now, kind, site };
+        let Some(found) = found else {
+            return if bytes > 0 && addresses::is_shared(start.addr()) {
+                Err(self.report_stray(stamp))
+            } else {
+                Ok(())
+            };
+        };
         let Region { addresses, owner, shadow, .. } = &mut self.regions[found];
         if let (Owner::Block { .. }, Kind::Load(scope) | Kind::Store(scope) | Kind::Update(scope)) = (&owner, &mut kind)
         {
             // No other block can reach it, so every scope is wide enough.
             *scope = Scope::Device;
         }
-        let stamp = Stamp { block: self.order.block, thread, time: self.order.now, kind, site };
+        let stamp = Stamp { kind, ..stamp };
         let (mut address, end) = (start.addr(), (start.addr() + bytes).min(addresses.end));
         let mut is_written = false;
         if !matches!(owner, Owner::Argument { is_writable: false, .. }) {
@@ -201,12 +201,10 @@ impl<'a> Checker<'a> {
     }
 
     #[cold]
-    fn report_early(&self, thread: Thread, action: String, at: Option<SourceLine>) -> Box<KernelReport> {
-        let problem = "it may overlap earlier work, and a thread has not waited for that";
-        let advice =
-            "call `overlap::wait_for_earlier()` in every thread, before it uses any cell or atomic of an argument";
-        let report = KernelReport::new(KernelBug::Race, self.launch.kernel, problem, advice);
-        report.with(self.shape.identify(self.order.block, thread), action, at)
+    fn report_stray(&self, stamp: Stamp) -> Box<KernelReport> {
+        let problem = "the address is in shared memory, but not in this block's";
+        let advice = "keep no reference to shared memory past its block, and check the index of a raw pointer";
+        self.name(KernelReport::new(KernelBug::OutOfBounds, self.launch.kernel, problem, advice), stamp)
     }
 
     #[inline]
@@ -215,8 +213,9 @@ impl<'a> Checker<'a> {
         if let Some(recent) = self.recent.into_iter().find(has_it) {
             return Some(recent);
         }
-        let found =
-            self.regions.partition_point(|region| region.addresses.start <= address).checked_sub(1).filter(has_it)?;
+        let argument =
+            self.regions[..self.arguments].partition_point(|region| region.addresses.start <= address).checked_sub(1);
+        let found = (self.arguments..self.regions.len()).chain(argument).find(has_it)?;
         self.recent = [found, self.recent[0]];
         Some(found)
     }
@@ -259,7 +258,7 @@ impl<'a> Checker<'a> {
         };
         let problem = format!("nothing has written {}", self.regions[region].element_at(address));
         let report = KernelReport::new(KernelBug::UnwrittenRead, self.launch.kernel, problem, advice);
-        self.unwritten_read = Some((self.name(report, stamp), is_shared));
+        self.unwritten_read = Some((self.name(report, stamp), is_shared.then_some(stamp.block)));
     }
 
     #[cold]
@@ -297,7 +296,10 @@ impl Region {
         let index = (address - self.base) / self.element_bytes.max(1);
         match &self.owner {
             Owner::Argument { name, .. } => format!("element {index} of `{name}`"),
-            Owner::Block { name, .. } => format!("element {index} of {name}"),
+            Owner::Block { site: Some(site), .. } => {
+                format!("element {index} of the shared memory at {}:{}", site.file(), site.line())
+            }
+            Owner::Block { site: None, .. } => format!("element {index} of dynamic shared memory"),
         }
     }
 }

@@ -1,9 +1,11 @@
-//! Happens-before among the threads of a launch.
+//! Happens-before among the threads of a launch, as the PTX memory model has it.
 //!
 //! A barrier orders a whole block, so it is just a time. All else is a [`Clock`], which a release fence takes a copy
-//! of, an atomic write leaves with its word, an atomic read picks up, and an acquire fence makes the reader's own.
+//! of, an atomic write leaves with its word, an atomic read picks up, and an acquire fence makes the reader's own. A fence and
+//! its atomic must be in one thread: a barrier passes on only what is known.
 
 use std::collections::HashMap;
+use std::mem;
 use std::sync::atomic::Ordering::{self, Acquire, Release};
 
 use super::clock::{Clock, Key, Time};
@@ -13,17 +15,30 @@ use crate::operations::Scope;
 
 #[derive(Default)]
 pub struct Order {
-    pub block: BlockNumber,
     pub now: Time,
-    /// Whatever the block did before this time, it did before its last barrier.
-    pub barrier: Time,
     /// Whether any thread has left a clock for other blocks.
     pub has_released: bool,
-    threads: Vec<Knowledge>,
-    /// Whether any of them knows or holds anything.
-    is_involved: bool,
-    words: HashMap<usize, (BlockNumber, Scoped)>,
+    /// The block that has its turn.
+    pub running: Resident,
+    /// The others that have begun.
+    others: Vec<Resident>,
+    /// What atomic writes have left for any thread, by address.
+    words: Words,
 }
+
+/// What the threads of one block know.
+#[derive(Default)]
+pub struct Resident {
+    pub number: BlockNumber,
+    /// Whatever the block did before this time, it did before its last barrier.
+    barrier: Time,
+    /// Empty until any of them knows or holds anything.
+    threads: Vec<Knowledge>,
+    /// What their atomic writes have left for one another.
+    words: Words,
+}
+
+type Words = HashMap<usize, Clock>;
 
 #[derive(Clone, Default)]
 struct Knowledge {
@@ -41,107 +56,104 @@ struct Scoped {
     device: Clock,
 }
 
-impl Scoped {
-    fn join(&mut self, other: &Self, scope: Scope, block: BlockNumber) {
-        self.block.join(&other.block, block);
-        if scope > Scope::Block {
-            self.device.join(&other.device, block);
-        }
+/// Makes room for `thread`.
+fn knowledge(threads: &mut Vec<Knowledge>, thread: Thread) -> &mut Knowledge {
+    if threads.len() <= thread.index() {
+        threads.resize_with(thread.index() + 1, Knowledge::default);
     }
+    &mut threads[thread.index()]
 }
 
 impl Order {
-    pub fn new(threads: usize) -> Self {
-        Self { threads: vec![Knowledge::default(); threads], ..Self::default() }
+    /// Sets the running block aside, since it will go on later.
+    pub fn leave_block(&mut self) {
+        self.others.push(mem::take(&mut self.running));
     }
 
-    pub fn begin_block(&mut self, block: BlockNumber) {
-        (self.block, self.barrier) = (block, Time(0));
-        if std::mem::take(&mut self.is_involved) {
-            self.threads.fill(Knowledge::default());
-        }
+    pub fn enter_block(&mut self, number: BlockNumber) {
+        self.running = match self.others.iter().position(|other| other.number == number) {
+            Some(place) => self.others.swap_remove(place),
+            None => Resident { number, ..Resident::default() },
+        };
+    }
+
+    /// The time of a block's last barrier, unless it has ended.
+    pub fn barrier_of(&self, block: BlockNumber) -> Option<Time> {
+        [&self.running].into_iter().chain(&self.others).find(|it| it.number == block).map(|it| it.barrier)
     }
 
     /// Whether `earlier` comes before what `thread` does next.
     #[inline]
     pub fn precedes(&self, earlier: &Stamp, thread: Thread) -> bool {
-        earlier.block == self.block && (earlier.thread == thread || earlier.time < self.barrier)
-            || self.threads[thread.index()].known.covers(earlier.block, earlier.thread, earlier.time)
+        let Resident { number, barrier, threads, .. } = &self.running;
+        earlier.block == *number && (earlier.thread == thread || earlier.time < *barrier)
+            || threads
+                .get(thread.index())
+                .is_some_and(|it| it.known.covers(earlier.block, earlier.thread, earlier.time))
     }
 
-    /// What any thread has released or learnt, all now have. A GPU's fence has taken effect by the time of a barrier,
-    /// so one thread can go on to publish what another has fenced.
-    pub fn barrier(&mut self) {
-        self.barrier = self.tick();
-        if self.is_involved {
-            let all = self.pooled(self.threads.iter());
-            self.threads.fill(all);
+    /// What any of the block's threads knows, all now do.
+    pub fn barrier(&mut self, everyone: impl Iterator<Item = Thread> + Clone) {
+        self.running.barrier = self.tick();
+        let mut all = Clock::default();
+        self.running.threads.iter().for_each(|thread| all.join(&thread.known));
+        if !all.is_empty() {
+            everyone.for_each(|thread| knowledge(&mut self.running.threads, thread).known = all.clone());
         }
     }
 
     /// The same, for some lanes of a warp.
     pub fn sync(&mut self, lanes: impl Iterator<Item = Thread> + Clone) {
-        let now = self.tick();
-        let mut all = self.pooled(lanes.clone().map(|lane| &self.threads[lane.index()]));
-        lanes.clone().for_each(|lane| all.known.join(&Clock::One(Key::of(self.block, Some(lane)), now), self.block));
-        lanes.for_each(|lane| self.threads[lane.index()] = all.clone());
-        self.is_involved = true;
-    }
-
-    fn pooled<'a>(&self, threads: impl Iterator<Item = &'a Knowledge>) -> Knowledge {
-        let mut all = Knowledge::default();
-        for thread in threads {
-            all.known.join(&thread.known, self.block);
-            all.released.join(&thread.released, Scope::Device, self.block);
-            all.picked_up.join(&thread.picked_up, Scope::Device, self.block);
-        }
-        all
+        let (now, mut all, Resident { number, threads, .. }) = (self.tick(), Clock::default(), &mut self.running);
+        lanes.clone().for_each(|lane| all.join(&knowledge(threads, lane).known));
+        lanes.clone().for_each(|lane| all.learn(Key::of(*number, Some(lane)), now));
+        lanes.for_each(|lane| knowledge(threads, lane).known = all.clone());
     }
 
     pub fn fence(&mut self, thread: Thread, order: Ordering, scope: Scope) {
-        let (now, block) = (self.tick(), self.block);
-        let Knowledge { known, released, picked_up } = &mut self.threads[thread.index()];
+        let (now, Resident { number, barrier, threads, .. }) = (self.tick(), &mut self.running);
+        let Knowledge { known, released, picked_up } = knowledge(threads, thread);
         if order != Release {
-            known.join(&picked_up.block, block);
+            known.join(&picked_up.block);
             if scope > Scope::Block {
-                known.join(&picked_up.device, block);
+                known.join(&picked_up.device);
             }
         }
         if order != Acquire {
             released.block = known.clone();
-            released.block.join(&Clock::One(Key::of(block, Some(thread)), now), block);
-            released.block.join(&Clock::One(Key::of(block, None), self.barrier), block);
+            released.block.learn(Key::of(*number, Some(thread)), now);
+            released.block.learn(Key::of(*number, None), *barrier);
             if scope > Scope::Block {
                 released.device = released.block.clone();
             }
         }
-        self.is_involved = true;
     }
 
     /// Passes clocks through the word at `address`.
     #[inline]
     pub fn atomic(&mut self, thread: Thread, address: usize, kind: Kind, scope: Scope) {
-        let (block, mine) = (self.block, &mut self.threads[thread.index()]);
-        if self.words.is_empty() && mine.released.block.is_empty() {
+        let Resident { threads, words, .. } = &mut self.running;
+        if threads.is_empty() && self.words.is_empty() {
             return;
         }
-        let (writer, word) = self.words.entry(address).or_default();
-        if std::mem::replace(writer, block) != block {
-            word.block = Clock::Empty;
-        }
-        match kind {
+        if let Kind::Store(_) = kind {
             // Unlike an update, a store does not carry on what earlier writes left.
-            Kind::Store(_) => *word = Scoped::default(),
-            _ => mine.picked_up.join(word, scope, block),
+            let all = self.others.iter_mut().map(|other| &mut other.words).chain([&mut *words, &mut self.words]);
+            all.filter(|words| !words.is_empty()).for_each(|words| _ = words.remove(&address));
         }
-        if !matches!(kind, Kind::Load(_)) {
-            word.join(&mine.released, scope, block);
-            self.has_released |= !word.device.is_empty();
+        let Knowledge { released, picked_up, .. } = knowledge(threads, thread);
+        let pass = |words: &mut Words, released: &Clock, picked_up: &mut Clock| {
+            words.get(&address).inspect(|word| picked_up.join(word));
+            let is_left = kind.writes() && !released.is_empty();
+            if is_left {
+                words.entry(address).or_default().join(released);
+            }
+            is_left
+        };
+        pass(words, &released.block, &mut picked_up.block);
+        if scope > Scope::Block {
+            self.has_released |= pass(&mut self.words, &released.device, &mut picked_up.device);
         }
-        if word.block.is_empty() && word.device.is_empty() {
-            self.words.remove(&address);
-        }
-        self.is_involved = true;
     }
 
     fn tick(&mut self) -> Time {

@@ -33,10 +33,6 @@ impl Shadow {
         }
         (&mut page.histories[(address % PAGE_BYTES) >> page.grain.trailing_zeros()], page.grain)
     }
-
-    pub fn clear(&mut self) {
-        self.pages.iter_mut().flatten().flat_map(|page| &mut page.histories).for_each(History::clear);
-    }
 }
 
 impl Page {

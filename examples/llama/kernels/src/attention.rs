@@ -77,20 +77,20 @@ impl Layout {
 }
 
 /// For heads of `32 * STEPS` dimensions. The grid has a sequence's splits along x, the tiles of each head of keys along y,
-/// and the sequences along z. It only reads the cache, but an earlier kernel writes that, so it comes as cells.
+/// and the sequences along z. It only reads the cache.
 ///
 /// Each warp leaves its tile's [`Part`]s in dynamic shared memory, and each block of a split sequence leaves its own in
 /// `parts`. `arrivals` has a zero for each tile, and is left so.
-#[kernel(max_threads = 256, instances(<2>, <4>))]
+#[kernel(max_threads = 256, unroll, instances(<2>, <4>))]
 pub fn attend<const STEPS: usize>(
     layout: Layout,
-    queries: &[ReadCell<bf16>],
-    positions: &[ReadCell<u32>],
+    queries: Late<&[ReadCell<bf16>]>,
+    positions: Late<&[ReadCell<u32>]>,
     tables: &[u32],
-    cache: Paged<bf16>,
-    parts: &[Cell<Part>],
-    arrivals: &[Atomic<u32>],
-    out: &[Cell<bf16>],
+    cache: Late<Paged<bf16>>,
+    parts: Late<&[Cell<Part>]>,
+    arrivals: Late<&[Atomic<u32>]>,
+    out: Late<&[Cell<bf16>]>,
 ) {
     overlap::let_next_begin();
     let (block, grid, me) = (thread::block_idx(), thread::grid_dim(), thread::thread_idx_x());
@@ -105,12 +105,15 @@ pub fn attend<const STEPS: usize>(
         (token, token * layout.queries_len() + head as usize * 2 * pairs)
     };
     let mine = [lane / 4, lane / 4 + 8].map(locate);
-    let queries = mine.map(|(_, start)| queries[start..][..2 * pairs].as_wide());
-    let positions = [mine[0].0, mine[1].0, locate(rows).0].map(|token| &positions[token]);
+    let queries = mine.map(|(_, start)| queries.slice(start..start + 2 * pairs));
+    let positions = [mine[0].0, mine[1].0, locate(rows).0].map(|token| positions.slice(token..token + 1));
     let table = layout.table(tables, sequence);
 
-    overlap::wait_for_earlier();
-    let ([low, high, last], mut softmax) = (positions.map(ReadCell::get), Softmax::<STEPS>::new(queries, lane));
+    let waited = overlap::wait_for_earlier();
+    let (cache, parts, arrivals, out) =
+        (cache.open(waited), parts.open(waited), arrivals.open(waited), out.open(waited));
+    let [low, high, last] = positions.map(|position| position.open(waited)[0].get());
+    let mut softmax = Softmax::<STEPS>::new(queries.map(|query| query.open(waited).as_wide()), lane);
     let pages = last / PAGE_TOKENS + 1;
     let splits = pages.div_ceil(warps).min(grid.x);
     if block.x >= splits {

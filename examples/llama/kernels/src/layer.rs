@@ -16,16 +16,16 @@ use crate::norm::{Norm, Residual};
 #[kernel]
 pub fn embed(
     embedding: &[bf16],
-    tokens: &[ReadCell<u32>],
+    tokens: Late<&[ReadCell<u32>]>,
     gain: &[bf16],
-    values: &[Cell<f32>],
-    gained: &[Cell<bf16>],
-    squares: &[Cell<f32>],
+    values: Late<&[Cell<f32>]>,
+    gained: Late<&[Cell<bf16>]>,
+    squares: Late<&[Cell<f32>]>,
 ) {
     overlap::let_next_begin();
-    overlap::wait_for_earlier();
-    let (residual, token) = (Residual { values, gain, gained, squares }, thread::block_idx_x() as usize);
-    let row = tokens[token].get() as usize;
+    let (waited, token) = (overlap::wait_for_earlier(), thread::block_idx_x() as usize);
+    let (residual, row) =
+        (Residual::open(waited, values, gain, gained, squares), tokens.open(waited)[token].get() as usize);
     for index in (thread::index_in_block()..gain.len() / 2).step_by(thread::block_dim_x() as usize) {
         let values = [0, 1].map(|side| embedding[matrix::place(gain.len(), row, 2 * index + side)].widen());
         residual.set(Pair { token, index, values });
@@ -36,31 +36,31 @@ pub fn embed(
 ///
 /// The weights are those of the queries, the keys and the values, in turn. The two rows that rotate together are a pair,
 /// and stay side by side: a dot product does not mind, since queries and keys agree.
-#[kernel(max_threads = max_threads(TOKENS), instances(<1, 1, 4>, <4, 4, 1>))]
+#[kernel(max_threads = max_threads(TOKENS), unroll, instances(<1, 1, 4>, <4, 4, 1>))]
 pub fn project_heads<const ROWS: usize, const TOKENS: usize, const STEPS: usize>(
     weights: &[bf16],
     norm: Norm,
-    gained: &[ReadCell<bf16>],
-    squares: &[ReadCell<f32>],
+    gained: Late<&[ReadCell<bf16>]>,
+    squares: Late<&[ReadCell<f32>]>,
     layout: Layout,
     frequencies: &[f32],
-    positions: &[ReadCell<u32>],
+    positions: Late<&[ReadCell<u32>]>,
     tables: &[u32],
-    queries: &[Cell<bf16>],
-    cache: Paged<bf16>,
+    queries: Late<&[Cell<bf16>]>,
+    cache: Late<Paged<bf16>>,
 ) {
-    let finish = |Pair { token, index, values }| {
+    let finish = |waited, Pair { token, index, values }| {
         let (head, dimension) = (2 * index as u32 / layout.head_size, 2 * index as u32 % layout.head_size);
-        let position = positions[token].get();
+        let position = positions.open(waited)[token].get();
         let rotated = rotate(values, position as f32 * frequencies[dimension as usize / 2]);
         let Some(head) = head.checked_sub(layout.heads) else {
             // With this in it, a score is ready for `exp2`.
             let scale = LOG2_E * fast::rsqrt(layout.head_size as f32);
-            let pair = &queries[token * layout.queries_len() + 2 * index..][..2];
+            let pair = &queries.open(waited)[token * layout.queries_len() + 2 * index..][..2];
             return (0..2).for_each(|side| pair[side].set(bf16::narrow(rotated[side] * scale)));
         };
         let page = layout.table(tables, token as u32 / layout.new_tokens)[(position / PAGE_TOKENS) as usize];
-        let (page, slot) = (cache.page_mut(page as usize), position % PAGE_TOKENS);
+        let (page, slot) = (cache.open(waited).page_mut(page as usize), position % PAGE_TOKENS);
         for side in 0..2 {
             let dimension = dimension + side as u32;
             if head < layout.kv_heads {
@@ -70,7 +70,13 @@ pub fn project_heads<const ROWS: usize, const TOKENS: usize, const STEPS: usize>
             }
         }
     };
-    product::<ROWS, TOKENS, STEPS>(weights, gained, norm.columns(), |token| norm.scale(squares, token), finish);
+    product::<ROWS, TOKENS, STEPS>(
+        weights,
+        gained,
+        norm.columns(),
+        |waited, token| norm.scale(squares.open(waited), token),
+        finish,
+    );
 }
 
 #[inline(always)]
@@ -83,48 +89,60 @@ fn rotate([x, y]: [f32; 2], angle: f32) -> [f32; 2] {
 }
 
 /// Adds the product to the residual, and readies that for the norm whose gain is given.
-#[kernel(max_threads = max_threads(TOKENS), instances(<1, 1, 4>, <4, 4, 1>))]
+#[kernel(max_threads = max_threads(TOKENS), unroll, instances(<1, 1, 4>, <4, 4, 1>))]
 pub fn project_back<const ROWS: usize, const TOKENS: usize, const STEPS: usize>(
     weights: &[bf16],
-    x: &[ReadCell<bf16>],
+    x: Late<&[ReadCell<bf16>]>,
     columns: u32,
     gain: &[bf16],
-    values: &[Cell<f32>],
-    gained: &[Cell<bf16>],
-    squares: &[Cell<f32>],
+    values: Late<&[Cell<f32>]>,
+    gained: Late<&[Cell<bf16>]>,
+    squares: Late<&[Cell<f32>]>,
 ) {
-    let residual = Residual { values, gain, gained, squares };
-    product::<ROWS, TOKENS, STEPS>(weights, x, columns, |_| 1.0, |pair| residual.add(pair));
+    let finish = |waited, pair| Residual::open(waited, values, gain, gained, squares).add(pair);
+    product::<ROWS, TOKENS, STEPS>(weights, x, columns, |_, _| 1.0, finish);
 }
 
 /// `silu(gate) * up`, where each pair is a row of the gate and then a row of the up projection.
-#[kernel(max_threads = max_threads(TOKENS), instances(<1, 1, 4>, <4, 4, 1>))]
+#[kernel(max_threads = max_threads(TOKENS), unroll, instances(<1, 1, 4>, <4, 4, 1>))]
 pub fn gate<const ROWS: usize, const TOKENS: usize, const STEPS: usize>(
     weights: &[bf16],
     norm: Norm,
-    gained: &[ReadCell<bf16>],
-    squares: &[ReadCell<f32>],
+    gained: Late<&[ReadCell<bf16>]>,
+    squares: Late<&[ReadCell<f32>]>,
     row_len: usize,
-    hidden: &[Cell<bf16>],
+    hidden: Late<&[Cell<bf16>]>,
 ) {
-    let finish = |Pair { token, index, values: [gate, up] }| {
-        hidden[token * row_len + index].set(bf16::narrow(fast::div(gate * up, 1.0 + fast::exp(-gate))));
+    let finish = |waited, Pair { token, index, values: [gate, up] }| {
+        hidden.open(waited)[token * row_len + index].set(bf16::narrow(fast::div(gate * up, 1.0 + fast::exp(-gate))));
     };
-    product::<ROWS, TOKENS, STEPS>(weights, gained, norm.columns(), |token| norm.scale(squares, token), finish);
+    product::<ROWS, TOKENS, STEPS>(
+        weights,
+        gained,
+        norm.columns(),
+        |waited, token| norm.scale(squares.open(waited), token),
+        finish,
+    );
 }
 
 /// The last norm, and each token's logits.
-#[kernel(max_threads = max_threads(TOKENS), instances(<1, 1, 4>, <4, 4, 1>))]
+#[kernel(max_threads = max_threads(TOKENS), unroll, instances(<1, 1, 4>, <4, 4, 1>))]
 pub fn unembed<const ROWS: usize, const TOKENS: usize, const STEPS: usize>(
     weights: &[bf16],
     norm: Norm,
-    gained: &[ReadCell<bf16>],
-    squares: &[ReadCell<f32>],
+    gained: Late<&[ReadCell<bf16>]>,
+    squares: Late<&[ReadCell<f32>]>,
     row_len: usize,
-    logits: &[Cell<f32>],
+    logits: Late<&[Cell<f32>]>,
 ) {
-    let finish = |Pair { token, index, values }| {
-        (0..2).for_each(|side| logits[token * row_len + 2 * index + side].set(values[side]));
+    let finish = |waited, Pair { token, index, values }| {
+        (0..2).for_each(|side| logits.open(waited)[token * row_len + 2 * index + side].set(values[side]));
     };
-    product::<ROWS, TOKENS, STEPS>(weights, gained, norm.columns(), |token| norm.scale(squares, token), finish);
+    product::<ROWS, TOKENS, STEPS>(
+        weights,
+        gained,
+        norm.columns(),
+        |waited, token| norm.scale(squares.open(waited), token),
+        finish,
+    );
 }

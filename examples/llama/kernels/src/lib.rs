@@ -8,8 +8,7 @@
 //! | [`layer::gate`] | RMS norm, and the gated half of the MLP |
 //! | [`layer::project_back`] | The other half, added to the residual |
 //!
-//! Every kernel may overlap the one before it. So each takes what other kernels write as cells, and waits for
-//! them before it looks.
+//! Every kernel may overlap the one before it. So each takes what kernels write as `Late`, and only weights and tables as they are.
 
 #![forbid(unsafe_code)]
 #![expect(clippy::needless_range_loop, reason = "an array stays in registers if its indices are constants")]

@@ -5,6 +5,7 @@
 
 use bytemuck::{Pod, Zeroable};
 use tidegate_device::fast;
+use tidegate_device::overlap::Waited;
 use tidegate_device::prelude::*;
 
 use crate::matrix::{PADDING, Pair, TILE_ROWS, across_row};
@@ -41,13 +42,24 @@ impl Norm {
 
 /// The residual of each token, in the forms that are kept of it.
 pub(crate) struct Residual<'a> {
-    pub values: &'a [Cell<f32>],
-    pub gain: &'a [bf16],
-    pub gained: &'a [Cell<bf16>],
-    pub squares: &'a [Cell<f32>],
+    values: &'a [Cell<f32>],
+    gain: &'a [bf16],
+    gained: &'a [Cell<bf16>],
+    squares: &'a [Cell<f32>],
 }
 
-impl Residual<'_> {
+impl<'a> Residual<'a> {
+    #[inline(always)]
+    pub fn open(
+        waited: Waited,
+        values: Late<&'a [Cell<f32>]>,
+        gain: &'a [bf16],
+        gained: Late<&'a [Cell<bf16>]>,
+        squares: Late<&'a [Cell<f32>]>,
+    ) -> Self {
+        Self { values: values.open(waited), gain, gained: gained.open(waited), squares: squares.open(waited) }
+    }
+
     #[inline(always)]
     pub fn add(&self, pair: Pair) {
         let old = &self.values.as_chunks::<2>().0[self.place(pair)];

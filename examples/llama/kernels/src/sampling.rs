@@ -57,13 +57,15 @@ pub fn sample<const PENALIZES: bool>(
     sampling: Sampling,
     penalty: f32,
     vocabulary: u32,
-    logits: &[ReadCell<f32>],
-    seen: &[Cell<u32>],
-    tokens: &[Cell<u32>],
-    positions: &[Cell<u32>],
+    logits: Late<&[ReadCell<f32>]>,
+    seen: Late<&[Cell<u32>]>,
+    tokens: Late<&[Cell<u32>]>,
+    positions: Late<&[Cell<u32>]>,
 ) {
     overlap::let_next_begin();
-    overlap::wait_for_earlier();
+    let waited = overlap::wait_for_earlier();
+    let (logits, [seen, tokens, positions]) =
+        (logits.open(waited), [seen, tokens, positions].map(|it| it.open(waited)));
     let (sequence, me) = (thread::block_idx_x() as usize, thread::index_in_block());
     let width = (vocabulary as usize).next_multiple_of(PADDING);
     let (logits, position) = (logits[sequence * width..][..width].as_wide(), positions[sequence].get());

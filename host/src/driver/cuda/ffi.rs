@@ -83,6 +83,7 @@ pub const HANDLE_TYPE_FILE_DESCRIPTOR: c_uint = 1;
 pub const POINTER_MEMORY_POOL: c_uint = 17;
 pub const FUNCTION_MAX_THREADS_PER_BLOCK: c_uint = 0;
 pub const FUNCTION_SHARED_SIZE_BYTES: c_uint = 1;
+pub const FUNCTION_LOCAL_SIZE_BYTES: c_uint = 3;
 pub const FUNCTION_PTX_VERSION: c_uint = 5;
 pub const FUNCTION_MAX_DYNAMIC_SHARED_SIZE_BYTES: c_uint = 8;
 

@@ -8,8 +8,7 @@ use super::scope::call;
 use super::work::code_for;
 use super::{Cuda, ffi, overlap};
 use crate::driver::{
-    DriverCall, GraphCalls, Launch, Location, Origin, Overlap, RawEvent, RawExecutable, RawGraph, RawNode, RawStream,
-    Work,
+    DriverCall, GraphCalls, Launch, Location, Origin, RawEvent, RawExecutable, RawGraph, RawNode, RawStream, Work,
 };
 use crate::error::{Error, Result};
 
@@ -84,8 +83,8 @@ impl GraphCalls for Cuda {
     unsafe fn add_work(&self, graph: RawGraph, after: &[RawNode], _: Origin, work: Work<'_>) -> Result<RawNode> {
         let (scope, after, mut node) = (self.enter(DriverCall::BuildGraph)?, handles(after), ptr::null_mut());
         if let Work::Launch(launch) = work
-            && launch.function.overlap == Overlap::On
-            // SAFETY: whoever let the kernel overlap vouched for that, and the caller for the rest.
+            && launch.overlaps
+            // SAFETY: the caller vouches for the work, and for its overlapping.
             && let Some(node) = unsafe { overlap::add_node(&scope, graph.0 as _, &after, &describe_launch(launch)) }?
         {
             return Ok(RawNode(node as usize));

@@ -90,6 +90,12 @@ fn require(what: impl ToString, status: Status) -> Result<()> {
     if status == Status::SUCCESS { Ok(()) } else { Err(Error::unavailable(what, status.explain())) }
 }
 
+/// The version of PTX that came with a version of CUDA, which is given as 12080 for 12.8. CUDA 12.6 brought none.
+fn newest_ptx(cuda: c_int) -> (u32, u32) {
+    let (major, minor) = (cuda.cast_unsigned() / 1000, cuda.cast_unsigned() % 1000 / 10);
+    (major.saturating_sub(4), if major == 12 && minor >= 6 { minor - 1 } else { minor })
+}
+
 pub fn count() -> Result<u32> {
     Ok(Platform::get()?.contexts.len() as u32)
 }
@@ -154,6 +160,7 @@ impl Cuda {
                 number(ffi::DEVICE_COMPUTE_CAPABILITY_MAJOR),
                 number(ffi::DEVICE_COMPUTE_CAPABILITY_MINOR),
             )),
+            newest_ptx: newest_ptx(platform.version),
             multiprocessors,
             resident_threads: multiprocessors * number(ffi::DEVICE_MAX_THREADS_PER_MULTIPROCESSOR),
             virtual_memory,

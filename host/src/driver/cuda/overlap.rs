@@ -7,7 +7,7 @@ use cust::sys::{CUDA_KERNEL_NODE_PARAMS, CUfunction, CUgraph, CUgraphNode};
 use super::ffi;
 use super::scope::{Scope, call};
 use super::work::code_for;
-use crate::driver::{Launch, Origin, Overlap};
+use crate::driver::{Launch, Origin};
 use crate::error::Result;
 
 const CHECKED: &str = "a kernel overlaps only where the driver can";
@@ -16,12 +16,11 @@ const CHECKED: &str = "a kernel overlaps only where the driver can";
 ///
 /// # Safety
 /// The function must be alive.
-pub unsafe fn support(scope: &Scope, function: CUfunction) -> Result<Overlap> {
+pub unsafe fn is_supported(scope: &Scope, function: CUfunction) -> Result<bool> {
     let mut built_for = 0;
     // SAFETY: the caller gives a live function, and the pointer is to a local.
     unsafe { call!(scope, cuFuncGetAttribute(&mut built_for, ffi::FUNCTION_PTX_VERSION, function)) }?;
-    let is_supported = built_for >= 90 && ffi::LAUNCH_KERNEL_EX.is_some() && ffi::GRAPH_ADD_DEPENDENCIES.is_some();
-    Ok(if is_supported { Overlap::Off } else { Overlap::Unsupported })
+    Ok(built_for >= 90 && ffi::LAUNCH_KERNEL_EX.is_some() && ffi::GRAPH_ADD_DEPENDENCIES.is_some())
 }
 
 /// # Safety

@@ -4,7 +4,7 @@ use std::ptr;
 use std::sync::{PoisonError, RwLock};
 
 use cust::sys::CUmodule;
-use tidegate_device::__private::PanicRecord;
+use tidegate_device::__private::{PanicRecord, STACK_ADVICE};
 
 use super::scope::{Scope, call};
 use super::{Cuda, ffi};
@@ -49,16 +49,23 @@ impl Cuda {
     }
 }
 
-/// The panic that made `device` fault, if one did.
+/// The panic or the stack overflow that made `device` fault, if one did.
 pub fn report(device: DeviceId) -> Option<Box<KernelReport>> {
     // SAFETY: the record stays mapped, any bytes are one, and a device that has faulted writes no more.
     let record = unsafe { record_of(device)?.host.as_ptr::<PanicRecord>().read_volatile() };
     let text = |padded: &[u8]| String::from_utf8_lossy(padded).trim_end_matches('\0').to_owned();
-    (record.line != 0).then(|| {
-        let (problem, advice) =
-            ("a GPU keeps no message", "see that line; the simulated device also gives the message");
-        let place = SourceLine::new(&text(&record.file), record.line);
-        let report = KernelReport::new(KernelBug::Panic, &text(&record.kernel), problem, advice);
-        report.with(KernelThread::new(record.block, record.thread), "panics", Some(place))
-    })
+    let (kernel, thread) = (text(&record.kernel), KernelThread::new(record.block, record.thread));
+    match record.line {
+        0 => None,
+        PanicRecord::STACK_OVERFLOW => {
+            let report =
+                KernelReport::new(KernelBug::StackOverflow, &kernel, "a thread recurses too deeply", STACK_ADVICE);
+            Some(report.with(thread, "runs out", None))
+        }
+        line => {
+            let advice = "see that line; the simulated device also gives the message";
+            let report = KernelReport::new(KernelBug::Panic, &kernel, "a GPU keeps no message", advice);
+            Some(report.with(thread, "panics", Some(SourceLine::new(&text(&record.file), line))))
+        }
+    }
 }

@@ -11,7 +11,7 @@ use super::ffi::{self, Status};
 use super::scope::{Scope, call};
 use super::{Cuda, attribute, overlap};
 use crate::driver::handles::RawFunctions;
-use crate::driver::{DriverCall, Function, Launch, Location, Origin, Overlap, RawModule, WorkCalls, ptx};
+use crate::driver::{DriverCall, Function, Launch, Location, Origin, RawModule, WorkCalls};
 use crate::error::{Error, Result};
 use crate::id::DeviceAddress;
 
@@ -28,7 +28,6 @@ impl WorkCalls for Cuda {
 
         let (probe, text) = (self.probe()?, str::from_utf8(image).unwrap_or_default());
         let (scope, mut module) = (self.enter(DriverCall::Load)?, ptr::null_mut());
-        ptx::stack_bytes(text).map_or(Ok(()), |bytes| grow_stacks(&scope, bytes))?;
         // SAFETY: the pointers are to locals, and the log is as long as its option says.
         let loaded = unsafe {
             call!(
@@ -57,7 +56,12 @@ impl WorkCalls for Cuda {
         unsafe { call!(scope, cuModuleUnload(module.0 as _)) }
     }
 
-    unsafe fn load_function(&self, module: RawModule, name: &str) -> Result<Option<Function>> {
+    unsafe fn load_function(
+        &self,
+        module: RawModule,
+        name: &str,
+        call_bytes: Option<usize>,
+    ) -> Result<Option<Function>> {
         let scope = self.enter(DriverCall::Load)?;
         // SAFETY: the caller gives a live module.
         let load = |symbol: &str| unsafe { self.load_entry(&scope, module, symbol) };
@@ -67,13 +71,15 @@ impl WorkCalls for Cuda {
         if let Some(copy) = copy.filter(|copy| copy.max_block_threads >= function.max_block_threads) {
             function.raw.along_x = copy.raw.any;
         }
+        // SAFETY: both copies are of the live module.
+        call_bytes.map_or(Ok(()), |bytes| unsafe { grow_stacks(&scope, function.raw, bytes) })?;
         Ok(Some(function))
     }
 
     unsafe fn launch(&self, origin: Origin, launch: &Launch<'_>) -> Result<()> {
         let scope = self.enter(DriverCall::Launch)?;
-        if launch.function.overlap == Overlap::On {
-            // SAFETY: whoever let the kernel overlap vouched for that, and the caller for the rest.
+        if launch.overlaps {
+            // SAFETY: the caller vouches for the kernel, and for its overlapping.
             return unsafe { overlap::launch(&scope, origin, launch) };
         }
         let ([gx, gy, gz], [bx, by, bz]) = (launch.config.grid(), launch.config.block());
@@ -143,7 +149,7 @@ impl Cuda {
                 parameter_sizes: parameter_sizes(function),
                 max_block_threads: threads as u32,
                 max_shared_memory: shared as usize,
-                overlap: overlap::support(scope, function)?,
+                can_overlap: overlap::is_supported(scope, function)?,
             }))
         }
     }
@@ -157,13 +163,21 @@ pub(super) fn code_for(launch: &Launch<'_>) -> CUfunction {
     (if gy | gz | by | bz == 1 { along_x } else { any }) as _
 }
 
-/// The driver sets this much aside for every thread that can be resident.
-fn grow_stacks(scope: &Scope, bytes: usize) -> Result<()> {
+/// Makes every thread's stack hold the kernel's own frame and `call_bytes` more. The driver sets that much aside for each thread
+/// that can be resident.
+///
+/// # Safety
+/// The functions must be alive.
+unsafe fn grow_stacks(scope: &Scope, RawFunctions { any, along_x }: RawFunctions, call_bytes: usize) -> Result<()> {
     // Or a smaller size could be set after a larger.
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-    let (_turn, mut limit) = (ONE_AT_A_TIME.lock(), 0);
-    // SAFETY: the pointer is to a local.
+    let (_turn, mut limit, mut frames) = (ONE_AT_A_TIME.lock(), 0, [0; 2]);
+    // SAFETY: the caller gives live functions, and the pointers are to locals.
     unsafe {
+        for (frame, function) in frames.iter_mut().zip([any, along_x]) {
+            call!(scope, cuFuncGetAttribute(frame, ffi::FUNCTION_LOCAL_SIZE_BYTES, function as _))?;
+        }
+        let bytes = frames[0].max(frames[1]) as usize + call_bytes;
         call!(scope, cuCtxGetLimit(&mut limit, ffi::LIMIT_STACK_SIZE))?;
         if limit < bytes { call!(scope, cuCtxSetLimit(ffi::LIMIT_STACK_SIZE, bytes)) } else { Ok(()) }
     }

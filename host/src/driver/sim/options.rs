@@ -17,6 +17,7 @@ pub struct SimulationOptions {
     pub(crate) devices: u32,
     pub(crate) memory: usize,
     pub(crate) host_memory: Option<usize>,
+    pub(crate) multiprocessors: u32,
     pub(crate) seed: u64,
     pub(crate) virtual_memory: bool,
     pub(crate) peer_access: bool,
@@ -34,6 +35,7 @@ impl Default for SimulationOptions {
             devices: 1,
             memory: 192 * GIB,
             host_memory: None,
+            multiprocessors: 1,
             seed: 0,
             virtual_memory: true,
             peer_access: true,
@@ -68,7 +70,13 @@ impl SimulationOptions {
         Self { host_memory: Some(bytes), ..self }
     }
 
-    /// Picks the order in which the work of different streams runs, and a block's threads take turns. To try many orders, and bolder
+    /// How many multiprocessors each device has, which is one by default, and at least. Each holds up to 32 of a launch's blocks at
+    /// once, with up to 2,048 threads in all. More let a kernel's blocks wait for later ones, and take more of the host's memory.
+    pub fn multiprocessors(self, multiprocessors: u32) -> Self {
+        Self { multiprocessors: multiprocessors.max(1), ..self }
+    }
+
+    /// Picks the order in which the work of different streams runs, and a launch's blocks and threads take turns. To try many orders, and bolder
     /// ones, use [`Simulation::explore`](crate::Simulation::explore).
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
@@ -101,13 +109,14 @@ impl SimulationOptions {
     ///
     /// - A kernel or a download that uses device memory which nothing has written is reported. To find what it cannot
     ///   see, the device runs such a launch more than once, so a kernel may print, or count in a static, twice.
+    /// - So is a result that depends on what a shuffle read from a lane outside its mask.
     /// - A [simulated body](crate::Kernel::with_simulated_body) must stay within its arguments, and its kernel's
     ///   parameters, launch bounds and shared memory are taken from the PTX.
     pub fn strict(self, strict: bool) -> Self {
         Self { strict, ..self }
     }
 
-    /// How many steps a launch may take while no thread ends and no memory changes, before that is reported. A step is
+    /// How many steps a block may take while no thread ends and no memory changes, before that is reported. A step is
     /// a use of a cell, an atomic, a barrier, a warp or a clock. The default is 100 million.
     pub fn step_limit(self, step_limit: u64) -> Self {
         Self { step_limit, ..self }

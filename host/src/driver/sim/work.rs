@@ -27,7 +27,7 @@ const MAX_BLOCK_THREADS: u32 = 1024;
 /// Work as a stream is given it, and as a graph keeps it.
 #[derive(Clone)]
 pub enum Request {
-    Launch { name: String, config: LaunchConfig, launch: SimLaunch },
+    Launch { name: String, config: LaunchConfig, overlaps: bool, launch: SimLaunch },
     Copy { from: Location, to: Location, bytes: usize },
     Words(Vec<(DeviceAddress, u32)>),
 }
@@ -38,7 +38,7 @@ impl Request {
             driver::Work::Copy { from, to, bytes } => return Ok(Self::Copy { from, to, bytes }),
             driver::Work::Launch(launch) => launch,
         };
-        let (name, config) = (launch.function.name.clone(), launch.config);
+        let (name, config, overlaps) = (launch.function.name.clone(), launch.config, launch.overlaps);
         let Some(mut launch) = (launch.simulated)(host_address) else {
             return Err(Error::NoSimulatedBody { kernel: name });
         };
@@ -47,7 +47,7 @@ impl Request {
             return Err(Error::unavailable(format!("a grid of {:?}", config.grid()), reason));
         }
         launch.operands.retain(|operand| operand.extent.bytes > 0);
-        Ok(Self::Launch { name, config, launch })
+        Ok(Self::Launch { name, config, overlaps, launch })
     }
 }
 
@@ -71,8 +71,16 @@ impl Simulated {
         request: Request,
     ) -> Result<()> {
         let (accesses, hold, nanos, job);
+        // Launches still run one at a time.
+        let overhead =
+            if matches!(request, Request::Launch { overlaps: true, .. }) { Duration::ZERO } else { OVERHEAD };
         match request {
-            Request::Launch { name, config, launch: SimLaunch { hold: held, operands, outline, code } } => {
+            Request::Launch {
+                name,
+                config,
+                overlaps: _,
+                launch: SimLaunch { hold: held, operands, outline, code },
+            } => {
                 let operands: Vec<_> = operands.into_iter().flat_map(with_members).collect();
                 accesses = operands.iter().map(|operand| (operand.extent, operand.access)).collect::<Vec<_>>();
                 let buffers = self.checker().work(id, Actor::Kernel(name.clone(), origin), &accesses)?;
@@ -101,7 +109,7 @@ impl Simulated {
                 (hold, job) = (Hold::None, Job::Copy { source, target, contents: contents.try_into().ok() });
             }
         }
-        let cost = OVERHEAD + Duration::from_nanos(nanos as u64);
+        let cost = overhead + Duration::from_nanos(nanos as u64);
         self.machine.enqueue(state, id, Operation::Work(Box::new(Work { origin, hold, accesses, cost, job })));
         Ok(())
     }
@@ -132,7 +140,7 @@ impl WorkCalls for Simulated {
         Ok(())
     }
 
-    unsafe fn load_function(&self, module: RawModule, name: &str) -> Result<Option<Function>> {
+    unsafe fn load_function(&self, module: RawModule, name: &str, _: Option<usize>) -> Result<Option<Function>> {
         let state = self.enter(DriverCall::Load)?;
         let text = state.modules.get(&module).ok_or_else(|| self.invalid(DriverCall::Load))?;
         let entry = text.as_deref().map(|text| ptx::entries(text).find(|entry| entry.name() == name));
@@ -146,7 +154,7 @@ impl WorkCalls for Simulated {
             parameter_sizes: entry.and_then(ptx::Entry::parameter_sizes),
             max_block_threads: entry.and_then(ptx::Entry::max_block_threads).unwrap_or(MAX_BLOCK_THREADS),
             max_shared_memory: MAX_SHARED_BYTES.saturating_sub(entry.map_or(0, ptx::Entry::shared_bytes)),
-            overlap: driver::Overlap::Unsupported,
+            can_overlap: true,
         }))
     }
 

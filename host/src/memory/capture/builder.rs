@@ -14,7 +14,7 @@ use super::placement::Placement;
 use super::pool::GraphPool;
 use super::scopes::Scopes;
 use super::temporaries::Temporaries;
-use crate::driver::{EventKind, Place, RawGraph, RawNode, RawStream, Work};
+use crate::driver::{EventKind, Launch, Place, RawGraph, RawNode, RawStream, Work};
 use crate::error::{Error, Result};
 use crate::id::DeviceAddress;
 use crate::memory::access::{Operand, Operands, Region};
@@ -90,16 +90,23 @@ impl Capture {
         name: String,
         caller: &'static Caller<'static>,
         operands: &impl Operands<S>,
+        early: Option<&[Operand<'_>]>,
         visibility: Visibility,
         action: Action,
     ) -> Result<()> {
         self.outside_scopes(|capture| {
             let (mut accesses, mut temporaries) = (Vec::new(), capture.temporaries.lock());
-            operands.each(|Operand { region, access }| accesses.push((temporaries.note_use(region), access)));
+            let mut note =
+                |Operand { region, access }: Operand<'_>| accesses.push((temporaries.note_use(region), access));
+            operands.each(&mut note);
+            // Nothing is known of who writes memory that is not tracked.
+            let early = early.filter(|early| early.iter().all(|read| read.region.is_tracked()));
+            let early_reads =
+                early.map(|early| early.iter().copied().filter(|read| read.region.extent.bytes > 0).map(note).count());
             accesses.retain(|(extent, _)| extent.bytes > 0);
             drop(temporaries);
             capture.tie(operands);
-            capture.push(Node { name, caller, accesses, visibility }, action);
+            capture.push(Node { name, caller, accesses, early_reads, visibility }, action);
         })
     }
 
@@ -166,11 +173,18 @@ impl Capture {
             let (ancestry, mut seen) = (order.ancestry(node, &Clock::default()), FxHashSet::default());
             let after = ancestry.parents.iter().flat_map(|&parent| &ends[parent]).filter(|&&end| seen.insert(end));
             let after: Vec<_> = after.copied().collect();
-            order.add(node, ancestry);
+            let overlaps = order.add(node, ancestry);
             ends.push(match action {
                 Action::Work(origin, work) => {
                     // SAFETY: whoever recorded the work vouched for it, and the graph keeps its memory.
-                    let add = |work: Work<'_>| unsafe { driver.add_work(raw, &after, origin, work) };
+                    let add = |work: Work<'_>| unsafe {
+                        match work {
+                            Work::Launch(&launch) => {
+                                driver.add_work(raw, &after, origin, Work::Launch(&Launch { overlaps, ..launch }))
+                            }
+                            Work::Copy { .. } => driver.add_work(raw, &after, origin, work),
+                        }
+                    };
                     vec![context.with_room(|| work(relocate, &add))?]
                 }
                 Action::Record(event) => {
@@ -242,5 +256,5 @@ impl Capture {
 }
 
 fn opaque(name: String, caller: &'static Caller<'static>) -> Node {
-    Node { name, caller, accesses: Vec::new(), visibility: Visibility::Opaque }
+    Node { name, caller, accesses: Vec::new(), early_reads: None, visibility: Visibility::Opaque }
 }

@@ -22,6 +22,8 @@ pub struct Node {
     pub caller: &'static Caller<'static>,
     /// None is empty. A temporary's are at its provisional addresses, so no two temporaries conflict.
     pub accesses: Vec<(Extent, Access)>,
+    /// For a kernel that may overlap its parents, how many of the last of those it makes before it waits.
+    pub early_reads: Option<usize>,
     pub visibility: Visibility,
 }
 

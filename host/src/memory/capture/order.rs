@@ -34,6 +34,8 @@ struct Added {
     lane: Lane,
     /// Including itself.
     past: Clock,
+    /// What has ended before it begins. Unless it overlaps its parents, that is all that it follows.
+    ended: Clock,
     is_continued: bool,
 }
 
@@ -85,8 +87,16 @@ impl Order {
         Ancestry { lane, continued, ..self.following(&needed) }
     }
 
-    pub fn add(&mut self, node: &Node, Ancestry { mut past, lane, continued, .. }: Ancestry) {
-        let id = self.added.len();
+    /// Returns whether it overlaps its parents, which it can if what it reads early is written before any of them begins.
+    pub fn add(&mut self, node: &Node, Ancestry { parents, mut past, lane, continued }: Ancestry) -> bool {
+        let (id, mut ended) = (self.added.len(), Clock::default());
+        let overlaps = node.early_reads.is_some_and(|count| {
+            parents.iter().for_each(|&parent| ended.merge(&self.added[parent].ended));
+            !parents.is_empty() && ended.covers(&self.conflicts_of(node.accesses.iter().rev().take(count)))
+        });
+        if !overlaps {
+            ended = past.clone();
+        }
         match continued {
             Some(earlier) => self.added[earlier].is_continued = true,
             None => self.chains += 1,
@@ -99,7 +109,8 @@ impl Order {
             }
             Visibility::Opaque => self.floor = past.clone(),
         }
-        self.added.push(Added { lane, past, is_continued: false });
+        self.added.push(Added { lane, past, ended, is_continued: false });
+        overlaps
     }
 
     fn conflicts_of<'a>(&self, accesses: impl Iterator<Item = &'a (Extent, Access)>) -> Clock {
@@ -140,7 +151,7 @@ mod tests {
             };
             let accesses = (0..seed % 3 + 1).map(access).collect();
             let visibility = if random.usize(..count) == 0 { Visibility::Opaque } else { Visibility::Clear };
-            Node { name: String::new(), caller: Location::caller(), accesses, visibility }
+            Node { name: String::new(), caller: Location::caller(), accesses, early_reads: None, visibility }
         };
         (0..count).map(node).collect()
     }

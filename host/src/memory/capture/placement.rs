@@ -157,7 +157,16 @@ impl<'a> Placement<'a> {
         let action = Action::copy(Origin { caller, ..self.stream.queue().origin() }, at(from), at(to), from.bytes);
         let accesses = vec![(from, Access::Read), (to, Access::Write)];
         let visibility = if is_opaque { Visibility::Opaque } else { Visibility::Clear };
-        (Node { name: "copy a buffer that outlives the capture".into(), caller, accesses, visibility }, action)
+        (
+            Node {
+                name: "copy a buffer that outlives the capture".into(),
+                caller,
+                accesses,
+                early_reads: None,
+                visibility,
+            },
+            action,
+        )
     }
 
     /// Places the rest.

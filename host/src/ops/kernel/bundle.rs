@@ -56,10 +56,17 @@ impl Kernels {
         modules.filter_map(|ptx| Some((Target::of(ptx)?, ptx)))
     }
 
-    /// The newest module that a card of this compute capability runs, or else what it lacks.
-    fn best_for(self, card @ (major, minor): (u32, u32)) -> Result<&'static str, String> {
-        let best = self.modules().filter(|(target, _)| target.runs_on(card)).max_by_key(|&(target, _)| target);
+    /// The newest module that a card of this compute capability runs and that its driver compiles, or else what they lack.
+    fn best_for(self, card @ (major, minor): (u32, u32), newest_ptx: (u32, u32)) -> Result<&'static str, String> {
+        let suitable = self.modules().filter(|(target, _)| target.runs_on(card));
+        let best = suitable.clone().filter(|(target, _)| target.ptx <= newest_ptx).max_by_key(|&(target, _)| target);
         best.map(|(_, ptx)| ptx).ok_or_else(|| {
+            if let Some(((major, minor), (has_major, has_minor))) = suitable.map(|(target, _)| target.ptx).min().zip(Some(newest_ptx)) {
+                return format!(
+                    "it needs PTX {major}.{minor}, and the driver compiles up to {has_major}.{has_minor}; update the driver, or add an \
+                     older architecture to the build script"
+                );
+            }
             let built: Vec<_> = self.modules().map(|(target, _)| target.to_string()).collect();
             if built.is_empty() {
                 return "it has no PTX; compile the kernels with `tidegate-build`, in a package that depends on \
@@ -94,7 +101,7 @@ impl Module {
     pub(crate) fn load_kernels(context: &Arc<Context>, kernels: Kernels) -> Result<Self> {
         let refusal = |reason| Error::unavailable(format!("the kernel crate on {}", context.info().name), reason);
         let ptx = match context.info().compute_capability {
-            Some(card) => kernels.best_for(card).map_err(refusal)?,
+            Some(card) => kernels.best_for(card, context.info().newest_ptx).map_err(refusal)?,
             None => kernels.modules().next().map_or("", |(_, ptx)| ptx),
         };
         Self::load(context, ptx.as_bytes())
@@ -106,6 +113,8 @@ impl Module {
 struct Target {
     capability: (u32, u32),
     cards: Cards,
+    /// The version of PTX.
+    ptx: (u32, u32),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -123,21 +132,26 @@ impl Target {
             (number, "f") => (number, Cards::AndItsFamily),
             _ => (name, Cards::AndAllLater),
         };
-        number.parse::<u32>().ok().map(|number| Self { capability: (number / 10, number % 10), cards })
+        let (major, minor) = ptx.strip_prefix("\n.version ")?.split_whitespace().next()?.split_once('.')?;
+        let (number, ptx) = (number.parse::<u32>().ok()?, (major.parse().ok()?, minor.parse().ok()?));
+        Some(Self { capability: (number / 10, number % 10), cards, ptx })
     }
 
     fn runs_on(self, card: (u32, u32)) -> bool {
+        // 10.1 is the earlier name of 11.0, and so is of that family.
+        let [own, renamed] =
+            [self.capability, card].map(|capability| if capability == (10, 1) { (11, 0) } else { capability });
         match self.cards {
             Cards::AndAllLater => card >= self.capability,
-            Cards::AndItsFamily => card >= self.capability && card.0 == self.capability.0,
-            Cards::Only => card == self.capability,
+            Cards::AndItsFamily => renamed >= own && renamed.0 == own.0,
+            Cards::Only => renamed == own,
         }
     }
 }
 
 impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { capability: (major, minor), cards } = self;
+        let Self { capability: (major, minor), cards, .. } = self;
         write!(f, "sm_{major}{minor}{}", ["", "f", "a"][*cards as usize])
     }
 }
@@ -149,13 +163,24 @@ mod tests {
     #[test]
     fn a_card_gets_the_newest_module_that_it_runs_or_is_told_what_it_lacks() {
         let module = |target| format!("//\n.version 8.0\n.target sm_{target}, debug\n.entry only_{target}() {{}}\n");
-        let kernels = Kernels(["90a", "80", "100f", "90"].map(module).concat().leak());
-        for (card, best) in [((8, 6), "80"), ((9, 0), "90a"), ((10, 3), "100f"), ((12, 0), "90")] {
-            let ptx = kernels.best_for(card).unwrap();
+        let kernels = Kernels(["90a", "80", "100f", "90", "101f"].map(module).concat().leak());
+        for (card, best) in
+            [((8, 6), "80"), ((9, 0), "90a"), ((10, 3), "100f"), ((10, 1), "101f"), ((11, 0), "101f"), ((12, 0), "90")]
+        {
+            let ptx = kernels.best_for(card, (9, 0)).unwrap();
             assert!(ptx.contains(&format!("only_{best}(")) && ptx.matches(".entry").count() == 1, "{card:?}: {ptx}");
         }
-        let refusal = kernels.best_for((7, 5)).unwrap_err();
+        let refusal = kernels.best_for((7, 5), (9, 0)).unwrap_err();
         assert!(refusal.contains("sm_90a and sm_80") && refusal.contains("Compute75"), "{refusal}");
-        assert!(Kernels::SIMULATED_ONLY.best_for((9, 0)).unwrap_err().contains("no PTX"));
+        assert!(Kernels::SIMULATED_ONLY.best_for((9, 0), (9, 0)).unwrap_err().contains("no PTX"));
+    }
+
+    #[test]
+    fn a_module_is_passed_over_if_the_driver_cannot_compile_its_ptx() {
+        let kernels = Kernels("\n.version 7.1\n.target sm_75\n\n.version 8.8\n.target sm_90\n");
+        assert!(kernels.best_for((9, 0), (8, 8)).unwrap().contains("sm_90"));
+        assert!(kernels.best_for((9, 0), (8, 7)).unwrap().contains("sm_75"));
+        let refusal = kernels.best_for((9, 0), (7, 0)).unwrap_err();
+        assert!(refusal.contains("needs PTX 7.1, and the driver compiles up to 7.0"), "{refusal}");
     }
 }

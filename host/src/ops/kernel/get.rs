@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tidegate_device::__private::{Description, Entry, Safe, Unsafe};
+use tidegate_device::__private::{Description, Entry, Layout, Safe, Unsafe};
 
 use super::formal::TakesAll;
 use super::launch::{Kernel, Simulated};
@@ -14,7 +14,8 @@ use crate::error::{Error, Result};
 impl Module {
     /// Binds a `#[kernel]`, given its name, and a generic one's arguments: `module.get(scale::<f32, 4>)`.
     ///
-    /// It fails if the PTX was compiled from other sources or features than this program, or lacks the instance.
+    /// It fails if the PTX was compiled from other sources or features than this program, lacks the instance, or gives
+    /// a parameter another size or alignment.
     ///
     /// ```
     /// use tidegate::{Device, In, Kernel, LaunchConfig, Out};
@@ -74,7 +75,7 @@ impl Module {
         // SAFETY: the caller keeps the function's contract.
         let (description, thread) = unsafe { entry.into_parts() };
         // SAFETY: the entry was compiled from this very function, whose parameters are those of `S`.
-        let mut kernel = unsafe { self.kernel::<S>(self.entry_of(&description)?) }?;
+        let mut kernel = unsafe { self.kernel::<S>(self.entry_of(&description, P::LAYOUTS)?) }?;
         let bound = &mut kernel.function.max_block_threads;
         *bound = description.max_threads.unwrap_or(u32::MAX).min(*bound);
 
@@ -82,10 +83,13 @@ impl Module {
         let parameters =
             formals.map(|((&name, formal), &reach)| Formal { name: Some(name), reach, ..formal }).collect();
         kernel.admit = P::admit;
+        let waits =
+            self.notes().is_none_or(|notes| notes[kernel.name()].can_overlap) && P::LAYOUTS.iter().any(|it| it.is_late);
+        kernel.late = (waits && kernel.function.can_overlap).then_some(P::LAYOUTS);
         kernel.simulated = Some(Simulated {
             outline: Arc::new(Outline {
                 code: if self.is_builtin { Code::Builtin } else { code },
-                overlaps: false,
+                stack_bytes: description.stack_bytes,
                 parameters,
             }),
             // SAFETY: a launch admits and locates its arguments, and the simulator calls this once for each thread.
@@ -95,7 +99,7 @@ impl Module {
     }
 
     /// The name of the instance's entry, if that can be trusted.
-    fn entry_of(&self, kernel: &Description) -> Result<&'static str> {
+    fn entry_of(&self, kernel: &Description, layouts: &[Layout]) -> Result<&'static str> {
         let Description { path, instance: (instance, spelled), instances, .. } = kernel;
         let Some(&(entry, _)) = instances.iter().find(|(_, (listed, _))| listed == instance) else {
             let arguments = spelled.find('<').map_or("", |start| &spelled[start..]);
@@ -103,11 +107,11 @@ impl Module {
                 "`{path}` has no instance `{arguments}`; list it in `#[kernel(instances(..))]`"
             )));
         };
-        let refusal = match self.origins().map(|origins| origins.get(entry)) {
+        let refusal = match self.notes().map(|notes| notes.get(entry)) {
             None => return Ok(entry),
             Some(None) => "is not in this module, which `load_kernels` must have loaded from its crate's PTX".into(),
-            Some(Some(origin)) => match origin.difference_from(kernel) {
-                Some(difference) => format!("was compiled to PTX from {difference}"),
+            Some(Some(notes)) => match notes.difference_from(kernel, layouts) {
+                Some(difference) => difference,
                 None => return Ok(entry),
             },
         };

@@ -4,13 +4,12 @@ use std::fmt;
 use std::sync::Arc;
 
 use spin::mutex::SpinMutex;
+use tidegate_device::__private::Layout;
 
 use super::module::Module;
 use super::parameter::Pointers;
 use super::signature::{Arguments, Signature};
-use crate::driver::{
-    Access, Code, Function, Hold, Launch, LaunchConfig, Locate, Outline, Overlap, SimLaunch, SimOperand, Work,
-};
+use crate::driver::{Access, Code, Function, Hold, Launch, LaunchConfig, Locate, Outline, SimLaunch, SimOperand, Work};
 use crate::error::{Error, Result};
 use crate::id::{DeviceAddress, DeviceId};
 use crate::memory::{Deferred, Operand, Route, Visibility};
@@ -48,6 +47,9 @@ pub struct Kernel<S: Signature> {
     /// Makes a launch's arguments fit for the code, or gives the position of one that cannot be.
     pub(super) admit: fn(&mut S::Raw) -> Result<(), usize>,
     pub(super) simulated: Option<Simulated<S::Raw>>,
+    /// Those of its parameters, if it can overlap the kernel ahead of it.
+    pub(super) late: Option<&'static [Layout]>,
+    is_overlapping: bool,
 }
 
 /// What the simulated device runs.
@@ -62,7 +64,7 @@ type Run<Raw> = dyn Fn(LaunchConfig, &Raw) + Send + Sync;
 
 impl<S: Signature> Kernel<S> {
     pub(super) fn new(module: Module, function: Function) -> Self {
-        Self { module, function, admit: |_| Ok(()), simulated: None }
+        Self { module, function, admit: |_| Ok(()), simulated: None, late: None, is_overlapping: false }
     }
 
     /// Gives the kernel the Rust that the simulated device runs in its place, once for each launch.
@@ -74,35 +76,26 @@ impl<S: Signature> Kernel<S> {
         self,
         body: impl for<'a> Fn(LaunchConfig, S::Simulated<'a>) + Send + Sync + 'static,
     ) -> Self {
-        let outline = Arc::new(Outline { code: Code::Body, overlaps: false, parameters: S::formals() });
+        let outline = Arc::new(Outline { code: Code::Body, stack_bytes: 0, parameters: S::formals() });
         // SAFETY: the arguments are the body's while it runs, and the launch's borrows keep them apart.
         let code = Arc::new(move |config, raw: &S::Raw| body(config, unsafe { S::simulate(*raw) }));
         Self { simulated: Some(Simulated { outline, code }), ..self }
     }
 
-    /// Lets each launch begin while the kernel ahead of it, in its stream or its graph, is still running. That is
-    /// programmatic dependent launch; `tidegate_device::overlap` has the kernel's side. It needs a driver for CUDA 12.3 and a
-    /// kernel that was built for compute capability 9.0 or later. Without those, launches are ordered as usual.
+    /// Lets a launch begin while the kernel ahead of it, in its stream or its graph, is still running. That is programmatic
+    /// dependent launch; `tidegate_device::overlap` has the kernel's side. Results are the same either way.
     ///
-    /// # Safety
-    /// Tracking takes it that a stream's work runs in order, so every launch of the result must put that order back:
+    /// A launch overlaps only if all of these hold, and is otherwise ordered as usual:
     ///
-    /// - Every thread calls `overlap::wait_for_earlier` (`griddepcontrol.wait`) before it ends.
-    /// - Until then it touches no memory outside its block, except to read a `&T`, a `&[T]` or a `ReadPaged`.
-    /// - The compiler may move any read of those above the wait, and the launch may begin ahead of any number of earlier
-    ///   kernels. So an upload must be the last work to have written them, or else work that the host has seen finish. A
-    ///   fill, `alloc_zeroed` and a scatter are kernels. Take what kernels write as cells, atomics or a `Paged`.
-    /// - It takes no `PerThread` or `PerThreadChunks`, whose reads may be moved too.
+    /// - The kernel takes all that it may write as `Late`, and uses no static that can change.
+    /// - No kernel that may still be running has written any of its other arguments. That is not known of untracked memory, nor on
+    ///   a stream whose raw handle another library has.
+    /// - It was built for compute capability 9.0 or later, and the driver is for CUDA 12.3 or later.
     ///
-    /// The simulated device reports a thread that ends, or uses a cell or an atomic of an argument, before it has waited.
-    /// It does not check the last two rules.
+    /// On the simulated device, a launch that overlaps takes less simulated time.
     #[must_use]
-    pub unsafe fn overlapping(mut self) -> Self {
-        if self.function.overlap == Overlap::Off {
-            self.function.overlap = Overlap::On;
-        }
-        self.simulated.iter_mut().for_each(|simulated| Arc::make_mut(&mut simulated.outline).overlaps = true);
-        self
+    pub fn overlapping(self) -> Self {
+        Self { is_overlapping: self.late.is_some(), ..self }
     }
 
     /// The kernel's name in its module.
@@ -161,6 +154,7 @@ impl<S: Signature> Kernel<S> {
             add(Work::Launch(&Launch {
                 function: &kernel.function,
                 config,
+                overlaps: false,
                 parameters: &parameters,
                 simulated: &simulated,
             }))
@@ -178,8 +172,12 @@ impl<S: Signature> Kernel<S> {
 
 impl<S: Signature> Clone for Kernel<S> {
     fn clone(&self) -> Self {
-        let Self { module, function, admit, simulated } = self;
-        Self { module: module.clone(), function: function.clone(), admit: *admit, simulated: simulated.clone() }
+        Self {
+            module: self.module.clone(),
+            function: self.function.clone(),
+            simulated: self.simulated.clone(),
+            ..*self
+        }
     }
 }
 
@@ -239,16 +237,35 @@ impl Stream {
             return Ok(());
         }
         (kernel.admit)(&mut raw).map_err(|position| kernel.refuse_empty(position))?;
+        // A kernel that would write before it waits does not overlap.
+        let early = || {
+            let early = arguments.early(kernel.late.filter(|_| kernel.is_overlapping)?);
+            early.iter().all(|operand| operand.access == Access::Read).then_some(early)
+        };
         if route.is_captured() {
             let launch = kernel.defer((config, hold, raw), arguments.describe());
-            // SAFETY: whoever bound the kernel vouched for it with these parameters.
-            return unsafe { route.capture_launch(&arguments, kernel.name(), launch, kernel.module.clone()) };
+            // SAFETY: whoever bound the kernel vouched for it with these parameters, whose types keep it to `early`.
+            return unsafe {
+                route.capture_launch(&arguments, early().as_deref(), kernel.name(), launch, kernel.module.clone())
+            };
         }
 
         let mut parameters = Pointers::new();
         S::point_at(&raw, &mut parameters);
         let simulated = |locate| kernel.simulate((config, hold, raw), arguments.describe(), locate);
-        let launch = Launch { function: &kernel.function, config, parameters: &parameters, simulated: &simulated };
+        let launch = Launch {
+            function: &kernel.function,
+            config,
+            overlaps: false,
+            parameters: &parameters,
+            simulated: &simulated,
+        };
+        if kernel.is_overlapping
+            && let Some(early) = early()
+        {
+            // SAFETY: as below, and the types of its parameters keep it to `early` until it has waited.
+            return unsafe { route.submit_overlapping(&arguments, &early, launch) };
+        }
         // SAFETY: whoever bound the kernel vouched for it with these parameters.
         unsafe { route.submit(&arguments, Work::Launch(&launch)) }
     }

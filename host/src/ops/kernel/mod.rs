@@ -6,7 +6,7 @@ mod get;
 mod image;
 mod launch;
 mod module;
-mod origin;
+mod notes;
 mod pages;
 mod parameter;
 mod signature;

@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use super::image;
 use super::launch::Kernel;
-use super::origin::Provenance;
+use super::notes::Notes;
 use super::signature::Signature;
 use crate::context::Context;
-use crate::driver::RawModule;
+use crate::driver::{RawModule, ptx};
 use crate::error::{Error, Result};
 use crate::stream::Device;
 
@@ -25,7 +25,9 @@ struct Loaded {
     context: Arc<Context>,
     raw: RawModule,
     /// `None` if there is no image, which only the simulated device allows. It is empty if the image is not from [`Kernels`](super::Kernels).
-    origins: Option<HashMap<String, Provenance>>,
+    notes: Option<HashMap<String, Notes>>,
+    /// The stack that an entry's calls need, where `tidegate-build` knows that the driver cannot tell.
+    call_bytes: HashMap<String, usize>,
 }
 
 impl Device {
@@ -38,22 +40,20 @@ impl Device {
         let image = image.as_ref().strip_prefix("\u{feff}".as_bytes()).unwrap_or(image.as_ref());
         image::check_whole(image)?;
         // Anyone can write the notes that say where an entry came from.
-        Module::with_origins(self.context(), image, Some(HashMap::new()))
+        Module::with_notes(self.context(), image, Some(HashMap::new()))
     }
 }
 
 impl Module {
     pub(super) fn load(context: &Arc<Context>, image: &[u8]) -> Result<Self> {
-        Self::with_origins(context, image, (!image.is_empty()).then(|| Provenance::of_entries(image)))
+        Self::with_notes(context, image, (!image.is_empty()).then(|| Notes::of_entries(image)))
     }
 
-    fn with_origins(
-        context: &Arc<Context>,
-        image: &[u8],
-        origins: Option<HashMap<String, Provenance>>,
-    ) -> Result<Self> {
+    fn with_notes(context: &Arc<Context>, image: &[u8], notes: Option<HashMap<String, Notes>>) -> Result<Self> {
         let raw = context.with_room(|| context.driver().load_module(image))?;
-        Ok(Self { loaded: Arc::new(Loaded { context: context.clone(), raw, origins }), is_builtin: false })
+        let need = |entry: ptx::Entry<'_>| Some((entry.name().into(), entry.notes("stack").next()?.parse().ok()?));
+        let call_bytes = ptx::entries(str::from_utf8(image).unwrap_or_default()).filter_map(need).collect();
+        Ok(Self { loaded: Arc::new(Loaded { context: context.clone(), raw, notes, call_bytes }), is_builtin: false })
     }
 
     /// Marks the kernels as tidegate's own, so that users' tests spend no time on checking them.
@@ -61,8 +61,8 @@ impl Module {
         Self { is_builtin: true, ..self }
     }
 
-    pub(super) fn origins(&self) -> Option<&HashMap<String, Provenance>> {
-        self.loaded.origins.as_ref()
+    pub(super) fn notes(&self) -> Option<&HashMap<String, Notes>> {
+        self.loaded.notes.as_ref()
     }
 
     pub(super) fn context(&self) -> &Context {
@@ -79,9 +79,10 @@ impl Module {
     /// If that holds only for some shapes or values, keep the kernel private behind a function that
     /// checks them.
     pub unsafe fn kernel<S: Signature>(&self, name: &str) -> Result<Kernel<S>> {
-        let context = self.context();
+        let (context, call_bytes) = (self.context(), self.loaded.call_bytes.get(name).copied());
         // SAFETY: `self` keeps the module loaded.
-        let function = context.with_room(|| unsafe { context.driver().load_function(self.loaded.raw, name) })?;
+        let function =
+            context.with_room(|| unsafe { context.driver().load_function(self.loaded.raw, name, call_bytes) })?;
         let function = function.ok_or_else(|| Error::invalid(format!("the module has no kernel called `{name}`")))?;
         let declared = S::sizes();
         if let Some(actual) = function.parameter_sizes.as_ref().filter(|&actual| *actual != declared) {

@@ -6,7 +6,7 @@ use std::{iter, ptr};
 
 use bytemuck::Pod;
 use smallvec::SmallVec;
-use tidegate_device::__private::RawPages;
+use tidegate_device::__private::{OtherClass, PodClass, RawPages};
 use tidegate_device::{Paged, ReadPaged};
 
 use crate::driver::{Formal, Members, Reach};
@@ -52,7 +52,10 @@ pub(super) mod sealed {
         /// The values that the driver is given.
         type Raw: Copy + Send + 'static;
 
-        /// The size of each of them.
+        /// That of the types which a `#[kernel]` takes it as.
+        type Class;
+
+        /// The size of each value.
         const SIZES: &[usize];
 
         /// How a simulated body takes it.
@@ -92,6 +95,7 @@ pub(super) mod sealed {
 
 impl<T: Pod + Send> sealed::Passed for T {
     type Raw = T;
+    type Class = PodClass;
     const SIZES: &[usize] = if size_of::<T>() > 0 { &[size_of::<T>()] } else { &[] };
 
     #[inline(always)]
@@ -123,6 +127,7 @@ pub enum Bool {}
 
 impl sealed::Passed for Bool {
     type Raw = bool;
+    type Class = OtherClass;
     const SIZES: &[usize] = &[1];
 
     #[inline(always)]
@@ -162,6 +167,7 @@ macro_rules! memory_parameter {
 
         impl<T: Pod> sealed::Passed for $name<T> {
             type Raw = [u64; 2];
+            type Class = OtherClass;
             const SIZES: &[usize] = &[size_of::<u64>(); $words];
             const FORMAL: Formal = Formal { name: None, element_bytes: size_of::<T>(), reach: Reach::$reach };
 
@@ -230,6 +236,7 @@ macro_rules! paged_parameter {
 
         impl<T: Pod> sealed::Passed for $name<T> {
             type Raw = [u64; 4];
+            type Class = OtherClass;
             const SIZES: &[usize] = &[size_of::<u64>(), size_of::<RawPages>()];
             const FORMAL: Formal = Formal { name: None, element_bytes: size_of::<T>(), reach: Reach::$reach };
 

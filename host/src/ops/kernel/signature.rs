@@ -1,10 +1,12 @@
 //! Tuples of parameters, and the tuples of arguments that suit them.
 
+use tidegate_device::__private::Layout;
+
 use super::formal::{Takes, TakesAll};
 use super::parameter::{Argument, Parameter, Pointers};
 use crate::driver::{Formal, Reach, SimOperand};
 use crate::error::Result;
-use crate::memory::{Operand, Operands};
+use crate::memory::{EarlyReads, Operand, Operands};
 use crate::stream::Stream;
 
 /// A kernel's parameters: a tuple of up to 24 [`Parameter`]s, such as `(In<f32>, Out<f32>, f32)`.
@@ -25,7 +27,7 @@ impl<S: Signature, A: sealed::Passes<S>> Arguments<S> for A {}
 
 /// The traits of `parameter::sealed`, for a whole tuple.
 pub(super) mod sealed {
-    use super::{Formal, Operands, Pointers, Result, Signature, SimOperand, Stream};
+    use super::{EarlyReads, Formal, Operands, Pointers, Result, Signature, SimOperand, Stream};
 
     pub trait Passed {
         type Raw: Copy + Send + 'static;
@@ -43,6 +45,9 @@ pub(super) mod sealed {
         fn raw(&self, stream: &Stream) -> Result<S::Raw>;
 
         fn describe(&self) -> Vec<SimOperand>;
+
+        /// The operands of the parameters that are not late.
+        fn early(&self, layouts: &[super::Layout]) -> EarlyReads<'_>;
     }
 }
 
@@ -95,12 +100,21 @@ macro_rules! tuples {
                 }));)*
                 all
             }
+
+            fn early(&self, layouts: &[Layout]) -> EarlyReads<'_> {
+                let mut early = EarlyReads::new();
+                $(if !layouts[$i].is_late {
+                    early.extend(self.$i.operands());
+                })*
+                early
+            }
         }
 
         #[allow(unused_variables, clippy::unused_unit, reason = "the empty tuple is one of these")]
         impl<$($P: Parameter, $A: Takes<$P>),*> TakesAll<($($P,)*)> for ($($A,)*) {
             type Within<'a> = ($($A::Within<'a>,)*);
             const REACHES: &[Reach] = &[$($A::REACH),*];
+            const LAYOUTS: &[Layout] = &[$($A::LAYOUT),*];
 
             fn admit(raw: &mut ($($P::Raw,)*)) -> Result<(), usize> {
                 $($A::admit(&mut raw.$i).then_some(()).ok_or::<usize>($i)?;)*

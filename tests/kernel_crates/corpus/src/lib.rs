@@ -2,6 +2,7 @@
 //!
 //! The twins that spin for ever, or that miss a barrier's or a warp's threads, must never run on a GPU.
 
+pub mod blocks;
 pub mod grids;
 pub mod others;
 pub mod reductions;

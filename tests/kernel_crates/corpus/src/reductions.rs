@@ -116,3 +116,49 @@ pub fn locked_sum<const BUG: bool>(x: &[u32], out: &[Cell<u32>]) {
         lock.store(0, if BUG { Ordering::Relaxed } else { Ordering::Release });
     }
 }
+
+/// The least element of each warp that has any. The twin also takes what it shuffles from lanes that have none.
+#[kernel(instances(<false>, <true>))]
+pub fn tail_min<const BUG: bool>(x: &[u32], out: &[Cell<u32>]) {
+    let (i, lanes) = (thread::global_index(), Lanes::ALL.ballot(thread::global_index() < x.len()));
+    let Some(&(mut least)) = x.get(i) else { return };
+    for step in [16, 8, 4, 2, 1] {
+        let other = lanes.shuffle_down(least, step);
+        if BUG || lane_id() + step < lanes.count() {
+            least = least.min(other);
+        }
+    }
+    if lane_id() == 0 {
+        out[i / 32].set(least);
+    }
+}
+
+/// Four times the sum of each four elements' remainders by 8, on the tensor cores. In the twin, lanes that have no element give
+/// their zeros to an `mma` of their own.
+#[kernel(instances(<false>, <true>))]
+pub fn edge_product<const BUG: bool>(x: &[u32], out: &[Cell<u32>]) {
+    let a = x.get(thread::global_index()).map(|&x| [f16::narrow((x % 8) as f32); 8]);
+    let sums = match a {
+        None if BUG => tidegate_device::mma([f16::ZERO; 8], [f16::ONE; 4], [0.0; 4]),
+        _ => tidegate_device::mma(a.unwrap_or([f16::ZERO; 8]), [f16::ONE; 4], [0.0; 4]),
+    };
+    if lane_id().is_multiple_of(4) {
+        out[thread::global_index() / 4].set(sums[0] as u32);
+    }
+}
+
+/// The total, by halves. The twin does not stop at one element, which it cannot halve.
+#[kernel(instances(<false>, <true>))]
+pub fn recursive_sum<const BUG: bool>(x: &[u32], out: &[Cell<u32>]) {
+    #[inline(never)]
+    fn sum<const BUG: bool>(x: &[u32]) -> u32 {
+        match core::hint::black_box(x) {
+            [] => 0,
+            [only] if !BUG => *only,
+            _ => sum::<BUG>(&x[x.len() / 2..]) + sum::<BUG>(&x[..x.len() / 2]),
+        }
+    }
+    if thread::first() {
+        out[0].set(sum::<BUG>(x));
+    }
+}

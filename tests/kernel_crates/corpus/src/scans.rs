@@ -65,14 +65,14 @@ pub fn warp_scan<const BUG: bool>(x: &[u32], out: &[Cell<u32>]) {
 }
 
 /// The whole inclusive scan in one pass, in which each warp waits for the one before. `out` is the scan, and then a
-/// flag for each warp. The twin waits for the one after.
+/// flag for each warp. The twin waits for its own.
 #[kernel(instances(<false>, <true>))]
 pub fn chained_scan<const BUG: bool>(x: &[u32], out: &[Cell<u32>]) {
     let (i, (out, is_done)) = (thread::global_index(), out.split_at(x.len()));
     let (warp, sum) = (i / 32, scan_warp::<false>(x[i]));
     let mut carry = 0;
     if warp > 0 && lane_id() == 0 {
-        spin_until(|| is_done[if BUG { warp + 1 } else { warp - 1 }].atomic().load(Ordering::Acquire) == 1);
+        spin_until(|| is_done[if BUG { warp } else { warp - 1 }].atomic().load(Ordering::Acquire) == 1);
         carry = out[i - 1].get();
     }
     out[i].set(sum + Lanes::ALL.shuffle(carry, 0));

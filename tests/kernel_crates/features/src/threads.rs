@@ -105,10 +105,10 @@ pub fn relay(out: &[Cell<u32>], is_narrow: bool) {
         }
         fence(Ordering::Acquire, scope);
         out[2 * block].set(if block > 0 { out[2 * block - 2].get() + 1 } else { 1 });
-        fence(Ordering::Release, scope);
     }
     thread::sync_threads();
     if thread::index_in_block() == 1 {
+        fence(Ordering::Release, scope);
         out[2 * block + 1].atomic().store(1, Ordering::Relaxed);
     }
 }

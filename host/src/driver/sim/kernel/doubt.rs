@@ -12,47 +12,57 @@ use crate::id::DeviceAddress;
 /// The bytes of each operand that may be written.
 type Results = Vec<Vec<u8>>;
 
+/// What an absent lane gives in turn, after poison. A least or a greatest value is picked by order, so these are zero, and far
+/// above and below it, as any number.
+const OTHER_LANES: [u8; 3] = [0, 0x7b, 0xfb];
+
 impl Poisoned {
     /// Each part has its own, so that poison which has been copied is not taken for poison which has stayed.
-    fn other_poison(self) -> u8 {
+    fn other_poison(self, round: usize) -> u8 {
         match self {
             Self::Shared => 1,
             Self::Guards => 2,
             Self::Argument(position) => 3 + position as u8,
+            Self::AbsentLanes(_) => OTHER_LANES[round],
         }
     }
 }
 
 impl Trial<'_> {
     pub(super) fn run_in_doubt(&self) -> Finding {
+        let start = self.results();
+        self.run_once()?;
+        let shuffles = self.absent_lanes.borrow().len();
         let mut suspects: Vec<_> = self.unwritten.iter().map(|&(_, position)| Poisoned::Argument(position)).collect();
         suspects.extend((self.run.outline.code == Code::Unsafe).then_some(Poisoned::Shared));
         suspects.extend((!self.guards.is_empty()).then_some(Poisoned::Guards));
+        suspects.extend((0..shuffles).map(Poisoned::AbsentLanes));
         suspects.dedup();
         if suspects.is_empty() {
-            return self.run_once();
+            return Ok(());
         }
 
-        let start = self.results();
-        self.run_once()?;
         let first = self.results();
-        let differs = |changed: &[Poisoned], lookout| {
+        let differs = |changed: &[Poisoned], round, lookout| {
             self.restore(&start);
-            let poison = |part: Poisoned| if changed.contains(&part) { part.other_poison() } else { POISON };
+            let poison = |part: Poisoned| if changed.contains(&part) { part.other_poison(round) } else { POISON };
             self.attempt(poison, lookout).map(|()| self.difference_from(&first))
         };
-        let Some((operand, address)) = differs(&suspects, None)? else {
+        let mut rounds = 0..if shuffles > 0 { OTHER_LANES.len() } else { 1 };
+        let found = rounds.find_map(|round| Some((round, differs(&suspects, round, None).transpose()?)));
+        let Some((round, difference)) = found else {
             self.note_writes(&first);
             return Ok(());
         };
+        let (operand, address) = difference?;
         let lookout = Lookout::on(address);
-        if differs(&[], Some(&lookout))?.is_some() {
+        if differs(&[], round, Some(&lookout))?.is_some() {
             // It differs from run to run anyway, so nothing can be told.
             self.restore(&first);
             self.note_writes(&Results::new());
             return Ok(());
         }
-        let cause = suspects.iter().find(|&&suspect| !matches!(differs(&[suspect], Some(&lookout)), Ok(None)));
+        let cause = suspects.iter().find(|&&suspect| !matches!(differs(&[suspect], round, Some(&lookout)), Ok(None)));
         Err(lookout.name_writer(self.report(operand, address, *cause.unwrap_or(&suspects[0]))))
     }
 
@@ -72,7 +82,7 @@ impl Trial<'_> {
 
     fn difference_from(&self, first: &Results) -> Option<(&SimOperand, DeviceAddress)> {
         self.outputs().zip(first).find_map(|(output, first)| {
-            let untouched = (POISON, Poisoned::Argument(output.position).other_poison());
+            let untouched = (POISON, Poisoned::Argument(output.position).other_poison(0));
             // SAFETY: as above.
             let offset = first_difference(first, unsafe { bytes(output.extent) }, |pair| pair != untouched)?;
             Some((output, output.extent.start.byte_add(offset)))
@@ -114,12 +124,17 @@ impl Trial<'_> {
                 "memory outside the arguments".into(),
                 "check the index of each read, and that the launch lists each page that it reads",
             ),
+            Poisoned::AbsentLanes(_) => (
+                KernelBug::AbsentLane,
+                "what a shuffle reads from a lane outside its mask".into(),
+                "use the value only if its lane is in the mask, or let every lane take part, with a neutral value",
+            ),
         };
-        KernelReport::new(
-            bug,
-            &self.run.name,
-            format!("{} depends on {source}", self.run.element(output, address)),
-            advice,
-        )
+        let problem = format!("{} depends on {source}", self.run.element(output, address));
+        let mut report = KernelReport::new(bug, &self.run.name, problem, advice);
+        if let Poisoned::AbsentLanes(number) = cause {
+            report.threads.push(self.absent_lanes.borrow()[number].clone());
+        }
+        report
     }
 }

@@ -6,7 +6,7 @@
 mod doubt;
 mod guards;
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
 use tidegate_device::__private::{Argument, Finding, Launch, POISON};
@@ -16,7 +16,7 @@ use super::checker::Buffer;
 use super::options::SimulationOptions;
 use super::space::{AddressSpace, host_address};
 use crate::driver::{Access, Code, Extent, Formal, LaunchConfig, Outline, Reach, SimCode, SimOperand};
-use crate::error::{KernelReport, KernelThread};
+use crate::error::{KernelReport, KernelThread, ThreadAction};
 use crate::id::DeviceAddress;
 
 pub struct KernelRun {
@@ -37,6 +37,8 @@ enum Poisoned {
     Argument(usize),
     Shared,
     Guards,
+    /// What the shuffle with this number reads from lanes outside its mask.
+    AbsentLanes(usize),
 }
 
 /// A launch whose operands are mapped, and are its own.
@@ -45,6 +47,8 @@ struct Trial<'a> {
     guards: Guards,
     /// With each run of bytes, its parameter's position.
     unwritten: Vec<(Extent, usize)>,
+    /// The first read of an absent lane by each line that has made one.
+    absent_lanes: RefCell<Vec<ThreadAction>>,
 }
 
 /// Finds which thread changes a byte, by looking whenever one has had its turn.
@@ -68,7 +72,7 @@ impl KernelRun {
             unwritten.iter().for_each(|&(run, _)| bytes(run).fill(POISON));
             Guards::around(self, space)
         };
-        let trial = Trial { run: self, guards, unwritten };
+        let trial = Trial { run: self, guards, unwritten, absent_lanes: RefCell::default() };
         if self.options.strict { trial.run_in_doubt() } else { trial.run_once() }
     }
 
@@ -132,18 +136,28 @@ impl Trial<'_> {
         // SAFETY: as above.
         let unwritten: Vec<_> = runs.map(|&(run, _)| unsafe { bytes(run) }.as_ptr_range()).collect();
         let after_turn = lookout.map(Lookout::begin);
+        let absent_lane = |read: ThreadAction| {
+            let mut reads = self.absent_lanes.borrow_mut();
+            let number = reads.iter().position(|earlier| earlier.at == read.at).unwrap_or_else(|| {
+                reads.push(read);
+                reads.len() - 1
+            });
+            poison(Poisoned::AbsentLanes(number))
+        };
         let launch = Launch {
             kernel: name,
             grid: config.grid(),
             block: config.block(),
             dynamic_shared_bytes: config.shared_memory(),
+            stack_bytes: outline.stack_bytes,
+            multiprocessors: options.multiprocessors,
             seed: *seed,
             step_limit: if is_users { options.step_limit } else { u64::MAX },
             checked: checked.as_deref(),
             unwritten: &unwritten.iter().map(|run| run.start.addr()..run.end.addr()).collect::<Vec<_>>(),
             shared_poison: poison(Poisoned::Shared),
             may_use_statics: is_users,
-            overlaps: outline.overlaps,
+            absent_lane: (is_users && options.strict).then_some(&absent_lane),
             after_turn: after_turn.as_ref().map(|look| look as _),
         };
         launch.run(code)

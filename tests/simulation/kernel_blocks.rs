@@ -1,0 +1,127 @@
+//! Blocks that are resident together: how many, what they meet, and what each keeps to itself.
+
+use test_kernels::corpus::THREADS;
+use test_kernels::corpus::blocks::{AGGREGATE, PREFIX, grid_barrier, look_back};
+use test_kernels::features::threads::relay;
+use tidegate::{KernelBug, LaunchConfig, SimulationOptions};
+use tidegate_device::prelude::*;
+use tidegate_device::{address_space, shared};
+
+use crate::kernel_checker::{report_of, run, strict};
+
+#[test]
+fn blocks_can_wait_for_as_many_as_are_resident_and_more_is_a_deadlock() {
+    let meet = |multiprocessors, blocks: u32, threads: u32| {
+        run(SimulationOptions::new().multiprocessors(multiprocessors).step_limit(20_000), |module, stream| {
+            assert_eq!(stream.device().info().multiprocessors, multiprocessors);
+            let (x, mut out) = (stream.upload(&vec![1; (blocks * threads) as usize])?, stream.alloc_zeroed(3)?);
+            stream.launch(&module.get(grid_barrier::<true>)?, LaunchConfig::new(blocks, threads), (&x, &mut out))?;
+            stream.download(&out).map(|out| assert_eq!(out, [blocks; 3]))
+        })
+    };
+    for (multiprocessors, blocks, threads) in [(1, 32, 1), (1, 8, 256), (1, 2, 1024), (1, 21, 65), (5, 40, 256)] {
+        meet(multiprocessors, blocks, threads).unwrap();
+        let words = format!("deadlock: {blocks} blocks are resident, and 1 more cannot begin");
+        report_of(meet(multiprocessors, blocks + 1, threads), KernelBug::NoProgress, &words);
+    }
+}
+
+/// Counts how often a block finds that the one before has not begun, has only its own sum, or has finished.
+#[kernel]
+fn watch_the_one_before(states: &[Atomic<u32>], seen: &[Atomic<u32>]) {
+    let block = thread::block_idx_x() as usize;
+    if thread::index_in_block() == 0 {
+        states[block].store(AGGREGATE, Ordering::Release);
+        let before = states[block.saturating_sub(1)].load(Ordering::Acquire);
+        seen[(before / AGGREGATE) as usize].fetch_add(1, Ordering::Relaxed);
+        states[block].store(PREFIX, Ordering::Release);
+    }
+}
+
+#[test]
+fn a_long_look_back_meets_unfinished_tiles_and_is_right() {
+    const BLOCKS: usize = 3000;
+    run(strict(), |module, stream| {
+        let (config, mut seen) = (LaunchConfig::new(BLOCKS as u32, THREADS as u32), stream.alloc_zeroed(3)?);
+        stream.launch(&module.get(watch_the_one_before)?, config, (&mut stream.alloc_zeroed(BLOCKS)?, &mut seen))?;
+        let seen = stream.download(&seen)?;
+        assert!(seen.iter().all(|&times| times > 100), "{seen:?}");
+
+        let (x, mut out) = (stream.upload(&vec![1; BLOCKS * THREADS])?, stream.alloc_zeroed(BLOCKS)?);
+        stream.launch(&module.get(look_back::<false>)?, config, (&x, &mut out))?;
+        assert!(stream.download(&out)?.into_iter().eq((1..=BLOCKS).map(|blocks| PREFIX | (blocks * THREADS) as u32)));
+        Ok(())
+    })
+    .unwrap();
+}
+
+#[test]
+fn a_long_chain_of_blocks_outlasts_no_timeout_and_raises_no_alarm() {
+    const BLOCKS: u32 = 20_000;
+    run(SimulationOptions::new(), |module, stream| {
+        let mut out = stream.alloc_zeroed(2 * BLOCKS as usize)?;
+        stream.launch(&module.get(relay)?, LaunchConfig::new(BLOCKS, 2), (&mut out, false))?;
+        stream.download(&out).map(|out| assert!(out.into_iter().step_by(2).eq(1..=BLOCKS)))
+    })
+    .unwrap();
+}
+
+#[address_space(shared)]
+static IN_STATIC: Atomic<u32> = Atomic::new(0);
+
+/// Hands a value from thread 0 to thread 1 in each form of shared memory, by a flag in the block's scope.
+#[kernel]
+unsafe fn hand_over(flags: &[Atomic<u32>], out: &[Cell<[u32; 3]>]) {
+    let (block, fixed, dynamic) = (thread::block_idx_x(), shared![u32], &shared::dynamic::<u32>()[0]);
+    let flag = flags[block as usize].scoped::<tidegate_device::atomic::BlockScope>();
+    // SAFETY: it is written before it is read, and not kept.
+    let in_static = unsafe { &IN_STATIC };
+    if thread::index_in_block() == 0 {
+        fixed.set(block);
+        dynamic.set(block);
+        in_static.store(block, Ordering::Relaxed);
+        flag.store(1, Ordering::Release);
+    } else {
+        while flag.load(Ordering::Acquire) == 0 {}
+        out[block as usize].set([fixed.get(), dynamic.get(), in_static.load(Ordering::Relaxed)]);
+    }
+}
+
+#[test]
+fn each_resident_block_has_its_own_shared_memory_and_its_own_order() {
+    run(strict(), |module, stream| {
+        // SAFETY: it has no contract.
+        let (kernel, mut out) = (unsafe { module.get_unchecked(hand_over) }?, stream.alloc(500)?);
+        stream.launch(
+            &kernel,
+            LaunchConfig::new(500, 2).with_shared_memory(4),
+            (&mut stream.alloc_zeroed(500)?, &mut out),
+        )?;
+        stream.download(&out).map(|out| assert!(out.into_iter().eq((0..500).map(|block| [block; 3]))))
+    })
+    .unwrap();
+}
+
+/// Lane 0 combines its number with that of lane 1, which is outside the mask.
+#[kernel]
+fn use_absent_lane(how: usize, out: &Cell<u32>) {
+    let lanes = Lanes::from_mask(1);
+    let _unused = lanes.shuffle(7, 2);
+    let (bits, float) = (lanes.shuffle(7u32, 1), lanes.shuffle(7.0f32, 1));
+    let uses = [7, bits.min(7), (bits as i32).max(7) as u32, float.min(7.0) as u32, float.max(7.0) as u32];
+    out.set(uses[how]);
+}
+
+#[test]
+fn any_use_of_an_absent_lane_is_reported_when_strict_at_the_shuffle_that_read_it() {
+    let launch = |options, how| {
+        run(options, |module, stream| {
+            stream.launch(&module.get(use_absent_lane)?, LaunchConfig::new(1, 1), (how, &mut stream.alloc_zeroed(1)?))
+        })
+    };
+    launch(strict(), 0).unwrap();
+    for how in 1..5 {
+        launch(SimulationOptions::new(), how).unwrap();
+        report_of(launch(strict(), how), KernelBug::AbsentLane, "thread 0 of block 0 reads lane 1, at ");
+    }
+}

@@ -7,8 +7,10 @@ mod module;
 #[cfg(test)]
 mod tests;
 
+use std::collections::HashSet;
+
 pub use self::module::Module;
-use self::module::{Item, rename};
+use self::module::{Item, rename, symbols};
 use crate::error::{Error, Result};
 
 /// What the driver defines.
@@ -22,7 +24,7 @@ pub fn finish(text: &str) -> Result<Module> {
     place_constants(&mut module);
     forbid_overlap_with_statics(&mut module);
     allow_unrolling(&mut module);
-    check_definitions(&module).map(|()| module)
+    check(&module).map(|()| module)
 }
 
 /// `Cell::get` says why it has such an `asm!`. As an instruction, it is not in the back end's way.
@@ -78,20 +80,32 @@ fn allow_unrolling(module: &mut Module) {
     }
 }
 
-fn check_definitions(module: &Module) -> Result<()> {
-    let is_missing = |item: &&Item| {
-        item.is_declaration() && !item.is_named(|name| name.starts_with("llvm.") || SYSTEM_CALLS.contains(&name))
+fn check(module: &Module) -> Result<()> {
+    let functions: HashSet<_> = module
+        .0
+        .iter()
+        .filter(|item| item.text.starts_with("define "))
+        .filter_map(|item| item.name.as_deref())
+        .collect();
+    let fault = |item: &Item| {
+        let name = item.name.as_deref()?;
+        if item.is_declaration() && !name.starts_with("llvm.") && !SYSTEM_CALLS.contains(&name) {
+            return Some(format!(
+                "it uses `{name}`, which nothing defines; a GPU has no C library, so define it in Rust"
+            ));
+        }
+        let offset = item.text.split("(i8, ptr ").skip(1).filter_map(|rest| symbols(rest).next());
+        let has_offset_function =
+            item.text.starts_with('@') && offset.into_iter().any(|(_, name)| functions.contains(name));
+        has_offset_function
+            .then(|| format!("the static `{name}` holds a function's address with an offset, which PTX cannot say"))
     };
-    if !module.0.iter().any(|item| is_missing(&item)) {
+    if !module.0.iter().any(|item| fault(item).is_some()) {
         return Ok(());
     }
     let exported = module.0.iter().filter(|item| item.is_exported()).filter_map(|item| item.name.as_deref());
-    for user in module.kernels().into_iter().chain(exported) {
-        if let Some(missing) = module.reach(user).into_iter().find(is_missing).and_then(|item| item.name.as_ref()) {
-            let reason =
-                format!("it uses `{missing}`, which nothing defines; a GPU has no C library, so define it in Rust");
-            return Err(Error::in_kernel(user, reason));
-        }
-    }
-    Ok(())
+    let mut users = module.kernels().into_iter().chain(exported);
+    users.try_for_each(|user| {
+        module.reach(user).into_iter().find_map(fault).map_or(Ok(()), |reason| Err(Error::in_kernel(user, reason)))
+    })
 }

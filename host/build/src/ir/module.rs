@@ -127,7 +127,7 @@ impl fmt::Display for Module {
 }
 
 /// Each `@name` or `@"name"` outside a string, with its place. A quote within a string is always escaped as `\22`.
-fn symbols(text: &str) -> impl Iterator<Item = (Range<usize>, &str)> {
+pub fn symbols(text: &str) -> impl Iterator<Item = (Range<usize>, &str)> {
     let mut next = 0;
     std::iter::from_fn(move || {
         loop {

@@ -98,3 +98,13 @@ fn what_nothing_defines_is_refused_with_the_kernel_that_leads_to_it() {
             .contains("`k` cannot be built for a GPU: it uses `sinf`")
     );
 }
+
+#[test]
+fn a_static_that_holds_a_function_with_an_offset_is_refused() {
+    let holding = |what| {
+        finished("  load ptr, ptr @T", &format!("@T = private constant ptr getelementptr (i8, ptr @{what}, i64 1)"))
+    };
+    assert!(
+        holding("T").is_ok() && holding("k").unwrap_err().to_string().contains("a function's address with an offset")
+    );
+}

@@ -14,12 +14,13 @@ mod stack;
 #[cfg(test)]
 mod tests;
 
-use self::module::{Function, Module};
+use self::module::{Function, Item, Module};
 use crate::error::Result;
 
 pub fn finish(assembly: &str) -> Result<String> {
     let mut module = Module::parse(&in_ascii(assembly));
     module.functions_mut().for_each(bound_launches);
+    module.0.iter_mut().for_each(write_negative_offsets);
     shared::place(&mut module)?;
     stack::provide(&mut module)?;
     panics::name_kernels(&mut module);
@@ -38,6 +39,15 @@ fn in_ascii(text: &str) -> String {
         }
         ascii
     })
+}
+
+/// In a static's value, ptxas takes an address plus a negative number, but not minus a positive one.
+fn write_negative_offsets(item: &mut Item) {
+    if let Item::Line(line) = item
+        && line.contains("generic(")
+    {
+        *line = line.replace(")-", ")+-");
+    }
 }
 
 fn bound_launches(entry: &mut Function) {

@@ -99,3 +99,8 @@ fn what_the_driver_would_refuse_is_refused_by_name() {
             .contains("`k` cannot be built for a GPU: the crate's")
     );
 }
+
+#[test]
+fn an_address_with_a_negative_offset_is_written_as_a_sum() {
+    assert!(finish(".global .align 8 .u64 before = generic(table)-1;").unwrap().contains("= generic(table)+-1;"));
+}

@@ -14,7 +14,14 @@ use crate::paged::{Paged, ReadPaged};
 use crate::per_thread::{PerThread, PerThreadChunks};
 
 /// A type that a kernel can take. `Class` only keeps the implementation for every `Pod` apart from the others.
-pub trait Formal<Class> {
+///
+/// # Safety
+/// `Within` must differ from the type only in the lifetime of its borrow.
+#[diagnostic::on_unimplemented(
+    message = "a kernel cannot be passed `{Self}`",
+    note = "`#[kernel]` has the table; an output is `PerThread<T>` or `&[Cell<T>]`, and a plain value must be `Pod`"
+)]
+pub unsafe trait Formal<Class> {
     /// The same type, borrowing for `'a`.
     type Within<'a>;
 
@@ -47,12 +54,15 @@ impl Layout {
     }
 }
 
-impl<T: Pod> Formal<PodClass> for T {
+// SAFETY: it is the same type.
+#[diagnostic::do_not_recommend]
+unsafe impl<T: Pod> Formal<PodClass> for T {
     type Within<'a> = T;
     const LAYOUT: Layout = Layout::of::<T>(Kind::Value);
 }
 
-impl<P: Formal<OtherClass>> Formal<OtherClass> for Late<P> {
+// SAFETY: it differs as `P` does.
+unsafe impl<P: Formal<OtherClass>> Formal<OtherClass> for Late<P> {
     type Within<'a> = Late<P::Within<'a>>;
     const LAYOUT: Layout = Layout { is_late: true, ..P::LAYOUT };
 }
@@ -69,7 +79,9 @@ macro_rules! kinds {
             $($kind,)*
         }
 
-        $(impl<$($generics)*> Formal<OtherClass> for $type {
+        $(
+        // SAFETY: each row of the table names one type twice.
+        unsafe impl<$($generics)*> Formal<OtherClass> for $type {
             type Within<$a> = $within;
             const LAYOUT: Layout = Layout::of::<$element>(Kind::$kind);
         })*

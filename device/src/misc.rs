@@ -1,7 +1,7 @@
 //! Clocks, and signals to debuggers and profilers.
 //!
-//! In a simulated launch, time starts at zero, and passes only while every thread that can run is spinning. Until
-//! there is progress it passes ever faster, so a kernel that waits for a while ends quickly, and the same way each time.
+//! In a simulated launch, time starts at zero, and passes only while every thread that can run is spinning. After a
+//! million steps with no progress it passes ever faster, so a kernel that waits for a while ends quickly, and the same way each time.
 
 use crate::backend;
 

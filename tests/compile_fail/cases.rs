@@ -156,7 +156,7 @@ pub fn returning() -> u32 {} //~ error: a kernel returns nothing
 pub fn unlisted<T>() {} //~ error: list the instances of a generic kernel
 
 #[tidegate_device::address_space(shared)]
-pub static POINTERS: [&[u32]; 2] = [&[], &[]];
+pub static POINTERS: [&'static [u32]; 2] = [&[], &[]];
 
 pub fn reading_a_shared_static_that_has_no_value() -> usize {
     POINTERS[0].len() //~ error[E0133]: use of extern static is unsafe

@@ -5,7 +5,7 @@ use test_kernels::corpus::blocks::{AGGREGATE, PREFIX, grid_barrier, look_back};
 use test_kernels::features::threads::relay;
 use tidegate::{KernelBug, LaunchConfig, SimulationOptions};
 use tidegate_device::prelude::*;
-use tidegate_device::{address_space, shared};
+use tidegate_device::{address_space, misc, shared};
 
 use crate::kernel_checker::{report_of, run, strict};
 
@@ -124,4 +124,70 @@ fn any_use_of_an_absent_lane_is_reported_when_strict_at_the_shuffle_that_read_it
         launch(SimulationOptions::new(), how).unwrap();
         report_of(launch(strict(), how), KernelBug::AbsentLane, "thread 0 of block 0 reads lane 1, at ");
     }
+}
+
+/// The first thread of each block adds one, by a load and then a store.
+#[kernel]
+fn split_increment(count: &Atomic<u32>) {
+    thread::sync_threads();
+    if thread::index_in_block() == 0 {
+        count.store(count.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
+    }
+}
+
+#[test]
+fn an_update_that_only_two_threads_split_is_lost_in_every_twenty_seeds() {
+    let is_lost = |seed| {
+        let mut found = Vec::new();
+        let test = |module: &tidegate::Module, stream: &tidegate::Stream| {
+            let mut count = stream.alloc_zeroed(1)?;
+            stream.launch(&module.get(split_increment)?, LaunchConfig::new(2, 64), (&mut count,))?;
+            stream.download(&count).map(|count| found = count)
+        };
+        run(SimulationOptions::new().seed(seed), test).map(|()| found == [1]).unwrap()
+    };
+    assert!(Vec::from_iter((0..200).map(is_lost)).windows(20).all(|seeds| seeds.contains(&true)));
+}
+
+/// Block 0 works for a while with nothing to show, and block 1 waits for it with a timeout of a second.
+#[kernel]
+fn watchdog(words: &[Atomic<u32>]) {
+    let start = misc::global_timer();
+    if thread::block_idx_x() == 0 {
+        (0..900).for_each(|_| thread::nanosleep(100));
+        words[0].store(1 + words[1..].iter().map(|word| word.load(Ordering::Relaxed)).sum::<u32>(), Ordering::Release);
+    }
+    while words[0].load(Ordering::Acquire) == 0 {
+        assert!(misc::global_timer() - start < 1_000_000_000);
+    }
+    // A long wait for the clock alone still ends.
+    while misc::global_timer() - start < 60_000_000_000 {}
+}
+
+#[test]
+fn a_timeout_does_not_fire_while_another_block_is_at_work() {
+    run(SimulationOptions::new(), |module, stream| {
+        stream.launch(&module.get(watchdog)?, LaunchConfig::new(2, 1), (&mut stream.alloc_zeroed(7000)?,))
+    })
+    .unwrap();
+}
+
+#[test]
+fn more_simulations_at_once_than_the_host_has_stacks_for_take_turns() {
+    let meet = || {
+        run(SimulationOptions::new().kernel_checker(false), |module, stream| {
+            let (x, mut out) = (stream.upload(&[1; 2048])?, stream.alloc_zeroed(3)?);
+            stream.launch(&module.get(wait_for_the_grid)?, LaunchConfig::new(2, 1024), (&x, &mut out))
+        })
+    };
+    std::thread::scope(|scope| (0..24).for_each(|_| _ = scope.spawn(|| meet().unwrap())));
+}
+
+/// Every thread has a stack for as long as this takes.
+#[kernel]
+fn wait_for_the_grid(x: &[u32], out: &[Atomic<u32>]) {
+    if out[0].fetch_add(x[thread::global_index()], Ordering::Relaxed) == 2047 {
+        std::thread::sleep(std::time::Duration::from_millis(500));
+    }
+    while out[0].load(Ordering::Relaxed) < 2048 {}
 }

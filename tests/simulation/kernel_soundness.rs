@@ -94,7 +94,8 @@ fn a_stack_overflow_is_reported_whatever_the_thread_does_and_later_launches_run(
         overflows(|module| module.get(recurse), &[2500, how]);
         launch(|module| module.get(recurse_with_more), &[2500, how]).unwrap();
     }
-    for how in [0, 2, 3] {
+    // Elsewhere, one that is left inside the allocator can hang the process.
+    for how in (0..4).filter(|&how| how != 1 || cfg!(all(target_os = "linux", target_arch = "x86_64"))) {
         overflows(|module| module.get(recurse), &[u32::MAX, how]);
         overflows(|module| module.get(recurse_with_more), &[u32::MAX, how]);
     }
@@ -112,4 +113,29 @@ fn an_overflow_of_the_hosts_own_stack_still_ends_the_process_as_rust_does() {
     }
     launch(|module| module.get(recurse), &[100, 0]).unwrap();
     descend(u32::MAX, 0, &[]);
+}
+
+/// Panics, with a list whose drop recurses and a guard that uses shared memory.
+#[kernel]
+fn panic_with_destructors(len: &[u32], out: &[Cell<u32>]) {
+    struct List(#[expect(dead_code, reason = "it is only dropped")] Option<Box<List>>);
+    struct Guard;
+    impl Drop for Guard {
+        fn drop(&mut self) {
+            shared![u32; 3][thread::index_in_block()].set(1);
+        }
+    }
+    let (_guard, _list) = (Guard, (0..len[0]).fold(None, |rest, _| Some(Box::new(List(rest)))));
+    thread::sync_threads();
+    out[3 + thread::index_in_block()].set(1);
+}
+
+#[test]
+fn a_bug_is_still_reported_when_destructors_overflow_the_stack_or_use_shared_memory() {
+    report_of(
+        launch(|module| module.get(panic_with_destructors), &[300_000]),
+        KernelBug::OutOfBounds,
+        "index out of bounds",
+    );
+    assert!(!std::thread::panicking());
 }

@@ -139,9 +139,10 @@ fn instances(function: &ItemFn, options: &Options) -> Result<Vec<Instance>> {
 
 /// An entry's name as PTX can have it: in ASCII, and not one that PTX or a kernel's runtime has taken.
 fn symbol(name: &str) -> String {
-    const TAKEN: &[&str] = &["WARP_SZ", "function_name", "inlined_at", "free", "malloc", "memcmp", "vprintf"];
+    const TAKEN: &[&str] = &["A7", "WARP_SZ", "function_name", "inlined_at", "free", "malloc", "memcmp", "vprintf"];
     let spell = |letter: char| if letter.is_ascii() { letter.into() } else { format!("$u{:x}$", u32::from(letter)) };
-    name.chars().map(spell).chain(TAKEN.contains(&name).then(|| "$".into())).collect()
+    let is_taken = TAKEN.contains(&name) || name.starts_with("tidegate_");
+    is_taken.then(|| "$".into()).into_iter().chain(name.chars().map(spell)).collect()
 }
 
 impl Origin {

@@ -23,7 +23,7 @@ use crate::operations::Update;
 /// one. It has the operations of [`AtomicCell`].
 ///
 /// Orderings mean what they do in `core`, among the threads of the scope `S`. Between threads that are not in one
-/// another's scope, the operations race.
+/// another's scope, the operations race. Each is a relaxed operation between the [`fence`]s that its ordering needs.
 ///
 /// ```
 /// use tidegate_device::prelude::*;

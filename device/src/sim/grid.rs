@@ -1,13 +1,13 @@
 //! Which blocks are resident, and which of them runs next.
 //!
-//! Blocks become resident in rising order, as on a card, whenever there is room. Each is then given a speed, and the seed picks
-//! among them by that, so some lag far behind later ones.
+//! Blocks become resident in rising order, as on a card, whenever there is room. The seed then picks among them.
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::slice;
 
+use super::habits::Habit;
 use super::launch::{Launch, Run};
 use super::position::{BLOCK, BlockNumber, Shape};
 use super::progress::Tally;
@@ -21,8 +21,6 @@ const MOST_BLOCKS: usize = 32;
 
 /// When all blocks spin, the longest to do so mostly goes on alone, since the rest may wait for it. Once in this many times, all do.
 const WAKING_ALL: u8 = 16;
-
-const SPEEDS: [u32; 4] = [1, 4, 16, 64];
 
 /// All that a block has once it has begun. A later block takes it over.
 pub struct Block {
@@ -41,7 +39,10 @@ pub struct Grid<'a> {
     woken: usize,
     /// The blocks that have yet to become resident.
     pending: Range<u32>,
+    /// How many can be resident, and how many are for now. Each may need a stack for every thread, so another multiprocessor
+    /// is used only when the blocks so far get nowhere.
     capacity: usize,
+    in_use: usize,
     /// What ended blocks have left. A launch whose blocks never give way needs only one.
     spare: Vec<&'a Block>,
     unused: slice::Iter<'a, OnceCell<Block>>,
@@ -69,12 +70,15 @@ impl Block {
     }
 }
 
+/// Threads are resident by whole warps.
+fn per_multiprocessor(shape: Shape) -> usize {
+    (MOST_THREADS / shape.block_threads().next_multiple_of(32)).min(MOST_BLOCKS)
+}
+
 impl<'a> Grid<'a> {
     /// A place for each block that can be resident.
     pub fn places(launch: &Launch<'_>, shape: Shape) -> Vec<OnceCell<Block>> {
-        // Threads are resident by whole warps.
-        let each = (MOST_THREADS / shape.block_threads().next_multiple_of(32)).min(MOST_BLOCKS);
-        let count = (each * launch.multiprocessors as usize).min(shape.blocks() as usize);
+        let count = (per_multiprocessor(shape) * launch.multiprocessors as usize).min(shape.blocks() as usize);
         std::iter::repeat_with(OnceCell::new).take(count.max(1)).collect()
     }
 
@@ -82,9 +86,18 @@ impl<'a> Grid<'a> {
     pub fn new(places: &'a [OnceCell<Block>], shape: Shape) -> (Self, &'a Block) {
         let first = places[0].get_or_init(|| Block::new(shape));
         let (pending, capacity) = (0..shape.blocks(), places.len());
-        let (residents, spinning) = Default::default();
+        let ((residents, spinning), in_use) = (Default::default(), per_multiprocessor(shape).min(capacity));
         (
-            Self { residents, spinning, woken: 0, pending, capacity, spare: vec![first], unused: places[1..].iter() },
+            Self {
+                residents,
+                spinning,
+                woken: 0,
+                pending,
+                capacity,
+                in_use,
+                spare: vec![first],
+                unused: places[1..].iter(),
+            },
             first,
         )
     }
@@ -99,7 +112,7 @@ impl Run<'_> {
     /// Runs every block to its end.
     pub fn run_grid(&self) {
         let mut last = None;
-        while let Some(place) = self.pick_block() {
+        while let Some(place) = self.pick_block(last) {
             let number = self.grid.borrow().residents[place].number;
             if last != Some(number) {
                 last.inspect(|_| self.leave_block());
@@ -121,17 +134,12 @@ impl Run<'_> {
         }
     }
 
-    /// Gives its place among the residents, or `None` when all have ended.
-    fn pick_block(&self) -> Option<usize> {
-        let (Grid { residents, spinning, woken, pending, capacity, .. }, random) =
+    /// Gives its place among the residents, or `None` when all have ended. `last` has just given way.
+    fn pick_block(&self, last: Option<BlockNumber>) -> Option<usize> {
+        let (Grid { residents, spinning, woken, pending, capacity, in_use, .. }, random) =
             (&mut *self.grid.borrow_mut(), &mut self.random.borrow_mut());
-        for number in pending.take(*capacity - residents.len()).map(BlockNumber) {
-            residents.push(Resident {
-                number,
-                speed: SPEEDS[random.usize(..SPEEDS.len())],
-                is_spinning: false,
-                state: None,
-            });
+        for number in pending.take(*in_use - residents.len()).map(BlockNumber) {
+            residents.push(Resident { number, speed: self.habit.speed(random), is_spinning: false, state: None });
         }
         if !residents.is_empty() && spinning.len() == residents.len() {
             let count = if random.u8(..WAKING_ALL) == 0 { spinning.len() } else { 1 };
@@ -141,10 +149,13 @@ impl Run<'_> {
             *woken += count;
             if *woken >= residents.len() {
                 *woken = 0;
-                self.progress.pass_time();
+                if self.progress.pass_time(self.launch.step_limit) {
+                    *in_use = (*in_use + per_multiprocessor(self.shape)).min(*capacity);
+                }
             }
         }
-        let speeds = residents.iter().map(|resident| if resident.is_spinning { 0 } else { resident.speed });
+        let passed = last.filter(|_| self.habit == Habit::Lockstep && residents.len() - spinning.len() > 1);
+        let speeds = residents.iter().map(|it| if it.is_spinning || Some(it.number) == passed { 0 } else { it.speed });
         let mut lot = random.u32(..speeds.clone().sum::<u32>().max(1));
         speeds.into_iter().position(|speed| lot.checked_sub(speed).map(|rest| lot = rest).is_none())
     }

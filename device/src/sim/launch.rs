@@ -11,6 +11,8 @@ use fastrand::Rng;
 
 use super::checker::{Argument, Checker};
 use super::grid::{Block, Grid};
+use super::habits::Habit;
+use super::overflow;
 use super::position::{self, Shape, Thread};
 use super::progress::Progress;
 use super::report::{KernelBug, KernelReport, KernelThread, SourceLine, ThreadAction};
@@ -61,6 +63,7 @@ pub struct Run<'a> {
     pub kernel: &'a dyn Fn(),
     pub shape: Shape,
     pub random: RefCell<Rng>,
+    pub habit: Habit,
     pub grid: RefCell<Grid<'a>>,
     /// The block that has its turn, and the thread within it.
     pub block: Cell<&'a Block>,
@@ -86,19 +89,22 @@ impl Launch<'_> {
         let shape = Shape { grid: self.grid, block: self.block };
         let places = Grid::places(self, shape);
         let (grid, first) = Grid::new(&places, shape);
+        let mut random = Rng::with_seed(self.seed);
         let run = Run {
             launch: self,
             kernel,
             shape,
-            random: RefCell::new(Rng::with_seed(self.seed)),
+            habit: Habit::pick(&mut random),
+            random: RefCell::new(random),
             grid: RefCell::new(grid),
             block: Cell::new(first),
             thread: Cell::default(),
-            stacks: RefCell::new(Stacks::new(self.stack_bytes)),
+            stacks: RefCell::new(Stacks::new(places.len() * shape.block_threads(), self.stack_bytes)),
             progress: Progress::default(),
             shared_layout: RefCell::new(SharedLayout::new(self)),
             checker: RefCell::new(Checker::new(self, shape)),
         };
+        overflow::prepare();
         PANIC_SITE.take();
         CURRENT.set(ptr::from_ref(&run).cast());
         IS_CHECKED.set(self.checked.is_some());
@@ -109,6 +115,7 @@ impl Launch<'_> {
         if finding.is_err() {
             places.iter().filter_map(|place| place.get()).for_each(|block| block.turns.abandon());
         }
+        overflow::watch(None);
         run.checker.borrow_mut().conclude(finding)
     }
 }

@@ -130,8 +130,10 @@ pub unsafe fn atomic<W: AtomicWord>(word: *mut W, update: Update<W>, operand: W,
     Run::try_with(|run| {
         if is_change {
             run.progress.advance();
+            run.idle(Idling::Change, site);
+        } else {
+            run.poll(word.addr(), site);
         }
-        run.idle(if is_change { Idling::Change } else { Idling::Poll }, site);
     });
     old
 }

@@ -1,6 +1,6 @@
 //! The back end for the host: it runs a launch's threads, and finds their bugs. It knows nothing of streams.
 //!
-//! Everything runs on one real thread, in an order that the seed picks. A few blocks are resident at once, so memory follows
+//! Everything runs on one real thread, in an order that the seed picks (`habits`). A few blocks are resident at once, so memory follows
 //! those and not the grid (`grid`). A block's threads take turns (`turns`), and give way where they wait for one another
 //! (`together`), at atomics, fences and sleeps, and when they seem to spin (`progress`). The `checker` sees every access
 //! through this crate's types.
@@ -9,8 +9,10 @@ mod addresses;
 mod checker;
 mod entry;
 mod grid;
+mod habits;
 mod launch;
 mod memory;
+mod overflow;
 mod position;
 mod progress;
 mod report;

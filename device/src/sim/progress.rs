@@ -17,13 +17,18 @@ pub enum Idling {
     Read = 1,
     /// An atomic that changed something, which a loop may yet undo. It takes 4,096.
     Change = 1 << 8,
-    /// An atomic that changed nothing, or a look at the clock. It takes 64.
+    /// An atomic that changed nothing, or a look at the clock. It takes 64, or fewer if they are of one word.
     Poll = 1 << 14,
     Sleep = 1 << 17,
 }
 
 const PATIENCE: u32 = 1 << 20;
-const ROUND_NANOS: u64 = 1000;
+/// What a round takes, in which every thread spins, at least and at most.
+const ROUND_NANOS: (u64, u64) = (1000, 1_000_000_000);
+/// For so many steps with no progress, a thread may well be at work while another waits for it with a timeout.
+const UNHURRIED_STEPS: u64 = 1 << 20;
+/// As on a GPU.
+const LONGEST_SLEEP_NANOS: u64 = 1_000_000;
 
 /// A deadlock of many blocks is reported after this many steps in all, unless one block may take more.
 const MOST_STEPS_IN_ALL: u64 = 100_000_000;
@@ -42,6 +47,8 @@ pub struct Progress {
     nanos: Cell<u64>,
     /// The nanoseconds that passed last.
     round: Cell<Tally>,
+    /// The least that any thread which has spun since then asked to sleep for.
+    slept: Cell<Option<u64>>,
 }
 
 /// A number that counts only while there has been no more progress.
@@ -49,6 +56,13 @@ pub struct Progress {
 pub struct Tally {
     advances: u64,
     count: u64,
+}
+
+/// The word that a thread polled last, and how often in a row.
+#[derive(Clone, Copy, Default)]
+pub struct Polls {
+    address: usize,
+    count: Tally,
 }
 
 impl Progress {
@@ -85,13 +99,22 @@ impl Progress {
         self.idling.set(0);
     }
 
-    /// Every thread that can run has spun. While there is no progress, each such round is an eighth longer than the last, so any
-    /// wait for the clock is over in a few hundred. A wait for other threads takes little time, and outlasts no timeout.
-    pub fn pass_time(&self) {
-        let last = self.still_counting(self.round.get());
-        let nanos = last.saturating_add(last / 8).max(ROUND_NANOS);
+    #[inline]
+    pub fn is_repeated(&self, polls: Polls) -> bool {
+        self.still_counting(polls.count) > 1
+    }
+
+    /// Every thread that can run has spun. Returns whether there was no progress in that round.
+    ///
+    /// When there has been none for long, each round is an eighth longer than the last, so any wait for the clock is soon over.
+    pub fn pass_time(&self, step_limit: u64) -> bool {
+        let (last, steps) =
+            (self.still_counting(self.round.get()), self.still_counting(self.others.get()) + self.steps.get());
+        let grown = if steps > UNHURRIED_STEPS.min(step_limit / 16) { last + last / 8 } else { 0 };
+        let nanos = grown.max(self.slept.take().unwrap_or(0)).clamp(ROUND_NANOS.0, ROUND_NANOS.1);
         self.round.set(self.counted(nanos));
-        self.nanos.update(|now| now.saturating_add(nanos));
+        self.nanos.update(|now| now + nanos);
+        last > 0
     }
 }
 
@@ -108,11 +131,32 @@ impl Run<'_> {
     /// A step that may be a part of a spin.
     #[inline]
     pub fn idle(&self, sign: Idling, site: Site) {
+        if self.is_out_of_patience(sign, site) {
+            self.spin_for(0);
+        }
+    }
+
+    /// An atomic that left the word at `address` as it was. A thread that keeps to one word gives way at once, and then ever less often.
+    pub fn poll(&self, address: usize, site: Site) {
+        let Polls { address: last, count } = self.polls().get();
+        let count = 1 + if last == address { self.progress.still_counting(count) } else { 0 };
+        self.polls().set(Polls { address, count: self.progress.counted(count) });
+        if self.is_out_of_patience(Idling::Poll, site) || count > 1 && count.is_power_of_two() {
+            self.spin_for(0);
+        }
+    }
+
+    #[inline]
+    fn is_out_of_patience(&self, sign: Idling, site: Site) -> bool {
         self.step(site);
         self.progress.idling.update(|idling| idling + sign as u32);
-        if self.progress.idling.get() >= PATIENCE {
-            self.spin();
-        }
+        self.progress.idling.get() >= PATIENCE
+    }
+
+    fn spin_for(&self, nanos: u64) {
+        self.progress.stop_idling();
+        self.progress.slept.update(|least| Some(least.unwrap_or(nanos).min(nanos)));
+        self.spin();
     }
 
     #[cold]
@@ -170,7 +214,9 @@ pub fn nanosleep(nanos: u32) {
     let site = Location::caller();
     let sleep = |run: &Run<'_>| {
         run.step_aside();
-        run.idle(Idling::Sleep, site);
+        if run.is_out_of_patience(Idling::Sleep, site) {
+            run.spin_for(LONGEST_SLEEP_NANOS.min(nanos.into()));
+        }
     };
     Run::try_with(sleep).unwrap_or_else(|| std::thread::sleep(Duration::from_nanos(nanos.into())));
 }

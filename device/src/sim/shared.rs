@@ -170,7 +170,13 @@ impl Run<'_> {
     }
 }
 
-const OUTSIDE: &str = "only a `#[kernel]` that has been launched has shared memory";
+/// Destructors that run after a bug get memory that nothing else has.
+#[cold]
+#[track_caller]
+fn outside_a_launch(bytes: usize, alignment: usize) -> *mut u8 {
+    assert!(std::thread::panicking(), "only a `#[kernel]` that has been launched has shared memory");
+    Memory::new(bytes, alignment.max(16)).start
+}
 
 #[inline]
 #[track_caller]
@@ -180,7 +186,10 @@ pub fn static_shared<C: Cells, const SITE: u64>() -> *mut C {
         let known = run.block().shared.borrow().sites.iter().find(|(known, _)| *known == key).map(|(_, it)| it.start);
         known.unwrap_or_else(|| run.declare::<C>(key, site))
     });
-    start.expect(OUTSIDE).cast()
+    match start {
+        Some(start) => start.cast(),
+        None => outside_a_launch(size_of::<C>(), align_of::<C>()).cast(),
+    }
 }
 
 /// It is asked for as cells of `element_bytes`, or with none, as a raw pointer.
@@ -203,11 +212,16 @@ pub fn dynamic_shared(element_bytes: Option<usize>) -> *mut u8 {
         }
         memory.start
     });
-    start.expect(OUTSIDE)
+    match start {
+        Some(start) => start,
+        None => outside_a_launch(MAX_SHARED_BYTES, 16),
+    }
 }
 
 pub fn dynamic_shared_bytes() -> u32 {
-    Run::try_with(|run| run.launch.dynamic_shared_bytes as u32).unwrap_or(0)
+    // A destructor that runs after a bug must find its index in bounds.
+    let outside = || if std::thread::panicking() { MAX_SHARED_BYTES } else { 0 };
+    Run::try_with(|run| run.launch.dynamic_shared_bytes).unwrap_or_else(outside) as u32
 }
 
 pub fn total_shared_bytes() -> u32 {

@@ -6,17 +6,15 @@
 use std::cell::{Cell, RefCell};
 use std::{mem, ptr};
 
-use corosensei::stack::Stack;
 use corosensei::{Coroutine, CoroutineResult, Yielder};
 
 use super::grid::Pause;
 use super::launch::Run;
+use super::overflow::{self, Overflow};
 use super::position::{Shape, THREAD, Thread};
+use super::progress::Polls;
 use super::report::KernelBug;
-use super::stack::{self, Overflow};
-
-/// One in this many atomics and fences lets another thread go first.
-const INTERLEAVING: u8 = 4;
+use super::stack::Stack;
 
 pub struct Turns {
     threads: Vec<Seat>,
@@ -25,8 +23,9 @@ pub struct Turns {
 
 struct Seat {
     position: [u32; 3],
-    /// Here while the thread is suspended, with its stack's limit.
-    coroutine: Cell<Option<(Coroutine<(), (), ()>, usize)>>,
+    /// Here while the thread is suspended, with the start of its stack.
+    coroutine: Cell<Option<(Coroutine<(), (), (), Stack>, usize)>>,
+    polls: Cell<Polls>,
     /// Null unless the thread has begun, and has not ended.
     yielder: Cell<*const Yielder<(), ()>>,
 }
@@ -44,14 +43,19 @@ struct Queue {
 
 impl Turns {
     pub fn new(shape: Shape) -> Self {
-        let seat = |position| Seat { position, coroutine: Cell::new(None), yielder: Cell::new(ptr::null()) };
+        let seat = |position| Seat {
+            position,
+            coroutine: Cell::new(None),
+            polls: Cell::default(),
+            yielder: Cell::new(ptr::null()),
+        };
         Self { threads: shape.thread_positions().map(seat).collect(), queue: RefCell::default() }
     }
 
     /// Unwinds the threads that are suspended.
     pub fn abandon(&self) {
-        for (coroutine, limit) in self.threads.iter().filter_map(|seat| seat.coroutine.take()) {
-            stack::watch(limit);
+        for (coroutine, start_of_stack) in self.threads.iter().filter_map(|seat| seat.coroutine.take()) {
+            overflow::watch(Some(start_of_stack));
             drop(coroutine);
         }
     }
@@ -110,8 +114,9 @@ impl Run<'_> {
     /// Now and then, as the seed picks, lets other threads go first, of this block or another.
     #[inline]
     pub fn interleave(&self) {
+        let is_spinning = self.progress.is_repeated(self.polls().get());
         // A thread that is suspended while it unwinds could not be unwound again.
-        if self.random.borrow_mut().u8(..INTERLEAVING) == 0 && !std::thread::panicking() {
+        if !is_spinning && self.habit.gives_way(&mut self.random.borrow_mut()) && !std::thread::panicking() {
             self.step_aside();
         }
     }
@@ -119,17 +124,21 @@ impl Run<'_> {
     /// Lets other threads go first, of this block or another.
     pub fn step_aside(&self) {
         let mut queue = self.block().turns.queue.borrow_mut();
-        let last = queue.ready.len();
-        queue.ready.push(self.thread.get());
-        queue.ready.swap(last, self.random.borrow_mut().usize(..=last));
+        let place = self.habit.place(queue.ready.len(), &mut self.random.borrow_mut());
+        queue.ready.insert(place, self.thread.get());
         queue.has_given_way = true;
         drop(queue);
         self.give_way();
     }
 
+    /// What the running thread has been looking at.
+    #[inline]
+    pub fn polls(&self) -> &Cell<Polls> {
+        &self.block().turns.threads[self.thread.get().index()].polls
+    }
+
     /// Gives way to every thread that has something better to do.
     pub fn spin(&self) {
-        self.progress.stop_idling();
         self.block().turns.queue.borrow_mut().spinning.push(self.thread.get());
         self.give_way();
     }
@@ -143,17 +152,20 @@ impl Run<'_> {
     #[inline(always)]
     fn resume(&self, turns: &Turns, thread: Thread) {
         self.switch_to(turns, thread);
-        let (mut coroutine, limit) = turns.threads[thread.index()].coroutine.take().unwrap_or_else(|| {
+        let (mut coroutine, start_of_stack) = turns.threads[thread.index()].coroutine.take().unwrap_or_else(|| {
             let stack = self.stacks.borrow_mut().take();
-            let limit = stack.limit().get();
-            (Coroutine::with_stack(stack, |yielder, ()| Run::with((), |run| run.run_new_threads(yielder))), limit)
+            let start_of_stack = stack.start;
+            (
+                Coroutine::with_stack(stack, |yielder, ()| Run::with((), |run| run.run_new_threads(yielder))),
+                start_of_stack,
+            )
         });
-        stack::watch(limit);
+        overflow::watch(Some(start_of_stack));
         match coroutine.resume(()) {
             CoroutineResult::Return(()) => return self.stacks.borrow_mut().give_back(coroutine.into_stack()),
-            CoroutineResult::Yield(()) if Overflow::PastReserve.is_current() => mem::forget(coroutine),
+            CoroutineResult::Yield(()) if Overflow::Left.is_current() => mem::forget(coroutine),
             CoroutineResult::Yield(()) => {
-                turns.threads[self.thread.get().index()].coroutine.set(Some((coroutine, limit)))
+                turns.threads[self.thread.get().index()].coroutine.set(Some((coroutine, start_of_stack)))
             }
         }
         self.end_turn();

@@ -15,6 +15,21 @@ pub struct Time(pub u64);
 /// one up, and keeps memory from following the grid.
 const MOST_ENTRIES: usize = 1 << 14;
 
+/// Bounds the branches that joins visit, and so their time and their memory, where many words carry clocks that share little.
+/// While it is spent, a join takes no entries at all.
+pub struct Budget(i64);
+
+impl Budget {
+    const MOST: i64 = 1 << 19;
+    const FOR_EACH_JOIN: i64 = 4;
+}
+
+impl Default for Budget {
+    fn default() -> Self {
+        Self(Self::MOST)
+    }
+}
+
 /// Whose accesses an entry speaks of: one thread's, or with none, its whole block's.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Key(u64);
@@ -57,6 +72,11 @@ impl Clock {
         self.horizon == Time(0) && self.entries.len() == 0
     }
 
+    /// Whether one is a copy of the other.
+    pub fn is_same(&self, other: &Self) -> bool {
+        self.horizon == other.horizon && self.entries.is_same(&other.entries)
+    }
+
     /// Whether it knows of what `thread` of `block` did at `time`.
     pub fn covers(&self, block: BlockNumber, thread: Thread, time: Time) -> bool {
         let is_past = |key| self.entries.get(key) > time;
@@ -65,18 +85,31 @@ impl Clock {
 
     /// Learns of what `key` did before `time`.
     pub fn learn(&mut self, key: Key, time: Time) {
-        self.join(&Self { horizon: Time(0), entries: Trie::One(key, time).after(Time(0)) });
+        if time > self.horizon {
+            self.entries = self.entries.joined(&Trie::One(key, time), 0, &mut Budget(0));
+            *self = self.within(MOST_ENTRIES);
+        }
     }
 
     /// Learns all that `other` knows.
-    pub fn join(&mut self, other: &Self) {
-        let horizon = self.horizon.max(other.horizon);
-        let beyond = |it: &Self| if it.horizon < horizon { it.entries.after(horizon) } else { it.entries.clone() };
-        let entries = beyond(self).joined(&beyond(other), 0);
-        *self = match entries.len() {
-            ..=MOST_ENTRIES => Self { horizon, entries },
-            _ => Self { horizon: entries.latest(), entries: Trie::Empty },
-        };
+    pub fn join(&mut self, other: &Self, budget: &mut Budget) {
+        budget.0 = Budget::MOST.min(budget.0 + Budget::FOR_EACH_JOIN);
+        if other.is_empty() || self.is_same(other) {
+            return;
+        }
+        let [ours, theirs] = [&*self, other].map(|it| it.within(if budget.0 > 0 { MOST_ENTRIES } else { 0 }));
+        let horizon = ours.horizon.max(theirs.horizon);
+        let [ours, theirs] =
+            [ours, theirs].map(|it| if it.horizon < horizon { it.entries.after(horizon) } else { it.entries });
+        *self = Self { horizon, entries: ours.joined(&theirs, 0, budget) }.within(MOST_ENTRIES);
+    }
+
+    fn within(&self, entries: usize) -> Self {
+        if self.entries.len() <= entries {
+            self.clone()
+        } else {
+            Self { horizon: self.entries.latest(), entries: Trie::Empty }
+        }
     }
 }
 
@@ -140,14 +173,16 @@ impl Trie {
         }
     }
 
-    fn joined(&self, other: &Self, depth: u32) -> Self {
+    fn joined(&self, other: &Self, depth: u32, budget: &mut Budget) -> Self {
         match (self, other) {
             (Self::Empty, only) | (only, Self::Empty) => only.clone(),
             (Self::One(key, ours), Self::One(same, theirs)) if key == same => Self::One(*key, *ours.max(theirs)),
             _ if self.is_same(other) => self.clone(),
             _ => {
-                let children: [_; 4] =
-                    std::array::from_fn(|digit| self.child(digit, depth).joined(other.child(digit, depth), depth + 1));
+                budget.0 -= 1;
+                let children: [_; 4] = std::array::from_fn(|digit| {
+                    self.child(digit, depth).joined(other.child(digit, depth), depth + 1, budget)
+                });
                 let has_them = |side: &&Self| matches!(side, Self::Many(it) if it.children.iter().zip(&children).all(|(a, b)| a.is_same(b)));
                 let unchanged = [other, self].into_iter().find(has_them).cloned();
                 unchanged.unwrap_or_else(|| Self::of(children))
@@ -176,7 +211,7 @@ mod tests {
                 (entry, [((block, thread), time)].into())
             };
             let (clock, ours) = &mut clocks[random.usize(..8)];
-            clock.join(&other);
+            clock.join(&other, &mut Budget::default());
             theirs
                 .into_iter()
                 .for_each(|(key, time)| _ = ours.insert(key, ours.get(&key).map_or(time, |&known| time.max(known))));
@@ -195,7 +230,7 @@ mod tests {
             clock.learn(Key::of(place(number).0, Some(place(number).1)), Time(number + 1));
             if number % 1000 == 0 {
                 let kept = std::mem::replace(&mut stale, clock.clone());
-                clock.join(&kept);
+                clock.join(&kept, &mut Budget::default());
             }
             assert!(clock.entries.len() <= MOST_ENTRIES && knows(&clock, number / 2, number / 2));
             assert!(knows(&clock, number, number) && !knows(&clock, number + 1, number + 1));

@@ -79,7 +79,7 @@ impl History {
         self.summary.is_written
     }
 
-    fn clear(&mut self) {
+    pub fn clear(&mut self) {
         self.stamps.clear();
         self.summary = Summary::default();
     }

@@ -56,6 +56,8 @@ pub struct Checker<'a> {
     arguments: usize,
     /// The shared memory of the other blocks that have begun.
     set_aside: Vec<(BlockNumber, Vec<Region>)>,
+    /// What the shared memory of ended blocks has left, the first that each made on top.
+    spare: Vec<Shadow>,
     /// The two that were used last, since loops often alternate.
     recent: [usize; 2],
     /// The first read of unwritten memory, and if that was shared, its block. It is held back, because a write that races
@@ -68,7 +70,7 @@ struct Region {
     base: usize,
     element_bytes: usize,
     owner: Owner,
-    /// Made on first use.
+    /// An argument's is made on first use.
     shadow: Option<Shadow>,
 }
 
@@ -96,13 +98,14 @@ impl<'a> Checker<'a> {
         let arguments = launch.checked.unwrap_or_default().iter().filter(|argument| !argument.addresses.is_empty());
         let mut regions: Vec<_> = arguments.map(region).collect();
         regions.sort_by_key(|region| region.addresses.start);
-        let (arguments, (order, set_aside)) = (regions.len(), Default::default());
-        Self { launch, shape, order, regions, arguments, set_aside, recent: [0; 2], unwritten_read: None }
+        let (arguments, (order, set_aside, spare)) = (regions.len(), Default::default());
+        Self { launch, shape, order, regions, arguments, set_aside, spare, recent: [0; 2], unwritten_read: None }
     }
 
     pub fn add_shared(&mut self, site: Option<Site>, start: *const u8, bytes: usize, element_bytes: usize) {
         let (base, owner) = (start.addr(), Owner::Block { site, is_all_seen: true });
-        self.regions.push(Region { addresses: base..base + bytes, base, element_bytes, owner, shadow: None });
+        let shadow = Some(Shadow::reusing(self.spare.pop(), base, bytes));
+        self.regions.push(Region { addresses: base..base + bytes, base, element_bytes, owner, shadow });
     }
 
     /// Notes that the shared memory at `start` may be written unseen.
@@ -128,7 +131,7 @@ impl<'a> Checker<'a> {
     }
 
     pub fn end_block(&mut self) -> Finding {
-        self.regions.truncate(self.arguments);
+        self.spare.extend(self.regions.drain(self.arguments..).rev().filter_map(|region| region.shadow));
         let ended = Some(self.order.running.number);
         self.unwritten_read.take_if(|(_, block)| *block == ended).map_or(Ok(()), |(report, _)| Err(report))
     }

@@ -4,11 +4,12 @@
 //! of, an atomic write leaves with its word, an atomic read picks up, and an acquire fence makes the reader's own. A fence and
 //! its atomic must be in one thread: a barrier passes on only what is known.
 
-use std::collections::HashMap;
 use std::mem;
 use std::sync::atomic::Ordering::{self, Acquire, Release};
 
-use super::clock::{Clock, Key, Time};
+use rustc_hash::FxHashMap;
+
+use super::clock::{Budget, Clock, Key, Time};
 use super::history::{Kind, Stamp};
 use crate::backend::position::{BlockNumber, Thread};
 use crate::operations::Scope;
@@ -24,6 +25,7 @@ pub struct Order {
     others: Vec<Resident>,
     /// What atomic writes have left for any thread, by address.
     words: Words,
+    budget: Budget,
 }
 
 /// What the threads of one block know.
@@ -38,15 +40,17 @@ pub struct Resident {
     words: Words,
 }
 
-type Words = HashMap<usize, Clock>;
+type Words = FxHashMap<usize, Clock>;
 
 #[derive(Clone, Default)]
 struct Knowledge {
     known: Clock,
     /// What its atomic writes pass on.
     released: Scoped,
-    /// What its atomic reads have picked up.
+    /// What its atomic reads have picked up, and it has yet to acquire.
     picked_up: Scoped,
+    /// What the last of them found, which a thread that spins finds again and again.
+    found: Scoped,
 }
 
 /// A clock for the threads of one block, and the part of it that is for any thread.
@@ -96,7 +100,7 @@ impl Order {
     pub fn barrier(&mut self, everyone: impl Iterator<Item = Thread> + Clone) {
         self.running.barrier = self.tick();
         let mut all = Clock::default();
-        self.running.threads.iter().for_each(|thread| all.join(&thread.known));
+        self.running.threads.iter().for_each(|thread| all.join(&thread.known, &mut self.budget));
         if !all.is_empty() {
             everyone.for_each(|thread| knowledge(&mut self.running.threads, thread).known = all.clone());
         }
@@ -105,18 +109,18 @@ impl Order {
     /// The same, for some lanes of a warp.
     pub fn sync(&mut self, lanes: impl Iterator<Item = Thread> + Clone) {
         let (now, mut all, Resident { number, threads, .. }) = (self.tick(), Clock::default(), &mut self.running);
-        lanes.clone().for_each(|lane| all.join(&knowledge(threads, lane).known));
+        lanes.clone().for_each(|lane| all.join(&knowledge(threads, lane).known, &mut self.budget));
         lanes.clone().for_each(|lane| all.learn(Key::of(*number, Some(lane)), now));
         lanes.for_each(|lane| knowledge(threads, lane).known = all.clone());
     }
 
     pub fn fence(&mut self, thread: Thread, order: Ordering, scope: Scope) {
         let (now, Resident { number, barrier, threads, .. }) = (self.tick(), &mut self.running);
-        let Knowledge { known, released, picked_up } = knowledge(threads, thread);
+        let Knowledge { known, released, picked_up, .. } = knowledge(threads, thread);
         if order != Release {
-            known.join(&picked_up.block);
+            known.join(&mem::take(&mut picked_up.block), &mut self.budget);
             if scope > Scope::Block {
-                known.join(&picked_up.device);
+                known.join(&mem::take(&mut picked_up.device), &mut self.budget);
             }
         }
         if order != Acquire {
@@ -141,18 +145,21 @@ impl Order {
             let all = self.others.iter_mut().map(|other| &mut other.words).chain([&mut *words, &mut self.words]);
             all.filter(|words| !words.is_empty()).for_each(|words| _ = words.remove(&address));
         }
-        let Knowledge { released, picked_up, .. } = knowledge(threads, thread);
-        let pass = |words: &mut Words, released: &Clock, picked_up: &mut Clock| {
-            words.get(&address).inspect(|word| picked_up.join(word));
+        let Knowledge { released, picked_up, found, .. } = knowledge(threads, thread);
+        let mut pass = |words: &mut Words, released: &Clock, picked_up: &mut Clock, found: &mut Clock| {
+            if let Some(word) = words.get(&address).filter(|word| !word.is_same(found)) {
+                picked_up.join(word, &mut self.budget);
+                found.clone_from(word);
+            }
             let is_left = kind.writes() && !released.is_empty();
             if is_left {
-                words.entry(address).or_default().join(released);
+                words.entry(address).or_default().join(released, &mut self.budget);
             }
             is_left
         };
-        pass(words, &released.block, &mut picked_up.block);
+        pass(words, &released.block, &mut picked_up.block, &mut found.block);
         if scope > Scope::Block {
-            self.has_released |= pass(&mut self.words, &released.device, &mut picked_up.device);
+            self.has_released |= pass(&mut self.words, &released.device, &mut picked_up.device, &mut found.device);
         }
     }
 

@@ -12,26 +12,34 @@ struct Page {
 }
 
 pub struct Shadow {
-    /// The number of the page of addresses in which the memory starts.
-    first: usize,
+    /// Where the first page begins. It is as aligned as any access.
+    origin: usize,
     pages: Vec<Option<Box<Page>>>,
 }
 
 impl Shadow {
     pub fn new(start: usize, bytes: usize) -> Self {
-        let first = start / PAGE_BYTES;
-        Self { first, pages: vec![None; (start + bytes).div_ceil(PAGE_BYTES) - first] }
+        let origin = start - start % PAGE_BYTES;
+        Self { origin, pages: vec![None; (start + bytes - origin).div_ceil(PAGE_BYTES)] }
+    }
+
+    /// For shared memory, which starts as aligned as any access to it. It keeps the room that `spare` has grown.
+    pub fn reusing(spare: Option<Self>, start: usize, bytes: usize) -> Self {
+        let mut pages = spare.map(|spare| spare.pages).unwrap_or_default();
+        pages.resize(bytes.div_ceil(PAGE_BYTES), None);
+        pages.iter_mut().flatten().flat_map(|page| &mut page.histories).for_each(History::clear);
+        Self { origin: start, pages }
     }
 
     /// The history at `address`, and how many bytes it stands for, which is `alignment` at most.
     #[inline]
     pub fn at(&mut self, address: usize, alignment: usize) -> (&mut History, usize) {
-        let grain = alignment.min(PAGE_BYTES);
-        let page = self.pages[address / PAGE_BYTES - self.first].get_or_insert_with(|| Page::new(grain));
+        let (grain, offset) = (alignment.min(PAGE_BYTES), address - self.origin);
+        let page = self.pages[offset / PAGE_BYTES].get_or_insert_with(|| Page::new(grain));
         if page.grain > grain {
             page.refine(grain);
         }
-        (&mut page.histories[(address % PAGE_BYTES) >> page.grain.trailing_zeros()], page.grain)
+        (&mut page.histories[(offset % PAGE_BYTES) >> page.grain.trailing_zeros()], page.grain)
     }
 }
 

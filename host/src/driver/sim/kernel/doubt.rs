@@ -54,14 +54,14 @@ impl Trial<'_> {
             self.note_writes(&first);
             return Ok(());
         };
-        let (operand, address) = difference?;
-        let lookout = Lookout::on(address);
-        if differs(&[], round, Some(&lookout))?.is_some() {
+        if !matches!(differs(&[], round, None), Ok(None)) {
             // It differs from run to run anyway, so nothing can be told.
             self.restore(&first);
             self.note_writes(&Results::new());
             return Ok(());
         }
+        let (operand, address) = difference?;
+        let lookout = Lookout::on(address);
         let cause = suspects.iter().find(|&&suspect| !matches!(differs(&[suspect], round, Some(&lookout)), Ok(None)));
         Err(lookout.name_writer(self.report(operand, address, *cause.unwrap_or(&suspects[0]))))
     }

@@ -23,12 +23,15 @@ pub struct Turns {
 
 struct Seat {
     position: [u32; 3],
-    /// Here while the thread is suspended, with the start of its stack.
-    coroutine: Cell<Option<(Coroutine<(), (), (), Stack>, usize)>>,
+    /// Here while the thread is suspended.
+    coroutine: Cell<Option<Suspended>>,
     polls: Cell<Polls>,
     /// Null unless the thread has begun, and has not ended.
     yielder: Cell<*const Yielder<(), ()>>,
 }
+
+/// A coroutine, and the start of its stack.
+type Suspended = (Coroutine<(), (), (), Stack>, usize);
 
 #[derive(Default)]
 struct Queue {

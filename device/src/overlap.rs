@@ -23,6 +23,7 @@ use core::mem::MaybeUninit;
 use core::ops::Range;
 
 use crate::backend;
+use crate::wide::AsWide;
 
 /// The next kernel may begin once every block of this one has made this call, or has ended.
 #[inline(always)]
@@ -67,7 +68,7 @@ impl<P> Late<P> {
 }
 
 /// These read no element, so a thread can find its share, and check its bounds, before it waits.
-impl<T> Late<&[T]> {
+impl<'a, T> Late<&'a [T]> {
     /// How many elements there are.
     #[inline(always)]
     pub fn len(self) -> usize {
@@ -85,6 +86,22 @@ impl<T> Late<&[T]> {
     #[track_caller]
     pub fn slice(self, range: Range<usize>) -> Self {
         Self::new(&self.open(Waited(PhantomData))[range])
+    }
+
+    /// The elements in arrays of `N`, without any that are left over.
+    #[inline(always)]
+    pub fn chunks<const N: usize>(self) -> Late<&'a [[T; N]]> {
+        Late::new(self.open(Waited(PhantomData)).as_chunks().0)
+    }
+
+    /// See [`AsWide::as_wide`].
+    #[inline(always)]
+    #[track_caller]
+    pub fn as_wide(self) -> Late<&'a [<[T] as AsWide>::Wide]>
+    where
+        [T]: AsWide,
+    {
+        Late::new(self.open(Waited(PhantomData)).as_wide())
     }
 }
 

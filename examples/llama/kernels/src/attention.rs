@@ -105,7 +105,7 @@ pub fn attend<const STEPS: usize>(
         (token, token * layout.queries_len() + head as usize * 2 * pairs)
     };
     let mine = [lane / 4, lane / 4 + 8].map(locate);
-    let queries = mine.map(|(_, start)| queries.slice(start..start + 2 * pairs));
+    let queries = mine.map(|(_, start)| queries.slice(start..start + 2 * pairs).as_wide());
     let positions = [mine[0].0, mine[1].0, locate(rows).0].map(|token| positions.slice(token..token + 1));
     let table = layout.table(tables, sequence);
 
@@ -113,7 +113,7 @@ pub fn attend<const STEPS: usize>(
     let (cache, parts, arrivals, out) =
         (cache.open(waited), parts.open(waited), arrivals.open(waited), out.open(waited));
     let [low, high, last] = positions.map(|position| position.open(waited)[0].get());
-    let mut softmax = Softmax::<STEPS>::new(queries.map(|query| query.open(waited).as_wide()), lane);
+    let mut softmax = Softmax::<STEPS>::new(queries.map(|query| query.open(waited)), lane);
     let pages = last / PAGE_TOKENS + 1;
     let splits = pages.div_ceil(warps).min(grid.x);
     if block.x >= splits {

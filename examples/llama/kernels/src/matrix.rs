@@ -65,20 +65,18 @@ pub(crate) fn product<const ROWS: usize, const TOKENS: usize, const STEPS: usize
     let first_token = (thread::block_idx_x() * block.y + me.y) * (TOKENS * TILE_TOKENS) as u32;
     let tokens = x.len() as u32 / columns;
     // Lanes that are past the last token repeat it.
-    let my_tokens: [_; TOKENS] =
-        from_fn(|tile| (first_token + (tile * TILE_TOKENS + lane / 4) as u32).min(tokens - 1) as usize);
-    let x = my_tokens.map(|token| x.slice(token * columns as usize..(token + 1) * columns as usize));
-    let weights = Weights::<ROWS, STEPS>::new(weights, first_tile as usize, columns);
+    let my_tokens = from_fn(|tile| (first_token + (tile * TILE_TOKENS + lane / 4) as u32).min(tokens - 1) as usize);
+    let operands = Operands::<ROWS, TOKENS, STEPS>::new(weights, first_tile as usize, x, my_tokens, columns);
 
     // A lane has two stages in its registers. The weights of the first two need no earlier kernel.
     let (mut even, mut odd) = (Stage::zeroed(), Stage::zeroed());
-    weights.load(split, &mut even);
-    weights.load(split + splits, &mut odd);
-    let waited = overlap::wait_for_earlier();
-    let operands = Operands::new(weights, x.map(|x| x.open(waited)));
-
+    operands.load_weights(split, &mut even);
+    operands.load_weights(split + splits, &mut odd);
+    // This bounds check stands between those loads and the wait, which `ptxas` would otherwise move ahead of them.
     let team = me.z * block.y + me.y;
     let scales = &shared![f32; 8, TOKENS, TILE_TOKENS][team as usize];
+    let waited = overlap::wait_for_earlier();
+
     if split == splits - 1 {
         for tile in 0..TOKENS {
             let scale = scale(waited, my_tokens[tile]);
@@ -88,16 +86,16 @@ pub(crate) fn product<const ROWS: usize, const TOKENS: usize, const STEPS: usize
         }
     }
 
-    operands.load_x(split, &mut even);
-    operands.load_x(split + splits, &mut odd);
+    operands.load_x(waited, split, &mut even);
+    operands.load_x(waited, split + splits, &mut odd);
     let (mut sums, mut stage) = ([[[0.0; 4]; TOKENS]; ROWS], split);
-    while stage < weights.stages {
+    while stage < operands.stages {
         even.multiply(&mut sums);
-        operands.load(stage + 2 * splits, &mut even);
-        if stage + splits < weights.stages {
+        operands.load(waited, stage + 2 * splits, &mut even);
+        if stage + splits < operands.stages {
             odd.multiply(&mut sums);
         }
-        operands.load(stage + 3 * splits, &mut odd);
+        operands.load(waited, stage + 3 * splits, &mut odd);
         stage += 2 * splits;
     }
 
@@ -120,17 +118,11 @@ pub(crate) fn product<const ROWS: usize, const TOKENS: usize, const STEPS: usize
     }
 }
 
-/// A warp's rows, cut into stages of `STEPS` steps.
-#[derive(Clone, Copy)]
-struct Weights<'a, const ROWS: usize, const STEPS: usize> {
-    tiles: [&'a [[WeightsStep; STEPS]]; ROWS],
-    stages: u32,
-}
-
-/// Those, and a lane's tokens, which are cut likewise.
+/// A warp's rows and a lane's tokens, cut into stages of `STEPS` steps.
 struct Operands<'a, const ROWS: usize, const TOKENS: usize, const STEPS: usize> {
-    weights: Weights<'a, ROWS, STEPS>,
-    x: [&'a [[TokenStep; STEPS]]; TOKENS],
+    weights: [&'a [[WeightsStep; STEPS]]; ROWS],
+    x: [Late<&'a [[TokenStep; STEPS]]>; TOKENS],
+    stages: u32,
 }
 
 /// Each lane's `a`, for each of a step's two `mma`s.
@@ -144,45 +136,49 @@ struct Stage<const ROWS: usize, const TOKENS: usize, const STEPS: usize> {
     x: [[Wide<bf16>; STEPS]; TOKENS],
 }
 
-impl<'a, const ROWS: usize, const STEPS: usize> Weights<'a, ROWS, STEPS> {
+impl<'a, const ROWS: usize, const TOKENS: usize, const STEPS: usize> Operands<'a, ROWS, TOKENS, STEPS> {
     #[inline(always)]
-    fn new(weights: &'a [bf16], first_tile: usize, columns: u32) -> Self {
+    fn new(
+        weights: &'a [bf16],
+        first_tile: usize,
+        x: Late<&'a [ReadCell<bf16>]>,
+        tokens: [usize; TOKENS],
+        columns: u32,
+    ) -> Self {
         let stages = columns as usize / (STEPS * STEP_COLUMNS);
         let weights = weights.as_wide().as_chunks().0.as_chunks().0.as_chunks().0;
-        Self { tiles: from_fn(|tile| &weights[(first_tile + tile) * stages..][..stages]), stages: stages as u32 }
+        let x = x.as_wide().chunks().chunks();
+        Self {
+            weights: from_fn(|tile| &weights[(first_tile + tile) * stages..][..stages]),
+            x: tokens.map(|token| x.slice(token * stages..(token + 1) * stages)),
+            stages: stages as u32,
+        }
     }
 
-    /// Past the last stage, this and the other loads do nothing.
+    /// Past the last stage, this and its two halves do nothing.
     #[inline(always)]
-    fn load<const TOKENS: usize>(&self, stage: u32, to: &mut Stage<ROWS, TOKENS, STEPS>) {
+    fn load(&self, waited: Waited, stage: u32, to: &mut Stage<ROWS, TOKENS, STEPS>) {
+        self.load_x(waited, stage, to);
+        self.load_weights(stage, to);
+    }
+
+    #[inline(always)]
+    fn load_weights(&self, stage: u32, to: &mut Stage<ROWS, TOKENS, STEPS>) {
         // For a few tokens the weights are read once, and should not push the activations out of the caches.
         let load = if TOKENS == 1 { mem::load_streaming } else { mem::load_read_only };
         if stage < self.stages {
             for (tile, step, half) in (0..ROWS * STEPS * 2).map(|i| (i / 2 / STEPS, i / 2 % STEPS, i % 2)) {
-                let lanes = &self.tiles[tile][stage as usize][step][half];
+                let lanes = &self.weights[tile][stage as usize][step][half];
                 to.weights[tile][step][half] = load(&lanes[lane_id() as usize % 32]);
             }
         }
     }
-}
-
-impl<'a, const ROWS: usize, const TOKENS: usize, const STEPS: usize> Operands<'a, ROWS, TOKENS, STEPS> {
-    #[inline(always)]
-    fn new(weights: Weights<'a, ROWS, STEPS>, x: [&'a [ReadCell<bf16>]; TOKENS]) -> Self {
-        Self { weights, x: x.map(|x| &x.as_wide().as_chunks().0.as_chunks().0[..weights.stages as usize]) }
-    }
 
     #[inline(always)]
-    fn load(&self, stage: u32, to: &mut Stage<ROWS, TOKENS, STEPS>) {
-        self.load_x(stage, to);
-        self.weights.load(stage, to);
-    }
-
-    #[inline(always)]
-    fn load_x(&self, stage: u32, to: &mut Stage<ROWS, TOKENS, STEPS>) {
-        if stage < self.weights.stages {
+    fn load_x(&self, waited: Waited, stage: u32, to: &mut Stage<ROWS, TOKENS, STEPS>) {
+        if stage < self.stages {
             for (tile, step) in (0..TOKENS * STEPS).map(|i| (i / STEPS, i % STEPS)) {
-                to.x[tile][step] = self.x[tile][stage as usize][step][lane_id() as usize % 4].get();
+                to.x[tile][step] = self.x[tile].open(waited)[stage as usize][step][lane_id() as usize % 4].get();
             }
         }
     }

@@ -48,6 +48,7 @@ succeed! {
         // SAFETY: a function's name is a C string.
         *found = newer_function(unsafe { CStr::from_ptr(name) })
     };
+    cuDriverGetVersion(version: &mut c_int) { *version = 13_000 };
     cuDeviceGetCount(count: &mut c_int) { *count = 1 };
     cuDeviceGetAttribute(value: &mut c_int, number: c_int) { *value = attribute(number) };
     cuDeviceTotalMem_v2(bytes: &mut usize) { *bytes = MEMORY };
@@ -66,7 +67,7 @@ succeed! {
     cuMemHostAlloc(host: &mut *mut u64, bytes: usize) { *host = vec![0; bytes.div_ceil(8)].leak().as_mut_ptr() };
     cuMemHostGetDevicePointer_v2(address: &mut usize, host: usize) { *address = host };
 
-    cuInit; cuDriverGetVersion; cuGetErrorString; cuDeviceGet; cuDeviceGetName; cuDevicePrimaryCtxRelease_v2;
+    cuInit; cuGetErrorString; cuDeviceGet; cuDeviceGetName; cuDevicePrimaryCtxRelease_v2;
     cuCtxSetCurrent; cuCtxSynchronize; cuCtxGetStreamPriorityRange; cuThreadExchangeStreamCaptureMode;
     cuCtxGetLimit; cuCtxSetLimit;
     cuStreamDestroy_v2; cuStreamIsCapturing; cuStreamQuery; cuStreamSynchronize; cuStreamWaitEvent;

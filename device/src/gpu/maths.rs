@@ -28,6 +28,13 @@ macro_rules! methods {
     )*};
 }
 
+/// Whether it is a NaN whose quiet bit is clear.
+macro_rules! signals {
+    ($x:ident) => {
+        $x.is_nan() && $x.to_bits() & 1 << (Self::MANTISSA_DIGITS - 2) == 0
+    };
+}
+
 macro_rules! maths {
     ($($float:ident)*) => {$(
         pastey::paste! { impl $float { methods! {
@@ -56,8 +63,9 @@ macro_rules! maths {
             asinh(x) -> Self = (x.abs() + x.abs() / (Self::hypot(1.0, x.abs().recip()) + x.abs().recip())).ln_1p().copysign(x);
             acosh(x) -> Self = if x < 1.0 { Self::NAN } else { (x + (x - 1.0).sqrt() * (x + 1.0).sqrt()).ln() };
             atanh(x) -> Self = 0.5 * (2.0 * x / (1.0 - x)).ln_1p();
-            powf(x, y: Self) -> Self = Libm::<Self>::pow(x, y);
-            hypot(x, y: Self) -> Self = Libm::<Self>::hypot(x, y);
+            // These two can pass over a quiet NaN, but on the host not over one that signals.
+            powf(x, y: Self) -> Self = if signals!(x) | signals!(y) { x + y } else { Libm::<Self>::pow(x, y) };
+            hypot(x, y: Self) -> Self = if signals!(x) | signals!(y) { x + y } else { Libm::<Self>::hypot(x, y) };
             atan2(y, x: Self) -> Self = Libm::<Self>::atan2(y, x);
             sin_cos(x) -> (Self, Self) = Libm::<Self>::sincos(x);
             ln(x) -> Self = Libm::<Self>::log(x);

@@ -88,9 +88,11 @@ static HEAP: Heap = Heap;
 unsafe impl GlobalAlloc for Heap {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         let slack = if layout.align() > 16 { layout.align() } else { 0 };
+        // An atomic on one or two bytes works on the whole word around them.
+        let bytes = layout.size().next_multiple_of(4) + slack;
         // SAFETY: as above.
         unsafe {
-            let start = nvptx::malloc(layout.size() + slack).cast::<u8>();
+            let start = nvptx::malloc(bytes).cast::<u8>();
             if slack == 0 || start.is_null() {
                 return start;
             }

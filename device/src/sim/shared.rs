@@ -111,9 +111,13 @@ impl SharedMemory {
     }
 
     /// Looks for a write past the dynamic memory: just past it after a turn of `thread`, or further after a block.
-    #[inline]
+    #[inline(always)]
     pub fn check_end(&self, run: &Run<'_>, thread: Option<Thread>) -> Finding {
-        let Some(dynamic) = self.dynamic.as_ref().filter(|_| self.is_guarded) else { return Ok(()) };
+        let dynamic = self.dynamic.as_ref().filter(|_| self.is_guarded);
+        dynamic.map_or(Ok(()), |dynamic| Self::check_guard(dynamic, run, thread))
+    }
+
+    fn check_guard(dynamic: &Memory, run: &Run<'_>, thread: Option<Thread>) -> Finding {
         let Launch { dynamic_shared_bytes: bytes, shared_poison: poison, .. } = *run.launch;
         let len = if thread.is_some() { NEAR_GUARD_BYTES } else { GUARD_BYTES };
         // SAFETY: the guard is a part of the memory, and no thread is running.

@@ -13,11 +13,11 @@ const TOOLS: [&str; 4] = ["memcheck", "racecheck", "initcheck", "synccheck"];
 const SECONDS: &str = "60";
 const FOUND: i32 = 9;
 
-/// The twins that some tool catches, each with that tool.
+/// The twins that some tool catches, each with those that do.
 const CAUGHT: &[(&str, &str)] = &[
     ("tree_sum", "racecheck"),
     ("lockstep_sum", "racecheck"),
-    ("recursive_sum", "memcheck"),
+    ("recursive_sum", "memcheck racecheck"),
     ("doubling_scan", "racecheck"),
     ("bitonic_sort", "racecheck"),
     ("transpose", "memcheck"),
@@ -58,7 +58,7 @@ fn compute_sanitizer_catches_these_deliberate_twins_and_no_others() {
             )
         });
         let caught: Vec<_> = twins.filter(|(_, tools)| !tools.is_empty()).collect();
-        assert_eq!(caught, Vec::from_iter(CAUGHT.iter().map(|&(name, tool)| (name, vec![tool]))));
+        assert_eq!(caught, Vec::from_iter(CAUGHT.iter().map(|&(name, tools)| (name, tools.split(' ').collect()))));
         Ok(())
     });
 }

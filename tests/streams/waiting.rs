@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use tidegate::{ContextProgress, CpuGpuEvent, Error, Result};
+use tidegate::{ContextProgress, CpuGpuEvent, Device, Error, Result, WaitMode};
 
-use crate::support::{LONG, on_device, on_device_in_child};
+use crate::support::{LONG, MOMENT, eventually, on_device, on_device_in_child};
 
 #[test]
 fn ping_pong_with_random_delays_delivers_each_value_once_and_in_order() {
@@ -100,23 +100,28 @@ fn a_wait_ends_although_another_thread_keeps_recording_events_far_ahead_of_the_g
     });
 }
 
-fn cpu_time_of_this_thread() -> Duration {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: the pointer is to a local.
-    assert_eq!(unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) }, 0);
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+/// Whether the driver has been asked more often since this call than a sleeping thread would, which is once a millisecond after
+/// its first few hundred times. A busy host only makes that fewer.
+fn polls_are_frequent(device: &Device) -> impl Fn() -> bool {
+    let (start, before) = (Instant::now(), device.driver_calls());
+    move || u128::from(device.driver_calls().since(&before).total()) > 2000 + 2 * start.elapsed().as_millis()
 }
 
 #[test]
-fn a_long_wait_takes_under_a_tenth_of_a_core() {
+fn a_long_wait_sleeps_between_its_polls_unless_it_is_told_to_spin() {
     on_device(|device| {
         let stream = device.stream()?;
-        stream.sleep(Duration::from_millis(500))?;
-        let (wall, cpu) = (Instant::now(), cpu_time_of_this_thread());
-        stream.synchronize()?;
-        let (wall, cpu) = (wall.elapsed(), cpu_time_of_this_thread() - cpu);
-        assert!(cpu < wall / 10, "{cpu:?} of {wall:?}");
-        Ok(())
+        let (stall, are_frequent) = (stream.stall(LONG)?, polls_are_frequent(&device));
+        assert!(matches!(stream.synchronize_timeout(10 * MOMENT), Err(Error::Timeout { .. })));
+        assert!(!are_frequent(), "{:?}", device.driver_calls());
+
+        let spinner = thread::spawn(move || {
+            WaitMode::Spin.set_for_this_thread();
+            stream.synchronize()
+        });
+        eventually(are_frequent);
+        stall.release();
+        spinner.join().unwrap()
     });
 }
 

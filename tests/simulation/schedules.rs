@@ -105,6 +105,28 @@ fn an_explored_sleep_takes_only_simulated_time_and_a_stall_still_holds() {
     });
 }
 
+/// Were its clock to pass at a card's pace, each would cost the host a million steps, and the test would miss its deadline.
+#[test]
+fn thousands_of_long_sleeps_are_explored_without_stepping_through_them() {
+    const SLEEPS: u32 = 3000;
+    with_deadline(|| {
+        Simulation::explore(SimulationOptions::new(), [0], |simulation| {
+            let stream = simulation.devices()[0].stream()?;
+            let start = stream.record_timed_event()?;
+            for _ in 0..SLEEPS {
+                stream.sleep(Duration::from_secs(1))?;
+                stream.sleep_cycles(1_000_000_000)?;
+            }
+            let end = stream.record_timed_event()?;
+            end.synchronize()?;
+            assert_eq!(end.elapsed_since(&start)?.as_secs(), u64::from(2 * SLEEPS));
+            Ok(())
+        })
+        .unwrap();
+        Ok(())
+    });
+}
+
 #[test]
 fn explored_work_finishes_though_nobody_asks() {
     with_deadline(|| {

@@ -149,7 +149,7 @@ impl Run<'_> {
             *woken += count;
             if *woken >= residents.len() {
                 *woken = 0;
-                if self.progress.pass_time(self.launch.step_limit) {
+                if self.progress.pass_time(self.launch.unhurried_steps) {
                     *in_use = (*in_use + per_multiprocessor(self.shape)).min(*capacity);
                 }
             }

@@ -43,6 +43,8 @@ pub struct Launch<'a> {
     pub seed: u64,
     /// How many steps may pass with no progress.
     pub step_limit: u64,
+    /// After how many of those the clock speeds up.
+    pub unhurried_steps: u64,
     /// The memory that threads reach through this crate's types, or `None` to check no access.
     pub checked: Option<&'a [Argument]>,
     /// The addresses among those that nothing has written, in order. They hold [`POISON`](super::shared::POISON).

@@ -25,8 +25,6 @@ pub enum Idling {
 const PATIENCE: u32 = 1 << 20;
 /// What a round takes, in which every thread spins, at least and at most.
 const ROUND_NANOS: (u64, u64) = (1000, 1_000_000_000);
-/// For so many steps with no progress, a thread may well be at work while another waits for it with a timeout.
-const UNHURRIED_STEPS: u64 = 1 << 20;
 /// As on a GPU.
 const LONGEST_SLEEP_NANOS: u64 = 1_000_000;
 
@@ -106,11 +104,11 @@ impl Progress {
 
     /// Every thread that can run has spun. Returns whether there was no progress in that round.
     ///
-    /// When there has been none for long, each round is an eighth longer than the last, so any wait for the clock is soon over.
-    pub fn pass_time(&self, step_limit: u64) -> bool {
+    /// After `unhurried_steps` with none, each round is an eighth longer than the last, so any wait for the clock is soon over.
+    pub fn pass_time(&self, unhurried_steps: u64) -> bool {
         let (last, steps) =
             (self.still_counting(self.round.get()), self.still_counting(self.others.get()) + self.steps.get());
-        let grown = if steps > UNHURRIED_STEPS.min(step_limit / 16) { last + last / 8 } else { 0 };
+        let grown = if steps > unhurried_steps { last + last / 8 } else { 0 };
         let nanos = grown.max(self.slept.take().unwrap_or(0)).clamp(ROUND_NANOS.0, ROUND_NANOS.1);
         self.round.set(self.counted(nanos));
         self.nanos.update(|now| now + nanos);

@@ -17,6 +17,7 @@ fn launch((blocks, threads): (u32, u32), thread: &dyn Fn()) {
         multiprocessors: 1,
         seed: 0,
         step_limit: u64::MAX,
+        unhurried_steps: 0,
         checked: None,
         unwritten: &[],
         shared_poison: 0,

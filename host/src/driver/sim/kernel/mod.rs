@@ -19,6 +19,10 @@ use crate::driver::{Access, Code, Extent, Formal, LaunchConfig, Outline, Reach, 
 use crate::error::{KernelReport, KernelThread, ThreadAction};
 use crate::id::DeviceAddress;
 
+/// For so many steps with no progress, a user's thread may well be at work while another waits for it with a timeout. A
+/// built-in kernel waits for none of its own threads, so its clock speeds up at once.
+const UNHURRIED_STEPS: u64 = 1 << 20;
+
 pub struct KernelRun {
     pub name: String,
     pub config: LaunchConfig,
@@ -153,6 +157,7 @@ impl Trial<'_> {
             multiprocessors: options.multiprocessors,
             seed: *seed,
             step_limit: if is_users { options.step_limit } else { u64::MAX },
+            unhurried_steps: if is_users { UNHURRIED_STEPS.min(options.step_limit / 16) } else { 0 },
             checked: checked.as_deref(),
             unwritten: &unwritten.iter().map(|run| run.start.addr()..run.end.addr()).collect::<Vec<_>>(),
             shared_poison: poison(Poisoned::Shared),

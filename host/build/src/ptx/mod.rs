@@ -13,6 +13,7 @@ mod shared;
 mod stack;
 #[cfg(test)]
 mod tests;
+mod waits;
 
 use self::module::{Function, Item, Module};
 use crate::error::Result;
@@ -20,6 +21,7 @@ use crate::error::Result;
 pub fn finish(assembly: &str) -> Result<String> {
     let mut module = Module::parse(&in_ascii(assembly));
     module.functions_mut().for_each(bound_launches);
+    module.functions_mut().for_each(waits::drop_repeated);
     module.0.iter_mut().for_each(write_negative_offsets);
     shared::place(&mut module)?;
     stack::provide(&mut module)?;

@@ -104,3 +104,21 @@ fn what_the_driver_would_refuse_is_refused_by_name() {
 fn an_address_with_a_negative_offset_is_written_as_a_sum() {
     assert!(finish(".global .align 8 .u64 before = generic(table)-1;").unwrap().contains("= generic(table)+-1;"));
 }
+
+#[test]
+fn a_wait_is_dropped_only_if_every_way_to_it_has_another() {
+    let waits_left = |lines: &str| {
+        let body = lines.replace("WAIT", "griddepcontrol.wait;").replace(" / ", "\n");
+        finished(&body).matches("griddepcontrol.wait;").count()
+    };
+    assert_eq!(waits_left("WAIT / $A: / @%p bra $A; / WAIT"), 1);
+    assert_eq!(waits_left("@%p bra $A; / WAIT / bra.uni $B; / $A: / exit; / $B: / WAIT"), 1);
+    assert_eq!(waits_left("@%p bra $A; / WAIT / bra.uni $B; / $A: / WAIT / $B: / WAIT"), 2);
+
+    assert_eq!(waits_left("@%p bra $A; / WAIT / $A: / WAIT"), 2);
+    assert_eq!(waits_left("@%p WAIT / WAIT"), 2);
+    assert_eq!(waits_left("@%p bra $A; / WAIT / $A: / @%q exit; / WAIT"), 2);
+    assert_eq!(waits_left("@%p bra A; / WAIT / ret; A: add.s32 %a, %a, 1; / WAIT"), 2);
+    assert_eq!(waits_left("bra.uni $C; / $A: / WAIT / $B: / WAIT / ret; / $C: / @%p bra $A; / bra.uni $B;"), 2);
+    assert_eq!(waits_left("$T: .branchtargets / $A, / $B; / brx.idx %i, $T; / $A: / WAIT / $B: / WAIT"), 2);
+}

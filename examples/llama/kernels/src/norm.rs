@@ -69,10 +69,13 @@ impl<'a> Residual<'a> {
     /// Eight lanes call this at once, for one tile's pairs.
     #[inline(always)]
     pub fn set(&self, pair: Pair) {
-        let (place, gain) = (self.place(pair), self.gain.as_chunks::<2>().0[pair.index]);
+        // With no bounds check after a store, the gain's load is under way beside that of the old values.
+        let place = self.place(pair);
+        let (values, gained) = (&self.values.as_chunks::<2>().0[place], &self.gained.as_chunks::<2>().0[place]);
+        let gain = self.gain.as_chunks::<2>().0[pair.index];
         for side in 0..2 {
-            self.values[2 * place + side].set(pair.values[side]);
-            self.gained[2 * place + side].set(bf16::narrow(pair.values[side] * gain[side].widen()));
+            values[side].set(pair.values[side]);
+            gained[side].set(bf16::narrow(pair.values[side] * gain[side].widen()));
         }
         let tile = Lanes::from_mask(0xff << (lane_id() / 8 * 8));
         let mut square = pair.values[0] * pair.values[0] + pair.values[1] * pair.values[1];

@@ -11,7 +11,6 @@
 //! Every kernel may overlap the one before it. So each takes what kernels write as `Late`, and only weights and tables as they are.
 
 #![forbid(unsafe_code)]
-#![expect(clippy::needless_range_loop, reason = "an array stays in registers if its indices are constants")]
 
 pub mod attention;
 pub mod layer;

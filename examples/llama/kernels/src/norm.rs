@@ -82,7 +82,7 @@ impl<'a> Residual<'a> {
         for bit in 0..3 {
             square += tile.shuffle_xor(square, 1 << bit);
         }
-        if place % 8 == 0 {
+        if place.is_multiple_of(8) {
             self.squares[place / 8].set(square);
         }
     }

@@ -19,6 +19,8 @@ pub struct Rig {
     pub workload: Workload,
     pub compute_stream: Stream,
     pub copy_stream: Stream,
+    /// A graph has no timed events, so this follows its layers and times them.
+    pub timing_stream: Stream,
     /// One allocation, in parts that are tracked apart: copying one layer does not wait for the next.
     pub cache: Vec<Buffer<u8>>,
     exported: Vec<PinnedBuffer<u8>>,
@@ -28,11 +30,11 @@ pub struct Rig {
 impl Rig {
     pub fn new(device: &Device, workload: Workload) -> Result<Self> {
         let (whole, layer) = (workload.cache_size().get(), workload.layer_size.get());
-        let (compute_stream, copy_stream) = (device.stream()?, device.stream()?);
+        let (compute_stream, copy_stream, timing_stream) = (device.stream()?, device.stream()?, device.stream()?);
         let source = if workload.processes > 1 { Source::Shareable } else { Source::Caching };
         let cache = compute_stream.alloc_with(whole, AllocOptions::new().source(source))?.into_chunks(layer)?;
         let exported = device.alloc_pinned(whole)?.into_chunks(layer)?;
-        let mut rig = Self { workload, compute_stream, copy_stream, cache, exported, graph: None };
+        let mut rig = Self { workload, compute_stream, copy_stream, timing_stream, cache, exported, graph: None };
         if workload.launching == Launching::Graph {
             rig.graph = Some(rig.capture()?);
         }
@@ -64,7 +66,7 @@ impl Rig {
 
     /// A graph's layers take the time that they were captured with.
     fn overlapped(&mut self, compute: Duration) -> Result<Tracks> {
-        let Self { compute_stream, copy_stream, cache, exported, graph, .. } = self;
+        let Self { compute_stream, copy_stream, timing_stream, cache, exported, graph, .. } = self;
         let (mut recorder, progress) = ContextProgress::pair(compute_stream.device(), cache.len());
         // The channel lends each layer to the exporter; `progress` says when the GPU has written it.
         let (lend, lent) = mpsc::channel::<&Buffer<u8>>();
@@ -82,7 +84,7 @@ impl Rig {
         let launch = move || -> Result<Vec<Timed>> {
             if let Some(graph) = graph {
                 parts.for_each(|part| _ = lend.send(part));
-                return replay(compute_stream, graph, &mut recorder, progress);
+                return replay(compute_stream, timing_stream, graph, &mut recorder, progress);
             }
             let kernels = parts.enumerate().map(|(layer, part)| {
                 let kernel =
@@ -123,43 +125,40 @@ impl Rig {
     }
 }
 
-/// A graph has no timed events, so another stream follows its layers and times them.
+/// Replays the graph on `stream`, and times its layers on `timing_stream`.
 pub fn replay(
     stream: &Stream,
+    timing_stream: &Stream,
     graph: &CapturedGraph,
     recorder: &mut ProgressRecorder,
     progress: &ContextProgress,
 ) -> Result<Vec<Timed>> {
-    let clock = stream.device().stream()?;
     let mut events = vec![stream.record_timed_event()?];
     stream.replay_pass(graph, recorder)?;
     for layer in 0..progress.layer_count() {
-        progress.wait_on(layer, &clock)?;
-        events.push(clock.record_timed_event()?);
+        progress.wait_on(layer, timing_stream)?;
+        events.push(timing_stream.record_timed_event()?);
     }
     Ok(Timed::between(&events))
 }
 
 #[cfg(test)]
 mod tests {
+    use tidegate::DriverCall;
+
     use super::*;
     use crate::units::Bytes;
 
-    fn rig() -> Rig {
-        let workload = Workload {
-            layers: 3,
-            layer_size: Bytes(10_001),
-            compute: Duration::ZERO,
-            launching: Launching::Eager,
-            processes: 1,
-        };
+    fn rig(launching: Launching) -> Rig {
+        let workload =
+            Workload { layers: 3, layer_size: Bytes(10_001), compute: Duration::ZERO, launching, processes: 1 };
         Rig::new(&Device::simulated().unwrap(), workload).unwrap()
     }
 
     #[test]
     fn one_wrong_byte_is_found_wherever_it_is() {
         for offset in [0, 4096, 10_000] {
-            let mut rig = rig();
+            let mut rig = rig(Launching::Eager);
             rig.run(Schedule::Overlapped).unwrap();
             rig.exported[2].write().unwrap()[offset] = 9;
             let message = rig.check(Schedule::Overlapped).unwrap_err().to_string();
@@ -167,9 +166,19 @@ mod tests {
         }
     }
 
+    /// One that was dropped with work would be watched in the background, and that moves simulated time on.
+    #[test]
+    fn a_run_makes_no_stream() {
+        let mut rig = rig(Launching::Graph);
+        let device = rig.compute_stream.device().clone();
+        let before = device.driver_calls();
+        rig.run(Schedule::Overlapped).unwrap();
+        assert_eq!(device.driver_calls().since(&before).of(DriverCall::CreateStream), 0);
+    }
+
     #[test]
     fn a_run_cannot_pass_on_what_the_run_before_it_left() {
-        let mut rig = rig();
+        let mut rig = rig(Launching::Eager);
         rig.run(Schedule::Serial).unwrap();
         rig.poison().unwrap();
         assert!(matches!(rig.check(Schedule::Serial), Err(Error::WrongByte { layer: 0, found: POISON, .. })));

@@ -15,6 +15,8 @@ use super::error::Error;
 use super::export::{Rig, replay};
 use super::timing::{Span, Timed, Track, Tracks, now};
 
+const LONGEST_STALL: Duration = Duration::from_secs(60);
+
 pub fn run(rig: &mut Rig) -> Result<Tracks, Error> {
     let ((ours, theirs), device) = (UnixStream::pair()?, rig.compute_stream.device().clone());
     let mut child = Command::new(env::current_exe()?)
@@ -76,11 +78,14 @@ fn pass(rig: &mut Rig, link: &Link, mut next_line: impl FnMut() -> io::Result<St
 }
 
 fn compute(rig: &mut Rig, link: &Link) -> tidegate::Result<(Vec<Timed>, Vec<Loan<u8>>)> {
-    let Rig { compute_stream: stream, copy_stream, cache, graph, workload, .. } = rig;
+    let Rig { compute_stream: stream, copy_stream, timing_stream, cache, graph, workload, .. } = rig;
     let (mut recorder, progress) = ContextProgress::pair(stream.device(), cache.len());
     link.send_progress(&mut recorder)?;
     if let Some(graph) = graph {
-        let kernels = replay(stream, graph, &mut recorder, &progress)?;
+        // Once the link's thread has seen a layer finish, simulated time has moved on. So none may before all are being timed.
+        let stall = stream.device().id().is_simulated().then(|| stream.stall(LONGEST_STALL)).transpose()?;
+        let kernels = replay(stream, timing_stream, graph, &mut recorder, &progress)?;
+        drop(stall);
         let loans = cache.drain(..).map(|part| Ok(link.lend(copy_stream, part)?));
         return Ok((kernels, loans.collect::<tidegate::Result<_>>()?));
     }

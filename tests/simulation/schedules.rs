@@ -105,7 +105,7 @@ fn an_explored_sleep_takes_only_simulated_time_and_a_stall_still_holds() {
     });
 }
 
-/// Were its clock to pass at a card's pace, each would cost the host a million steps, and the test would miss its deadline.
+/// If a built-in kernel's clock did not speed up at once, each sleep would take a million steps, and this would miss its deadline.
 #[test]
 fn thousands_of_long_sleeps_are_explored_without_stepping_through_them() {
     const SLEEPS: u32 = 3000;

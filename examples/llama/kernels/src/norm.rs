@@ -69,7 +69,7 @@ impl<'a> Residual<'a> {
     /// Eight lanes call this at once, for one tile's pairs.
     #[inline(always)]
     pub fn set(&self, pair: Pair) {
-        // With no bounds check after a store, the gain's load is under way beside that of the old values.
+        // The bounds are checked before the first store, or loading the gain would wait for the load in `add`.
         let place = self.place(pair);
         let (values, gained) = (&self.values.as_chunks::<2>().0[place], &self.gained.as_chunks::<2>().0[place]);
         let gain = self.gain.as_chunks::<2>().0[pair.index];

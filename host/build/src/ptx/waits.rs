@@ -1,6 +1,6 @@
-//! Drops each wait for earlier work that a thread can reach only after another.
+//! Drops each `griddepcontrol.wait` that a thread can reach only after it has passed another.
 //!
-//! A kernel with a `Late` parameter waits as it ends, which its threads have mostly done already.
+//! `#[kernel]` adds one at the end of a kernel that has a `Late` parameter. Most such kernels have already waited by then.
 
 use std::collections::HashMap;
 

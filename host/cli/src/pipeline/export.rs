@@ -166,7 +166,7 @@ mod tests {
         }
     }
 
-    /// One that was dropped with work would be watched in the background, and that moves simulated time on.
+    /// A stream that is dropped while busy is polled in the background, which moves simulated time on.
     #[test]
     fn a_run_makes_no_stream() {
         let mut rig = rig(Launching::Graph);

@@ -82,7 +82,7 @@ fn compute(rig: &mut Rig, link: &Link) -> tidegate::Result<(Vec<Timed>, Vec<Loan
     let (mut recorder, progress) = ContextProgress::pair(stream.device(), cache.len());
     link.send_progress(&mut recorder)?;
     if let Some(graph) = graph {
-        // Once the link's thread has seen a layer finish, simulated time has moved on. So none may before all are being timed.
+        // Simulated time moves on when the link's thread sees a layer finish, so the graph is held until its timing is queued.
         let stall = stream.device().id().is_simulated().then(|| stream.stall(LONGEST_STALL)).transpose()?;
         let kernels = replay(stream, timing_stream, graph, &mut recorder, &progress)?;
         drop(stall);

@@ -65,11 +65,11 @@ mutant() {
 
 case "${1:-}" in
 '')
-    mutant "the tracker adds no waits" memory/tracker.rs \
+    mutant "the tracker adds no waits" buffer/tracker.rs \
         'queue.follow_all(&missing)' 'Ok(drop(missing))' properties
-    mutant "a write does not wait for reads" memory/tracker.rs \
+    mutant "a write does not wait for reads" buffer/tracker.rs \
         'Access::Write => &self.all,' 'Access::Write => &self.writes,' properties
-    mutant "a replay does not wait for other uses of its buffers" memory/replays/group.rs \
+    mutant "a replay does not wait for other uses of its buffers" buffer/replays/group.rs \
         'work.insert(point);' '_ = point;' properties
     mutant "the caching allocator reuses a piece at once" allocator/caching/arena.rs \
         'let mut state = arena.state.lock();' 'let (mut state, after, free_list) = (arena.state.lock(), Points::default(), FreeList::OPEN);' properties
@@ -83,7 +83,7 @@ case "${1:-}" in
         'if state.is_look_due ||' 'if' memory a_reader_that_is_always_a_batch_behind_costs_little_more_than_a_batch
     ;;
 loom)
-    mutant "a stream is said to follow a point before its wait is queued" queue.rs \
+    mutant "a stream is said to follow a point before its wait is queued" timeline/queue.rs \
         'let wait = ||' 'self.line.learn(mark, false); let wait = ||' \
         loom_test a_thread_skips_a_wait_only_once_another_has_queued_it
     mutant "the count is read after the event is recorded" timeline/line.rs \
@@ -92,13 +92,13 @@ loom)
     mutant "a timeline's loss is a flag, which can land on its next stream" timeline/line.rs \
         'self.ended.fetch_max(tick.0, SeqCst)' 'self.ended.fetch_max(tick.0 | u64::MAX, SeqCst)' \
         loom_test a_fault_that_is_confirmed_late_says_nothing_of_the_next_stream_on_the_timeline
-    mutant "a replay does not wait for its turn" memory/turns.rs \
+    mutant "a replay does not wait for its turn" buffer/turns.rs \
         'if granted.is_none() {' 'if granted.is_none() && false {' \
         loom_test a_replay_and_a_write_on_another_thread_are_ordered_one_way_or_the_other
-    mutant "a change wakes no future" signal.rs \
+    mutant "a change wakes no future" wait/signal.rs \
         '.for_each(Waker::wake);' '.for_each(drop);' \
         loom_test a_change_wakes_the_future_that_waits_for_it
-    mutant "a change wakes nobody" signal.rs \
+    mutant "a change wakes nobody" wait/signal.rs \
         'self.changed.notify_all();' '' \
         loom_test a_recorded_layer_succeeds_and_a_later_one_is_abandoned
     mutant "the limit is checked and charged in two steps" allocator/ledger.rs \

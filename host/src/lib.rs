@@ -38,8 +38,6 @@ mod id;
 mod primitives;
 mod size;
 
-mod race;
-
 mod error;
 
 mod capturing;
@@ -47,56 +45,58 @@ mod driver;
 
 mod wait;
 
-mod reactor;
-mod signal;
 mod timeline;
-
-mod janitor;
-
-mod context;
-
-mod queue;
 
 mod allocator;
 
 mod stream;
 
-mod memory;
+mod buffer;
 
+mod graph;
+
+mod kernel;
 mod sync;
 
-mod ops;
+mod builtin;
 
+mod copy;
+
+mod interop;
 #[cfg(target_os = "linux")]
 mod link;
-mod open;
-mod plug_in;
-mod simulation;
+mod sim;
 mod worker_pool;
+
+mod open;
 
 #[cfg(all(test, loom))]
 mod loom_tests;
 
 pub use allocator::{HostAccessibleBackend, MemoryStats, PinnedPool, PinnedStats, Role, Source, WorkBeside, WorkGuard};
+pub use buffer::{
+    AllocOptions, Buffer, HostAccessible, HostAccessibleAllocator, HostAccessibleBuffer, Memory, OnDevice, Pinned,
+    PinnedBuffer, PinnedVec, Readable, SharedSlice, View, ViewMut, Writable,
+};
+pub use builtin::{CsrGraph, DeviceGraph, Mismatches, Scalar, Stall, Verification};
 /// What a buffer's elements and a kernel's plain arguments must be. Derive it with `bytemuck`.
 pub use bytemuck::Pod;
 pub use driver::{DeviceInfo, Dim3, DriverCall, DriverCalls, LaunchConfig, Priority, RawStream};
-pub use error::{Error, KernelBug, KernelReport, KernelThread, Refused, Result, SourceLine, ThreadAction};
+pub use error::{
+    Error, KernelBug, KernelReport, KernelThread, MemoryAccess, RaceKind, RaceReport, Refused, Result, SourceLine,
+    ThreadAction,
+};
+pub use graph::{CapturedGraph, GraphPool};
 pub use id::{DeviceAddress, DeviceId, StreamId};
+pub use interop::{RawScope, SimulatedMemory};
+pub use kernel::{
+    Argument, Arguments, Bool, In, InPages, InPtr, Kernel, Kernels, Module, Out, OutPages, OutPtr, PageSet, Pages,
+    PagesPtr, Parameter, ReadPages, Signature,
+};
 #[cfg(target_os = "linux")]
 pub use link::{Link, LinkListener, Loan, Parcel};
-pub use memory::{
-    AllocOptions, Buffer, CapturedGraph, GraphPool, HostAccessible, HostAccessibleAllocator, HostAccessibleBuffer,
-    Memory, OnDevice, PageSet, Pinned, PinnedBuffer, PinnedVec, RawScope, Readable, SharedSlice, SimulatedMemory, View,
-    ViewMut, Writable,
-};
 pub use open::DeviceSpec;
-pub use ops::{
-    Argument, Arguments, Bool, CsrGraph, DeviceGraph, In, InPages, InPtr, Kernel, Kernels, Mismatches, Module, Out,
-    OutPages, OutPtr, Pages, PagesPtr, Parameter, ReadPages, Scalar, Signature, Stall, Verification,
-};
-pub use race::{MemoryAccess, RaceKind, RaceReport};
-pub use simulation::{FailedSeed, Simulation, SimulationOptions};
+pub use sim::{FailedSeed, Simulation, SimulationOptions};
 pub use stream::{CurrentStreamGuard, Device, Event, Stream};
 pub use sync::{ContextProgress, CpuGpuEvent, CpuGpuRecorder, ProgressRecorder};
 /// The `half` crate's type, which kernels know too.
@@ -111,13 +111,13 @@ pub mod __private {
     pub use crate::allocator::{FreeRuns, Observer, SizeClass};
     pub use crate::driver::{Extent, GRANULE, Process};
     pub use crate::error::panic_message;
+    pub use crate::interop::{BarePiece, Reuse};
+    pub use crate::interop::{Hush, Insides};
+    pub use crate::interop::{QueuedWork, Streams};
     #[cfg(target_os = "linux")]
     pub use crate::link::{ImportedPages, PageServer, Ticket};
-    pub use crate::memory::{BarePiece, Reuse};
-    pub use crate::plug_in::{Hush, Insides};
     #[cfg(not(loom))]
     pub use crate::primitives::{QuickGuard, QuickMutex};
-    pub use crate::stream::{QueuedWork, Streams};
 }
 
 /// The manual's examples, which run as tests.

@@ -7,13 +7,13 @@ use std::{env, fmt};
 
 use once_cell::sync::Lazy;
 
-use crate::context::Context;
-use crate::driver::sim::{Machine, Simulated, SimulationOptions};
+use crate::builtin::Builtins;
 use crate::driver::{self, SharedDriver};
 use crate::error::{Error, Result};
-use crate::ops::Builtins;
 use crate::primitives::Mutex;
+use crate::sim::{Machine, Simulated, SimulationOptions};
 use crate::stream::Device;
+use crate::timeline::Context;
 
 const VARIABLE: &str = "TIDEGATE_DEVICE";
 

@@ -37,13 +37,11 @@ use self::driver_pool::DriverPools;
 use self::host_accessible::HeapSlot;
 use self::ledger::Ledger;
 use self::pressure::{Demand, Supply, obtain, obtain_in_steps};
-use crate::context::Context;
 use crate::driver::Extent;
 use crate::error::{Error, Result};
 use crate::id::DeviceAddress;
 use crate::primitives::Mutex;
-use crate::queue::Queue;
-use crate::timeline::{Breadth, Points};
+use crate::timeline::{Breadth, Context, Points, Queue};
 use crate::wait::Deadline;
 
 /// Where a buffer's device memory comes from. The device's limit covers them all.

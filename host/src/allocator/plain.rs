@@ -4,12 +4,11 @@ use std::sync::Arc;
 
 use super::ledger::{Held, LiveBytes};
 use super::{Allocation, Allocators, Storage};
-use crate::context::Context;
 use crate::driver::GRANULE;
 use crate::error::Result;
 use crate::id::DeviceAddress;
 use crate::primitives::Mutex;
-use crate::timeline::Points;
+use crate::timeline::{Context, Points};
 
 struct Plain {
     context: Arc<Context>,

@@ -17,13 +17,10 @@ use super::beside::{Party, Role, SupplyId, Waiter};
 use super::ledger::{Departures, Ledger};
 use super::turnstile::{Place, Terms, Turn};
 use super::waitlist::{Kind, Line, Room};
-use crate::context::Context;
 use crate::error::{Error, Result};
 use crate::primitives::Instant;
-use crate::queue::Queue;
-use crate::signal::Signal;
-use crate::timeline::Points;
-use crate::wait::{Deadline, poll_until};
+use crate::timeline::{Context, Points, Queue};
+use crate::wait::{Deadline, Signal, poll_until};
 
 /// How long a request may at first hold back the new ones. It doubles each time that it proves too short, up to a bound.
 const FIRST_PATIENCE: Duration = Duration::from_millis(2);

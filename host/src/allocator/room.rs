@@ -6,10 +6,9 @@ use std::time::Duration;
 use super::ledger::{Held, Ledger};
 use super::pressure::Supply;
 use super::{Allocators, HostAccessibleBackend, HostAccessibleHeap};
-use crate::context::Context;
 use crate::driver::{GRANULE, GivesWay, Urge};
 use crate::error::{Error, Result};
-use crate::timeline::{Breadth, Points};
+use crate::timeline::{Breadth, Context, Points};
 use crate::wait::{Deadline, poll_until};
 
 /// How long a driver call that is out of memory waits for a cache that may be idle. Work that ended long ago is known

@@ -7,11 +7,10 @@ use std::sync::{Arc, Weak};
 use super::ledger::{Held, LiveBytes};
 use super::pressure::{obtain, obtain_in_steps};
 use super::{Allocation, Allocators, Storage};
-use crate::context::Context;
 use crate::driver::{GRANULE, RawShareable, shared_file};
 use crate::error::{Error, Result};
 use crate::primitives::Mutex;
-use crate::timeline::Points;
+use crate::timeline::{Context, Points};
 use crate::wait::Deadline;
 
 /// Tells an allocation from every other that its process has had.

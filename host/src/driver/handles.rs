@@ -7,39 +7,39 @@ use crate::id::{DeviceAddress, HostAddress};
 
 /// The driver's own number for a stream, which it never reuses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct StreamSerial(pub(super) u64);
+pub struct StreamSerial(pub(crate) u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct RawEvent(pub(super) usize);
+pub struct RawEvent(pub(crate) usize);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct RawPool(pub(super) usize);
+pub struct RawPool(pub(crate) usize);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct RawModule(pub(super) usize);
+pub struct RawModule(pub(crate) usize);
 
 /// One allocation that processes can share, and where this one has mapped it.
 #[derive(Clone, Copy, Debug)]
 pub struct RawShareable {
-    pub(super) handle: u64,
+    pub(crate) handle: u64,
     pub extent: Extent,
 }
 
 /// A graph's nodes and edges.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct RawGraph(pub(super) usize);
+pub struct RawGraph(pub(crate) usize);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct RawNode(pub(super) usize);
+pub struct RawNode(pub(crate) usize);
 
 /// A graph in the form that can be launched.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct RawExecutable(pub(super) usize);
+pub struct RawExecutable(pub(crate) usize);
 
 /// A kernel's code for any launch, and its code for one along x alone, which may be the same.
 #[derive(Clone, Copy, Debug, Default)]
 #[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "the simulator runs Rust instead"))]
-pub(super) struct RawFunctions {
+pub(crate) struct RawFunctions {
     pub any: usize,
     pub along_x: usize,
 }
@@ -48,7 +48,7 @@ pub(super) struct RawFunctions {
 #[derive(Clone, Debug)]
 pub struct Function {
     #[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "the simulator runs Rust instead"))]
-    pub(super) raw: RawFunctions,
+    pub(crate) raw: RawFunctions,
     pub name: String,
     /// The size of each parameter, where the driver can tell.
     pub parameter_sizes: Option<Vec<usize>>,

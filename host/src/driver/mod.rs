@@ -12,15 +12,14 @@ mod calls;
 mod cuda;
 pub mod gdrcopy;
 mod handles;
-mod host;
+pub mod host;
 mod info;
 mod process;
 pub mod ptx;
 mod relief;
 pub mod shared_file;
-pub mod sim;
 mod simulated;
-mod watch;
+pub mod watch;
 mod work;
 
 use std::any::Any;

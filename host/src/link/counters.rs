@@ -14,17 +14,15 @@ use super::exit;
 use super::outbox::Outbox;
 use super::segment::{HEADER_WORDS, Header, WORDS_BYTES};
 use crate::allocator::Held;
-use crate::context::Context;
 use crate::driver::{EventKind, HostMapping};
 use crate::error::{Error, Result};
 use crate::id::HostAddress;
 use crate::primitives::Mutex;
-use crate::queue::Queue;
-use crate::reactor::{Rank, stepping};
 use crate::stream::Device;
 use crate::sync::{COUNTER_WORDS, Threshold, Words};
-use crate::timeline::{Mark, Mirror, Point, Points, TimelineIndex, WHOLE_TICK};
+use crate::timeline::{Context, Mark, Mirror, Point, Points, Queue, TimelineIndex, WHOLE_TICK};
 use crate::wait::Deadline;
+use crate::wait::reactor::{Rank, stepping};
 
 /// A counter's value is a tick, with this many bits below it for how far into that tick a graph has got.
 const PART_BITS: u32 = 20;

@@ -6,8 +6,8 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use super::counters::Counter;
+use crate::builtin::Stall;
 use crate::driver::Process;
-use crate::ops::Stall;
 use crate::primitives::{Mutex, global};
 use crate::wait::{Deadline, poll_until};
 

@@ -11,9 +11,8 @@ use super::loan::Loans;
 use super::socket::FREE_DESCRIPTOR;
 use super::wait_list::WaitList;
 use crate::error::{Error, Result};
-use crate::signal::Signal;
 use crate::sync::ContextProgress;
-use crate::wait::Deadline;
+use crate::wait::{Deadline, Signal};
 
 /// How long a receive that has no timeout waits for the process to close a descriptor. It may be the one thread that could.
 const LONGEST_SHORTAGE: Duration = Duration::from_secs(2);

@@ -10,11 +10,10 @@ use bytemuck::Pod;
 
 use super::message::Serial;
 use super::outbox::Outbox;
+use crate::buffer::{Buffer, Embargo};
 use crate::error::{Error, Refused, Result};
-use crate::memory::{Buffer, Embargo};
 use crate::primitives::Mutex;
-use crate::signal::Signal;
-use crate::wait::Deadline;
+use crate::wait::{Deadline, Signal};
 
 /// A buffer that has been [lent](super::Link::lend). It can be read meanwhile, and written again once it has been
 /// reclaimed. Dropping it does not wait, and the other process can go on reading.

@@ -7,8 +7,8 @@ use bytemuck::Pod;
 
 use super::inbox::{Inbox, Parcels};
 use super::incoming::IncomingBuffer;
+use crate::buffer::{Buffer, SharedSlice};
 use crate::error::{Error, Result};
-use crate::memory::{Buffer, SharedSlice};
 use crate::sync::ContextProgress;
 use crate::wait::Deadline;
 

@@ -5,9 +5,8 @@ use std::sync::Arc;
 
 use super::message::{Message, Serial};
 use super::outbox::Outbox;
-use crate::queue::Queue;
 use crate::sync::Listener;
-use crate::timeline::Mark;
+use crate::timeline::{Mark, Queue};
 
 pub struct PassSender {
     pub outbox: Arc<Outbox>,

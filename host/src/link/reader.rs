@@ -23,8 +23,7 @@ use super::segment::Header;
 use super::socket::{self, Arrival};
 use crate::error::{Error, Result};
 use crate::primitives::{sleep, spawn};
-use crate::signal::Signal;
-use crate::wait::Deadline;
+use crate::wait::{Deadline, Signal};
 
 /// How often it checks what cannot wake it, such as the device.
 const CHECK_PERIOD: Duration = Duration::from_millis(100);

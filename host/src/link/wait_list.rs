@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::primitives::Mutex;
-use crate::signal::Signal;
+use crate::wait::Signal;
 
 #[derive(Default)]
 pub struct WaitList(Mutex<State>);

@@ -8,8 +8,7 @@ use super::{finish, interleave, interleave_within, spawn, word};
 use crate::Result;
 use crate::error::Error;
 use crate::primitives::take_deferred;
-use crate::signal::Signal;
-use crate::wait::Deadline;
+use crate::wait::{Deadline, Signal};
 
 #[derive(Default)]
 struct Woken(Signal<bool>);

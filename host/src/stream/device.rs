@@ -9,12 +9,11 @@ use super::foreign::Visitors;
 use super::handle::Stream;
 use crate::allocator::{Allocators, MemoryStats, PinnedPool};
 use crate::capturing;
-use crate::context::Context;
 use crate::driver::{DeviceInfo, DriverCalls, Priority, RawStream};
 use crate::error::Result;
 use crate::id::DeviceId;
 use crate::primitives::Mutex;
-use crate::queue::Queue;
+use crate::timeline::{Context, Queue};
 use crate::wait::Deadline;
 
 /// A GPU, or a simulated one. Clones share one state, and any thread may use them with no set-up.

@@ -9,7 +9,7 @@ use super::device::Device;
 use super::handle::Stream;
 use crate::driver::{RawStream, StreamSerial};
 use crate::error::{Error, Result};
-use crate::queue::Queue;
+use crate::timeline::Queue;
 
 /// How many foreign streams a thread remembers, so that it need not take its device's lock.
 const REMEMBERED: usize = 16;

@@ -10,8 +10,7 @@ use crate::capturing;
 use crate::driver::{EventKind, RawStream};
 use crate::error::Result;
 use crate::id::StreamId;
-use crate::queue::Queue;
-use crate::timeline::Points;
+use crate::timeline::{Points, Queue};
 use crate::wait::Deadline;
 
 /// A queue of GPU work that runs in order. Clones are the same stream, and threads may share one.

@@ -7,7 +7,7 @@ use super::device::{Device, State};
 use super::handle::Stream;
 use crate::driver::Priority;
 use crate::error::Result;
-use crate::queue::Queue;
+use crate::timeline::Queue;
 
 thread_local!(static LEASES: RefCell<Vec<Lease>> = const { RefCell::new(Vec::new()) });
 

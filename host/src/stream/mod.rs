@@ -8,10 +8,8 @@ mod event;
 mod foreign;
 mod handle;
 mod lease;
-mod work;
 
 pub use current::CurrentStreamGuard;
 pub use device::Device;
 pub use event::Event;
 pub use handle::Stream;
-pub use work::{QueuedWork, Streams};

@@ -11,8 +11,7 @@ use std::time::Duration;
 use crate::driver::EventKind;
 use crate::error::Result;
 use crate::primitives::{Instant, pause, spin_loop};
-use crate::queue::Queue;
-use crate::timeline::Mark;
+use crate::timeline::{Mark, Queue};
 use crate::wait::{Deadline, poll_pausing};
 
 /// After a fault the word is never written, so the event is asked this often too.

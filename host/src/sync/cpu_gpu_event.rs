@@ -5,9 +5,8 @@ use std::time::Duration;
 
 use crate::capturing;
 use crate::error::{Error, Result};
-use crate::signal::Signal;
 use crate::stream::{Device, Event, Stream};
-use crate::wait::Deadline;
+use crate::wait::{Deadline, Signal};
 
 /// The waiting half of an event between two threads.
 ///

@@ -10,13 +10,12 @@ use super::beacon::Beacon;
 use super::remote::{Listener, Promise};
 use crate::capturing;
 use crate::error::{Error, Result};
-use crate::memory::{CapturedGraph, capture_layer};
+use crate::graph::{CapturedGraph, capture_layer};
 use crate::primitives::Ordering::SeqCst;
 use crate::primitives::{AtomicBool, Mutex, Padded};
-use crate::queue::Queue;
-use crate::signal::Signal;
 use crate::stream::{Device, Stream};
-use crate::wait::Deadline;
+use crate::timeline::Queue;
+use crate::wait::{Deadline, Signal};
 
 /// The waiting side of one pass. Any number of threads may wait for any layer, any number of times.
 ///

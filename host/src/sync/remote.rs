@@ -7,12 +7,10 @@ use std::sync::{Arc, OnceLock};
 use memmap2::MmapRaw;
 use smallvec::SmallVec;
 
-use crate::context::Context;
 use crate::error::{Error, Result};
 use crate::primitives::spin_loop;
-use crate::queue::Queue;
-use crate::reactor::{Line, stepping};
-use crate::timeline::Mark;
+use crate::timeline::{Context, Mark, Queue};
+use crate::wait::reactor::{Line, stepping};
 use crate::wait::{Deadline, poll_pausing};
 
 /// The words of one process, as either has mapped them.

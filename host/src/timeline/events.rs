@@ -7,8 +7,8 @@ use super::gate::CaptureGate;
 use crate::driver::{EventKind, Process, RawEvent, Relief, SharedDriver, Urge};
 use crate::error::{Error, Result};
 use crate::primitives::{Instant, QuickMutex};
-use crate::reactor::{Line, Reactor, stepping};
-use crate::signal::HEALTH_PERIOD;
+use crate::wait::HEALTH_PERIOD;
+use crate::wait::reactor::{Line, Reactor, stepping};
 
 pub struct EventPool {
     pub driver: SharedDriver,

@@ -11,8 +11,7 @@ use crate::driver::{RawStream, SharedDriver};
 use crate::error::{Error, Result};
 use crate::primitives::Ordering::SeqCst;
 use crate::primitives::{AtomicUsize, thread_number};
-use crate::signal::Signal;
-use crate::wait::Deadline;
+use crate::wait::{Deadline, Signal};
 
 /// A capture is open while a user's code runs, and that could be waiting for the thread that wants an event.
 const PATIENCE: Duration = Duration::from_secs(1);

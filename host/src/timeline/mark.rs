@@ -9,7 +9,7 @@ use super::points::Points;
 use crate::driver::{EventKind, RawEvent};
 use crate::error::{Error, Result};
 use crate::id::DeviceId;
-use crate::reactor::{Line, Pending, Rank, stepping};
+use crate::wait::reactor::{Line, Pending, Rank, stepping};
 use crate::wait::{Deadline, poll_until};
 
 /// An event, and what it proves when it finishes or is waited for.

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Mutex, MutexGuard, PoisonError, Weak};
 
 use super::point::Point;
-use crate::reactor::Rank;
+use crate::wait::reactor::Rank;
 
 /// The part of a tick that is all of it.
 pub const WHOLE_TICK: usize = usize::MAX;

@@ -15,20 +15,25 @@
 //! driver call, and then shared.
 
 mod backlog;
+mod context;
 mod events;
 mod gate;
+pub mod janitor;
 mod line;
 mod mark;
 mod mirror;
 mod point;
 mod points;
+mod queue;
 mod streams;
 
 pub use backlog::{Backlog, Breadth, Sweep};
+pub use context::Context;
 pub use events::EventPool;
 pub use line::{Handle, Tenure, Timeline, TimelineIndex};
 pub use mark::Mark;
 pub use mirror::{Mirror, WHOLE_TICK};
 pub use point::Point;
 pub use points::Points;
+pub use queue::Queue;
 pub use streams::{Streams, Submission};

@@ -7,8 +7,7 @@ use std::time::Duration;
 
 use crate::allocator::{Awaited, WorkGuard};
 use crate::error::{Error, Refused, Result};
-use crate::signal::Signal;
-use crate::wait::Deadline;
+use crate::wait::{Deadline, Signal};
 
 type Outcome<R, X> = Signal<Option<Result<R, X>>>;
 

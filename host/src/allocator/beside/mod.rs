@@ -13,8 +13,7 @@ use self::board::{Board, WorkId};
 pub use self::waits::{Awaitable, Awaited, Party, Waiter};
 use crate::error::Result;
 use crate::primitives::{Mutex, MutexGuard, per_thread, thread_number};
-use crate::signal::Signal;
-use crate::wait::Deadline;
+use crate::wait::{Deadline, Signal};
 
 /// What a piece of work is to the others that share its devices.
 ///

@@ -9,13 +9,11 @@ use super::page_table::PageTable;
 use super::{Request, SMALL};
 use crate::allocator::ledger::Ledger;
 use crate::allocator::placement::{Among, FreeList, Heap, PieceId, Placed, Shelf, Window};
-use crate::context::Context;
 use crate::driver::{Extent, Process};
 use crate::id::DeviceAddress;
 use crate::primitives::Ordering::Relaxed;
 use crate::primitives::{AtomicUsize, Mutex, QuickGuard, QuickMutex};
-use crate::queue::Queue;
-use crate::timeline::{Backlog, Breadth, Point, Points, Sweep};
+use crate::timeline::{Backlog, Breadth, Context, Point, Points, Queue, Sweep};
 
 /// How often the work on parked pieces is asked about, in the time that they take to use up the free memory.
 const LOOKS_PER_CACHE: usize = 4;

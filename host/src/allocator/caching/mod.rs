@@ -26,12 +26,10 @@ use self::thrift::Thrift;
 use super::ledger::{EXACT_ARENAS, Ledger};
 use super::observer::{SMALL, SizeClass};
 use super::placement::ALIGNMENT;
-use crate::context::Context;
 use crate::error::Result;
 use crate::primitives::{Mutex, QuickGuard, thread_number};
-use crate::queue::Queue;
 use crate::size::MIB;
-use crate::timeline::{Breadth, Point, Points};
+use crate::timeline::{Breadth, Context, Point, Points, Queue};
 use crate::wait::Deadline;
 
 const ARENAS: usize = 17;

@@ -11,12 +11,11 @@ use rangemap::RangeSet;
 use crate::allocator::ledger::{Held, Ledger};
 use crate::allocator::observer::SizeClass;
 use crate::allocator::plain::free_after;
-use crate::context::Context;
 use crate::driver::{Extent, GRANULE};
 use crate::error::{Error, Result};
 use crate::id::DeviceAddress;
 use crate::size::GIB;
-use crate::timeline::Points;
+use crate::timeline::{Context, Points};
 
 /// How much is reserved where addresses are short, so as to leave the process some.
 const MODEST_RANGE: usize = GIB / 4;

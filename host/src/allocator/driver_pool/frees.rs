@@ -4,8 +4,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
-use crate::queue::Queue;
-use crate::timeline::{Mark, Point, TimelineIndex};
+use crate::timeline::{Mark, Point, Queue, TimelineIndex};
 
 /// How many streams' frees each call looks at again, so that its cost does not grow with their number.
 const REVIEWED: usize = 4;

@@ -10,13 +10,11 @@ use std::sync::{Arc, Weak};
 use self::frees::Frees;
 use super::ledger::{Held, LiveBytes};
 use super::{Allocation, Allocators, Storage};
-use crate::context::Context;
 use crate::driver::{EventKind, RawPool};
 use crate::error::{Error, Result};
 use crate::id::DeviceAddress;
 use crate::primitives::Mutex;
-use crate::queue::Queue;
-use crate::timeline::{Mark, Points};
+use crate::timeline::{Context, Mark, Points, Queue};
 
 /// Its lock is held while the driver is asked or told which pool is current, so that the two agree.
 /// Those calls never block.

@@ -13,13 +13,12 @@ use self::slab::Supplier;
 use self::slab_heap::{Claim, SlabHeap};
 use super::pressure::obtain;
 use super::{Allocators, Storage};
-use crate::context::Context;
 use crate::driver::gdrcopy::GdrWindow;
 use crate::driver::{Extent, HostMapping, Watch};
 use crate::error::{Error, Result};
 use crate::id::{DeviceAddress, HostAddress};
 use crate::primitives::{Mutex, QuickMutex};
-use crate::timeline::{Breadth, Points, Sweep};
+use crate::timeline::{Breadth, Context, Points, Sweep};
 use crate::wait::Deadline;
 
 pub struct HostAccessibleHeap {

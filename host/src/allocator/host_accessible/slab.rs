@@ -5,12 +5,11 @@ use std::sync::Arc;
 
 use crate::allocator::Allocators;
 use crate::allocator::ledger::Held;
-use crate::context::Context;
 use crate::driver::gdrcopy::{self, GdrCopy, GdrWindow};
 use crate::driver::{Extent, GRANULE, HostCaching, HostMapping};
 use crate::error::{Error, Result};
 use crate::id::DeviceAddress;
-use crate::timeline::Points;
+use crate::timeline::{Context, Points};
 
 pub const SMALLEST_SLAB: usize = GRANULE - gdrcopy::PAGE;
 

@@ -21,12 +21,10 @@ use super::ledger::{Ledger, LiveBytes};
 use super::pressure::{Demand, Supply, obtain, obtain_in_steps};
 use super::waitlist::Kind;
 use super::{Storage, Waiter};
-use crate::context::Context;
 use crate::driver::{HostCaching, HostMapping};
 use crate::error::Result;
 use crate::primitives::Mutex;
-use crate::queue::Queue;
-use crate::timeline::{Breadth, Points};
+use crate::timeline::{Breadth, Context, Points, Queue};
 use crate::wait::Deadline;
 
 /// A device's pool of pinned host memory, from [`Device::pinned_pool`](crate::Device::pinned_pool).

@@ -12,10 +12,8 @@ use crate::allocator::ledger::Ledger;
 use crate::allocator::waitlist::{Kind, Line};
 use crate::driver::{HostCaching, Priority};
 use crate::error::Result;
-use crate::queue::Queue;
-use crate::signal::Signal;
-use crate::timeline::Breadth;
-use crate::wait::{Deadline, poll_until};
+use crate::timeline::{Breadth, Queue};
+use crate::wait::{Deadline, Signal, poll_until};
 
 /// The kinds of reserve. Each is pinned when it is first needed, and together they come to 4 MiB.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

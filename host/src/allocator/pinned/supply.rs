@@ -8,11 +8,10 @@ use super::{PinnedPool, Shared};
 use crate::allocator::ledger::{Held, Ledger};
 use crate::allocator::pressure::{Supply, obtain};
 use crate::allocator::{HostAccessibleBackend, HostAccessibleHeap};
-use crate::context::Context;
 use crate::driver::Urge;
 use crate::error::{Error, Result};
 use crate::size::MIB;
-use crate::timeline::{Breadth, Points, Sweep};
+use crate::timeline::{Breadth, Context, Points, Sweep};
 use crate::wait::Deadline;
 
 /// With less than this free on the device, a refusal to pin may be for want of page tables there.

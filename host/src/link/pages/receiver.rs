@@ -8,15 +8,15 @@ use std::time::Duration;
 use rustix::event::PollFlags;
 
 use super::{ServerName, Ticket, check_same_user, each_page};
-use crate::context::Context;
 use crate::driver::{Extent, GRANULE};
 use crate::error::{Error, Result};
+use crate::interop::QueuedWork;
 use crate::link::connection::has_listener_exited;
 use crate::link::message::Message;
 use crate::link::socket::{self, Arrival};
 use crate::primitives::{Mutex, sleep};
-use crate::stream::{Device, QueuedWork};
-use crate::timeline::Points;
+use crate::stream::Device;
+use crate::timeline::{Context, Points};
 
 /// A receiver waits for a page in rounds of this length. It counts them and not the time, during which it may itself have
 /// been stopped.

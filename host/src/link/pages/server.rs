@@ -14,16 +14,15 @@ use rustix::net::sockopt::set_socket_send_buffer_size;
 use rustix::net::{bind, listen};
 
 use super::{ServerName, Ticket, check_same_user, checked, each_page};
-use crate::context::Context;
 use crate::driver::Extent;
 use crate::error::{Error, Result};
 use crate::link::message::Message;
 use crate::link::socket::{self, Arrival};
 use crate::link::{PATIENCE, descriptors};
 use crate::primitives::{sleep, spawn};
-use crate::signal::Signal;
 use crate::stream::Device;
-use crate::wait::{Deadline, poll_until};
+use crate::timeline::Context;
+use crate::wait::{Deadline, Signal, poll_until};
 
 /// The most pages in flight to one receiver.
 const WINDOW: usize = 16;

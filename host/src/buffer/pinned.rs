@@ -1,0 +1,221 @@
+//! Buffers in pinned host memory, which copies reach without the host's help.
+
+use std::mem::ManuallyDrop;
+use std::ptr::NonNull;
+use std::time::Duration;
+
+use bytemuck::Pod;
+
+use super::element::{bytes_of, check_element};
+use super::in_place::InPlace;
+use super::owned::{Buffer, Memory, Sealed};
+use super::span::Span;
+use crate::allocator::{Allocation, Held, LiveBytes, PINNED_PAGE, PinnedPiece, Storage};
+use crate::driver::gdrcopy::GdrWindow;
+use crate::driver::{Access, HostCaching, HostMapping, Place, Process};
+use crate::error::{Refused, Result};
+use crate::id::HostAddress;
+use crate::stream::Device;
+use crate::timeline::Points;
+use crate::wait::Deadline;
+
+/// Page-locked host memory. Copies to and from it are asynchronous, and kernels reach it over the bus.
+#[derive(Clone, Copy, Debug)]
+pub struct Pinned {
+    mapping: Option<HostMapping>,
+    process: Process,
+}
+
+impl Sealed for Pinned {}
+impl Memory for Pinned {}
+
+impl InPlace for Pinned {
+    fn process(&self) -> Process {
+        self.process
+    }
+
+    fn reach(&self) -> Option<(HostMapping, Option<&GdrWindow>)> {
+        self.mapping.map(|mapping| (mapping, None))
+    }
+}
+
+/// A [`Buffer`] in pinned host memory. The host borrows its elements with
+/// [`read`](Buffer::read) and [`write`](Buffer::write), which first wait for the GPU work on it. While a
+/// [`CapturedGraph`](crate::CapturedGraph) uses it, the host copies with [`read_at`](Buffer::read_at) and
+/// [`write_at`](Buffer::write_at) instead.
+///
+/// ```
+/// let device = tidegate::Device::simulated()?;
+/// let stream = device.stream()?;
+/// let mut staging = device.alloc_pinned::<u32>(2)?;
+///
+/// staging.write()?.copy_from_slice(&[1, 2]);
+/// let on_device = stream.alloc_copy(&staging)?;
+/// staging.write()?.fill(0); // waits for the copy
+/// assert_eq!(stream.download(&on_device)?, [1, 2]);
+/// # Ok::<(), tidegate::Error>(())
+/// ```
+pub type PinnedBuffer<T> = Buffer<T, Pinned>;
+
+impl Device {
+    /// A buffer of `len` elements from the [pinned pool](Self::pinned_pool). **Its contents are stale.**
+    ///
+    /// Under a [limit](crate::PinnedPool::set_limit), this blocks while room may come.
+    pub fn alloc_pinned<T: Pod>(&self, len: usize) -> Result<PinnedBuffer<T>> {
+        self.pinned_from_pool(len, HostCaching::Ordinary, false, Deadline::Never)
+    }
+
+    /// As [`alloc_pinned`](Self::alloc_pinned), but it waits for `timeout` at most before it fails with
+    /// [`OutOfPinnedMemory`](crate::Error::OutOfPinnedMemory).
+    pub fn alloc_pinned_timeout<T: Pod>(&self, len: usize, timeout: Duration) -> Result<PinnedBuffer<T>> {
+        self.pinned_from_pool(len, HostCaching::Ordinary, false, Deadline::after(timeout))
+    }
+
+    /// As [`alloc_pinned`](Self::alloc_pinned), but write-combined: on some machines the GPU reads it
+    /// faster, and the host always reads it very slowly.
+    pub fn alloc_pinned_write_combined<T: Pod>(&self, len: usize) -> Result<PinnedBuffer<T>> {
+        self.pinned_from_pool(len, HostCaching::WriteCombined, false, Deadline::Never)
+    }
+
+    /// Pins a vector's elements where they are. The vector is unpinned and freed after the buffer is
+    /// dropped and its work has finished. Pinning is slow, so for memory used once, prefer the pool.
+    pub fn pin<T: Pod + Send + Sync>(&self, mut elements: Vec<T>) -> Result<PinnedBuffer<T>, Refused<Vec<T>>> {
+        const { check_element::<T>() };
+        let (address, bytes) = (HostAddress::of(elements.as_mut_ptr()), size_of_val(&elements[..]));
+        if bytes == 0 {
+            return Ok(self.empty_pinned());
+        }
+        let (pool, pages) = (self.pinned_pool(), bytes.next_multiple_of(PINNED_PAGE));
+        // SAFETY: `PinnedInPlace` keeps the vector, untouched, until it has been unregistered.
+        let register = || unsafe { self.context().driver().register_host(address, bytes) };
+        let attempt = || Ok(pool.hold(pages, register)?.map(|pinned| (pinned, pool.count_live(pages))));
+        match self.context().process().check().and_then(|()| pool.obtain(bytes, Deadline::Never, attempt)) {
+            Ok(((mapping, held), _live)) => Ok(self.pinned_over(
+                mapping,
+                bytes,
+                PinnedInPlace { device: self.clone(), address, elements, held, _live },
+            )),
+            Err(error) => Err(Refused::new(error, elements)),
+        }
+    }
+
+    /// With `whole_piece`, the buffer is as long as the pool's size class allows.
+    pub(super) fn pinned_from_pool<T: Pod>(
+        &self,
+        len: usize,
+        caching: HostCaching,
+        whole_piece: bool,
+        deadline: Deadline,
+    ) -> Result<PinnedBuffer<T>> {
+        let bytes = bytes_of::<T>(len)?;
+        if bytes == 0 {
+            return Ok(self.empty_pinned());
+        }
+        let piece = self.pinned_pool().take(bytes, caching, deadline)?;
+        let bytes = if whole_piece { piece.bytes() / size_of::<T>() * size_of::<T>() } else { bytes };
+        Ok(self.buffer_in(piece, bytes))
+    }
+
+    /// A buffer of `bytes`, or of all the piece if that is less.
+    pub(crate) fn buffer_in<T: Pod>(&self, piece: PinnedPiece, bytes: usize) -> PinnedBuffer<T> {
+        self.pinned_over(piece.mapping(), bytes.min(piece.bytes()), piece)
+    }
+
+    pub(super) fn empty_pinned<T: Pod>(&self) -> PinnedBuffer<T> {
+        Buffer::new(
+            Span::empty(Place { device: self.id(), on_host: true }),
+            Pinned { mapping: None, process: self.context().process() },
+        )
+    }
+
+    fn pinned_over<T: Pod>(
+        &self,
+        mapping: HostMapping,
+        bytes: usize,
+        storage: impl Storage + 'static,
+    ) -> PinnedBuffer<T> {
+        let allocation =
+            Allocation { start: mapping.device, inherited: Points::default(), owner: Box::new(storage).into() };
+        Buffer::new(
+            Span::new(allocation, bytes, Place { device: self.id(), on_host: true }, None),
+            Pinned { mapping: Some(mapping), process: self.context().process() },
+        )
+    }
+}
+
+struct PinnedInPlace<T> {
+    device: Device,
+    address: HostAddress,
+    elements: Vec<T>,
+    held: Held,
+    _live: LiveBytes,
+}
+
+impl<T: Send + Sync + 'static> Storage for PinnedInPlace<T> {
+    fn release(self: Box<Self>, after: Points) {
+        let Self { device, address, elements, held, _live } = *self;
+        let (driver, held) = (device.context().driver().clone(), held.leaving());
+        // Memory that is still registered must not go back to the heap, so a failure leaks it.
+        let mut elements = ManuallyDrop::new(elements);
+        device.context().janitor().block_after(after, move || {
+            let _until_unpinned = &held;
+            // SAFETY: the buffer is gone, and the janitor has waited for its work.
+            unsafe { driver.unregister_host(address) }.map(|()| drop(std::mem::take(&mut *elements)))
+        });
+    }
+}
+
+impl<T: Pod> PinnedBuffer<T> {
+    /// The elements, after blocking until the GPU work that writes them has finished.
+    #[track_caller]
+    pub fn read(&self) -> Result<&[T]> {
+        self.read_by(Deadline::Never)
+    }
+
+    /// As [`read`](Self::read), for `timeout` at most.
+    #[track_caller]
+    pub fn read_timeout(&self, timeout: Duration) -> Result<&[T]> {
+        self.read_by(Deadline::after(timeout))
+    }
+
+    /// The elements, after blocking until all the GPU work on them has finished.
+    #[track_caller]
+    pub fn write(&mut self) -> Result<&mut [T]> {
+        self.write_by(Deadline::Never)
+    }
+
+    /// As [`write`](Self::write), for `timeout` at most.
+    #[track_caller]
+    pub fn write_timeout(&mut self, timeout: Duration) -> Result<&mut [T]> {
+        self.write_by(Deadline::after(timeout))
+    }
+
+    #[track_caller]
+    pub(crate) fn read_by(&self, deadline: Deadline) -> Result<&[T]> {
+        let elements = self.lend(Access::Read, deadline)?;
+        // SAFETY: the memory is the buffer's, any bytes are a `T`, its writes have finished, and no
+        // other can be queued while it is borrowed.
+        Ok(unsafe { elements.as_ref() })
+    }
+
+    #[track_caller]
+    pub(crate) fn write_by(&mut self, deadline: Deadline) -> Result<&mut [T]> {
+        let mut elements = self.lend(Access::Write, deadline)?;
+        // SAFETY: as for reading, and the same holds for reads.
+        Ok(unsafe { elements.as_mut() })
+    }
+
+    #[track_caller]
+    fn lend(&self, access: Access, deadline: Deadline) -> Result<NonNull<[T]>> {
+        let elements = self.elements()?;
+        self.span.tracker.check_lendable(access)?;
+        self.span.wait_for_host(access, deadline).map(|_| elements)
+    }
+
+    /// Where the host finds the elements, whatever the GPU is doing to them. A forked child lacks them.
+    pub(crate) fn elements(&self) -> Result<NonNull<[T]>> {
+        self.memory.process.check()?;
+        let first = self.memory.mapping.and_then(|mapping| NonNull::new(mapping.host_of(self.address()).as_ptr()));
+        Ok(NonNull::slice_from_raw_parts(first.unwrap_or(NonNull::dangling()), self.len()))
+    }
+}

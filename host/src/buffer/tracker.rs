@@ -1,0 +1,272 @@
+//! The unfinished work on one buffer.
+
+use super::replays::{Embargo, FIRST_DELAY, Length, Milestone, Tie};
+use super::ties::{Entries, Ties};
+use super::turns::{Turn, Visits};
+use crate::capturing;
+use crate::driver::Access;
+use crate::error::{Error, Result};
+use crate::id::DeviceAddress;
+use crate::primitives::{QuickGuard, QuickMutex};
+use crate::timeline::{Point, Points, Queue};
+use crate::wait::Deadline;
+
+/// Locked, because readers on several threads note their uses through `&`.
+#[derive(Debug, Default)]
+pub struct Tracker(QuickMutex<Uses>);
+
+#[derive(Debug, Default)]
+struct Uses {
+    /// What a read must come after. More than one only when parts were joined or memory inherited.
+    writes: Points,
+    /// What a write must come after: the last read on each stream, and the writes that no read follows.
+    all: Points,
+    /// Few buffers have any.
+    others: Option<Box<Others>>,
+}
+
+/// Uses that are not noted one by one.
+#[derive(Debug, Default)]
+struct Others {
+    /// Streams that may use the buffer unseen until it is dropped, each named by one of its points.
+    recorded: Points,
+    ties: Ties,
+}
+
+impl Uses {
+    #[inline]
+    fn before(&self, access: Access) -> &Points {
+        match access {
+            Access::Read => &self.writes,
+            Access::Write => &self.all,
+        }
+    }
+
+    fn conflicts(&mut self, access: Access) -> Entries {
+        self.others.as_mut().map_or_else(Entries::new, |others| others.ties.conflicts(access))
+    }
+
+    fn absorb(&mut self, other: &Self) {
+        self.writes.merge(&other.writes);
+        self.all.merge(&other.all);
+        if let Some(theirs) = other.others.as_ref().filter(|theirs| !theirs.recorded.is_empty()) {
+            self.others.get_or_insert_default().recorded.merge(&theirs.recorded);
+        }
+    }
+
+    fn ties_mut(&mut self) -> &mut Ties {
+        &mut self.others.get_or_insert_default().ties
+    }
+
+    fn take_ties(&mut self) -> Option<Ties> {
+        self.others.as_mut().map(|others| std::mem::take(&mut others.ties))
+    }
+}
+
+impl Tracker {
+    /// For memory that comes with the unfinished work of its earlier owners.
+    #[inline(always)]
+    pub fn inheriting(work: Points) -> Self {
+        Self(QuickMutex::new(Uses { writes: work.clone(), all: work, others: None }))
+    }
+
+    /// The tracker for the bytes from `at` on. Both go on from the uses so far.
+    pub fn split_off(&mut self, at: DeviceAddress) -> Self {
+        let Uses { writes, all, others } = self.0.get_mut();
+        let split =
+            |it: &mut Box<Others>| Box::new(Others { recorded: it.recorded.clone(), ties: it.ties.split_off(at) });
+        Self(QuickMutex::new(Uses { writes: writes.clone(), all: all.clone(), others: others.as_mut().map(split) }))
+    }
+
+    /// The work that an access must come after.
+    pub fn before(&self, access: Access) -> Points {
+        self.0.lock().before(access).clone()
+    }
+
+    /// Makes `queue` wait for whatever an access must come after and it does not follow yet.
+    #[inline(always)]
+    pub fn order(&self, queue: &Queue, access: Access, visits: &mut Visits) -> Result<()> {
+        let uses = self.0.lock();
+        let is_in_order = uses.others.is_none() && uses.before(access).are_all_beside(queue.start());
+        if is_in_order { Ok(()) } else { Self::order_slowly(uses, queue, access, visits) }
+    }
+
+    #[inline(never)]
+    fn order_slowly(mut uses: QuickGuard<'_, Uses>, queue: &Queue, access: Access, visits: &mut Visits) -> Result<()> {
+        let mut missing = Points::default();
+        for point in uses.before(access).iter() {
+            if !queue.follows(point) {
+                missing.insert(point);
+            }
+        }
+        let tied = uses.conflicts(access);
+        drop(uses);
+        if !tied.is_empty() {
+            visits.add(tied.clone(), access)?;
+            Milestone::all_before(&tied, access).iter().try_for_each(|milestone| milestone.order(queue))?;
+        }
+        queue.follow_all(&missing)
+    }
+
+    /// Blocks until the host may make an access, which it may for as long as it has the result.
+    pub fn wait_for_host(&self, access: Access, deadline: Deadline) -> Result<Option<Turn>> {
+        let mut uses = self.0.lock();
+        let (work, tied) = (uses.before(access).clone(), uses.conflicts(access));
+        drop(uses);
+        if tied.is_empty() {
+            return work.wait(deadline).map(|()| None);
+        }
+        capturing::refuse(if access == Access::Read { "read_at" } else { "write_at" })?;
+        let wait_for_replays =
+            |deadline| Milestone::all_before(&tied, access).iter().try_for_each(|it| it.wait(deadline));
+        work.wait(deadline)?;
+        // First without the turn, which would make a replay wait for the GPU. Then with it, for the replays that came
+        // meanwhile, or a thread that keeps replaying could keep the host out for ever. But those may be waiting for
+        // that thread, so the turn is given back after a while.
+        let mut delay = FIRST_DELAY;
+        loop {
+            wait_for_replays(deadline)?;
+            let turn = Turn::to_visit(tied.clone(), access, Length::Long, deadline)?;
+            let is_last_try = deadline.remaining("").unwrap_or_default() <= delay;
+            match wait_for_replays(if is_last_try { deadline } else { Deadline::after(delay) }) {
+                Err(Error::Timeout { .. }) if !is_last_try => delay *= 2,
+                outcome => return outcome.map(|()| Some(turn)),
+            }
+        }
+    }
+
+    /// Fails if a graph could be replayed in conflict with an access that has no end that we would know of.
+    pub fn check_lendable(&self, access: Access) -> Result<()> {
+        let tied = self.0.lock().conflicts(access);
+        if tied.iter().any(|entry| entry.has_conflict(access)) { Err(Error::HeldByGraph) } else { Ok(()) }
+    }
+
+    /// Notes what a graph that is being captured does.
+    pub fn tie(&self, tie: Tie<'_>) {
+        let mut uses = self.0.lock();
+        let work = tie.usage.access().map(|access| uses.before(access).clone());
+        uses.ties_mut().add(tie, &work.unwrap_or_default());
+    }
+
+    /// Keeps the graphs that conflict with an access from being replayed, while `visits` lasts.
+    pub fn visit(&self, access: Access, visits: &mut Visits) -> Result<()> {
+        let tied = self.0.lock().conflicts(access);
+        if tied.is_empty() { Ok(()) } else { visits.add(tied, access) }
+    }
+
+    /// All the work on it, unless a graph may add more.
+    #[inline]
+    pub fn all_work(&mut self) -> Option<Points> {
+        match self.0.get_mut() {
+            Uses { others: None, all, .. } => Some(all.clone()),
+            Uses { others: Some(others), all, .. } => others.ties.all().try_fold(all.clone(), |mut work, entry| {
+                (!entry.is_used()).then(|| work.merge(&entry.work_left())).map(|()| work)
+            }),
+        }
+    }
+
+    /// As `note`, for a write, and with no lock.
+    #[inline]
+    pub fn restart(&mut self, point: Point) {
+        let Uses { writes, all, .. } = self.0.get_mut();
+        (*writes, *all) = (point.into(), point.into());
+    }
+
+    /// Stops the graphs that write it from being replayed.
+    pub fn embargo_writers(&self) -> Vec<Embargo> {
+        let tied = self.0.lock().conflicts(Access::Read);
+        tied.into_iter().filter(|entry| entry.has_conflict(Access::Read)).map(Embargo::on).collect()
+    }
+
+    /// Whether any graph that may still run uses it.
+    pub fn is_tied(&self) -> bool {
+        self.0.lock().others.as_ref().is_some_and(|others| others.ties.all().any(|entry| entry.is_used()))
+    }
+
+    /// All the work that the host must wait for, if no graph that conflicts can be replayed again.
+    pub fn before_host(&self, access: Access) -> Points {
+        let mut uses = self.0.lock();
+        let (mut work, tied) = (uses.before(access).clone(), uses.conflicts(access));
+        drop(uses);
+        work.extend(Milestone::all_before(&tied, access).iter().map(Milestone::end));
+        work
+    }
+
+    #[inline(always)]
+    pub fn may_be_tied(&mut self) -> bool {
+        self.0.get_mut().others.is_some()
+    }
+
+    /// Forgets its ties, and returns them.
+    pub fn untie(&mut self) -> Entries {
+        self.0.get_mut().take_ties().iter().flat_map(Ties::all).cloned().collect()
+    }
+
+    /// Withholds the memory until `work` has finished too.
+    pub fn withhold(&self, work: &Points) {
+        self.0.lock().all.merge(work);
+    }
+
+    /// Notes an access that was ordered, and then queued at `point`.
+    #[inline(always)]
+    pub fn note(&self, point: Point, access: Access) {
+        let Uses { writes, all, .. } = &mut *self.0.lock();
+        match access {
+            Access::Read => {
+                all.prune(|earlier| !writes.covers(earlier) && !earlier.is_finished());
+                all.insert(point);
+            }
+            Access::Write => (*writes, *all) = (point.into(), point.into()),
+        }
+    }
+
+    /// As `note`, when it may not have been ordered after every use so far.
+    #[cold]
+    pub fn note_beside_others(&self, point: Point, access: Access) {
+        let Uses { writes, all, .. } = &mut *self.0.lock();
+        for uses in [Some(all), (access == Access::Write).then_some(writes)].into_iter().flatten() {
+            uses.prune(|earlier| !earlier.is_finished());
+            uses.insert(point);
+        }
+    }
+
+    pub fn record_stream(&self, stream: Point) {
+        self.0.lock().others.get_or_insert_default().recorded.insert(stream);
+    }
+
+    /// Takes on the uses of a part, but not its ties.
+    pub fn absorb(&self, part: &mut Self) {
+        self.0.lock().absorb(part.0.get_mut());
+    }
+
+    /// Takes on all of the part that follows, which begins at `at`.
+    pub fn join(&mut self, next: &mut Self, at: DeviceAddress) {
+        let (uses, next) = (self.0.get_mut(), next.0.get_mut());
+        uses.absorb(next);
+        if uses.others.is_some() || next.others.is_some() {
+            uses.ties_mut().join(next.take_ties().unwrap_or_default(), at);
+        }
+    }
+
+    /// Takes on all of a tracker that has stood for this one, and has followed its graphs' work.
+    pub fn take_over(&mut self, proxy: &mut Self) {
+        let (uses, proxy) = (self.0.get_mut(), proxy.0.get_mut());
+        uses.absorb(proxy);
+        proxy.others.iter().for_each(|others| uses.ties_mut().clone_from(&others.ties));
+    }
+
+    /// The work that must finish before the memory is used again. `home` is the allocating stream.
+    #[inline(always)]
+    pub fn finish(&mut self, home: Option<Point>) -> Points {
+        let Uses { all, others, .. } = self.0.get_mut();
+        // Work queued on a raw handle is never counted, so such a stream is as good as recorded.
+        let exposed_tail = |point: Point| point.is_exposed().then(|| point.stream_tail()).flatten();
+        let mut after = std::mem::take(all);
+        after.advance(exposed_tail);
+        after.extend(home.and_then(exposed_tail));
+        if let Some(others) = others {
+            after.extend(others.recorded.iter().filter_map(Point::stream_tail));
+        }
+        after
+    }
+}

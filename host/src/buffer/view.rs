@@ -1,0 +1,156 @@
+//! Borrowed ranges of a buffer.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::RangeBounds;
+
+use bytemuck::Pod;
+
+use super::access::Region;
+use super::access::sealed::{Reads, Writes};
+use crate::error::{Error, Result};
+
+/// The methods that everything readable has, without importing a trait.
+macro_rules! readable_methods {
+    () => {
+        /// How many elements there are.
+        pub fn len(&self) -> usize {
+            $crate::buffer::Readable::len(self)
+        }
+
+        /// Whether there are none.
+        pub fn is_empty(&self) -> bool {
+            self.len() == 0
+        }
+
+        /// Where kernels find the first element. Work that uses it directly is not tracked.
+        #[inline(always)]
+        pub fn address(&self) -> $crate::DeviceAddress {
+            $crate::buffer::Region::of(self).disclose()
+        }
+
+        /// The device that has the memory, or that pinned it.
+        pub fn device_id(&self) -> $crate::DeviceId {
+            $crate::buffer::Region::of(self).place.device
+        }
+
+        /// Borrows some elements for reading. They are tracked together with the rest.
+        pub fn view(&self, range: impl std::ops::RangeBounds<usize>) -> $crate::Result<$crate::View<'_, T>> {
+            $crate::buffer::Region::of(self).slice::<T>(range).map($crate::View::new)
+        }
+
+        fn describe(&self, name: &str, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            f.debug_struct(name)
+                .field("device", &self.device_id())
+                .field("address", &$crate::buffer::Region::of(self).extent.start)
+                .field("len", &self.len())
+                .finish()
+        }
+    };
+}
+pub(super) use readable_methods;
+
+/// Some elements of a buffer, borrowed for reading.
+///
+/// ```
+/// let stream = tidegate::Device::simulated()?.stream()?;
+/// let words = stream.upload(&[0u16, 0x0707])?;
+/// assert_eq!(stream.download(&words.view(1..)?.cast::<u8>()?)?, [7, 7]);
+/// # Ok::<(), tidegate::Error>(())
+/// ```
+#[derive(Clone, Copy)]
+pub struct View<'a, T>(Region<'a>, PhantomData<fn() -> T>);
+
+/// Some elements of a buffer, borrowed for writing.
+///
+/// ```
+/// let stream = tidegate::Device::simulated()?.stream()?;
+/// let mut numbers = stream.alloc_zeroed::<i32>(3)?;
+/// stream.fill(&mut numbers.view_mut(1..)?, -1)?;
+/// assert_eq!(stream.download(&numbers)?, [0, -1, -1]);
+/// # Ok::<(), tidegate::Error>(())
+/// ```
+pub struct ViewMut<'a, T>(Region<'a>, PhantomData<fn() -> T>);
+
+impl<'a, T: Pod> View<'a, T> {
+    pub(crate) fn new(region: Region<'a>) -> Self {
+        Self(region, PhantomData)
+    }
+
+    readable_methods!();
+
+    /// The same bytes as another type, if their length and address suit it.
+    pub fn cast<U: Pod>(self) -> Result<View<'a, U>> {
+        self.0.check_cast::<U>().map(|()| View::new(self.0))
+    }
+}
+
+impl<'a, T: Pod> ViewMut<'a, T> {
+    /// The caller must have had `&mut` to something writable.
+    pub(crate) fn new(region: Region<'a>) -> Self {
+        Self(region, PhantomData)
+    }
+
+    readable_methods!();
+
+    /// Borrows some of these elements for writing.
+    pub fn view_mut(&mut self, range: impl RangeBounds<usize>) -> Result<ViewMut<'_, T>> {
+        self.0.slice::<T>(range).map(ViewMut::new)
+    }
+
+    /// The elements before `at`, and the rest, which one launch can write both of. They are still tracked together.
+    ///
+    /// ```
+    /// let stream = tidegate::Device::simulated()?.stream()?;
+    /// let mut numbers = stream.upload(&[1, 2, 0, 0])?;
+    /// let (front, mut back) = numbers.view_mut(..)?.split_at(2)?;
+    /// stream.copy(&front, &mut back)?;
+    /// assert_eq!(stream.download(&numbers)?, [1, 2, 1, 2]);
+    /// # Ok::<(), tidegate::Error>(())
+    /// ```
+    pub fn split_at(self, at: usize) -> Result<(Self, Self)> {
+        Ok((Self::new(self.0.part::<T>(..at)?), Self::new(self.0.part::<T>(at..)?)))
+    }
+
+    /// Cuts it as [`split_at`](Self::split_at) does, into views of `len` elements. The last may be shorter.
+    pub fn into_chunks(self, len: usize) -> Result<Vec<Self>> {
+        if len == 0 {
+            return Err(Error::invalid("a view cannot be cut into chunks of no elements"));
+        }
+        let chunk = |start: usize| self.0.part::<T>(start..self.len().min(start.saturating_add(len))).map(Self::new);
+        (0..self.len()).step_by(len).map(chunk).collect()
+    }
+
+    /// The same bytes as another type, if their length and address suit it.
+    pub fn cast<U: Pod>(self) -> Result<ViewMut<'a, U>> {
+        self.0.check_cast::<U>().map(|()| ViewMut::new(self.0))
+    }
+}
+
+impl<T> Reads<T> for View<'_, T> {
+    #[inline]
+    fn region(&self) -> Region<'_> {
+        self.0
+    }
+}
+
+impl<T> Reads<T> for ViewMut<'_, T> {
+    #[inline]
+    fn region(&self) -> Region<'_> {
+        self.0
+    }
+}
+
+impl<T: Pod> Writes<T> for ViewMut<'_, T> {}
+
+impl<T: Pod> fmt::Debug for View<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.describe("View", f)
+    }
+}
+
+impl<T: Pod> fmt::Debug for ViewMut<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.describe("ViewMut", f)
+    }
+}

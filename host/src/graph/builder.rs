@@ -1,0 +1,260 @@
+//! A graph that is being captured. Its nodes are recorded, and go to the driver when it ends.
+
+use std::any::Any;
+use std::panic::Location as Caller;
+use std::sync::Arc;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::clock::Clock;
+use super::node::{Action, LibraryWork, Node, Relocate, Visibility};
+use super::order::Order;
+use super::placement::Placement;
+use super::pool::GraphPool;
+use super::replay::CapturedGraph;
+use super::scopes::Scopes;
+use super::temporaries::Temporaries;
+use crate::buffer::access::{Operand, Operands, Region};
+use crate::buffer::replays::Tie;
+use crate::buffer::span::Span;
+use crate::buffer::temporary::{Stage, Temporary};
+use crate::driver::{EventKind, Launch, Place, RawGraph, RawNode, RawStream, Work};
+use crate::error::{Error, Result};
+use crate::id::DeviceAddress;
+use crate::kernel::page_set::{NamedPages, SetTable};
+use crate::primitives::Mutex;
+use crate::stream::Stream;
+use crate::wait::Deadline;
+
+pub struct Capture {
+    stream: Stream,
+    graph: CapturedGraph,
+    recorded: Vec<(Node, Action)>,
+    temporaries: Arc<Mutex<Temporaries>>,
+    scopes: Scopes,
+    /// By the address of their set's table.
+    named_pages: FxHashMap<DeviceAddress, NamedPages>,
+    /// Why it can never be finished.
+    spoiled: Option<Error>,
+}
+
+impl Capture {
+    pub fn begin(stream: &Stream, pool: &GraphPool) -> Result<Self> {
+        let (graph, temporaries) = (CapturedGraph::empty(stream.device().context())?, Temporaries::new(stream, pool));
+        let (recorded, scopes, named_pages, spoiled) = Default::default();
+        Ok(Self { stream: stream.clone(), graph, recorded, temporaries, scopes, named_pages, spoiled })
+    }
+
+    /// Fails unless `stream` can add to it.
+    pub fn check(&self, stream: &Stream) -> Result<()> {
+        self.graph.context.process().check()?;
+        self.graph.context.check_same(stream.device().id())?;
+        self.raw()?;
+        self.temporaries.lock().failure.clone().map_or(Ok(()), Err)
+    }
+
+    /// Fails if any of `operands` is another capture's temporary.
+    pub fn check_operands<S>(&self, operands: &impl Operands<S>) -> Result<()> {
+        operands.try_each(|operand| operand.region.temporary.map_or(Ok(()), |it| self.temporaries.lock().check(it)))
+    }
+
+    fn raw(&self) -> Result<RawGraph> {
+        self.spoiled.clone().map_or_else(|| Ok(self.graph.handles.graph.expect("only spoiling takes it")), Err)
+    }
+
+    fn stage(&self) -> Stage {
+        Stage(self.graph.layers.len())
+    }
+
+    pub fn keep(&mut self, needed: impl Any + Send + Sync) {
+        self.graph.handles.needed.push(Box::new(needed));
+    }
+
+    /// Has a replay refused unless `set` has these pages.
+    pub fn require_pages(&mut self, set: &SetTable, numbers: &[usize]) {
+        self.named_pages.entry(set.on_device.address()).or_insert_with(|| NamedPages::of(set)).add(numbers);
+    }
+
+    pub fn allocate(&mut self, stream: &Stream, bytes: usize, deadline: Deadline) -> Result<Span> {
+        let temporary = self.temporaries.lock().allocate(bytes, deadline)?;
+        let tie = Tie::allocating(&self.graph.replays, temporary.id);
+        let span = Span::temporary(temporary, bytes, Place::on(stream.device().id()), stream.queue().start());
+        span.tracker.tie(tie);
+        Ok(span)
+    }
+
+    /// # Safety
+    /// `action` must touch only `operands`, as they say, and they must have passed `check_operands`.
+    pub unsafe fn add_work<S>(
+        &mut self,
+        name: String,
+        caller: &'static Caller<'static>,
+        operands: &impl Operands<S>,
+        early: Option<&[Operand<'_>]>,
+        visibility: Visibility,
+        action: Action,
+    ) -> Result<()> {
+        self.outside_scopes(|capture| {
+            let (mut accesses, mut temporaries) = (Vec::new(), capture.temporaries.lock());
+            let mut note =
+                |Operand { region, access }: Operand<'_>| accesses.push((temporaries.note_use(region), access));
+            operands.each(&mut note);
+            // Nothing is known of who writes memory that is not tracked.
+            let early = early.filter(|early| early.iter().all(|read| read.region.is_tracked()));
+            let early_reads =
+                early.map(|early| early.iter().copied().filter(|read| read.region.extent.bytes > 0).map(note).count());
+            accesses.retain(|(extent, _)| extent.bytes > 0);
+            drop(temporaries);
+            capture.tie(operands);
+            capture.push(Node { name, caller, accesses, early_reads, visibility }, action);
+        })
+    }
+
+    pub fn add_layer(&mut self, layer: usize, caller: &'static Caller<'static>) -> Result<()> {
+        let layers = if self.graph.layers.is_empty() { layer..layer } else { self.graph.layers.clone() };
+        if layer != layers.end {
+            return Err(Error::LayerOutOfOrder { layer, expected: layers.end });
+        }
+        let event = self.graph.context.events().take(EventKind::Plain)?;
+        self.outside_scopes(|capture| {
+            capture.push(opaque(format!("layer {layer}"), caller), Action::Record(event.raw))
+        })?;
+        self.keep(event);
+        self.graph.layers = layers.start..layer + 1;
+        Ok(())
+    }
+
+    /// Returns the stream that the scope is to lend.
+    pub fn enter_scope(&mut self, caller: &'static Caller<'static>) -> Result<RawStream> {
+        let lent = self.scopes.stream(&self.graph.context)?;
+        if self.scopes.open.is_empty() {
+            self.begin_library_work()?;
+        }
+        self.scopes.open.push(caller);
+        Ok(lent)
+    }
+
+    /// Gives `region` a real address, for a scope to lend.
+    pub fn lend(&mut self, region: Region<'_>) -> Result<()> {
+        let Some(temporary) = region.temporary else { return Ok(()) };
+        let mut temporaries = self.temporaries.lock();
+        temporaries.check(temporary).and_then(|()| temporaries.fix(temporary, false))
+    }
+
+    /// It ends a node even inside another scope, so that the temporaries which it had can be reused there.
+    pub fn leave_scope(&mut self, operands: &[Operand<'_>]) -> Result<()> {
+        self.tie(operands);
+        let ended = self.end_library_work();
+        self.scopes.open.pop();
+        ended.and_then(|()| self.resume_library_work())
+    }
+
+    pub fn finish(mut self, caller: &'static Caller<'static>) -> Result<CapturedGraph> {
+        self.check(&self.stream)?;
+        let (raw, context, temporaries) = (self.raw()?, self.graph.context.clone(), self.temporaries.clone());
+        let (mut temporaries, recorded) = (temporaries.lock(), std::mem::take(&mut self.recorded));
+        // Another thread may ask for an address at any moment.
+        temporaries.failure.replace(Temporary::refusal()).map_or(Ok(()), Err)?;
+        let (placement, nodes, actions) = Placement::of(&mut temporaries, self.stream.clone(), recorded, caller)?;
+        self.build(raw, &nodes, actions, &|address| placement.relocate(address))?;
+        // SAFETY: the graph is alive.
+        self.graph.handles.executable = Some(context.with_room(|| unsafe { context.driver().instantiate(raw) })?);
+        self.graph.memory = placement.settle(&self.graph.replays);
+        (self.graph.nodes, self.graph.named_pages) = (nodes, self.named_pages.into_values().collect());
+        Ok(self.graph)
+    }
+
+    /// Gives the driver the nodes and their edges.
+    fn build(&mut self, raw: RawGraph, nodes: &[Node], actions: Vec<Action>, relocate: Relocate<'_>) -> Result<()> {
+        let (context, mut order) = (&self.graph.context, Order::for_nodes(nodes));
+        // The driver's last nodes for each of ours. Only another library's work has more or fewer than one.
+        let (driver, mut ends) = (&**context.driver(), Vec::<Vec<RawNode>>::new());
+        for (node, action) in nodes.iter().zip(actions) {
+            let (ancestry, mut seen) = (order.ancestry(node, &Clock::default()), FxHashSet::default());
+            let after = ancestry.parents.iter().flat_map(|&parent| &ends[parent]).filter(|&&end| seen.insert(end));
+            let after: Vec<_> = after.copied().collect();
+            let overlaps = order.add(node, ancestry);
+            ends.push(match action {
+                Action::Work(origin, work) => {
+                    // SAFETY: whoever recorded the work vouched for it, and the graph keeps its memory.
+                    let add = |work: Work<'_>| unsafe {
+                        match work {
+                            Work::Launch(&launch) => {
+                                driver.add_work(raw, &after, origin, Work::Launch(&Launch { overlaps, ..launch }))
+                            }
+                            Work::Copy { .. } => driver.add_work(raw, &after, origin, work),
+                        }
+                    };
+                    vec![context.with_room(|| work(relocate, &add))?]
+                }
+                Action::Record(event) => {
+                    // SAFETY: the graph keeps the event.
+                    let record = context.with_room(|| unsafe { driver.add_record(raw, &after, event) })?;
+                    vec![*self.graph.records.push_mut(record)]
+                }
+                Action::Library(LibraryWork { first, .. }) if first.is_empty() => after,
+                Action::Library(LibraryWork { first, last }) => {
+                    for (child, parents) in first {
+                        for &parent in after.iter().filter(|parent| !parents.contains(parent)) {
+                            // SAFETY: both nodes are of this graph, and the edge is new.
+                            context.with_room(|| unsafe { driver.add_edge(raw, parent, child) })?;
+                        }
+                    }
+                    last
+                }
+            });
+        }
+        Ok(())
+    }
+
+    fn tie<S>(&self, operands: &(impl Operands<S> + ?Sized)) {
+        operands.each(|Operand { region, access }| {
+            let access = region.is_tracked().then_some(access);
+            region.tracker.tie(Tie::new(&self.graph.replays, access, self.stage()));
+        });
+    }
+
+    fn push(&mut self, node: Node, action: Action) {
+        let mut temporaries = self.temporaries.lock();
+        temporaries.begin_node(node.visibility);
+        temporaries.end_node();
+        self.recorded.push((node, action));
+    }
+
+    /// Our own node inside a scope cuts the other library's work in two.
+    fn outside_scopes(&mut self, add: impl FnOnce(&mut Self)) -> Result<()> {
+        if !self.scopes.open.is_empty() {
+            self.end_library_work()?;
+        }
+        add(self);
+        self.resume_library_work()
+    }
+
+    fn begin_library_work(&mut self) -> Result<()> {
+        let raw = self.raw()?;
+        self.scopes.begin(&self.graph.context, raw)?;
+        self.temporaries.lock().begin_node(Visibility::Opaque);
+        Ok(())
+    }
+
+    /// After a failure, a scope's work would run at once, and be missing from the graph.
+    fn resume_library_work(&mut self) -> Result<()> {
+        let outcome = if self.scopes.open.is_empty() { Ok(()) } else { self.begin_library_work() };
+        outcome.inspect_err(|error| self.spoiled = Some(error.clone()))
+    }
+
+    fn end_library_work(&mut self) -> Result<()> {
+        let raw = self.raw()?;
+        let ended = self.scopes.end(&self.graph.context).inspect_err(|_| self.graph.handles.graph = None);
+        let work = ended.and_then(|()| self.scopes.new_work(&self.graph.context, raw));
+        let work = work.inspect_err(|error| self.spoiled = Some(error.clone()))?;
+        let caller = self.scopes.open.last().expect("a scope is open");
+        self.recorded.push((opaque("borrow_raw".into(), caller), Action::Library(work)));
+        self.temporaries.lock().end_node();
+        Ok(())
+    }
+}
+
+fn opaque(name: String, caller: &'static Caller<'static>) -> Node {
+    Node { name, caller, accesses: Vec::new(), early_reads: None, visibility: Visibility::Opaque }
+}

@@ -1,0 +1,164 @@
+//! Lending our streams and buffers to other libraries.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::panic::Location;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::raw_body;
+use super::raw_body::SimulatedMemory;
+use crate::buffer::access::{Operand, Readable, Region, Writable};
+use crate::buffer::replays::Length;
+use crate::buffer::turns::Visits;
+use crate::driver::{Extent, Function, Launch, LaunchConfig, Origin, RawStream};
+use crate::error::Result;
+use crate::id::DeviceAddress;
+use crate::stream::Stream;
+use crate::timeline::Queue;
+use crate::{capturing, graph};
+
+/// Lends out a stream's handle and buffers' addresses, inside [`Stream::borrow_raw`].
+///
+/// ```
+/// # fn gemm(_: *mut std::ffi::c_void, _: u64, _: u64, _: u64) {}
+/// let stream = tidegate::Device::simulated()?.stream()?;
+/// let (a, b) = (stream.alloc_zeroed::<f32>(16)?, stream.alloc_zeroed::<f32>(16)?);
+/// let mut c = stream.alloc::<f32>(16)?;
+///
+/// stream.borrow_raw(|scope| {
+///     let (a, b, c) = (scope.read(&a)?, scope.read(&b)?, scope.write(&mut c)?);
+///     gemm(scope.stream().as_ptr(), a.get(), b.get(), c.get());
+///     Ok::<(), tidegate::Error>(())
+/// })?;
+/// # Ok::<(), tidegate::Error>(())
+/// ```
+pub struct RawScope<'a> {
+    queue: &'a Queue,
+    mode: Mode,
+    operands: SmallVec<[Operand<'a>; 8]>,
+    /// Invariant, so that every borrow lasts until the scope has noted it.
+    borrows: PhantomData<&'a mut &'a ()>,
+}
+
+enum Mode {
+    Eager(Visits),
+    /// The work goes to this stream, which the driver is capturing.
+    Captured(RawStream),
+}
+
+impl Stream {
+    /// Lets `work` call another library, such as cuBLAS, on this stream and on any buffers, and tracks
+    /// what it queues as one operation.
+    ///
+    /// Using the handle and the addresses is `unsafe`, with this contract: work on them is queued on
+    /// this stream, before `work` returns, and writes only what was borrowed for writing.
+    ///
+    /// Whatever is borrowed must outlive the scope, so make any views before this call.
+    ///
+    /// A [replay](Self::replay) that conflicts with what is borrowed waits for the scope to end, so the scope must not wait for
+    /// the thread that makes it.
+    ///
+    /// Inside [`capture`](Self::capture), the scope's handle is of another stream, which the driver is capturing.
+    #[track_caller]
+    pub fn borrow_raw<'a, R, E: From<crate::Error>>(
+        &'a self,
+        work: impl FnOnce(&mut RawScope<'a>) -> Result<R, E>,
+    ) -> Result<R, E> {
+        self.device().context().process().check()?;
+        let (_context, caller) = (self.device().context().driver().lend_context(), Location::caller());
+        let run =
+            |mode| work(&mut RawScope { queue: self.queue(), mode, operands: SmallVec::new(), borrows: PhantomData });
+        if capturing::is_on() {
+            let outcome = run(Mode::Captured(graph::with(self, |capture| capture.enter_scope(caller))?));
+            return outcome.and_then(|done| Ok(graph::with(self, |_| Ok(done))?));
+        }
+        self.queue().refuse_capture()?;
+        // A scope begins as a launch does, but it may last too long to keep a free waiting.
+        drop(self.device().context().submit(|| Ok(()))?);
+        // So that a wait made inside the scope covers the raw work too.
+        self.queue().expose();
+        run(Mode::Eager(Visits::lasting(Length::Unbounded)))
+    }
+}
+
+impl<'a> RawScope<'a> {
+    /// The stream's handle, for use inside the scope.
+    pub fn stream(&self) -> RawStream {
+        match self.mode {
+            Mode::Eager(_) => self.queue.raw(),
+            Mode::Captured(raw) => raw,
+        }
+    }
+
+    /// Orders the stream after the writes to `memory`, and gives its address for reading.
+    pub fn read<T>(&mut self, memory: &'a impl Readable<T>) -> Result<DeviceAddress> {
+        self.borrow(Region::of(memory).read()).map(|extent| extent.start)
+    }
+
+    /// Orders the stream after all the work on `memory`, and gives its address for reading and writing.
+    pub fn write<T>(&mut self, memory: &'a mut impl Writable<T>) -> Result<DeviceAddress> {
+        let extent = self.borrow(Region::of(memory).write())?;
+        self.queue.context().driver().lend_for_writing(extent);
+        Ok(extent.start)
+    }
+
+    /// On the simulated device, queues `body` in place of the library's call, on what has been borrowed so far. A GPU
+    /// ignores it. The body must not call tidegate.
+    ///
+    /// ```
+    /// let stream = tidegate::Device::simulated()?.stream()?;
+    /// let (x, mut y) = (stream.upload(&[1.0f32, 2.0])?, stream.alloc::<f32>(1)?);
+    /// stream.borrow_raw(|scope| {
+    ///     let (x, y) = (scope.read(&x)?, scope.write(&mut y)?);
+    ///     if !stream.device().id().is_simulated() { /* call the library */ }
+    ///     scope.simulate(move |memory| memory.write::<f32>(y)[0] = memory.read::<f32>(x).iter().sum())
+    /// })?;
+    /// assert_eq!(stream.download(&y)?, [3.0]);
+    /// # Ok::<(), tidegate::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn simulate(&mut self, body: impl Fn(&SimulatedMemory) + Send + Sync + 'static) -> Result<()> {
+        let (context, body) = (self.queue.context(), Arc::new(body));
+        if !context.info().id.is_simulated() {
+            return Ok(());
+        }
+        let simulated = |locate| Some(raw_body::describe(&self.operands, body.clone(), locate));
+        let (function, config) = (&Function::simulated("borrow_raw"), LaunchConfig::new(1, 1));
+        let launch = Launch { function, config, overlaps: false, parameters: &[], simulated: &simulated };
+        // SAFETY: the body reaches only what has been borrowed, and the scope tracks that.
+        unsafe { context.driver().launch(Origin { raw: self.stream(), ..self.queue.origin() }, &launch) }
+    }
+
+    fn borrow(&mut self, operand: Operand<'a>) -> Result<Extent> {
+        self.queue.context().check_same(operand.region.place.device)?;
+        match &mut self.mode {
+            Mode::Eager(visits) => operand.region.check_settled().and_then(|()| operand.order(self.queue, visits)),
+            Mode::Captured(_) => graph::current(|capture| capture.lend(operand.region)),
+        }?;
+        self.operands.push(operand);
+        Ok(operand.region.up_to_date().extent)
+    }
+}
+
+/// In `Drop`, so that work queued before a panic is noted too.
+impl Drop for RawScope<'_> {
+    fn drop(&mut self) {
+        let Mode::Eager(visits) = &mut self.mode else {
+            // A failure spoils the capture, which `borrow_raw` then reports.
+            _ = graph::current(|capture| capture.leave_scope(&self.operands));
+            return;
+        };
+        let point = self.queue.tick();
+        self.operands.iter().for_each(|operand| operand.note(point));
+        std::mem::take(visits).end(point);
+        self.queue.conceal();
+    }
+}
+
+impl fmt::Debug for RawScope<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RawScope").field("stream", &self.queue.id()).field("borrows", &self.operands.len()).finish()
+    }
+}

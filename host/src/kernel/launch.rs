@@ -1,0 +1,273 @@
+//! A kernel with a type, and its launch.
+
+use std::fmt;
+use std::sync::Arc;
+
+use spin::mutex::SpinMutex;
+use tidegate_device::__private::Layout;
+
+use super::module::Module;
+use super::parameter::Pointers;
+use super::signature::{Arguments, Signature};
+use crate::buffer::{Operand, Route};
+use crate::driver::{Access, Code, Function, Hold, Launch, LaunchConfig, Locate, Outline, SimLaunch, SimOperand, Work};
+use crate::error::{Error, Result};
+use crate::graph::{Deferred, Visibility};
+use crate::id::{DeviceAddress, DeviceId};
+use crate::stream::Stream;
+
+/// The same on every device that CUDA supports.
+const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65_535, 65_535];
+const MAX_BLOCK_DEPTH: u32 = 64;
+/// More would take years, and their threads could not all be told apart by a number.
+const MAX_BLOCKS: u64 = 1 << 53;
+
+/// A kernel bound to the signature `S`. Launching it is safe and tracked.
+///
+/// One that is written in Rust comes from [`Module::get`]. Any other is bound by hand, which is `unsafe`, once:
+///
+/// ```
+/// use tidegate::{In, LaunchConfig, Out};
+///
+/// # const PTX: &str = ".version 8.0 .entry scale(";
+/// let device = tidegate::Device::simulated()?;
+/// let module = device.load_module(PTX)?;
+/// // SAFETY: `scale(x, x_len, y, y_len, factor)` stays within both lengths, and writes only `y`.
+/// let scale = unsafe { module.kernel::<(In<f32>, Out<f32>, f32)>("scale") }?
+///     .with_simulated_body(|_, (x, y, factor)| y.iter_mut().zip(x).for_each(|(y, x)| *y = x * factor));
+///
+/// let stream = device.stream()?;
+/// let (x, mut y) = (stream.upload(&[1.0, 2.0])?, stream.alloc(2)?);
+/// stream.launch(&scale, LaunchConfig::for_elements(2), (&x, &mut y, 10.0))?;
+/// assert_eq!(stream.download(&y)?, [10.0, 20.0]);
+/// # Ok::<(), tidegate::Error>(())
+/// ```
+pub struct Kernel<S: Signature> {
+    module: Module,
+    pub(super) function: Function,
+    /// Makes a launch's arguments fit for the code, or gives the position of one that cannot be.
+    pub(super) admit: fn(&mut S::Raw) -> Result<(), usize>,
+    pub(super) simulated: Option<Simulated<S::Raw>>,
+    /// Those of its parameters, if it can overlap the kernel ahead of it.
+    pub(super) late: Option<&'static [Layout]>,
+    is_overlapping: bool,
+}
+
+/// What the simulated device runs.
+#[derive(Clone)]
+pub(super) struct Simulated<Raw> {
+    pub outline: Arc<Outline>,
+    /// It is given located arguments, which are its own while it runs.
+    pub code: Arc<Run<Raw>>,
+}
+
+type Run<Raw> = dyn Fn(LaunchConfig, &Raw) + Send + Sync;
+
+impl<S: Signature> Kernel<S> {
+    pub(super) fn new(module: Module, function: Function) -> Self {
+        Self { module, function, admit: |_| Ok(()), simulated: None, late: None, is_overlapping: false }
+    }
+
+    /// Gives the kernel the Rust that the simulated device runs in its place, once for each launch.
+    /// A GPU ignores it. The body must not call tidegate, and if it panics, the device faults.
+    ///
+    /// A `#[kernel]` needs none.
+    #[must_use]
+    pub fn with_simulated_body(
+        self,
+        body: impl for<'a> Fn(LaunchConfig, S::Simulated<'a>) + Send + Sync + 'static,
+    ) -> Self {
+        let outline = Arc::new(Outline { code: Code::Body, stack_bytes: 0, parameters: S::formals() });
+        // SAFETY: the arguments are the body's while it runs, and the launch's borrows keep them apart.
+        let code = Arc::new(move |config, raw: &S::Raw| body(config, unsafe { S::simulate(*raw) }));
+        Self { simulated: Some(Simulated { outline, code }), ..self }
+    }
+
+    /// Lets a launch begin while the kernel ahead of it, in its stream or its graph, is still running. That is programmatic
+    /// dependent launch; `tidegate_device::overlap` has the kernel's side. Results are the same either way.
+    ///
+    /// A launch overlaps only if all of these hold, and is otherwise ordered as usual:
+    ///
+    /// - The kernel takes all that it may write as `Late`, and uses no static that can change.
+    /// - No kernel that may still be running has written any of its other arguments. That is not known of untracked memory, nor on
+    ///   a stream whose raw handle another library has.
+    /// - It was built for compute capability 9.0 or later, and the driver is for CUDA 12.3 or later.
+    ///
+    /// On the simulated device, a launch that overlaps takes less simulated time.
+    #[must_use]
+    pub fn overlapping(self) -> Self {
+        Self { is_overlapping: self.late.is_some(), ..self }
+    }
+
+    /// The kernel's name in its module.
+    pub fn name(&self) -> &str {
+        &self.function.name
+    }
+
+    #[inline]
+    fn check(&self, config: LaunchConfig) -> Result<()> {
+        let Function { name, max_block_threads, max_shared_memory, .. } = &self.function;
+        let (grid, block, shared) = (config.grid(), config.block(), config.shared_memory());
+        let threads = block.into_iter().fold(1, u32::saturating_mul);
+        Err(Error::invalid(if threads == 0 || threads > *max_block_threads || block[2] > MAX_BLOCK_DEPTH {
+            format!(
+                "`{name}` takes blocks of 1 to {max_block_threads} threads, at most {MAX_BLOCK_DEPTH} deep, not {block:?}"
+            )
+        } else if grid.into_iter().zip(MAX_GRID).any(|(blocks, most)| blocks > most) {
+            format!("a grid has at most {MAX_GRID:?} blocks, not {grid:?}")
+        } else if grid.map(u64::from).into_iter().product::<u64>() >= MAX_BLOCKS {
+            format!("a grid has under 2^53 blocks in all, not {grid:?}")
+        } else if shared > *max_shared_memory {
+            format!("`{name}` can have {max_shared_memory} bytes of dynamic shared memory, not {shared}")
+        } else {
+            return Ok(());
+        }))
+    }
+
+    /// The launch as the simulated device needs it told, if it can run there.
+    fn simulate(
+        &self,
+        (config, hold, raw): (LaunchConfig, Hold, S::Raw),
+        operands: Vec<SimOperand>,
+        locate: Locate,
+    ) -> Option<SimLaunch> {
+        let Simulated { outline, code } = self.simulated.clone()?;
+        let located = |address| locate(DeviceAddress::new(address)).as_ptr::<u8>().expose_provenance() as u64;
+        let raw = S::map_addresses(raw, &located);
+        Some(SimLaunch { hold, operands, outline, code: Arc::new(SpinMutex::new(move || code(config, &raw))) })
+    }
+
+    /// The launch as a capture keeps it, until the addresses of its temporaries are known.
+    #[cold]
+    fn defer(&self, (config, hold, raw): (LaunchConfig, Hold, S::Raw), operands: Vec<SimOperand>) -> Deferred {
+        let kernel = self.clone();
+        Box::new(move |relocate, add| {
+            let raw = S::map_addresses(raw, &|address| relocate(DeviceAddress::new(address)).get());
+            let mut parameters = Pointers::new();
+            S::point_at(&raw, &mut parameters);
+            let simulated = |locate| {
+                let mut operands = operands.clone();
+                for SimOperand { extent, cache, .. } in &mut operands {
+                    (extent.start, *cache) = (relocate(extent.start), cache.map(relocate));
+                }
+                kernel.simulate((config, hold, raw), operands, locate)
+            };
+            add(Work::Launch(&Launch {
+                function: &kernel.function,
+                config,
+                overlaps: false,
+                parameters: &parameters,
+                simulated: &simulated,
+            }))
+        })
+    }
+
+    #[cold]
+    fn refuse_empty(&self, position: usize) -> Error {
+        Error::invalid(format!(
+            "`{}` takes a reference to one element as argument {position}, which is empty",
+            self.name()
+        ))
+    }
+}
+
+impl<S: Signature> Clone for Kernel<S> {
+    fn clone(&self) -> Self {
+        Self {
+            module: self.module.clone(),
+            function: self.function.clone(),
+            simulated: self.simulated.clone(),
+            ..*self
+        }
+    }
+}
+
+impl<S: Signature> fmt::Debug for Kernel<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Kernel").field("name", &self.name()).field("module", &self.module).finish_non_exhaustive()
+    }
+}
+
+impl Stream {
+    /// Queues a kernel. `arguments` is a tuple in which `&buffer` is a read and `&mut buffer` a write. What it reads may be on another device.
+    /// On one stream, this makes one driver call and no heap allocation.
+    #[track_caller]
+    #[inline]
+    pub fn launch<S: Signature>(
+        &self,
+        kernel: &Kernel<S>,
+        config: LaunchConfig,
+        arguments: impl Arguments<S>,
+    ) -> Result<()> {
+        self.launch_held(kernel, config, arguments, Hold::None)
+    }
+
+    #[cold]
+    fn unreachable(&self, peer: DeviceId) -> Error {
+        let what = format!("the memory of {peer}, to a kernel on {},", self.device().id());
+        Error::unavailable(what, "the two cannot reach each other; copy the buffer across")
+    }
+
+    /// `hold` tells the simulated device how long the kernel takes before it runs.
+    #[track_caller]
+    pub(crate) fn launch_held<S: Signature>(
+        &self,
+        kernel: &Kernel<S>,
+        config: LaunchConfig,
+        arguments: impl Arguments<S>,
+        hold: Hold,
+    ) -> Result<()> {
+        let context = self.device().context();
+        context.check_same(kernel.module.context().info().id)?;
+        kernel.check(config)?;
+        let visibility = if matches!(hold, Hold::None) { Visibility::Clear } else { Visibility::Opaque };
+        let route = Route::of(
+            self,
+            &arguments,
+            visibility,
+            #[inline(always)]
+            |Operand { region, access }| match access {
+                Access::Write => context.check_same(region.place.device),
+                Access::Read => {
+                    region.open_to(context)?.then_some(()).ok_or_else(|| self.unreachable(region.place.device))
+                }
+            },
+        )?;
+        let mut raw = arguments.raw(self)?;
+        if config.grid().contains(&0) {
+            return Ok(());
+        }
+        (kernel.admit)(&mut raw).map_err(|position| kernel.refuse_empty(position))?;
+        // A kernel that would write before it waits does not overlap.
+        let early = || {
+            let early = arguments.early(kernel.late.filter(|_| kernel.is_overlapping)?);
+            early.iter().all(|operand| operand.access == Access::Read).then_some(early)
+        };
+        if route.is_captured() {
+            let launch = kernel.defer((config, hold, raw), arguments.describe());
+            // SAFETY: whoever bound the kernel vouched for it with these parameters, whose types keep it to `early`.
+            return unsafe {
+                route.capture_launch(&arguments, early().as_deref(), kernel.name(), launch, kernel.module.clone())
+            };
+        }
+
+        let mut parameters = Pointers::new();
+        S::point_at(&raw, &mut parameters);
+        let simulated = |locate| kernel.simulate((config, hold, raw), arguments.describe(), locate);
+        let launch = Launch {
+            function: &kernel.function,
+            config,
+            overlaps: false,
+            parameters: &parameters,
+            simulated: &simulated,
+        };
+        if kernel.is_overlapping
+            && let Some(early) = early()
+        {
+            // SAFETY: as below, and the types of its parameters keep it to `early` until it has waited.
+            return unsafe { route.submit_overlapping(&arguments, &early, launch) };
+        }
+        // SAFETY: whoever bound the kernel vouched for it with these parameters.
+        unsafe { route.submit(&arguments, Work::Launch(&launch)) }
+    }
+}

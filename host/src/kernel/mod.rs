@@ -1,0 +1,21 @@
+//! Loading kernels, binding them to typed signatures, and launching them. tidegate's own go this way too.
+
+mod bundle;
+mod formal;
+mod get;
+mod image;
+mod launch;
+mod module;
+mod notes;
+pub mod page_set;
+mod pages;
+mod parameter;
+mod signature;
+
+pub use bundle::Kernels;
+pub use launch::Kernel;
+pub use module::Module;
+pub use page_set::{PageSet, SetTable, check_distinct};
+pub use pages::{Pages, PagesPtr, ReadPages, SetBytes};
+pub use parameter::{Argument, Bool, In, InPages, InPtr, Out, OutPages, OutPtr, Parameter};
+pub use signature::{Arguments, Signature};

@@ -1,0 +1,152 @@
+//! Tuples of parameters, and the tuples of arguments that suit them.
+
+use tidegate_device::__private::Layout;
+
+use super::formal::{Takes, TakesAll};
+use super::parameter::{Argument, Parameter, Pointers};
+use crate::buffer::{EarlyReads, Operand, Operands};
+use crate::driver::{Formal, Reach, SimOperand};
+use crate::error::Result;
+use crate::stream::Stream;
+
+/// A kernel's parameters: a tuple of up to 24 [`Parameter`]s, such as `(In<f32>, Out<f32>, f32)`.
+pub trait Signature: sealed::Passed + 'static {
+    /// What a simulated body gets: the tuple of what it gets for each parameter.
+    type Simulated<'a>;
+
+    /// # Safety
+    /// As for each parameter.
+    #[doc(hidden)]
+    unsafe fn simulate<'a>(raw: Self::Raw) -> Self::Simulated<'a>;
+}
+
+/// A tuple with an [`Argument`] for each parameter of `S`.
+pub trait Arguments<S: Signature>: sealed::Passes<S> {}
+
+impl<S: Signature, A: sealed::Passes<S>> Arguments<S> for A {}
+
+/// The traits of `parameter::sealed`, for a whole tuple.
+pub(super) mod sealed {
+    use super::{EarlyReads, Formal, Operands, Pointers, Result, Signature, SimOperand, Stream};
+
+    pub trait Passed {
+        type Raw: Copy + Send + 'static;
+
+        fn sizes() -> Vec<usize>;
+
+        fn formals() -> Vec<Formal>;
+
+        fn point_at(raw: &Self::Raw, pointers: &mut Pointers);
+
+        fn map_addresses(raw: Self::Raw, map: &dyn Fn(u64) -> u64) -> Self::Raw;
+    }
+
+    pub trait Passes<S: Signature>: Operands<S> {
+        fn raw(&self, stream: &Stream) -> Result<S::Raw>;
+
+        fn describe(&self) -> Vec<SimOperand>;
+
+        /// The operands of the parameters that are not late.
+        fn early(&self, layouts: &[super::Layout]) -> EarlyReads<'_>;
+    }
+}
+
+/// Implements the traits for the tuple of the names before the semicolon, and then for each longer one.
+macro_rules! tuples {
+    ($($P:ident $A:ident $i:tt)*;) => {
+        #[allow(unused_variables, clippy::unused_unit, reason = "the empty tuple is one of these")]
+        impl<$($P: Parameter),*> sealed::Passed for ($($P,)*) {
+            type Raw = ($($P::Raw,)*);
+
+            fn sizes() -> Vec<usize> {
+                <[&[usize]]>::concat(&[$($P::SIZES),*])
+            }
+
+            fn formals() -> Vec<Formal> {
+                vec![$($P::FORMAL),*]
+            }
+
+            fn map_addresses(raw: Self::Raw, map: &dyn Fn(u64) -> u64) -> Self::Raw {
+                ($($P::map_addresses(raw.$i, map),)*)
+            }
+
+            #[inline(always)]
+            fn point_at(raw: &Self::Raw, pointers: &mut Pointers) {
+                $($P::point_at(&raw.$i, pointers);)*
+            }
+        }
+
+        #[allow(unused_variables, clippy::unused_unit, reason = "the empty tuple is one of these")]
+        impl<$($P: Parameter),*> Signature for ($($P,)*) {
+            type Simulated<'a> = ($($P::Simulated<'a>,)*);
+
+            unsafe fn simulate<'a>(raw: Self::Raw) -> Self::Simulated<'a> {
+                // SAFETY: the contract is the same.
+                ($(unsafe { $P::simulate(raw.$i) },)*)
+            }
+        }
+
+        #[allow(unused_variables, unused_mut, reason = "the empty tuple has nothing to visit")]
+        impl<$($P: Parameter, $A: Argument<$P>),*> sealed::Passes<($($P,)*)> for ($($A,)*) {
+            #[inline]
+            fn raw(&self, stream: &Stream) -> Result<($($P::Raw,)*)> {
+                Ok(($(self.$i.raw(stream)?,)*))
+            }
+
+            fn describe(&self) -> Vec<SimOperand> {
+                let mut all = Vec::new();
+                $(all.extend(self.$i.operands().map(|Operand { region, access }| {
+                    SimOperand { extent: region.extent, access, position: $i, cache: self.$i.cache(), members: self.$i.members() }
+                }));)*
+                all
+            }
+
+            fn early(&self, layouts: &[Layout]) -> EarlyReads<'_> {
+                let mut early = EarlyReads::new();
+                $(if !layouts[$i].is_late {
+                    early.extend(self.$i.operands());
+                })*
+                early
+            }
+        }
+
+        #[allow(unused_variables, clippy::unused_unit, reason = "the empty tuple is one of these")]
+        impl<$($P: Parameter, $A: Takes<$P>),*> TakesAll<($($P,)*)> for ($($A,)*) {
+            type Within<'a> = ($($A::Within<'a>,)*);
+            const REACHES: &[Reach] = &[$($A::REACH),*];
+            const LAYOUTS: &[Layout] = &[$($A::LAYOUT),*];
+
+            fn admit(raw: &mut ($($P::Raw,)*)) -> Result<(), usize> {
+                $($A::admit(&mut raw.$i).then_some(()).ok_or::<usize>($i)?;)*
+                Ok(())
+            }
+
+            #[inline(always)]
+            unsafe fn take<'a>(raw: &($($P::Raw,)*)) -> Self::Within<'a> {
+                // SAFETY: the contract is the same.
+                ($(unsafe { $A::take(raw.$i) },)*)
+            }
+        }
+
+        #[allow(unused_variables, unused_mut, reason = "the empty tuple has nothing to visit")]
+        impl<$($P: Parameter, $A: Argument<$P>),*> Operands<($($P,)*)> for ($($A,)*) {
+            #[inline(always)]
+            fn try_each<E>(&self, mut visit: impl FnMut(Operand<'_>) -> Result<(), E>) -> Result<(), E> {
+                $(for operand in self.$i.operands() {
+                    visit(operand)?;
+                })*
+                Ok(())
+            }
+        }
+    };
+    ($($P:ident $A:ident $i:tt)*; $NextP:ident $NextA:ident $next:tt $($rest:tt)*) => {
+        tuples!($($P $A $i)*;);
+        tuples!($($P $A $i)* $NextP $NextA $next; $($rest)*);
+    };
+}
+
+tuples!(;
+    P0 A0 0 P1 A1 1 P2 A2 2 P3 A3 3 P4 A4 4 P5 A5 5 P6 A6 6 P7 A7 7 P8 A8 8 P9 A9 9 P10 A10 10 P11 A11 11
+    P12 A12 12 P13 A13 13 P14 A14 14 P15 A15 15 P16 A16 16 P17 A17 17 P18 A18 18 P19 A19 19
+    P20 A20 20 P21 A21 21 P22 A22 22 P23 A23 23
+);

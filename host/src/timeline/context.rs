@@ -1,0 +1,120 @@
+//! What all the streams and allocators of one device share.
+
+use std::sync::Arc;
+
+use super::janitor::Janitor;
+use super::{EventPool, Point, Points, Streams, Submission};
+use crate::driver::{DeviceInfo, Process, SharedDriver, Urge};
+use crate::error::{Error, Result};
+use crate::id::DeviceId;
+use crate::wait::{Deadline, poll_until};
+
+pub struct Context {
+    info: DeviceInfo,
+    process: Process,
+    events: Arc<EventPool>,
+    janitor: Janitor,
+    streams: Arc<Streams>,
+}
+
+impl Context {
+    pub fn new(driver: SharedDriver) -> Arc<Self> {
+        let process = Process::current();
+        let streams = Arc::new(Streams::new(process));
+        Arc::new(Self {
+            info: driver.info().clone(),
+            process,
+            events: EventPool::new(driver, process),
+            janitor: Janitor::new(process, streams.clone()),
+            streams,
+        })
+    }
+
+    #[inline]
+    pub fn driver(&self) -> &SharedDriver {
+        &self.events.driver
+    }
+
+    #[inline]
+    pub fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    #[inline]
+    pub fn process(&self) -> Process {
+        self.process
+    }
+
+    pub fn janitor(&self) -> &Janitor {
+        &self.janitor
+    }
+
+    pub fn events(&self) -> &Arc<EventPool> {
+        &self.events
+    }
+
+    /// Runs `task` on the reactor, when the result is first polled.
+    pub async fn in_background<T: Send + 'static>(
+        &self,
+        task: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        self.events.reactor.run(None, task)?.await
+    }
+
+    /// Makes a driver call that may need device memory for itself. The caller must hold none of the library's locks.
+    #[inline(always)]
+    pub fn with_room<T>(&self, call: impl FnMut() -> Result<T>) -> Result<T> {
+        self.events.relief.retry(Urge::AllThatIsIdle, call)
+    }
+
+    /// As `with_room`, for a call that queues work which may take long. The result is to be kept until that has its tick.
+    #[inline(always)]
+    pub fn submit(&self, mut call: impl FnMut() -> Result<()>) -> Result<Submission<'_>> {
+        // Making room may wait for a free, so each attempt is admitted by itself.
+        self.with_room(
+            #[inline(always)]
+            || self.streams.admit().and_then(|submission| call().map(|()| submission)),
+        )
+    }
+
+    /// Fails unless `found` is this device.
+    #[inline]
+    pub fn check_same(&self, found: DeviceId) -> Result<()> {
+        if found == self.info.id { Ok(()) } else { Err(Error::WrongDevice { expected: self.info.id, found }) }
+    }
+
+    /// Fails unless this device can copy from `found` and wait for it.
+    #[inline]
+    pub fn check_peer(&self, found: DeviceId) -> Result<()> {
+        if found.is_peer_of(self.info.id) { Ok(()) } else { self.check_same(found) }
+    }
+
+    pub fn note_stream(&self, start: Point) {
+        self.streams.note(start);
+    }
+
+    /// Everything queued so far, on every stream.
+    pub fn tails(&self) -> Points {
+        self.streams.tails()
+    }
+
+    /// Blocks until all the work queued so far has finished, and what was dropped behind it is given back.
+    pub fn synchronize(&self, deadline: Deadline) -> Result<()> {
+        self.driver().check_frees()?;
+        self.driver().check_health()?;
+        poll_until(deadline, "a cancelled future to let go", || Ok(!self.events.reactor.is_tidying()))?;
+        // A job can queue a free on a stream, or drop something that leaves a job of its own.
+        for _ in 0..2 {
+            self.tails().wait(deadline)?;
+            let receipt = self.janitor.receipt();
+            poll_until(deadline, "dropped memory to be freed", || Ok(self.janitor.has_finished(receipt)))?;
+        }
+        self.driver().check_frees()
+    }
+
+    /// Destroys the events that nothing needs.
+    pub fn trim_events(&self) {
+        self.tails().iter().for_each(Point::forget_finished_marks);
+        self.events.trim();
+    }
+}

@@ -1,0 +1,252 @@
+//! A stream as the library's insides see it: a raw handle and its timeline.
+
+use std::panic::Location;
+use std::sync::Arc;
+
+use once_cell::sync::OnceCell;
+
+use super::{Context, Handle, Mark, Point, Points, Tenure, Timeline, TimelineIndex};
+use crate::driver::{EventKind, Origin, Priority, RawStream};
+use crate::error::Result;
+use crate::id::StreamId;
+use crate::primitives::Ordering::SeqCst;
+use crate::primitives::{AtomicBool, QuickMutex};
+
+pub struct Queue {
+    context: Arc<Context>,
+    handle: Handle,
+    line: &'static Timeline,
+    is_vouched: AtomicBool,
+    device_wide: OnceCell<Arc<Self>>,
+    ended_before_next: QuickMutex<Points>,
+}
+
+impl Queue {
+    pub fn create(context: &Arc<Context>, priority: Priority) -> Result<Self> {
+        let raw = context.with_room(|| context.driver().create_stream(priority))?;
+        Ok(Self::open(context, raw, Tenure::Owned))
+    }
+
+    /// # Safety
+    /// `raw` must be a stream of the context's device, and outlive the queue.
+    pub unsafe fn adopt(context: &Arc<Context>, raw: RawStream) -> Self {
+        Self::open(context, raw, Tenure::Adopted)
+    }
+
+    /// # Safety
+    /// `raw` must be a live stream of the context's device whenever work is queued on the queue.
+    pub unsafe fn visiting(context: &Arc<Context>, raw: RawStream) -> Self {
+        Self::open(context, raw, Tenure::Visiting)
+    }
+
+    /// One that is given no work, and whose points stand for the work of the whole device.
+    pub fn whole_device(context: &Arc<Context>) -> Self {
+        Self::open(context, RawStream::DEFAULT, Tenure::WholeDevice)
+    }
+
+    fn open(context: &Arc<Context>, raw: RawStream, tenure: Tenure) -> Self {
+        let id = StreamId::next();
+        let handle = || Handle { id, raw, tenure, events: context.events().clone() };
+        let line = Timeline::open(handle());
+        if tenure != Tenure::Owned {
+            line.expose();
+        }
+        context.note_stream(line.origin());
+        let (is_vouched, device_wide) = (AtomicBool::new(false), OnceCell::new());
+        Self {
+            context: context.clone(),
+            handle: handle(),
+            line,
+            is_vouched,
+            device_wide,
+            ended_before_next: QuickMutex::default(),
+        }
+    }
+
+    /// A [whole-device](Self::whole_device) queue that is this stream's alone. Memory that is freed behind its tail
+    /// serves it again at once, as any queue's does, and serves nothing else until every stream has got that far.
+    #[inline]
+    pub fn device_wide(&self) -> &Arc<Self> {
+        self.device_wide.get_or_init(|| Arc::new(Self::whole_device(&self.context)))
+    }
+
+    /// Whether it can be ordered after other work.
+    pub fn can_wait(&self) -> bool {
+        self.handle.tenure != Tenure::WholeDevice
+    }
+
+    /// For a visiting stream.
+    ///
+    /// # Safety
+    /// While this is set, the stream must stay alive.
+    pub unsafe fn set_vouched(&self, is_vouched: bool) {
+        let gate = &self.context.events().gate;
+        if is_vouched {
+            // SAFETY: the contract is the same.
+            unsafe { gate.watch(self.raw()) };
+        } else {
+            // If this fails, the work so far is waited for as any visiting stream's is.
+            _ = self.mark(EventKind::Plain);
+            gate.unwatch(self.raw());
+        }
+        self.line.set_tenure(if is_vouched { Tenure::Adopted } else { Tenure::Visiting });
+        self.is_vouched.store(is_vouched, SeqCst);
+    }
+
+    /// While it is, its handle can be no other stream's.
+    #[inline]
+    pub fn is_vouched(&self) -> bool {
+        self.is_vouched.load(SeqCst)
+    }
+
+    pub fn id(&self) -> StreamId {
+        self.handle.id
+    }
+
+    pub fn context(&self) -> &Arc<Context> {
+        &self.context
+    }
+
+    /// The handle, for a driver call that the caller then counts with `tick`.
+    pub fn raw(&self) -> RawStream {
+        self.handle.raw
+    }
+
+    #[track_caller]
+    pub fn origin(&self) -> Origin {
+        Origin { raw: self.raw(), stream: self.id(), caller: Location::caller() }
+    }
+
+    /// Assumes from now on that there may be work on the stream that was never counted.
+    pub fn expose(&self) {
+        self.line.expose();
+    }
+
+    /// Undoes one `expose`. The work that was queued meanwhile must have been counted.
+    pub fn conceal(&self) {
+        self.line.conceal();
+    }
+
+    /// Must come before anything is queued.
+    #[inline]
+    pub fn refuse_capture(&self) -> Result<()> {
+        self.handle.refuse_capture(self.line.is_exposed())
+    }
+
+    /// Counts work that has just been queued.
+    #[inline]
+    pub fn tick(&self) -> Point {
+        self.line.tick()
+    }
+
+    /// Everything queued so far.
+    #[inline]
+    pub fn tail(&self) -> Point {
+        self.line.tail()
+    }
+
+    /// A point that is finished from the start, and serves to name this stream.
+    #[inline]
+    pub fn start(&self) -> Point {
+        self.line.origin()
+    }
+
+    /// Which timeline this stream's points are on.
+    #[inline]
+    pub fn timeline(&self) -> TimelineIndex {
+        self.line.index()
+    }
+
+    /// Records an event at the tail.
+    pub fn mark(&self, kind: EventKind) -> Result<Arc<Mark>> {
+        self.line.mark_tail(kind)
+    }
+
+    /// Whether work queued from now on is known to come after `point`.
+    #[inline]
+    pub fn follows(&self, point: Point) -> bool {
+        self.line.follows(point)
+    }
+
+    /// Some work that will have ended before the next kernel begins, even one that overlaps.
+    pub fn ended_before_next(&self) -> &QuickMutex<Points> {
+        &self.ended_before_next
+    }
+
+    /// A few of the points that it follows.
+    pub fn some_followed(&self) -> Points {
+        self.line.some_followed()
+    }
+
+    /// All that it follows across devices.
+    pub fn followed_peers(&self) -> Points {
+        self.line.followed_peers()
+    }
+
+    #[inline]
+    pub fn follows_all(&self, points: &Points) -> bool {
+        points.iter().all(|point| self.follows(point))
+    }
+
+    /// Orders work queued from now on after `point`, with a wait only if it needs one.
+    pub fn follow(&self, point: Point) -> Result<()> {
+        if self.follows(point) {
+            return Ok(());
+        }
+        point.mark()?.map_or(Ok(()), |mark| self.wait_for(&mark))
+    }
+
+    pub fn follow_all(&self, points: &Points) -> Result<()> {
+        points.iter().try_for_each(|point| self.follow(point))
+    }
+
+    /// Orders work queued from now on after `mark`, and after nothing queued behind it.
+    pub fn follow_mark(&self, mark: &Mark) -> Result<()> {
+        self.context.check_peer(mark.device())?;
+        if mark.is_partial() && mark.device() != self.context.info().id {
+            // A peer's fault is found by the points that were waited for, and such a mark stands for none.
+            return self.follow(mark.point());
+        }
+        if self.follows(mark.point()) { Ok(()) } else { self.wait_for(mark) }
+    }
+
+    fn wait_for(&self, mark: &Mark) -> Result<()> {
+        self.context.check_peer(mark.device())?;
+        self.refuse_capture()?;
+        let is_of_peer = mark.device() != self.context.info().id;
+        // SAFETY: the queue keeps its stream alive, and the mark its event, which is of this driver.
+        let wait = || unsafe { self.context.driver().wait_event(self.raw(), mark.raw()) };
+        // Only a wait for another device can outlast the work that this one has already.
+        let _submission = if is_of_peer { self.context.submit(wait).map(Some) } else { wait().map(|()| None) }?;
+        self.tick();
+        self.line.learn(mark, is_of_peer);
+        Ok(())
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        if !self.context.process().is_current() {
+            return;
+        }
+        let (line, driver) = (self.line, self.context.driver().clone());
+        // Our own streams are kept until they have finished, so that events can be recorded on them.
+        let owned = (self.handle.tenure == Tenure::Owned).then(|| self.raw());
+        match self.handle.tenure {
+            Tenure::Adopted => line.give_back(),
+            // The device's work goes on, so no point may be taken after the one that is about to be waited for.
+            Tenure::WholeDevice => line.close(),
+            Tenure::Owned | Tenure::Visiting => {}
+        }
+        let end = self.tail();
+        let mut is_open = true;
+        self.context.janitor().soon_after(end.into(), move || {
+            if std::mem::take(&mut is_open) {
+                // The janitor also runs a job whose work was lost.
+                end.poll().map_or_else(|fault| line.abandon(fault), |_| line.recycle());
+            }
+            // SAFETY: the stream is ours, and its timeline has let go of the handle.
+            owned.map_or(Ok(()), |raw| unsafe { driver.destroy_stream(raw) })
+        });
+    }
+}

@@ -1,0 +1,254 @@
+//! The thread that drives awaited waits, so that a future's `poll` never calls the driver.
+//!
+//! A wait is a task: a future that does one step that does not block each time it is polled. A round costs one step for each
+//! stream, and one for each task that is due, however many futures are pending. The thread lives only while something is awaited.
+
+mod offer;
+mod pending;
+mod schedule;
+
+use std::future::poll_fn;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::AtomicU32;
+use std::sync::{Arc, Weak};
+use std::task::{Context, Poll, Wake, Waker};
+use std::time::Duration;
+
+use super::Deadline;
+use super::reactor::pending::Outcome;
+pub use super::reactor::pending::Pending;
+pub use super::reactor::schedule::{Line, Rank};
+use super::reactor::schedule::{Schedule, Task, Ticket};
+use crate::driver::Process;
+use crate::error::{Error, Result};
+use crate::primitives::{Condvar, Instant, Mutex, sleep, spawn, tighten_sleeps};
+
+/// The rest between rounds is this fraction of the time since there was news, within these bounds. A future wakes by way
+/// of two threads, so they are tighter than a blocking wait's.
+const REST_FRACTION: u32 = 64;
+const SHORTEST_REST: Duration = Duration::from_micros(20);
+const LONGEST_REST: Duration = Duration::from_millis(1);
+
+/// After a round with no news, it rests this many times as long as the round took, up to a bound.
+const REST_PER_ROUND: u32 = 10;
+const LONGEST_REST_FOR_WORK: Duration = Duration::from_millis(10);
+
+/// How long it stays with nothing to do, so that a loop of awaits does not start a thread each time.
+const LINGER: Duration = Duration::from_millis(10);
+
+/// How many tasks of the rotation are stepped in a round.
+const ROTATED_PER_ROUND: usize = 8;
+
+/// The tasks that are due and those in lines take turns of this length, so that a crowd of either cannot delay the other.
+const TIME_SLICE: Duration = Duration::from_millis(1);
+
+#[derive(Clone)]
+pub struct Reactor(Arc<Shared>);
+
+struct Shared {
+    process: Process,
+    /// What the schedule's times count from.
+    epoch: Instant,
+    state: Mutex<State>,
+    stirred: Condvar,
+    /// How many offers in a row no future has come for.
+    missed_offers: AtomicU32,
+}
+
+#[derive(Default)]
+struct State {
+    schedule: Schedule,
+    /// The task that the thread has in its hands.
+    stepping: Option<Ticket>,
+    is_running: bool,
+    is_dozing: bool,
+    /// Whether a task has come, gone or made an offer since the last round. More are then likely to end soon.
+    has_news: bool,
+}
+
+/// A task that calls `step` until it gives something.
+pub fn stepping<T>(mut step: impl FnMut() -> Result<Option<T>>) -> impl Future<Output = Result<T>> {
+    poll_fn(move |_| step().transpose().map_or(Poll::Pending, Poll::Ready))
+}
+
+impl Reactor {
+    pub fn new(process: Process) -> Self {
+        let (state, stirred, missed_offers) = Default::default();
+        Self(Arc::new(Shared { process, epoch: Instant::now(), state, stirred, missed_offers }))
+    }
+
+    /// Starts `task`. Without a place, it is stepped in its turn, or sooner if it is woken. If it wakes itself, that is the
+    /// next round.
+    pub fn run<T: Send + 'static>(
+        &self,
+        place: Option<(Line, Rank)>,
+        task: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Result<Pending<T>> {
+        let outcome = Outcome::new();
+        let report = outcome.clone();
+        let ticket = self.start(place, Deadline::Never, async move { report.set(task.await) })?;
+        Ok(Pending::new(self, ticket, outcome))
+    }
+
+    /// For the step of a task that has no place: it is to have no other until it is woken, or until `deadline`.
+    pub fn park<T>(&self, deadline: Deadline) -> Poll<T> {
+        let (alarm, mut state) = (self.alarm_for(deadline), self.0.state.lock());
+        let ticket = state.stepping.expect("only a task parks");
+        state.schedule.park(ticket);
+        state.schedule.set_alarm(ticket, alarm);
+        Poll::Pending
+    }
+
+    /// Whether a task that has been cancelled, or has ended, may still hold something.
+    pub fn is_tidying(&self) -> bool {
+        let state = self.0.state.lock();
+        state.stepping.is_some_and(|ticket| !state.schedule.contains(ticket))
+    }
+
+    fn start(
+        &self,
+        place: Option<(Line, Rank)>,
+        deadline: Deadline,
+        future: impl Future<Output = ()> + Send + 'static,
+    ) -> Result<Ticket> {
+        self.0.process.check()?;
+        let (future, alarm) = (Box::pin(future), self.alarm_for(deadline));
+        let mut state = self.0.state.lock();
+        if !state.is_running {
+            let reactor = self.clone();
+            state.is_running = spawn("tidegate-async", move || reactor.serve());
+            if !state.is_running {
+                drop(state);
+                return Err(Error::unavailable("a thread for awaiting", "the process can have no more"));
+            }
+        }
+        let waker = |ticket| match place {
+            Some(_) => Waker::noop().clone(),
+            None => Arc::new(TaskWaker { reactor: Arc::downgrade(&self.0), ticket }).into(),
+        };
+        let ticket = state.schedule.add(place, |ticket| Task { future, waker: waker(ticket) });
+        state.schedule.set_alarm(ticket, alarm);
+        state.has_news = true;
+        self.0.stir(&mut state);
+        Ok(ticket)
+    }
+
+    fn cancel(&self, ticket: Ticket) {
+        if self.0.process.is_current() {
+            let mut state = self.0.state.lock();
+            let task = state.schedule.remove(ticket);
+            state.has_news |= task.is_some();
+            // Dropping a task can wake another.
+            drop((state, task));
+        }
+    }
+
+    fn alarm_for(&self, deadline: Deadline) -> Option<Duration> {
+        let left = deadline.remaining("").unwrap_or_default();
+        (left < Duration::MAX).then(|| self.0.epoch.elapsed().saturating_add(left))
+    }
+
+    fn serve(&self) {
+        tighten_sleeps();
+        let mut news_at = Instant::now();
+        loop {
+            let start = Instant::now();
+            self.round();
+            let mut state = self.0.state.lock();
+            let mut for_work = (start.elapsed() * REST_PER_ROUND).min(LONGEST_REST_FOR_WORK);
+            if std::mem::take(&mut state.has_news) {
+                (news_at, for_work) = (Instant::now(), Duration::ZERO);
+            }
+            if state.schedule.is_empty() && (cfg!(loom) || news_at.elapsed() >= LINGER) {
+                return state.is_running = false;
+            }
+            let rest = match state.schedule.needs_rounds() {
+                true => (news_at.elapsed() / REST_FRACTION).clamp(SHORTEST_REST, LONGEST_REST).max(for_work),
+                false => LINGER,
+            };
+            let rest = state.schedule.next_due_at().map_or(rest, |due| rest.min(due.saturating_sub(self.now())));
+            if rest > 2 * SHORTEST_REST {
+                state.is_dozing = true;
+                self.0.stirred.wait_timeout(state, rest).is_dozing = false;
+            } else if !rest.is_zero() {
+                drop(state);
+                sleep(rest);
+            }
+        }
+    }
+
+    fn now(&self) -> Duration {
+        self.0.epoch.elapsed()
+    }
+
+    fn round(&self) {
+        let lines = self.0.state.lock().schedule.begin_round();
+        let mut slice_start = self.step_due();
+        for (line, length) in lines {
+            // Those who join meanwhile wait for the next round, or a busy line would never let it end.
+            for _ in 0..length {
+                if slice_start.elapsed() >= TIME_SLICE {
+                    slice_start = self.step_due();
+                }
+                if !self.step(|schedule| schedule.first_in(line)).is_some_and(|polled| polled.is_ready()) {
+                    break;
+                }
+            }
+        }
+        let rotated = self.0.state.lock().schedule.rotate(ROTATED_PER_ROUND);
+        rotated.into_iter().for_each(|ticket| _ = self.step(|_| Some(ticket)));
+    }
+
+    /// Steps the tasks that are due, for one slice of time at most. Returns when it stopped.
+    fn step_due(&self) -> Instant {
+        let start = Instant::now();
+        while self.step(|schedule| schedule.next_due(self.now())).is_some() && start.elapsed() < TIME_SLICE {}
+        Instant::now()
+    }
+
+    /// Steps the task that `choose` gives, if there is one. A task that is cancelled meanwhile counts as ready.
+    fn step(&self, choose: impl FnOnce(&mut Schedule) -> Option<Ticket>) -> Option<Poll<()>> {
+        let mut state = self.0.state.lock();
+        let ticket = choose(&mut state.schedule)?;
+        let mut task = state.schedule.take(ticket)?;
+        state.stepping = Some(ticket);
+        drop(state);
+        // A task ends by calling the user's waker, which may panic.
+        let poll = || task.future.as_mut().poll(&mut Context::from_waker(&task.waker));
+        let polled = catch_unwind(AssertUnwindSafe(poll));
+        let mut state = self.0.state.lock();
+        if matches!(polled, Ok(Poll::Pending)) && state.schedule.contains(ticket) {
+            state.schedule.put_back(ticket, task);
+            state.stepping = None;
+            return Some(Poll::Pending);
+        }
+        state.schedule.remove(ticket);
+        state.has_news = true;
+        drop((state, task));
+        self.0.state.lock().stepping = None;
+        Some(Poll::Ready(()))
+    }
+}
+
+impl Shared {
+    fn stir(&self, state: &mut State) {
+        if std::mem::take(&mut state.is_dozing) {
+            self.stirred.notify_all();
+        }
+    }
+}
+
+struct TaskWaker {
+    reactor: Weak<Shared>,
+    ticket: Ticket,
+}
+
+impl Wake for TaskWaker {
+    fn wake(self: Arc<Self>) {
+        if let Some(reactor) = self.reactor.upgrade() {
+            let mut state = reactor.state.lock();
+            state.schedule.wake(self.ticket);
+            reactor.stir(&mut state);
+        }
+    }
+}

@@ -104,29 +104,8 @@ pub use tidegate_device::{bf16, f16};
 pub use wait::WaitMode;
 pub use worker_pool::{Job, WorkerPool, WorkerPoolOptions};
 
-/// What `tidegate-capi` shares with this crate, whose exact version it pins. It is not part of the API, and any
-/// release may change it.
 #[doc(hidden)]
-pub mod __private {
-    pub use crate::allocator::{FreeRuns, Observer, SizeClass};
-    pub use crate::driver::{Extent, GRANULE, Process};
-    pub use crate::error::panic_message;
-    pub use crate::interop::{BarePiece, Reuse};
-    pub use crate::interop::{Hush, Insides};
-    pub use crate::interop::{QueuedWork, Streams};
-    #[cfg(target_os = "linux")]
-    pub use crate::link::{ImportedPages, PageServer, Ticket};
-    #[cfg(not(loom))]
-    pub use crate::primitives::{QuickGuard, QuickMutex};
-}
+pub use interop::private as __private;
 
-/// The manual's examples, which run as tests.
 #[cfg(doctest)]
-#[doc = include_str!("../../README.md")]
-#[doc = include_str!("../../docs/streams.md")]
-#[doc = include_str!("../../docs/memory.md")]
-#[doc = include_str!("../../docs/kernels.md")]
-#[doc = include_str!("../../docs/graphs.md")]
-#[doc = include_str!("../../docs/async.md")]
-#[doc = include_str!("../../docs/sharing.md")]
-struct Manual;
+mod manual;

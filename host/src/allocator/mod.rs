@@ -134,7 +134,7 @@ impl Allocators {
         let (caching, pinned) = (Caching::new(context, &ledger), PinnedPool::new(context, &host_accessible));
         let pools = Mutex::default();
         let allocators = Arc::new(Self { context: context.clone(), ledger, caching, pools, host_accessible, pinned });
-        context.events().relief.appoint(Arc::<Self>::downgrade(&allocators));
+        context.events().oom_retry.set_caches(Arc::<Self>::downgrade(&allocators));
         allocators
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::ledger::{Held, Ledger};
 use super::pressure::Supply;
 use super::{Allocators, HostAccessibleBackend, HostAccessibleHeap};
-use crate::driver::{GRANULE, GivesWay, Urge};
+use crate::driver::{GRANULE, Trim, TrimScope};
 use crate::error::{Error, Result};
 use crate::timeline::{Breadth, Context, Points};
 use crate::wait::{Deadline, poll_until};
@@ -112,9 +112,9 @@ impl Supply for Allocators {
     }
 }
 
-impl GivesWay for Allocators {
-    fn give_way(&self, bytes: usize, urge: Urge) -> bool {
-        let (held, may_ask) = (self.ledger.held(), urge == Urge::AllThatIsIdle);
+impl Trim for Allocators {
+    fn trim_for_driver(&self, bytes: usize, scope: TrimScope) -> bool {
+        let (held, may_ask) = (self.ledger.held(), scope == TrimScope::AllIdle);
         let mut has_given = false;
         _ = poll_until(Deadline::after(RELIEF_WAIT), "memory", || {
             self.caching.collect(Breadth::ALL, |_| may_ask);

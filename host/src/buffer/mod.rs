@@ -41,7 +41,7 @@ pub use owned::{Buffer, Memory, OnDevice};
 pub use pinned::{Pinned, PinnedBuffer};
 pub use pinned_vec::PinnedVec;
 #[cfg(target_os = "linux")]
-pub use replays::Embargo;
+pub use replays::ReplayBan;
 pub use route::{Route, as_one_operation};
 pub use shared::SharedSlice;
 pub use view::{View, ViewMut};

@@ -4,7 +4,7 @@ use bytemuck::Pod;
 
 use super::access::Region;
 use super::owned::{Buffer, OnDevice};
-use super::replays::Embargo;
+use super::replays::ReplayBan;
 use super::span::Span;
 use super::turns::Visits;
 use crate::allocator::{Allocation, Shareable};
@@ -29,7 +29,7 @@ impl<T: Pod> Buffer<T> {
         }
     }
 
-    pub(crate) fn embargo_writers(&self) -> Vec<Embargo> {
+    pub(crate) fn embargo_writers(&self) -> Vec<ReplayBan> {
         self.span.tracker.embargo_writers()
     }
 

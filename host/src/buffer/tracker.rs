@@ -1,6 +1,6 @@
 //! The unfinished work on one buffer.
 
-use super::replays::{Embargo, FIRST_DELAY, Length, Milestone, Tie};
+use super::replays::{FIRST_DELAY, Length, Milestone, ReplayBan, Tie};
 use super::ties::{Entries, Ties};
 use super::turns::{Turn, Visits};
 use crate::capturing;
@@ -173,9 +173,9 @@ impl Tracker {
     }
 
     /// Stops the graphs that write it from being replayed.
-    pub fn embargo_writers(&self) -> Vec<Embargo> {
+    pub fn embargo_writers(&self) -> Vec<ReplayBan> {
         let tied = self.0.lock().conflicts(Access::Read);
-        tied.into_iter().filter(|entry| entry.has_conflict(Access::Read)).map(Embargo::on).collect()
+        tied.into_iter().filter(|entry| entry.has_conflict(Access::Read)).map(ReplayBan::on).collect()
     }
 
     /// Whether any graph that may still run uses it.

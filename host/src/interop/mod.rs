@@ -3,6 +3,7 @@
 mod bare;
 mod foreign_memory;
 mod plug_in;
+pub mod private;
 mod raw_body;
 mod raw_scope;
 mod work;

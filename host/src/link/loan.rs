@@ -10,7 +10,7 @@ use bytemuck::Pod;
 
 use super::message::Serial;
 use super::outbox::Outbox;
-use crate::buffer::{Buffer, Embargo};
+use crate::buffer::{Buffer, ReplayBan};
 use crate::error::{Error, Refused, Result};
 use crate::primitives::Mutex;
 use crate::wait::{Deadline, Signal};
@@ -97,12 +97,12 @@ struct Table {
 struct OpenLoan {
     status: Arc<Signal<Status>>,
     /// Each keeps the link open, so that only the peer lifts it.
-    embargoes: Vec<(Embargo, Arc<Outbox>)>,
+    embargoes: Vec<(ReplayBan, Arc<Outbox>)>,
 }
 
 impl Loans {
     /// It comes before the loan is sent, since the return may come at once.
-    pub fn open(&self, loan: Serial, embargoes: Vec<Embargo>, outbox: &Arc<Outbox>) -> Result<Arc<Signal<Status>>> {
+    pub fn open(&self, loan: Serial, embargoes: Vec<ReplayBan>, outbox: &Arc<Outbox>) -> Result<Arc<Signal<Status>>> {
         let embargoes = embargoes.into_iter().map(|embargo| (embargo, outbox.clone())).collect();
         let (status, mut table) = (Arc::<Signal<Status>>::default(), self.0.lock());
         table.failure.clone().map_or(Ok(()), Err)?;

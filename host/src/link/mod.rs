@@ -48,7 +48,7 @@ pub use self::listener::LinkListener;
 pub use self::loan::Loan;
 use self::message::{Elements, Message};
 use self::outbox::Outbox;
-pub use self::pages::{ImportedPages, PageServer, Ticket};
+pub use self::pages::{ImportedPages, PageServer, PagesHandle};
 pub use self::parcel::Parcel;
 use self::pass::PassSender;
 use self::reader::Reader;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::janitor::Janitor;
 use super::{EventPool, Point, Points, Streams, Submission};
-use crate::driver::{DeviceInfo, Process, SharedDriver, Urge};
+use crate::driver::{DeviceInfo, Process, SharedDriver, TrimScope};
 use crate::error::{Error, Result};
 use crate::id::DeviceId;
 use crate::wait::{Deadline, poll_until};
@@ -64,7 +64,7 @@ impl Context {
     /// Makes a driver call that may need device memory for itself. The caller must hold none of the library's locks.
     #[inline(always)]
     pub fn with_room<T>(&self, call: impl FnMut() -> Result<T>) -> Result<T> {
-        self.events.relief.retry(Urge::AllThatIsIdle, call)
+        self.events.oom_retry.retry(TrimScope::AllIdle, call)
     }
 
     /// As `with_room`, for a call that queues work which may take long. The result is to be kept until that has its tick.

@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 
 use super::gate::CaptureGate;
-use crate::driver::{EventKind, Process, RawEvent, Relief, SharedDriver, Urge};
+use crate::driver::{EventKind, OomRetry, Process, RawEvent, SharedDriver, TrimScope};
 use crate::error::{Error, Result};
 use crate::primitives::{Instant, QuickMutex};
 use crate::wait::HEALTH_PERIOD;
@@ -12,7 +12,7 @@ use crate::wait::reactor::{Line, Reactor, stepping};
 
 pub struct EventPool {
     pub driver: SharedDriver,
-    pub relief: Relief,
+    pub oom_retry: OomRetry,
     pub reactor: Reactor,
     pub gate: CaptureGate,
     process: Process,
@@ -22,13 +22,14 @@ pub struct EventPool {
 
 impl EventPool {
     pub fn new(driver: SharedDriver, process: Process) -> Arc<Self> {
-        let (relief, gate, idle) = Default::default();
-        Arc::new(Self { driver, relief, reactor: Reactor::new(process), gate, process, idle })
+        let (oom_retry, gate, idle) = Default::default();
+        Arc::new(Self { driver, oom_retry, reactor: Reactor::new(process), gate, process, idle })
     }
 
     pub fn take(self: &Arc<Self>, kind: EventKind) -> Result<PooledEvent> {
         let idle = self.idle.lock()[kind as usize].pop();
-        let raw = idle.map_or_else(|| self.relief.retry(Urge::WhatIsKnown, || self.driver.create_event(kind)), Ok)?;
+        let raw =
+            idle.map_or_else(|| self.oom_retry.retry(TrimScope::KnownIdle, || self.driver.create_event(kind)), Ok)?;
         Ok(PooledEvent { raw, kind, pool: self.clone() })
     }
 

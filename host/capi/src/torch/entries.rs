@@ -7,7 +7,7 @@ use std::mem::MaybeUninit;
 use std::slice;
 use std::sync::Arc;
 
-use tidegate::__private::{ImportedPages, Insides, Ticket};
+use tidegate::__private::{ImportedPages, Insides, PagesHandle};
 use tidegate::DeviceAddress;
 
 use super::allocator::{Allocator, Receipt};
@@ -252,7 +252,7 @@ extern "C" fn tidegate_torch_snapshot(pool: PoolId, with_history: bool, sink: &S
 extern "C" fn tidegate_torch_share(block: DeviceAddress, handle: Each<u8>, offset: Out<'_, usize>) -> Status {
     answer(offset, || {
         let (ticket, offset) = sharing::share(block)?;
-        handle.give(ticket.into_iter().flat_map(Ticket::encode));
+        handle.give(ticket.into_iter().flat_map(PagesHandle::encode));
         Ok(offset)
     })
 }

@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, Weak};
 
-use tidegate::__private::{Extent, ImportedPages, Insides, PageServer, QueuedWork, Ticket};
+use tidegate::__private::{Extent, ImportedPages, Insides, PageServer, PagesHandle, QueuedWork};
 use tidegate::{Device, DeviceAddress};
 
 use super::allocator::Allocator;
@@ -33,7 +33,7 @@ pub fn has_sent() -> bool {
 
 /// The ticket for the block at `start`, and how far into its pages the block begins. A block from a pool's own allocator
 /// has no ticket, and is that far into what the allocator gave.
-pub fn share(start: DeviceAddress) -> Result<(Option<Ticket>, usize)> {
+pub fn share(start: DeviceAddress) -> Result<(Option<PagesHandle>, usize)> {
     let found = Allocator::opened().find_map(|allocator| {
         let books = allocator.books();
         Some((allocator, books.device, books.live.get(&start)?.block.memory, books.segments.around(start)?))
@@ -54,7 +54,7 @@ pub fn share(start: DeviceAddress) -> Result<(Option<Ticket>, usize)> {
 }
 
 pub fn import(device: c_int, handle: &[u8]) -> Result<Arc<ImportedPages>> {
-    let (allocator, ticket, key) = (Allocator::of(device)?, Ticket::decode(handle)?, (device, handle.to_vec()));
+    let (allocator, ticket, key) = (Allocator::of(device)?, PagesHandle::decode(handle)?, (device, handle.to_vec()));
     if let Some(pages) = lock(&IMPORTS).get(&key).and_then(Weak::upgrade) {
         return Ok(pages);
     }

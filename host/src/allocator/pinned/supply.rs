@@ -8,7 +8,7 @@ use super::{PinnedPool, Shared};
 use crate::allocator::ledger::{Held, Ledger};
 use crate::allocator::pressure::{Supply, obtain};
 use crate::allocator::{HostAccessibleBackend, HostAccessibleHeap};
-use crate::driver::Urge;
+use crate::driver::TrimScope;
 use crate::error::{Error, Result};
 use crate::size::MIB;
 use crate::timeline::{Breadth, Context, Points, Sweep};
@@ -46,7 +46,7 @@ impl PinnedPool {
         let Shared { context, ledger, .. } = &*self.0;
         ledger.hold(bytes, || match pin()? {
             None if context.driver().free_memory()? < ROOM_FOR_TABLES
-                && context.events().relief.give_way(ROOM_FOR_TABLES, Urge::AllThatIsIdle) =>
+                && context.events().oom_retry.trim_for_driver(ROOM_FOR_TABLES, TrimScope::AllIdle) =>
             {
                 pin()
             }

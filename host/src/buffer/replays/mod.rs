@@ -212,16 +212,16 @@ impl Milestone {
 }
 
 /// While it lives, the graphs that write its buffer are refused a replay.
-pub struct Embargo(Arc<TiedBuffer>);
+pub struct ReplayBan(Arc<TiedBuffer>);
 
-impl Embargo {
+impl ReplayBan {
     pub fn on(buffer: Arc<TiedBuffer>) -> Self {
         buffer.ask(|registry| registry.count_loan(buffer.id, 1));
         Self(buffer)
     }
 }
 
-impl Drop for Embargo {
+impl Drop for ReplayBan {
     fn drop(&mut self) {
         self.0.ask(|registry| registry.count_loan(self.0.id, -1));
     }

@@ -28,7 +28,7 @@ const MAGIC: [u8; 8] = *b"tidegat1";
 
 /// Some pages of a process, and how to ask it for them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Ticket {
+pub struct PagesHandle {
     server: ServerName,
     /// Where they are in that process.
     pub pages: Extent,
@@ -61,7 +61,7 @@ fn network_namespace() -> Option<u32> {
     std::fs::metadata("/proc/thread-self/ns/net").ok()?.ino().try_into().ok()
 }
 
-impl Ticket {
+impl PagesHandle {
     /// What `decode` reads.
     pub fn encode(self) -> Vec<u8> {
         let words = [self.server.0, self.pages.start.get(), self.pages.bytes as u64].map(u64::to_le_bytes);
@@ -104,21 +104,24 @@ fn check_same_user(socket: &UnixStream) -> Result<()> {
 mod tests {
     use super::*;
 
-    fn ticket(start: u64, bytes: usize) -> Ticket {
-        Ticket { server: ServerName(7), pages: Extent { start: DeviceAddress::new(start), bytes } }
+    fn ticket(start: u64, bytes: usize) -> PagesHandle {
+        PagesHandle { server: ServerName(7), pages: Extent { start: DeviceAddress::new(start), bytes } }
     }
 
     #[test]
     fn a_ticket_is_read_back_only_if_it_is_whole_and_names_whole_pages() {
         let good = ticket(1 << 40, 3 * GRANULE);
-        assert_eq!(Ticket::decode(&good.encode()).unwrap(), good);
+        assert_eq!(PagesHandle::decode(&good.encode()).unwrap(), good);
         for length in 0..good.encode().len() {
             assert!(
-                Ticket::decode(&good.encode()[..length]).unwrap_err().to_string().contains("does not use tidegate")
+                PagesHandle::decode(&good.encode()[..length])
+                    .unwrap_err()
+                    .to_string()
+                    .contains("does not use tidegate")
             );
         }
         for (start, bytes) in [(1 << 40, 0), (1 << 40, 512), (512, GRANULE), (1 << 63, 1 << 63)] {
-            assert!(matches!(Ticket::decode(&ticket(start, bytes).encode()), Err(Error::BadMessage { .. })));
+            assert!(matches!(PagesHandle::decode(&ticket(start, bytes).encode()), Err(Error::BadMessage { .. })));
         }
     }
 }

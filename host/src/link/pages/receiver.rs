@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use rustix::event::PollFlags;
 
-use super::{ServerName, Ticket, check_same_user, each_page};
+use super::{PagesHandle, ServerName, check_same_user, each_page};
 use crate::driver::{Extent, GRANULE};
 use crate::error::{Error, Result};
 use crate::interop::QueuedWork;
@@ -91,7 +91,7 @@ pub struct ImportedPages {
 
 impl ImportedPages {
     /// Blocks while the sender exports each page. It must still be running.
-    pub fn open(device: &Device, Ticket { server, pages }: Ticket) -> Result<Self> {
+    pub fn open(device: &Device, PagesHandle { server, pages }: PagesHandle) -> Result<Self> {
         let (mut request, context) = (Request::send(server, pages)?, device.context().clone());
         let start = context.driver().reserve_addresses(pages.bytes)?.ok_or_else(|| Error::no_addresses(pages.bytes))?;
         let mut imported = Self { context, range: Extent { start, ..pages }, mapped_bytes: 0, work: Mutex::default() };

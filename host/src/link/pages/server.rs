@@ -13,7 +13,7 @@ use rustix::event::PollFlags;
 use rustix::net::sockopt::set_socket_send_buffer_size;
 use rustix::net::{bind, listen};
 
-use super::{ServerName, Ticket, check_same_user, checked, each_page};
+use super::{PagesHandle, ServerName, check_same_user, checked, each_page};
 use crate::driver::Extent;
 use crate::error::{Error, Result};
 use crate::link::message::Message;
@@ -50,8 +50,8 @@ impl PageServer {
     }
 
     /// For the pages that `memory` touches.
-    pub fn ticket(&self, memory: Extent) -> Ticket {
-        Ticket { server: self.0, pages: memory.granules_touched() }
+    pub fn ticket(&self, memory: Extent) -> PagesHandle {
+        PagesHandle { server: self.0, pages: memory.granules_touched() }
     }
 }
 

@@ -265,12 +265,12 @@ fn a_message_that_is_cut_short_or_of_another_version_or_program_is_named() {
         let (mut tap, socket) = UnixStream::pair().unwrap();
         let (_link, mut hello) = (Link::new(&device, socket)?, [0; 64]);
         tap.read_exact(&mut hello).unwrap();
-        assert_eq!(hello[..8], *b"TGLK\x02\0\0\0", "the format has changed, so its version must");
+        assert_eq!(hello[..7], *b"TGLK\x03\0\0", "the format has changed, so its version must");
         let unknown = [&hello[..6], &[99], &hello[7..]].concat();
         for (bytes, is_closed, cause) in [
             (&hello[..40], true, "cut short, at 40 of 64"),
             (&hello[..3], false, "cut short, at 3 of 64"),
-            (b"TGLK\x01\0", false, "version 1, and this process reads version 2"),
+            (b"TGLK\x01\0", false, "version 1, and this process reads version 3"),
             (b"GET / HTTP/1.1", false, "not from a tidegate link"),
             (&hello, false, "descriptor is missing"),
             (&unknown, false, "kind 99"),

@@ -11,15 +11,16 @@ use std::time::Duration;
 use rustix::event::PollFlags;
 use rustix::net::{SocketAddrUnix, bind, listen};
 
-use super::connection::has_listener_exited;
-use super::segment::Segment;
-use super::{Link, PATIENCE, socket};
+use super::endpoint::Link;
+use super::transport::connection::has_listener_exited;
+use super::transport::shared_memory::SharedMemory;
+use super::transport::socket::{self, SHORT_WAIT};
 use crate::driver::Process;
 use crate::error::{Error, Result};
 use crate::stream::Device;
 use crate::wait::{Deadline, poll_until};
 
-/// Each connection that waits has its greeting's two descriptors in flight, and the user may have only so many.
+/// Each connection that waits has its first message's two descriptors in flight, and the user may have only so many.
 const BACKLOG: i32 = 128;
 
 /// A Unix socket that only its owner can connect to. Its file is removed when it is dropped.
@@ -75,7 +76,7 @@ impl LinkListener {
     pub fn accept_timeout(&self, device: &Device, timeout: Duration) -> Result<Link> {
         // These come first, since a failure after accepting would lose what the other process has sent.
         device.context().process().check()?;
-        let (segment, mut connected) = (Segment::create()?, None);
+        let (memory, mut connected) = (SharedMemory::create()?, None);
         poll_until(Deadline::after(timeout), "a process to connect", || {
             // Clients watch the process that called `listen`. A child that outlives it takes its place by calling that again.
             if !self.process.is_current() && has_listener_exited(&self.socket) {
@@ -87,22 +88,25 @@ impl LinkListener {
             };
             Ok(connected.is_some())
         })?;
-        Link::start(device, connected.expect("the wait ends with a socket"), segment, false)
+        Link::start(device, connected.expect("the wait ends with a socket"), memory, false)
     }
 }
 
 impl Link {
     /// A link to the process whose [`LinkListener`] is at `path`. It does not wait to be accepted. If over a hundred others
     /// are waiting for that, it fails after a second with [`Timeout`](Error::Timeout).
+    ///
+    /// Where `SO_PEERCRED` does not name the other process, as in gVisor, a forked child hides the death of a listener that
+    /// has not accepted yet.
     pub fn connect(device: &Device, path: impl AsRef<Path>) -> Result<Self> {
         let refusal = at(path.as_ref());
         let address = SocketAddrUnix::new(path.as_ref()).map_err(|error| refusal(error.into()))?;
-        let (segment, socket) = (Segment::create()?, socket::connect(&address, &refusal)?);
+        let (memory, socket) = (SharedMemory::create()?, socket::connect(&address, &refusal)?);
         // A child of that process has the socket. It may be about to accept, or know nothing of it.
-        if has_listener_exited(&socket) && !socket::poll_one(socket.as_fd(), PollFlags::IN, PATIENCE) {
+        if has_listener_exited(&socket) && !socket::poll_one(socket.as_fd(), PollFlags::IN, SHORT_WAIT) {
             return Err(refusal(io::Error::other("the process that listened there has ended")));
         }
-        Self::start(device, socket, segment, true)
+        Self::start(device, socket, memory, true)
     }
 }
 

@@ -1,16 +1,12 @@
-//! What a link receives, and the steps of receiving each kind.
+//! The types that a link can receive.
 
 use std::alloc::Layout;
-use std::sync::Arc;
 
 use bytemuck::Pod;
 
-use super::inbox::{Inbox, Parcels};
-use super::incoming::IncomingBuffer;
+use super::receive::inbox::{Item, Kind};
 use crate::buffer::{Buffer, SharedSlice};
-use crate::error::{Error, Result};
 use crate::sync::ContextProgress;
-use crate::wait::Deadline;
 
 /// What a [`Link`](super::Link) can receive. Each kind comes in the order that it was sent, and none waits for another kind
 /// to be received.
@@ -20,95 +16,42 @@ use crate::wait::Deadline;
 /// | [`lend`](super::Link::lend) | [`SharedSlice<T>`] |
 /// | [`hand_over`](super::Link::hand_over) | [`Buffer<T>`] |
 /// | [`send_progress`](super::Link::send_progress) | [`ContextProgress`] |
-pub trait Parcel: Sealed {}
+#[expect(private_bounds, reason = "only these types can be received")]
+pub trait Parcel: FromItem {}
 
-impl<P: Sealed> Parcel for P {}
+impl<P: FromItem> Parcel for P {}
 
-pub trait Sealed: Sized {
-    #[doc(hidden)]
-    fn receive_from(inbox: &Inbox, deadline: Deadline) -> Result<Self>;
+pub(super) trait FromItem: Sized {
+    const KIND: Kind;
+    const ELEMENT: Layout;
 
-    #[doc(hidden)]
-    fn await_from(inbox: &Inbox) -> impl Future<Output = Result<Self>> + Send;
+    /// `item` has been received from the queue of `KIND`, for `ELEMENT`.
+    fn from_item(item: Item) -> Self;
 }
 
-impl Sealed for ContextProgress {
-    fn receive_from(inbox: &Inbox, deadline: Deadline) -> Result<Self> {
-        loop {
-            let (number, pass) = inbox.passes.first(deadline)?;
-            if inbox.passes.take(number) {
-                return Ok(pass);
-            }
-        }
-    }
+impl FromItem for ContextProgress {
+    const KIND: Kind = Kind::Progress;
+    const ELEMENT: Layout = Layout::new::<()>();
 
-    async fn await_from(inbox: &Inbox) -> Result<Self> {
-        let _place = inbox.passes.futures.enter().await;
-        loop {
-            let (number, pass) = inbox.passes.first_async().await?;
-            if inbox.passes.take(number) {
-                return Ok(pass);
-            }
-        }
+    fn from_item(item: Item) -> Self {
+        if let Item::Progress(progress) = item { progress } else { unreachable!("its queue has only passes") }
     }
 }
 
-impl<T: Pod> Sealed for Buffer<T> {
-    fn receive_from(inbox: &Inbox, deadline: Deadline) -> Result<Self> {
-        receive_buffer(&inbox.handed_over, deadline)
-    }
+impl<T: Pod> FromItem for Buffer<T> {
+    const KIND: Kind = Kind::HandedOver;
+    const ELEMENT: Layout = Layout::new::<T>();
 
-    async fn await_from(inbox: &Inbox) -> Result<Self> {
-        await_buffer(&inbox.handed_over).await
-    }
-}
-
-impl<T: Pod> Sealed for SharedSlice<T> {
-    fn receive_from(inbox: &Inbox, deadline: Deadline) -> Result<Self> {
-        receive_buffer(&inbox.lent, deadline).map(Buffer::into_shared)
-    }
-
-    async fn await_from(inbox: &Inbox) -> Result<Self> {
-        await_buffer(&inbox.lent).await.map(Buffer::into_shared)
+    fn from_item(item: Item) -> Self {
+        item.buffer().expect("its queue has only buffers").take()
     }
 }
 
-type Buffers = Parcels<Arc<IncomingBuffer>>;
+impl<T: Pod> FromItem for SharedSlice<T> {
+    const KIND: Kind = Kind::Lent;
+    const ELEMENT: Layout = Layout::new::<T>();
 
-fn receive_buffer<T: Pod>(parcels: &Buffers, deadline: Deadline) -> Result<Buffer<T>> {
-    loop {
-        let (number, incoming) = parcels.first(deadline)?;
-        let prepared = incoming.prepare(Layout::new::<T>(), deadline);
-        if let Some(outcome) = finish(parcels, number, &incoming, prepared) {
-            return outcome;
-        }
-    }
-}
-
-async fn await_buffer<T: Pod>(parcels: &Buffers) -> Result<Buffer<T>> {
-    let _place = parcels.futures.enter().await;
-    loop {
-        let (number, incoming) = parcels.first_async().await?;
-        let prepared = incoming.prepare_async(Layout::new::<T>()).await;
-        if let Some(outcome) = finish(parcels, number, &incoming, prepared) {
-            return outcome;
-        }
-    }
-}
-
-/// None if another thread has got there first, and the caller is to try again.
-fn finish<T: Pod>(
-    parcels: &Buffers,
-    number: u64,
-    incoming: &IncomingBuffer,
-    prepared: Result<()>,
-) -> Option<Result<Buffer<T>>> {
-    match (prepared, incoming.loss()) {
-        (Ok(()), _) => parcels.take(number).then(|| Ok(incoming.take())),
-        // Those behind it may be whole.
-        (Err(_), Some(loss)) => parcels.take(number).then_some(Err(loss)),
-        // What took the room was this very buffer.
-        (Err(Error::OutOfMemory { .. }), None) if incoming.is_prepared() => None,
-        (Err(error), None) => Some(Err(error)),
+    fn from_item(item: Item) -> Self {
+        Buffer::from_item(item).into_shared()
     }
 }

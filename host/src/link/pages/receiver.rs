@@ -7,13 +7,13 @@ use std::time::Duration;
 
 use rustix::event::PollFlags;
 
-use super::{PagesHandle, ServerName, check_same_user, each_page};
+use super::handle::{PagesHandle, ServerName, check_same_user, each_page};
 use crate::driver::{Extent, GRANULE};
 use crate::error::{Error, Result};
 use crate::interop::QueuedWork;
-use crate::link::connection::has_listener_exited;
-use crate::link::message::Message;
-use crate::link::socket::{self, Arrival};
+use crate::link::transport::connection::has_listener_exited;
+use crate::link::transport::message::SocketMessage;
+use crate::link::transport::socket::{self, Arrival};
 use crate::primitives::{Mutex, sleep};
 use crate::stream::Device;
 use crate::timeline::{Context, Points};
@@ -44,7 +44,7 @@ impl Request {
         };
         let socket = socket::connect(&server.address(), refusal)?;
         check_same_user(&socket)?;
-        match socket::send(&socket, Message::WantPages(pages), &[]) {
+        match socket::send(&socket, SocketMessage::WantPages { start: pages.start.get(), bytes: pages.bytes }, &[]) {
             // If the server has hung up, `next_page` finds that.
             Ok(()) | Err(Error::PeerGone { .. }) => Ok(Self { server, pages, socket }),
             Err(error) => Err(error),
@@ -55,7 +55,7 @@ impl Request {
         let mut awaited = "the process that sent the tensor";
         for round in 0..MOST_ROUNDS {
             match socket::receive(&self.socket)? {
-                Arrival::Message(Message::Page, mut exported) => {
+                Arrival::Message(SocketMessage::Page, mut exported) => {
                     self.pages =
                         Extent { start: self.pages.start.byte_add(GRANULE), bytes: self.pages.bytes - GRANULE };
                     return Ok(exported.swap_remove(0));
@@ -72,6 +72,8 @@ impl Request {
                     sleep(ROUND);
                 }
                 Arrival::End => {
+                    awaited =
+                        "the process that sent the tensor, which hangs up; it may have another version of tidegate";
                     sleep(ROUND);
                     *self = Self::send(self.server, self.pages)?;
                 }

@@ -13,12 +13,12 @@ use rustix::event::PollFlags;
 use rustix::net::sockopt::set_socket_send_buffer_size;
 use rustix::net::{bind, listen};
 
-use super::{PagesHandle, ServerName, check_same_user, checked, each_page};
+use super::handle::{PagesHandle, ServerName, check_same_user, each_page, whole_pages};
 use crate::driver::Extent;
 use crate::error::{Error, Result};
-use crate::link::message::Message;
-use crate::link::socket::{self, Arrival};
-use crate::link::{PATIENCE, descriptors};
+use crate::link::transport::descriptors;
+use crate::link::transport::message::SocketMessage;
+use crate::link::transport::socket::{self, Arrival, SHORT_WAIT};
 use crate::primitives::{sleep, spawn};
 use crate::stream::Device;
 use crate::timeline::Context;
@@ -50,8 +50,13 @@ impl PageServer {
     }
 
     /// For the pages that `memory` touches.
-    pub fn ticket(&self, memory: Extent) -> PagesHandle {
+    pub fn handle(&self, memory: Extent) -> PagesHandle {
         PagesHandle { server: self.0, pages: memory.granules_touched() }
+    }
+
+    /// As `handle`.
+    pub fn ticket(&self, memory: Extent) -> PagesHandle {
+        self.handle(memory)
     }
 }
 
@@ -92,25 +97,27 @@ fn serve(context: &Context, socket: &UnixStream) -> Result<()> {
     check_same_user(socket)?;
     // Linux doubles what it is given.
     set_socket_send_buffer_size(socket, WINDOW * BUFFER_PER_FRAME / 2).map_err(socket::failure)?;
-    socket::poll_one(socket.as_fd(), PollFlags::IN, PATIENCE);
-    let Arrival::Message(Message::WantPages(pages), _) = socket::receive(socket)? else { return Ok(()) };
-    for page in each_page(checked(pages)?) {
-        match descriptors::open_patiently(socket, || context.driver().export_page(page)) {
-            Ok(exported) => send(socket, Message::Page, &[exported.as_fd()])?,
-            Err(_) => return send(socket, Message::NoPage, &[]),
+    socket::poll_one(socket.as_fd(), PollFlags::IN, SHORT_WAIT);
+    // The answer to a request of another version tells its sender which version this is.
+    let request = socket::receive(socket).inspect_err(|_| _ = send(socket, SocketMessage::NoPage, &[]))?;
+    let Arrival::Message(SocketMessage::WantPages { start, bytes }, _) = request else { return Ok(()) };
+    for page in each_page(whole_pages(start, bytes)?) {
+        match descriptors::open_with_retries(socket, || context.driver().export_page(page)) {
+            Ok(exported) => send(socket, SocketMessage::Page, &[exported.as_fd()])?,
+            Err(_) => return send(socket, SocketMessage::NoPage, &[]),
         }
     }
     // Until the last pages have been taken they are in flight, so their receiver counts until it hangs up.
-    socket::poll_one(socket.as_fd(), PollFlags::IN, PATIENCE);
+    socket::poll_one(socket.as_fd(), PollFlags::IN, SHORT_WAIT);
     Ok(())
 }
 
-fn send(socket: &UnixStream, message: Message, descriptors: &[BorrowedFd<'_>]) -> Result<()> {
+fn send(socket: &UnixStream, message: SocketMessage, descriptors: &[BorrowedFd<'_>]) -> Result<()> {
     let attempt = || match socket::send(socket, message, descriptors) {
         Err(Error::Timeout { .. }) => Ok(false),
         outcome => outcome.map(|()| true),
     };
-    poll_until(Deadline::after(PATIENCE), socket::PEER_TO_READ, || {
-        Ok(attempt()? || socket::poll_one(socket.as_fd(), PollFlags::OUT, PATIENCE) && attempt()?)
+    poll_until(Deadline::after(SHORT_WAIT), socket::PEER_TO_READ, || {
+        Ok(attempt()? || socket::poll_one(socket.as_fd(), PollFlags::OUT, SHORT_WAIT) && attempt()?)
     })
 }

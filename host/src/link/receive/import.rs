@@ -6,11 +6,11 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use super::descriptors;
-use super::message::bad;
 use crate::allocator::Allocation;
 use crate::driver::{Access, RawShareable};
 use crate::error::Result;
+use crate::link::transport::descriptors;
+use crate::link::transport::message::bad;
 use crate::primitives::Mutex;
 use crate::stream::Device;
 use crate::timeline::Points;

@@ -5,7 +5,7 @@
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
-use super::counters::Counter;
+use super::counter::Counter;
 use crate::builtin::Stall;
 use crate::driver::Process;
 use crate::primitives::{Mutex, global};

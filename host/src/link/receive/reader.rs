@@ -12,16 +12,15 @@ use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
 
-use super::PATIENCE;
-use super::connection::{Connection, Events, Greeting, has_listener_exited};
-use super::inbox::Inbox;
-use super::lifeline::Life;
-use super::message::{Message, bad};
-use super::outbox::Outbox;
+use super::inbox::{Inbox, Kind};
 use super::peer::Peer;
-use super::segment::Header;
-use super::socket::{self, Arrival};
 use crate::error::{Error, Result};
+use crate::link::send::outbox::Outbox;
+use crate::link::transport::connection::{Connection, Events, PeerProcess, has_listener_exited};
+use crate::link::transport::message::{SocketMessage, bad};
+use crate::link::transport::robust_mutex::Owner;
+use crate::link::transport::shared_memory::Header;
+use crate::link::transport::socket::{self, Arrival, SHORT_WAIT};
 use crate::primitives::{sleep, spawn};
 use crate::wait::{Deadline, Signal};
 
@@ -32,7 +31,7 @@ const CHECK_PERIOD: Duration = Duration::from_millis(100);
 const RETRY_PERIOD: Duration = Duration::from_millis(2);
 
 /// How long a peer whose socket has closed is given to exit. The driver takes a while to stop a process's work.
-const EXIT_PATIENCE: Duration = Duration::from_secs(5);
+const EXIT_WAIT: Duration = Duration::from_secs(5);
 
 pub struct Reader {
     connection: Arc<Connection>,
@@ -40,7 +39,7 @@ pub struct Reader {
     outbox: Weak<Outbox>,
     inbox: Arc<Inbox>,
     peer: Option<Peer>,
-    /// Whether the socket was connected to a listener, whose process stands for the peer until there is a greeting.
+    /// Whether the socket was connected to a listener, whose process stands for the peer until its `Hello`.
     is_client: bool,
     input: Input,
     hung_up_at: Option<Instant>,
@@ -64,7 +63,7 @@ enum Ending {
 }
 
 impl Reader {
-    /// Returns once the thread holds the lifeline. Nothing else may greet the peer before that.
+    /// Returns once the thread holds the robust mutex. Nothing may say hello to the peer before that.
     pub fn start(outbox: &Arc<Outbox>, inbox: &Arc<Inbox>, is_client: bool) -> Result<()> {
         let reader = Self {
             connection: outbox.connection.clone(),
@@ -80,11 +79,11 @@ impl Reader {
         let is_holding = Arc::<Signal<bool>>::default();
         let (inbox, words, report) = (inbox.clone(), outbox.words.clone(), is_holding.clone());
         let run = move || {
-            // SAFETY: a segment has one reader, and no other process has it before the greeting.
-            let hold = unsafe { Header::of(&words).lifeline.hold() };
+            // SAFETY: a link has one thread, and no other process has its memory before the `Hello`.
+            let guard = unsafe { Header::of(&words).mutex.lock() };
             report.change(|is_holding| *is_holding = true);
             reader.run(Header::of(&words));
-            drop(hold);
+            drop(guard);
             drop(words);
             while inbox.unblock() {
                 sleep(CHECK_PERIOD);
@@ -102,9 +101,9 @@ impl Reader {
             if self.step(&outbox, events) {
                 return;
             }
-            let has_greeted = outbox.catch_up();
+            let has_said_hello = outbox.catch_up();
             drop(outbox);
-            events = self.wait(if has_greeted { CHECK_PERIOD } else { RETRY_PERIOD });
+            events = self.wait(if has_said_hello { CHECK_PERIOD } else { RETRY_PERIOD });
         }
         // The peer still waits for work that was promised, and would not see this process die meanwhile.
         while !own.is_closed() {
@@ -120,7 +119,7 @@ impl Reader {
         let was_hung_up = self.hung_up_at.is_some();
         self.take_input(outbox, is_check_due);
         if (had_peer, was_hung_up) != (self.peer.is_some(), self.hung_up_at.is_some()) {
-            // A greeting, or the socket's end, tells more than was known without it.
+            // A `Hello`, or the socket's end, tells more than was known without it.
             return self.step(outbox, self.connection.events());
         }
         if is_check_due {
@@ -132,7 +131,7 @@ impl Reader {
         let is_short = self.input == Input::OutOfDescriptors;
         let is_gone = matches!(ending, Some(Ending::Gone(_)));
         match ending {
-            // The greeting is still in the socket.
+            // The `Hello` is still in the socket.
             _ if is_short && !had_peer => {}
             Some(Ending::Gone(error)) => {
                 // First, so that whoever hears that the peer has gone can reclaim.
@@ -150,19 +149,19 @@ impl Reader {
         if events.is_hung_up {
             self.hung_up_at.get_or_insert_with(Instant::now);
         }
-        let is_overdue = self.hung_up_at.is_some_and(|at| at.elapsed() >= EXIT_PATIENCE);
+        let is_overdue = self.hung_up_at.is_some_and(|at| at.elapsed() >= EXIT_WAIT);
         let gone = |reason| Some(Ending::Gone(Error::PeerGone { reason }));
         let failed = |reason| Some(Ending::Failed(Error::PeerGone { reason }));
-        match (self.peer.as_ref().map(Peer::header), self.hung_up_at) {
+        match (self.peer.as_ref().map(|peer| peer.memory.header()), self.hung_up_at) {
             (Some(header), _) if header.is_closed() => gone("it has closed the link"),
             (Some(_), _) if events.has_peer_exited => gone("it has ended"),
             (_, Some(_)) if !self.connection.can_see_peer_exit() => gone("its socket is closed"),
-            _ if is_overdue && self.connection.peer_life() == Life::Ended => gone("it runs another program now"),
+            _ if is_overdue && self.connection.mutex_owner() == Owner::Dead => gone("it runs another program now"),
             (Some(header), _) if header.is_failed() => failed("its device has faulted, or it could not use a message"),
             (Some(_), _) if is_overdue => failed("its socket is closed"),
             // A child of the listener's process has the socket. It may accept for a moment, and after that must never read.
             (None, None) if self.is_client && is_check_due && has_listener_exited(&self.connection.socket) => {
-                let is_too_late = self.listener_exited_at.get_or_insert_with(Instant::now).elapsed() >= PATIENCE;
+                let is_too_late = self.listener_exited_at.get_or_insert_with(Instant::now).elapsed() >= SHORT_WAIT;
                 gone("it ended before it accepted the connection").filter(|_| is_too_late && outbox.header().revoke())
             }
             _ => None,
@@ -176,10 +175,10 @@ impl Reader {
         }
         if is_check_due || self.input != before {
             let is_short = self.input == Input::OutOfDescriptors;
-            self.peer.iter().for_each(|peer| peer.header().is_reader_short.store(is_short.into(), SeqCst));
-            self.inbox.lent.note_shortage(is_short);
-            self.inbox.handed_over.note_shortage(is_short);
-            self.inbox.passes.note_shortage(is_short && self.peer.is_none());
+            self.peer.iter().for_each(|peer| peer.memory.header().is_reader_short.store(is_short.into(), SeqCst));
+            self.inbox[Kind::Lent].note_shortage(is_short);
+            self.inbox[Kind::HandedOver].note_shortage(is_short);
+            self.inbox[Kind::Progress].note_shortage(is_short && self.peer.is_none());
         }
     }
 
@@ -205,29 +204,33 @@ impl Reader {
         }
     }
 
-    fn take_frame(&mut self, outbox: &Outbox, message: Message, descriptors: Vec<OwnedFd>) -> Result<()> {
+    fn take_frame(&mut self, outbox: &Outbox, message: SocketMessage, descriptors: Vec<OwnedFd>) -> Result<()> {
         let mut descriptors = descriptors.into_iter();
         match (&mut self.peer, message, descriptors.next()) {
-            (Some(peer), message, descriptor) => peer.take_frame(outbox, message, descriptor),
-            (None, Message::Hello { device, pid, .. }, Some(segment)) => {
-                let words = self.peer.insert(Peer::new(device, segment)?).words().clone();
-                self.connection.note_greeting(Greeting { pid, pidfd: descriptors.next(), words });
-                Ok(())
+            (None, SocketMessage::Hello { device, pid }, Some(memory)) => {
+                let words = self.peer.insert(Peer::new(device, memory)?).memory.words.clone();
+                _ = self.connection.peer.set(PeerProcess { pid, pidfd: descriptors.next(), words });
             }
-            (None, ..) => Err(bad("it came before any greeting")),
+            (None, ..) => return Err(bad("it came before any greeting")),
+            (Some(peer), SocketMessage::Allocation { serial, bytes, is_writable }, Some(descriptor)) => {
+                peer.add_import(&outbox.device, serial, descriptor, bytes, is_writable)?;
+            }
+            (Some(_), SocketMessage::Wake, _) => {}
+            _ => return Err(bad(format!("{message:?} is not possible here"))),
         }
+        Ok(())
     }
 
-    /// Ends the waits that the link's failure, or the peer's farewell, leaves with no hope.
+    /// Ends the waits that cannot succeed after the link's failure, or after the peer has dropped its link.
     fn end_waits(&mut self, failure: Option<&Error>) {
         if let Some(error) = failure {
             self.inbox.loans.fail(error);
             self.peer.iter_mut().for_each(|peer| peer.fail(error));
         }
-        if let Some(error) = self.peer.as_ref().and_then(Peer::farewell).as_ref().or(failure) {
+        if let Some(error) = self.peer.as_ref().and_then(|peer| peer.dropped.as_ref()).or(failure) {
             match self.input {
                 // Buffers are still to come.
-                Input::OutOfDescriptors if self.peer.is_some() => self.inbox.passes.end(error),
+                Input::OutOfDescriptors if self.peer.is_some() => self.inbox[Kind::Progress].end(error),
                 _ => self.inbox.end(error),
             }
         }

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use bytemuck::Pod;
 
 use super::import::Import;
-use super::message::{Elements, Message, Serial, bad};
-use super::outbox::Outbox;
 use crate::allocator::{Allocation, Storage};
 use crate::buffer::Buffer;
 use crate::driver::Access;
-use crate::error::{Error, Result};
+use crate::error::Result;
+use crate::link::send::outbox::Outbox;
+use crate::link::transport::message::{LogMessage, SentBuffer, Serial, bad};
 use crate::primitives::Mutex;
 use crate::sync::Promise;
 use crate::timeline::Points;
@@ -20,8 +20,9 @@ use crate::wait::Deadline;
 /// Several threads may prepare one at once. The one that takes it from its queue gets it.
 pub struct IncomingBuffer {
     import: Arc<Import>,
-    elements: Elements,
-    promise: Promise,
+    sent: SentBuffer,
+    /// For the sender's work on it.
+    pub promise: Promise,
     state: Mutex<State>,
 }
 
@@ -39,14 +40,9 @@ impl State {
 }
 
 impl IncomingBuffer {
-    /// `loan` is given if it is lent.
-    pub fn new(
-        import: Arc<Import>,
-        elements: Elements,
-        promise: Promise,
-        loan: Option<ReturnOnDrop>,
-    ) -> Result<Arc<Self>> {
-        let Elements { offset, bytes, element_bytes, .. } = elements;
+    pub fn new(import: Arc<Import>, sent: SentBuffer, promise: Promise, outbox: &Arc<Outbox>) -> Result<Arc<Self>> {
+        let SentBuffer { offset, bytes, element_bytes, .. } = sent;
+        let loan = sent.loan.map(|loan| ReturnOnDrop(outbox.clone(), loan));
         if bytes == 0
             || !bytes.is_multiple_of(element_bytes)
             || offset.checked_add(bytes).is_none_or(|end| end > import.bytes)
@@ -61,17 +57,7 @@ impl IncomingBuffer {
             (None, Access::Write, 0) => State::HandedOver,
             _ => return Err(bad("its memory was sent for another use")),
         };
-        Ok(Arc::new(Self { import, elements, promise, state: Mutex::new(state) }))
-    }
-
-    /// Whether the sender's work has finished, or never will.
-    pub fn is_settled(&self) -> bool {
-        !matches!(self.promise.poll(), Ok(false))
-    }
-
-    /// Why the sender's work will never be seen to finish, if that is so.
-    pub fn loss(&self) -> Option<Error> {
-        self.promise.poll().err()
+        Ok(Arc::new(Self { import, sent, promise, state: Mutex::new(state) }))
     }
 
     /// Whether any thread has prepared it.
@@ -117,8 +103,7 @@ impl IncomingBuffer {
 
     fn check(&self, element: Layout) -> Result<()> {
         self.import.check_device()?;
-        let (Elements { offset, element_bytes, .. }, size, alignment) =
-            (self.elements, element.size(), element.align());
+        let (SentBuffer { offset, element_bytes, .. }, size, alignment) = (self.sent, element.size(), element.align());
         if element_bytes == size && offset.is_multiple_of(alignment) {
             return Ok(());
         }
@@ -133,7 +118,7 @@ impl IncomingBuffer {
         if state.is_prepared() {
             return Ok(true);
         }
-        let start = self.import.map()?.extent.start.byte_add(self.elements.offset);
+        let start = self.import.map()?.extent.start.byte_add(self.sent.offset);
         let State::Lent(_loan) = std::mem::replace(state, State::HandedOver) else { return Ok(false) };
         let owner = Box::new(Borrowed { import: self.import.clone(), _loan }).into();
         *state = self.ready(Allocation { start, inherited: Points::default(), owner });
@@ -145,20 +130,20 @@ impl IncomingBuffer {
         if !matches!(state, State::HandedOver) {
             return Ok(Some(()));
         }
-        Ok(self.import.try_take_over(self.elements.bytes)?.map(|allocation| *state = self.ready(allocation)))
+        Ok(self.import.try_take_over(self.sent.bytes)?.map(|allocation| *state = self.ready(allocation)))
     }
 
     fn ready(&self, allocation: Allocation) -> State {
-        State::Ready(Buffer::received(&self.import.device, allocation, self.elements.bytes))
+        State::Ready(Buffer::received(&self.import.device, allocation, self.sent.bytes))
     }
 }
 
 /// Returns a loan when it is dropped, and keeps the link open until then.
-pub struct ReturnOnDrop(pub Arc<Outbox>, pub Serial);
+struct ReturnOnDrop(Arc<Outbox>, Serial);
 
 impl Drop for ReturnOnDrop {
     fn drop(&mut self) {
-        self.0.post(Message::Return(self.1));
+        self.0.notify(LogMessage::Return { loan: self.1 });
     }
 }
 

@@ -6,7 +6,6 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use bytemuck::{Zeroable, bytes_of, bytes_of_mut};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{
@@ -14,11 +13,13 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType, recv, recvmsg, sendmsg, socket_with,
 };
 
-use super::PATIENCE;
-use super::message::{Frame, Message, bad};
+use super::message::{FRAME_BYTES, SocketMessage, bad, decode, encode};
 use crate::error::{Error, Result};
 use crate::primitives::sleep;
 use crate::wait::{Deadline, poll_until};
+
+/// How long a call that has no timeout of its own waits for something that a running process does at once.
+pub const SHORT_WAIT: Duration = Duration::from_secs(1);
 
 /// Room for the most descriptors that a message has, and for the credentials that a user's socket may be set to pass.
 const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(2), ScmCredentials(1));
@@ -34,7 +35,7 @@ pub const PEER_TO_READ: &str = "the other process to read what has been sent; it
 pub const FREE_DESCRIPTOR: &str = "a free descriptor; this process has as many open as `ulimit -n` allows";
 
 pub enum Arrival {
-    Message(Message, Vec<OwnedFd>),
+    Message(SocketMessage, Vec<OwnedFd>),
     /// A message is next whose descriptor this process has no room for. It stays next.
     OutOfDescriptors,
     Nothing,
@@ -51,14 +52,14 @@ pub fn not_yet(awaited: &'static str) -> Error {
 }
 
 /// Sends all of a message, or fails having sent none.
-pub fn send(socket: &UnixStream, message: Message, descriptors: &[BorrowedFd<'_>]) -> Result<()> {
-    let (frame, mut space) = (message.encode(), [MaybeUninit::uninit(); CONTROL_BYTES]);
+pub fn send(socket: &UnixStream, message: SocketMessage, descriptors: &[BorrowedFd<'_>]) -> Result<()> {
+    let (frame, mut space) = (encode(message), [MaybeUninit::uninit(); CONTROL_BYTES]);
     let mut control = SendAncillaryBuffer::new(&mut space);
     if !descriptors.is_empty() {
         control.push(SendAncillaryMessage::ScmRights(descriptors));
     }
     // Linux splits only what is more than half of a socket's buffer, so a frame is never sent in part.
-    let (bytes, flags) = ([IoSlice::new(bytes_of(&frame))], SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
+    let (bytes, flags) = ([IoSlice::new(&frame)], SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
     match retry_on_intr(|| sendmsg(socket, &bytes, &mut control, flags)) {
         Ok(_) => Ok(()),
         Err(Errno::AGAIN) => Err(not_yet(PEER_TO_READ)),
@@ -73,7 +74,7 @@ pub fn receive(socket: &UnixStream) -> Result<Arrival> {
     for _ in 0..MOST_PEEKS {
         let Some(arrival) = peek(socket)? else { continue };
         if let Arrival::Message(..) = arrival {
-            retry_on_intr(|| recv(socket, &mut [0; size_of::<Frame>()], RecvFlags::DONTWAIT)).map_err(failure)?;
+            retry_on_intr(|| recv(socket, &mut [0; FRAME_BYTES], RecvFlags::DONTWAIT)).map_err(failure)?;
         }
         return Ok(arrival);
     }
@@ -82,23 +83,17 @@ pub fn receive(socket: &UnixStream) -> Result<Arrival> {
 
 /// None for a message that came without its descriptor, although there is room for one now.
 fn peek(socket: &UnixStream) -> Result<Option<Arrival>> {
-    let (mut frame, mut space) = (Frame::zeroed(), [MaybeUninit::uninit(); CONTROL_BYTES]);
+    let (mut frame, mut space) = ([0; FRAME_BYTES], [MaybeUninit::uninit(); CONTROL_BYTES]);
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let flags = RecvFlags::PEEK | RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-    let read = || recvmsg(socket, &mut [IoSliceMut::new(bytes_of_mut(&mut frame))], &mut control, flags);
+    let read = || recvmsg(socket, &mut [IoSliceMut::new(&mut frame)], &mut control, flags);
     let peeked = match retry_on_intr(read) {
         Ok(peeked) if peeked.bytes > 0 => peeked,
         Ok(_) | Err(Errno::CONNRESET) => return Ok(Some(Arrival::End)),
         Err(Errno::AGAIN) => return Ok(Some(Arrival::Nothing)),
         Err(error) => return Err(failure(error)),
     };
-    if peeked.bytes >= Frame::HEADER_BYTES {
-        frame.check_header()?;
-    }
-    if peeked.bytes < size_of::<Frame>() {
-        return Err(bad(format!("it is cut short, at {} of {} bytes", peeked.bytes, size_of::<Frame>())));
-    }
-    let (message, mut descriptors) = (Message::decode(frame)?, Vec::new());
+    let (message, mut descriptors) = (decode::<SocketMessage>(&frame[..peeked.bytes])?, Vec::new());
     for item in control.drain() {
         if let RecvAncillaryMessage::ScmRights(copies) = item {
             descriptors.extend(copies);
@@ -106,7 +101,7 @@ fn peek(socket: &UnixStream) -> Result<Option<Arrival>> {
     }
     // A peek at a frame that has no descriptors can bring those of a later one.
     descriptors.retain(|_| message.has_descriptor());
-    // Only the first is needed. A greeting's second is a pidfd, for which a lifeline can stand in.
+    // Only the first is needed. A `Hello`'s second is a pidfd, for which the robust mutex can stand in.
     if !message.has_descriptor() || !descriptors.is_empty() {
         return Ok(Some(Arrival::Message(message, descriptors)));
     }
@@ -136,10 +131,10 @@ pub fn create() -> io::Result<OwnedFd> {
     Ok(socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?)
 }
 
-/// If the listener has too many connections waiting, this waits for `PATIENCE`. `refusal` describes any other failure.
+/// If the listener has too many connections waiting, this waits for `SHORT_WAIT`. `refusal` describes any other failure.
 pub fn connect(address: &SocketAddrUnix, refusal: impl Fn(io::Error) -> Error) -> Result<UnixStream> {
     let socket = create().map_err(failure)?;
-    poll_until(Deadline::after(PATIENCE), "the listener to accept the connections that are ahead", || {
+    poll_until(Deadline::after(SHORT_WAIT), "the listener to accept the connections that are ahead", || {
         match rustix::net::connect(&socket, address) {
             Err(Errno::AGAIN) => Ok(false),
             outcome => outcome.map(|()| true).map_err(|error| refusal(error.into())),

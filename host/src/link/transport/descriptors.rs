@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use rustix::process::{Resource, getrlimit};
 
-use super::PATIENCE;
+use super::socket::SHORT_WAIT;
 use crate::error::{Error, Result};
 use crate::wait::{Deadline, poll_until};
 
@@ -25,7 +25,7 @@ pub fn are_scarce(descriptor: impl AsFd) -> bool {
 
 /// Makes a call that opens a descriptor. If there is none, others may be about to close, so it is tried again for a while.
 /// `any` is one that is open.
-pub fn open_patiently<T>(any: impl AsFd, mut open: impl FnMut() -> Result<T>) -> Result<T> {
+pub fn open_with_retries<T>(any: impl AsFd, mut open: impl FnMut() -> Result<T>) -> Result<T> {
     let mut outcome = open();
     let may_lack_one = match outcome {
         Err(Error::Unavailable { .. }) => true,
@@ -34,7 +34,7 @@ pub fn open_patiently<T>(any: impl AsFd, mut open: impl FnMut() -> Result<T>) ->
         _ => false,
     };
     if may_lack_one {
-        _ = poll_until(Deadline::after(PATIENCE), "a descriptor", || {
+        _ = poll_until(Deadline::after(SHORT_WAIT), "a descriptor", || {
             outcome = open();
             Ok(outcome.is_ok())
         });

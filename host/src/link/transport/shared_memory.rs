@@ -10,9 +10,9 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use memmap2::MmapOptions;
 use rustix::process::{Resource, getrlimit};
 
-use super::lifeline::Lifeline;
-use super::log::Log;
-use super::message::bad;
+use super::log::{Log, Positions, failure};
+use super::message::{LogMessage, bad};
+use super::robust_mutex::RobustMutex;
 use crate::driver::shared_file;
 use crate::error::{Error, Result};
 use crate::size::{GIB, KIB};
@@ -27,23 +27,19 @@ pub const HEADER_WORDS: usize = size_of::<Header>() / size_of::<u64>();
 /// descriptor kept open.
 const FILE_BYTES: u64 = 16 * GIB as u64;
 
-/// The other end never writes `status`, `written` or `first`.
 #[repr(C)]
 pub struct Header {
-    /// The `FAILED` and `CLOSED` bits.
+    /// The `FAILED` and `CLOSED` bits, which only the writer sets.
     status: AtomicU64,
     /// Zero, and then `CLAIMED` or `REVOKED` for good.
     reader: AtomicU64,
-    /// How many messages have ever been put in the log, and how many taken from it.
-    pub written: AtomicU64,
-    pub read: AtomicU64,
-    /// The number of the message that lies at the log's start.
-    pub first: AtomicU64,
+    pub log: Positions,
     /// How many allocations have been taken from the socket.
     pub descriptors_taken: AtomicU64,
     /// Not zero while the next of them stays there, since the reader can open no descriptor.
     pub is_reader_short: AtomicU64,
-    pub lifeline: Lifeline,
+    /// The writer's link thread holds it, so that the reader can see the writer die.
+    pub mutex: RobustMutex,
 }
 
 const FAILED: u64 = 1;
@@ -58,7 +54,7 @@ impl Header {
         unsafe { &*words.all()[..HEADER_WORDS].as_ptr().cast() }
     }
 
-    /// Says that promises may never be kept. The writer may still be reading what it has borrowed.
+    /// Says that the counters may never rise again. The writer may still be reading what it has borrowed.
     pub fn set_failed(&self) {
         self.status.fetch_or(FAILED, SeqCst);
     }
@@ -82,12 +78,12 @@ impl Header {
     }
 }
 
-pub struct Segment {
+pub struct SharedMemory {
     pub words: Arc<Words>,
-    pub log: Log,
+    log: Log,
 }
 
-impl Segment {
+impl SharedMemory {
     /// A new one, and the file by which the other end opens it.
     pub fn create() -> Result<(Self, File)> {
         // A file that passes this limit kills the process.
@@ -98,12 +94,26 @@ impl Segment {
 
     /// The other end's, of which this process becomes the one reader.
     pub fn open(descriptor: OwnedFd) -> Result<Self> {
-        let segment = Self::map(&descriptor.into())?;
-        match Header::of(&segment.words).reader.compare_exchange(0, CLAIMED, SeqCst, SeqCst) {
-            Ok(_) => Ok(segment),
+        let memory = Self::map(&descriptor.into())?;
+        match memory.header().reader.compare_exchange(0, CLAIMED, SeqCst, SeqCst) {
+            Ok(_) => Ok(memory),
             Err(REVOKED) => Err(Error::PeerGone { reason: "it gave up when the process that listened for it ended" }),
             Err(_) => Err(bad("another link has read it already")),
         }
+    }
+
+    pub fn header(&self) -> &Header {
+        Header::of(&self.words)
+    }
+
+    /// Appends all of `messages` to the log, or none. Returns whether the reader may be asleep.
+    pub fn append(&mut self, messages: impl IntoIterator<Item = LogMessage>) -> Result<bool> {
+        self.log.append(&Header::of(&self.words).log, messages)
+    }
+
+    /// The log's next message.
+    pub fn take(&mut self) -> Result<Option<LogMessage>> {
+        self.log.take(&Header::of(&self.words).log)
     }
 
     fn map(file: &File) -> Result<Self> {
@@ -111,8 +121,4 @@ impl Segment {
         let log = Log::map(file, WORDS_BYTES, log_bytes).map_err(failure)?;
         Ok(Self { words: Words::new(MmapOptions::new().len(WORDS_BYTES).map_raw(file).map_err(failure)?), log })
     }
-}
-
-pub fn failure(error: std::io::Error) -> Error {
-    Error::unavailable("the link's shared memory", error.to_string())
 }

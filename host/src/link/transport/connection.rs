@@ -1,7 +1,7 @@
 //! A link's socket, and the process at its other end.
 //!
 //! A socket's end is no proof that a process has ended, nor the reverse: a forked child keeps the socket open, and any holder of
-//! a copy can shut it. So each end sends the other a pidfd of its own process, and where there are none its lifeline serves. The
+//! a copy can shut it. So each end sends the other a pidfd of its own process, and where there are none its robust mutex serves. The
 //! socket's credentials would not do, since they are of whoever made the socket.
 
 use std::fmt::Display;
@@ -16,23 +16,24 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open, test_kill_process};
 
-use super::lifeline::Life;
-use super::segment::Header;
+use super::robust_mutex::Owner;
+use super::shared_memory::Header;
 use super::socket;
 use crate::sync::Words;
 
 pub struct Connection {
     pub socket: UnixStream,
-    peer: OnceLock<Greeting>,
+    /// It is set by the peer's `Hello`.
+    pub peer: OnceLock<PeerProcess>,
 }
 
-/// What the peer's greeting gives to watch it by.
-pub struct Greeting {
+/// What the peer is watched by.
+pub struct PeerProcess {
     /// It is only a hint, since it may be of another namespace.
     pub pid: u32,
     /// Unless its system has none, or either end had no descriptor to spare.
     pub pidfd: Option<OwnedFd>,
-    /// Its segment's.
+    /// Its shared memory, which has its robust mutex.
     pub words: Arc<Words>,
 }
 
@@ -48,23 +49,19 @@ impl Connection {
         Self { socket, peer: OnceLock::new() }
     }
 
-    pub fn note_greeting(&self, greeting: Greeting) {
-        _ = self.peer.set(greeting);
-    }
-
     /// Whether the peer seems to have been stopped, by a signal or a debugger.
     pub fn is_peer_stopped(&self) -> bool {
         matches!(self.peer.get().and_then(|peer| state_of(peer.pid)), Some(b'T' | b't'))
     }
 
-    /// What the peer's lifeline shows.
-    pub fn peer_life(&self) -> Life {
-        self.peer.get().map_or(Life::Unknown, |peer| Header::of(&peer.words).lifeline.holder())
+    /// What the peer's robust mutex shows.
+    pub fn mutex_owner(&self) -> Owner {
+        self.peer.get().map_or(Owner::Unknown, |peer| Header::of(&peer.words).mutex.owner())
     }
 
     /// Whether anything but the socket would show the peer's exit.
     pub fn can_see_peer_exit(&self) -> bool {
-        self.pidfd().is_some() || self.peer_life() != Life::Unknown
+        self.pidfd().is_some() || self.mutex_owner() != Owner::Unknown
     }
 
     /// What has happened so far.
@@ -80,7 +77,7 @@ impl Connection {
         socket::poll(&mut both[usize::from(on_socket.is_none())..1 + usize::from(pidfd.is_some())], timeout);
         Events {
             is_hung_up: both[0].revents().intersects(PollFlags::HUP | PollFlags::RDHUP),
-            has_peer_exited: pidfd.map_or_else(|| self.peer_life() == Life::Ended, |_| !both[1].revents().is_empty()),
+            has_peer_exited: pidfd.map_or_else(|| self.mutex_owner() == Owner::Dead, |_| !both[1].revents().is_empty()),
         }
     }
 

@@ -1,6 +1,6 @@
-//! A lock in shared memory that shows a process's death where there is no pidfd, as in gVisor.
+//! A robust mutex in shared memory, which shows a process's death where there is no pidfd, as in gVisor.
 //!
-//! It is a robust mutex, which a link's thread holds for as long as the link is open. The kernel marks it when that thread is
+//! A link's thread holds it for as long as the link is open. The kernel marks it when that thread is
 //! killed, by an `exec` too, and a forked child does not inherit it.
 
 use std::marker::PhantomData;
@@ -11,29 +11,29 @@ const MUTEX_WORDS: usize = size_of::<libc::pthread_mutex_t>().div_ceil(size_of::
 
 /// It starts as zeros.
 #[repr(C)]
-pub struct Lifeline {
+pub struct RobustMutex {
     mutex: [AtomicU64; MUTEX_WORDS],
     /// The mutex tells only the first who asks.
-    is_cut: AtomicU64,
+    has_owner_died: AtomicU64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Life {
+pub enum Owner {
     Alive,
-    Ended,
-    /// Its holder has let go, or the system has no robust mutexes.
+    Dead,
+    /// It has been unlocked, or the system has no robust mutexes.
     Unknown,
 }
 
-/// The calling thread's hold, which cannot go to another.
-pub struct Hold<'a>(&'a Lifeline, PhantomData<*const ()>);
+/// Unlocks the mutex when it is dropped, which must be on the same thread.
+pub struct Guard<'a>(&'a RobustMutex, PhantomData<*const ()>);
 
-impl Lifeline {
+impl RobustMutex {
     /// None if the system has no robust mutexes.
     ///
     /// # Safety
     /// Nothing may have used it yet, in any process, nor may until this returns.
-    pub unsafe fn hold(&self) -> Option<Hold<'_>> {
+    pub unsafe fn lock(&self) -> Option<Guard<'_>> {
         let mut attributes = MaybeUninit::uninit();
         let attributes = attributes.as_mut_ptr();
         // SAFETY: each call follows the success of those that it needs, and the mutex is this thread's alone.
@@ -44,25 +44,25 @@ impl Lifeline {
                 && libc::pthread_mutex_init(self.mutex(), attributes) == 0
                 && libc::pthread_mutex_lock(self.mutex()) == 0
         };
-        is_held.then(|| Hold(self, PhantomData))
+        is_held.then(|| Guard(self, PhantomData))
     }
 
-    /// What has become of its holder. It never waits.
-    pub fn holder(&self) -> Life {
-        if self.is_cut.load(SeqCst) != 0 {
-            return Life::Ended;
+    /// What has become of its owner. It never waits.
+    pub fn owner(&self) -> Owner {
+        if self.has_owner_died.load(SeqCst) != 0 {
+            return Owner::Dead;
         }
-        // SAFETY: `hold` has made the mutex, or has left the zeros that are a plain one.
-        let life = match unsafe { libc::pthread_mutex_trylock(self.mutex()) } {
-            0 => Life::Unknown,
+        // SAFETY: `lock` has made the mutex, or has left the zeros that are a plain one.
+        let owner = match unsafe { libc::pthread_mutex_trylock(self.mutex()) } {
+            0 => Owner::Unknown,
             libc::EOWNERDEAD => {
-                self.is_cut.store(1, SeqCst);
-                Life::Ended
+                self.has_owner_died.store(1, SeqCst);
+                Owner::Dead
             }
-            _ => return Life::Alive,
+            _ => return Owner::Alive,
         };
-        drop(Hold(self, PhantomData));
-        life
+        drop(Guard(self, PhantomData));
+        owner
     }
 
     fn mutex(&self) -> *mut libc::pthread_mutex_t {
@@ -70,7 +70,7 @@ impl Lifeline {
     }
 }
 
-impl Drop for Hold<'_> {
+impl Drop for Guard<'_> {
     fn drop(&mut self) {
         // SAFETY: this thread has locked it.
         unsafe { libc::pthread_mutex_unlock(self.0.mutex()) };

@@ -19,7 +19,7 @@ struct State {
     /// Each is set when its future is admitted.
     waiting: BTreeMap<u64, Arc<Signal<bool>>>,
     admits_all: bool,
-    /// How many `admit_more` has let in since a future last came for its turn.
+    /// How many `admit_more` has let in since a future last was polled on its admission.
     unanswered: usize,
 }
 

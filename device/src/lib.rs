@@ -39,9 +39,11 @@ extern crate alloc;
 #[cfg_attr(target_arch = "nvptx64", path = "gpu/mod.rs")]
 #[cfg_attr(not(target_arch = "nvptx64"), path = "sim/mod.rs")]
 mod backend;
-mod formal;
+#[cfg(not(target_arch = "nvptx64"))]
+mod description;
 mod operations;
 mod panic_record;
+mod parameter;
 
 pub mod atomic;
 mod cell;
@@ -76,19 +78,22 @@ pub use tidegate_macros::address_space;
 /// Makes a function a kernel. The host names it to `Module::get`, or if it is an `unsafe fn`, to
 /// `Module::get_unchecked`. It cannot be called, so put code that kernels share in plain functions.
 ///
-/// | Parameter | The host passes | The kernel can |
-/// |---|---|---|
-/// | any `T: Pod`, or `bool` | the value | |
-/// | `&[T]` | `&buffer` | read any element |
-/// | `&[`[`ReadCell<T>`]`]` | `&buffer` | read any element, and the simulated device sees each read |
-/// | [`PerThread<T>`], [`PerThreadChunks<T, N>`] | `&mut buffer` | borrow its thread's own elements |
-/// | `&[`[`Cell<T>`]`]` | `&mut buffer` | get and set any element |
-/// | `&[`[`Atomic<T>`]`]` | `&mut buffer` | update any element atomically |
-/// | `&T`, `&Cell<T>`, `&Atomic<T>` | the same, not empty | do the same to the first element |
-/// | [`Paged<T>`] | `Pages`, `&mut page_set` | use the pages that the launch lists |
-/// | [`ReadPaged<T>`] | `ReadPages`, `&page_set` | read those pages |
-/// | `*const T`; `*mut T` | `&buffer`; `&mut buffer` or `Pages` | do what `unsafe` allows |
-/// | [`Late<P>`], for memory | what it passes for `P` | use it after [`overlap::wait_for_earlier`] |
+/// | Parameter | The host passes | The kernel can | In `Kernel<..>` |
+/// |---|---|---|---|
+/// | any `T: Pod`; `bool` | the value | | `T`; `Bool` |
+/// | `&[T]` | `&buffer` | read any element | `In<T>` |
+/// | `&[`[`ReadCell<T>`]`]` | `&buffer` | read any element, and the simulated device sees each read | `In<T>` |
+/// | [`PerThread<T>`], [`PerThreadChunks<T, N>`] | `&mut buffer` | borrow its thread's own elements | `Out<T>` |
+/// | `&[`[`Cell<T>`]`]` | `&mut buffer` | get and set any element | `Out<T>` |
+/// | `&[`[`Atomic<T>`]`]` | `&mut buffer` | update any element atomically | `Out<T>` |
+/// | `&T`; `&Cell<T>`, `&Atomic<T>` | the same, not empty | do the same to the first element | `InPtr<T>`; `OutPtr<T>` |
+/// | [`Paged<T>`] | `Pages`, `&mut page_set` | use the pages that the launch lists | `OutPages<T>` |
+/// | [`ReadPaged<T>`] | `ReadPages`, `&page_set` | read those pages | `InPages<T>` |
+/// | `*const T`; `*mut T` | `&buffer`; `&mut buffer` or `Pages` | do what `unsafe` allows | `InPtr<T>`; `OutPtr<T>` |
+/// | [`Late<P>`], for memory | what it passes for `P` | use it after [`overlap::wait_for_earlier`] | as for `P` |
+///
+/// A kernel has up to 24 parameters, of 32,764 bytes in all. Over 4,096 bytes needs a driver for CUDA 12.1. Its name must
+/// be the only one of its crate.
 ///
 /// | Option | Meaning |
 /// |---|---|
@@ -109,6 +114,15 @@ pub use tidegate_macros::address_space;
 ///     }
 /// }
 /// ```
+///
+/// # The kernel's type
+///
+/// On the host, the kernel's name is also a type. `KernelOf<scale<f32, 4>>` is what `Module::get` returns for that
+/// instance, and `scale::Args { factor, numbers }` names a launch's arguments. A parameter that is a pattern has the field
+/// `parameter_N`, counted from 0.
+///
+/// So no module beside the kernel can have its name: write `pub use scale::*`, not `pub use scale::scale`. Where this crate
+/// is renamed to `cuda_std`, kernels get no type.
 pub use tidegate_macros::kernel;
 pub use tidegate_macros::{externally_visible, gpu_only};
 #[cfg(feature = "vek")]
@@ -152,8 +166,10 @@ pub mod __private {
     pub use tidegate_macros::unique;
 
     pub use crate::backend::exports::*;
-    pub use crate::formal::{Formal, Kind, Layout, OtherClass, PodClass, Probe, Unknown};
+    #[cfg(not(target_arch = "nvptx64"))]
+    pub use crate::description::{Description, Entry, IntoTuple, KernelType, Returns, Safe, Unsafe, identity};
     pub use crate::paged::{PageAccess, RawPages};
     pub use crate::panic_record::PanicRecord;
+    pub use crate::parameter::{Class, Form, KernelParameter, Kind, Layout, Probe, Reach, Unknown, elements, form};
     pub use crate::shared::allocate;
 }

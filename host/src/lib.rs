@@ -90,8 +90,8 @@ pub use graph::{CapturedGraph, GraphPool};
 pub use id::{DeviceAddress, DeviceId, StreamId};
 pub use interop::{RawScope, SimulatedMemory};
 pub use kernel::{
-    Argument, Arguments, Bool, In, InPages, InPtr, Kernel, Kernels, Module, Out, OutPages, OutPtr, PageSet, Pages,
-    PagesPtr, Parameter, ReadPages, Signature,
+    Argument, Arguments, Bool, In, InPages, InPtr, Kernel, KernelOf, Kernels, Module, Out, OutPages, OutPtr, PageSet,
+    Pages, PagesPtr, Parameter, ReadPages, Signature,
 };
 #[cfg(target_os = "linux")]
 pub use link::{Link, LinkListener, Loan, Parcel};

@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use tidegate::{Buffer, In, Kernel, LaunchConfig, Module, Out, PinnedBuffer, PinnedVec, Result, SharedSlice, Stream, View};
+use tidegate::{Buffer, In, Kernel, KernelOf, LaunchConfig, Module, Out, PinnedBuffer, PinnedVec, Result, SharedSlice, Stream, View};
 use tidegate_device::prelude::*;
 
 type Numbers = Buffer<u32>;
@@ -102,7 +102,7 @@ pub struct Local;
 impl tidegate::Writable<Local> for SharedSlice<u8> {} //~ error[E0277]: the trait bound `SharedSlice<u8>:
 
 #[kernel]
-fn double(x: &[u32], y: PerThread<u32>) {
+pub fn double(x: &[u32], y: PerThread<u32>) {
     y.for_each(|(i, y)| *y = 2 * x[i]);
 }
 
@@ -116,6 +116,34 @@ pub fn an_output_that_is_only_lent(module: &Module, stream: &Stream, x: Numbers,
 
 pub fn too_few_arguments(module: &Module, stream: &Stream, x: Numbers) -> Result<()> {
     stream.launch(&module.get(double)?, LaunchConfig::new(1, 1), (&x,)) //~ error[E0277]: the trait bound
+}
+
+pub fn a_name_that_is_left_out(stream: &Stream, kernel: &KernelOf<double>, x: Numbers) -> Result<()> {
+    stream.launch(kernel, LaunchConfig::new(1, 1), double::Args { x: &x }) //~ error[E0063]: missing field `y`
+}
+
+pub fn a_name_that_is_no_parameters(x: Numbers, mut y: Numbers) {
+    let _: double<_, _> = double::Args { x: &x, y: &mut y, z: 1 }; //~ has no field named `z`
+}
+
+pub fn a_named_output_that_is_only_lent(stream: &Stream, kernel: &Scale, x: Numbers, y: Numbers) -> Result<()> {
+    stream.launch(kernel, LaunchConfig::new(1, 1), double::Args { x: &x, y: &y }) //~ `&Buffer<u32>` cannot be passed for the parameter `Out<u32>`
+}
+
+pub fn a_named_argument_of_another_type(stream: &Stream, kernel: &Scale, mut y: Numbers) -> Result<()> {
+    stream.launch(kernel, LaunchConfig::new(1, 1), double::Args { x: 1u8, y: &mut y }) //~ `u8` cannot be passed for the parameter `In<u32>`
+}
+
+pub fn one_buffer_under_two_names(stream: &Stream, kernel: &Scale, mut x: Numbers) -> Result<()> {
+    stream.launch(kernel, LaunchConfig::new(1, 1), double::Args { x: &x, y: &mut x }) //~ error[E0502]: cannot borrow
+}
+
+pub fn an_argument_with_no_tuple(stream: &Stream, kernel: &KernelOf<twice>, mut y: Numbers) -> Result<()> {
+    stream.launch(kernel, LaunchConfig::new(1, 1), &mut y) //~ the kernel takes `(Out<u32>,)`
+}
+
+pub fn storing_a_kernel_as_one_of_other_types(module: &Module) -> Result<KernelOf<twice>> {
+    module.get(double) //~ error[E0308]: mismatched types
 }
 
 #[kernel]

@@ -4,33 +4,47 @@
 //! The test runs the compiler, so it is left out of builds for a GPU, whose machine may have none.
 #![cfg(not(feature = "cuda"))]
 
+use std::cmp::Reverse;
 use std::collections::HashSet;
-use std::fs;
-use std::path::Path;
-use std::process::Command;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+use std::{env, fs};
 
 const CASES: &str = include_str!("cases.rs");
 
-/// What the compiler says of the cases, one line to a diagnostic.
-fn diagnostics() -> String {
-    let (root, package) = (Path::new(env!("CARGO_MANIFEST_DIR")), Path::new(env!("CARGO_TARGET_TMPDIR")).join("cases"));
-    let manifest = format!(
-        "workspace = {{}}
-         package = {{ name = 'cases', edition = '2024' }}
-         lib.path = 'cases.rs'
-         dependencies.tidegate.path = {root:?}
-         dependencies.tidegate-device.path = {:?}",
-        root.join("device")
-    );
-    fs::create_dir_all(&package).unwrap();
-    fs::write(package.join("Cargo.toml"), manifest).unwrap();
-    fs::write(package.join("cases.rs"), CASES).unwrap();
-    // With the workspace's versions, everything that it needs has been downloaded.
-    fs::write(package.join("Cargo.lock"), fs::read(root.join("Cargo.lock")).unwrap()).unwrap();
+/// It compiles only against two libraries that were built together, by this compiler.
+const PROBE: &str = "pub const _: tidegate::KernelBug = tidegate_device::__private::KernelBug::Panic;";
 
-    let mut check = Command::new(env!("CARGO"));
-    check.args(["check", "--offline", "--color=never", "--message-format=short", "--target-dir=target"]);
-    String::from_utf8(check.current_dir(package).output().unwrap().stderr).unwrap()
+/// Where cargo has put this program, and the libraries that it links.
+fn build_folder() -> PathBuf {
+    env::current_exe().unwrap().parent().unwrap().into()
+}
+
+/// An `--extern` for each build of a library. The newest is first, since no build that is older than this program's may be used.
+fn builds_of(library: &str) -> Vec<String> {
+    let mut files = Vec::from_iter(fs::read_dir(build_folder()).unwrap().map(|entry| entry.unwrap().path()));
+    let is_it = |name: &str| name.starts_with(&format!("lib{library}-")) && name.ends_with(".rlib");
+    files.retain(|file| is_it(&file.file_name().unwrap().to_string_lossy()));
+    files.sort_by_key(|file| Reverse(file.metadata().unwrap().modified().unwrap()));
+    files.iter().map(|file| format!("--extern={library}={}", file.display())).collect()
+}
+
+fn check(source: &str, libraries: [&String; 2]) -> Output {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("cases.rs"), source).unwrap();
+    let beside_cargo = Path::new(env!("CARGO")).with_file_name("rustc");
+    let mut rustc = Command::new(env::var_os("RUSTC").unwrap_or(beside_cargo.into()));
+    rustc.args(["cases.rs", "--edition=2024", "--crate-type=lib", "--emit=metadata", "--error-format=short"]);
+    rustc.args(libraries).arg(format!("-Ldependency={}", build_folder().display()));
+    rustc.env("CARGO_MANIFEST_DIR", env!("CARGO_MANIFEST_DIR")).current_dir(&folder).output().unwrap()
+}
+
+/// What the compiler says of the cases, one line to a diagnostic. It is given the libraries that cargo has already built.
+fn diagnostics() -> String {
+    let (hosts, devices) = (builds_of("tidegate"), builds_of("tidegate_device"));
+    let mut pairs = hosts.iter().flat_map(|host| devices.iter().map(move |device| [host, device]));
+    let libraries = pairs.find(|&pair| check(PROBE, pair).status.success()).expect("cargo has built the libraries");
+    String::from_utf8(check(CASES, libraries).stderr).unwrap()
 }
 
 #[test]

@@ -3,9 +3,11 @@
 #[path = "../support/mod.rs"]
 pub mod support;
 
+mod allocations;
 mod builtin_kernels;
 mod corpus;
 mod csr_graphs;
+mod named_arguments;
 mod numbers;
 mod pages;
 mod parameters;

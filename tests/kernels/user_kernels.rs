@@ -1,7 +1,5 @@
 //! Other compilers' kernels: loading, binding and launching them.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::process::{self, Command};
 use std::sync::mpsc;
 use std::{env, fs, thread};
@@ -12,6 +10,7 @@ use tidegate::{
     SimulationOptions, Stream,
 };
 
+use crate::allocations;
 use crate::support::{KIB, LONG, MIB, MOMENT, on_device, on_gpu, on_simulation};
 
 const PTX: &str = include_str!("foreign.ptx");
@@ -316,28 +315,6 @@ fn verify_counts_every_wrong_element_of_a_vector_in_any_type() {
     });
 }
 
-thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
-
-/// Counts each thread's heap allocations.
-struct Counting;
-
-#[global_allocator]
-static HEAP: Counting = Counting;
-
-// SAFETY: the system's allocator does all the work, and counting does not allocate.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the contract is the same.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
-        // SAFETY: the contract is the same.
-        unsafe { System.dealloc(start, layout) }
-    }
-}
-
 #[test]
 #[ignore = "needs a GPU"]
 fn a_launch_makes_no_heap_allocation() {
@@ -347,16 +324,12 @@ fn a_launch_makes_no_heap_allocation() {
         let (mut pages, table) = (numbered_pages(&stream, 64)?, stream.upload(&Vec::from_iter(0..63))?);
         let (base, config) = (pages[0].address(), LaunchConfig::for_elements(PAGE_LEN));
         let (read, written) = pages.split_at_mut(63);
-        let mut round = || {
+        let round = || {
             stream.launch(&apply_line, config, (&read[0], &mut written[0], LINE))?;
             stream.launch(&sum_pages, config, (Pages::new(base, read, written), PAGE_LEN, &table, 63))
         };
 
-        round()?;
-        let before = ALLOCATIONS.get();
-        assert!(before > 0, "allocations are not being counted");
-        (0..100).try_for_each(|_| round())?;
-        assert_eq!(ALLOCATIONS.get(), before);
+        assert_eq!(allocations::in_warm_rounds(round)?, 0);
         assert_eq!(stream.download(&pages[63])?, [(62 * 63 / 2) as f32; PAGE_LEN]);
         Ok(())
     });

@@ -1,4 +1,4 @@
-//! `#[kernel]`: for the GPU, the function and an entry for each instance; for the host, its description.
+//! `#[kernel]`: for the GPU, the function and an entry for each instance; for the host, its description and its type.
 
 use std::hash::Hasher;
 use std::{env, io};
@@ -16,7 +16,7 @@ struct Kernel {
     function: ItemFn,
     options: Options,
     /// Each parameter's name, and its type with the lifetimes elided.
-    parameters: Vec<(String, Type)>,
+    parameters: Vec<(Ident, Type)>,
     instances: Vec<Instance>,
     origin: Origin,
     /// Tells it from a function of the same path in another of the package's crates, such as its program.
@@ -66,6 +66,8 @@ pub fn expand(options: Options, mut function: ItemFn) -> Result<TokenStream> {
     };
     let (function, description, files) = (&kernel.function, kernel.description(), &kernel.origin.files);
     let entries = kernel.instances.iter().map(|instance| kernel.entry(instance));
+    // Crates for rust-cuda often have `mod add; pub use add::add;`, which a type of that name would break.
+    let kernel_type = (crate::device_crate() != "cuda_std").then(|| kernel.kernel_type());
     Ok(quote! {
         #[cfg(target_arch = "nvptx64")]
         #[inline(always)]
@@ -76,6 +78,8 @@ pub fn expand(options: Options, mut function: ItemFn) -> Result<TokenStream> {
 
         #[cfg(not(target_arch = "nvptx64"))]
         #description
+
+        #kernel_type
 
         // So that cargo compiles the crate again whenever its stamp would change.
         #(const _: &[u8] = ::core::include_bytes!(#files);)*
@@ -89,7 +93,7 @@ fn digest(ItemFn { sig, block, .. }: &ItemFn) -> String {
     format!("{:016x}", hasher.finish())
 }
 
-fn parameter((position, input): (usize, &FnArg)) -> Result<(String, Type)> {
+fn parameter((position, input): (usize, &FnArg)) -> Result<(Ident, Type)> {
     struct Elide;
     impl VisitMut for Elide {
         fn visit_lifetime_mut(&mut self, lifetime: &mut Lifetime) {
@@ -101,8 +105,8 @@ fn parameter((position, input): (usize, &FnArg)) -> Result<(String, Type)> {
 
     let FnArg::Typed(input) = input else { return Err(Error::new_spanned(input, "a kernel cannot be a method")) };
     let name = match &*input.pat {
-        Pat::Ident(binding) => binding.ident.unraw().to_string(),
-        _ => format!("parameter {position}"),
+        Pat::Ident(binding) => binding.ident.clone(),
+        _ => format_ident!("parameter_{position}"),
     };
     let mut elided = (*input.ty).clone();
     Elide.visit_type_mut(&mut elided);
@@ -165,15 +169,37 @@ fn or_zero(option: &Option<Expr>) -> TokenStream {
 }
 
 impl Kernel {
+    /// Items of the generics' names, which let the parameters' types and the options stand as they were written.
+    fn aliases(&self, instance: &Instance) -> TokenStream {
+        let alias = |((name, parameter), argument): ((_, &_), _)| match parameter {
+            GenericParam::Const(syn::ConstParam { ty, .. }) => quote!(const #name: #ty = #argument;),
+            _ => quote!(type #name = #argument;),
+        };
+        generics(&self.function).zip(&instance.arguments).map(alias).collect()
+    }
+
+    /// The names of its generics, and their declarations, in which each type is also `'static`.
+    fn static_generics(&self) -> (Vec<&Ident>, Vec<GenericParam>) {
+        let declare = |(name, parameter): (_, &GenericParam)| {
+            let mut parameter = parameter.clone();
+            if let GenericParam::Type(parameter) = &mut parameter {
+                parameter.bounds.push(syn::parse_quote!('static));
+            }
+            (name, parameter)
+        };
+        generics(&self.function).map(declare).unzip()
+    }
+
+    /// As in `x, y`.
+    fn parameter_names(&self) -> String {
+        Vec::from_iter(self.parameters.iter().map(|(name, _)| name.unraw().to_string())).join(", ")
+    }
+
     fn entry(&self, instance: &Instance) -> TokenStream {
         let Self { runtime, digest, origin: Origin { stamp, features, .. }, .. } = self;
         let Instance { entry, arguments } = instance;
         let name = &self.function.sig.ident;
-        // Items of the generics' names let the parameters' types and the bounds stand as they were written.
-        let aliases = generics(&self.function).zip(arguments).map(|((name, parameter), argument)| match parameter {
-            GenericParam::Const(syn::ConstParam { ty, .. }) => quote!(const #name: #ty = #argument;),
-            _ => quote!(type #name = #argument;),
-        });
+        let aliases = self.aliases(instance);
         let parameters = self.parameters.iter().enumerate().map(|(position, (_, ty))| {
             let (first, second) = (format_ident!("first_{position}"), format_ident!("second_{position}"));
             quote!(#first, #second: #ty;)
@@ -187,7 +213,7 @@ impl Kernel {
             #[allow(unexpected_cfgs, dead_code)]
             const _: () = {
                 const TIDEGATE_ENTRY: &str = #entry;
-                #(#aliases)*
+                #aliases
                 #[cfg(not(tidegate_without = #entry))]
                 #runtime::entry! {
                     #entry calls #name::<#(#arguments),*>, (#(#parameters)*), within(#launch),
@@ -200,16 +226,12 @@ impl Kernel {
     fn description(&self) -> TokenStream {
         let Self { runtime, digest, origin: Origin { stamp, features, .. }, .. } = self;
         let ItemFn { attrs, vis, sig, block } = &self.function;
-        let (name, (names, types)): (_, (Vec<_>, Vec<_>)) = (&sig.ident, self.parameters.iter().cloned().unzip());
+        let (name, names) = (&sig.ident, self.parameter_names());
+        let types: Vec<_> = self.parameters.iter().map(|(_, ty)| ty).collect();
         let values: Vec<_> =
             (0..types.len()).map(|it| format_ident!("argument_{it}", span = Span::mixed_site())).collect();
 
-        let (own, mut bounded): (Vec<_>, Vec<_>) = generics(&self.function).map(|(it, all)| (it, all.clone())).unzip();
-        for parameter in &mut bounded {
-            if let GenericParam::Type(parameter) = parameter {
-                parameter.bounds.push(syn::parse_quote!('static));
-            }
-        }
+        let (own, bounded) = self.static_generics();
         let conditions = &sig.generics.where_clause;
         let instances = self
             .instances
@@ -235,7 +257,7 @@ impl Kernel {
                     path: ::core::concat!(::core::module_path!(), "::", ::core::stringify!(#name)),
                     instance: #runtime::identity(&#name::<#(#own),*>),
                     instances: [#(#instances),*].into(),
-                    parameters: &[#(#names),*],
+                    parameters: #names,
                     max_threads: #max_threads,
                     stack_bytes: (#stack) as usize,
                     function: ::core::concat!(::core::module_path!(), " ", #digest),
@@ -245,6 +267,70 @@ impl Kernel {
                 #[allow(unused_unsafe)]
                 unsafe { #runtime::Entry::new(description, |(#(#values,)*)| #name::<#(#own),*>(#(#values),*)) }
             }
+        }
+    }
+
+    /// The enum of the kernel's name. Its generics are the kernel's, and then the type of each field of `Args`.
+    fn kernel_type(&self) -> TokenStream {
+        let (runtime, ItemFn { vis, sig, .. }, names) = (&self.runtime, &self.function, self.parameter_names());
+        let (name, conditions, (own, bounded)) = (&sig.ident, &sig.generics.where_clause, self.static_generics());
+        let (fields, types): (Vec<_>, Vec<_>) = self.parameters.iter().cloned().unzip();
+        let positions: Vec<_> = (0..fields.len()).collect();
+        let arguments: Vec<_> = positions.iter().map(|it| format_ident!("Arg{it}")).collect();
+        let values: Vec<_> =
+            positions.iter().map(|it| format_ident!("argument_{it}", span = Span::mixed_site())).collect();
+
+        // `Args` is implemented for the first instance alone, so that it needs no generic arguments to launch any.
+        let (first, aliases) = (&self.instances[0].arguments, self.aliases(&self.instances[0]));
+        let with_defaults = generics(&self.function).zip(first).map(|((name, parameter), argument)| match parameter {
+            GenericParam::Const(syn::ConstParam { ty, .. }) => quote!(const #name: #ty = #argument),
+            _ => quote!(#name = #argument),
+        });
+        let own_types: Vec<_> = generics(&self.function)
+            .filter_map(|(name, parameter)| matches!(parameter, GenericParam::Type(_)).then_some(name))
+            .collect();
+        // A type parameter must be used somewhere.
+        let unused = (!own_types.is_empty()).then(
+            || quote!(#[doc(hidden)] __Never(::core::convert::Infallible, #(::core::marker::PhantomData<#own_types>),*)),
+        );
+        let summary =
+            format!("The kernel [`{name}()`] as a type, for `KernelOf` and for a launch that names its arguments.");
+        quote! {
+            #[cfg(not(target_arch = "nvptx64"))]
+            #[doc = #summary]
+            #[allow(non_camel_case_types, non_snake_case, dead_code, private_interfaces, clippy::manual_non_exhaustive)]
+            #[derive(::core::fmt::Debug)]
+            #vis enum #name<#(#with_defaults,)* #(#arguments = ()),*> {
+                /// What a launch passes.
+                Args { #(#[doc = "What is passed for this parameter."] #fields: #arguments),* },
+                #unused
+            }
+
+            #[cfg(not(target_arch = "nvptx64"))]
+            #[allow(dead_code, unused_imports, mismatched_lifetime_syntaxes, clippy::multiple_bound_locations)]
+            const _: () = {
+                const __IS_POD: &[bool] = {
+                    use #runtime::Unknown as _;
+                    #aliases
+                    &[#(#runtime::Probe::<#types, _>::LAYOUT.kind as u8 == #runtime::Kind::Value as u8),*]
+                };
+
+                impl<#(#bounded),*> #runtime::KernelType for #name<#(#own),*> #conditions {
+                    type Function = fn(&'static ()) -> (#(#types,)*);
+                    type Classes = (#(#runtime::Class<{ __IS_POD[#positions] }>,)*);
+                }
+
+                impl<#(#arguments),*> #runtime::IntoTuple for #name<#(#first,)* #(#arguments),*> {
+                    type Tuple = (#(#arguments,)*);
+                    const NAMES: ::core::option::Option<&'static str> = ::core::option::Option::Some(#names);
+
+                    #[inline(always)]
+                    fn into_tuple(self) -> Self::Tuple {
+                        let Self::Args { #(#fields: #values),* } = self;
+                        (#(#values,)*)
+                    }
+                }
+            };
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The attributes of `tidegate-device`, which re-exports and documents them.
 //!
-//! They only parse. What they expand to calls ordinary code, in that crate's `entry` modules.
+//! They only parse. What they expand to calls ordinary code, in that crate's `gpu/entry.rs` and `description.rs`.
 
 mod kernel;
 mod options;
@@ -69,11 +69,16 @@ fn unique_number() -> u64 {
     hasher.finish().wrapping_add(USES.fetch_add(1, Ordering::SeqCst))
 }
 
-/// The path of `tidegate-device`'s hidden module. Users of rust-cuda's API call that crate `cuda_std`.
-fn runtime() -> proc_macro2::TokenStream {
-    let name = match crate_name("tidegate-device") {
+/// What the user's crate calls `tidegate-device`. Users of rust-cuda's API call it `cuda_std`.
+fn device_crate() -> syn::Ident {
+    match crate_name("tidegate-device") {
         Ok(FoundCrate::Name(name)) => format_ident!("{name}"),
         _ => format_ident!("tidegate_device"),
-    };
+    }
+}
+
+/// The path of that crate's hidden module.
+fn runtime() -> proc_macro2::TokenStream {
+    let name = device_crate();
     quote!(::#name::__private)
 }

@@ -6,6 +6,7 @@ mod seeded;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use kernels::attention::attend;
 use llama::cache::Cache;
 use llama::config::Config;
 use llama::generate::{Continuation, Request, Sampling, generate};
@@ -92,8 +93,16 @@ fn attention(model: &Model, batch: usize, len: usize) -> Result<Duration> {
     for _ in 0..200 {
         stream.fill(&mut sweep, 0)?;
         let start = stream.record_timed_event()?;
-        let arguments =
-            (layout, &queries, &positions, &cache.tables, &mut cache.layers[0], &mut parts, &mut arrivals, &mut out);
+        let arguments = attend::Args {
+            layout,
+            queries: &queries,
+            positions: &positions,
+            tables: &cache.tables,
+            cache: &mut cache.layers[0],
+            parts: &mut parts,
+            arrivals: &mut arrivals,
+            out: &mut out,
+        };
         stream.launch(&model.kernels.attend, shape, arguments)?;
         events.push((start, stream.record_timed_event()?));
     }

@@ -1,11 +1,9 @@
 //! The kernels on a device, and the shapes that they are launched in.
 
 use kernels::attention::{self, Layout, Part};
-use kernels::layer;
 use kernels::matrix::{STEP_COLUMNS, TILE_ROWS, TILE_TOKENS, max_threads};
-use kernels::norm::Norm;
-use kernels::sampling::{self, Sampling};
-use tidegate::{Buffer, Device, In, Kernel, LaunchConfig, Module, Out, OutPages, Result, Stream, bf16};
+use kernels::{layer, sampling};
+use tidegate::{Buffer, Device, KernelOf, LaunchConfig, Module, Result, Stream};
 
 use crate::config::Config;
 use crate::weights::Matrix;
@@ -16,31 +14,24 @@ const MOST_NARROW_TOKENS: usize = 32;
 /// What a block can have on any card.
 const SHARED_BYTES: usize = 48 << 10;
 
-type Embed = (In<bf16>, In<u32>, In<bf16>, Out<f32>, Out<bf16>, Out<f32>);
-type ProjectHeads = (In<bf16>, Norm, In<bf16>, In<f32>, Layout, In<f32>, In<u32>, In<u32>, Out<bf16>, OutPages<bf16>);
-type Attend = (Layout, In<bf16>, In<u32>, In<u32>, OutPages<bf16>, Out<Part>, Out<u32>, Out<bf16>);
-type ProjectBack = (In<bf16>, In<bf16>, u32, In<bf16>, Out<f32>, Out<bf16>, Out<f32>);
-type Normed<T> = (In<bf16>, Norm, In<bf16>, In<f32>, usize, Out<T>);
-type Sample = (Sampling, f32, u32, In<f32>, Out<u32>, Out<u32>, Out<u32>);
-
 /// Every kernel of the model.
 #[derive(Debug)]
 pub struct Kernels {
-    pub(crate) embed: Kernel<Embed>,
+    pub(crate) embed: KernelOf<layer::embed>,
     /// The instance for the model's head size.
-    pub attend: Kernel<Attend>,
+    pub attend: KernelOf<attention::attend>,
     /// The instance for whether the model has a repetition penalty.
-    pub(crate) sample: Kernel<Sample>,
+    pub(crate) sample: KernelOf<sampling::sample>,
     narrow: Products,
     wide: Products,
 }
 
 #[derive(Debug)]
 pub(crate) struct Products {
-    pub project_heads: Kernel<ProjectHeads>,
-    pub project_back: Kernel<ProjectBack>,
-    pub gate: Kernel<Normed<bf16>>,
-    pub unembed: Kernel<Normed<f32>>,
+    pub project_heads: KernelOf<layer::project_heads>,
+    pub project_back: KernelOf<layer::project_back>,
+    pub gate: KernelOf<layer::gate>,
+    pub unembed: KernelOf<layer::unembed>,
     /// The rows and the tokens that a warp takes.
     warp_share: [usize; 2],
     stage_columns: usize,
@@ -117,7 +108,7 @@ fn multiprocessors(device: &Device) -> usize {
     if device.id().is_simulated() { 132 } else { device.info().multiprocessors as usize }
 }
 
-/// The shape of a pass's attention, and the memory in which its blocks meet.
+/// The shape of a pass's attention, and the memory in which its blocks combine their parts.
 #[derive(Debug)]
 pub struct Attention {
     /// That of each launch.

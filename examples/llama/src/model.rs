@@ -4,7 +4,8 @@ use std::ops::Range;
 use std::path::Path;
 
 use anyhow::Result;
-use kernels::attention::Layout;
+use kernels::attention::{Layout, attend};
+use kernels::layer::{embed, gate, project_back, project_heads, unembed};
 use kernels::matrix::TILE_ROWS;
 use kernels::norm::Norm;
 use tidegate::{Buffer, Device, LaunchConfig, PageSet, Stream, Writable, bf16};
@@ -92,35 +93,55 @@ impl Model {
         let tables = cache.tables.view(sequences.start * cache.table_len..sequences.end * cache.table_len)?;
         let (count, products) = (tokens.len(), kernels.products_for(tokens.len()));
         let gain_before = |layer: usize| weights.layers.get(layer).map_or(&weights.last_gain, |it| &it.attention_gain);
+        let (layout, positions, tables) = (*layout, &*positions, &tables);
         let add = |matrix: &Matrix, x: &Buffer<bf16>, gain: &Buffer<bf16>, residual: &mut Residual| {
-            let Residual { values, gained, squares } = residual;
-            let arguments = (&matrix.elements, x, matrix.columns as u32, gain, values, gained, squares);
+            let (Residual { values, gained, squares }, columns) = (residual, matrix.columns as u32);
+            let arguments = project_back::Args { weights: &matrix.elements, x, columns, gain, values, gained, squares };
             stream.launch(&products.project_back, products.shape(matrix, count), arguments)
         };
 
-        let Residual { values, gained, squares } = residual;
+        let (Residual { values, gained, squares }, embedding) = (&mut *residual, &weights.embedding.elements);
         let shape = LaunchConfig::new(count as u32, (weights.embedding.columns as u32 / 2).min(1024));
-        stream.launch(
-            &kernels.embed,
-            shape,
-            (&weights.embedding.elements, &*tokens, gain_before(0), values, gained, squares),
-        )?;
+        let arguments = embed::Args { embedding, tokens: &*tokens, gain: gain_before(0), values, gained, squares };
+        stream.launch(&kernels.embed, shape, arguments)?;
 
         for (number, (layer, pages)) in weights.layers.iter().zip(&mut cache.layers).enumerate() {
-            let Residual { gained, squares, .. } = &*residual;
-            let (matrix, rope, positions) = (&layer.qkv.elements, &weights.frequencies, &*positions);
-            let arguments =
-                (matrix, norm, gained, squares, *layout, rope, positions, &tables, &mut *queries, &mut *pages);
+            let arguments = project_heads::Args {
+                weights: &layer.qkv.elements,
+                norm,
+                gained: &residual.gained,
+                squares: &residual.squares,
+                layout,
+                frequencies: &weights.frequencies,
+                positions,
+                tables,
+                queries: &mut *queries,
+                cache: &mut *pages,
+            };
             stream.launch(&products.project_heads, products.shape(&layer.qkv, count), arguments)?;
 
-            let Attention { shape, parts, arrivals } = attention;
-            let arguments = (*layout, &*queries, positions, &tables, &mut *pages, parts, arrivals, &mut *attended);
-            stream.launch(&kernels.attend, *shape, arguments)?;
+            let arguments = attend::Args {
+                layout,
+                queries: &*queries,
+                positions,
+                tables,
+                cache: &mut *pages,
+                parts: &mut attention.parts,
+                arrivals: &mut attention.arrivals,
+                out: &mut *attended,
+            };
+            stream.launch(&kernels.attend, attention.shape, arguments)?;
             after_layer(pages)?;
             add(&layer.output, attended, &layer.mlp_gain, residual)?;
 
-            let Residual { gained, squares, .. } = &*residual;
-            let arguments = (&layer.gate_up.elements, norm, gained, squares, layer.down.columns, &mut *hidden);
+            let arguments = gate::Args {
+                weights: &layer.gate_up.elements,
+                norm,
+                gained: &residual.gained,
+                squares: &residual.squares,
+                row_len: layer.down.columns,
+                hidden: &mut *hidden,
+            };
             stream.launch(&products.gate, products.shape(&layer.gate_up, count), arguments)?;
             add(&layer.down, hidden, gain_before(number + 1), residual)?;
         }
@@ -132,8 +153,14 @@ impl Model {
         let matrix = self.weights.unembedding.as_ref().unwrap_or(&self.weights.embedding);
         let (count, products) = (pass.sequences.len(), self.kernels.products_for(pass.sequences.len()));
         let start = (pass.tokens.len() - count) * matrix.columns;
-        let (gained, squares) = (pass.residual.gained.view(start..)?, pass.residual.squares.view(start / TILE_ROWS..)?);
-        let arguments = (&matrix.elements, self.norm(), &gained, &squares, matrix.rows, logits);
+        let arguments = unembed::Args {
+            weights: &matrix.elements,
+            norm: self.norm(),
+            gained: &pass.residual.gained.view(start..)?,
+            squares: &pass.residual.squares.view(start / TILE_ROWS..)?,
+            row_len: matrix.rows,
+            logits,
+        };
         Ok(self.stream.launch(&products.unembed, products.shape(matrix, count), arguments)?)
     }
 

@@ -1,12 +1,12 @@
 //! Picking a batch's tokens on the device.
 
 use anyhow::Result;
-use kernels::sampling::{Sampling, THREADS, seen_bit, seen_words};
+use kernels::sampling::{Sampling, THREADS, sample, seen_bit, seen_words};
 use tidegate::{Buffer, LaunchConfig};
 
 use crate::model::{Model, Pass};
 
-/// What [`kernels::sampling::sample`] needs for one batch.
+/// What [`kernels::sampling::sample()`] needs for one batch.
 pub struct Sampler<'a> {
     model: &'a Model,
     sampling: Sampling,
@@ -33,7 +33,8 @@ impl<'a> Sampler<'a> {
         let (Model { config, stream, kernels, .. }, Pass { tokens, positions, .. }) = (self.model, pass);
         let (penalty, vocabulary) = (config.generation.repetition_penalty, config.vocabulary as u32);
         let shape = LaunchConfig::new(tokens.len() as u32, THREADS);
-        let arguments = (self.sampling, penalty, vocabulary, logits, &mut self.seen, tokens, positions);
+        let (sampling, seen) = (self.sampling, &mut self.seen);
+        let arguments = sample::Args { sampling, penalty, vocabulary, logits, seen, tokens, positions };
         Ok(stream.launch(&kernels.sample, shape, arguments)?)
     }
 }

@@ -6,43 +6,38 @@ use std::sync::Arc;
 
 use once_cell::sync::OnceCell;
 use tidegate_device::{bf16, f16};
-use tidegate_kernels::fill::{self, Pattern};
-use tidegate_kernels::graph::{self, Size};
 use tidegate_kernels::sequence::{self, Term};
-use tidegate_kernels::{copy, delay, pages};
+use tidegate_kernels::{copy, delay, fill, graph, pages};
 
 use crate::buffer::Region;
 use crate::driver::{DeviceInfo, LaunchConfig};
 use crate::error::Result;
-use crate::kernel::{In, InPages, InPtr, Kernel, Kernels, Module, Out, OutPages, OutPtr};
+use crate::kernel::{KernelOf, Kernels, Module};
 use crate::stream::Device;
 use crate::timeline::Context;
 
 const BLOCK_THREADS: u32 = 256;
 
-/// A graph's offsets, sources and size, the features and their width; then the tiles' sums, and `Last`.
-type Sum<Tiles, Last> = (InPtr<u32>, InPtr<u32>, Size, InPtr<f32>, usize, Tiles, Last);
-
 pub struct Builtins {
-    pub copy: Kernel<(In<u8>, Out<u8>)>,
-    pub gather: Kernel<(InPages<u8>, In<u64>, Out<u8>)>,
-    pub scatter: Kernel<(In<u8>, In<u64>, OutPages<u8>)>,
-    pub sleep_cycles: Kernel<(u64,)>,
-    pub sleep_nanos: Kernel<(u64,)>,
-    pub stall: Kernel<(OutPtr<u32>, u64)>,
-    pub fill: Kernel<(Out<u8>, Pattern)>,
-    pub fake_attention: Kernel<(Out<u8>, Pattern, u64)>,
+    pub copy: KernelOf<copy::copy>,
+    pub gather: KernelOf<pages::gather>,
+    pub scatter: KernelOf<pages::scatter>,
+    pub sleep_cycles: KernelOf<delay::sleep_cycles>,
+    pub sleep_nanos: KernelOf<delay::sleep_nanos>,
+    pub stall: KernelOf<delay::stall>,
+    pub fill: KernelOf<fill::fill>,
+    pub fake_attention: KernelOf<fill::fake_attention>,
     /// The [`Sequences`] of each type.
     sequences: [Box<dyn Any + Send + Sync>; 8],
-    pub random_graph: Kernel<(Out<u32>, Size, u64)>,
+    pub random_graph: KernelOf<graph::random_graph>,
     /// For 1, 2 and 4 floats in one access.
     pub sums: [Sums; 3],
     pub cycles_per_millisecond: OnceCell<u64>,
 }
 
 pub struct Sequences<T: Term> {
-    pub write: Kernel<(Out<T>, T, T)>,
-    pub verify: Kernel<(In<T>, T, T, Out<u64>)>,
+    pub write: KernelOf<sequence::write_sequence<T>>,
+    pub verify: KernelOf<sequence::verify<T>>,
 }
 
 impl<T: Term> Sequences<T> {
@@ -55,8 +50,8 @@ impl<T: Term> Sequences<T> {
 }
 
 pub struct Sums {
-    pub tiles: Kernel<Sum<OutPtr<f32>, u32>>,
-    pub nodes: Kernel<Sum<InPtr<f32>, OutPtr<f32>>>,
+    pub tiles: KernelOf<graph::sum_tiles>,
+    pub nodes: KernelOf<graph::sum_nodes>,
 }
 
 impl Sums {

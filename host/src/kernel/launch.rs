@@ -8,6 +8,7 @@ use tidegate_device::__private::Layout;
 
 use super::module::Module;
 use super::parameter::Pointers;
+use super::signature::sealed::Passes;
 use super::signature::{Arguments, Signature};
 use crate::buffer::{Operand, Route};
 use crate::driver::{Access, Code, Function, Hold, Launch, LaunchConfig, Locate, Outline, SimLaunch, SimOperand, Work};
@@ -45,8 +46,10 @@ const MAX_BLOCKS: u64 = 1 << 53;
 pub struct Kernel<S: Signature> {
     module: Module,
     pub(super) function: Function,
-    /// Makes a launch's arguments fit for the code, or gives the position of one that cannot be.
-    pub(super) admit: fn(&mut S::Raw) -> Result<(), usize>,
+    /// As in `x, y`, if it is a `#[kernel]`.
+    pub(super) parameter_names: Option<&'static str>,
+    /// Makes a launch's arguments valid for the code, or gives the position of one that cannot be.
+    pub(super) make_valid: fn(&mut S::Raw) -> Result<(), usize>,
     pub(super) simulated: Option<Simulated<S::Raw>>,
     /// Those of its parameters, if it can overlap the kernel ahead of it.
     pub(super) late: Option<&'static [Layout]>,
@@ -65,7 +68,15 @@ type Run<Raw> = dyn Fn(LaunchConfig, &Raw) + Send + Sync;
 
 impl<S: Signature> Kernel<S> {
     pub(super) fn new(module: Module, function: Function) -> Self {
-        Self { module, function, admit: |_| Ok(()), simulated: None, late: None, is_overlapping: false }
+        Self {
+            module,
+            function,
+            parameter_names: None,
+            make_valid: |_| Ok(()),
+            simulated: None,
+            late: None,
+            is_overlapping: false,
+        }
     }
 
     /// Gives the kernel the Rust that the simulated device runs in its place, once for each launch.
@@ -122,6 +133,18 @@ impl<S: Signature> Kernel<S> {
         } else {
             return Ok(());
         }))
+    }
+
+    /// Another kernel's `Args` can have the same types in another order.
+    #[inline]
+    fn check_names(&self, given: Option<&str>) -> Result<()> {
+        match given.zip(self.parameter_names) {
+            Some((given, own)) if given != own => Err(Error::invalid(format!(
+                "`{}` takes `{own}`, and was given another kernel's `Args`, of `{given}`",
+                self.name()
+            ))),
+            _ => Ok(()),
+        }
     }
 
     /// The launch as the simulated device needs it told, if it can run there.
@@ -189,8 +212,12 @@ impl<S: Signature> fmt::Debug for Kernel<S> {
 }
 
 impl Stream {
-    /// Queues a kernel. `arguments` is a tuple in which `&buffer` is a read and `&mut buffer` a write. What it reads may be on another device.
-    /// On one stream, this makes one driver call and no heap allocation.
+    /// Queues a kernel. Among its `arguments`, `&buffer` is a read and `&mut buffer` a write. What it reads may be on another
+    /// device. On one stream, this makes one driver call and no heap allocation.
+    ///
+    /// The arguments are a tuple, or a `#[kernel]`'s `Args`, which [names them](crate::KernelOf). Another kernel's `Args` are
+    /// refused unless its parameters have the same names in the same order. A kernel that was bound by hand has no names,
+    /// and takes them in that order.
     #[track_caller]
     #[inline]
     pub fn launch<S: Signature>(
@@ -210,16 +237,18 @@ impl Stream {
 
     /// `hold` tells the simulated device how long the kernel takes before it runs.
     #[track_caller]
-    pub(crate) fn launch_held<S: Signature>(
+    pub(crate) fn launch_held<S: Signature, A: Arguments<S>>(
         &self,
         kernel: &Kernel<S>,
         config: LaunchConfig,
-        arguments: impl Arguments<S>,
+        arguments: A,
         hold: Hold,
     ) -> Result<()> {
         let context = self.device().context();
         context.check_same(kernel.module.context().info().id)?;
         kernel.check(config)?;
+        kernel.check_names(A::NAMES)?;
+        let arguments = arguments.into_tuple();
         let visibility = if matches!(hold, Hold::None) { Visibility::Clear } else { Visibility::Opaque };
         let route = Route::of(
             self,
@@ -237,7 +266,7 @@ impl Stream {
         if config.grid().contains(&0) {
             return Ok(());
         }
-        (kernel.admit)(&mut raw).map_err(|position| kernel.refuse_empty(position))?;
+        (kernel.make_valid)(&mut raw).map_err(|position| kernel.refuse_empty(position))?;
         // A kernel that would write before it waits does not overlap.
         let early = || {
             let early = arguments.early(kernel.late.filter(|_| kernel.is_overlapping)?);

@@ -1,8 +1,7 @@
 //! Loading kernels, binding them to typed signatures, and launching them. tidegate's own go this way too.
 
+mod bind;
 mod bundle;
-mod formal;
-mod get;
 mod image;
 mod launch;
 mod module;
@@ -12,6 +11,7 @@ mod pages;
 mod parameter;
 mod signature;
 
+pub use bind::KernelOf;
 pub use bundle::Kernels;
 pub use launch::Kernel;
 pub use module::Module;

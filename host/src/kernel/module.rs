@@ -5,10 +5,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::image;
-use super::launch::Kernel;
 use super::notes::Notes;
-use super::signature::Signature;
-use crate::driver::{RawModule, ptx};
+use crate::driver::{Function, RawModule, ptx};
 use crate::error::{Error, Result};
 use crate::stream::Device;
 use crate::timeline::Context;
@@ -69,29 +67,12 @@ impl Module {
         &self.loaded.context
     }
 
-    /// Binds the kernel called `name` to the signature `S`, a tuple of [`Parameter`](crate::Parameter)s.
-    /// This is for kernels from other compilers, and [`get`](Self::get) for a `#[kernel]`. The number and sizes
-    /// of the parameters are checked from CUDA 12.4 on, and in a [strict](crate::SimulationOptions::strict) simulation.
-    ///
-    /// # Safety
-    /// The kernel's parameters must be those of `S`. In every launch of the result, it must touch only
-    /// its arguments' elements, write only those of `Out` and `OutPtr` ones, and not race with itself.
-    /// If that holds only for some shapes or values, keep the kernel private behind a function that
-    /// checks them.
-    pub unsafe fn kernel<S: Signature>(&self, name: &str) -> Result<Kernel<S>> {
+    pub(super) fn function(&self, name: &str) -> Result<Function> {
         let (context, call_bytes) = (self.context(), self.loaded.call_bytes.get(name).copied());
         // SAFETY: `self` keeps the module loaded.
         let function =
             context.with_room(|| unsafe { context.driver().load_function(self.loaded.raw, name, call_bytes) })?;
-        let function = function.ok_or_else(|| Error::invalid(format!("the module has no kernel called `{name}`")))?;
-        let declared = S::sizes();
-        if let Some(actual) = function.parameter_sizes.as_ref().filter(|&actual| *actual != declared) {
-            return Err(Error::invalid(format!(
-                "kernel `{name}` has parameters of {actual:?} bytes, but the signature gives {declared:?}; \
-                 `In` and `Out` are an address and a length, `InPtr` and `OutPtr` an address alone"
-            )));
-        }
-        Ok(Kernel::new(self.clone(), function))
+        function.ok_or_else(|| Error::invalid(format!("the module has no kernel called `{name}`")))
     }
 }
 

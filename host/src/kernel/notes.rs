@@ -65,7 +65,7 @@ impl Notes {
         })
     }
 
-    fn other_layout(&self, names: &[&str], layouts: &[Layout]) -> Option<String> {
+    fn other_layout(&self, names: &str, layouts: &[Layout]) -> Option<String> {
         const CAUSE: &str = "A `cfg`, or a feature that only one of the two builds has, gives it another type there";
         if self.parameters.len() != layouts.len() {
             return Some(format!(
@@ -74,7 +74,7 @@ impl Notes {
                 layouts.len()
             ));
         }
-        names.iter().zip(layouts).zip(&self.parameters).find_map(|((name, layout), noted)| {
+        names.split(", ").zip(layouts).zip(&self.parameters).find_map(|((name, layout), noted)| {
             let Layout { kind, is_late, bytes, alignment } = *layout;
             match noted.split_at_checked(2) {
                 Some((how, &[size, aligned])) if how == [kind as usize, is_late.into()] => ([size, aligned] != [bytes, alignment]).then(|| {

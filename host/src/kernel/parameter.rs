@@ -6,7 +6,7 @@ use std::{iter, ptr};
 
 use bytemuck::Pod;
 use smallvec::SmallVec;
-use tidegate_device::__private::{OtherClass, PodClass, RawPages};
+use tidegate_device::__private::{Form, KernelParameter, RawPages, elements, form};
 use tidegate_device::{Paged, ReadPaged};
 
 use crate::buffer::{Operand, Readable, Region, Writable};
@@ -20,16 +20,17 @@ pub type Pointers = SmallVec<[*const c_void; 48]>;
 
 /// One parameter in a kernel's [`Signature`](crate::Signature).
 ///
-/// | Parameter | The argument is | A `#[kernel]` takes | Other PTX takes | A simulated body gets |
-/// |---|---|---|---|---|
-/// | [`In<T>`] | `&buffer` | `&[T]`, `&[ReadCell<T>]` | `*const T, usize` | `&[T]` |
-/// | [`Out<T>`] | `&mut buffer` | `PerThread<T>`, `&[Cell<T>]`, `&[Atomic<T>]` | `*mut T, usize` | `&mut [T]` |
-/// | [`InPtr<T>`] | `&buffer`, or [`ReadPages`](crate::ReadPages) | `&T`, `*const T` | `*const T` | `*const T` |
-/// | [`OutPtr<T>`] | `&mut buffer`, or [`Pages`](crate::Pages) | `&Cell<T>`, `&Atomic<T>`, `*mut T` | `*mut T` | `*mut T` |
-/// | [`InPages<T>`] | [`ReadPages`](crate::ReadPages), `&page_set` | `ReadPaged<T>` | | `ReadPaged<T>` |
-/// | [`OutPages<T>`] | [`Pages`](crate::Pages), `&mut page_set` | `Paged<T>` | | `Paged<T>` |
-/// | [`Bool`] | a `bool` | `bool` | one byte | `bool` |
-/// | any `T: Pod`, structs too | the value | `T` | `T` | `T` |
+/// A `#[kernel]`'s follow from its function, and [`KernelOf`](crate::KernelOf) spares you writing them. Those of another
+/// compiler's kernel are given by hand:
+///
+/// | Parameter | The argument is | The PTX takes | A simulated body gets |
+/// |---|---|---|---|
+/// | [`In<T>`] | `&buffer` | `*const T, usize` | `&[T]` |
+/// | [`Out<T>`] | `&mut buffer` | `*mut T, usize` | `&mut [T]` |
+/// | [`InPtr<T>`] | `&buffer`, [`ReadPages`](crate::ReadPages), [`PagesPtr(&set)`](crate::PagesPtr) | `*const T` | `*const T` |
+/// | [`OutPtr<T>`] | `&mut buffer`, [`Pages`](crate::Pages), `PagesPtr(&mut set)` | `*mut T` | `*mut T` |
+/// | [`Bool`] | a `bool` | one byte | `bool` |
+/// | any `T: Pod`, structs too | the value | `T` | `T` |
 pub trait Parameter: sealed::Passed + 'static {
     /// What a simulated body gets for it.
     type Simulated<'a>;
@@ -52,9 +53,6 @@ pub(super) mod sealed {
         /// The values that the driver is given.
         type Raw: Copy + Send + 'static;
 
-        /// That of the types which a `#[kernel]` takes it as.
-        type Class;
-
         /// The size of each value.
         const SIZES: &[usize];
 
@@ -70,6 +68,7 @@ pub(super) mod sealed {
     }
 
     #[diagnostic::on_unimplemented(
+        label = "`{Self}` cannot be passed for the parameter `{P}`",
         note = "`In<T>` takes `&buffer`, `Out<T>` takes `&mut buffer`, and a plain parameter a value of its own type"
     )]
     pub trait Passes<P: Parameter> {
@@ -95,7 +94,6 @@ pub(super) mod sealed {
 
 impl<T: Pod + Send> sealed::Passed for T {
     type Raw = T;
-    type Class = PodClass;
     const SIZES: &[usize] = if size_of::<T>() > 0 { &[size_of::<T>()] } else { &[] };
 
     #[inline(always)]
@@ -127,7 +125,6 @@ pub enum Bool {}
 
 impl sealed::Passed for Bool {
     type Raw = bool;
-    type Class = OtherClass;
     const SIZES: &[usize] = &[1];
 
     #[inline(always)]
@@ -151,13 +148,6 @@ impl sealed::Passes<Bool> for bool {
     }
 }
 
-/// The elements at a located address. They never start at null, since a slice's may not.
-#[inline(always)]
-pub(super) fn elements<T>([address, len]: [u64; 2]) -> *mut [T] {
-    let first = if address == 0 { ptr::dangling_mut() } else { ptr::with_exposed_provenance_mut(address as usize) };
-    ptr::slice_from_raw_parts_mut(first, len as usize)
-}
-
 /// Defines a parameter for memory. The driver is given the first `$words` of its address and length.
 macro_rules! memory_parameter {
     ($(#[$doc:meta])* $name:ident, $words:literal, $argument:ty: $bound:ident, $access:ident, $reach:ident, $simulated:ty, $simulate:expr) => {
@@ -165,9 +155,12 @@ macro_rules! memory_parameter {
         #[derive(Debug)]
         pub struct $name<T>(PhantomData<T>);
 
+        impl<T: Pod> OnHost for form::$name<T> {
+            type Parameter = $name<T>;
+        }
+
         impl<T: Pod> sealed::Passed for $name<T> {
             type Raw = [u64; 2];
-            type Class = OtherClass;
             const SIZES: &[usize] = &[size_of::<u64>(); $words];
             const FORMAL: Formal = Formal { name: None, element_bytes: size_of::<T>(), reach: Reach::$reach };
 
@@ -234,9 +227,12 @@ macro_rules! paged_parameter {
         #[derive(Debug)]
         pub struct $name<T>(PhantomData<T>);
 
+        impl<T: Pod> OnHost for form::$name<T> {
+            type Parameter = $name<T>;
+        }
+
         impl<T: Pod> sealed::Passed for $name<T> {
             type Raw = [u64; 4];
-            type Class = OtherClass;
             const SIZES: &[usize] = &[size_of::<u64>(), size_of::<RawPages>()];
             const FORMAL: Formal = Formal { name: None, element_bytes: size_of::<T>(), reach: Reach::$reach };
 
@@ -254,11 +250,9 @@ macro_rules! paged_parameter {
             type Simulated<'a> = $simulated<'a, T>;
 
             #[inline(always)]
-            unsafe fn simulate<'a>([base, page_len, table, pages]: [u64; 4]) -> Self::Simulated<'a> {
-                let table = elements::<u8>([table, pages]);
-                let pages = RawPages { page_len: page_len as usize, table: table.cast(), pages: table.len() };
+            unsafe fn simulate<'a>(raw: [u64; 4]) -> Self::Simulated<'a> {
                 // SAFETY: the caller lends the table, and the pages that it lists.
-                unsafe { $simulated::new(elements::<T>([base, 0]).cast::<T>(), pages) }
+                unsafe { $simulated::<T>::from_raw(raw) }
             }
         }
     };
@@ -273,4 +267,17 @@ paged_parameter! {
 paged_parameter! {
     /// The parameter for a kernel's `Paged<T>`, which is passed [`Pages`](crate::Pages) or [`&mut PageSet`](crate::PageSet).
     OutPages, Seen, Paged
+}
+
+/// Gives the parameter for a form in `tidegate-device`'s table of the types that a `#[kernel]` can take.
+pub trait OnHost: Form {
+    type Parameter: Parameter<Raw = Self::Raw>;
+}
+
+impl<T: Pod + Send> OnHost for form::Value<T> {
+    type Parameter = T;
+}
+
+impl OnHost for form::Bool<bool> {
+    type Parameter = Bool;
 }

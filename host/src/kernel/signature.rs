@@ -1,9 +1,8 @@
 //! Tuples of parameters, and the tuples of arguments that suit them.
 
-use tidegate_device::__private::Layout;
+use tidegate_device::__private::{self as device, IntoTuple, KernelParameter, Layout};
 
-use super::formal::{Takes, TakesAll};
-use super::parameter::{Argument, Parameter, Pointers};
+use super::parameter::{Argument, OnHost, Parameter, Pointers};
 use crate::buffer::{EarlyReads, Operand, Operands};
 use crate::driver::{Formal, Reach, SimOperand};
 use crate::error::Result;
@@ -20,10 +19,41 @@ pub trait Signature: sealed::Passed + 'static {
     unsafe fn simulate<'a>(raw: Self::Raw) -> Self::Simulated<'a>;
 }
 
-/// A tuple with an [`Argument`] for each parameter of `S`.
-pub trait Arguments<S: Signature>: sealed::Passes<S> {}
+/// An [`Argument`] for each parameter of `S`: in a tuple, or by name in a `#[kernel]`'s `Args`.
+/// [`KernelOf`](crate::KernelOf) has an example of those.
+#[diagnostic::on_unimplemented(
+    label = "the kernel takes `{S}`",
+    note = "pass a tuple with an argument for each parameter, such as `(&mut x,)`, or the kernel's `Args {{ .. }}`"
+)]
+pub trait Arguments<S: Signature>: IntoTuple<Tuple: sealed::Passes<S>> {}
 
-impl<S: Signature, A: sealed::Passes<S>> Arguments<S> for A {}
+impl<S: Signature, A: IntoTuple<Tuple: sealed::Passes<S>>> Arguments<S> for A {}
+
+/// The tuple of the types that a `#[kernel]` takes. Each is a [`KernelParameter`] of its class in `Classes`.
+pub trait KernelParameters<Classes> {
+    type Signature: Signature;
+    type Within<'a>;
+
+    const LAYOUTS: &[Layout];
+    const REACHES: &[Reach];
+
+    /// Fails with the position of the first that cannot be made valid.
+    fn make_valid(raw: &mut Raw<Self::Signature>) -> Result<(), usize>;
+
+    /// # Safety
+    /// As for each.
+    unsafe fn from_raw<'a>(raw: &Raw<Self::Signature>) -> Self::Within<'a>;
+}
+
+type Raw<S> = <S as sealed::Passed>::Raw;
+
+const fn reach(reach: device::Reach) -> Reach {
+    match reach {
+        device::Reach::Seen => Reach::Seen,
+        device::Reach::Borrowed => Reach::Borrowed,
+        device::Reach::Raw => Reach::Raw,
+    }
+}
 
 /// The traits of `parameter::sealed`, for a whole tuple.
 pub(super) mod sealed {
@@ -111,20 +141,21 @@ macro_rules! tuples {
         }
 
         #[allow(unused_variables, clippy::unused_unit, reason = "the empty tuple is one of these")]
-        impl<$($P: Parameter, $A: Takes<$P>),*> TakesAll<($($P,)*)> for ($($A,)*) {
+        impl<$($P, $A: KernelParameter<$P, Form: OnHost>),*> KernelParameters<($($P,)*)> for ($($A,)*) {
+            type Signature = ($(<$A::Form as OnHost>::Parameter,)*);
             type Within<'a> = ($($A::Within<'a>,)*);
-            const REACHES: &[Reach] = &[$($A::REACH),*];
             const LAYOUTS: &[Layout] = &[$($A::LAYOUT),*];
+            const REACHES: &[Reach] = &[$(reach($A::REACH)),*];
 
-            fn admit(raw: &mut ($($P::Raw,)*)) -> Result<(), usize> {
-                $($A::admit(&mut raw.$i).then_some(()).ok_or::<usize>($i)?;)*
+            fn make_valid(raw: &mut Raw<Self::Signature>) -> Result<(), usize> {
+                $($A::make_valid(&mut raw.$i).then_some(()).ok_or::<usize>($i)?;)*
                 Ok(())
             }
 
             #[inline(always)]
-            unsafe fn take<'a>(raw: &($($P::Raw,)*)) -> Self::Within<'a> {
+            unsafe fn from_raw<'a>(raw: &Raw<Self::Signature>) -> Self::Within<'a> {
                 // SAFETY: the contract is the same.
-                ($(unsafe { $A::take(raw.$i) },)*)
+                ($(unsafe { $A::from_raw(raw.$i) },)*)
             }
         }
 

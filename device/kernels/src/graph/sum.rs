@@ -77,13 +77,13 @@ pub fn floats_per_access(width: usize, addresses: [u64; 2]) -> u32 {
 pub unsafe fn sum_tiles<const N: usize>(
     offsets: *const u32,
     sources: *const u32,
-    [nodes, edges]: Size,
+    size: Size,
     features: *const f32,
     width: usize,
     tiles: *mut f32,
     depth: u32,
 ) {
-    let graph = Graph { offsets, sources, nodes, edges };
+    let graph = Graph { offsets, sources, nodes: size[0], edges: size[1] };
     let lowest = Level::lowest(graph.edges);
     let (below, level) = (0..depth).fold((None, lowest), |(_, level), _| (Some(level), level.above()));
     // SAFETY: a tile of this level is made of edges that exist, or of tiles of the level below, which this
@@ -108,13 +108,13 @@ pub unsafe fn sum_tiles<const N: usize>(
 pub unsafe fn sum_nodes<const N: usize>(
     offsets: *const u32,
     sources: *const u32,
-    [nodes, edges]: Size,
+    size: Size,
     features: *const f32,
     width: usize,
     tiles: *const f32,
     sums: *mut f32,
 ) {
-    let graph = Graph { offsets, sources, nodes, edges };
+    let graph = Graph { offsets, sources, nodes: size[0], edges: size[1] };
     // SAFETY: the graph is valid, so a node's edges exist, as do their sources' rows and the whole tiles among
     // them. No other thread has this column of the node's sum.
     for_cells(graph.nodes, width, |node, column: Column<N>| unsafe {

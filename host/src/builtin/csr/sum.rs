@@ -1,6 +1,6 @@
 //! Launching `copy_u_sum`. Its kernels, in `tidegate_kernels`, explain the method.
 
-use tidegate_kernels::graph::{Level, floats_per_access};
+use tidegate_kernels::graph::{Level, floats_per_access, sum_nodes, sum_tiles};
 
 use super::device::DeviceGraph;
 use crate::buffer::{Buffer, Readable, Region, View, Writable, as_one_operation};
@@ -36,10 +36,12 @@ impl Stream {
         let mut tiles = self.alloc::<f32>(tile_count.saturating_mul(width))?;
         let _whole = as_one_operation(self, &[Region::of(features).read()])?;
         for level in Level::all(edges) {
-            let arguments = (offsets, sources, size, features, width, &mut tiles, level.depth);
+            let (tiles, depth) = (&mut tiles, level.depth);
+            let arguments = sum_tiles::Args { offsets, sources, size, features, width, tiles, depth };
             self.launch(&kernels.tiles, over(level.tiles), arguments)?;
         }
-        self.launch(&kernels.nodes, over(nodes), (offsets, sources, size, features, width, &tiles, sums))
+        let arguments = sum_nodes::Args { offsets, sources, size, features, width, tiles: &tiles, sums };
+        self.launch(&kernels.nodes, over(nodes), arguments)
     }
 }
 

@@ -72,15 +72,15 @@ case "${1:-}" in
     mutant "a replay does not wait for other uses of its buffers" buffer/replays/group.rs \
         'work.insert(point);' '_ = point;' properties
     mutant "the caching allocator reuses a piece at once" allocator/caching/arena.rs \
-        'let mut state = arena.state.lock();' 'let (mut state, after, free_list) = (arena.state.lock(), Points::default(), FreeList::OPEN);' properties
-    mutant "the pinned pool reuses a buffer at once" allocator/pinned/spares.rs \
-        'if !is_busy {' 'if !is_busy || self.busy.withdraw(moment) {' properties
-    mutant "a request gives up once it has waited for the frees" allocator/pressure.rs \
-        '&& self.supply.cannot_fit(self.demand.bytes) {' '{' memory threads_that_all_just_fit_are_never_refused_pinned
+        'let mut state = arena.state.lock();' 'let (mut state, after, free_list) = (arena.state.lock(), Points::default(), FreeList::IDLE);' properties
+    mutant "the pinned pool reuses a buffer at once" allocator/pinned/cache.rs \
+        'if !is_busy {' 'if !is_busy || self.busy.withdraw(serial) {' properties
+    mutant "a request gives up once it has waited for the frees" allocator/out_of_memory/request.rs \
+        '&& self.space.cannot_fit(self.demand.bytes) {' '{' memory threads_that_all_just_fit_are_never_refused_pinned
     mutant "a hole of less than two pages gives none back" allocator/caching/shrink.rs \
         'hole.bytes < SURE_HOLE' 'hole.bytes == 0' memory a_request_is_refused_only_if_it_cannot_fit
-    mutant "parked work is asked about only when the cache runs dry" allocator/caching/arena.rs \
-        'if state.is_look_due ||' 'if' memory a_reader_that_is_always_a_batch_behind_costs_little_more_than_a_batch
+    mutant "the work on unassigned pieces is asked about only when the cache runs dry" allocator/caching/arena.rs \
+        'if state.cache.must_collect ||' 'if' memory a_reader_that_is_always_a_batch_behind_costs_little_more_than_a_batch
     ;;
 loom)
     mutant "a stream is said to follow a point before its wait is queued" timeline/queue.rs \
@@ -105,8 +105,8 @@ loom)
         'self.held.fetch_update(SeqCst, SeqCst, within_limit)' \
         'within_limit(self.held.load(SeqCst)).map(|_| self.held.fetch_add(bytes, SeqCst)).ok_or(())' \
         loom_test two_sources_that_race_for_the_last_page_do_not_both_get_it
-    mutant "a waiter gives up while work beside still has the memory" allocator/pressure.rs \
-        '!has_work_beside || waiter.gives_way(room)' 'true || !has_work_beside || waiter.gives_way(room)' \
+    mutant "a waiter gives up while work beside still has the memory" allocator/out_of_memory/request.rs \
+        '!has_work_beside || waiter.breaks_deadlock(available)' 'true || !has_work_beside || waiter.breaks_deadlock(available)' \
         loom_test a_waiter_gets_the_memory_of_work_that_frees_it_and_ends
     ;;
 *)

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use once_cell::sync::OnceCell;
 
 use super::observer::Observer;
-use super::turnstile::Turnstile;
 use crate::error::Result;
 use crate::primitives::Ordering::{Relaxed, SeqCst};
 use crate::primitives::{AtomicU64, AtomicUsize, Padded};
@@ -15,6 +14,10 @@ use crate::primitives::{AtomicU64, AtomicUsize, Padded};
 pub const EXACT_ARENAS: usize = 2;
 
 const NO_LIMIT: usize = usize::MAX;
+
+/// The reasons for which the fast paths are closed.
+const HAS_WAITERS: usize = 1;
+const OVER_LIMIT: usize = 2;
 
 /// A device's memory, in bytes, from every source that its limit covers.
 ///
@@ -49,7 +52,8 @@ pub struct MemoryStats {
 /// The arenas' figures and the peak of live bytes are `Relaxed`: they are statistics, and order nothing.
 #[derive(Default)]
 pub struct Ledger {
-    pub turnstile: Turnstile,
+    /// The reasons why no request may take a fast path. It is seldom written, so that each can afford to read it.
+    closed: Padded<AtomicUsize>,
     pub observer: OnceCell<&'static dyn Observer>,
     limit: AtomicUsize,
     headroom: AtomicUsize,
@@ -57,9 +61,9 @@ pub struct Ledger {
     peak_held: AtomicUsize,
     /// The highest that a reset has taken out of the statistics.
     earlier_peak_live: AtomicUsize,
-    /// All the bytes that have ever set out on their way back to the driver, and those that are no longer on it.
-    departed: AtomicU64,
-    arrived: AtomicU64,
+    /// The bytes of all the deferred frees that have ever begun, and of those that have ended or been called off.
+    frees_begun: AtomicU64,
+    frees_ended: AtomicU64,
     live: Padded<Live>,
 }
 
@@ -73,27 +77,49 @@ struct Live {
 }
 
 impl Ledger {
-    pub fn new() -> Arc<Self> {
-        Arc::new(Self { limit: AtomicUsize::new(NO_LIMIT), ..Self::default() })
+    pub fn new(limit: Option<usize>) -> Arc<Self> {
+        Arc::new(Self { limit: AtomicUsize::new(limit.unwrap_or(NO_LIMIT)), ..Self::default() })
+    }
+
+    /// Whether cached memory may be taken with no regard to the limit or the waitlist. A fast path must ask with its cache's
+    /// lock held. A waiting request takes that lock too, and so sees all that was taken before it closed them.
+    #[inline(always)]
+    pub fn is_fast_path_open(&self) -> bool {
+        self.closed.0.load(SeqCst) == 0
+    }
+
+    pub fn has_waiters(&self) -> bool {
+        self.closed.0.load(SeqCst) & HAS_WAITERS != 0
+    }
+
+    pub fn set_has_waiters(&self, has_waiters: bool) {
+        self.set_closed(HAS_WAITERS, has_waiters);
+    }
+
+    fn set_closed(&self, reason: usize, applies: bool) {
+        if (self.closed.0.load(SeqCst) & reason != 0) != applies {
+            _ = if applies { self.closed.0.fetch_or(reason, SeqCst) } else { self.closed.0.fetch_and(!reason, SeqCst) };
+        }
     }
 
     pub fn limit(&self) -> Option<usize> {
         Some(self.limit.load(SeqCst)).filter(|&limit| limit != NO_LIMIT)
     }
 
-    pub fn set_limit(&self, limit: Option<usize>) {
+    /// Returns whether more than that is held.
+    pub fn set_limit(&self, limit: Option<usize>) -> bool {
         self.limit.store(limit.unwrap_or(NO_LIMIT), SeqCst);
-        self.is_overdrawn();
+        self.check_over_limit()
     }
 
-    /// Whether more is held than the limit allows. The fast paths are shut from a call that says so until one that does not.
-    pub fn is_overdrawn(&self) -> bool {
+    /// Whether more is held than the limit allows. The fast paths are closed from a call that says so until one that does not.
+    pub fn check_over_limit(&self) -> bool {
         loop {
-            let is_overdrawn = self.shortfall(0) > 0;
-            self.turnstile.set_overdrawn(is_overdrawn);
-            // The limit may have moved meanwhile, and its own verdict have been overwritten.
-            if is_overdrawn == (self.shortfall(0) > 0) {
-                return is_overdrawn;
+            let is_over = self.shortfall(0) > 0;
+            self.set_closed(OVER_LIMIT, is_over);
+            // Another thread may have moved the limit meanwhile, and this one have overwritten its answer.
+            if is_over == (self.shortfall(0) > 0) {
+                return is_over;
             }
         }
     }
@@ -115,6 +141,11 @@ impl Ledger {
         self.held.load(SeqCst).saturating_add(bytes).saturating_sub(self.limit.load(SeqCst))
     }
 
+    /// What is held past the limit, and is not yet leaving.
+    pub fn excess(&self) -> usize {
+        self.shortfall(0).saturating_sub(self.leaving())
+    }
+
     /// Calls `get` for `bytes` of memory, if the limit has room for them.
     pub fn hold<T>(
         self: &Arc<Self>,
@@ -127,7 +158,7 @@ impl Ledger {
         let held = Held { ledger: self.clone(), bytes, is_leaving: false };
         // The limit may have been lowered meanwhile, by a thread that did not see these bytes.
         if self.shortfall(0) > 0 {
-            self.is_overdrawn();
+            self.check_over_limit();
         }
         Ok(get()?.map(|memory| {
             self.peak_held.fetch_max(before + bytes, SeqCst);
@@ -137,17 +168,17 @@ impl Ledger {
 
     /// The part of what is held that is on its way back to the driver.
     pub fn leaving(&self) -> usize {
-        let arrived = self.arrived.load(SeqCst);
-        (self.departed.load(SeqCst) - arrived) as usize
+        let ended = self.frees_ended.load(SeqCst);
+        (self.frees_begun.load(SeqCst) - ended) as usize
     }
 
-    pub fn departures(&self) -> Departures {
-        Departures(self.departed.load(SeqCst))
+    pub fn frees_begun(&self) -> FreesBegun {
+        FreesBegun(self.frees_begun.load(SeqCst))
     }
 
-    /// Whether as much has gone as had set out by then.
-    pub fn have_arrived(&self, departures: Departures) -> bool {
-        self.arrived.load(SeqCst) >= departures.0
+    /// Whether as many bytes have been freed as had begun to be.
+    pub fn have_ended(&self, frees: FreesBegun) -> bool {
+        self.frees_ended.load(SeqCst) >= frees.0
     }
 
     /// The live bytes that are not in an arena.
@@ -204,21 +235,21 @@ impl Ledger {
 
     /// The peak of the live bytes that the cache is sized by. A reset of the statistics forgets only as much of it as has
     /// been given back, so that reading them does not make pages move.
-    pub fn peak_to_hold_for(&self) -> usize {
+    pub fn remembered_peak(&self) -> usize {
         self.live.0.peak.load(Relaxed).max(self.earlier_peak_live.load(SeqCst))
     }
 
     pub fn reset_peaks(&self) {
         let held = self.held.load(SeqCst);
-        self.earlier_peak_live.store(self.peak_to_hold_for().min(held), SeqCst);
+        self.earlier_peak_live.store(self.remembered_peak().min(held), SeqCst);
         self.live.0.peak.store(self.reported_live(), Relaxed);
         self.peak_held.store(held, SeqCst);
     }
 }
 
-/// The bytes that had set out on their way back to the driver by some moment.
+/// The bytes of the deferred frees that had begun by some moment.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Departures(u64);
+pub struct FreesBegun(u64);
 
 /// Bytes that count against the limit until this is dropped.
 pub struct Held {
@@ -236,12 +267,17 @@ impl Held {
         self.bytes
     }
 
-    /// Notes that the memory has been handed to the janitor, so that it is worth waiting for.
+    /// Notes that the memory has been handed to the janitor, so that it is worth waiting for, or that it has been taken back.
+    pub fn set_leaving(&mut self, is_leaving: bool) {
+        if std::mem::replace(&mut self.is_leaving, is_leaving) != is_leaving {
+            let Ledger { frees_begun, frees_ended, .. } = &*self.ledger;
+            if is_leaving { frees_begun } else { frees_ended }.fetch_add(self.bytes as u64, SeqCst);
+        }
+    }
+
     #[must_use]
     pub fn leaving(mut self) -> Self {
-        if !std::mem::replace(&mut self.is_leaving, true) {
-            self.ledger.departed.fetch_add(self.bytes as u64, SeqCst);
-        }
+        self.set_leaving(true);
         self
     }
 
@@ -254,27 +290,17 @@ impl Held {
     }
 
     /// Takes over the bytes of `other`, which are then no longer leaving.
-    pub fn absorb(&mut self, other: Self) {
-        self.bytes += std::mem::take(&mut other.staying().bytes);
-    }
-
-    /// Undoes `leaving`.
-    #[must_use]
-    pub fn staying(mut self) -> Self {
-        if std::mem::take(&mut self.is_leaving) {
-            self.ledger.arrived.fetch_add(self.bytes as u64, SeqCst);
-        }
-        self
+    pub fn absorb(&mut self, mut other: Self) {
+        other.set_leaving(false);
+        self.bytes += std::mem::take(&mut other.bytes);
     }
 }
 
 impl Drop for Held {
     fn drop(&mut self) {
-        // In this order, so that whoever finds nothing leaving also finds the room.
+        // In this order, so that whoever finds nothing leaving also finds the bytes no longer held.
         self.ledger.held.fetch_sub(self.bytes, SeqCst);
-        if self.is_leaving {
-            self.ledger.arrived.fetch_add(self.bytes as u64, SeqCst);
-        }
+        self.set_leaving(false);
     }
 }
 

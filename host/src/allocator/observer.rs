@@ -1,4 +1,6 @@
 //! Telling another party which memory the caching allocator has.
+//!
+//! PyTorch's segments, its history and a peer GPU's access all follow from this one report.
 
 use crate::driver::Extent;
 use crate::error::Result;

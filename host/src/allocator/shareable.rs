@@ -1,17 +1,19 @@
 //! Memory that another process can map: one driver allocation for each buffer, which is never reused.
+//!
+//! If it were cached, a drop on one side could hand it to a new buffer while the other side still reads.
 
+use std::any::Any;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
+use super::allocation::{Allocation, Storage};
 use super::ledger::{Held, LiveBytes};
-use super::pressure::{obtain, obtain_in_steps};
-use super::{Allocation, Allocators, Storage};
+use super::out_of_memory::MemorySpace;
 use crate::driver::{GRANULE, RawShareable, shared_file};
 use crate::error::{Error, Result};
 use crate::primitives::Mutex;
 use crate::timeline::{Context, Points};
-use crate::wait::Deadline;
 
 /// Tells an allocation from every other that its process has had.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -36,52 +38,38 @@ enum Origin {
     TakenOver(Option<OwnedFd>),
 }
 
-impl Allocators {
-    pub(super) fn try_shareable(&self, bytes: usize) -> Result<Option<Allocation>> {
-        if !self.context.info().shareable_memory {
-            return Err(Error::unavailable("shareable memory", "the device cannot export any as a file descriptor"));
-        }
-        let (footprint, was_any_leaving) = (bytes.next_multiple_of(GRANULE), self.ledger.leaving() > 0);
-        match self.hold(footprint, || self.context.driver().create_shareable(footprint)) {
-            // What is being freed gives back its addresses too, and on the simulated device a descriptor.
-            Err(Error::Unavailable { .. }) if was_any_leaving => Ok(None),
-            found => Ok(found?.map(|(raw, held)| self.shareable(raw, Origin::Created, held, bytes))),
-        }
+pub fn try_allocate(space: &impl MemorySpace, bytes: usize) -> Result<Option<Allocation>> {
+    if !space.context().info().shareable_memory {
+        return Err(Error::unavailable("shareable memory", "the device cannot export any as a file descriptor"));
     }
-
-    /// Repeats `attempt`, which calls [`try_take_over`](Self::try_take_over), for as long as an allocation would wait.
-    pub fn wait_for_room<T>(
-        &self,
-        footprint: usize,
-        deadline: Deadline,
-        attempt: impl FnMut() -> Result<Option<T>>,
-    ) -> Result<T> {
-        obtain(self, footprint, deadline, attempt)
+    let (footprint, was_any_leaving) = (bytes.next_multiple_of(GRANULE), space.ledger().leaving() > 0);
+    match space.hold(footprint, || space.context().driver().create_shareable(footprint)) {
+        // What is being freed gives back its addresses too, and on the simulated device a descriptor.
+        Err(Error::Unavailable { .. }) if was_any_leaving => Ok(None),
+        found => Ok(found?.map(|(raw, held)| allocation(space, raw, Origin::Created, held, bytes))),
     }
+}
 
-    /// As `wait_for_room`, as a task for the reactor.
-    pub async fn await_room<T>(&self, footprint: usize, attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {
-        obtain_in_steps(self, footprint, Deadline::Never, None, attempt).await
-    }
+pub fn try_take_over(
+    space: &impl MemorySpace,
+    raw: RawShareable,
+    descriptor: &mut Option<OwnedFd>,
+    bytes: usize,
+) -> Result<Option<Allocation>> {
+    let found = space.hold(raw.extent.bytes, || Ok(Some(())))?;
+    Ok(found.map(|((), held)| allocation(space, raw, Origin::TakenOver(descriptor.take()), held, bytes)))
+}
 
-    /// If the limit has room for `raw`, which was imported for writing, makes it the allocation of a buffer of `bytes`.
-    /// That then owns it, and takes its `descriptor`.
-    pub fn try_take_over(
-        &self,
-        raw: RawShareable,
-        descriptor: &mut Option<OwnedFd>,
-        bytes: usize,
-    ) -> Result<Option<Allocation>> {
-        let found = if self.admits(raw.extent.bytes)? { self.hold(raw.extent.bytes, || Ok(Some(())))? } else { None };
-        Ok(found.map(|((), held)| self.shareable(raw, Origin::TakenOver(descriptor.take()), held, bytes)))
-    }
+fn allocation(space: &impl MemorySpace, raw: RawShareable, origin: Origin, held: Held, bytes: usize) -> Allocation {
+    static MADE: AtomicU64 = AtomicU64::new(0);
+    let (id, context) = (ShareableId(MADE.fetch_add(1, Ordering::SeqCst)), space.context().clone());
+    let (_live, on_free) = (space.ledger().count_live(bytes), Mutex::default());
+    Allocation::idle(raw.extent.start, Shareable { id, raw, origin, context, held, _live, on_free })
+}
 
-    fn shareable(&self, raw: RawShareable, origin: Origin, held: Held, bytes: usize) -> Allocation {
-        static MADE: AtomicU64 = AtomicU64::new(0);
-        let (id, context) = (ShareableId(MADE.fetch_add(1, Ordering::SeqCst)), self.context.clone());
-        let (_live, on_free) = (self.ledger.count_live(bytes), Mutex::default());
-        let shareable = Shareable { id, raw, origin, context, held, _live, on_free };
-        Allocation { start: raw.extent.start, inherited: Points::default(), owner: Box::new(shareable).into() }
+impl dyn Storage {
+    pub fn as_shareable(&self) -> Option<&Shareable> {
+        (self as &dyn Any).downcast_ref()
     }
 }
 
@@ -117,9 +105,5 @@ impl Storage for Shareable {
             // SAFETY: the janitor has waited for `after`, which is all of this process's work on it.
             unsafe { driver.release_shareable(raw) }
         });
-    }
-
-    fn as_shareable(&self) -> Option<&Shareable> {
-        Some(self)
     }
 }

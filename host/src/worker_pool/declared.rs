@@ -1,4 +1,4 @@
-//! A pool with a role, as the work beside sees it. It is waiting only if no job can begin, and those that have are waiting.
+//! Declares a pool with a role as work. It counts as waiting only if no queued job can begin, and the running ones are waiting.
 
 use crate::allocator::{Awaitable, Awaited, Role, WorkBeside, WorkGuard};
 use crate::primitives::Mutex;
@@ -6,17 +6,17 @@ use crate::primitives::Mutex;
 /// What the unfinished jobs of a pool share.
 pub(super) struct Declared {
     beside: WorkBeside,
-    /// With one each, a job that is only queued would pass for slow work, and hide a deadlock.
+    /// One for all the jobs. With one each, a job that is only queued would count as running, and hide a deadlock.
     guard: WorkGuard,
     all_jobs: Awaitable,
-    /// It is locked before the board.
+    /// It is locked before the `WorkBeside`'s table.
     load: Mutex<Load>,
 }
 
 struct Load {
     free_threads: usize,
     queued_jobs: usize,
-    /// While there are some of both. Nobody enters it, so it counts as slow work.
+    /// Set while a queued job has a free thread to begin on. No thread runs in it, so it counts as work that is not waiting.
     beginning: Option<WorkGuard>,
 }
 

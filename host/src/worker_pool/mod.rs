@@ -62,6 +62,10 @@ impl WorkerPoolOptions {
 /// panicked, is built again for the thread's next job. Dropping the pool runs the jobs that are left,
 /// and joins its threads.
 ///
+/// With a [role](WorkerPoolOptions::role), the jobs do not wait for one another's memory, so size the pool for all its threads at
+/// once. Declared work that waits for the pool to start, to finish a job or to stop counts as waiting, so a side job that does
+/// not fit fails rather than deadlock with it. A wait with a timeout does not count, since it ends by itself.
+///
 /// ```
 /// use tidegate::{Device, WorkerPool, WorkerPoolOptions};
 ///

@@ -8,9 +8,9 @@ use std::sync::Arc;
 
 use rangemap::RangeSet;
 
+use crate::allocator::deferred_free::free_plain;
 use crate::allocator::ledger::{Held, Ledger};
 use crate::allocator::observer::SizeClass;
-use crate::allocator::plain::free_after;
 use crate::driver::{Extent, GRANULE};
 use crate::error::{Error, Result};
 use crate::id::DeviceAddress;
@@ -32,16 +32,8 @@ pub struct PageTable {
 
 impl PageTable {
     pub fn new(context: &Arc<Context>, ledger: &Arc<Ledger>, class: SizeClass) -> Self {
-        let (ranges, mapped, segments) = Default::default();
-        Self {
-            context: context.clone(),
-            ledger: ledger.clone(),
-            class,
-            ranges,
-            mapped,
-            segments,
-            held: Held::nothing(ledger),
-        }
+        let ((ranges, mapped, segments), held) = (Default::default(), Held::nothing(ledger));
+        Self { context: context.clone(), ledger: ledger.clone(), class, ranges, mapped, segments, held }
     }
 
     /// Reserves `wanted` bytes of addresses, or fewer, and in any case `needed`.
@@ -62,7 +54,7 @@ impl PageTable {
         let Some(((), held)) = mapped else { return Ok(false) };
         self.held.absorb(held);
         self.mapped.insert(pages.addresses());
-        self.announce(pages).map(|()| true)
+        self.report_new(pages).map(|()| true)
     }
 
     pub fn allocate_segment(&mut self, bytes: usize) -> Result<Option<Extent>> {
@@ -71,23 +63,23 @@ impl PageTable {
         };
         self.held.absorb(held);
         let segment = *self.segments.entry(start).or_insert(Extent { start, bytes });
-        self.announce(segment).map(|()| Some(segment))
+        self.report_new(segment).map(|()| Some(segment))
     }
 
     /// Tells a new observer of the memory so far.
-    pub fn introduce(&self) -> Result<()> {
+    pub fn report_all(&self) -> Result<()> {
         let runs = self.mapped.iter().map(|run| Extent::between(run.start, run.end));
-        runs.chain(self.segments.values().copied()).try_for_each(|memory| self.tell(memory))
+        runs.chain(self.segments.values().copied()).try_for_each(|memory| self.report(memory))
     }
 
-    fn tell(&self, memory: Extent) -> Result<()> {
+    fn report(&self, memory: Extent) -> Result<()> {
         self.ledger.observer.get().map_or(Ok(()), |observer| observer.gained(memory, self.class))
     }
 
     /// Tells the observer of memory that is new, and gives that back if it objects.
-    fn announce(&mut self, memory: Extent) -> Result<()> {
+    fn report_new(&mut self, memory: Extent) -> Result<()> {
         // SAFETY: the heap does not know of it yet.
-        self.tell(memory).inspect_err(|_| _ = unsafe { self.release(memory) })
+        self.report(memory).inspect_err(|_| _ = unsafe { self.release(memory) })
     }
 
     /// The part of a hole that can be given back: its whole pages, or all of it if it is a segment.
@@ -107,10 +99,10 @@ impl PageTable {
         self.ledger.observer.get().inspect(|observer| observer.losing(memory));
         if self.segments.remove(&memory.start).is_some() {
             // SAFETY: it is ours, and the caller vouches that it is idle.
-            unsafe { free_after(&self.context, memory.start, self.held.split_off(memory.bytes), Points::default()) };
+            unsafe { free_plain(&self.context, memory.start, self.held.split_off(memory.bytes), Points::default()) };
         } else {
             // SAFETY: likewise.
-            unsafe { self.context.driver().unmap(memory) }.inspect_err(|_| _ = self.tell(memory))?;
+            unsafe { self.context.driver().unmap(memory) }.inspect_err(|_| _ = self.report(memory))?;
             self.mapped.remove(memory.addresses());
             drop(self.held.split_off(memory.bytes));
         }

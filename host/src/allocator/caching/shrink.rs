@@ -1,13 +1,15 @@
-//! Giving the caching allocator's idle memory back. Only open pieces count, so callers collect first.
+//! Giving the caching allocator's idle memory back: for a trim, for another source, or to map it elsewhere.
 
-use super::Caching;
 use super::arena::{Arena, State};
+use super::arenas::Caching;
+use super::page_moves::PageMoves;
 use super::page_table::PageTable;
-use super::thrift::Thrift;
+use crate::allocator::ledger::Held;
 use crate::allocator::placement::PieceId;
 use crate::driver::{Extent, GRANULE};
 use crate::error::Result;
 use crate::size::GIB;
+use crate::timeline::Breadth;
 
 /// A hole of this size has a whole page in it, wherever it begins.
 const SURE_HOLE: usize = 2 * GRANULE;
@@ -21,31 +23,53 @@ const WORTH_CHECKING: usize = GIB;
 /// Which holes to look for idle pages in.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Holes {
-    /// Not the many that may have no whole page.
-    Handy,
+    /// Only those that are sure to have a whole page. There may be very many of the others.
+    Large,
     All,
 }
 
 impl Caching {
     /// Gives back idle memory until `bytes` are gone or none is left, and returns how many bytes went.
+    pub fn trim(&self, bytes: usize) -> Result<usize> {
+        self.collect(Breadth::ALL, |_| true);
+        self.release_up_to(bytes)
+    }
+
+    /// As `trim`, of the pieces that are listed as idle already.
     pub fn release_up_to(&self, bytes: usize) -> Result<usize> {
         let _remapping = self.remapping.lock();
         let released = self.release(bytes, Holes::All, None)?;
         if released > 0 {
-            // What the cache was grown for no longer fits, so it is as new.
-            *self.thrift.lock() = Thrift::default();
+            // What the cache was grown for no longer fits, so the misses so far say nothing of those to come.
+            *self.page_moves.lock() = PageMoves::default();
         }
         Ok(released)
     }
 
-    /// Calls `get` for `bytes` from the driver, if idle memory can be given back to make room for them.
-    pub fn with_room<T>(&self, bytes: usize, get: impl FnMut() -> Result<Option<T>>) -> Result<Option<T>> {
-        let _remapping = self.remapping.lock();
-        self.with_room_held(bytes, get)
+    /// Calls `get` for `bytes` that another source takes from the driver, giving back idle memory for them if need be.
+    pub fn hold_for_other_source<T>(
+        &self,
+        bytes: usize,
+        mut get: impl FnMut() -> Result<Option<T>>,
+    ) -> Result<Option<(T, Held)>> {
+        // With headroom, the driver's free memory must be read and used in one step.
+        if (bytes == 0 || self.ledger.headroom() == 0)
+            && let Some(found) = self.ledger.hold(bytes, &mut get)?
+        {
+            return Ok(Some(found));
+        }
+        for breadth in [Breadth::to_save(bytes), Breadth::ALL] {
+            self.collect(breadth, |_| true);
+            let _remapping = self.remapping.lock();
+            if let Some(found) = self.get_making_room(bytes, || self.ledger.hold(bytes, &mut get))? {
+                return Ok(Some(found));
+            }
+        }
+        Ok(None)
     }
 
-    /// As `with_room`, for a caller that holds `remapping`.
-    pub(super) fn with_room_held<T>(
+    /// Calls `get` for `bytes` from the driver, if enough idle memory can be given back. The caller holds `remapping`.
+    pub(super) fn get_making_room<T>(
         &self,
         bytes: usize,
         mut get: impl FnMut() -> Result<Option<T>>,
@@ -89,7 +113,7 @@ impl Caching {
             let (pages, mut state) = (arena.pages.lock(), arena.state.lock());
             Ok(choice.among(&pages, &mut state).iter().map(|(_, memory)| memory.bytes).sum())
         })?;
-        // The driver may give more than it says is free, so it is asked before anything is refused on that word.
+        // The driver may give more than it says is free, so it is asked before anything is refused for that reason.
         if idle < needed
             || idle < wanted && driver.would_refuse(bytes.saturating_sub(idle).next_multiple_of(GRANULE))?
         {
@@ -116,18 +140,18 @@ impl Caching {
         let (mut pages, mut state) = (arena.pages.lock(), arena.state.lock());
         let chosen = choice.among(&pages, &mut state);
         for &(piece, memory) in &chosen {
-            state.heap().vacate(piece, memory);
+            state.cache.heap().vacate(piece, memory);
             if !self.context.info().virtual_memory {
-                state.heap().remove_range(memory.start);
+                state.cache.heap().remove_range(memory.start);
             }
         }
         drop(state);
 
         for (done, &(_, memory)) in chosen.iter().enumerate() {
-            // SAFETY: the memory was open, so its work has finished, and no buffer can have it now.
+            // SAFETY: the memory was idle, so its work has finished, and no buffer can have it now.
             if let Err(error) = unsafe { pages.release(memory) } {
                 let mut state = arena.state.lock();
-                chosen[done..].iter().for_each(|&(_, memory)| state.heap().fill(memory));
+                chosen[done..].iter().for_each(|&(_, memory)| state.cache.heap().fill(memory));
                 return Err(error);
             }
         }
@@ -146,10 +170,10 @@ impl Choice {
     /// What to release, in order: from the smallest holes, since they are the least likely to be wanted, and each from
     /// its top. The holes that may have no whole page come last.
     fn among(self, pages: &PageTable, state: &mut State) -> Vec<(PieceId, Extent)> {
-        let (heap, mut left) = (&*state.heap(), self.wanted);
-        let unsure = heap.open_from(GRANULE).filter(|(_, hole)| hole.bytes < SURE_HOLE);
-        let unsure = unsure.take(if self.holes == Holes::Handy { 0 } else { usize::MAX });
-        let parts = heap.open_from(SURE_HOLE).chain(unsure).flat_map(|(piece, hole)| {
+        let (heap, mut left) = (&*state.cache.heap(), self.wanted);
+        let unsure = heap.idle_from(GRANULE).filter(|(_, hole)| hole.bytes < SURE_HOLE);
+        let unsure = unsure.take(if self.holes == Holes::Large { 0 } else { usize::MAX });
+        let parts = heap.idle_from(SURE_HOLE).chain(unsure).flat_map(|(piece, hole)| {
             let memory = pages.releasable(hole);
             let [below, above] = memory.zip(self.keep).map_or([memory, None], |(memory, keep)| memory.outside(keep));
             [above, below].into_iter().flatten().map(move |part| (piece, part))

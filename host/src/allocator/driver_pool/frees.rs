@@ -11,26 +11,22 @@ const REVIEWED: usize = 4;
 
 #[derive(Default)]
 pub struct Frees {
-    /// The latest free on each stream, and the bytes freed there that are not known to be any stream's to take.
+    /// The latest free on each stream, and the bytes freed there whose free is not known to have finished.
     latest: HashMap<TimelineIndex, (Arc<Mark>, usize)>,
     /// The sum of those bytes.
-    withheld: usize,
-    /// The streams in the order that they are due a look. Some may have been forgotten.
-    turns: VecDeque<TimelineIndex>,
+    pub unfinished_bytes: usize,
+    /// The streams in the order that they are to be reviewed. Some may have been forgotten.
+    to_review: VecDeque<TimelineIndex>,
 }
 
 impl Frees {
-    pub fn withheld(&self) -> usize {
-        self.withheld
-    }
-
     pub fn marks(&self) -> Vec<Arc<Mark>> {
         self.latest.values().map(|(free, _)| free.clone()).collect()
     }
 
     pub fn note(&mut self, free: Arc<Mark>, bytes: usize) {
         let (noted, freed) = self.latest.entry(free.point().timeline()).or_insert_with(|| {
-            self.turns.push_back(free.point().timeline());
+            self.to_review.push_back(free.point().timeline());
             (free.clone(), 0)
         });
         // Two threads that free on one stream may get here in either order.
@@ -38,7 +34,7 @@ impl Frees {
             *noted = free;
         }
         *freed += bytes;
-        self.withheld += bytes;
+        self.unfinished_bytes += bytes;
     }
 
     /// Those that have since been overtaken by a later free stay.
@@ -46,34 +42,35 @@ impl Frees {
         for free in frees {
             let timeline = free.point().timeline();
             if self.latest.get(&timeline).is_some_and(|(noted, _)| Arc::ptr_eq(noted, free)) {
-                self.withheld -= self.latest.remove(&timeline).map_or(0, |(_, bytes)| bytes);
+                self.unfinished_bytes -= self.latest.remove(&timeline).map_or(0, |(_, bytes)| bytes);
             }
         }
-        if self.turns.len() > 2 * self.latest.len() {
-            self.turns = self.latest.keys().copied().collect();
+        if self.to_review.len() > 2 * self.latest.len() {
+            self.to_review = self.latest.keys().copied().collect();
         }
     }
 
-    /// Looks at a few streams, and returns the last frees of those that have gone.
+    /// Reviews a few streams, and returns the last frees of those that have gone.
     pub fn review(&mut self) -> Vec<Arc<Mark>> {
-        let mut orphans = Vec::new();
-        for _ in 0..REVIEWED.min(self.turns.len()) {
-            let Some((free, bytes)) = self.turns.pop_front().and_then(|next| self.latest.get_mut(&next)) else {
+        let mut of_dropped_streams = Vec::new();
+        for _ in 0..REVIEWED.min(self.to_review.len()) {
+            let Some((free, bytes)) = self.to_review.pop_front().and_then(|next| self.latest.get_mut(&next)) else {
                 continue;
             };
-            self.turns.push_back(free.point().timeline());
+            self.to_review.push_back(free.point().timeline());
             if free.point().is_over() {
-                self.withheld -= std::mem::take(bytes);
+                self.unfinished_bytes -= std::mem::take(bytes);
             }
-            orphans.extend(free.point().stream_tail().is_none().then(|| free.clone()));
+            of_dropped_streams.extend(free.point().stream_tail().is_none().then(|| free.clone()));
         }
-        orphans
+        of_dropped_streams
     }
 
-    /// The withheld bytes that `queue` is not known to be able to take.
-    pub fn out_of_reach(&self, queue: &Queue) -> usize {
+    /// The unfinished bytes that `queue` is not known to be able to take.
+    pub fn unavailable_to(&self, queue: &Queue) -> usize {
         let frees = near(queue).filter_map(|timeline| self.latest.get(&timeline));
-        self.withheld - frees.filter(|(free, _)| queue.follows(free.point())).map(|(_, bytes)| bytes).sum::<usize>()
+        self.unfinished_bytes
+            - frees.filter(|(free, _)| queue.follows(free.point())).map(|(_, bytes)| bytes).sum::<usize>()
     }
 
     /// Notes that `queue` has taken `bytes`, from the frees that it follows as far as they go.
@@ -81,7 +78,8 @@ impl Frees {
         for timeline in near(queue) {
             if let Some((_, freed)) = self.latest.get_mut(&timeline).filter(|(free, _)| queue.follows(free.point())) {
                 let reused = bytes.min(*freed);
-                (*freed, bytes, self.withheld) = (*freed - reused, bytes - reused, self.withheld - reused);
+                (*freed, bytes, self.unfinished_bytes) =
+                    (*freed - reused, bytes - reused, self.unfinished_bytes - reused);
             }
         }
     }

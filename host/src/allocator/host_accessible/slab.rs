@@ -3,8 +3,9 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::allocator::Allocators;
+use crate::allocator::deferred_free::free_plain;
 use crate::allocator::ledger::Held;
+use crate::allocator::out_of_memory::MemorySpace;
 use crate::driver::gdrcopy::{self, GdrCopy, GdrWindow};
 use crate::driver::{Extent, GRANULE, HostCaching, HostMapping};
 use crate::error::{Error, Result};
@@ -51,73 +52,69 @@ impl fmt::Display for HostAccessibleBackend {
 }
 
 /// A back end that works.
-pub enum Supplier {
+pub enum Backend {
     GdrCopy(Arc<GdrCopy>),
     MappedPinned,
 }
 
-pub struct Slab {
+/// How the host reaches a slab, or a piece of one.
+#[derive(Clone)]
+pub struct HostView {
     pub mapping: HostMapping,
+    /// What it must go through, if this is device memory.
+    pub window: Option<Arc<GdrWindow>>,
+}
+
+pub struct Slab {
+    pub view: HostView,
     pub bytes: usize,
     held: Held,
-    device_memory: Option<DeviceMemory>,
+    /// The plain allocation that it lies in, if it is device memory.
+    allocation: Option<DeviceAddress>,
 }
 
-struct DeviceMemory {
-    allocation: DeviceAddress,
-    window: Arc<GdrWindow>,
-}
-
-impl Supplier {
-    pub fn open(backend: HostAccessibleBackend, allocators: &Allocators) -> Result<Self> {
-        if backend == HostAccessibleBackend::MappedPinned {
+impl Backend {
+    pub fn open(name: HostAccessibleBackend, device: &impl MemorySpace) -> Result<Self> {
+        if name == HostAccessibleBackend::MappedPinned {
             return Ok(Self::MappedPinned);
         }
         // The library can be there and still not serve this card, which only trying shows.
-        let supplier = Self::GdrCopy(GdrCopy::open()?);
-        let trial =
-            supplier.slab(allocators, 1)?.ok_or_else(|| Error::unavailable(backend, "the device has no room"))?;
-        trial.release(&allocators.context, Points::default());
-        Ok(supplier)
+        let backend = Self::GdrCopy(GdrCopy::open()?);
+        let trial = backend.slab(device, 1)?.ok_or_else(|| Error::unavailable(name, "the device has no room"))?;
+        trial.release(device.context(), Points::default());
+        Ok(backend)
     }
 
-    pub fn backend(&self) -> HostAccessibleBackend {
+    pub fn name(&self) -> HostAccessibleBackend {
         match self {
             Self::GdrCopy(_) => HostAccessibleBackend::GdrCopy,
             Self::MappedPinned => HostAccessibleBackend::MappedPinned,
         }
     }
 
-    /// A slab of at least `bytes`, if there is room.
-    pub fn slab(&self, allocators: &Allocators, bytes: usize) -> Result<Option<Slab>> {
-        let context = &allocators.context;
+    /// A slab of at least `bytes`, if `space` has room.
+    pub fn slab(&self, space: &impl MemorySpace, bytes: usize) -> Result<Option<Slab>> {
+        let driver = space.context().driver();
         let Self::GdrCopy(gdr) = self else {
             let bytes = bytes.next_multiple_of(GRANULE);
-            let pinned =
-                allocators.pinned.hold(bytes, || context.driver().allocate_host(bytes, HostCaching::Ordinary))?;
-            return Ok(pinned.map(|(mapping, held)| Slab { mapping, bytes, held, device_memory: None }));
+            let slab =
+                |(mapping, held)| Slab { view: HostView { mapping, window: None }, bytes, held, allocation: None };
+            return Ok(space.hold(bytes, || driver.allocate_host(bytes, HostCaching::Ordinary))?.map(slab));
         };
         // The driver does not promise a page boundary, so leave room to find one.
         let total = (bytes + gdrcopy::PAGE).next_multiple_of(GRANULE);
-        let Some((allocation, held)) = allocators.hold(total, || context.driver().allocate(total))? else {
-            return Ok(None);
-        };
+        let Some((allocation, held)) = space.hold(total, || driver.allocate(total))? else { return Ok(None) };
         let start = DeviceAddress::new(allocation.get().next_multiple_of(gdrcopy::PAGE as u64));
         let bytes = total - gdrcopy::PAGE;
         // SAFETY: the pages are in the allocation, which is freed only after the window has been dropped.
         match unsafe { gdr.map(Extent { start, bytes }) } {
             Ok(window) => {
-                let mapping = window.mapping;
-                Ok(Some(Slab {
-                    mapping,
-                    bytes,
-                    held,
-                    device_memory: Some(DeviceMemory { allocation, window: Arc::new(window) }),
-                }))
+                let view = HostView { mapping: window.mapping, window: Some(Arc::new(window)) };
+                Ok(Some(Slab { view, bytes, held, allocation: Some(allocation) }))
             }
             Err(error) => {
                 // SAFETY: nothing has seen the allocation.
-                unsafe { crate::allocator::plain::free_after(context, allocation, held, Points::default()) };
+                unsafe { free_plain(space.context(), allocation, held, Points::default()) };
                 Err(error)
             }
         }
@@ -126,22 +123,14 @@ impl Supplier {
 
 impl Slab {
     pub fn extent(&self) -> Extent {
-        Extent { start: self.mapping.device, bytes: self.bytes }
-    }
-
-    /// What the host must go through to reach it, if it is device memory.
-    pub fn window(&self) -> Option<Arc<GdrWindow>> {
-        self.device_memory.as_ref().map(|memory| memory.window.clone())
+        Extent { start: self.view.mapping.device, bytes: self.bytes }
     }
 
     /// Frees the slab, which has no pieces, once `after` has finished.
     pub fn release(self, context: &Context, after: Points) {
-        let Self { mapping, held, mut device_memory, .. } = self;
-        let (driver, held) = (context.driver().clone(), held.leaving());
-        let allocation = device_memory.as_ref().map(|memory| memory.allocation);
-        context.janitor().block_after(after, move || {
-            let _until_freed = &held;
-            drop(device_memory.take());
+        let Self { view: HostView { mapping, mut window }, held, allocation, .. } = self;
+        held.free_after(context, after, move |driver| {
+            drop(window.take());
             // SAFETY: the slab has no pieces, and the janitor has waited for their work.
             unsafe { allocation.map_or_else(|| driver.free_host(mapping.host), |allocation| driver.free(allocation)) }
         });

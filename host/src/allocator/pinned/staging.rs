@@ -1,72 +1,23 @@
-//! The pinned pieces that copies to and from ordinary memory go through, and the bound on how many are in flight.
+//! Finding the pinned chunk that part of a copy to or from ordinary memory goes through.
+//!
+//! The chunks in flight have a bound, and a copy waits at most for the work that it must follow anyway. So with no room under
+//! the bound or the limit, it falls back on a reserve. A reserve that is queued behind a stalled stream stays taken, so the
+//! last ones serve only copies that can start at once, on a stream of the pool's own where nothing can stall them.
 
-use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::spares::{Spares, rounded};
-use super::{PinnedPiece, PinnedPool, Purpose, Shared};
-use crate::driver::HostCaching;
+use super::cache::{Cache, PinnedMemory};
+use super::class::{Class, PAGE, Reserve, SMALL_CHUNK, rounded};
+use super::in_flight::{Account, Staged};
+use super::pool::{PinnedPiece, PinnedPool, Purpose};
+use crate::allocator::out_of_memory::{Demand, Kind, MemorySpace};
+use crate::driver::{HostCaching, Priority};
 use crate::error::{Error, Result};
-use crate::size::KIB;
-use crate::timeline::{Breadth, TimelineIndex};
-use crate::wait::Deadline;
+use crate::timeline::{Breadth, Queue, TimelineIndex};
+use crate::wait::{Deadline, Signal, poll_until};
 
-/// However low the bound, a chunk may be this large.
-pub const SMALL_CHUNK: usize = 256 * KIB;
-
-/// With no cap set, the bound is this fraction of the device's share of the host's memory.
-pub const HOST_FRACTION: usize = 8;
-
-/// Whose a chunk is.
-#[derive(Clone, Copy)]
-enum Account {
-    Stream(TimelineIndex),
-    /// A future keeps its chunk until it is polled, which may be never. So no other copy is to wait for those.
-    Futures,
-}
-
-/// The staging whose copy is not known to have finished, or that has not been dropped.
-#[derive(Default)]
-pub struct InFlight {
-    /// On all the streams' accounts.
-    pub bytes: usize,
-    chunks_on: HashMap<TimelineIndex, usize>,
-    futures_bytes: usize,
-}
-
-/// One chunk's share of that.
-pub struct Staged {
-    account: Account,
-    bytes: usize,
-}
-
-impl InFlight {
-    fn begin(&mut self, account: Account, bytes: usize) -> Staged {
-        match account {
-            Account::Stream(timeline) => {
-                self.bytes += bytes;
-                *self.chunks_on.entry(timeline).or_default() += 1;
-            }
-            Account::Futures => self.futures_bytes += bytes,
-        }
-        Staged { account, bytes }
-    }
-
-    pub fn end(&mut self, Staged { account, bytes }: Staged) {
-        match account {
-            Account::Stream(timeline) => {
-                self.bytes -= bytes;
-                *self.chunks_on.entry(timeline).or_default() -= 1;
-            }
-            Account::Futures => self.futures_bytes -= bytes,
-        }
-    }
-
-    fn is_idle(&self, timeline: TimelineIndex) -> bool {
-        self.chunks_on.get(&timeline).is_none_or(|&chunks| chunks == 0)
-    }
-}
-
+/// # Chunks within the bound
 impl PinnedPool {
     /// A piece for the next chunk of `bytes` that the stream with this timeline is to copy, if the bound has room. It may be
     /// smaller than that. Only if the driver has no memory to pin does this wait.
@@ -76,85 +27,136 @@ impl PinnedPool {
         timeline: TimelineIndex,
         deadline: Deadline,
     ) -> Result<Option<PinnedPiece>> {
-        self.0.context.process().check()?;
-        let (room, mut spares) = (self.0.room(), self.0.spares.lock());
-        let bound = self.0.staging_bound(&spares).min(room.unwrap_or(usize::MAX));
-        let (bytes, is_first) = (chunk_size(bytes, bound, &spares), spares.in_flight.is_idle(timeline));
+        self.space().context.process().check()?;
+        let (available, mut cache) = (self.space().available(), self.space().cache.lock());
+        let bound = cache.total_cap.unwrap_or(self.0.default_bound).min(available.unwrap_or(usize::MAX));
+        let (bytes, is_first) = (chunk_size(bytes, bound, &cache), cache.in_flight.has_none_on(timeline));
         // Other streams may have filled the bound and then stalled, so a stream's first chunk can go past it.
         let allowed = if is_first { bound.saturating_add(self.0.default_bound) } else { bound };
-        let has_room = spares.in_flight.bytes + bytes <= allowed;
+        let has_room = cache.in_flight.bytes + bytes <= allowed;
         if !has_room && !is_first {
             return Ok(None);
         }
-        let mut staged = spares.in_flight.begin(Account::Stream(timeline), if has_room { bytes } else { 0 });
-        drop(spares);
+        let mut staged = cache.in_flight.begin(Account::Stream(timeline), if has_room { bytes } else { 0 });
+        drop(cache);
 
-        let taken = match (has_room, room) {
+        let taken = match (has_room, available) {
             (false, _) => Ok(None),
-            (true, None) => self.take_as(bytes, HostCaching::Ordinary, Purpose::Blocking, deadline).map(Some),
+            (true, None) => self.take_for(Purpose::Blocking, bytes, HostCaching::Ordinary, deadline).map(Some),
             // Under a limit, room may come from a reserve or from other staging, so the caller does the waiting.
             (true, Some(_)) => self.take_at_once(bytes, Purpose::Blocking),
         };
         match taken {
             Ok(None) if is_first => {
                 // A reserve lies outside the bound.
-                self.0.spares.lock().in_flight.bytes -= std::mem::take(&mut staged.bytes);
-                self.settle(staged, self.reserve_for_stream(bytes))
+                self.space().cache.lock().in_flight.bytes -= std::mem::take(&mut staged.bytes);
+                self.attach(staged, self.reserve_for_stream(bytes))
             }
-            taken => self.settle(staged, taken),
+            taken => self.attach(staged, taken),
         }
     }
 
     /// As `stage`, for a future, and it never waits. Futures have half of the limit, or of the default bound.
     pub(crate) fn stage_for_future(&self, bytes: usize) -> Result<Option<PinnedPiece>> {
-        self.0.context.process().check()?;
-        let share = self.0.default_bound.min(self.0.ledger.limit().unwrap_or(usize::MAX)) / 2;
-        let room = self.0.room().unwrap_or(usize::MAX);
+        self.space().context.process().check()?;
+        let share = self.0.default_bound.min(self.space().ledger.limit().unwrap_or(usize::MAX)) / 2;
+        let available = self.space().available().unwrap_or(usize::MAX);
         let begin = || {
-            let mut spares = self.0.spares.lock();
-            let bytes = chunk_size(bytes, share.min(room), &spares);
-            (spares.in_flight.futures_bytes + bytes <= share).then(|| spares.in_flight.begin(Account::Futures, bytes))
+            let mut cache = self.space().cache.lock();
+            let bytes = chunk_size(bytes, share.min(available), &cache);
+            (cache.in_flight.futures_bytes + bytes <= share).then(|| cache.in_flight.begin(Account::Futures, bytes))
         };
         let begin_again = || {
-            self.0.collect(Breadth::NARROW, true);
+            self.space().collect(Breadth::NARROW, true);
             begin()
         };
         let Some(staged) = begin().or_else(begin_again) else { return Ok(None) };
         let taken = self.take_at_once(staged.bytes, Purpose::Awaited);
-        self.settle(staged, taken)
+        self.attach(staged, taken)
     }
 
     /// Learns which of the chunks in flight have been copied.
     pub(crate) fn collect_staging(&self) {
-        self.0.collect(Breadth::ALL, true);
+        self.space().collect(Breadth::ALL, true);
     }
 
     fn take_at_once(&self, bytes: usize, purpose: Purpose) -> Result<Option<PinnedPiece>> {
-        match self.take_as(bytes, HostCaching::Ordinary, purpose, Deadline::after(Duration::ZERO)) {
+        match self.take_for(purpose, bytes, HostCaching::Ordinary, Deadline::after(Duration::ZERO)) {
             Err(Error::OutOfPinnedMemory { .. }) => Ok(None),
             outcome => outcome.map(Some),
         }
     }
 
     /// Gives the share to the piece, or back if there is none.
-    fn settle(&self, staged: Staged, taken: Result<Option<PinnedPiece>>) -> Result<Option<PinnedPiece>> {
-        let Ok(Some(piece)) = taken else {
-            self.0.spares.lock().in_flight.end(staged);
+    fn attach(&self, staged: Staged, taken: Result<Option<PinnedPiece>>) -> Result<Option<PinnedPiece>> {
+        let Ok(Some(mut piece)) = taken else {
+            self.space().cache.lock().in_flight.end(staged);
             return taken;
         };
-        Ok(Some(PinnedPiece { staged: Some(staged), ..piece }))
+        piece.staged = Some(staged);
+        Ok(Some(piece))
     }
 }
 
-impl Shared {
-    /// Whatever the limit.
-    pub(super) fn staging_bound(&self, spares: &Spares) -> usize {
-        spares.total_cap.unwrap_or(self.default_bound)
+/// # Reserves
+impl PinnedPool {
+    /// The pool's own stream. A copy may be queued there only once all the work that it must follow has finished.
+    pub(crate) fn own_queue(&self) -> Result<Arc<Queue>> {
+        self.0
+            .own_queue
+            .get_or_try_init(|| Queue::create(&self.space().context, Priority::Normal).map(Arc::new))
+            .cloned()
+    }
+
+    /// A reserve for a thread's copy on the pool's stream. Threads get them in the order that they came.
+    pub(crate) fn reserve_for_thread(&self, deadline: Deadline) -> Result<PinnedPiece> {
+        let demand = Demand { bytes: SMALL_CHUNK, kind: Some(Kind::Pinned { is_write_combined: false }) };
+        let signal = Arc::<Signal>::default();
+        let entry = self.0.reserve_waitlist.join(demand, None, signal.clone().into());
+        signal.watch(deadline, "room for staging", || Ok(()), || entry.is_first().then_some(()))?;
+        let mut found = None;
+        poll_until(deadline, "room for staging", || {
+            found = self.take_reserve(Reserve::Blocking)?;
+            Ok(found.is_some())
+        })?;
+        Ok(found.expect("the wait ends with a piece"))
+    }
+
+    /// A reserve for a future's copy on the pool's stream, if one is idle.
+    pub(crate) fn reserve_for_future(&self) -> Result<Option<PinnedPiece>> {
+        self.take_reserve(Reserve::Awaited)
+    }
+
+    /// A reserve for the first chunk of `bytes` on any stream, unless they are all taken.
+    fn reserve_for_stream(&self, bytes: usize) -> Result<Option<PinnedPiece>> {
+        let page = if bytes <= PAGE { self.take_reserve(Reserve::Page)? } else { None };
+        page.map_or_else(|| self.take_reserve(Reserve::Chunk), |page| Ok(Some(page)))
+    }
+
+    /// None if all of this kind are taken.
+    fn take_reserve(&self, reserve: Reserve) -> Result<Option<PinnedPiece>> {
+        let class = Class { bytes: reserve.bytes(), caching: HostCaching::Ordinary, reserve: Some(reserve) };
+        let take_idle = |breadth| {
+            self.space().collect(breadth, true);
+            self.space().cache.lock().take(class, true)
+        };
+        let pin = || match self.space().context.driver().allocate_host(class.bytes, class.caching)? {
+            None => Err(self.space().refusal(class.bytes)),
+            mapping => Ok(mapping),
+        };
+        let memory = match take_idle(Breadth::NARROW) {
+            None => match self.0.reserves[reserve as usize].hold(class.bytes, pin)? {
+                Some((mapping, held)) => Some(PinnedMemory { class, mapping, held }),
+                None => take_idle(Breadth::ALL),
+            },
+            idle => idle,
+        };
+        Ok(memory.map(|memory| PinnedPiece::uncounted(self, memory)))
     }
 }
 
 /// Two fit in the `bound`, so that one is filled while the other is copied.
-fn chunk_size(bytes: usize, bound: usize, spares: &Spares) -> usize {
-    let largest = (bound / 2).min(spares.buffer_cap()).max(SMALL_CHUNK);
+fn chunk_size(bytes: usize, bound: usize, cache: &Cache) -> usize {
+    let largest = (bound / 2).min(cache.buffer_cap()).max(SMALL_CHUNK);
     rounded(bytes.min(1 << largest.ilog2()), usize::MAX)
 }

@@ -2,15 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use super::due::Due;
 use super::idle::IdleStretches;
 use super::index::{Entry, SizeIndex};
-use super::piece::{FreeList, Pending, Piece, PieceId, Pieces, State};
+use super::piece::{FreeList, Pending, Piece, PieceId, PieceQueue, Pieces, State};
 use crate::driver::{Extent, GRANULE};
 use crate::id::DeviceAddress;
 
-/// More than one, so that the reviews of allocations keep up with the frees.
-const PARKED_PER_REVIEW: usize = 2;
+/// More than one, so that the allocations, which each review this many, keep up with the frees.
+const REVIEWED_AT_ONCE: usize = 2;
 
 /// A piece that has just been taken, and the unfinished work that its memory comes with.
 #[derive(Debug)]
@@ -22,17 +21,17 @@ pub struct Placed<P> {
 
 pub struct Heap<P> {
     pub(super) pieces: Pieces<P>,
-    /// The free pieces of each free list: parked, open, and then each stream's.
+    /// The free pieces of each free list: unassigned, idle, and then each stream's.
     free: Vec<SizeIndex>,
     vacant: BTreeMap<DeviceAddress, PieceId>,
     pub(super) vacant_by_size: SizeIndex,
     /// The free pieces at the growing end of a range, which are not in `free`. They serve only when no
     /// hole does, since they can serve any size by growing; and cutting one changes no index.
     pub(super) tails: Vec<PieceId>,
-    /// Parked pieces that are due a look.
-    parked: Due,
+    /// The unassigned pieces, in the order that they are to be reviewed.
+    unassigned: PieceQueue,
     /// Pieces that have been listed with work on them since `next_changed` last gave them.
-    changed: Due,
+    changed: PieceQueue,
     idle: IdleStretches,
     /// The bytes that are not vacant.
     filled: usize,
@@ -40,8 +39,8 @@ pub struct Heap<P> {
 
 impl<P> Default for Heap<P> {
     fn default() -> Self {
-        let (free, vacant, vacant_by_size, tails, parked, changed, idle) = Default::default();
-        Self { pieces: Pieces::new(), free, vacant, vacant_by_size, tails, parked, changed, idle, filled: 0 }
+        let (free, vacant, vacant_by_size, tails, unassigned, changed, idle) = Default::default();
+        Self { pieces: Pieces::new(), free, vacant, vacant_by_size, tails, unassigned, changed, idle, filled: 0 }
     }
 }
 
@@ -65,11 +64,11 @@ impl<P: Pending> Heap<P> {
         let (_, &id) = self.vacant.range(..=extent.start).next_back().expect("the addresses are vacant");
         let id = self.carve(id, extent);
         self.filled += extent.bytes;
-        self.settle(id, State::Free(FreeList::OPEN));
+        self.settle(id, State::Free(FreeList::IDLE));
         self.tails.clone().into_iter().for_each(|tail| self.relist(tail));
     }
 
-    /// Notes that `extent`, within the open piece `id`, is losing its memory. Whatever of the piece lies below `extent`
+    /// Notes that `extent`, within the idle piece `id`, is losing its memory. Whatever of the piece lies below `extent`
     /// keeps the identity, and no other free piece loses its own.
     pub fn vacate(&mut self, id: PieceId, extent: Extent) {
         let id = self.carve(id, extent);
@@ -80,15 +79,15 @@ impl<P: Pending> Heap<P> {
         }
     }
 
-    /// Takes `bytes` from the best fit among the open pieces and those of `free_list`.
+    /// Takes `bytes` from the best fit among the idle pieces and those of `free_list`.
     #[inline(always)]
     pub fn take(&mut self, bytes: usize, free_list: FreeList) -> Option<Placed<P>> {
-        let piece = match (self.best_fit(bytes, free_list), self.best_fit(bytes, FreeList::OPEN)) {
-            (Some(own), Some(open)) => own.min(open).piece,
+        let piece = match (self.best_fit(bytes, free_list), self.best_fit(bytes, FreeList::IDLE)) {
+            (Some(own), Some(idle)) => own.min(idle).piece,
             (Some(only), None) | (None, Some(only)) => only.piece,
             (None, None) => *self.tails.iter().find(|&&tail| {
                 let Piece { state, extent, .. } = self.pieces[tail];
-                extent.bytes >= bytes && (state == State::Free(free_list) || state == State::Free(FreeList::OPEN))
+                extent.bytes >= bytes && (state == State::Free(free_list) || state == State::Free(FreeList::IDLE))
             })?,
         };
         let start = self.pieces[piece].extent.start;
@@ -106,32 +105,32 @@ impl<P: Pending> Heap<P> {
         self.free.get(free_list.slot())
     }
 
-    /// Frees a piece for `free_list`. One with no work is open at once, unless it can merge into that free list.
+    /// Frees a piece for `free_list`. One with no work is idle at once, unless it can merge into that free list.
     #[inline(always)]
     pub fn give_back(&mut self, id: PieceId, pending: P, free_list: FreeList) {
         let Piece { below, above, .. } = self.pieces[id];
         let is_in_list =
             |side: Option<PieceId>| side.is_some_and(|side| self.pieces[side].state == State::Free(free_list));
         let free_list =
-            if pending.is_empty() && !is_in_list(below) && !is_in_list(above) { FreeList::OPEN } else { free_list };
+            if pending.is_empty() && !is_in_list(below) && !is_in_list(above) { FreeList::IDLE } else { free_list };
         self.pieces[id].pending = pending;
         self.settle(id, State::Free(free_list));
     }
 
-    /// The free pieces that are not open.
-    pub fn withheld(&self) -> impl Iterator<Item = (Extent, &P)> {
-        let lists = self.free.iter().enumerate().filter(|&(slot, _)| slot != FreeList::OPEN.slot());
+    /// The free pieces that are not known to be idle.
+    pub fn busy(&self) -> impl Iterator<Item = (Extent, &P)> {
+        let lists = self.free.iter().enumerate().filter(|&(slot, _)| slot != FreeList::IDLE.slot());
         let listed = lists.flat_map(|(_, index)| index.rising_from(0)).map(|entry| entry.piece);
         let pieces = listed.chain(self.tails.iter().copied()).map(|id| &self.pieces[id]);
-        pieces.filter(|piece| piece.state != State::Free(FreeList::OPEN)).map(|piece| (piece.extent, &piece.pending))
+        pieces.filter(|piece| piece.state != State::Free(FreeList::IDLE)).map(|piece| (piece.extent, &piece.pending))
     }
 
-    /// The open pieces of at least `bytes`, smallest first, but with the ends of ranges last.
-    pub fn open_from(&self, bytes: usize) -> impl Iterator<Item = (PieceId, Extent)> {
-        let listed = self.index_of(FreeList::OPEN).into_iter().flat_map(move |index| index.rising_from(bytes));
+    /// The idle pieces of at least `bytes`, smallest first, but with the ends of ranges last.
+    pub fn idle_from(&self, bytes: usize) -> impl Iterator<Item = (PieceId, Extent)> {
+        let listed = self.index_of(FreeList::IDLE).into_iter().flat_map(move |index| index.rising_from(bytes));
         let pieces = listed.map(|entry| entry.piece).chain(self.tails.iter().copied()).map(|id| (id, &self.pieces[id]));
         pieces
-            .filter(move |(_, piece)| piece.state == State::Free(FreeList::OPEN) && piece.extent.bytes >= bytes)
+            .filter(move |(_, piece)| piece.state == State::Free(FreeList::IDLE) && piece.extent.bytes >= bytes)
             .map(|(id, piece)| (id, piece.extent))
     }
 
@@ -157,12 +156,12 @@ impl<P: Pending> Heap<P> {
         self.filled - runs.map(|run| run.bytes).sum::<usize>()
     }
 
-    /// A piece that has gained work, or changed with work on it, since this last gave it. Its idle pages are opened first.
+    /// A piece that has gained work, or changed with work on it, since this last gave it. Its idle stretches are cut out first.
     pub fn next_changed(&mut self) -> Option<(PieceId, &P)> {
         loop {
             let id = self.changed.pop()?;
             let piece = &mut self.pieces[id];
-            if !matches!(piece.state, State::Free(free_list) if free_list != FreeList::OPEN) {
+            if !matches!(piece.state, State::Free(free_list) if free_list != FreeList::IDLE) {
                 continue;
             }
             let Some(idle) = piece.has_idle_stretches.then(|| self.idle.last_in(piece.extent)).flatten() else {
@@ -172,27 +171,29 @@ impl<P: Pending> Heap<P> {
             // What is left on each side is listed anew, and so comes round again.
             let id = self.carve(id, idle);
             self.pieces[id].pending = P::default();
-            self.settle(id, State::Free(FreeList::OPEN));
+            self.settle(id, State::Free(FreeList::IDLE));
         }
     }
 
-    /// Opens the piece that now has this identity, if it is free and its work is over.
-    pub fn open_if_over(&mut self, id: PieceId) {
+    /// Lists as idle the piece that now has this identity, if it is free and its work is over.
+    pub fn mark_idle_if_over(&mut self, id: PieceId) {
         if matches!(self.pieces[id].state, State::Free(_)) && self.pieces[id].pending.is_over() {
             self.pieces[id].pending = P::default();
-            self.move_to(id, FreeList::OPEN);
+            self.move_to(id, FreeList::IDLE);
         }
     }
 
-    /// Lets `judge` look again at the work on the next few parked pieces, and move them to another free list. Each
+    /// Shows `assign` the work on the next few unassigned pieces, and moves each to the free list that it names, if any. Each
     /// allocation can afford this.
     #[inline(always)]
-    pub fn review_parked(&mut self, mut judge: impl FnMut(&mut P) -> Option<FreeList>) {
-        for _ in 0..PARKED_PER_REVIEW.min(self.parked.len()) {
-            if let Some(id) = self.parked.pop().filter(|&id| self.pieces[id].state == State::Free(FreeList::PARKED)) {
-                match judge(&mut self.pieces[id].pending) {
+    pub fn review_unassigned(&mut self, mut assign: impl FnMut(&mut P) -> Option<FreeList>) {
+        for _ in 0..REVIEWED_AT_ONCE.min(self.unassigned.len()) {
+            if let Some(id) =
+                self.unassigned.pop().filter(|&id| self.pieces[id].state == State::Free(FreeList::UNASSIGNED))
+            {
+                match assign(&mut self.pieces[id].pending) {
                     Some(free_list) => self.move_to(id, free_list),
-                    None => self.parked.push(id),
+                    None => self.unassigned.push(id),
                 }
             }
         }
@@ -242,13 +243,13 @@ impl<P: Pending> Heap<P> {
         id
     }
 
-    /// A stream's piece takes in open neighbours, but an open piece never joins a stream's.
+    /// A stream's piece takes in idle neighbours, but an idle piece never joins a stream's.
     #[inline(always)]
     fn merges(&self, id: PieceId, state: State, neighbour: PieceId) -> bool {
         let other = &self.pieces[neighbour];
         match state {
-            State::Free(FreeList::PARKED) => other.state == state && other.pending == self.pieces[id].pending,
-            State::Free(_) => other.state == state || other.state == State::Free(FreeList::OPEN),
+            State::Free(FreeList::UNASSIGNED) => other.state == state && other.pending == self.pieces[id].pending,
+            State::Free(_) => other.state == state || other.state == State::Free(FreeList::IDLE),
             _ => other.state == state,
         }
     }
@@ -274,7 +275,7 @@ impl<P: Pending> Heap<P> {
         upper
     }
 
-    /// Joins pieces that are to stay untaken, and remembers a large one that has none of their work.
+    /// Joins two free or vacant pieces. If one is large and idle, and the other is not, it is remembered as an idle stretch.
     #[inline(always)]
     fn merge(&mut self, lower: PieceId, upper: PieceId) {
         if !self.pieces[lower].pending.is_empty() || !self.pieces[upper].pending.is_empty() {
@@ -317,10 +318,10 @@ impl<P: Pending> Heap<P> {
             }
             self.free[free_list.slot()].insert(Entry { bytes, start, piece: id });
         }
-        if free_list != FreeList::OPEN {
+        if free_list != FreeList::IDLE {
             self.changed.push(id);
-            if free_list == FreeList::PARKED {
-                self.parked.push(id);
+            if free_list == FreeList::UNASSIGNED {
+                self.unassigned.push(id);
             }
         }
     }

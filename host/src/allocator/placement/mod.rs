@@ -1,25 +1,26 @@
 //! Which address serves which request: best fit, with coalescing.
 //!
-//! This is plain arithmetic. It calls no driver, and knows of unfinished work only that each free
-//! piece has some, of a type `P` that can be merged.
+//! This is plain arithmetic, with no `unsafe` and no driver. Each free piece carries its unfinished work, of a type `P` that
+//! can be merged, and a merged piece or a new buffer inherits that. `heap` has the main idea, and `window` the search for when
+//! no single piece fits.
 
 #![forbid(unsafe_code)]
 
-mod due;
 mod free_runs;
 mod heap;
 mod idle;
 mod index;
 mod piece;
-mod shelf;
+mod recent;
 #[cfg(test)]
 mod tests;
+mod timelines;
 mod window;
 
 pub use free_runs::FreeRuns;
 pub use heap::{Heap, Placed};
-pub use piece::{FreeList, Pending, PieceId};
-pub use shelf::Shelf;
+pub use piece::{FreeList, PieceId};
+pub use recent::RecentFrees;
 pub use window::{Among, Window};
 
 /// Every piece's address and size are multiples of this.

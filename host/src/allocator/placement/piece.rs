@@ -1,5 +1,6 @@
 //! What a heap knows of each of its pieces, and where it keeps that.
 
+use std::collections::VecDeque;
 use std::num::NonZeroU32;
 use std::ops::{Index, IndexMut};
 
@@ -13,16 +14,17 @@ pub trait Pending: Clone + Default + PartialEq {
     fn absorb(&mut self, other: &Self);
 }
 
-/// Where a free piece is listed, which says whom it serves without more ado. Pieces of different streams never merge,
+/// Where a free piece is listed, which says which streams it serves with no wait. Pieces of different streams never merge,
 /// or a stalled stream would hold up memory that it never touched.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct FreeList(u32);
 
 impl FreeList {
-    /// None yet. It merges only with what has the very same work, so that it is not kept waiting by pieces freed after it.
-    pub const PARKED: Self = Self(0);
+    /// No stream yet: it has work on some other stream than its own. It merges only with pieces that have the very same work, so
+    /// that it is not kept waiting by those freed after it.
+    pub const UNASSIGNED: Self = Self(0);
     /// Any stream: it has no unfinished work.
-    pub const OPEN: Self = Self(1);
+    pub const IDLE: Self = Self(1);
 
     /// The one stream that has all of its unfinished work.
     #[inline(always)]
@@ -112,5 +114,34 @@ impl<P> IndexMut<PieceId> for Pieces<P> {
     #[inline(always)]
     fn index_mut(&mut self, id: PieceId) -> &mut Piece<P> {
         &mut self.slots[id.slot()]
+    }
+}
+
+/// Pieces in order, each at most once. By the time that one comes out, its identity may have passed to another piece.
+#[derive(Default)]
+pub(super) struct PieceQueue {
+    order: VecDeque<PieceId>,
+    is_listed: Vec<bool>,
+}
+
+impl PieceQueue {
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.order.len()
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, id: PieceId) {
+        if id.slot() >= self.is_listed.len() {
+            self.is_listed.resize(id.slot() + 1, false);
+        }
+        if !std::mem::replace(&mut self.is_listed[id.slot()], true) {
+            self.order.push_back(id);
+        }
+    }
+
+    #[inline]
+    pub fn pop(&mut self) -> Option<PieceId> {
+        self.order.pop_front().inspect(|id| self.is_listed[id.slot()] = false)
     }
 }

@@ -1,5 +1,6 @@
 use std::collections::HashMap;
 
+use super::piece::Pending;
 use super::*;
 use crate::driver::{Extent, GRANULE};
 use crate::id::DeviceAddress;
@@ -78,17 +79,17 @@ fn a_merged_piece_inherits_the_work_of_its_parts() {
 }
 
 #[test]
-fn a_piece_serves_another_stream_only_once_it_is_opened() {
+fn a_piece_serves_another_stream_only_once_it_is_listed_as_idle() {
     let mut heap = heap(4, 4);
     let piece = take(&mut heap, 4, 0).unwrap().piece;
     heap.give_back(piece, 1, FreeList::of_stream(0));
-    heap.open_if_over(piece);
+    heap.mark_idle_if_over(piece);
     assert!(take(&mut heap, 1, 1).is_none());
 
     let piece = take(&mut heap, 4, 0).unwrap().piece;
     heap.give_back(piece, OVER, FreeList::of_stream(0));
     assert!(take(&mut heap, 1, 1).is_none());
-    heap.open_if_over(piece);
+    heap.mark_idle_if_over(piece);
     assert!(take(&mut heap, 4, 1).is_some());
 }
 
@@ -103,7 +104,7 @@ fn work_at_the_ends_of_a_large_hole_does_not_hold_up_its_middle() {
     assert!(take(&mut heap, 1, 1).is_none());
 
     while heap.next_changed().is_some() {}
-    assert_eq!(heap.withheld().map(|(extent, _)| extent).collect::<Vec<_>>(), [units(0, 1), units(HOLE + 1, 1)]);
+    assert_eq!(heap.busy().map(|(extent, _)| extent).collect::<Vec<_>>(), [units(0, 1), units(HOLE + 1, 1)]);
     assert_eq!(take(&mut heap, HOLE, 1).unwrap().pending, 0);
 }
 
@@ -128,45 +129,45 @@ fn new_memory_is_not_lost_to_a_neighbouring_stream() {
 fn a_window_grows_from_the_free_end_and_spans_streams() {
     let mut heap = heap(100, 6);
     let [_, first, second] = [(); 3].map(|()| take(&mut heap, 2, 0).unwrap().piece);
-    heap.give_back(first, 0b01, FreeList::PARKED);
+    heap.give_back(first, 0b01, FreeList::UNASSIGNED);
     heap.give_back(second, 0b10, FreeList::of_stream(1));
 
     let cautious = heap.find_window(5 * ALIGNMENT, Among::All, |&work| work & 0b01 == 0).unwrap();
     assert_eq!((cautious.extent, cautious.gaps[0]), (units(4, 5), units(6, 3)));
 
     heap.fill(units(6, 1));
-    let window = heap.find_window(5 * ALIGNMENT, Among::Nearest(&[FreeList::PARKED]), |_| true).unwrap();
+    let window = heap.find_window(5 * ALIGNMENT, Among::Nearest(&[FreeList::UNASSIGNED]), |_| true).unwrap();
     assert!(window.gaps.is_empty());
     let placed = heap.take_window(&window);
     assert_eq!((placed.start, placed.pending), (units(2, 0).start, 0b11));
 }
 
 #[test]
-fn a_window_leans_on_free_memory_above_a_hole() {
+fn a_window_takes_in_free_memory_above_a_gap() {
     let mut heap = heap(10, 10);
-    let (piece, _) = heap.open_from(0).next().unwrap();
+    let (piece, _) = heap.idle_from(0).next().unwrap();
     heap.vacate(piece, units(0, 7));
     let window = heap.find_window(4 * ALIGNMENT, Among::Nearest(&[]), |_| true).unwrap();
     assert_eq!((window.extent, window.gaps[0]), (units(6, 4), units(6, 1)));
 }
 
 #[test]
-fn a_shelf_gives_back_each_piece_once_and_only_for_its_size_and_free_list() {
-    let (mut random, mut shelf, mut kept) = (fastrand::Rng::with_seed(1), Shelf::default(), HashMap::new());
+fn a_recent_free_is_reused_once_and_only_for_its_size_and_free_list() {
+    let (mut random, mut recent, mut kept) = (fastrand::Rng::with_seed(1), RecentFrees::default(), HashMap::new());
     let (mut reused, mut cleared) = (0, 0);
     for piece in 0..20_000 {
         let (bytes, free_list) = (random.usize(1..40) * ALIGNMENT, FreeList::of_stream(random.usize(..3)));
-        if shelf.is_full() {
-            assert!(kept.values().all(|&(bytes, free_list)| shelf.reuse(bytes, free_list).is_none()));
-            while let Some((piece, free_list)) = shelf.evict() {
+        if recent.is_full() {
+            assert!(kept.values().all(|&(bytes, free_list)| recent.reuse(bytes, free_list).is_none()));
+            while let Some((piece, free_list)) = recent.evict() {
                 assert_eq!(kept.remove(&piece).unwrap().1, free_list);
             }
-            assert!(kept.is_empty() && shelf.is_empty());
+            assert!(kept.is_empty() && recent.is_empty());
             cleared += 1;
         } else if random.bool() {
             kept.insert(piece, (bytes, free_list));
-            shelf.keep(piece, bytes, free_list);
-        } else if let Some(piece) = shelf.reuse(bytes, free_list) {
+            recent.keep(piece, bytes, free_list);
+        } else if let Some(piece) = recent.reuse(bytes, free_list) {
             assert_eq!(kept.remove(&piece), Some((bytes, free_list)));
             reused += 1;
         }

@@ -52,12 +52,12 @@ impl<P: Pending> Heap<P> {
             run.extend(
                 self.within(reach, successors(self.pieces[seed].above, |&id| self.pieces[id].above)).take_while(counts),
             );
-            let room: usize = run.iter().map(|&id| self.pieces[id].extent.bytes).sum();
-            if room >= bytes
+            let length: usize = run.iter().map(|&id| self.pieces[id].extent.bytes).sum();
+            if length >= bytes
                 && let Some((vacant, start)) = self.best_in_run(run.iter().copied(), bytes)
-                && best.as_ref().is_none_or(|(score, _)| (vacant, room, start) < *score)
+                && best.as_ref().is_none_or(|(score, _)| (vacant, length, start) < *score)
             {
-                best = Some(((vacant, room, start), run.clone()));
+                best = Some(((vacant, length, start), run.clone()));
             }
         }
 

@@ -2,32 +2,38 @@
 
 use std::collections::BTreeMap;
 
-use super::slab::{SMALLEST_SLAB, Slab};
-use super::{Holder, HostView};
+use super::slab::{HostView, SMALLEST_SLAB, Slab};
 use crate::allocator::ledger::LiveBytes;
-use crate::allocator::placement::{ALIGNMENT, FreeList, Heap, PieceId, Shelf};
-use crate::allocator::unfinished::open_if_finished;
+use crate::allocator::placement::{ALIGNMENT, FreeList, Heap, PieceId, RecentFrees};
 use crate::driver::{Extent, HostMapping, Watch};
 use crate::id::{DeviceAddress, HostAddress};
 use crate::timeline::{Backlog, Points, Sweep};
 
 #[derive(Default)]
-pub struct SlabHeap {
+pub struct Pieces {
     heap: Heap<Points>,
     backlog: Backlog<PieceId>,
     slabs: BTreeMap<DeviceAddress, Slab>,
     taken: BTreeMap<DeviceAddress, SlabPiece>,
-    /// Only pieces with no work on them. They are still in `taken`, with no claim, so reuse changes no map.
-    shelf: Shelf<DeviceAddress>,
+    /// Only pieces with no work on them. They are still in `taken`, though not in use, so reuse changes no map.
+    recent: RecentFrees<DeviceAddress>,
 }
 
 struct SlabPiece {
     id: PieceId,
     host: HostAddress,
-    claim: Option<Claim>,
+    in_use: Option<InUse>,
 }
 
-pub struct Claim {
+/// Who frees a piece.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Holder {
+    Buffer,
+    /// The user, by its address.
+    Raw,
+}
+
+pub struct InUse {
     pub requested: usize,
     pub holder: Holder,
     pub _live: Option<LiveBytes>,
@@ -46,53 +52,53 @@ pub enum Refusal {
     Unknown,
 }
 
-impl SlabHeap {
+impl Pieces {
     pub fn add_slab(&mut self, slab: Slab) {
         self.heap.add_range(slab.extent());
         self.heap.fill(slab.extent());
-        self.slabs.insert(slab.mapping.device, slab);
+        self.slabs.insert(slab.extent().start, slab);
     }
 
     /// Only a piece with no unfinished work will do, so that the host can use a new one at once.
     #[inline]
-    pub fn take(&mut self, requested: usize, claim: impl FnOnce(DeviceAddress) -> Claim) -> Option<HostView> {
+    pub fn take(&mut self, requested: usize, in_use: impl FnOnce(DeviceAddress) -> InUse) -> Option<HostView> {
         let bytes = requested.next_multiple_of(ALIGNMENT);
-        let start = match self.shelf.reuse(bytes, FreeList::OPEN) {
+        let start = match self.recent.reuse(bytes, FreeList::IDLE) {
             Some(start) => start,
             None => self.place(bytes)?,
         };
         let piece = self.taken.get_mut(&start)?;
-        piece.claim = Some(claim(start));
+        piece.in_use = Some(in_use(start));
         Some(HostView {
             mapping: HostMapping { host: piece.host, device: start },
-            window: self.slab_at(start).window(),
+            window: self.slab_at(start).view.window.clone(),
         })
     }
 
     /// Frees the piece that begins at `address`, whose memory is in use until `after`.
     #[inline]
     pub fn free(&mut self, address: DeviceAddress, holder: Holder, after: Points) -> Result<(), Refusal> {
-        let claimed =
-            self.taken.get_mut(&address).and_then(|piece| piece.claim.take_if(|claim| claim.holder == holder));
-        let Some(Claim { requested, .. }) = claimed else {
-            return Err(match self.claimed_at(address) {
+        let freed =
+            self.taken.get_mut(&address).and_then(|piece| piece.in_use.take_if(|in_use| in_use.holder == holder));
+        let Some(InUse { requested, .. }) = freed else {
+            return Err(match self.in_use_at(address) {
                 Some((start, _)) if start == address => Refusal::Held,
                 Some((start, _)) => Refusal::Inside { start, offset: address.bytes_from(start) },
                 None => Refusal::Unknown,
             });
         };
         if !after.is_empty() {
-            self.give_back(address, after, FreeList::PARKED);
-        } else if self.shelf.is_full() {
-            self.give_back(address, after, FreeList::OPEN);
+            self.give_back(address, after, FreeList::UNASSIGNED);
+        } else if self.recent.is_full() {
+            self.give_back(address, after, FreeList::IDLE);
         } else {
-            self.shelf.keep(address, requested.next_multiple_of(ALIGNMENT), FreeList::OPEN);
+            self.recent.keep(address, requested.next_multiple_of(ALIGNMENT), FreeList::IDLE);
         }
         Ok(())
     }
 
     pub fn host_address(&self, address: DeviceAddress) -> Option<HostAddress> {
-        self.claimed_at(address).map(|(start, piece)| piece.host.byte_add(address.bytes_from(start)))
+        self.in_use_at(address).map(|(start, piece)| piece.host.byte_add(address.bytes_from(start)))
     }
 
     /// The work on free pieces that is not known to have finished.
@@ -100,20 +106,20 @@ impl SlabHeap {
         self.heap.unfinished()
     }
 
-    /// Opens the free pieces whose work `sweep` has found to be over.
+    /// Lists as idle the free pieces whose work `sweep` has found to be over.
     pub fn harvest(&mut self, sweep: &mut Sweep) {
-        self.clear_shelf();
+        self.flush_recent();
         self.heap.harvest(&mut self.backlog, sweep);
     }
 
-    pub fn is_any_claimed(&self) -> bool {
-        self.taken.values().any(|piece| piece.claim.is_some())
+    pub fn is_any_in_use(&self) -> bool {
+        self.taken.values().any(|piece| piece.in_use.is_some())
     }
 
-    /// Takes out the slabs that are wholly open.
+    /// Takes out the slabs that are wholly idle.
     pub fn remove_idle_slabs(&mut self) -> Vec<Slab> {
         let is_slab = |extent: Extent| self.slabs.get(&extent.start).is_some_and(|slab| slab.extent() == extent);
-        let idle: Vec<_> = self.heap.open_from(SMALLEST_SLAB).filter(|&(_, extent)| is_slab(extent)).collect();
+        let idle: Vec<_> = self.heap.idle_from(SMALLEST_SLAB).filter(|&(_, extent)| is_slab(extent)).collect();
         let remove = |(id, extent): (PieceId, Extent)| {
             self.heap.vacate(id, extent);
             self.heap.remove_range(extent.start);
@@ -127,16 +133,19 @@ impl SlabHeap {
     }
 
     fn place(&mut self, bytes: usize) -> Option<DeviceAddress> {
-        self.clear_shelf();
-        self.heap.review_parked(open_if_finished);
-        let placed = self.heap.take(bytes, FreeList::OPEN)?;
-        let host = self.slab_at(placed.start).mapping.host_of(placed.start);
-        self.taken.insert(placed.start, SlabPiece { id: placed.piece, host, claim: None });
+        self.flush_recent();
+        self.heap.review_unassigned(|pending| {
+            pending.retain(|point| !point.is_over());
+            pending.is_empty().then_some(FreeList::IDLE)
+        });
+        let placed = self.heap.take(bytes, FreeList::IDLE)?;
+        let host = self.slab_at(placed.start).view.mapping.host_of(placed.start);
+        self.taken.insert(placed.start, SlabPiece { id: placed.piece, host, in_use: None });
         Some(placed.start)
     }
 
-    fn clear_shelf(&mut self) {
-        while let Some((start, free_list)) = self.shelf.evict() {
+    fn flush_recent(&mut self) {
+        while let Some((start, free_list)) = self.recent.evict() {
             self.give_back(start, Points::default(), free_list);
         }
     }
@@ -150,8 +159,8 @@ impl SlabHeap {
         self.slabs.range(..=address).next_back().expect("every piece is in a slab").1
     }
 
-    fn claimed_at(&self, address: DeviceAddress) -> Option<(DeviceAddress, &SlabPiece)> {
+    fn in_use_at(&self, address: DeviceAddress) -> Option<(DeviceAddress, &SlabPiece)> {
         let (&start, piece) = self.taken.range(..=address).next_back()?;
-        (address.bytes_from(start) < piece.claim.as_ref()?.requested).then_some((start, piece))
+        (address.bytes_from(start) < piece.in_use.as_ref()?.requested).then_some((start, piece))
     }
 }

@@ -1,10 +1,10 @@
-//! The waits of declared work: for memory, and for other declared work. Work that waits frees nothing, so the board is told.
+//! The waits of declared work: for memory, and for other declared work. Work that waits frees nothing, so the table is told.
 
 use std::future::poll_fn;
 use std::pin::pin;
 
-use super::board::{Request, SupplyId, WaitId};
-use super::{DECLARED, Role, WorkBeside, WorkGuard};
+use super::deadlock::{Request, Role, SpaceId, WaitId};
+use super::declare::{WorkBeside, WorkGuard, declared_on_this_thread};
 use crate::primitives::thread_number;
 
 /// Something that declared work can wait for. It is unfinished until this is dropped.
@@ -19,7 +19,7 @@ pub struct Awaited {
 
 impl Awaitable {
     pub fn new(beside: &WorkBeside) -> Self {
-        Self(Awaited { beside: beside.clone(), id: beside.board().open() })
+        Self(Awaited { beside: beside.clone(), id: beside.table().open() })
     }
 
     pub fn awaited(&self) -> Awaited {
@@ -29,7 +29,7 @@ impl Awaitable {
 
 impl Drop for Awaitable {
     fn drop(&mut self) {
-        self.0.beside.board().close(self.0.id);
+        self.0.beside.table().close(self.0.id);
     }
 }
 
@@ -46,7 +46,7 @@ impl Awaited {
         let Some(this) = this else { return wait.await };
         let (_waiting, mut wait) = (Waiting(this), pin!(wait));
         if let Some(work) = work.filter(|work| work.beside.id() == this.beside.id()) {
-            this.beside.board().wait_as(this.id, work.id);
+            this.beside.table().wait_as(this.id, work.id);
         }
         poll_fn(|context| {
             this.note_this_thread();
@@ -56,7 +56,7 @@ impl Awaited {
     }
 
     fn note_this_thread(&self) {
-        self.beside.board().wait_on(self.id, thread_number());
+        self.beside.table().wait_on(self.id, thread_number());
     }
 }
 
@@ -64,25 +64,21 @@ struct Waiting<'a>(&'a Awaited);
 
 impl Drop for Waiting<'_> {
     fn drop(&mut self) {
-        self.0.beside.board().stop_waiting(self.0.id);
+        self.0.beside.table().stop_waiting(self.0.id);
     }
 }
 
-/// Requests with the same party wait for the same work beside.
+/// A role in one `WorkBeside`. Requests with the same one wait for the same work.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Party {
+pub struct RoleId {
     beside: usize,
-    role: Role,
+    pub role: Role,
 }
 
-impl Party {
+impl RoleId {
     pub fn of_this_thread() -> Option<Self> {
-        declared().map(|(beside, role)| Self { beside: beside.id(), role })
+        declared_on_this_thread().map(|(beside, role)| Self { beside: beside.id(), role })
     }
-}
-
-fn declared() -> Option<(WorkBeside, Role)> {
-    DECLARED.try_with(|declared| declared.borrow().clone()).ok()?
 }
 
 /// A thread or a future that has a role, and is out of memory.
@@ -91,13 +87,13 @@ pub struct Waiter {
     request: Request,
     /// None for a future.
     thread: Option<usize>,
-    /// The board's version before its latest attempt.
+    /// The table's version before its latest attempt.
     seen: u64,
 }
 
 impl Waiter {
     pub fn for_this_thread() -> Option<Self> {
-        let (beside, role) = declared()?;
+        let (beside, role) = declared_on_this_thread()?;
         let waiter = Self::new(&beside, role, Some(thread_number()));
         waiter.memory.0.note_this_thread();
         Some(waiter)
@@ -105,14 +101,14 @@ impl Waiter {
 
     /// For a future, which is to be awaited by [`Awaited::during_async`].
     pub fn for_task(work: &WorkGuard) -> Self {
-        Self::new(&work.beside, work.role, None)
+        Self::new(&work.beside, work.role(), None)
     }
 
     fn new(beside: &WorkBeside, role: Role, thread: Option<usize>) -> Self {
         // Until it says what it asks for, nothing can show that that does not fit.
-        let request = Request { role, supply: SupplyId::default(), bytes: 0 };
+        let request = Request { role, space: SpaceId::default(), bytes: 0 };
         let memory = Awaitable::new(beside);
-        beside.board().set_request(memory.0.id, Some(request));
+        beside.table().set_request(memory.0.id, Some(request));
         Self { memory, request, thread, seen: 0 }
     }
 
@@ -120,41 +116,37 @@ impl Waiter {
         self.memory.awaited()
     }
 
-    pub fn role(&self) -> Role {
-        self.request.role
+    pub fn role_id(&self) -> RoleId {
+        RoleId { beside: self.beside().id(), role: self.request.role }
     }
 
-    pub fn party(&self) -> Party {
-        Party { beside: self.beside().id(), role: self.role() }
-    }
-
-    pub fn ask_for(&mut self, supply: SupplyId, bytes: usize) {
-        self.request = Request { supply, bytes, ..self.request };
-        self.beside().board().set_request(self.memory.0.id, Some(self.request));
+    pub fn ask_for(&mut self, space: SpaceId, bytes: usize) {
+        self.request = Request { space, bytes, ..self.request };
+        self.beside().table().set_request(self.memory.0.id, Some(self.request));
     }
 
     /// Whether there is work to wait for if the next attempt fails. It is asked before the attempt, so that work which ends
     /// in between has had its memory tried.
     pub fn has_work_beside(&mut self) -> bool {
-        let board = self.memory.0.beside.board();
-        self.seen = board.version();
-        board.has_work(self.request.role.other(), self.thread)
+        let table = self.memory.0.beside.table();
+        self.seen = table.version();
+        table.has_work(self.request.role.other(), self.thread)
     }
 
-    /// Notes that the attempt failed, with `room` bytes that no buffer has, and that only work beside can help. Returns
+    /// Notes that the attempt failed with this much `available`, and that only work beside can help. Returns
     /// whether all that work is waiting too, and this request is the one to fail.
-    pub fn gives_way(&self, room: usize) -> bool {
-        let (Request { role, supply, bytes }, mut board) = (self.request, self.beside().board());
-        if board.version() != self.seen {
+    pub fn breaks_deadlock(&self, available: usize) -> bool {
+        let (Request { role, space, bytes }, mut table) = (self.request, self.beside().table());
+        if table.version() != self.seen {
             return false;
         }
-        board.note_too_large(supply, bytes.min(room + 1));
-        let gives_way = (role == Role::Side || !board.has_side_requests()) && board.is_deadlocked();
-        if gives_way {
+        table.note_too_large(space, bytes.min(available + 1));
+        let must_fail = (role == Role::Side || !table.has_side_requests()) && table.is_deadlocked();
+        if must_fail {
             // One failure may be enough, so the others try again before any more gives up.
-            board.reconsider();
+            table.forget_failures();
         }
-        gives_way
+        must_fail
     }
 
     fn beside(&self) -> &WorkBeside {

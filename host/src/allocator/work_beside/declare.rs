@@ -1,50 +1,25 @@
-//! Work beside: who is worth waiting for when memory runs out.
-
-mod board;
-mod waits;
+//! Declaring work, and running a thread as part of it.
 
 use std::cell::RefCell;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use self::board::SupplyId;
-use self::board::{Board, WorkId};
-pub use self::waits::{Awaitable, Awaited, Party, Waiter};
+use super::deadlock::{Role, WorkId, WorkTable};
 use crate::error::Result;
 use crate::primitives::{Mutex, MutexGuard, per_thread, thread_number};
 use crate::wait::{Deadline, Signal};
-
-/// What a piece of work is to the others that share its devices.
-///
-/// ```
-/// use tidegate::{Role, WorkBeside};
-///
-/// assert_eq!(WorkBeside::new().declare(Role::Side).role(), Role::Side);
-/// ```
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Role {
-    /// A main pass. Out of memory, it waits for side work.
-    Main,
-    /// Side work. Out of memory, it waits for a main pass, and never for other side work.
-    Side,
-}
-
-impl Role {
-    fn other(self) -> Self {
-        match self {
-            Self::Main => Self::Side,
-            Self::Side => Self::Main,
-        }
-    }
-}
 
 /// Lets work that runs out of memory wait for other work that will give some back.
 ///
 /// Clones share one set of declarations. An allocation inside [`WorkGuard::run`] that does not fit
 /// waits while work of the other role is declared, and resumes as soon as enough is free. With
 /// nothing to wait for, it fails at once. When all the declared work is waiting, side work fails.
+///
+/// Freed memory goes to the oldest waiting request that it is enough for. When newer requests keep taking what the oldest
+/// lacks, it holds them back for 2 ms, and then for twice as long each time. While it is waiting for work beside, that is for
+/// at most a fifth of the time, and never for longer than a second at once, or 64 ms for side work. A request that cannot wait,
+/// such as [`try_alloc`](crate::Stream::try_alloc), is held back and fails only once that period has grown to 256 ms.
 ///
 /// ```
 /// use std::time::Duration;
@@ -64,7 +39,7 @@ pub struct WorkBeside(Arc<Shared>);
 
 #[derive(Default)]
 struct Shared {
-    board: Mutex<Board>,
+    table: Mutex<WorkTable>,
     side_work_ended: Signal,
 }
 
@@ -77,14 +52,19 @@ struct Shared {
 #[derive(Debug)]
 #[must_use = "the work is declared only while the guard lives"]
 pub struct WorkGuard {
-    beside: WorkBeside,
+    pub(super) beside: WorkBeside,
     role: Role,
-    id: WorkId,
+    pub(super) id: WorkId,
 }
 
 per_thread! {
     /// What the innermost `run` on this thread declared.
     static DECLARED: RefCell<Option<(WorkBeside, Role)>> = const { RefCell::new(None) };
+}
+
+/// The set and the role of the work that this thread is running.
+pub fn declared_on_this_thread() -> Option<(WorkBeside, Role)> {
+    DECLARED.try_with(|declared| declared.borrow().clone()).ok()?
 }
 
 impl WorkBeside {
@@ -95,7 +75,7 @@ impl WorkBeside {
 
     /// Declares work that has begun or is about to.
     pub fn declare(&self, role: Role) -> WorkGuard {
-        WorkGuard { beside: self.clone(), role, id: self.board().declare(role) }
+        WorkGuard { beside: self.clone(), role, id: self.table().declare(role) }
     }
 
     /// Blocks until no side work is declared, for `timeout` at most.
@@ -105,22 +85,22 @@ impl WorkBeside {
     }
 
     fn has_side_work(&self) -> bool {
-        self.board().has_work(Role::Side, None)
+        self.table().has_work(Role::Side, None)
     }
 
-    fn board(&self) -> MutexGuard<'_, Board> {
-        self.0.board.lock()
+    pub(super) fn table(&self) -> MutexGuard<'_, WorkTable> {
+        self.0.table.lock()
     }
 
     /// The same for clones, and for no other set that is alive.
-    fn id(&self) -> usize {
+    pub(super) fn id(&self) -> usize {
         Arc::as_ptr(&self.0).addr()
     }
 }
 
 impl fmt::Debug for WorkBeside {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let roles = self.board().roles();
+        let roles = self.table().roles();
         f.debug_tuple("WorkBeside").field(&roles).finish()
     }
 }
@@ -137,10 +117,10 @@ impl WorkGuard {
         impl Drop for Leave<'_> {
             fn drop(&mut self) {
                 _ = DECLARED.try_with(|declared| declared.replace(self.1.take()));
-                self.0.board().leave(thread_number());
+                self.0.table().leave(thread_number());
             }
         }
-        self.beside.board().enter(self.id, thread_number());
+        self.beside.table().enter(self.id, thread_number());
         let outer = DECLARED.try_with(|declared| declared.replace(Some((self.beside.clone(), self.role))));
         let _leave = Leave(&self.beside, outer.ok().flatten());
         work()
@@ -149,7 +129,7 @@ impl WorkGuard {
 
 impl Drop for WorkGuard {
     fn drop(&mut self) {
-        self.beside.board().withdraw(self.id);
+        self.beside.table().withdraw(self.id);
         if self.role == Role::Side && !self.beside.has_side_work() {
             self.beside.0.side_work_ended.notify();
         }

@@ -5,7 +5,30 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::Role;
+/// What a piece of work is to the others that share its devices.
+///
+/// ```
+/// use tidegate::{Role, WorkBeside};
+///
+/// assert_eq!(WorkBeside::new().declare(Role::Side).role(), Role::Side);
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Role {
+    /// A main pass. Out of memory, it waits for side work.
+    Main,
+    /// Side work. Out of memory, it waits for a main pass, and never for other side work.
+    Side,
+}
+
+impl Role {
+    pub(super) fn other(self) -> Self {
+        match self {
+            Self::Main => Self::Side,
+            Self::Side => Self::Main,
+        }
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct WorkId(u64);
@@ -13,36 +36,36 @@ pub struct WorkId(u64);
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct WaitId(u64);
 
-/// Tells one kind of memory of one device from the others.
+/// Tells one `MemorySpace` from the others.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct SupplyId(pub usize);
+pub struct SpaceId(pub usize);
 
 /// What a wait for memory is for.
 #[derive(Clone, Copy)]
 pub struct Request {
     pub role: Role,
-    pub supply: SupplyId,
+    pub space: SpaceId,
     pub bytes: usize,
 }
 
 #[derive(Default)]
-pub struct Board {
+pub struct WorkTable {
     issued: u64,
-    /// Rises with every change that may have come after a free.
+    /// Rises with every change that memory may have been freed before.
     version: u64,
     works: BTreeMap<WorkId, Work>,
     /// How many works there are of each role.
     declared: [usize; 2],
     /// How many works have no member.
-    vacant: usize,
+    without_members: usize,
     /// The threads that are inside some `run`, by their numbers.
     threads: BTreeMap<usize, Thread>,
     waits: BTreeMap<WaitId, Wait>,
     /// The waits for memory, by size.
-    requests: BTreeMap<SupplyId, BTreeSet<(usize, WaitId)>>,
+    requests: BTreeMap<SpaceId, BTreeSet<(usize, WaitId)>>,
     side_requests: usize,
     /// The least size that is known not to fit, at this version.
-    too_large: BTreeMap<SupplyId, usize>,
+    too_large: BTreeMap<SpaceId, usize>,
 }
 
 struct Work {
@@ -65,13 +88,13 @@ struct Wait {
     request: Option<Request>,
 }
 
-impl Board {
+impl WorkTable {
     pub fn version(&self) -> u64 {
         self.version
     }
 
-    /// Forgets which requests have failed.
-    pub fn reconsider(&mut self) {
+    /// Any request may now fit, until it has failed again.
+    pub fn forget_failures(&mut self) {
         self.version += 1;
         self.too_large.clear();
     }
@@ -80,15 +103,15 @@ impl Board {
         self.issued += 1;
         self.works.insert(WorkId(self.issued), Work { role, members: 0 });
         self.declared[role as usize] += 1;
-        self.vacant += 1;
+        self.without_members += 1;
         WorkId(self.issued)
     }
 
     pub fn withdraw(&mut self, work: WorkId) {
         let Work { role, members } = self.works.remove(&work).expect("a guard's work is declared");
         self.declared[role as usize] -= 1;
-        self.vacant -= usize::from(members == 0);
-        self.reconsider();
+        self.without_members -= usize::from(members == 0);
+        self.forget_failures();
     }
 
     pub fn roles(&self) -> Vec<Role> {
@@ -119,19 +142,19 @@ impl Board {
 
     fn add_member(&mut self, work: WorkId) {
         if let Some(work) = self.works.get_mut(&work) {
-            self.vacant -= usize::from(work.members == 0);
+            self.without_members -= usize::from(work.members == 0);
             work.members += 1;
         }
-        self.reconsider();
+        self.forget_failures();
     }
 
     /// A future's wait can outlive the work that it was part of.
     fn remove_member(&mut self, work: WorkId) {
         if let Some(work) = self.works.get_mut(&work) {
             work.members -= 1;
-            self.vacant += usize::from(work.members == 0);
+            self.without_members += usize::from(work.members == 0);
         }
-        self.reconsider();
+        self.forget_failures();
     }
 
     /// Something that can be waited for until it is closed. Nobody waits for it yet.
@@ -166,7 +189,7 @@ impl Board {
             && let Some(&innermost) = inside.last()
         {
             self.wait_as(id, innermost);
-            self.reconsider();
+            self.forget_failures();
         }
     }
 
@@ -184,13 +207,13 @@ impl Board {
 
     pub fn set_request(&mut self, id: WaitId, request: Option<Request>) {
         let wait = self.waits.get_mut(&id).expect("the wait is open");
-        if let Some(Request { role, supply, bytes }) = std::mem::replace(&mut wait.request, request) {
-            self.requests.entry(supply).or_default().remove(&(bytes, id));
+        if let Some(Request { role, space, bytes }) = std::mem::replace(&mut wait.request, request) {
+            self.requests.entry(space).or_default().remove(&(bytes, id));
             self.requests.retain(|_, sizes| !sizes.is_empty());
             self.side_requests -= usize::from(role == Role::Side);
         }
-        if let Some(Request { role, supply, bytes }) = request {
-            self.requests.entry(supply).or_default().insert((bytes, id));
+        if let Some(Request { role, space, bytes }) = request {
+            self.requests.entry(space).or_default().insert((bytes, id));
             self.side_requests += usize::from(role == Role::Side);
         }
     }
@@ -199,17 +222,17 @@ impl Board {
         self.side_requests > 0
     }
 
-    /// Notes that only work beside can make room for `bytes` of `supply`, or for any more.
-    pub fn note_too_large(&mut self, supply: SupplyId, bytes: usize) {
-        self.too_large.entry(supply).and_modify(|least| *least = bytes.min(*least)).or_insert(bytes);
+    /// Notes that only work beside can make room for `bytes` of `space`, or for any more.
+    pub fn note_too_large(&mut self, space: SpaceId, bytes: usize) {
+        self.too_large.entry(space).and_modify(|least| *least = bytes.min(*least)).or_insert(bytes);
     }
 
-    /// Work with no member is only slow.
+    /// Work with no member is taken to be running: its guard may be on its way to a thread.
     pub fn is_deadlocked(&self) -> bool {
-        let none_fits = |(supply, sizes): (&SupplyId, &BTreeSet<(usize, WaitId)>)| {
-            sizes.first().zip(self.too_large.get(supply)).is_some_and(|((smallest, _), least)| smallest >= least)
+        let none_fits = |(space, sizes): (&SpaceId, &BTreeSet<(usize, WaitId)>)| {
+            sizes.first().zip(self.too_large.get(space)).is_some_and(|((smallest, _), least)| smallest >= least)
         };
-        self.vacant == 0
+        self.without_members == 0
             && self.threads.values().all(|thread| !thread.waits.is_empty())
             && self.requests.iter().all(none_fits)
     }

@@ -1,7 +1,7 @@
 //! When pages move out of holes although there is room to grow.
 //!
-//! A move saves memory and costs driver calls, so it pays once and not over and over. The cache stays close to the peak
-//! of live bytes while a program does new things, and grows for what the program repeats.
+//! A move saves memory and costs driver calls, so a hole that a loop needs each time round is cheaper to keep.
+//! The cache stays close to the peak of live bytes while a program does new things, and grows for what it repeats.
 
 use std::collections::HashSet;
 
@@ -19,7 +19,9 @@ const MOVES_PER_GROWTH: usize = 3;
 /// A request that the cache must grow for.
 #[derive(Clone, Copy)]
 pub struct Miss {
-    pub occasion: Occasion,
+    pub requested: usize,
+    /// The bytes that were live when it came.
+    pub live: usize,
     /// The bytes of the pages that it lacks.
     pub growth: usize,
     /// What would be held with those.
@@ -35,24 +37,18 @@ impl Miss {
     }
 }
 
-/// A place in a program, as well as an allocator can tell it. A loop comes to the same ones each time round.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Occasion {
-    pub requested: usize,
-    pub live: usize,
-}
-
 #[derive(Default)]
-pub struct Thrift {
-    /// Each added or moved a page, which bounds their number.
-    occasions: HashSet<Occasion>,
+pub struct PageMoves {
+    /// The requested and the live bytes of each miss so far, which are the same each time round a loop. Each added or moved a
+    /// page, which bounds their number.
+    misses: HashSet<(usize, usize)>,
     moved: usize,
 }
 
-impl Thrift {
-    /// How much of the growth had better come out of holes.
+impl PageMoves {
+    /// How much of the growth should come out of holes.
     pub fn bytes_to_move(&self, miss: Miss) -> usize {
-        if self.occasions.contains(&miss.occasion) {
+        if self.misses.contains(&(miss.requested, miss.live)) {
             return 0;
         }
         let allowance = miss.held.saturating_mul(MOVES_PER_GROWTH).saturating_sub(self.moved);
@@ -61,7 +57,7 @@ impl Thrift {
 
     /// Notes that `miss` was met, with `moved` bytes out of holes.
     pub fn note(&mut self, miss: Miss, moved: usize) {
-        self.occasions.insert(miss.occasion);
+        self.misses.insert((miss.requested, miss.live));
         self.moved += moved;
     }
 }

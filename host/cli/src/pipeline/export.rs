@@ -15,7 +15,7 @@ use super::timing::{Timed, Tracks};
 use super::workload::{Launching, Schedule, Workload};
 
 /// Everything that a run needs, made beforehand so that making it is not timed.
-pub struct Rig {
+pub struct Pipeline {
     pub workload: Workload,
     pub compute_stream: Stream,
     pub copy_stream: Stream,
@@ -27,20 +27,20 @@ pub struct Rig {
     pub graph: Option<CapturedGraph>,
 }
 
-impl Rig {
+impl Pipeline {
     pub fn new(device: &Device, workload: Workload) -> Result<Self> {
         let (whole, layer) = (workload.cache_size().get(), workload.layer_size.get());
         let (compute_stream, copy_stream, timing_stream) = (device.stream()?, device.stream()?, device.stream()?);
         let source = if workload.processes > 1 { Source::Shareable } else { Source::Caching };
         let cache = compute_stream.alloc_with(whole, AllocOptions::new().source(source))?.into_chunks(layer)?;
         let exported = device.alloc_pinned(whole)?.into_chunks(layer)?;
-        let mut rig = Self { workload, compute_stream, copy_stream, timing_stream, cache, exported, graph: None };
+        let mut pipeline = Self { workload, compute_stream, copy_stream, timing_stream, cache, exported, graph: None };
         if workload.launching == Launching::Graph {
-            rig.graph = Some(rig.capture()?);
+            pipeline.graph = Some(pipeline.capture()?);
         }
         // A first pass fills the pool of events and touches every page.
-        rig.overlapped(Duration::ZERO)?;
-        Ok(rig)
+        pipeline.overlapped(Duration::ZERO)?;
+        Ok(pipeline)
     }
 
     /// Exports the cache once, and checks every byte of it.
@@ -149,19 +149,19 @@ mod tests {
     use super::*;
     use crate::units::Bytes;
 
-    fn rig(launching: Launching) -> Rig {
+    fn pipeline(launching: Launching) -> Pipeline {
         let workload =
             Workload { layers: 3, layer_size: Bytes(10_001), compute: Duration::ZERO, launching, processes: 1 };
-        Rig::new(&Device::simulated().unwrap(), workload).unwrap()
+        Pipeline::new(&Device::simulated().unwrap(), workload).unwrap()
     }
 
     #[test]
     fn one_wrong_byte_is_found_wherever_it_is() {
         for offset in [0, 4096, 10_000] {
-            let mut rig = rig(Launching::Eager);
-            rig.run(Schedule::Overlapped).unwrap();
-            rig.exported[2].write().unwrap()[offset] = 9;
-            let message = rig.check(Schedule::Overlapped).unwrap_err().to_string();
+            let mut pipeline = pipeline(Launching::Eager);
+            pipeline.run(Schedule::Overlapped).unwrap();
+            pipeline.exported[2].write().unwrap()[offset] = 9;
+            let message = pipeline.check(Schedule::Overlapped).unwrap_err().to_string();
             assert_eq!(message, format!("the overlapped run exported layer 2 wrongly: byte {offset} is 9, not 3"));
         }
     }
@@ -169,19 +169,19 @@ mod tests {
     /// A stream that is dropped while busy is polled in the background, which moves simulated time on.
     #[test]
     fn a_run_makes_no_stream() {
-        let mut rig = rig(Launching::Graph);
-        let device = rig.compute_stream.device().clone();
+        let mut pipeline = pipeline(Launching::Graph);
+        let device = pipeline.compute_stream.device().clone();
         let before = device.driver_calls();
-        rig.run(Schedule::Overlapped).unwrap();
+        pipeline.run(Schedule::Overlapped).unwrap();
         assert_eq!(device.driver_calls().since(&before).of(DriverCall::CreateStream), 0);
     }
 
     #[test]
     fn a_run_cannot_pass_on_what_the_run_before_it_left() {
-        let mut rig = rig(Launching::Eager);
-        rig.run(Schedule::Serial).unwrap();
-        rig.poison().unwrap();
-        assert!(matches!(rig.check(Schedule::Serial), Err(Error::WrongByte { layer: 0, found: POISON, .. })));
-        assert_eq!(rig.copy_stream.download(&rig.cache[0]).unwrap(), [POISON; 10_001]);
+        let mut pipeline = pipeline(Launching::Eager);
+        pipeline.run(Schedule::Serial).unwrap();
+        pipeline.poison().unwrap();
+        assert!(matches!(pipeline.check(Schedule::Serial), Err(Error::WrongByte { layer: 0, found: POISON, .. })));
+        assert_eq!(pipeline.copy_stream.download(&pipeline.cache[0]).unwrap(), [POISON; 10_001]);
     }
 }

@@ -20,7 +20,7 @@ use sysinfo::System;
 use tidegate::{Device, DeviceSpec};
 
 use self::error::Error;
-use self::export::Rig;
+use self::export::Pipeline;
 use self::report::Report;
 use self::workload::{Launching, Schedule, Workload};
 use crate::failure::{Failure, Result};
@@ -117,14 +117,14 @@ fn available_host_memory() -> Option<Bytes> {
 
 fn measure(device: Device, workload: Workload) -> Result<Report, Error> {
     let progress = output::spinner("warming up");
-    let mut rig = Rig::new(&device, workload)?;
+    let mut pipeline = Pipeline::new(&device, workload)?;
     progress.set_message("exporting while computing");
     let overlapped = match workload.processes {
         #[cfg(target_os = "linux")]
-        2 => producer::run(&mut rig)?,
-        _ => rig.run(Schedule::Overlapped)?,
+        2 => producer::run(&mut pipeline)?,
+        _ => pipeline.run(Schedule::Overlapped)?,
     };
     progress.set_message("exporting and computing in turn");
-    let serial = rig.run(Schedule::Serial)?;
+    let serial = pipeline.run(Schedule::Serial)?;
     Ok(Report { device, workload, overlapped, serial })
 }

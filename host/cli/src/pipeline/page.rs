@@ -17,7 +17,7 @@ const TRACK_PITCH: Pixels = Pixels(38.0);
 const BOTTOM: Pixels = Pixels(TOP.0 + 2.0 * TRACK_PITCH.0);
 const HEIGHT: Pixels = Pixels(BOTTOM.0 + 20.0);
 /// What is left blank at a layer's end, to part it from the next.
-const SEAM: Pixels = Pixels(1.0);
+const GAP: Pixels = Pixels(1.0);
 const LABEL_WIDTH: Pixels = Pixels(16.0);
 /// A track with more layers than this is drawn as so many columns, shaded by how busy it was.
 const MOST_SHAPES: usize = 214;
@@ -83,7 +83,7 @@ impl Chart {
         html! {
             @for (layer, span) in track.0.iter().enumerate() {
                 @let x = self.place(span.start);
-                @let width = Pixels((self.place(span.end) - x - SEAM).0.max(SEAM.0));
+                @let width = Pixels((self.place(span.end) - x - GAP).0.max(GAP.0));
                 rect.solid x=(x) width=(width) height=(TRACK_HEIGHT) rx="2" {
                     title { "Layer " (layer) ": " (Millis::from(span.start)) " to " (Millis::from(span.end)) }
                 }

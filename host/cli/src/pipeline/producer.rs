@@ -12,16 +12,16 @@ use tidegate::{ContextProgress, Link, Loan, WaitMode};
 use super::cache::value_of;
 use super::consumer::PASSES;
 use super::error::Error;
-use super::export::{Rig, replay};
+use super::export::{Pipeline, replay};
 use super::timing::{Span, Timed, Track, Tracks, now};
 
 const LONGEST_STALL: Duration = Duration::from_secs(60);
 
-pub fn run(rig: &mut Rig) -> Result<Tracks, Error> {
-    let ((ours, theirs), device) = (UnixStream::pair()?, rig.compute_stream.device().clone());
+pub fn run(pipeline: &mut Pipeline) -> Result<Tracks, Error> {
+    let ((ours, theirs), device) = (UnixStream::pair()?, pipeline.compute_stream.device().clone());
     let mut child = Command::new(env::current_exe()?)
         .args(["pipeline-consumer", "--device", &device.id().to_string()])
-        .args([rig.workload.layers, rig.workload.layer_size.get()].map(|number| number.to_string()))
+        .args([pipeline.workload.layers, pipeline.workload.layer_size.get()].map(|number| number.to_string()))
         .stdin(OwnedFd::from(theirs))
         .stdout(Stdio::piped())
         .stderr(Stdio::piped())
@@ -29,8 +29,8 @@ pub fn run(rig: &mut Rig) -> Result<Tracks, Error> {
     let mut lines = BufReader::new(child.stdout.take().expect("it is piped")).lines();
     let mut next_line = || lines.next().unwrap_or_else(|| Err(io::ErrorKind::UnexpectedEof.into()));
     let outcome = Link::new(&device, ours).map_err(Error::from).and_then(|link| {
-        (1..PASSES).try_for_each(|_| pass(rig, &link, &mut next_line).map(drop))?;
-        pass(rig, &link, &mut next_line)
+        (1..PASSES).try_for_each(|_| pass(pipeline, &link, &mut next_line).map(drop))?;
+        pass(pipeline, &link, &mut next_line)
     });
     match outcome {
         // Whatever else went wrong here followed from that.
@@ -49,25 +49,29 @@ pub fn run(rig: &mut Rig) -> Result<Tracks, Error> {
     }
 }
 
-fn pass(rig: &mut Rig, link: &Link, mut next_line: impl FnMut() -> io::Result<String>) -> Result<Tracks, Error> {
-    rig.poison()?;
+fn pass(
+    pipeline: &mut Pipeline,
+    link: &Link,
+    mut next_line: impl FnMut() -> io::Result<String>,
+) -> Result<Tracks, Error> {
+    pipeline.poison()?;
     next_line()?;
     // The processes' times meet on the host's clock, so this one must learn at once when the card's has a known time.
     WaitMode::Spin.set_for_this_thread();
-    let anchor = rig.compute_stream.record_timed_event()?;
+    let anchor = pipeline.compute_stream.record_timed_event()?;
     let anchored_at = anchor.synchronize().map(|()| now())?;
     WaitMode::default().set_for_this_thread();
 
-    let (kernels, loans) = compute(rig, link)?;
+    let (kernels, loans) = compute(pipeline, link)?;
     let copies: Vec<Span> = serde_json::from_str(&next_line()?).map_err(io::Error::from)?;
     for loan in loans {
-        loan.wait().and_then(|()| Ok(loan.reclaim()?)).map(|part| rig.cache.push(part))?;
+        loan.wait().and_then(|()| Ok(loan.reclaim()?)).map(|part| pipeline.cache.push(part))?;
     }
 
     let origin = &kernels[0].start;
     let compute = kernels.iter().map(|kernel| kernel.span_since(origin)).collect::<tidegate::Result<Vec<_>>>()?;
     let started_at = anchored_at + origin.elapsed_since(&anchor)?;
-    let copy = match rig.compute_stream.device().id().is_simulated() {
+    let copy = match pipeline.compute_stream.device().id().is_simulated() {
         true => on_one_clock(&compute, &copies),
         false => copies
             .iter()
@@ -77,8 +81,8 @@ fn pass(rig: &mut Rig, link: &Link, mut next_line: impl FnMut() -> io::Result<St
     Ok(Tracks { compute: Track(compute), copy: Track(copy) })
 }
 
-fn compute(rig: &mut Rig, link: &Link) -> tidegate::Result<(Vec<Timed>, Vec<Loan<u8>>)> {
-    let Rig { compute_stream: stream, copy_stream, timing_stream, cache, graph, workload, .. } = rig;
+fn compute(pipeline: &mut Pipeline, link: &Link) -> tidegate::Result<(Vec<Timed>, Vec<Loan<u8>>)> {
+    let Pipeline { compute_stream: stream, copy_stream, timing_stream, cache, graph, workload, .. } = pipeline;
     let (mut recorder, progress) = ContextProgress::pair(stream.device(), cache.len());
     link.send_progress(&mut recorder)?;
     if let Some(graph) = graph {

@@ -105,12 +105,12 @@ impl fmt::Display for Report {
         row(f, "each layer", format_args!("{}, as measured", self.each_layer()))?;
         row(f, "ideal", format_args!("{}: {}", Millis::from(ideal.time), ideal.formula))?;
         let ratios = [(self.over_ideal(), "the ideal"), (self.serial_over_overlapped(), "overlapped")];
-        for ((schedule, tracks), (ratio, yardstick)) in self.runs().into_iter().zip(ratios) {
+        for ((schedule, tracks), (ratio, baseline)) in self.runs().into_iter().zip(ratios) {
             writeln!(f)?;
             row(
                 f,
                 &schedule.to_string(),
-                format_args!("{}, {ratio:.3} times {yardstick}", Millis::from(tracks.total())),
+                format_args!("{}, {ratio:.3} times {baseline}", Millis::from(tracks.total())),
             )?;
             for (name, track) in tracks.named() {
                 row(f, &format!("  {name}"), self.draw(track))?;

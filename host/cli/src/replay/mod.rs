@@ -68,7 +68,7 @@ pub fn run(spec: DeviceSpec, options: &Options) -> Result<()> {
 
     if let Some(path) = html {
         let _progress = output::spinner("finding the smallest limit");
-        let smallest = search::smallest_limit(&trace, *limit, search::PATIENCE).map_err(in_file)?;
+        let smallest = search::smallest_limit(&trace, *limit, search::TIME_LIMIT).map_err(in_file)?;
         html::write(path, page::render(&report, smallest))?;
     }
     if options.json { output::print_json(&report.json()) } else { output::print(report) }

@@ -13,7 +13,7 @@ use crate::units::Bytes;
 
 /// Memory is mapped in multiples of this, so limits between them behave alike.
 pub const GRANULE: Bytes = Bytes(2 << 20);
-pub const PATIENCE: Duration = Duration::from_secs(10);
+pub const TIME_LIMIT: Duration = Duration::from_secs(10);
 
 /// The first limit tried is above the peak live bytes by this fraction. Most traces fit in that.
 const FIRST_MARGIN: u64 = 32;
@@ -29,8 +29,8 @@ pub enum SmallestLimit {
 }
 
 /// `known` is a limit that the trace has already fitted in.
-pub fn smallest_limit(trace: &Trace, known: Option<Bytes>, patience: Duration) -> Result<SmallestLimit> {
-    let deadline = Instant::now() + patience;
+pub fn smallest_limit(trace: &Trace, known: Option<Bytes>, time_limit: Duration) -> Result<SmallestLimit> {
+    let deadline = Instant::now() + time_limit;
     let bytes = |granules: u64| Bytes(granules * GRANULE.0);
     // In granules, the answer is within `least..=enough`.
     let mut least = trace.peak_live().bytes.0.div_ceil(GRANULE.0);

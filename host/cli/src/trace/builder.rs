@@ -4,11 +4,13 @@
 
 use std::collections::HashMap;
 
+use indexmap::IndexSet;
+
 use super::error::{Name, Problem, Result};
-use super::interner::Interner;
 use super::limits::{self, Limit};
+use super::origin::Origin;
 use super::stacks::{StackIndex, Stacks};
-use super::types::{Op, Origin, Peak, Recording, Step, StepIndex, StreamIndex, Trace, TraceBlock, TraceBlockIndex};
+use super::types::{Op, Peak, Recording, Step, StepIndex, StreamIndex, Trace, TraceBlock, TraceBlockIndex};
 use crate::units::Bytes;
 
 /// What a file calls a stream: a small number in CSV, a `cudaStream_t` in a snapshot.
@@ -37,7 +39,7 @@ pub struct Builder {
     blocks: Vec<TraceBlock>,
     /// The last step that used each name. Frees stay, to tell a double free from an unknown name.
     latest: HashMap<Name, StepIndex>,
-    streams: Interner<StreamName>,
+    streams: IndexSet<StreamName>,
     allocations: usize,
     live: Bytes,
     peak_live: Peak,
@@ -49,7 +51,7 @@ impl Builder {
             steps: Vec::new(),
             blocks: Vec::new(),
             latest: HashMap::new(),
-            streams: Interner::new(),
+            streams: IndexSet::new(),
             allocations: 0,
             live: Bytes(0),
             peak_live: Peak { bytes: Bytes(0), step: StepIndex(0) },
@@ -114,7 +116,7 @@ impl Builder {
         Trace {
             steps: self.steps,
             blocks: self.blocks,
-            stream_count: self.streams.into_values().len(),
+            stream_count: self.streams.len(),
             allocations: self.allocations,
             peak_live: self.peak_live,
             stacks,
@@ -132,7 +134,7 @@ impl Builder {
     }
 
     fn stream(&mut self, name: StreamName) -> Result<StreamIndex> {
-        match self.streams.intern(name) as usize {
+        match self.streams.insert_full(name).0 {
             index @ ..limits::STREAMS => Ok(StreamIndex(index as u16)),
             _ => Err(Limit::Streams.into()),
         }

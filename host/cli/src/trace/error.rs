@@ -5,7 +5,8 @@ use std::{fmt, io};
 
 use super::limits::{self, Limit};
 use super::lookalike::Lookalike;
-use super::types::{Origin, TraceDevice};
+use super::origin::{Origin, Place};
+use super::types::TraceDevice;
 use crate::units::Bytes;
 
 pub type Result<T, E = Problem> = std::result::Result<T, E>;
@@ -130,8 +131,8 @@ impl Problem {
 impl From<io::Error> for Problem {
     /// Recovers what the layers of readers had to report as an I/O error.
     fn from(error: io::Error) -> Self {
-        let error = match error.downcast::<Limit>() {
-            Ok(limit) => return limit.into(),
+        let error = match error.downcast() {
+            Ok(problem) => return problem,
             Err(error) => error,
         };
         let from_decoder = error.raw_os_error().is_none();
@@ -146,40 +147,14 @@ impl From<io::Error> for Problem {
 /// Why a cell is not taken as a number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum NumberFault {
-    #[error("is not a whole number of zero or more; write plain digits, with no unit")]
+    #[error("is not a whole number of zero or more; write plain digits, with no unit or separator")]
     NotWhole,
     #[error("is ambiguous, as its separator could mark thousands or decimals; write plain digits")]
     Ambiguous,
-    #[error("may have been rounded, as its exponent hides digits; export it with all of them")]
-    Rounded,
+    #[error("has an exponent, so it may have been rounded; export it with all of its digits")]
+    Exponent,
     #[error("is too large: it overflows 64 bits")]
     TooLarge,
-}
-
-/// A part of a file.
-#[derive(Clone, Copy, Debug)]
-pub enum Place {
-    Step(Origin),
-    /// An offset in a pickle, after decompression.
-    Byte(u64),
-    /// A position in a snapshot's `segments`.
-    Segment(usize),
-}
-
-impl From<Origin> for Place {
-    fn from(origin: Origin) -> Self {
-        Self::Step(origin)
-    }
-}
-
-impl fmt::Display for Place {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Step(origin) => origin.fmt(f),
-            Self::Byte(offset) => write!(f, "byte {offset}"),
-            Self::Segment(index) => write!(f, "segment {index}"),
-        }
-    }
 }
 
 /// What a file calls a block. The name is free for another block once this one is freed.

@@ -10,10 +10,10 @@
 mod builder;
 mod csv;
 mod error;
-mod interner;
 mod layout;
 mod limits;
 mod lookalike;
+mod origin;
 mod pickle;
 mod snapshot;
 mod source;
@@ -24,15 +24,14 @@ mod types;
 mod warning;
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::Path;
-
-use encoding_rs::{Encoding, UTF_8};
 
 pub use error::Error;
 pub use layout::{Layout, Segment};
+pub use origin::Origin;
 pub use stacks::Frame;
-pub use types::{Op, Origin, Recording, Step, Trace, TraceBlockIndex, TraceDevice};
+pub use types::{Op, Recording, Step, Trace, TraceBlockIndex, TraceDevice};
 pub use warning::Warning;
 
 use error::{Problem, Result};
@@ -61,18 +60,18 @@ fn read_from(file: impl Read, length: Bytes, device: Option<TraceDevice>) -> Res
     let content = format.cap(reader, length);
     match format {
         Format::Pickle => snapshot::read(pickle::decode(content?)?, device),
-        Format::Text(encoding) => {
+        Format::Text => {
             let trace = match device {
                 Some(_) => Err(Problem::DeviceOfCsv),
-                None => content.and_then(|text| csv::read(text, encoding)),
+                None => content.and_then(|content| csv::read(source::decode(&head, content))),
             };
-            trace.map_err(|problem| lookalike(&head, encoding).map_or(problem, Problem::Lookalike))
+            trace.map_err(|problem| lookalike(&head).map_or(problem, Problem::Lookalike))
         }
     }
 }
 
 /// What the text that starts with `head` is, unless it was meant as a CSV trace.
-fn lookalike(head: &[u8], encoding: Option<&'static Encoding>) -> Option<Lookalike> {
-    let (text, ..) = encoding.unwrap_or(UTF_8).decode(head);
-    Lookalike::of(&text).filter(|_| !csv::has_header(head, encoding))
+fn lookalike(head: &[u8]) -> Option<Lookalike> {
+    let text = io::read_to_string(source::decode(head, head)).ok()?;
+    Lookalike::of(&text).filter(|_| !csv::has_header(&text))
 }

@@ -1,10 +1,11 @@
-//! Turns a file into its content: counts progress, undoes gzip, tells the format, caps the size.
+//! Turns a file into its content: counts progress, undoes gzip, tells the format, caps the size, decodes text.
 //!
 //! Nothing here seeks, so a pipe reads like a file.
 
 use std::io::{self, Cursor, Read};
 
-use encoding_rs::{Encoding, UTF_16BE, UTF_16LE};
+use encoding_rs::{UTF_8, UTF_16BE, UTF_16LE};
+use encoding_rs_io::{DecodeReaderBytes, DecodeReaderBytesBuilder};
 use flate2::read::MultiGzDecoder;
 
 use super::error::{Problem, Result};
@@ -33,8 +34,7 @@ const FOREIGN: &[(&[u8], &str)] = &[
 
 #[derive(Clone, Copy)]
 pub enum Format {
-    /// With its encoding, if that is plain to see although no byte-order mark gives it.
-    Text(Option<&'static Encoding>),
+    Text,
     Pickle,
 }
 
@@ -51,9 +51,7 @@ impl Format {
             [b'}' | b']', ..] => Self::Pickle,
             // Protocol 0 is text, and "(draft)" is a title, so look at the next opcode as well.
             [b'(', b'd' | b'l', b'p', b'0'..=b'9', ..] | [b'(', b'd' | b'l', b'V' | b'(' | b'.', ..] => Self::Pickle,
-            [1..0x80, 0, 1..0x80, 0, ..] => Self::Text(Some(UTF_16LE)),
-            [0, 1..0x80, 0, 1..0x80, ..] => Self::Text(Some(UTF_16BE)),
-            _ => Self::Text(None),
+            _ => Self::Text,
         })
     }
 
@@ -62,10 +60,10 @@ impl Format {
     /// `length` is the file's size if known, so that a huge one is refused without being read.
     pub fn cap(self, reader: impl Read, length: Bytes) -> Result<impl Read> {
         let (most, limit) = match self {
-            Self::Text(_) => (Bytes(limits::CSV_BYTES), Limit::CsvBytes),
+            Self::Text => (Bytes(limits::CSV_BYTES), Limit::CsvBytes),
             Self::Pickle => (Bytes(limits::PICKLE_BYTES), Limit::PickleBytes),
         };
-        let within_limit = move |size| if size > most { Err(limit) } else { Ok(()) };
+        let within_limit = move |size| if size > most { Err(Problem::Limit(limit)) } else { Ok(()) };
         within_limit(length)?;
         Ok(Watched::new(reader, move |total| within_limit(total).map_err(io::Error::other)))
     }
@@ -87,6 +85,17 @@ impl<'a> Content<'a> {
         }
         Ok(Self { format: Format::of(&head)?, head, reader })
     }
+}
+
+/// `content`, which starts with `head`, as UTF-8. Bytes of a legacy code page become U+FFFD, which no number holds.
+pub fn decode<R: Read>(head: &[u8], content: R) -> DecodeReaderBytes<R, Vec<u8>> {
+    // The format allows UTF-16 with no byte-order mark.
+    let unmarked = match head {
+        [0, ..] => UTF_16BE,
+        [_, 0, ..] => UTF_16LE,
+        _ => UTF_8,
+    };
+    DecodeReaderBytesBuilder::new().encoding(Some(unmarked)).bom_override(true).build(content)
 }
 
 /// Tells `progress` the running total of the bytes read from `file`.

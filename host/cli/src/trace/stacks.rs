@@ -31,13 +31,13 @@ impl StackIndex {
 pub struct Stacks {
     pub frames: Vec<Frame>,
     /// Starts with [`StackIndex::EMPTY`].
-    pub stacks: Vec<Arc<[FrameIndex]>>,
+    pub stacks: Vec<Box<[FrameIndex]>>,
 }
 
 impl Stacks {
     /// For a format that records no frames.
     pub fn none() -> Self {
-        Self { frames: Vec::new(), stacks: vec![Arc::default()] }
+        Self { frames: Vec::new(), stacks: vec![Box::default()] }
     }
 
     pub fn frames(&self, stack: StackIndex) -> impl ExactSizeIterator<Item = &Frame> {

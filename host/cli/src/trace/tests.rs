@@ -43,17 +43,12 @@ fn gzip(content: impl AsRef<[u8]>) -> Vec<u8> {
     encoder.finish().unwrap()
 }
 
+/// The tests of the command check the other five, as they replay them.
 #[test]
 fn the_recorded_csv_traces_give_their_published_figures() {
-    for (name, allocations, peak, streams) in [
-        ("gpt2-train.csv.gz", 34_053, 12_063_446_084, 1),
-        ("llama-decode.csv.gz", 58_721, 2_397_237_661, 1),
-        ("resnet50-prefetch.csv.gz", 15_551, 5_120_108_959, 2),
-        ("bert-checkpoint.csv.gz", 40_164, 5_346_819_224, 1),
-        ("sage-sampled.csv.gz", 7_790, 3_549_771_084, 1),
-        ("moe-decode.csv.gz", 63_001, 3_849_146_920, 1),
-        ("vit-resolutions.csv.gz", 27_300, 5_877_900_196, 1),
-    ] {
+    for (name, allocations, peak, streams) in
+        [("moe-decode.csv.gz", 63_001, 3_849_146_920, 1), ("vit-resolutions.csv.gz", 27_300, 5_877_900_196, 1)]
+    {
         let trace = read(&recorded(name), None, drop).unwrap();
         assert_eq!(trace.allocations(), allocations, "{name}");
         assert_eq!(trace.peak_live().bytes, Bytes(peak), "{name}");
@@ -84,7 +79,7 @@ fn a_recorded_block_knows_the_line_that_allocated_it() {
 
 #[test]
 fn progress_rises_to_the_length_of_the_file() {
-    for path in ["llama-decode.csv.gz", "convnet.pickle"].map(recorded) {
+    for path in ["sage-sampled.csv.gz", "convnet.pickle"].map(recorded) {
         let mut reports = Vec::new();
         read(&path, None, |bytes| reports.push(bytes)).unwrap();
         assert!(reports.len() > 2 && reports.is_sorted());
@@ -140,8 +135,9 @@ fn files_of_other_kinds_are_called_what_they_are() {
 
 #[test]
 fn a_profilers_trace_is_named_however_it_is_laid_out_and_stored() {
-    let events = vec![r#"{"ph": "X", "cat": "cpu_op", "name": "aten::empty", "ts": 17, "dur": 3}"#; 20_000];
-    let metadata = "0, ".repeat(50_000);
+    // Enough to pass the limits on lines above the header and on a row, and the part of a file that tells its kind.
+    let events = vec![r#"{"ph": "X", "cat": "cpu_op", "name": "aten::empty", "ts": 17, "dur": 3}"#; 1100];
+    let metadata = "0, ".repeat(25_000);
     for trace in [
         format!("\n{{\n  \"traceEvents\": [\n{}\n]}}", events.join(",\n")),
         format!(r#"{{"deviceProperties": [], "ranks": [{metadata}0], "traceEvents": [{}]}}"#, events.join(",")),

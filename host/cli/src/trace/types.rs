@@ -1,8 +1,7 @@
 //! What a trace is once it has been read: steps, blocks, and the figures that follow from them.
 
-use std::fmt;
-
 use super::layout::Layout;
+use super::origin::Origin;
 use super::stacks::{Frame, StackIndex, Stacks};
 use super::warning::{Warning, Warnings};
 use crate::units::Bytes;
@@ -41,27 +40,6 @@ impl StreamIndex {
     /// The position, for indexing a table with one row for each stream.
     pub fn get(self) -> usize {
         self.0.into()
-    }
-}
-
-/// Where in the file a step came from. It reads well after "at": "does not fit at line 12".
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Origin {
-    /// A physical line of a CSV file, from one, as an editor counts them.
-    Line(u32),
-    /// An entry of a snapshot's `device_traces[device]`, from zero, as Python counts them.
-    Entry(u32),
-    /// The block was already live when a snapshot's trace began.
-    BeforeTrace,
-}
-
-impl fmt::Display for Origin {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Line(line) => write!(f, "line {line}"),
-            Self::Entry(entry) => write!(f, "entry {entry}"),
-            Self::BeforeTrace => f.write_str("a block from before the trace began"),
-        }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::mem::discriminant;
 
-use super::types::Origin;
+use super::origin::Origin;
 use crate::units::Bytes;
 
 /// A segment is named by its position in the snapshot's `segments`.
@@ -22,7 +22,7 @@ pub enum Warning {
     #[error("segment {segment} is {}, but has {} in use, which is impossible", size.in_full(), used.in_full())]
     Overfull { segment: usize, size: Bytes, used: Bytes },
     #[error("the blocks of segment {segment} do not fill it end to end, so its holes may be wrong")]
-    BlocksAstray { segment: usize },
+    BlocksDoNotFill { segment: usize },
     #[error(
         "segment {segment} has a block of {} that serves a request for {}, which is impossible",
         size.in_full(), requested.in_full()

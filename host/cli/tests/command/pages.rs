@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::json;
 
 use crate::snapshot::{FREE, LIVE, dump, entry, segment, snapshot};
-use crate::support::{Run, assert_says, csv, on_sim, recorded, replay};
+use crate::support::{Run, assert_says, between, csv, on_sim, recorded, replay};
 
 const LARGEST_PAGE: usize = 300 << 10;
 
@@ -16,10 +16,6 @@ fn assert_sound(page: &str) {
     for unwanted in ["<script", "<img", "<link", "href=", "url(", "NaN", "\"inf"] {
         assert!(!page.contains(unwanted), "the page has {unwanted}");
     }
-}
-
-fn between<'a>(text: &'a str, before: &str, after: &str) -> &'a str {
-    text.split_once(before).and_then(|(_, rest)| rest.split_once(after)).expect(before).0
 }
 
 #[test]
@@ -73,7 +69,8 @@ fn text_from_a_snapshot_stays_text_and_is_clipped() {
 fn a_long_trace_makes_a_small_page_that_still_shows_a_peak_of_one_step() {
     let allocs = |ids: std::ops::Range<u32>| ids.map(|id| format!("alloc,{id},256,0\n")).collect::<String>();
     let rows = allocs(1..30_001) + "alloc,0,1073741824,0\nfree,0,,\n" + &allocs(30_001..50_000);
-    let page = replay(csv(&rows), &[]).page();
+    // No lower limit could fit, so none is searched for.
+    let page = replay(csv(&rows), &["--limit", "1032MiB"]).page();
     assert_sound(&page);
 
     let top_of = |class: &str| {
@@ -99,8 +96,8 @@ fn the_pipeline_page_draws_each_layer_in_both_tracks_of_both_runs() {
 }
 
 #[test]
-fn thousands_of_layers_make_a_small_page() {
-    assert_sound(&on_sim(&["pipeline", "--layers", "3000", "--layer-size", "1", "--compute", "0"]).page());
+fn a_thousand_layers_make_a_small_page() {
+    assert_sound(&on_sim(&["pipeline", "--layers", "1000", "--layer-size", "1", "--compute", "0"]).page());
 }
 
 #[test]

@@ -94,3 +94,7 @@ pub fn keys(object: &Value) -> Vec<&str> {
 pub fn number(report: &Value, key: &str) -> f64 {
     report[key].as_f64().unwrap_or_else(|| panic!("no number {key} in {report}"))
 }
+
+pub fn between<'a>(text: &'a str, before: &str, after: &str) -> &'a str {
+    text.split_once(before).and_then(|(_, rest)| rest.split_once(after)).expect(before).0
+}

@@ -18,7 +18,7 @@ const ROW_PITCH: Pixels = Pixels(23.0);
 /// Blocks narrower than this are drawn together with their neighbours, which bounds the page.
 const NARROWEST: Pixels = Pixels(3.0);
 /// What is left blank at a block's end, to part it from the next.
-const SEAM: Pixels = Pixels(0.8);
+const GAP: Pixels = Pixels(0.8);
 const LABEL_WIDTH: Pixels = Pixels(18.0);
 
 pub fn render(outcome: &Outcome, largest: &[Placed]) -> Markup {
@@ -70,7 +70,7 @@ impl<'a> Region<'a> {
             @for row in 0..self.rows {
                 rect.hole y=(ROW_PITCH * row) width=(WIDTH) height=(ROW_HEIGHT) {}
             }
-            @for run in self.blocks.chunk_by(|left, right| self.blur(left, right)) {
+            @for run in self.blocks.chunk_by(|left, right| self.are_drawn_as_one(left, right)) {
                 (self.run(run, if let [block] = run { rank(block) } else { None }))
             }
         };
@@ -84,7 +84,7 @@ impl<'a> Region<'a> {
     /// Draws blocks as one shape, on as many rows as it crosses.
     fn run(&self, blocks: &[Placed], rank: Option<usize>) -> Markup {
         let Range { start, end } = self.span(&blocks[0]).start..self.span(&blocks[blocks.len() - 1]).end;
-        let end = Pixels((end - SEAM).0.max((start + SEAM).0));
+        let end = Pixels((end - GAP).0.max((start + GAP).0));
         let pieces = (0..self.rows).filter_map(|row| {
             let [left, right] = [start, end].map(|x| Pixels((x - WIDTH * row).0.clamp(0.0, WIDTH.0)));
             (left < right).then_some((left, ROW_PITCH * row, right - left))
@@ -107,9 +107,9 @@ impl<'a> Region<'a> {
     }
 
     /// Whether two neighbours are too narrow and too close to be told apart.
-    fn blur(&self, left: &Placed, right: &Placed) -> bool {
+    fn are_drawn_as_one(&self, left: &Placed, right: &Placed) -> bool {
         let (left, right) = (self.span(left), self.span(right));
-        left.end - left.start < NARROWEST && right.end - right.start < NARROWEST && right.start - left.end < SEAM * 2
+        left.end - left.start < NARROWEST && right.end - right.start < NARROWEST && right.start - left.end < GAP * 2
     }
 }
 

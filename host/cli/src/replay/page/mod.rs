@@ -8,7 +8,7 @@ mod segments;
 use maud::{Markup, html};
 
 use super::report::{NO_HISTORY, Report};
-use super::search::{GRANULE, PATIENCE, SmallestLimit};
+use super::search::{GRANULE, SmallestLimit, TIME_LIMIT};
 use crate::html::{figure, page};
 use crate::units::Bytes;
 
@@ -57,7 +57,7 @@ pub fn render(report: &Report, smallest: SmallestLimit) -> Markup {
 fn smallest_limit(smallest: SmallestLimit) -> Markup {
     const { assert!(GRANULE.0.is_multiple_of(1 << 20), "the flag must name the limit exactly") };
     let flag = |limit: Bytes| format!("--limit {}MiB", limit.0 >> 20);
-    let stopped = format!("the search stopped after {} s", PATIENCE.as_secs());
+    let stopped = format!("the search stopped after {} s", TIME_LIMIT.as_secs());
     let (value, note) = match smallest {
         SmallestLimit::Found(limit) => (limit.to_string(), flag(limit)),
         SmallestLimit::AtMost(limit) => (format!("≤ {limit}"), format!("{}; {stopped}", flag(limit))),

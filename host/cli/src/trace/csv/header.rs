@@ -2,138 +2,102 @@
 
 use std::io::Read;
 
-use super::cells::{Cells, Column};
-use super::lines::Lines;
-use super::op::parse_op;
+use csv::{Reader, StringRecord};
+
+use super::cell::{self, bare};
+use super::rows::{self, Lines};
 use crate::trace::error::{Excerpt, Problem, Result};
 use crate::trace::limits;
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
 const NAMES: [&str; 4] = ["op", "id", "size", "stream"];
 
-/// Which cell of a row holds what.
 pub struct Header {
-    pub op: Column,
-    pub id: Column,
-    pub size: Column,
-    pub stream: Option<Column>,
-    /// The cells up to the last one that has a name, whether or not we read it.
+    /// Where each of [`NAMES`] is in a row. Only `stream` may be missing.
+    columns: [Option<usize>; 4],
+    /// The cells up to the last one that has a name, whether or not it is read.
     width: usize,
 }
 
-/// Reads up to the end of the header. Returns it with the splitter that suits the file.
-pub fn find(lines: &mut Lines<impl Read>) -> Result<(Header, Cells)> {
-    let mut splitters = Vec::from(SEPARATORS.map(Cells::new));
+/// Reads up to the end of the header. Returns it with the parser that suits the file.
+pub fn find<R: Read>(text: R) -> Result<(Header, Reader<Lines<R>>)> {
+    let (mut lines, mut cells) = (Lines::new(text), StringRecord::new());
     // A title may mention two of our names, so a faulty header counts only if no sound one follows.
     let mut near_miss = None;
 
     for _ in 0..=limits::TITLE_LINES {
-        if !lines.advance()? {
-            break;
-        }
-        let origin = lines.origin();
-        if let Some(separator) = declared_separator(lines.text()) {
-            splitters.truncate(SEPARATORS.len());
-            splitters.push(Cells::new(separator));
-            continue;
-        }
-        for (index, cells) in splitters.iter_mut().enumerate() {
-            cells.split_line(lines.text());
-            if looks_like_step(cells) {
-                return Err(near_miss.unwrap_or_else(|| Problem::StepAboveHeader.at(origin)));
-            }
-            if !looks_like_header(cells) {
+        let Some(origin) = lines.advance()? else { break };
+        for separator in SEPARATORS {
+            if !lines.rest().contains(&separator) {
                 continue;
             }
-            // The name of an extra column may run over several lines.
-            cells.read_row(lines)?;
-            match Header::parse(cells) {
-                Ok(header) => return Ok((header, splitters.swap_remove(index))),
-                Err(problem) => near_miss = Some(problem.at(origin)),
+            rows::read_cells(&mut rows::parser(separator, lines.rest()), &mut cells)?;
+            if looks_like_step(&cells) {
+                return Err(near_miss.unwrap_or_else(|| Problem::StepAboveHeader.at(origin)));
             }
-            break;
+            if NAMES.iter().filter(|name| columns_named(&cells, name).next().is_some()).count() >= 2 {
+                // The name of an extra column may run over several lines.
+                let mut parser = rows::parser(separator, lines);
+                rows::read_cells(&mut parser, &mut cells)?;
+                match Header::parse(&cells) {
+                    Ok(header) => return Ok((header, parser)),
+                    Err(problem) => (near_miss, lines) = (Some(problem.at(origin)), parser.into_inner()),
+                }
+            }
         }
     }
     Err(near_miss.unwrap_or(Problem::NoHeader))
 }
 
-/// The separator in Excel's `sep=;` line.
-fn declared_separator(line: &[u8]) -> Option<u8> {
-    let line = line.strip_prefix(b"\"").unwrap_or(line);
-    let (key, rest) = line.split_at_checked(4)?;
-    let separator = rest.first().copied()?;
-    key.eq_ignore_ascii_case(b"sep=").then_some(separator)
-}
-
-fn looks_like_header(cells: &Cells) -> bool {
-    let present = |name: &&str| columns_named(cells, name).next().is_some();
-    NAMES.into_iter().filter(present).count() >= 2
-}
-
 /// Passing over such a line as a title would silently lose a step.
-fn looks_like_step(cells: &Cells) -> bool {
-    let numbers = cells.iter().filter(|(_, text)| text.parse::<u64>().is_ok());
-    numbers.count() >= 2 && cells.iter().any(|(_, text)| parse_op(&text).is_some())
+fn looks_like_step(cells: &StringRecord) -> bool {
+    let texts = || cells.iter().map(bare);
+    texts().filter(|text| cell::number(text).is_ok()).count() >= 2 && texts().any(|text| cell::op(text).is_some())
 }
 
-fn columns_named(cells: &Cells, name: &str) -> impl Iterator<Item = Column> {
-    let cells = cells.iter();
-    cells.filter_map(|(column, text)| text.eq_ignore_ascii_case(name).then_some(column))
-}
-
-impl Header {
-    fn parse(cells: &Cells) -> Result<Self> {
-        let optional = |name| {
-            let mut columns = columns_named(cells, name);
-            match (columns.next(), columns.next()) {
-                (first, None) => Ok(first),
-                _ => Err(Problem::RepeatedColumn(name)),
-            }
-        };
-        let required = |name| optional(name)?.ok_or(Problem::MissingColumn(name));
-        let header = Self {
-            op: required("op")?,
-            id: required("id")?,
-            size: required("size")?,
-            stream: optional("stream")?,
-            width: filled_width(cells),
-        };
-
-        // Ignoring a `stream_id` column would silently put everything on one stream.
-        let mut names = cells.iter().map(|(_, text)| text);
-        if header.stream.is_none()
-            && let Some(name) = names.find(|name| name.to_lowercase().contains("stream"))
-        {
-            return Err(Problem::MisnamedStream(Excerpt::of(&name)));
-        }
-        Ok(header)
-    }
-
-    /// The columns that are read, in the order of [`NAMES`].
-    fn columns(&self) -> impl Iterator<Item = Column> {
-        [self.op, self.id, self.size].into_iter().chain(self.stream)
-    }
-
-    /// Whether a row is this header again, as it is where files were joined.
-    pub fn is_repeated_in(&self, cells: &Cells) -> bool {
-        let mut named = self.columns().zip(NAMES);
-        named.all(|(column, name)| cells.get(column).eq_ignore_ascii_case(name))
-    }
-
-    /// Refuses a row that was cut short, or whose cells were shifted by an unquoted `1,024`.
-    pub fn check_width(&self, cells: &Cells) -> Result<()> {
-        let (found, expected) = (cells.count(), self.width);
-        let too_few = self.columns().any(|c| c.0 >= found);
-        let too_many = found > expected && filled_width(cells) > expected;
-        if too_few || too_many {
-            return Err(Problem::CellCount { found, expected });
-        }
-        Ok(())
-    }
+fn columns_named(cells: &StringRecord, name: &str) -> impl Iterator<Item = usize> {
+    (0..cells.len()).filter(move |&column| bare(&cells[column]).eq_ignore_ascii_case(name))
 }
 
 /// The number of cells, less the empty ones at the end.
-fn filled_width(cells: &Cells) -> usize {
-    let filled = cells.iter().filter(|(_, text)| !text.is_empty());
-    filled.last().map_or(0, |(column, _)| column.0 + 1)
+pub fn filled_width(cells: &StringRecord) -> usize {
+    (0..cells.len()).rfind(|&column| !bare(&cells[column]).is_empty()).map_or(0, |last| last + 1)
+}
+
+impl Header {
+    fn parse(cells: &StringRecord) -> Result<Self> {
+        let mut columns = [None; 4];
+        for (column, name) in columns.iter_mut().zip(NAMES) {
+            *column = match Vec::from_iter(columns_named(cells, name))[..] {
+                [only] => Some(only),
+                [_, _, ..] => return Err(Problem::RepeatedColumn(name)),
+                [] if name != "stream" => return Err(Problem::MissingColumn(name)),
+                // Ignoring a `stream_id` column would silently put everything on one stream.
+                [] => match cells.iter().find(|other| other.to_lowercase().contains(name)) {
+                    Some(other) => return Err(Problem::MisnamedStream(Excerpt::of(bare(other)))),
+                    None => None,
+                },
+            };
+        }
+        Ok(Self { columns, width: filled_width(cells) })
+    }
+
+    /// A row's op, id, size and stream, or nothing if it is this header again, as it is where files were joined.
+    ///
+    /// It refuses a row that was cut short, or whose cells were shifted by an unquoted `1,024`.
+    pub fn select<'a>(&self, cells: &'a StringRecord) -> Result<Option<[&'a str; 4]>> {
+        let is_short = self.columns.iter().flatten().any(|&column| column >= cells.len());
+        let miscounted = Problem::CellCount { found: cells.len(), expected: self.width };
+        if is_short {
+            return Err(miscounted);
+        }
+        // With no column for it, there is one stream.
+        let texts = self.columns.map(|column| column.map_or("0", |column| bare(&cells[column])));
+        if (0..NAMES.len())
+            .all(|index| self.columns[index].is_none() || texts[index].eq_ignore_ascii_case(NAMES[index]))
+        {
+            return Ok(None);
+        }
+        if cells.len() > self.width && filled_width(cells) > self.width { Err(miscounted) } else { Ok(Some(texts)) }
+    }
 }

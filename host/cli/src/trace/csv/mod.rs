@@ -1,4 +1,4 @@
-//! The CSV trace format. Traces are kept for years, so whatever reads today must always read.
+//! The CSV trace format. Traces are kept for years, so whatever the manual allows must always read.
 //!
 //! ```text
 //! op,id,size,stream
@@ -14,92 +14,75 @@
 //! | `stream` | Any number. A free may leave it empty; with no such column there is one stream |
 //!
 //! Blocks need not be freed. How a spreadsheet or an editor saved the file makes no difference:
-//! [`lines`] absorbs encodings and line ends, [`cells`] quotes and padding, [`header`] titles,
-//! separators and the order of columns, and [`number`] the spellings that have only one meaning.
+//! [`rows`] absorbs line ends, [`header`] titles, separators and the order of columns, and [`cell`]
+//! padding and the spellings of a number that have only one meaning.
 
-mod cells;
+mod cell;
 mod header;
-mod lines;
-mod number;
-mod op;
+mod rows;
 #[cfg(test)]
 mod tests;
 
 use std::io::Read;
 
-use encoding_rs::Encoding;
+use csv::StringRecord;
 
-use self::cells::Cells;
-use self::header::Header;
-use self::lines::Lines;
-use self::op::parse_op;
 use super::builder::{Alloc, Builder, Free, StreamName};
 use super::error::{Excerpt, Name, Problem, Result};
 use super::limits::{self, Limit};
+use super::origin::Origin;
 use super::stacks::{StackIndex, Stacks};
-use super::types::{Op, Origin, Trace};
+use super::types::{Op, Trace};
 use crate::units::Bytes;
 
-pub fn read(content: impl Read, encoding: Option<&'static Encoding>) -> Result<Trace> {
-    let mut lines = Lines::new(content, encoding);
-    let (header, mut cells) = header::find(&mut lines)?;
-    let mut builder = Builder::new();
-    let mut idle_rows = 0;
+/// `text` is UTF-8.
+pub fn read(text: impl Read) -> Result<Trace> {
+    let (header, mut parser) = header::find(text)?;
+    let (mut builder, mut cells, mut idle_rows) = (Builder::new(), StringRecord::new(), 0);
 
-    while lines.advance()? {
-        let origin = lines.origin();
-        cells.read_row(&mut lines)?;
-        if cells.are_blank() || header.is_repeated_in(&cells) {
-            idle_rows += 1;
-            if idle_rows > limits::IDLE_ROWS {
-                return Err(Problem::from(Limit::IdleRows).at(origin));
-            }
-        } else {
-            add_step(&mut builder, &header, &cells, origin).map_err(|p| p.at(origin))?;
+    while let Some(origin) = parser.get_mut().advance()? {
+        // The parser would pass over an empty line, and take the next for this one.
+        let is_blank = parser.get_ref().rest() == b"\n" || {
+            rows::read_cells(&mut parser, &mut cells)?;
+            header::filled_width(&cells) == 0
+        };
+        let texts = if is_blank { Ok(None) } else { header.select(&cells) };
+        match texts.map_err(|problem| problem.at(origin))? {
+            Some(texts) => add_step(&mut builder, texts, origin).map_err(|problem| problem.at(origin))?,
+            None if idle_rows == limits::IDLE_ROWS => return Err(Problem::from(Limit::IdleRows).at(origin)),
+            None => idle_rows += 1,
         }
     }
     let trace = builder.finish(Stacks::none(), None);
     if trace.steps().is_empty() { Err(Problem::NoSteps) } else { Ok(trace) }
 }
 
-pub fn has_header(content: impl Read, encoding: Option<&'static Encoding>) -> bool {
-    header::find(&mut Lines::new(content, encoding)).is_ok()
+pub fn has_header(text: &str) -> bool {
+    header::find(text.as_bytes()).is_ok()
 }
 
-fn add_step(builder: &mut Builder, header: &Header, cells: &Cells, origin: Origin) -> Result<()> {
-    header.check_width(cells)?;
-    let op = cells.get(header.op);
+fn add_step(builder: &mut Builder, [op, id, size, stream]: [&str; 4], origin: Origin) -> Result<()> {
     if op.is_empty() {
         return Err(Problem::EmptyCell("op"));
     }
-    let op = parse_op(&op).ok_or_else(|| Problem::UnknownOp(Excerpt::of(&op)))?;
-    let id = parse_number("id", &cells.get(header.id))?;
-    let name = Name::Id(id.ok_or(Problem::EmptyCell("id"))?);
-    let size = parse_number("size", &cells.get(header.size))?.map(Bytes);
-    let stream = match header.stream {
-        Some(column) => parse_number("stream", &cells.get(column))?.map(StreamName),
-        None => Some(StreamName::default()),
-    };
-
-    match op {
-        Op::Alloc => {
-            let alloc = Alloc {
-                name,
-                size: size.ok_or(Problem::EmptyCell("size"))?,
-                stream: stream.ok_or(Problem::EmptyCell("stream"))?,
-                stack: StackIndex::EMPTY,
-            };
-            builder.alloc(alloc, origin)
+    let op = cell::op(op).ok_or_else(|| Problem::UnknownOp(Excerpt::of(op)))?;
+    let name = Name::Id(number("id", id)?.ok_or(Problem::EmptyCell("id"))?);
+    let (size, stream) = (number("size", size)?.map(Bytes), number("stream", stream)?.map(StreamName));
+    match (op, size, stream) {
+        (Op::Free, ..) => builder.free(Free { name, size, stream }, origin),
+        (Op::Alloc, Some(size), Some(stream)) => {
+            builder.alloc(Alloc { name, size, stream, stack: StackIndex::EMPTY }, origin)
         }
-        Op::Free => builder.free(Free { name, size, stream }, origin),
+        (Op::Alloc, None, _) => Err(Problem::EmptyCell("size")),
+        (Op::Alloc, _, None) => Err(Problem::EmptyCell("stream")),
     }
 }
 
 /// The number in a cell of `column`, or nothing if the cell is empty.
-fn parse_number(column: &'static str, text: &str) -> Result<Option<u64>> {
+fn number(column: &'static str, text: &str) -> Result<Option<u64>> {
     if text.is_empty() {
         return Ok(None);
     }
     let explain = |fault| Problem::Number { column, text: Excerpt::of(text), fault };
-    number::parse(text).map(Some).map_err(explain)
+    cell::number(text).map(Some).map_err(explain)
 }

@@ -37,12 +37,12 @@ fn utf_8_and_utf_16_read_alike_with_or_without_a_mark() {
 }
 
 #[test]
-fn the_separator_is_found_or_declared() {
+fn the_separator_is_found() {
     for separator in [";", "\t", "|"] {
         assert_reads_as_plain(PLAIN.replace(',', separator));
     }
     assert_reads_as_plain(format!("sep=;\n{}", PLAIN.replace(',', ";")));
-    assert_reads_as_plain(format!("\"sep=:\"\n{}", PLAIN.replace(',', ":")));
+    assert_refused(format!("\"sep=:\"\n{}", PLAIN.replace(',', ":")), "no header");
 }
 
 #[test]
@@ -83,6 +83,11 @@ fn any_title_is_passed_over() {
 fn blank_rows_and_a_repeated_header_are_passed_over() {
     assert_reads_as_plain(PLAIN.replace('\n', "\n\n , ,,\n\u{feff}op,id,size,stream\n"));
     assert_reads_as_plain(format!("{PLAIN}\x1a"));
+}
+
+#[test]
+fn a_quote_that_never_closes_in_an_extra_column_does_not_swallow_the_rest() {
+    assert_refused("op,id,size,note\nalloc,0,8,\"a\nalloc,1,8,b", "line 2: a quote opens here");
 }
 
 #[test]
@@ -131,6 +136,7 @@ fn a_faulty_header_is_explained() {
     ] {
         assert_refused(format!("{header}\nalloc,0,8,0\n"), expected);
     }
+    assert_refused(format!("alloc,0x10,8.0,0\n{PLAIN}"), "line 1: a step comes before any header");
     assert_refused(below_header("\n"), "no steps below the header");
 }
 

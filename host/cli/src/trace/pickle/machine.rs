@@ -5,8 +5,9 @@ use std::io::Read;
 use super::heap::{Heap, Value};
 use super::input::Input;
 use super::{literal, opcode as op};
-use crate::trace::error::{Excerpt, Place, Problem, Result};
+use crate::trace::error::{Excerpt, Problem, Result};
 use crate::trace::limits::{self, Limit};
+use crate::trace::origin::Place;
 
 /// A decoded pickle.
 pub struct Pickle {

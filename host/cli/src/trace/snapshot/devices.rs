@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, HashMap};
 
 use super::record::{self, Record};
 use super::{Parts, entries, segments};
-use crate::trace::error::{Place, Problem, Result};
+use crate::trace::error::{Problem, Result};
+use crate::trace::origin::Place;
 use crate::trace::pickle::{Heap, Value};
 use crate::trace::types::TraceDevice;
 use crate::units::Bytes;

@@ -5,9 +5,9 @@ use super::record::Record;
 use crate::trace::builder::{Alloc, StreamName};
 use crate::trace::error::{Name, Result};
 use crate::trace::limits::{self, Limit};
+use crate::trace::origin::Origin;
 use crate::trace::pickle::{Heap, Value};
 use crate::trace::stacks::StackIndex;
-use crate::trace::types::Origin;
 use crate::units::Bytes;
 
 /// A device pointer in the process that was recorded.

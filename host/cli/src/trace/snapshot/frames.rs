@@ -9,8 +9,9 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use indexmap::IndexSet;
+
 use super::record::Record;
-use crate::trace::interner::Interner;
 use crate::trace::pickle::{ContainerId, Heap, TextId, Value};
 use crate::trace::stacks::{Frame, FrameIndex, StackIndex, Stacks};
 
@@ -19,7 +20,7 @@ const NATIVE_FILES: [&str; 10] = ["??", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h"
 
 /// A position among the distinct names of functions and files.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct NameIndex(u32);
+struct NameIndex(usize);
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct FrameKey {
@@ -42,23 +43,20 @@ pub struct StackReader<'heap> {
     /// One for each container of the heap.
     seen: Vec<Seen>,
     seen_names: HashMap<TextId, NameIndex>,
-    names: Interner<&'heap str>,
-    frames: Interner<FrameKey>,
-    stacks: Interner<Arc<[FrameIndex]>>,
+    names: IndexSet<&'heap str>,
+    frames: IndexSet<FrameKey>,
+    stacks: IndexSet<Box<[FrameIndex]>>,
 }
 
 impl<'heap> StackReader<'heap> {
     pub fn new(heap: &'heap Heap) -> Self {
-        let mut stacks = Interner::new();
-        let empty = StackIndex(stacks.intern(Arc::default()));
-        debug_assert_eq!(empty, StackIndex::EMPTY);
         Self {
             heap,
             seen: vec![Seen::NotYet; heap.container_count()],
             seen_names: HashMap::new(),
-            names: Interner::new(),
-            frames: Interner::new(),
-            stacks,
+            names: IndexSet::new(),
+            frames: IndexSet::new(),
+            stacks: IndexSet::from_iter(Stacks::none().stacks),
         }
     }
 
@@ -75,20 +73,19 @@ impl<'heap> StackReader<'heap> {
             _ => None,
         });
         let frames = frames.collect();
-        let stack = StackIndex(self.stacks.intern(frames));
+        let stack = StackIndex(self.stacks.insert_full(frames).0 as u32);
         self.seen[list.get()] = Seen::Stack(stack);
         stack
     }
 
     pub fn finish(self) -> Stacks {
-        let names = self.names.into_values();
-        let names: Vec<Arc<str>> = names.into_iter().map(Arc::from).collect();
+        let names: Vec<Arc<str>> = self.names.into_iter().map(Arc::from).collect();
         let frame = |key: FrameKey| Frame {
-            function: Arc::clone(&names[key.function.0 as usize]),
-            file: Arc::clone(&names[key.file.0 as usize]),
+            function: Arc::clone(&names[key.function.0]),
+            file: Arc::clone(&names[key.file.0]),
             line: key.line,
         };
-        Stacks { frames: self.frames.into_values().into_iter().map(frame).collect(), stacks: self.stacks.into_values() }
+        Stacks { frames: self.frames.into_iter().map(frame).collect(), stacks: Vec::from_iter(self.stacks) }
     }
 
     fn frame(&mut self, dict: ContainerId) -> Option<FrameIndex> {
@@ -112,14 +109,14 @@ impl<'heap> StackReader<'heap> {
             file: self.name(frame.get("filename")),
             line: line.and_then(|line| line.try_into().ok()).unwrap_or(0),
         };
-        Some(FrameIndex(self.frames.intern(key)))
+        Some(FrameIndex(self.frames.insert_full(key).0 as u32))
     }
 
     fn name(&mut self, value: Option<Value>) -> NameIndex {
         let Some(Value::Text(text)) = value else {
-            return NameIndex(self.names.intern(""));
+            return NameIndex(self.names.insert_full("").0);
         };
-        let intern = || NameIndex(self.names.intern(self.heap.text(text)));
+        let intern = || NameIndex(self.names.insert_full(self.heap.text(text)).0);
         *self.seen_names.entry(text).or_insert_with(intern)
     }
 }

@@ -6,8 +6,9 @@ use super::entries::{Entry, Request};
 use super::segments::FinalState;
 use crate::trace::builder::{Builder, Free};
 use crate::trace::error::{Name, Problem, Result};
+use crate::trace::origin::Origin;
 use crate::trace::stacks::Stacks;
-use crate::trace::types::{Held, Origin, Recording, StepIndex, Trace, TraceDevice};
+use crate::trace::types::{Held, Recording, StepIndex, Trace, TraceDevice};
 use crate::trace::warning::{Warning, Warnings};
 use crate::units::Bytes;
 

@@ -4,9 +4,10 @@ use super::entries::{Address, Request};
 use super::frames::StackReader;
 use super::record::Record;
 use crate::trace::builder::StreamName;
-use crate::trace::error::{Place, Problem, Result};
+use crate::trace::error::{Problem, Result};
 use crate::trace::layout::{Layout, Segment};
 use crate::trace::limits::{self, Limit};
+use crate::trace::origin::Place;
 use crate::trace::pickle::{Heap, Value};
 use crate::trace::types::TraceDevice;
 use crate::trace::warning::{Warning, Warnings};
@@ -105,7 +106,7 @@ impl SegmentReader<'_, '_> {
             live.push((Bytes(address.wrapping_sub(extent.start)), size));
         }
         if !blocks.is_empty() && (!tiled || next != extent.start.wrapping_add(extent.size.0)) {
-            self.state.warnings.add(Warning::BlocksAstray { segment: extent.index });
+            self.state.warnings.add(Warning::BlocksDoNotFill { segment: extent.index });
         }
         Ok(live)
     }

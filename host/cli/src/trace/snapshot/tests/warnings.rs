@@ -49,7 +49,7 @@ fn blocks_that_do_not_tile_their_segment_are_reported_and_leave_holes_only_withi
         let py = Python::default();
         let block = |&address| py.with(py.block("active_allocated", 512), "address", py.int(address));
         let trace = py.read(&[py.segment(4096, 1024, &Vec::from_iter(addresses.iter().map(block)))], &[]);
-        assert_eq!(trace.warnings(), [BlocksAstray { segment: 0 }], "{addresses:?}");
+        assert_eq!(trace.warnings(), [BlocksDoNotFill { segment: 0 }], "{addresses:?}");
         assert_eq!(trace.recording().unwrap().end.segments[0].free(), Bytes(free), "{addresses:?}");
     }
 }

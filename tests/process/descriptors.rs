@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::os::unix::process::parent_id;
-use std::process;
+use std::{process, thread};
 
 use tidegate::{Buffer, ContextProgress, Result, SharedSlice};
 
@@ -89,11 +89,14 @@ fn a_receiver_with_no_descriptor_left_is_told_so_gets_layers_meanwhile_and_loses
             progress.wait(0)?;
             peer.join();
 
-            let errors = [
-                end.link.receive_timeout::<Buffer<u32>>(MOMENT).unwrap_err(),
-                end.link.receive::<SharedSlice<u32>>().unwrap_err(),
-                block_on(end.link.receive_async::<Buffer<u32>>()).unwrap_err(),
-            ];
+            let errors = thread::scope(|scope| {
+                let blocking = scope.spawn(|| end.link.receive::<SharedSlice<u32>>().unwrap_err());
+                [
+                    end.link.receive_timeout::<Buffer<u32>>(MOMENT).unwrap_err(),
+                    block_on(end.link.receive_async::<Buffer<u32>>()).unwrap_err(),
+                    blocking.join().unwrap(),
+                ]
+            });
             assert!(errors.iter().all(|error| error.to_string().contains("a free descriptor")), "{errors:?}");
             drop(files);
             receive_both_kinds(&end, 10).map(drop)

@@ -19,3 +19,15 @@ mod peers;
 mod senders;
 mod soak;
 mod stopped;
+
+/// Most of these tests sleep through a timeout of the link's, so they need more threads than a small machine has cores.
+/// This runs before the harness reads its settings.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static RUN_MANY_AT_ONCE: extern "C" fn() = {
+    extern "C" fn set_default() {
+        // SAFETY: the process has no other thread yet, and both strings are constants.
+        unsafe { libc::setenv(c"RUST_TEST_THREADS".as_ptr(), c"12".as_ptr(), 0) };
+    }
+    set_default
+};

@@ -1,10 +1,30 @@
-//! The manual's examples, which run as tests.
+//! Makes a doctest of each Rust block in the manual. `tests/manual.rs` fails if a page is missing here.
 
-#[doc = include_str!("../../README.md")]
-#[doc = include_str!("../../docs/streams.md")]
-#[doc = include_str!("../../docs/memory.md")]
-#[doc = include_str!("../../docs/kernels.md")]
-#[doc = include_str!("../../docs/graphs.md")]
-#[doc = include_str!("../../docs/async.md")]
-#[doc = include_str!("../../docs/sharing.md")]
-struct Manual;
+/// Each page documents an item of its own, so that a failure names the page and the line.
+macro_rules! pages {
+    ($($name:ident: $file:literal,)*) => {$(
+        #[doc = include_str!(concat!("../../", $file))]
+        struct $name;
+    )*};
+}
+
+pages! {
+    Readme: "README.md",
+    Changelog: "CHANGELOG.md",
+    Contributing: "CONTRIBUTING.md",
+    Architecture: "docs/architecture.md",
+    Async: "docs/async.md",
+    Command: "docs/command.md",
+    Graphs: "docs/graphs.md",
+    Kernels: "docs/kernels.md",
+    Llama: "docs/llama.md",
+    Memory: "docs/memory.md",
+    Names: "docs/names.md",
+    Operations: "docs/operations.md",
+    Performance: "docs/performance.md",
+    PyTorch: "docs/pytorch.md",
+    Safety: "docs/safety.md",
+    Sharing: "docs/sharing.md",
+    Streams: "docs/streams.md",
+    Testing: "docs/testing.md",
+}

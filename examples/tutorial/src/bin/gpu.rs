@@ -14,8 +14,9 @@ fn main() -> tidegate::Result<()> {
 
     let stream = device.stream()?;
     let (x, mut total) = (stream.upload(&numbers)?, stream.alloc_zeroed(1)?);
+    let arguments = kernels::dot::Args { x: &x, y: &x, total: &mut total };
     let start = stream.record_timed_event()?;
-    stream.launch(&dot, LaunchConfig::for_elements(LEN), (&x, &x, &mut total))?;
+    stream.launch(&dot, LaunchConfig::for_elements(LEN), arguments)?;
     let end = stream.record_timed_event()?;
     end.synchronize()?;
 

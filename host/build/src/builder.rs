@@ -8,7 +8,7 @@ use tidegate_stamp::Package;
 use crate::arch::NvvmArch;
 use crate::error::{Error, Result};
 use crate::job::Job;
-use crate::{cargo, features};
+use crate::{environment, features};
 
 /// The options of [`compile`](crate::compile).
 ///
@@ -109,20 +109,20 @@ impl Builder {
             None if is_nested || !self.for_gpu.unwrap_or(!is_simulated_only) => String::new(),
             None => self.current_shipped()?.map_or_else(|| self.compile_anew(), Ok)?,
         };
-        write(&cargo::out_folder()?.join(format!("{}.ptx", self.name)), &ptx)
+        write(&environment::out_folder()?.join(format!("{}.ptx", self.name)), &ptx)
     }
 
     fn switches(&self, kernels: &Package, own_features: &[&str]) -> std::io::Result<Vec<String>> {
         let program = Package::at(".".as_ref())?;
         let features = self.features.as_ref().map_or(vec!["default"], |all| all.iter().map(String::as_str).collect());
         let settings = features::switches((&program, own_features), (kernels, &features))?;
-        program.with_local_dependencies()?.iter().for_each(|package| cargo::watch(&package.manifest()));
+        program.with_local_dependencies()?.iter().for_each(|package| environment::watch(&package.manifest()));
         Ok(settings)
     }
 
     fn current_shipped(&self) -> Result<Option<String>> {
         let Some(file) = &self.shipped else { return Ok(None) };
-        cargo::watch(file);
+        environment::watch(file);
         let ptx = fs::read_to_string(file).map_err(Error::at(file));
         if !self.job.folder.join("Cargo.toml").exists() {
             return ptx.map(Some);
@@ -144,10 +144,16 @@ impl Builder {
     fn heading(&self) -> Result<String> {
         let blame = || Error::at(&self.job.folder);
         for package in self.job.package()?.with_local_dependencies().map_err(blame())? {
-            package.sources().map_err(blame())?.iter().chain([&package.manifest()]).for_each(|file| cargo::watch(file));
+            package
+                .sources()
+                .map_err(blame())?
+                .iter()
+                .chain([&package.manifest()])
+                .for_each(|file| environment::watch(file));
         }
         let (stamp, version) = (self.job.package()?.stamp().map_err(blame())?, env!("CARGO_PKG_VERSION"));
-        let options = cargo::hash(self.architectures.iter().map(|&arch| self.job.flags(arch)).collect::<Vec<_>>());
+        let options =
+            environment::hash(self.architectures.iter().map(|&arch| self.job.flags(arch)).collect::<Vec<_>>());
         Ok(format!("// Compiled by tidegate-build {version}, with the options {options:016x}, from {stamp}"))
     }
 }

@@ -1,15 +1,13 @@
 //! Running cargo for the GPU, from inside a build script.
 
-use std::fmt::Debug;
-use std::hash::Hasher;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
 use tidegate_stamp::Package;
 
+use crate::environment::{hash, program, sysroot, target_folder, watch};
 use crate::error::{Error, Result};
-use crate::job::Flags;
 use crate::old_header;
 
 const TARGET: &str = "nvptx64-nvidia-cuda";
@@ -20,6 +18,15 @@ pub const PROFILE: &str = "tidegate";
 /// How rustc says that the fault is its own.
 const CRASHES: &[&str] =
     &["internal compiler error", "rustc-LLVM ERROR", "compiler unexpectedly panicked", "(signal: "];
+
+/// All that is said to the compilers.
+#[derive(Debug)]
+pub struct Flags {
+    pub cargo: Vec<String>,
+    pub every_crate: Vec<String>,
+    pub last_crate: Vec<String>,
+    pub backend: Vec<String>,
+}
 
 /// Compiles a kernel crate and all that it needs, and returns the file of their optimised IR.
 pub fn compile(package: &Package, flags: &Flags) -> Result<PathBuf> {
@@ -105,16 +112,6 @@ fn crash(log: &str) -> Option<String> {
     Some([message.unwrap_or(sign)].into_iter().chain(doing).map(str::trim).collect::<Vec<_>>().join("\n  "))
 }
 
-pub fn hash(value: impl Debug) -> u64 {
-    let mut hasher = fnv::FnvHasher::default();
-    hasher.write(format!("{value:?}").as_bytes());
-    hasher.finish()
-}
-
-pub fn watch(file: &Path) {
-    println!("cargo::rerun-if-changed={}", file.display());
-}
-
 /// Cargo lists the files of the crate and of its local dependencies, as a rule for make. Their manifests and the
 /// crate's lock file lie above them.
 fn watch_sources(list: &Path, package: &Package) -> Result<()> {
@@ -126,27 +123,4 @@ fn watch_sources(list: &Path, package: &Package) -> Result<()> {
         sources.chain(manifests).chain(nearest(&package.manifest(), "Cargo.lock")).collect();
     files.iter().filter(|file| file.exists()).for_each(|file| watch(file));
     Ok(())
-}
-
-pub fn out_folder() -> Result<PathBuf> {
-    env::var_os("OUT_DIR")
-        .map(PathBuf::from)
-        .ok_or_else(|| Error::unsupported("OUT_DIR is not set: this is for build scripts"))
-}
-
-/// Cargo would deadlock in the folder that it is building in. Every profile and kernel crate shares one beside that,
-/// so that `core` is compiled once.
-fn target_folder() -> Result<PathBuf> {
-    let out = out_folder()?;
-    Ok(out.ancestors().find(|folder| folder.join("CACHEDIR.TAG").exists()).unwrap_or(&out).join("tidegate-build"))
-}
-
-fn program(variable: &str, default: &str) -> PathBuf {
-    env::var_os(variable).unwrap_or_else(|| default.into()).into()
-}
-
-pub fn sysroot() -> Result<PathBuf> {
-    let rustc = program("RUSTC", "rustc");
-    let sysroot = Command::new(&rustc).arg("--print=sysroot").output().map_err(Error::at(rustc))?.stdout;
-    Ok(String::from_utf8_lossy(&sysroot).trim().into())
 }

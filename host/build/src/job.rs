@@ -1,4 +1,4 @@
-//! One kernel crate's way to PTX: rustc optimises it to LLVM's IR, `ir` mends that, LLVM's back end makes PTX of it, and
+//! One kernel crate's way to PTX: rustc optimises it to LLVM's IR, `ir` corrects that, LLVM's back end makes PTX of it, and
 //! `ptx` finishes that.
 
 use std::path::{Path, PathBuf};
@@ -7,9 +7,10 @@ use std::{fs, io};
 use tidegate_stamp::Package;
 
 use crate::arch::NvvmArch;
+use crate::cargo::{self, Flags};
 use crate::error::{Error, Result};
 use crate::llvm::Backend;
-use crate::{cargo, ir, ptx};
+use crate::{ir, ptx};
 
 /// For every crate. Like rust-cuda, it spares them `#![no_std]`, and the host's build is left to judge their lints.
 const RUSTC_FLAGS: &[&str] = &[
@@ -67,15 +68,6 @@ pub struct Job {
     pub backend_arguments: Vec<String>,
     /// Where to leave the IR.
     pub ir_copies: Vec<PathBuf>,
-}
-
-/// All that is said to the compilers.
-#[derive(Debug)]
-pub struct Flags {
-    pub cargo: Vec<String>,
-    pub every_crate: Vec<String>,
-    pub last_crate: Vec<String>,
-    pub backend: Vec<String>,
 }
 
 impl Job {

@@ -11,9 +11,12 @@
 //!
 //! Renamed to `cuda_builder`, this crate also runs build scripts that were written for rust-cuda; see [`CudaBuilder`].
 
+// `builder` decides what to compile, and `job` lists the steps from a crate to its PTX.
+
 mod arch;
 mod builder;
 mod cargo;
+mod environment;
 mod error;
 mod features;
 mod ir;

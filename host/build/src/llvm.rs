@@ -1,7 +1,7 @@
 //! LLVM's back end, which makes PTX of IR.
 //!
 //! rustc cannot be given IR, so this calls the very library that rustc is linked with. It does so in a child process, because LLVM
-//! answers what it cannot compile by aborting, and takes its options only once.
+//! answers what it cannot compile by aborting, and takes its options only once. If it aborts, leaving out kernels finds the one.
 
 use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
 use std::fs::{self, File};
@@ -14,7 +14,7 @@ use std::{io, panic, ptr};
 use libloading::Library;
 
 use crate::arch::NvvmArch;
-use crate::cargo;
+use crate::environment;
 use crate::error::{Error, Result};
 use crate::ir::Module;
 
@@ -34,7 +34,7 @@ pub struct Backend<'a> {
 
 impl<'a> Backend<'a> {
     pub fn new(arch: NvvmArch, arguments: &'a [String]) -> Result<Self> {
-        let rustc = cargo::sysroot()?.join("bin/rustc");
+        let rustc = environment::sysroot()?.join("bin/rustc");
         let listing = Command::new("ldd").arg(&rustc).output().map_err(Error::at("ldd"))?.stdout;
         let listing = String::from_utf8_lossy(&listing);
         let library = listing.lines().filter(|line| line.trim().starts_with("libLLVM"));
@@ -63,7 +63,7 @@ impl<'a> Backend<'a> {
 
     /// The PTX, or what LLVM said.
     fn attempt(&self, module: &Module) -> Result<Result<String, String>> {
-        let folder = cargo::out_folder()?;
+        let folder = environment::out_folder()?;
         let folder = tempfile::tempdir_in(&folder).map_err(Error::at(folder))?;
         let (output, log) = (folder.path().join("ptx"), folder.path().join("log"));
         let errors = File::create(&log).map_err(Error::at(&log))?;

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use tidegate_stamp::Package;
 
-use crate::cargo::{hash, watch};
+use crate::environment::{hash, watch};
 
 const ATTRIBUTE: &str = "register_attr(nvvm_internal)";
 

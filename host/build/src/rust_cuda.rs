@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use crate::arch::NvvmArch;
-use crate::cargo;
+use crate::environment;
 use crate::error::Error;
 use crate::job::Job;
 
@@ -164,7 +164,7 @@ impl CudaBuilder {
             return Err(Error::unsupported("OptiX is not supported"));
         }
         let mut job = Job::new(&self.folder);
-        let default = cargo::out_folder()?.join(job.package()?.library().unwrap_or_default() + ".ptx");
+        let default = environment::out_folder()?.join(job.package()?.library().unwrap_or_default() + ".ptx");
         let file = self.ptx_file_copy_path.clone().unwrap_or(default);
 
         (job.line_info, job.fuses) = (self.debug == DebugInfo::LineTables, self.fma_contraction);

@@ -1,4 +1,4 @@
-//! Users' projects, outside the checkout, built by cargo. They share its target folder, so they take turns.
+//! Users' projects, outside the checkout, built by cargo. They share its target folder, so they are built one at a time.
 
 use std::fs;
 use std::path::Path;
@@ -19,14 +19,14 @@ const COMPILE: &str = "tidegate_build::compile(\"kernels\")";
 /// A program that prints its PTX, a kernel crate, and a crate that the kernels depend on.
 struct Project {
     folder: TempDir,
-    _turn: MutexGuard<'static, ()>,
+    _alone: MutexGuard<'static, ()>,
 }
 
 impl Project {
     fn new(script: &str) -> Self {
-        static TURN: Mutex<()> = Mutex::new(());
-        let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-        let project = Self { folder: TempDir::with_prefix("a project ").unwrap(), _turn };
+        static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+        let _alone = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
+        let project = Self { folder: TempDir::with_prefix("a project ").unwrap(), _alone };
         project.package(
             ".",
             "program",

@@ -1,4 +1,7 @@
-//! Mends rustc's optimised IR where LLVM's back end would give it another meaning, or fail. It also refuses what could never load.
+//! Corrects rustc's optimised IR where LLVM's back end would give it another meaning, or fail. It also refuses what could never load.
+//!
+//! That back end gives `%` and `core`'s atomics another meaning, and aborts on some conversions. Neither can be seen in the PTX,
+//! which is why this crate stops rustc at the IR and runs the back end itself.
 
 mod atomics;
 mod instruction;

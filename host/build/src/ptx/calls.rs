@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use tidegate_ptx::{Function, Item, Module, declared_bytes, words};
+
 use super::instruction::Instruction;
-use super::module::{Function, Item, Module, declared_bytes, words};
 
 pub struct Calls<'a> {
     functions: BTreeMap<&'a str, &'a Function>,

@@ -1,6 +1,6 @@
 //! One instruction: what it sets, from what, and which memory it touches.
 
-use super::module::{code, words};
+use tidegate_ptx::{code, words};
 
 /// What may come between an access's name and its address space.
 const ORDERINGS: &[&str] =

@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeSet, HashMap};
 
+use tidegate_ptx::{Item, Module, declared_alignment, declared_bytes, words};
+
 use super::calls::Calls;
-use super::module::{Item, Module, declared_alignment, declared_bytes, words};
 use crate::error::{Error, Result};
 
 const STATIC_SHARED_BYTES: usize = 48 << 10;

@@ -2,12 +2,12 @@
 //! is in.
 //!
 //! `tidegate-device` leaves symbols and comments for these passes to find. Each of their names starts with `tidegate`.
+//! `tidegate-ptx` reads the text and prints it again.
 
+mod along_x;
 mod calls;
-mod flat;
 mod instruction;
 mod limits;
-mod module;
 mod panics;
 mod shared;
 mod stack;
@@ -15,7 +15,8 @@ mod stack;
 mod tests;
 mod waits;
 
-use self::module::{Function, Item, Module};
+use tidegate_ptx::{Function, Item, Module};
+
 use crate::error::Result;
 
 pub fn finish(assembly: &str) -> Result<String> {
@@ -27,7 +28,7 @@ pub fn finish(assembly: &str) -> Result<String> {
     stack::provide(&mut module)?;
     panics::name_kernels(&mut module);
     limits::check(&mut module)?;
-    flat::copy_entries(&mut module);
+    along_x::copy_entries(&mut module);
     Ok(module.to_string())
 }
 

@@ -6,8 +6,9 @@
 
 use std::collections::{BTreeSet, HashMap};
 
+use tidegate_ptx::{Function, Item, Module, rename};
+
 use super::calls::{Calls, reach};
-use super::module::{Function, Item, Module, rename};
 
 const NAME: &str = "tidegate_kernel_name";
 const RUNNING: &str = "tidegate_running_kernel";

@@ -5,8 +5,9 @@
 
 use std::collections::BTreeSet;
 
+use tidegate_ptx::{Function, Item, Module, code, rename, words};
+
 use super::instruction::Instruction;
-use super::module::{Function, Item, Module, code, rename, words};
 use crate::error::{Error, Result};
 
 /// What `shared!` names. Its size and its alignment follow.

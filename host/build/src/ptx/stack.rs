@@ -6,8 +6,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use tidegate_ptx::{Function, Item, Module};
+
 use super::calls::{Calls, reach};
-use super::module::{Function, Item, Module, declared_bytes};
 use crate::error::{Error, Result};
 
 /// Unless `#[kernel(stack = ..)]` says otherwise, recursion has room for so many levels, within these bytes. The driver sets
@@ -93,7 +94,7 @@ fn usual_room<'a>(calls: &Calls<'a>, recursive: &[&'a str]) -> usize {
 }
 
 fn frame_bytes(function: &Function) -> usize {
-    function.body.iter().filter_map(|line| declared_bytes(line.trim().strip_prefix(".local")?)).sum()
+    function.bytes_in(".local")
 }
 
 /// The stack that each function takes with all that it calls, if a cycle of calls is taken for its largest member.

@@ -4,7 +4,7 @@
 
 use std::collections::HashMap;
 
-use super::module::{Function, code, words};
+use tidegate_ptx::{Function, code, words};
 
 const WAIT: &str = "griddepcontrol.wait;";
 

@@ -3,13 +3,13 @@
 //! Safe kernels number their threads in all three dimensions. A short one would lose a twelfth of its speed to that, and
 //! half as much to a test for the usual case. `tidegate` picks the copy when it launches.
 
-use super::module::{Function, Item, Module};
+use tidegate_ptx::{Function, Item, Module};
 
 const ANSWERS: [(&str, &str); 4] = [("%tid", "0"), ("%ctaid", "0"), ("%ntid", "1"), ("%nctaid", "1")];
 
 pub fn copy_entries(module: &mut Module) {
     // One that recurses or formats is not short, and the driver takes seconds over each copy.
-    let entries = module.functions().filter(|function| function.is_entry() && function.note("stack").is_none());
+    let entries = module.entries().filter(|entry| entry.note("stack").is_none());
     let copies: Vec<_> = entries.filter_map(along_x).collect();
     module.0.extend(copies.into_iter().map(Item::Function));
 }

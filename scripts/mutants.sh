@@ -69,7 +69,7 @@ case "${1:-}" in
         'queue.follow_all(&missing)' 'Ok(drop(missing))' properties
     mutant "a write does not wait for reads" buffer/tracker.rs \
         'Access::Write => &self.all,' 'Access::Write => &self.writes,' properties
-    mutant "a replay does not wait for other uses of its buffers" buffer/replays/group.rs \
+    mutant "a replay does not wait for other uses of its buffers" buffer/in_graphs/group.rs \
         'work.insert(point);' '_ = point;' properties
     mutant "the caching allocator reuses a piece at once" allocator/caching/arena.rs \
         'let mut state = arena.state.lock();' 'let (mut state, after, free_list) = (arena.state.lock(), Points::default(), FreeList::IDLE);' properties
@@ -84,16 +84,16 @@ case "${1:-}" in
     ;;
 loom)
     mutant "a stream is said to follow a point before its wait is queued" timeline/queue.rs \
-        'let wait = ||' 'self.line.learn(mark, false); let wait = ||' \
+        'let wait = ||' 'self.timeline.learn(mark, false); let wait = ||' \
         loom_test a_thread_skips_a_wait_only_once_another_has_queued_it
-    mutant "the count is read after the event is recorded" timeline/line.rs \
-        'Point { line: self, tick }, part' 'self.tail(), part' \
+    mutant "the count is read after the event is recorded" timeline/recording.rs \
+        'Mark { point, part' 'Mark { point: self.counters.tail(), part' \
         loom_test an_event_covers_no_tick_whose_work_was_queued_behind_it
-    mutant "a timeline's loss is a flag, which can land on its next stream" timeline/line.rs \
-        'self.ended.fetch_max(tick.0, SeqCst)' 'self.ended.fetch_max(tick.0 | u64::MAX, SeqCst)' \
+    mutant "a timeline's loss is a flag, which can land on its next stream" timeline/point.rs \
+        'ended.fetch_max(self.tick.0, SeqCst)' 'ended.fetch_max(u64::MAX, SeqCst)' \
         loom_test a_fault_that_is_confirmed_late_says_nothing_of_the_next_stream_on_the_timeline
-    mutant "a replay does not wait for its turn" buffer/turns.rs \
-        'if granted.is_none() {' 'if granted.is_none() && false {' \
+    mutant "a replay does not wait for its lock" buffer/in_graphs/lock.rs \
+        'if is_granted {' 'if is_granted || true {' \
         loom_test a_replay_and_a_write_on_another_thread_are_ordered_one_way_or_the_other
     mutant "a change wakes no future" wait/signal.rs \
         '.for_each(Waker::wake);' '.for_each(drop);' \

@@ -40,7 +40,6 @@ mod size;
 
 mod error;
 
-mod capturing;
 mod driver;
 
 mod wait;

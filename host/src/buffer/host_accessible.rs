@@ -137,7 +137,7 @@ impl HostAccessibleAllocator {
         if bytes_of::<u8>(bytes)? == 0 {
             return Ok(DeviceAddress::NULL);
         }
-        let view = self.heap.allocate(self.device.allocators(), bytes, Holder::Raw, Deadline::after(Duration::ZERO))?;
+        let view = self.heap.allocate(self.device.allocators(), bytes, Holder::Raw, Deadline::now())?;
         Ok(view.mapping.device)
     }
 

@@ -1,12 +1,12 @@
-//! The host's copies to and from a buffer that it can address. They end when they return, so they can take turns with a
-//! graph's replays, as a slice cannot.
+//! The host's copies to and from a buffer that it can address. They end when they return, so they can go between two
+//! replays of a graph, as a slice cannot.
 
 use std::time::Duration;
 
 use bytemuck::Pod;
 
-use super::access::within;
 use super::owned::{Buffer, Memory};
+use super::region::within;
 use crate::driver::gdrcopy::GdrWindow;
 use crate::driver::{Access, HostMapping, Process};
 use crate::error::Result;
@@ -97,7 +97,7 @@ impl<T: Pod, M: InPlace> Buffer<T, M> {
     ) -> Result<()> {
         within(start..start.saturating_add(len), self.len())?;
         self.memory.process().check()?;
-        let _turn = self.span.wait_for_host(access, deadline)?;
+        let _lock = self.span.wait_for_host(access, deadline)?;
         let Some((mapping, window)) = self.memory.reach().filter(|_| len > 0) else { return Ok(()) };
         copy(mapping.host_of(self.address().byte_add(start * size_of::<T>())), window)
     }

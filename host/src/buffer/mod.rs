@@ -1,47 +1,48 @@
 //! Buffers, and the tracking that makes `&buffer` a read and `&mut buffer` a write on any stream.
 //!
-//! A [`span::Span`] is untyped memory with a tracker and an owner; everything public here is a typed
-//! way to hold or borrow one. All work reaches the driver by a [`Route`], which adds the waits
-//! that are missing and notes the use. The borrow rules do the rest: while one thread submits a
+//! A [`Span`] is untyped memory with a tracker and an owner. Everything public here is a typed way to hold or borrow one.
+//! The tracker remembers the buffer's last write, and its last read on each stream. All work reaches the driver through
+//! [`submit`], which adds the waits that are missing and notes the use. The borrow rules do the rest: while one thread submits a
 //! write, no other can be submitting anything on the same buffer.
 //!
-//! A graph's replay borrows nothing. So a graph is one more owner of each buffer that it uses (`replays`), and its
-//! replays take turns with the other uses (`turns`).
+//! | Job | Modules |
+//! |---|---|
+//! | the methods of `Stream` and `Device` | `methods` |
+//! | holding memory | `owned`, `parts`, `shared`; on the host, `pinned`, `pinned_vec`, `host_accessible` and `in_place` |
+//! | borrowing it | `view`, over `region` |
+//! | tracking | `span`, `tracker`, `submit`; `in_graphs`, `temporary`, `pending_read` and `sending` for users that borrow nothing |
 
-pub mod access;
-mod alloc;
-mod awaiting;
-pub mod element;
+mod element;
 mod host_accessible;
+pub mod in_graphs;
 mod in_place;
-mod lien;
-mod overlap;
+mod methods;
 mod owned;
 mod parts;
+mod pending_read;
 mod pinned;
 mod pinned_vec;
-pub mod replays;
-pub mod route;
-mod shared;
+mod region;
 #[cfg(target_os = "linux")]
-mod sharing;
-pub mod span;
+mod sending;
+mod shared;
+mod span;
+mod submit;
 pub mod temporary;
-mod ties;
 mod tracker;
-pub mod turns;
 mod view;
 
-pub use access::{Operand, Operands, Readable, Region, Writable};
-pub use alloc::AllocOptions;
+pub(crate) use element::bytes_of;
 pub use host_accessible::{HostAccessible, HostAccessibleAllocator, HostAccessibleBuffer};
-pub use lien::Lien;
-pub use overlap::EarlyReads;
+#[cfg(target_os = "linux")]
+pub use in_graphs::ReplayBan;
+pub use methods::AllocOptions;
 pub use owned::{Buffer, Memory, OnDevice};
+pub use pending_read::PendingRead;
 pub use pinned::{Pinned, PinnedBuffer};
 pub use pinned_vec::PinnedVec;
-#[cfg(target_os = "linux")]
-pub use replays::ReplayBan;
-pub use route::{Route, as_one_operation};
+pub use region::{Operand, Operands, Region};
 pub use shared::SharedSlice;
-pub use view::{View, ViewMut};
+pub use span::Span;
+pub use submit::{EarlyReads, as_one_operation, submit, submit_overlapping};
+pub use view::{Readable, View, ViewMut, Writable};

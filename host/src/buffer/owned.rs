@@ -6,9 +6,9 @@ use std::ops::RangeBounds;
 
 use bytemuck::Pod;
 
-use super::access::sealed::{Reads, Writes};
-use super::access::{Region, Tracking};
+use super::region::Region;
 use super::span::Span;
+use super::view::sealed::{Reads, Writes};
 use super::view::{ViewMut, readable_methods};
 use crate::error::{Refused, Result};
 use crate::stream::Stream;
@@ -86,7 +86,8 @@ impl<T: Pod, M: Memory> Buffer<T, M> {
         if let Some(home) = self.span.home {
             self.span.tracker.record_stream(home);
         }
-        ViewMut::new(Region { tracking: Tracking::None, ..self.region() })
+        // SAFETY: the contract is the same.
+        ViewMut::new(unsafe { self.region().untracked() })
     }
 
     /// Withholds the memory, once the buffer is dropped, until the work that `stream` has by then has

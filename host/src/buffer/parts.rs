@@ -2,8 +2,8 @@
 
 use bytemuck::Pod;
 
-use super::access::within;
 use super::owned::{Buffer, Memory};
+use super::region::within;
 use crate::error::{Error, Refused, Result};
 
 impl<T: Pod, M: Memory> Buffer<T, M> {

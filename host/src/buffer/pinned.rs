@@ -17,7 +17,7 @@ use crate::error::{Refused, Result};
 use crate::id::HostAddress;
 use crate::stream::Device;
 use crate::timeline::Points;
-use crate::wait::Deadline;
+use crate::wait::{Deadline, Wait};
 
 /// Page-locked host memory. Copies to and from it are asynchronous, and kernels reach it over the bus.
 #[derive(Clone, Copy, Debug)]
@@ -57,88 +57,66 @@ impl InPlace for Pinned {
 /// ```
 pub type PinnedBuffer<T> = Buffer<T, Pinned>;
 
-impl Device {
-    /// A buffer of `len` elements from the [pinned pool](Self::pinned_pool). **Its contents are stale.**
-    ///
-    /// Under a [limit](crate::PinnedPool::set_limit), this blocks while room may come.
-    pub fn alloc_pinned<T: Pod>(&self, len: usize) -> Result<PinnedBuffer<T>> {
-        self.pinned_from_pool(len, HostCaching::Ordinary, false, Deadline::Never)
-    }
-
-    /// As [`alloc_pinned`](Self::alloc_pinned), but it waits for `timeout` at most before it fails with
-    /// [`OutOfPinnedMemory`](crate::Error::OutOfPinnedMemory).
-    pub fn alloc_pinned_timeout<T: Pod>(&self, len: usize, timeout: Duration) -> Result<PinnedBuffer<T>> {
-        self.pinned_from_pool(len, HostCaching::Ordinary, false, Deadline::after(timeout))
-    }
-
-    /// As [`alloc_pinned`](Self::alloc_pinned), but write-combined: on some machines the GPU reads it
-    /// faster, and the host always reads it very slowly.
-    pub fn alloc_pinned_write_combined<T: Pod>(&self, len: usize) -> Result<PinnedBuffer<T>> {
-        self.pinned_from_pool(len, HostCaching::WriteCombined, false, Deadline::Never)
-    }
-
-    /// Pins a vector's elements where they are. The vector is unpinned and freed after the buffer is
-    /// dropped and its work has finished. Pinning is slow, so for memory used once, prefer the pool.
-    pub fn pin<T: Pod + Send + Sync>(&self, mut elements: Vec<T>) -> Result<PinnedBuffer<T>, Refused<Vec<T>>> {
+impl<T: Pod> PinnedBuffer<T> {
+    pub(super) fn in_place(device: &Device, mut elements: Vec<T>) -> Result<Self, Refused<Vec<T>>>
+    where
+        T: Send + Sync,
+    {
         const { check_element::<T>() };
         let (address, bytes) = (HostAddress::of(elements.as_mut_ptr()), size_of_val(&elements[..]));
         if bytes == 0 {
-            return Ok(self.empty_pinned());
+            return Ok(Self::empty(device));
         }
-        let (pool, pages) = (self.pinned_pool(), bytes.next_multiple_of(PINNED_PAGE));
+        let (pool, pages) = (device.pinned_pool(), bytes.next_multiple_of(PINNED_PAGE));
         // SAFETY: `PinnedInPlace` keeps the vector, untouched, until it has been unregistered.
-        let register = || unsafe { self.context().driver().register_host(address, bytes) };
+        let register = || unsafe { device.context().driver().register_host(address, bytes) };
         let attempt = || Ok(pool.hold(pages, register)?.map(|pinned| (pinned, pool.count_live(pages))));
-        match self.context().process().check().and_then(|()| pool.obtain(bytes, Deadline::Never, attempt)) {
-            Ok(((mapping, held), _live)) => Ok(self.pinned_over(
+        match device.context().process().check().and_then(|()| pool.obtain(bytes, Deadline::Never, attempt)) {
+            Ok(((mapping, held), _live)) => Ok(Self::over(
+                device,
                 mapping,
                 bytes,
-                PinnedInPlace { device: self.clone(), address, elements, held, _live },
+                PinnedInPlace { device: device.clone(), address, elements, held, _live },
             )),
             Err(error) => Err(Refused::new(error, elements)),
         }
     }
 
     /// With `whole_piece`, the buffer is as long as the pool's size class allows.
-    pub(super) fn pinned_from_pool<T: Pod>(
-        &self,
+    pub(super) fn from_pool(
+        device: &Device,
         len: usize,
         caching: HostCaching,
         whole_piece: bool,
         deadline: Deadline,
-    ) -> Result<PinnedBuffer<T>> {
+    ) -> Result<Self> {
         let bytes = bytes_of::<T>(len)?;
         if bytes == 0 {
-            return Ok(self.empty_pinned());
+            return Ok(Self::empty(device));
         }
-        let piece = self.pinned_pool().take(bytes, caching, deadline)?;
+        let piece = device.pinned_pool().take(bytes, caching, deadline)?;
         let bytes = if whole_piece { piece.bytes() / size_of::<T>() * size_of::<T>() } else { bytes };
-        Ok(self.buffer_in(piece, bytes))
+        Ok(Self::in_piece(device, piece, bytes))
     }
 
     /// A buffer of `bytes`, or of all the piece if that is less.
-    pub(crate) fn buffer_in<T: Pod>(&self, piece: PinnedPiece, bytes: usize) -> PinnedBuffer<T> {
-        self.pinned_over(piece.mapping(), bytes.min(piece.bytes()), piece)
+    pub(crate) fn in_piece(device: &Device, piece: PinnedPiece, bytes: usize) -> Self {
+        Self::over(device, piece.mapping(), bytes.min(piece.bytes()), piece)
     }
 
-    pub(super) fn empty_pinned<T: Pod>(&self) -> PinnedBuffer<T> {
+    pub(super) fn empty(device: &Device) -> Self {
         Buffer::new(
-            Span::empty(Place { device: self.id(), on_host: true }),
-            Pinned { mapping: None, process: self.context().process() },
+            Span::empty(Place { device: device.id(), on_host: true }),
+            Pinned { mapping: None, process: device.context().process() },
         )
     }
 
-    fn pinned_over<T: Pod>(
-        &self,
-        mapping: HostMapping,
-        bytes: usize,
-        storage: impl Storage + 'static,
-    ) -> PinnedBuffer<T> {
+    fn over(device: &Device, mapping: HostMapping, bytes: usize, storage: impl Storage + 'static) -> Self {
         let allocation =
             Allocation { start: mapping.device, inherited: Points::default(), owner: Box::new(storage).into() };
         Buffer::new(
-            Span::new(allocation, bytes, Place { device: self.id(), on_host: true }, None),
-            Pinned { mapping: Some(mapping), process: self.context().process() },
+            Span::new(allocation, bytes, Place { device: device.id(), on_host: true }, None),
+            Pinned { mapping: Some(mapping), process: device.context().process() },
         )
     }
 }
@@ -188,6 +166,28 @@ impl<T: Pod> PinnedBuffer<T> {
     #[track_caller]
     pub fn write_timeout(&mut self, timeout: Duration) -> Result<&mut [T]> {
         self.write_by(Deadline::after(timeout))
+    }
+
+    /// As [`read`](Self::read), as a future.
+    pub fn read_async(&self) -> impl Future<Output = Result<&[T]>> + Send {
+        let idle = self.idle_for(Access::Read);
+        async { idle.await.and_then(|()| self.read_by(Deadline::Known)) }
+    }
+
+    /// As [`write`](Self::write), as a future.
+    pub fn write_async(&mut self) -> impl Future<Output = Result<&mut [T]>> + Send {
+        let idle = self.idle_for(Access::Write);
+        async { idle.await.and_then(|()| self.write_by(Deadline::Known)) }
+    }
+
+    /// No work that conflicts can be queued while the buffer is borrowed for the access.
+    pub(crate) fn idle_for(&self, access: Access) -> impl Future<Output = Result<()>> + Send + use<T> {
+        let tracker = &self.span.tracker;
+        let idle = self
+            .elements()
+            .and_then(|_| tracker.check_lendable(access))
+            .map(|()| tracker.before_host(access).finished(Wait::Awaited));
+        async { idle?.await }
     }
 
     #[track_caller]

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use bytemuck::Pod;
 
-use super::access::Region;
-use super::access::sealed::{Reads, Writes};
 use super::pinned::PinnedBuffer;
+use super::region::Region;
+use super::view::sealed::{Reads, Writes};
 use super::view::{ViewMut, readable_methods};
 use crate::driver::{Access, Extent, HostCaching};
 use crate::error::Result;
@@ -41,7 +41,7 @@ impl<T: Pod> PinnedVec<T> {
     /// An empty vector, which has pinned nothing yet.
     pub fn new(device: &Device) -> Self {
         const { super::element::check_element::<T>() };
-        Self { device: device.clone(), buffer: device.empty_pinned(), len: 0 }
+        Self { device: device.clone(), buffer: PinnedBuffer::empty(device), len: 0 }
     }
 
     /// An empty vector with room for at least `capacity` elements.
@@ -71,7 +71,8 @@ impl<T: Pod> PinnedVec<T> {
             // A graph would go on using the old memory.
             self.buffer.elements().and_then(|_| self.buffer.span.tracker.check_lendable(Access::Write))?;
             let capacity = needed.max(self.capacity() + self.capacity() / 2);
-            let mut larger = self.device.pinned_from_pool(capacity, HostCaching::Ordinary, true, Deadline::Never)?;
+            let mut larger =
+                PinnedBuffer::from_pool(&self.device, capacity, HostCaching::Ordinary, true, Deadline::Never)?;
             larger.write()?[..self.len].copy_from_slice(self.read()?);
             self.buffer = larger;
         }

@@ -7,11 +7,11 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 
-use super::access::Region;
-use super::access::sealed::Reads;
 use super::owned::{Buffer, Memory};
+use super::region::Region;
 use super::span::Span;
 use super::view::readable_methods;
+use super::view::sealed::Reads;
 use crate::driver::Extent;
 use crate::error::Result;
 use crate::stream::Stream;

@@ -2,12 +2,10 @@
 
 use std::sync::Arc;
 
-use super::access::{Region, Tracking};
-use super::replays::Kept;
-use super::temporary::Temporary;
-use super::ties::Entries;
+use super::in_graphs::{Entries, GraphUse, Kept, ReplayLock};
+use super::region::{Region, Tracking};
+use super::temporary::{self, Temporary};
 use super::tracker::Tracker;
-use super::turns::Turn;
 use crate::allocator::{Allocation, Owner, Shareable, Source};
 use crate::driver::{Access, Extent, Place, Watch};
 use crate::error::Result;
@@ -73,9 +71,12 @@ impl Span {
         self
     }
 
-    pub fn temporary(temporary: Arc<Temporary>, bytes: usize, place: Place, home: Point) -> Self {
-        let extent = Extent { start: temporary.whereabouts().0, bytes };
-        Self { extent, place, tracker: Tracker::default(), home: Some(home), backing: Backing::Temporary(temporary) }
+    /// As `allocate`, for the calling thread's capture.
+    pub fn allocate_temporary(stream: &Stream, bytes: usize, deadline: Deadline) -> Result<Self> {
+        let (temporary, tracker) = (temporary::allocate(stream, bytes, deadline)?, Tracker::default());
+        tracker.add_graph_use(GraphUse::allocating(temporary.graph, temporary.id));
+        let (extent, place) = (Extent { start: temporary.start().0, bytes }, Place::on(stream.device().id()));
+        Ok(Self { extent, place, tracker, home: Some(stream.queue().start()), backing: Backing::Temporary(temporary) })
     }
 
     pub fn empty(place: Place) -> Self {
@@ -126,9 +127,9 @@ impl Span {
 
     /// Blocks until the host may make this access, which it may for as long as it has the result.
     #[track_caller]
-    pub fn wait_for_host(&self, access: Access, deadline: Deadline) -> Result<Option<Turn>> {
-        let turn = self.tracker.wait_for_host(access, deadline)?;
-        self.check_host_access(access).map(|()| turn)
+    pub fn wait_for_host(&self, access: Access, deadline: Deadline) -> Result<Option<ReplayLock>> {
+        let lock = self.tracker.wait_for_host(access, deadline)?;
+        self.check_host_access(access).map(|()| lock)
     }
 
     /// Shows the race checker, if there is one, an access that the host is about to make. This never
@@ -168,23 +169,23 @@ impl Span {
 
     /// Leaves its memory to the graphs that use it, if any do.
     #[cold]
-    fn bequeath(&mut self) {
-        let entries = self.tracker.untie();
+    fn leave_to_graphs(&mut self) {
+        let entries = self.tracker.take_graphs();
         // Until its capture ends, a temporary has no memory to leave.
-        let is_provisional = matches!(&self.whole().backing, Backing::Temporary(it) if !it.whereabouts().1);
+        let is_provisional = matches!(&self.whole().backing, Backing::Temporary(it) if !it.start().1);
         if !entries.is_empty() && !is_provisional {
             let (tracker, backing) = (std::mem::take(&mut self.tracker), std::mem::take(&mut self.backing));
-            let bequest: Kept =
-                Arc::new(Bequest { span: Self { tracker, backing, ..*self }, entries: entries.clone() });
-            entries.iter().for_each(|entry| entry.keep(&bequest));
+            let kept: Kept =
+                Arc::new(KeptForGraphs { span: Self { tracker, backing, ..*self }, entries: entries.clone() });
+            entries.iter().for_each(|entry| entry.keep(&kept));
         }
     }
 }
 
 impl Drop for Span {
     fn drop(&mut self) {
-        if self.tracker.may_be_tied() {
-            self.bequeath();
+        if self.tracker.may_be_in_graph() {
+            self.leave_to_graphs();
         }
         match std::mem::take(&mut self.backing) {
             Backing::Nothing => {}
@@ -199,12 +200,12 @@ impl Drop for Span {
 }
 
 /// A dropped span that graphs still use. It goes with the last of them.
-struct Bequest {
+struct KeptForGraphs {
     span: Span,
     entries: Entries,
 }
 
-impl Drop for Bequest {
+impl Drop for KeptForGraphs {
     fn drop(&mut self) {
         self.entries.iter().for_each(|entry| self.span.tracker.withhold(&entry.work_left()));
     }

@@ -1,37 +1,45 @@
 //! Where a buffer that a capture allocated is. Until the capture ends, that is as a rule a provisional address, with no
 //! memory behind it.
 
+use std::cell::RefCell;
 use std::fmt;
-use std::sync::Weak;
 use std::sync::mpsc::Sender;
+use std::sync::{Arc, Weak};
 
+use super::in_graphs::{GraphEntry, TemporaryId};
 use crate::allocator::Storage;
-use crate::error::Error;
+use crate::error::{Error, Result};
 use crate::id::DeviceAddress;
 use crate::primitives::Ordering::SeqCst;
-use crate::primitives::{AtomicBool, AtomicU64, Mutex};
+use crate::primitives::{AtomicBool, AtomicU64, Mutex, per_thread};
+use crate::stream::Stream;
 use crate::timeline::Points;
-
-/// The part of a graph that lies before the record of one of its layers, and after the record before that.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Stage(pub usize);
-
-impl Stage {
-    pub const LAST: Self = Self(usize::MAX);
-}
-
-/// A temporary's place in the order of its capture's allocations.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct TemporaryId(pub usize);
+use crate::wait::Deadline;
 
 /// A capture, as its temporaries see it from any thread.
 pub trait Placer: Send + Sync {
+    fn allocate(&self, stream: &Stream, bytes: usize, deadline: Deadline) -> Result<Arc<Temporary>>;
+
     /// Moves a temporary to real memory. If there is none, the capture fails.
     fn disclose(&self, temporary: &Temporary);
 }
 
+per_thread! {
+    static PLACER: RefCell<Option<Arc<dyn Placer>>> = const { RefCell::new(None) };
+}
+
+/// Says where the calling thread's allocations come from while it is capturing.
+pub fn set_placer(placer: Option<Arc<dyn Placer>>) {
+    PLACER.with(|slot| slot.replace(placer));
+}
+
+pub(super) fn allocate(stream: &Stream, bytes: usize, deadline: Deadline) -> Result<Arc<Temporary>> {
+    PLACER.with(|slot| slot.borrow().as_ref().expect("the thread is capturing").allocate(stream, bytes, deadline))
+}
+
 pub struct Temporary {
     pub id: TemporaryId,
+    pub graph: GraphEntry,
     pub capture: Weak<dyn Placer>,
     start: AtomicU64,
     /// Set last, after which nothing above changes.
@@ -42,14 +50,20 @@ pub struct Temporary {
 }
 
 impl Temporary {
-    pub fn new(id: TemporaryId, capture: Weak<dyn Placer>, start: DeviceAddress, drops: Sender<TemporaryId>) -> Self {
+    pub fn new(
+        id: TemporaryId,
+        graph: GraphEntry,
+        capture: Weak<dyn Placer>,
+        start: DeviceAddress,
+        drops: Sender<TemporaryId>,
+    ) -> Self {
         let (is_settled, home) = Default::default();
-        Self { id, capture, start: AtomicU64::new(start.get()), is_settled, home, drops }
+        Self { id, graph, capture, start: AtomicU64::new(start.get()), is_settled, home, drops }
     }
 
     /// Where it begins, and whether that is for good.
     #[cold]
-    pub fn whereabouts(&self) -> (DeviceAddress, bool) {
+    pub fn start(&self) -> (DeviceAddress, bool) {
         let is_settled = self.is_settled.load(SeqCst);
         (DeviceAddress::new(self.start.load(SeqCst)), is_settled)
     }

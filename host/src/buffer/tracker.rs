@@ -1,13 +1,15 @@
 //! The unfinished work on one buffer.
 
-use super::replays::{FIRST_DELAY, Length, Milestone, ReplayBan, Tie};
-use super::ties::{Entries, Ties};
-use super::turns::{Turn, Visits};
-use crate::capturing;
+use std::sync::{Arc, Weak};
+
+use super::in_graphs::{
+    Entries, EntryRuns, FIRST_DELAY, GraphUse, Hold, ReplayBan, ReplayLock, ReplayLocks, ReplayPoint, replays_before,
+};
 use crate::driver::Access;
 use crate::error::{Error, Result};
 use crate::id::DeviceAddress;
-use crate::primitives::{QuickGuard, QuickMutex};
+use crate::primitives::{Mutex, QuickGuard, QuickMutex, thread_number};
+use crate::stream::capturing;
 use crate::timeline::{Point, Points, Queue};
 use crate::wait::Deadline;
 
@@ -30,8 +32,12 @@ struct Uses {
 struct Others {
     /// Streams that may use the buffer unseen until it is dropped, each named by one of its points.
     recorded: Points,
-    ties: Ties,
+    graphs: EntryRuns,
+    pending_reads: Vec<Weak<Copies>>,
 }
+
+/// The copies that a pending read has queued, or None once it may queue no more. It is locked while one is queued.
+pub type Copies = Mutex<Option<Points>>;
 
 impl Uses {
     #[inline]
@@ -43,23 +49,29 @@ impl Uses {
     }
 
     fn conflicts(&mut self, access: Access) -> Entries {
-        self.others.as_mut().map_or_else(Entries::new, |others| others.ties.conflicts(access))
+        self.others.as_mut().map_or_else(Entries::new, |others| others.graphs.conflicts(access))
     }
 
     fn absorb(&mut self, other: &Self) {
         self.writes.merge(&other.writes);
         self.all.merge(&other.all);
-        if let Some(theirs) = other.others.as_ref().filter(|theirs| !theirs.recorded.is_empty()) {
-            self.others.get_or_insert_default().recorded.merge(&theirs.recorded);
+        if let Some(theirs) = other.others.as_ref().filter(|it| !it.recorded.is_empty() || !it.pending_reads.is_empty())
+        {
+            let ours = self.others.get_or_insert_default();
+            ours.recorded.merge(&theirs.recorded);
+            let is_new =
+                |read: &&Weak<Copies>| read.strong_count() > 0 && !ours.pending_reads.iter().any(|it| it.ptr_eq(read));
+            let new = Vec::from_iter(theirs.pending_reads.iter().filter(is_new).cloned());
+            ours.pending_reads.extend(new);
         }
     }
 
-    fn ties_mut(&mut self) -> &mut Ties {
-        &mut self.others.get_or_insert_default().ties
+    fn graphs_mut(&mut self) -> &mut EntryRuns {
+        &mut self.others.get_or_insert_default().graphs
     }
 
-    fn take_ties(&mut self) -> Option<Ties> {
-        self.others.as_mut().map(|others| std::mem::take(&mut others.ties))
+    fn take_graphs(&mut self) -> Option<EntryRuns> {
+        self.others.as_mut().map(|others| std::mem::take(&mut others.graphs))
     }
 }
 
@@ -73,8 +85,10 @@ impl Tracker {
     /// The tracker for the bytes from `at` on. Both go on from the uses so far.
     pub fn split_off(&mut self, at: DeviceAddress) -> Self {
         let Uses { writes, all, others } = self.0.get_mut();
-        let split =
-            |it: &mut Box<Others>| Box::new(Others { recorded: it.recorded.clone(), ties: it.ties.split_off(at) });
+        let split = |it: &mut Box<Others>| {
+            let (recorded, pending_reads) = (it.recorded.clone(), it.pending_reads.clone());
+            Box::new(Others { recorded, pending_reads, graphs: it.graphs.split_off(at) })
+        };
         Self(QuickMutex::new(Uses { writes: writes.clone(), all: all.clone(), others: others.as_mut().map(split) }))
     }
 
@@ -85,73 +99,77 @@ impl Tracker {
 
     /// Makes `queue` wait for whatever an access must come after and it does not follow yet.
     #[inline(always)]
-    pub fn order(&self, queue: &Queue, access: Access, visits: &mut Visits) -> Result<()> {
+    pub fn order(&self, queue: &Queue, access: Access, locks: &mut ReplayLocks) -> Result<()> {
         let uses = self.0.lock();
-        let is_in_order = uses.others.is_none() && uses.before(access).are_all_beside(queue.start());
-        if is_in_order { Ok(()) } else { Self::order_slowly(uses, queue, access, visits) }
+        let is_in_order = uses.others.is_none() && uses.before(access).are_all_on_timeline_of(queue.start());
+        if is_in_order { Ok(()) } else { Self::order_slowly(uses, queue, access, locks) }
     }
 
     #[inline(never)]
-    fn order_slowly(mut uses: QuickGuard<'_, Uses>, queue: &Queue, access: Access, visits: &mut Visits) -> Result<()> {
+    fn order_slowly(
+        mut uses: QuickGuard<'_, Uses>,
+        queue: &Queue,
+        access: Access,
+        locks: &mut ReplayLocks,
+    ) -> Result<()> {
         let mut missing = Points::default();
         for point in uses.before(access).iter() {
             if !queue.follows(point) {
                 missing.insert(point);
             }
         }
-        let tied = uses.conflicts(access);
+        let entries = uses.conflicts(access);
         drop(uses);
-        if !tied.is_empty() {
-            visits.add(tied.clone(), access)?;
-            Milestone::all_before(&tied, access).iter().try_for_each(|milestone| milestone.order(queue))?;
+        if !entries.is_empty() {
+            locks.add(entries.clone(), access)?;
+            replays_before(&entries, access).iter().try_for_each(|replay| replay.order(queue))?;
         }
         queue.follow_all(&missing)
     }
 
     /// Blocks until the host may make an access, which it may for as long as it has the result.
-    pub fn wait_for_host(&self, access: Access, deadline: Deadline) -> Result<Option<Turn>> {
+    pub fn wait_for_host(&self, access: Access, deadline: Deadline) -> Result<Option<ReplayLock>> {
         let mut uses = self.0.lock();
-        let (work, tied) = (uses.before(access).clone(), uses.conflicts(access));
+        let (work, entries) = (uses.before(access).clone(), uses.conflicts(access));
         drop(uses);
-        if tied.is_empty() {
+        if entries.is_empty() {
             return work.wait(deadline).map(|()| None);
         }
         capturing::refuse(if access == Access::Read { "read_at" } else { "write_at" })?;
-        let wait_for_replays =
-            |deadline| Milestone::all_before(&tied, access).iter().try_for_each(|it| it.wait(deadline));
+        let wait_for_replays = |deadline| replays_before(&entries, access).iter().try_for_each(|it| it.wait(deadline));
         work.wait(deadline)?;
-        // First without the turn, which would make a replay wait for the GPU. Then with it, for the replays that came
+        // First without the lock, which would make a replay wait for the GPU. Then with it, for the replays that came
         // meanwhile, or a thread that keeps replaying could keep the host out for ever. But those may be waiting for
-        // that thread, so the turn is given back after a while.
+        // that thread, so the lock is given back after a while.
         let mut delay = FIRST_DELAY;
         loop {
             wait_for_replays(deadline)?;
-            let turn = Turn::to_visit(tied.clone(), access, Length::Long, deadline)?;
-            let is_last_try = deadline.remaining("").unwrap_or_default() <= delay;
+            let lock = ReplayLock::for_use(thread_number(), entries.clone(), access, Hold::Long, deadline)?;
+            let is_last_try = deadline.left() <= delay;
             match wait_for_replays(if is_last_try { deadline } else { Deadline::after(delay) }) {
                 Err(Error::Timeout { .. }) if !is_last_try => delay *= 2,
-                outcome => return outcome.map(|()| Some(turn)),
+                outcome => return outcome.map(|()| Some(lock)),
             }
         }
     }
 
     /// Fails if a graph could be replayed in conflict with an access that has no end that we would know of.
     pub fn check_lendable(&self, access: Access) -> Result<()> {
-        let tied = self.0.lock().conflicts(access);
-        if tied.iter().any(|entry| entry.has_conflict(access)) { Err(Error::HeldByGraph) } else { Ok(()) }
+        let entries = self.0.lock().conflicts(access);
+        if entries.iter().any(|entry| entry.has_conflict(access)) { Err(Error::HeldByGraph) } else { Ok(()) }
     }
 
     /// Notes what a graph that is being captured does.
-    pub fn tie(&self, tie: Tie<'_>) {
+    pub fn add_graph_use(&self, graph_use: GraphUse) {
         let mut uses = self.0.lock();
-        let work = tie.usage.access().map(|access| uses.before(access).clone());
-        uses.ties_mut().add(tie, &work.unwrap_or_default());
+        let work = graph_use.usage.access().map(|access| uses.before(access).clone());
+        uses.graphs_mut().add(graph_use, &work.unwrap_or_default());
     }
 
-    /// Keeps the graphs that conflict with an access from being replayed, while `visits` lasts.
-    pub fn visit(&self, access: Access, visits: &mut Visits) -> Result<()> {
-        let tied = self.0.lock().conflicts(access);
-        if tied.is_empty() { Ok(()) } else { visits.add(tied, access) }
+    /// Keeps the graphs that conflict with an access from being replayed, until `locks` are released.
+    pub fn lock_out_replays(&self, access: Access, locks: &mut ReplayLocks) -> Result<()> {
+        let entries = self.0.lock().conflicts(access);
+        if entries.is_empty() { Ok(()) } else { locks.add(entries, access) }
     }
 
     /// All the work on it, unless a graph may add more.
@@ -159,7 +177,7 @@ impl Tracker {
     pub fn all_work(&mut self) -> Option<Points> {
         match self.0.get_mut() {
             Uses { others: None, all, .. } => Some(all.clone()),
-            Uses { others: Some(others), all, .. } => others.ties.all().try_fold(all.clone(), |mut work, entry| {
+            Uses { others: Some(others), all, .. } => others.graphs.all().try_fold(all.clone(), |mut work, entry| {
                 (!entry.is_used()).then(|| work.merge(&entry.work_left())).map(|()| work)
             }),
         }
@@ -173,33 +191,33 @@ impl Tracker {
     }
 
     /// Stops the graphs that write it from being replayed.
-    pub fn embargo_writers(&self) -> Vec<ReplayBan> {
-        let tied = self.0.lock().conflicts(Access::Read);
-        tied.into_iter().filter(|entry| entry.has_conflict(Access::Read)).map(ReplayBan::on).collect()
+    pub fn ban_writing_graphs(&self) -> Vec<ReplayBan> {
+        let entries = self.0.lock().conflicts(Access::Read);
+        entries.into_iter().filter(|entry| entry.has_conflict(Access::Read)).map(ReplayBan::on).collect()
     }
 
     /// Whether any graph that may still run uses it.
-    pub fn is_tied(&self) -> bool {
-        self.0.lock().others.as_ref().is_some_and(|others| others.ties.all().any(|entry| entry.is_used()))
+    pub fn is_in_graph(&self) -> bool {
+        self.0.lock().others.as_ref().is_some_and(|others| others.graphs.all().any(|entry| entry.is_used()))
     }
 
     /// All the work that the host must wait for, if no graph that conflicts can be replayed again.
     pub fn before_host(&self, access: Access) -> Points {
         let mut uses = self.0.lock();
-        let (mut work, tied) = (uses.before(access).clone(), uses.conflicts(access));
+        let (mut work, entries) = (uses.before(access).clone(), uses.conflicts(access));
         drop(uses);
-        work.extend(Milestone::all_before(&tied, access).iter().map(Milestone::end));
+        work.extend(replays_before(&entries, access).iter().map(ReplayPoint::end));
         work
     }
 
     #[inline(always)]
-    pub fn may_be_tied(&mut self) -> bool {
+    pub fn may_be_in_graph(&mut self) -> bool {
         self.0.get_mut().others.is_some()
     }
 
-    /// Forgets its ties, and returns them.
-    pub fn untie(&mut self) -> Entries {
-        self.0.get_mut().take_ties().iter().flat_map(Ties::all).cloned().collect()
+    /// Forgets its graphs, and returns them.
+    pub fn take_graphs(&mut self) -> Entries {
+        self.0.get_mut().take_graphs().iter().flat_map(EntryRuns::all).cloned().collect()
     }
 
     /// Withholds the memory until `work` has finished too.
@@ -234,7 +252,18 @@ impl Tracker {
         self.0.lock().others.get_or_insert_default().recorded.insert(stream);
     }
 
-    /// Takes on the uses of a part, but not its ties.
+    /// Has `finish` end a pending read, if that is still open by then.
+    pub fn add_pending_read(&self, copies: &Arc<Copies>) {
+        let mut uses = self.0.lock();
+        let reads = &mut uses.others.get_or_insert_default().pending_reads;
+        if reads.len() == reads.capacity() {
+            reads.retain(|read| read.strong_count() > 0);
+            reads.reserve(reads.len());
+        }
+        reads.push(Arc::downgrade(copies));
+    }
+
+    /// Takes on the uses of a part, but not its graphs.
     pub fn absorb(&self, part: &mut Self) {
         self.0.lock().absorb(part.0.get_mut());
     }
@@ -244,7 +273,7 @@ impl Tracker {
         let (uses, next) = (self.0.get_mut(), next.0.get_mut());
         uses.absorb(next);
         if uses.others.is_some() || next.others.is_some() {
-            uses.ties_mut().join(next.take_ties().unwrap_or_default(), at);
+            uses.graphs_mut().join(next.take_graphs().unwrap_or_default(), at);
         }
     }
 
@@ -252,7 +281,7 @@ impl Tracker {
     pub fn take_over(&mut self, proxy: &mut Self) {
         let (uses, proxy) = (self.0.get_mut(), proxy.0.get_mut());
         uses.absorb(proxy);
-        proxy.others.iter().for_each(|others| uses.ties_mut().clone_from(&others.ties));
+        proxy.others.iter().for_each(|others| uses.graphs_mut().clone_from(&others.graphs));
     }
 
     /// The work that must finish before the memory is used again. `home` is the allocating stream.
@@ -265,8 +294,17 @@ impl Tracker {
         after.advance(exposed_tail);
         after.extend(home.and_then(exposed_tail));
         if let Some(others) = others {
-            after.extend(others.recorded.iter().filter_map(Point::stream_tail));
+            others.finish(&mut after);
         }
         after
+    }
+}
+
+impl Others {
+    #[inline(never)]
+    fn finish(&self, after: &mut Points) {
+        after.extend(self.recorded.iter().filter_map(Point::stream_tail));
+        let open_reads = self.pending_reads.iter().filter_map(Weak::upgrade);
+        open_reads.for_each(|copies| after.merge(&copies.lock().take().unwrap_or_default()));
     }
 }

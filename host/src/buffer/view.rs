@@ -1,4 +1,4 @@
-//! Borrowed ranges of a buffer.
+//! What operations take: anything readable or writable, and views of ranges of those.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -6,9 +6,99 @@ use std::ops::RangeBounds;
 
 use bytemuck::Pod;
 
-use super::access::Region;
-use super::access::sealed::{Reads, Writes};
+use self::sealed::{Reads, Writes};
+use super::region::Region;
 use crate::error::{Error, Result};
+
+/// Memory that GPU work can read: a buffer of any kind, a part, a view or a shared slice. Generic code can call
+/// `view(range)` on it, as on a [`Buffer`](crate::Buffer).
+///
+/// ```
+/// use tidegate::{Readable, Result, Stream};
+///
+/// fn first(stream: &Stream, numbers: &impl Readable<u32>) -> Result<u32> {
+///     Ok(stream.download(numbers)?[0])
+/// }
+///
+/// let stream = tidegate::Device::simulated()?.stream()?;
+/// let numbers = stream.upload(&[4, 5, 6])?;
+/// assert_eq!(first(&stream, &numbers)? + first(&stream, &numbers.view(1..)?)?, 9);
+/// # Ok::<(), tidegate::Error>(())
+/// ```
+pub trait Readable<T>: sealed::Reads<T> {
+    /// How many elements there are.
+    #[inline]
+    fn len(&self) -> usize {
+        self.region().extent.bytes / size_of::<T>()
+    }
+
+    /// Whether there are none.
+    fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+}
+
+/// Memory that GPU work can write, given `&mut` to it: a buffer of any kind, a part or a mutable view. Generic code
+/// can call `view_mut(range)` on it.
+pub trait Writable<T>: Readable<T> + sealed::Writes<T> {}
+
+impl<T, R: sealed::Reads<T>> Readable<T> for R {}
+impl<T, W: sealed::Writes<T>> Writable<T> for W {}
+
+/// These name the element type, or another crate could implement the traits above for its own.
+///
+/// Generic code finds `view` here through its bounds. A trait that users import must not have it: on a `&mut Buffer` it would
+/// win over the buffer's own method, and borrow the reference.
+pub(crate) mod sealed {
+    use super::{Pod, RangeBounds, Region, Result, View, ViewMut};
+
+    pub trait Reads<T> {
+        fn region(&self) -> Region<'_>;
+
+        /// Borrows some elements for reading. They are tracked together with the rest.
+        fn view(&self, range: impl RangeBounds<usize>) -> Result<View<'_, T>>
+        where
+            Self: Sized,
+            T: Pod,
+        {
+            Region::of(self).slice::<T>(range).map(View::new)
+        }
+    }
+
+    pub trait Writes<T>: Reads<T> {
+        /// Borrows some elements for writing. They are tracked together with the rest.
+        fn view_mut(&mut self, range: impl RangeBounds<usize>) -> Result<ViewMut<'_, T>>
+        where
+            Self: Sized,
+            T: Pod,
+        {
+            Region::of(self).slice::<T>(range).map(ViewMut::new)
+        }
+    }
+
+    impl<T, R: Reads<T>> Reads<T> for &R {
+        #[inline]
+        fn region(&self) -> Region<'_> {
+            R::region(self)
+        }
+    }
+
+    impl<T, R: Reads<T>> Reads<T> for &mut R {
+        #[inline]
+        fn region(&self) -> Region<'_> {
+            R::region(self)
+        }
+    }
+
+    impl<T, W: Writes<T>> Writes<T> for &mut W {}
+}
+
+impl<'a> Region<'a> {
+    #[inline(always)]
+    pub(crate) fn of<T>(memory: &'a impl Readable<T>) -> Self {
+        memory.region().up_to_date()
+    }
+}
 
 /// The methods that everything readable has, without importing a trait.
 macro_rules! readable_methods {

@@ -6,10 +6,9 @@ use std::time::Duration;
 
 use super::table::Builtins;
 use crate::buffer::PinnedBuffer;
-use crate::capturing;
 use crate::driver::{Hold, LaunchConfig};
 use crate::error::Result;
-use crate::stream::{Device, Stream};
+use crate::stream::{Device, Stream, capturing};
 
 const CALIBRATION_CYCLES: u64 = 2_000_000;
 const CALIBRATION_TIMINGS: usize = 10;

@@ -5,12 +5,11 @@ use tidegate_kernels::pages::TILE_BYTES;
 
 use super::table::{Builtins, share_out, whole_card};
 use crate::buffer::{Buffer, Readable, Region, View, ViewMut, Writable};
-use crate::capturing;
 use crate::driver::LaunchConfig;
 use crate::error::{Error, Result};
 use crate::id::DeviceAddress;
 use crate::kernel::{Argument, InPages, OutPages, PageSet, Pages, ReadPages, SetBytes, check_distinct};
-use crate::stream::Stream;
+use crate::stream::{Stream, capturing};
 
 /// Enough to fill the link to the host, and few enough to leave the card to other work.
 const THREADS_FOR_THE_LINK: u32 = 32 << 10;

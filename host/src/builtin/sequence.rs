@@ -8,9 +8,8 @@ use tidegate_kernels::sequence::Term;
 
 use super::table::{Builtins, vectors, whole_card};
 use crate::buffer::{PinnedBuffer, Readable, Region, View, ViewMut, Writable};
-use crate::capturing;
 use crate::error::Result;
-use crate::stream::Stream;
+use crate::stream::{Stream, capturing};
 use crate::wait::Deadline;
 
 /// An element type that tidegate's own kernels know: an integer of 8 to 64 bits, [`f16`](struct@f16), [`bf16`], `f32`

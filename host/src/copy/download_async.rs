@@ -5,19 +5,18 @@
 //! chunks, or else into a copy on the device, or else, with room for neither, by a blocking download.
 
 use std::pin::Pin;
-use std::time::Duration;
 
-use bytemuck::Pod;
-
-use crate::buffer::{Buffer, Lien, PinnedBuffer, Readable, Region, View, as_one_operation};
-use crate::capturing;
+use super::buffers::copy;
+use super::download::download;
+use super::staging::{pool_stream, prepare_for};
+use crate::buffer::{Buffer, PendingRead, PinnedBuffer, Region, as_one_operation};
 use crate::driver::Access;
 use crate::error::{Error, Result};
 use crate::size::MIB;
 use crate::stream::Stream;
 use crate::timeline::Points;
-use crate::wait::Deadline;
 use crate::wait::reactor::{Line, stepping};
+use crate::wait::{Deadline, Wait};
 
 /// A future copies each chunk out within one poll, so these are smaller than a blocking download's.
 const CHUNK: usize = 4 * MIB;
@@ -25,16 +24,20 @@ const CHUNK: usize = 4 * MIB;
 /// Ends when some GPU work has.
 type Finished = Pin<Box<dyn Future<Output = Result<()>> + Send>>;
 
-/// Consecutive bytes of a download.
-enum Part<'a> {
-    /// Their copy to the host has been queued.
-    Staged(Chunk),
-    /// All that are left, which are still in the source. They can be read once the work before the call has finished.
-    Borrowed(Lien<'a>, Finished),
+pub struct Download<'a> {
+    stream: &'a Stream,
+    /// The first bytes, whose copies to the host have been queued.
+    staged: Vec<Chunk>,
+    rest: Option<Rest<'a>>,
+}
+
+/// Where the rest of a download is.
+enum Rest<'a> {
+    /// Still in the source. It can be read once the work before the call has finished.
+    Borrowed(PendingRead<'a>, Finished),
     /// Likewise, in a copy on the device.
     Copied(Buffer<u8>, Finished),
-    /// All that are left, on the host.
-    Read(Vec<u8>),
+    OnHost(Vec<u8>),
 }
 
 struct Chunk {
@@ -59,120 +62,104 @@ fn put(bytes: &[u8], to: &mut [u8]) -> usize {
     bytes.len()
 }
 
-impl Stream {
-    /// As [`download`](Self::download), as a future. It gives the values as they are after the work queued before this call.
-    /// Later work neither changes nor delays them.
-    ///
-    /// The call itself does not wait, unless a graph writes `from`, and neither pinned memory nor the device has room to keep
-    /// a copy.
-    ///
-    /// ```
-    /// # tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(async {
-    /// let stream = tidegate::Device::simulated()?.stream()?;
-    /// let token = stream.upload(&[42u32])?;
-    /// assert_eq!(stream.download_async(&token).await?, [42]);
-    /// # Ok::<(), tidegate::Error>(()) }).unwrap();
-    /// ```
+impl<'a> Download<'a> {
     #[track_caller]
-    pub fn download_async<'a, T: Pod + Send>(
-        &'a self,
-        from: &'a impl Readable<T>,
-    ) -> impl Future<Output = Result<Vec<T>>> + Send {
-        let (len, parts) = (from.len(), self.start_download(Region::of(from)));
-        async move {
-            let (parts, mut elements, mut done) = (parts?, bytemuck::zeroed_vec::<T>(len), 0);
-            for part in parts {
-                let to = &mut bytemuck::cast_slice_mut::<T, u8>(&mut elements)[done..];
-                done += match part {
-                    Part::Staged(chunk) => chunk.read_into(to).await?,
-                    Part::Borrowed(lien, ready) => self.read_through(&lien, ready, to).await?,
-                    Part::Copied(copy, ready) => {
-                        self.read_through(&Lien::on(Region::of(&copy), self)?, ready, to).await?
-                    }
-                    Part::Read(bytes) => put(&bytes, to),
-                };
-            }
-            Ok(elements)
-        }
-    }
-
-    #[track_caller]
-    fn start_download<'a>(&self, from: Region<'a>) -> Result<Vec<Part<'a>>> {
-        capturing::refuse("download_async")?;
-        let (mut parts, mut rest, mut whole) = (Vec::new(), from, None);
+    pub fn start(stream: &'a Stream, from: Region<'a>) -> Result<Self> {
+        stream.uncaptured("download_async")?;
+        let (mut staged, mut rest, mut whole) = (Vec::new(), from, None);
         while rest.extent.bytes > 0 {
-            let is_next_wanted = parts.is_empty() || !Lien::keeps_values(from);
-            let staging = if is_next_wanted { self.staging_for_future(rest.extent.bytes)? } else { None };
+            let is_next_wanted = staged.is_empty() || !PendingRead::keeps_values(from);
+            let staging = if is_next_wanted { try_stage(stream, rest.extent.bytes)? } else { None };
             if whole.is_none() && staging.as_ref().is_none_or(|staging| staging.len() < rest.extent.bytes) {
-                whole = Some(as_one_operation(self, &[from.read()])?);
+                whole = Some(as_one_operation(stream, &[from.read()])?);
             }
-            let Some(mut staging) = staging else {
-                parts.push(self.unstaged(rest)?);
-                break;
+            let Some(staging) = staging else {
+                return Ok(Self { stream, staged, rest: Some(Rest::keep(stream, rest)?) });
             };
-            self.copy(&View::<u8>::new(rest.slice::<u8>(..staging.len())?), &mut staging)?;
+            copy(stream, rest.slice::<u8>(..staging.len())?, Region::of(&staging))?;
             rest = rest.slice::<u8>(staging.len()..)?;
-            parts.push(Part::Staged(Chunk::queued(staging)));
+            staged.push(Chunk::queued(staging));
         }
-        Ok(parts)
+        Ok(Self { stream, staged, rest: None })
     }
 
-    /// The last part of a download, which has no chunk.
-    #[track_caller]
-    fn unstaged<'a>(&self, rest: Region<'a>) -> Result<Part<'a>> {
-        let ready =
-            |region: Region<'_>| self.prepare_for(region.read()).map(|at| Box::pin(Points::from(at).finished()));
-        if Lien::keeps_values(rest) {
-            return Ok(Part::Borrowed(Lien::on(rest, self)?, ready(rest)?));
+    /// `to` must be as long as the source.
+    pub async fn finish(self, to: &mut [u8]) -> Result<()> {
+        let (stream, mut done) = (self.stream, 0);
+        for chunk in self.staged {
+            done += chunk.read_into(&mut to[done..]).await?;
         }
-        let rest = View::<u8>::new(rest);
-        match self.try_alloc::<u8>(rest.len()) {
-            Ok(mut copy) => {
-                self.copy(&rest, &mut copy)?;
-                ready(Region::of(&copy)).map(|ready| Part::Copied(copy, ready))
+        let to = &mut to[done..];
+        match self.rest {
+            Some(Rest::Borrowed(read, ready)) => read_later(stream, &read, ready, to).await?,
+            Some(Rest::Copied(kept, ready)) => {
+                read_later(stream, &PendingRead::of(Region::of(&kept), stream)?, ready, to).await?;
             }
-            Err(Error::OutOfMemory { .. }) => self.download(&rest).map(Part::Read),
+            Some(Rest::OnHost(bytes)) => to.copy_from_slice(&bytes),
+            None => {}
+        }
+        Ok(())
+    }
+}
+
+impl<'a> Rest<'a> {
+    #[track_caller]
+    fn keep(stream: &Stream, rest: Region<'a>) -> Result<Self> {
+        let ready = |region: Region<'_>| {
+            prepare_for(stream, region.read()).map(|at| Box::pin(Points::from(at).finished(Wait::Awaited)))
+        };
+        if PendingRead::keeps_values(rest) {
+            return Ok(Self::Borrowed(PendingRead::of(rest, stream)?, ready(rest)?));
+        }
+        match stream.try_alloc::<u8>(rest.extent.bytes) {
+            Ok(kept) => {
+                copy(stream, rest, Region::of(&kept))?;
+                ready(Region::of(&kept)).map(|ready| Self::Copied(kept, ready))
+            }
+            Err(Error::OutOfMemory { .. }) => {
+                let mut bytes = vec![0; rest.extent.bytes];
+                download(stream, rest, &mut bytes, Deadline::Never).map(|()| Self::OnHost(bytes))
+            }
             Err(error) => Err(error),
         }
     }
+}
 
-    fn staging_for_future(&self, bytes: usize) -> Result<Option<PinnedBuffer<u8>>> {
-        let (device, bytes) = (self.device(), bytes.min(CHUNK));
-        Ok(device.pinned_pool().stage_for_future(bytes)?.map(|piece| device.buffer_in(piece, bytes)))
-    }
+fn try_stage(stream: &Stream, bytes: usize) -> Result<Option<PinnedBuffer<u8>>> {
+    let (device, bytes) = (stream.device(), bytes.min(CHUNK));
+    Ok(device.pinned_pool().stage_for_future(bytes)?.map(|piece| PinnedBuffer::in_piece(device, piece, bytes)))
+}
 
-    /// Fills `to` once the source is `ready`, and returns its length. The copies go on the pool's stream, where later work on
-    /// this one cannot delay them.
-    async fn read_through(&self, lien: &Lien<'_>, ready: Finished, to: &mut [u8]) -> Result<usize> {
-        ready.await?;
-        let mut done = 0;
-        while done < to.len() {
-            let (stream, source, left) = (self.clone(), lien.source(), to.len() - done);
-            let next_chunk = async move {
-                let Some(mut staging) = stream.staging_for_future(left)? else { return Ok(None) };
-                source.copy(&stream.aside()?, done, &mut staging).map(|()| Some(Chunk::queued(staging)))
-            };
-            done += match self.device().context().in_background(next_chunk).await? {
-                Some(chunk) => chunk.read_into(&mut to[done..]).await?,
-                None => put(&self.read_through_reserve(lien, done, left).await?, &mut to[done..]),
-            };
-        }
-        Ok(done)
-    }
-
-    /// Up to `bytes` from `offset` on. The reactor empties the reserve itself, since this future may never be polled again.
-    async fn read_through_reserve(&self, lien: &Lien<'_>, offset: usize, bytes: usize) -> Result<Vec<u8>> {
-        let (stream, source) = (self.clone(), lien.source());
-        let task = async move {
-            let piece = stepping(|| stream.device().pinned_pool().reserve_for_future()).await?;
-            let mut reserve = stream.device().buffer_in::<u8>(piece, bytes);
-            source.copy(&stream.aside()?, offset, &mut reserve)?;
-            stepping(|| match reserve.read_timeout(Duration::ZERO) {
-                Err(Error::Timeout { .. }) => Ok(None),
-                outcome => outcome.map(|bytes| Some(bytes.to_vec())),
-            })
-            .await
+/// Fills `to` once the source is `ready`. The copies go on the pool's stream, where later work on `stream` cannot delay them.
+async fn read_later(stream: &Stream, read: &PendingRead<'_>, ready: Finished, to: &mut [u8]) -> Result<()> {
+    ready.await?;
+    let mut done = 0;
+    while done < to.len() {
+        let (own, source, left) = (stream.clone(), read.source(), to.len() - done);
+        let next_chunk = move || {
+            let Some(mut staging) = try_stage(&own, left)? else { return Ok(None) };
+            source.copy(&pool_stream(&own)?, done, &mut staging).map(|()| Some(Chunk::queued(staging)))
         };
-        self.device().context().events().reactor.run(Some((Line::Reserve, (0, 0))), task)?.await
+        done += match Wait::Awaited.call(stream.device().context().reactor(), next_chunk).await? {
+            Some(chunk) => chunk.read_into(&mut to[done..]).await?,
+            None => put(&read_through_reserve(stream, read, done, left).await?, &mut to[done..]),
+        };
     }
+    Ok(())
+}
+
+/// Up to `bytes` from `offset` on. The reactor empties the reserve itself, since this future may never be polled again.
+async fn read_through_reserve(stream: &Stream, read: &PendingRead<'_>, offset: usize, bytes: usize) -> Result<Vec<u8>> {
+    let (reactor, stream, source) = (stream.device().context().reactor(), stream.clone(), read.source());
+    let task = async move {
+        let piece = stepping(|| stream.device().pinned_pool().reserve_for_future()).await?;
+        let mut reserve = PinnedBuffer::<u8>::in_piece(stream.device(), piece, bytes);
+        source.copy(&pool_stream(&stream)?, offset, &mut reserve)?;
+        stepping(|| match reserve.read_by(Deadline::now()) {
+            Err(Error::Timeout { .. }) => Ok(None),
+            outcome => outcome.map(|bytes| Some(bytes.to_vec())),
+        })
+        .await
+    };
+    reactor.run(Some((Line::Reserve, (0, 0))), task)?.await
 }

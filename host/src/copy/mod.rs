@@ -1,7 +1,9 @@
 //! Copies between buffers, and to and from ordinary host memory.
 
+mod buffers;
 mod download;
 mod download_async;
-mod past_cache;
-mod queued;
+mod methods;
+mod non_temporal;
 mod staging;
+mod upload;

@@ -4,27 +4,21 @@ use std::any::Any;
 use std::panic::Location as Caller;
 use std::sync::Arc;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
 
-use super::clock::Clock;
+use super::captured::{CapturedGraph, ReplayCheck};
+use super::edges::{Clock, Edges};
+use super::library::Scopes;
 use super::node::{Action, LibraryWork, Node, Relocate, Visibility};
-use super::order::Order;
-use super::placement::Placement;
-use super::pool::GraphPool;
-use super::replay::CapturedGraph;
-use super::scopes::Scopes;
-use super::temporaries::Temporaries;
-use crate::buffer::access::{Operand, Operands, Region};
-use crate::buffer::replays::Tie;
-use crate::buffer::span::Span;
-use crate::buffer::temporary::{Stage, Temporary};
-use crate::driver::{EventKind, Launch, Place, RawGraph, RawNode, RawStream, Work};
+use super::temporaries::{GraphPool, Placement, Temporaries};
+use crate::buffer::in_graphs::{GraphUse, LayerIndex};
+use crate::buffer::temporary::{Placer, Temporary};
+use crate::buffer::{Operand, Operands, Region};
+use crate::driver::{EventKind, Launch, RawGraph, RawNode, RawStream, Work};
 use crate::error::{Error, Result};
 use crate::id::DeviceAddress;
-use crate::kernel::page_set::{NamedPages, SetTable};
 use crate::primitives::Mutex;
 use crate::stream::Stream;
-use crate::wait::Deadline;
 
 pub struct Capture {
     stream: Stream,
@@ -32,25 +26,25 @@ pub struct Capture {
     recorded: Vec<(Node, Action)>,
     temporaries: Arc<Mutex<Temporaries>>,
     scopes: Scopes,
-    /// By the address of their set's table.
-    named_pages: FxHashMap<DeviceAddress, NamedPages>,
     /// Why it can never be finished.
     spoiled: Option<Error>,
 }
 
 impl Capture {
     pub fn begin(stream: &Stream, pool: &GraphPool) -> Result<Self> {
-        let (graph, temporaries) = (CapturedGraph::empty(stream.device().context())?, Temporaries::new(stream, pool));
-        let (recorded, scopes, named_pages, spoiled) = Default::default();
-        Ok(Self { stream: stream.clone(), graph, recorded, temporaries, scopes, named_pages, spoiled })
+        let graph = CapturedGraph::empty(stream.device().context())?;
+        let (temporaries, (recorded, scopes, spoiled)) =
+            (Temporaries::new(stream, graph.entry, pool), Default::default());
+        Ok(Self { stream: stream.clone(), graph, recorded, temporaries, scopes, spoiled })
+    }
+
+    pub fn placer(&self) -> Arc<dyn Placer> {
+        self.temporaries.clone()
     }
 
     /// Fails unless `stream` can add to it.
     pub fn check(&self, stream: &Stream) -> Result<()> {
-        self.graph.context.process().check()?;
-        self.graph.context.check_same(stream.device().id())?;
-        self.raw()?;
-        self.temporaries.lock().failure.clone().map_or(Ok(()), Err)
+        self.raw().and_then(|_| self.temporaries.lock().check_stream(stream))
     }
 
     /// Fails if any of `operands` is another capture's temporary.
@@ -62,32 +56,21 @@ impl Capture {
         self.spoiled.clone().map_or_else(|| Ok(self.graph.handles.graph.expect("only spoiling takes it")), Err)
     }
 
-    fn stage(&self) -> Stage {
-        Stage(self.graph.layers.len())
-    }
-
     pub fn keep(&mut self, needed: impl Any + Send + Sync) {
         self.graph.handles.needed.push(Box::new(needed));
     }
 
-    /// Has a replay refused unless `set` has these pages.
-    pub fn require_pages(&mut self, set: &SetTable, numbers: &[usize]) {
-        self.named_pages.entry(set.on_device.address()).or_insert_with(|| NamedPages::of(set)).add(numbers);
-    }
-
-    pub fn allocate(&mut self, stream: &Stream, bytes: usize, deadline: Deadline) -> Result<Span> {
-        let temporary = self.temporaries.lock().allocate(bytes, deadline)?;
-        let tie = Tie::allocating(&self.graph.replays, temporary.id);
-        let span = Span::temporary(temporary, bytes, Place::on(stream.device().id()), stream.queue().start());
-        span.tracker.tie(tie);
-        Ok(span)
+    /// What every replay is to check of the memory at `subject`. It is made `new` if there is no such check yet.
+    pub fn replay_check<C: ReplayCheck>(&mut self, subject: DeviceAddress, new: impl FnOnce() -> C) -> &mut C {
+        let check: &mut dyn Any = &mut **self.graph.checks.entry(subject).or_insert_with(|| Box::new(new()));
+        check.downcast_mut().expect("a subject has one kind of check")
     }
 
     /// # Safety
     /// `action` must touch only `operands`, as they say, and they must have passed `check_operands`.
     pub unsafe fn add_work<S>(
         &mut self,
-        name: String,
+        name: &str,
         caller: &'static Caller<'static>,
         operands: &impl Operands<S>,
         early: Option<&[Operand<'_>]>,
@@ -105,8 +88,8 @@ impl Capture {
                 early.map(|early| early.iter().copied().filter(|read| read.region.extent.bytes > 0).map(note).count());
             accesses.retain(|(extent, _)| extent.bytes > 0);
             drop(temporaries);
-            capture.tie(operands);
-            capture.push(Node { name, caller, accesses, early_reads, visibility }, action);
+            capture.note_uses(operands);
+            capture.push(Node { name: name.into(), caller, accesses, early_reads, visibility }, action);
         })
     }
 
@@ -143,7 +126,7 @@ impl Capture {
 
     /// It ends a node even inside another scope, so that the temporaries which it had can be reused there.
     pub fn leave_scope(&mut self, operands: &[Operand<'_>]) -> Result<()> {
-        self.tie(operands);
+        self.note_uses(operands);
         let ended = self.end_library_work();
         self.scopes.open.pop();
         ended.and_then(|()| self.resume_library_work())
@@ -159,21 +142,21 @@ impl Capture {
         self.build(raw, &nodes, actions, &|address| placement.relocate(address))?;
         // SAFETY: the graph is alive.
         self.graph.handles.executable = Some(context.with_room(|| unsafe { context.driver().instantiate(raw) })?);
-        self.graph.memory = placement.settle(&self.graph.replays);
-        (self.graph.nodes, self.graph.named_pages) = (nodes, self.named_pages.into_values().collect());
+        self.graph.memory = placement.settle(self.graph.entry);
+        self.graph.nodes = nodes;
         Ok(self.graph)
     }
 
     /// Gives the driver the nodes and their edges.
     fn build(&mut self, raw: RawGraph, nodes: &[Node], actions: Vec<Action>, relocate: Relocate<'_>) -> Result<()> {
-        let (context, mut order) = (&self.graph.context, Order::for_nodes(nodes));
+        let (context, mut edges) = (&self.graph.context, Edges::for_nodes(nodes));
         // The driver's last nodes for each of ours. Only another library's work has more or fewer than one.
         let (driver, mut ends) = (&**context.driver(), Vec::<Vec<RawNode>>::new());
         for (node, action) in nodes.iter().zip(actions) {
-            let (ancestry, mut seen) = (order.ancestry(node, &Clock::default()), FxHashSet::default());
+            let (ancestry, mut seen) = (edges.ancestry(node, &Clock::default()), FxHashSet::default());
             let after = ancestry.parents.iter().flat_map(|&parent| &ends[parent]).filter(|&&end| seen.insert(end));
             let after: Vec<_> = after.copied().collect();
-            let overlaps = order.add(node, ancestry);
+            let overlaps = edges.add(node, ancestry);
             ends.push(match action {
                 Action::Work(origin, work) => {
                     // SAFETY: whoever recorded the work vouched for it, and the graph keeps its memory.
@@ -207,10 +190,10 @@ impl Capture {
         Ok(())
     }
 
-    fn tie<S>(&self, operands: &(impl Operands<S> + ?Sized)) {
+    fn note_uses<S>(&self, operands: &(impl Operands<S> + ?Sized)) {
         operands.each(|Operand { region, access }| {
             let access = region.is_tracked().then_some(access);
-            region.tracker.tie(Tie::new(&self.graph.replays, access, self.stage()));
+            region.tracker.add_graph_use(GraphUse::new(self.graph.entry, access, LayerIndex(self.graph.layers.len())));
         });
     }
 

@@ -8,7 +8,7 @@
 use std::collections::BTreeSet;
 use std::fmt::Write;
 
-use super::conflicts::Cells;
+use super::edges::Cells;
 use super::node::{Node, NodeId, Visibility};
 use crate::driver::Access;
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::Streams;
 use crate::allocator::{Allocation, CachedPiece, Owner, Source};
-use crate::buffer::element::bytes_of;
+use crate::buffer::bytes_of;
 use crate::driver::Extent;
 use crate::error::Result;
 use crate::stream::{Device, Stream};

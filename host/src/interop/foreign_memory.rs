@@ -5,9 +5,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 
 use crate::allocator::{Allocation, Storage};
-use crate::buffer::element::bytes_of;
-use crate::buffer::span::Span;
-use crate::buffer::{Buffer, OnDevice};
+use crate::buffer::{Buffer, OnDevice, Span, bytes_of};
 use crate::error::Result;
 use crate::id::DeviceAddress;
 use crate::primitives::Mutex;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use spin::mutex::SpinMutex;
 
-use crate::buffer::access::Operand;
+use crate::buffer::Operand;
 use crate::driver::{Access, Code, Extent, Formal, Hold, Locate, Outline, Reach, SimLaunch, SimOperand};
 use crate::id::DeviceAddress;
 

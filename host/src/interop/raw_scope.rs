@@ -9,15 +9,14 @@ use smallvec::SmallVec;
 
 use super::raw_body;
 use super::raw_body::SimulatedMemory;
-use crate::buffer::access::{Operand, Readable, Region, Writable};
-use crate::buffer::replays::Length;
-use crate::buffer::turns::Visits;
+use crate::buffer::in_graphs::{Hold, ReplayLocks};
+use crate::buffer::{Operand, Readable, Region, Writable};
 use crate::driver::{Extent, Function, Launch, LaunchConfig, Origin, RawStream};
 use crate::error::Result;
+use crate::graph::current;
 use crate::id::DeviceAddress;
 use crate::stream::Stream;
 use crate::timeline::Queue;
-use crate::{capturing, graph};
 
 /// Lends out a stream's handle and buffers' addresses, inside [`Stream::borrow_raw`].
 ///
@@ -43,7 +42,7 @@ pub struct RawScope<'a> {
 }
 
 enum Mode {
-    Eager(Visits),
+    Eager(ReplayLocks),
     /// The work goes to this stream, which the driver is capturing.
     Captured(RawStream),
 }
@@ -70,16 +69,16 @@ impl Stream {
         let (_context, caller) = (self.device().context().driver().lend_context(), Location::caller());
         let run =
             |mode| work(&mut RawScope { queue: self.queue(), mode, operands: SmallVec::new(), borrows: PhantomData });
-        if capturing::is_on() {
-            let outcome = run(Mode::Captured(graph::with(self, |capture| capture.enter_scope(caller))?));
-            return outcome.and_then(|done| Ok(graph::with(self, |_| Ok(done))?));
+        if let Some(lent) = current::add(self, |capture| capture.enter_scope(caller))? {
+            let done = run(Mode::Captured(lent))?;
+            return Ok(current::add(self, |_| Ok(())).map(|_| done)?);
         }
         self.queue().refuse_capture()?;
         // A scope begins as a launch does, but it may last too long to keep a free waiting.
         drop(self.device().context().submit(|| Ok(()))?);
         // So that a wait made inside the scope covers the raw work too.
         self.queue().expose();
-        run(Mode::Eager(Visits::lasting(Length::Unbounded)))
+        run(Mode::Eager(ReplayLocks::new(Hold::Unbounded)))
     }
 }
 
@@ -134,8 +133,8 @@ impl<'a> RawScope<'a> {
     fn borrow(&mut self, operand: Operand<'a>) -> Result<Extent> {
         self.queue.context().check_same(operand.region.place.device)?;
         match &mut self.mode {
-            Mode::Eager(visits) => operand.region.check_settled().and_then(|()| operand.order(self.queue, visits)),
-            Mode::Captured(_) => graph::current(|capture| capture.lend(operand.region)),
+            Mode::Eager(locks) => operand.region.check_settled().and_then(|()| operand.order(self.queue, locks)),
+            Mode::Captured(_) => current::with(|capture| capture.lend(operand.region)),
         }?;
         self.operands.push(operand);
         Ok(operand.region.up_to_date().extent)
@@ -145,14 +144,14 @@ impl<'a> RawScope<'a> {
 /// In `Drop`, so that work queued before a panic is noted too.
 impl Drop for RawScope<'_> {
     fn drop(&mut self) {
-        let Mode::Eager(visits) = &mut self.mode else {
+        let Mode::Eager(locks) = &mut self.mode else {
             // A failure spoils the capture, which `borrow_raw` then reports.
-            _ = graph::current(|capture| capture.leave_scope(&self.operands));
+            _ = current::with(|capture| capture.leave_scope(&self.operands));
             return;
         };
         let point = self.queue.tick();
         self.operands.iter().for_each(|operand| operand.note(point));
-        std::mem::take(visits).end(point);
+        std::mem::take(locks).release_after(point);
         self.queue.conceal();
     }
 }

@@ -10,10 +10,10 @@ use super::module::Module;
 use super::parameter::Pointers;
 use super::signature::sealed::Passes;
 use super::signature::{Arguments, Signature};
-use crate::buffer::{Operand, Route};
+use crate::buffer::Operand;
 use crate::driver::{Access, Code, Function, Hold, Launch, LaunchConfig, Locate, Outline, SimLaunch, SimOperand, Work};
 use crate::error::{Error, Result};
-use crate::graph::{Deferred, Visibility};
+use crate::graph::{Deferred, Route, Visibility};
 use crate::id::{DeviceAddress, DeviceId};
 use crate::stream::Stream;
 
@@ -294,9 +294,9 @@ impl Stream {
             && let Some(early) = early()
         {
             // SAFETY: as below, and the types of its parameters keep it to `early` until it has waited.
-            return unsafe { route.submit_overlapping(&arguments, &early, launch) };
+            return unsafe { route.launch_overlapping(&arguments, &early, launch) };
         }
         // SAFETY: whoever bound the kernel vouched for it with these parameters.
-        unsafe { route.submit(&arguments, Work::Launch(&launch)) }
+        unsafe { route.launch(&arguments, &launch) }
     }
 }

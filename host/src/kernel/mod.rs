@@ -6,7 +6,7 @@ mod image;
 mod launch;
 mod module;
 mod notes;
-pub mod page_set;
+mod page_set;
 mod pages;
 mod parameter;
 mod signature;

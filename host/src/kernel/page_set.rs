@@ -10,17 +10,15 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use tidegate_device::__private::PageAccess;
 
-use crate::buffer::Buffer;
-use crate::buffer::access::Region;
-use crate::buffer::route::Route;
+use crate::buffer::{Buffer, Region, submit};
 use crate::driver::{Driver, Extent, Membership, Origin};
 use crate::error::{Error, Refused, Result};
+use crate::graph::{ReplayCheck, current};
 use crate::id::DeviceAddress;
 use crate::primitives::Ordering::SeqCst;
 use crate::primitives::{AtomicU64, Mutex};
-use crate::stream::Stream;
+use crate::stream::{Stream, capturing};
 use crate::timeline::Point;
-use crate::{capturing, graph};
 
 /// Pages of one cache, which the set owns. A launch takes `&set` for a kernel's `ReadPaged<T>` and `&mut set` for its
 /// `Paged<T>`, and costs what one buffer does. A graph that was captured with the set sees the pages that it has at
@@ -69,7 +67,7 @@ pub struct Entries {
 }
 
 /// The pages of one set that a graph names by number.
-pub struct NamedPages {
+struct NamedPages {
     entries: Arc<Entries>,
     numbers: BTreeSet<usize>,
     /// The set's `departures` when it last had them all, so that most replays need not look.
@@ -77,18 +75,14 @@ pub struct NamedPages {
 }
 
 impl NamedPages {
-    pub fn of(set: &SetTable) -> Self {
+    fn of(set: &SetTable) -> Self {
         let checked_at = AtomicU64::new(set.on_host.departures.load(SeqCst));
         Self { entries: set.on_host.clone(), numbers: BTreeSet::new(), checked_at }
     }
+}
 
-    /// The set must have them now.
-    pub fn add(&mut self, numbers: &[usize]) {
-        self.numbers.extend(numbers);
-    }
-
-    /// Fails unless the set has them all. The caller has the graph's turn, so the set cannot change meanwhile.
-    pub fn check(&self) -> Result<()> {
+impl ReplayCheck for NamedPages {
+    fn check(&self) -> Result<()> {
         let departures = self.entries.departures.load(SeqCst);
         if self.checked_at.load(SeqCst) != departures {
             let accesses = self.entries.accesses.lock();
@@ -116,13 +110,14 @@ impl Membership for Entries {
 impl SetTable {
     /// Must follow work that would fault without these pages. If that was captured, no replay goes without them.
     pub fn require(&self, stream: &Stream, numbers: &[usize]) -> Result<()> {
-        if !capturing::is_on() || numbers.is_empty() {
+        if numbers.is_empty() {
             return Ok(());
         }
-        graph::with(stream, |capture| {
-            capture.require_pages(self, numbers);
+        let added = current::add(stream, |capture| {
+            capture.replay_check(self.on_device.address(), || NamedPages::of(self)).numbers.extend(numbers);
             Ok(())
-        })
+        });
+        added.map(drop)
     }
 
     /// Lists some pages and unlists others, on the host and then on the device.
@@ -225,8 +220,8 @@ impl<T: Pod> PageSet<T> {
             numbers.push(number);
         }
         let (origin, driver) = (queue.origin(), &**queue.context().driver());
-        // SAFETY: the route orders the write. A failure may have queued some of it, so that is undone.
-        Route::now(queue, &[table.write()], || unsafe {
+        // SAFETY: `submit` orders the write. A failure may have queued some of it, so that is undone.
+        submit(queue, &[table.write()], || unsafe {
             let changed = self.table.change(driver, origin, &numbers, leaving);
             changed.inspect_err(|_| _ = self.table.change(driver, origin, leaving, &numbers))
         })?;

@@ -11,11 +11,10 @@ use super::parameter::sealed::{Passed, Passes};
 use super::parameter::{InPages, InPtr, OutPages, OutPtr};
 use super::{PageSet, SetTable};
 use crate::buffer::{Buffer, Operand, Readable, Region, Writable};
-use crate::capturing;
 use crate::driver::{Access, Members};
 use crate::error::Result;
 use crate::id::DeviceAddress;
-use crate::stream::Stream;
+use crate::stream::{Stream, capturing};
 
 /// The argument for a paged cache: the kernel gets the cache's base address, and only the listed pages are
 /// tracked. Other threads can use the other pages meanwhile.

@@ -90,7 +90,7 @@ impl Link {
     pub fn lend<T: Pod>(&self, stream: &Stream, buffer: Buffer<T>) -> Result<Loan<T>, Refused<Buffer<T>>> {
         let (loan, loans) = (self.outbox.next_serial(), &self.inbox.loans);
         let lent = self.outbox.check().and_then(|()| {
-            let status = loans.open(loan, buffer.embargo_writers(), &self.outbox)?;
+            let status = loans.open(loan, buffer.ban_writing_graphs(), &self.outbox)?;
             let sent = buffer::send(&self.outbox, stream, &buffer, Some(loan));
             sent.map(|()| status).inspect_err(|_| loans.close(loan))
         });

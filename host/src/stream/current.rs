@@ -3,13 +3,14 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::marker::PhantomData;
+use std::sync::Arc;
 
-use super::device::Device;
-use super::handle::Stream;
+use crate::id::DeviceId;
+use crate::timeline::Queue;
 
 thread_local! {
     /// The stream of each guard that lives, by the guard's number.
-    static CURRENT: RefCell<BTreeMap<u64, Stream>> = const { RefCell::new(BTreeMap::new()) };
+    static CURRENT: RefCell<BTreeMap<u64, Arc<Queue>>> = const { RefCell::new(BTreeMap::new()) };
 }
 
 /// Keeps a stream current on this thread. Dropping it restores the one that was current before.
@@ -32,26 +33,21 @@ pub struct CurrentStreamGuard {
     _not_send: PhantomData<*const ()>,
 }
 
-impl Stream {
-    /// Makes this its device's current stream on the calling thread, while the guard lives.
-    pub fn make_current(&self) -> CurrentStreamGuard {
+impl CurrentStreamGuard {
+    pub(super) fn new(queue: &Arc<Queue>) -> Self {
         let number = CURRENT.try_with(|current| {
             let mut current = current.borrow_mut();
             let number = current.last_key_value().map_or(0, |(latest, _)| latest + 1);
-            current.insert(number, self.clone());
+            current.insert(number, queue.clone());
             number
         });
-        CurrentStreamGuard { number: number.ok(), _not_send: PhantomData }
+        Self { number: number.ok(), _not_send: PhantomData }
     }
 }
 
-impl Device {
-    /// The stream that the calling thread last made current on this device, or else the default stream.
-    pub fn current_stream(&self) -> Stream {
-        let made_current =
-            CURRENT.try_with(|current| current.borrow().values().rfind(|stream| stream.device() == self).cloned());
-        made_current.ok().flatten().unwrap_or_else(|| self.default_stream())
-    }
+pub(super) fn on(device: DeviceId) -> Option<Arc<Queue>> {
+    let is_on_device = |queue: &&Arc<Queue>| queue.context().info().id == device;
+    CURRENT.try_with(|current| current.borrow().values().rfind(is_on_device).cloned()).ok()?
 }
 
 impl Drop for CurrentStreamGuard {

@@ -1,15 +1,14 @@
-//! A device: its facts, its streams, and its memory as a whole.
+//! A device: its facts, and its memory as a whole.
 
 use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::capturing;
 use super::foreign::Visitors;
-use super::handle::Stream;
 use crate::allocator::{Allocators, MemoryStats, PinnedPool};
-use crate::capturing;
-use crate::driver::{DeviceInfo, DriverCalls, Priority, RawStream};
+use crate::driver::{DeviceInfo, DriverCalls, RawStream};
 use crate::error::Result;
 use crate::id::DeviceId;
 use crate::primitives::Mutex;
@@ -31,7 +30,7 @@ pub struct Device(pub(super) Arc<State>);
 pub(super) struct State {
     context: Arc<Context>,
     allocators: Arc<Allocators>,
-    default_queue: Arc<Queue>,
+    pub default_queue: Arc<Queue>,
     /// The streams that threads have returned, the latest last.
     pub returned_queues: Mutex<Vec<Arc<Queue>>>,
     pub visitors: Mutex<Visitors>,
@@ -64,6 +63,12 @@ impl Device {
         &self.0.allocators
     }
 
+    /// Must begin every public `call` that a graph cannot hold, such as a wait.
+    pub(crate) fn uncaptured(&self, call: &'static str) -> Result<&Context> {
+        capturing::refuse(call)?;
+        self.context().process().check().map(|()| &**self.context())
+    }
+
     pub(crate) fn kernels<K: Any>(&self) -> &K {
         self.0.kernels.downcast_ref().expect("a device is opened with its kernels")
     }
@@ -80,32 +85,15 @@ impl Device {
         self.context().info()
     }
 
-    /// A new stream. It does not synchronise with the default stream.
-    pub fn stream(&self) -> Result<Stream> {
-        self.stream_with_priority(Priority::Normal)
-    }
-
-    /// A new stream with a priority.
-    pub fn stream_with_priority(&self, priority: Priority) -> Result<Stream> {
-        Ok(Stream::new(self, Arc::new(Queue::create(self.context(), priority)?)))
-    }
-
-    /// CUDA's legacy default stream, which other libraries share.
-    pub fn default_stream(&self) -> Stream {
-        Stream::new(self, self.0.default_queue.clone())
-    }
-
     /// Blocks until the work queued so far on every stream that tidegate knows has finished, and
     /// the memory that was being freed in the background has gone.
     pub fn synchronize(&self) -> Result<()> {
-        capturing::refuse("Device::synchronize")?;
-        self.context().synchronize(Deadline::Never)
+        self.uncaptured("Device::synchronize")?.synchronize(Deadline::Never)
     }
 
     /// As [`synchronize`](Self::synchronize), for `timeout` at most.
     pub fn synchronize_timeout(&self, timeout: Duration) -> Result<()> {
-        capturing::refuse("Device::synchronize_timeout")?;
-        self.context().synchronize(Deadline::after(timeout))
+        self.uncaptured("Device::synchronize_timeout")?.synchronize(Deadline::after(timeout))
     }
 
     /// What tidegate holds of the device's memory. This calls no driver.
@@ -142,6 +130,8 @@ impl Device {
     /// Gives the driver back the device memory and the events that are cached and idle, and returns
     /// the bytes. It does not wait, so memory behind unfinished work stays. Pinned memory has
     /// [`PinnedPool::release`].
+    ///
+    /// It also resets the caching allocator's choice between growing and moving pages.
     pub fn trim(&self) -> Result<usize> {
         let bytes = self.allocators().trim()?;
         self.context().trim_events();

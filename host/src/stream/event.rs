@@ -4,10 +4,10 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::capturing;
+use super::capturing;
 use crate::error::Result;
 use crate::timeline::Mark;
-use crate::wait::Deadline;
+use crate::wait::{Wait, block};
 
 /// The work that a stream had when [`record_event`](crate::Stream::record_event) was called.
 ///
@@ -30,25 +30,22 @@ pub struct Event(pub(super) Arc<Mark>);
 impl Event {
     /// Whether the work has finished.
     pub fn query(&self) -> Result<bool> {
-        capturing::refuse("Event::query")?;
-        self.0.poll()
+        self.mark("Event::query")?.poll()
     }
 
     /// Blocks until the work has finished.
     pub fn synchronize(&self) -> Result<()> {
-        capturing::refuse("Event::synchronize")?;
-        self.0.wait(Deadline::Never)
+        block(self.finished("Event::synchronize", Wait::FOREVER))
     }
 
     /// As [`synchronize`](Self::synchronize), for `timeout` at most.
     pub fn synchronize_timeout(&self, timeout: Duration) -> Result<()> {
-        capturing::refuse("Event::synchronize_timeout")?;
-        self.0.wait(Deadline::after(timeout))
+        block(self.finished("Event::synchronize_timeout", Wait::at_most(timeout)))
     }
 
     /// As [`synchronize`](Self::synchronize), as a future.
     pub fn synchronize_async(&self) -> impl Future<Output = Result<()>> + Send + use<> {
-        self.0.clone().reached()
+        self.finished("Event::synchronize_async", Wait::Awaited)
     }
 
     /// The device's time from `start` to this event, or zero if this one came first. On the simulated
@@ -58,6 +55,15 @@ impl Event {
     /// [`NotReady`](crate::Error::NotReady).
     pub fn elapsed_since(&self, start: &Event) -> Result<Duration> {
         self.0.elapsed_since(&start.0)
+    }
+
+    fn finished(&self, call: &'static str, wait: Wait) -> impl Future<Output = Result<()>> + use<> {
+        let mark = self.mark(call).cloned();
+        async move { mark?.reached(wait).await }
+    }
+
+    fn mark(&self, call: &'static str) -> Result<&Arc<Mark>> {
+        capturing::refuse(call).map(|()| &self.0)
     }
 }
 

@@ -4,14 +4,14 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::current::CurrentStreamGuard;
 use super::device::Device;
 use super::event::Event;
-use crate::capturing;
 use crate::driver::{EventKind, RawStream};
 use crate::error::Result;
 use crate::id::StreamId;
 use crate::timeline::{Points, Queue};
-use crate::wait::Deadline;
+use crate::wait::{Wait, block};
 
 /// A queue of GPU work that runs in order. Clones are the same stream, and threads may share one.
 ///
@@ -33,6 +33,7 @@ pub struct Stream {
     queue: Arc<Queue>,
 }
 
+/// # Identity, ordering and waiting
 impl Stream {
     pub(crate) fn new(device: &Device, queue: Arc<Queue>) -> Self {
         Self { device: device.clone(), queue }
@@ -54,6 +55,11 @@ impl Stream {
         &self.device
     }
 
+    /// Makes this its device's current stream on the calling thread, while the guard lives.
+    pub fn make_current(&self) -> CurrentStreamGuard {
+        CurrentStreamGuard::new(&self.queue)
+    }
+
     /// The raw handle, for another library. It is valid while this stream or a clone lives.
     ///
     /// From now on tidegate assumes that the stream may have work that it never saw. So querying,
@@ -73,12 +79,12 @@ impl Stream {
 
     /// Blocks until all the work queued so far has finished.
     pub fn synchronize(&self) -> Result<()> {
-        Points::from(self.uncaptured("synchronize")?.tail()).wait(Deadline::Never)
+        block(self.finished("synchronize", Wait::FOREVER))
     }
 
     /// As [`synchronize`](Self::synchronize), for `timeout` at most.
     pub fn synchronize_timeout(&self, timeout: Duration) -> Result<()> {
-        Points::from(self.uncaptured("synchronize_timeout")?.tail()).wait(Deadline::after(timeout))
+        block(self.finished("synchronize_timeout", Wait::at_most(timeout)))
     }
 
     /// As [`synchronize`](Self::synchronize), for the work queued before this call. The manual's page on async says what
@@ -92,7 +98,11 @@ impl Stream {
     /// # }).unwrap();
     /// ```
     pub fn synchronize_async(&self) -> impl Future<Output = Result<()>> + Send + use<> {
-        let finished = self.uncaptured("synchronize_async").map(|queue| Points::from(queue.tail()).finished());
+        self.finished("synchronize_async", Wait::Awaited)
+    }
+
+    fn finished(&self, call: &'static str, wait: Wait) -> impl Future<Output = Result<()>> + use<> {
+        let finished = self.uncaptured(call).map(|queue| Points::from(queue.tail()).finished(wait));
         async { finished?.await }
     }
 
@@ -119,7 +129,7 @@ impl Stream {
 
     /// The queue, for a `call` that a graph cannot hold.
     pub(crate) fn uncaptured(&self, call: &'static str) -> Result<&Queue> {
-        capturing::refuse(call).and_then(|()| self.check_process())
+        self.device.uncaptured(call).map(|_| &*self.queue)
     }
 
     fn check_process(&self) -> Result<&Queue> {

@@ -1,13 +1,14 @@
 //! The handles that users hold: devices, streams and events, and which stream a thread is on.
 //!
-//! Allocating, copying and launching are methods of [`Stream`] too, added in `memory` and `ops`.
+//! The layers above add their own methods to [`Stream`] and [`Device`], each in its folder's `methods.rs`.
 
+pub mod capturing;
+mod create;
 mod current;
 mod device;
 mod event;
 mod foreign;
 mod handle;
-mod lease;
 
 pub use current::CurrentStreamGuard;
 pub use device::Device;

@@ -3,10 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::capturing;
 use crate::error::{Error, Result};
 use crate::stream::{Device, Event, Stream};
-use crate::wait::{Deadline, Signal};
+use crate::wait::{Signal, Wait, block};
 
 /// The waiting half of an event between two threads.
 ///
@@ -65,22 +64,17 @@ impl CpuGpuEvent {
     /// The error is [`Abandoned`](Error::Abandoned) if the recorder was dropped and left no record,
     /// or [`Fault`](Error::Fault) if the device faults. No error uses a record up.
     pub fn wait(&mut self, stream: &Stream) -> Result<()> {
-        self.wait_until(stream, Deadline::Never)
+        block(self.follow(stream, Wait::FOREVER))
     }
 
     /// As [`wait`](Self::wait), for `timeout` at most.
     pub fn wait_timeout(&mut self, stream: &Stream, timeout: Duration) -> Result<()> {
-        self.wait_until(stream, Deadline::after(timeout))
+        block(self.follow(stream, Wait::at_most(timeout)))
     }
 
     /// As [`wait`](Self::wait), as a future. If it is dropped before it ends, the record is not used up.
     pub async fn wait_async(&mut self, stream: &Stream) -> Result<()> {
-        let slot = self.check(stream)?;
-        let (record, follower) =
-            (slot.taken(self.0.device.context().events().fault(), Slot::look).await??, stream.clone());
-        stream.device().context().in_background(async move { follower.wait_event(&record) }).await?;
-        slot.change(|slot| slot.record = None);
-        Ok(())
+        self.follow(stream, Wait::Awaited).await
     }
 
     /// Whether there is a record that has not been used up.
@@ -88,24 +82,15 @@ impl CpuGpuEvent {
         self.0.slot().is_ok_and(|slot| slot.read(|slot| slot.record.is_some()))
     }
 
-    fn wait_until(&mut self, stream: &Stream, deadline: Deadline) -> Result<()> {
-        let (slot, health) = (self.check(stream)?, || self.0.device.context().driver().check_health());
-        stream.wait_event(&slot.wait(deadline, "the event to be recorded", health, Slot::look)??)?;
+    async fn follow(&mut self, stream: &Stream, wait: Wait) -> Result<()> {
+        let (Shared { device, slot }, follower) = (&*self.0, stream.clone());
+        let context = device.uncaptured("CpuGpuEvent::wait")?;
+        stream.device().context().check_peer(device.id())?;
+        let record = |slot: &mut Slot| slot.record.clone().map(Ok).or(slot.is_alone.then_some(Err(Error::Abandoned)));
+        let record = slot.until(wait, "the event to be recorded", Some(context.reactor()), record).await??;
+        wait.call(stream.device().context().reactor(), move || follower.wait_event(&record)).await?;
         slot.change(|slot| slot.record = None);
         Ok(())
-    }
-
-    fn check(&self, stream: &Stream) -> Result<&Signal<Slot>> {
-        capturing::refuse("CpuGpuEvent::wait")?;
-        stream.device().context().check_peer(self.0.device.id())?;
-        self.0.slot()
-    }
-}
-
-impl Slot {
-    /// None while a record may still come.
-    fn look(&mut self) -> Option<Result<Event>> {
-        self.record.clone().map(Ok).or(self.is_alone.then_some(Err(Error::Abandoned)))
     }
 }
 
@@ -116,9 +101,8 @@ impl CpuGpuRecorder {
     /// [`AlreadyRecorded`](Error::AlreadyRecorded) and nothing changes. Once the waiting half has been
     /// dropped, recording does nothing.
     pub fn record(&mut self, stream: &Stream) -> Result<()> {
-        capturing::refuse("CpuGpuRecorder::record")?;
-        self.0.device.context().check_same(stream.device().id())?;
-        match self.0.slot()?.read(|slot| (slot.is_alone, slot.record.is_some())) {
+        self.0.device.uncaptured("CpuGpuRecorder::record")?.check_same(stream.device().id())?;
+        match self.0.slot.read(|slot| (slot.is_alone, slot.record.is_some())) {
             (true, _) => Ok(()),
             (false, true) => Err(Error::AlreadyRecorded),
             (false, false) => stream.record_event().map(|record| self.0.slot.change(|slot| slot.record = Some(record))),

@@ -3,8 +3,8 @@
 //! A CUDA event that has not been recorded yet counts as finished, so a thread cannot simply wait on
 //! one that another thread is going to record. These types wait for the record first.
 
-mod beacon;
 mod cpu_gpu_event;
+mod layer;
 mod progress;
 mod remote;
 

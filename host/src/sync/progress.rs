@@ -3,19 +3,21 @@
 use std::any::Any;
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::panic::Location;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use super::beacon::Beacon;
+use super::layer::Layer;
 use super::remote::{Listener, Promise};
-use crate::capturing;
 use crate::error::{Error, Result};
-use crate::graph::{CapturedGraph, capture_layer};
+use crate::graph::{CapturedGraph, current};
 use crate::primitives::Ordering::SeqCst;
-use crate::primitives::{AtomicBool, Mutex, Padded};
+use crate::primitives::{AtomicBool, Mutex};
 use crate::stream::{Device, Stream};
 use crate::timeline::Queue;
-use crate::wait::{Deadline, Signal};
+use crate::wait::{Deadline, Signal, Wait, block};
+
+const AWAITED: &str = "the layer to be recorded";
 
 /// The waiting side of one pass. Any number of threads may wait for any layer, any number of times.
 ///
@@ -54,57 +56,18 @@ pub struct ProgressRecorder {
     listeners: Vec<Box<dyn Listener>>,
 }
 
-#[derive(Debug)]
-enum Record {
-    Here(Beacon),
-    /// In another process.
-    Elsewhere(Promise),
-}
-
-impl Record {
-    fn poll(&self) -> Result<bool> {
-        match self {
-            Self::Here(beacon) => Ok(beacon.mark.poll()?.then(|| note_reached(beacon)).is_some()),
-            Self::Elsewhere(promise) => promise.poll(),
-        }
-    }
-
-    fn wait(&self, deadline: Deadline) -> Result<()> {
-        match self {
-            Self::Here(beacon) => beacon.wait(deadline).map(|()| note_reached(beacon)),
-            Self::Elsewhere(promise) => promise.wait(deadline),
-        }
-    }
-
-    fn tell(&self, listener: &mut dyn Listener, queue: Option<&Queue>) {
-        if let Self::Here(beacon) = self {
-            listener.note_layer(&beacon.mark, queue);
-        }
-    }
-}
-
-/// A layer that this process has seen finish inside a graph has finished for the others too, even if this one now ends.
-fn note_reached(Beacon { mark, .. }: &Beacon) {
-    if mark.is_partial() {
-        let (_, part) = mark.rank();
-        mark.point().note_part_reached(part);
-    }
-}
-
 /// Waiters read it with no lock, so however many spin, the recorder never waits for one.
 #[derive(Debug)]
 struct Shared {
     device: Device,
     layers: usize,
-    recorded: boxcar::Vec<Record>,
+    recorded: boxcar::Vec<Layer>,
     /// What keeps the records of another process coming.
     source: OnceLock<Arc<dyn Any + Send + Sync>>,
     /// Why they stopped, unless their recorder was dropped.
     failure: OnceLock<Error>,
     is_abandoned: AtomicBool,
-    /// It wakes the threads that wait for a record.
-    signal: Padded<Signal>,
-    /// Futures come in thousands, so those of each layer have a signal of their own.
+    /// Wakes those who wait for a layer to be recorded. Futures come in thousands, so each layer has its own.
     awaited: Mutex<BTreeMap<usize, Arc<Signal>>>,
 }
 
@@ -119,7 +82,6 @@ impl ContextProgress {
             source: OnceLock::new(),
             failure: OnceLock::new(),
             is_abandoned: AtomicBool::new(false),
-            signal: Padded::default(),
             awaited: Mutex::default(),
         });
         (ProgressRecorder { shared: shared.clone(), next: 0, listeners: Vec::new() }, ContextProgress(shared))
@@ -132,79 +94,73 @@ impl ContextProgress {
 
     /// Whether `layer` has been recorded and its GPU work has finished.
     pub fn query(&self, layer: usize) -> Result<bool> {
-        capturing::refuse("ContextProgress::query")?;
+        let context = self.0.device.uncaptured("ContextProgress::query")?;
         self.0.check(layer)?;
         match self.0.record_of(layer) {
             Some(record) => record?.poll(),
-            None => self.0.device.context().driver().check_health().map(|()| false),
+            None => context.driver().check_health().map(|()| false),
         }
     }
 
     /// Blocks until `layer` has been recorded and its GPU work has finished.
     pub fn wait(&self, layer: usize) -> Result<()> {
-        capturing::refuse("ContextProgress::wait")?;
-        self.wait_for_record(layer, Deadline::Never)?.wait(Deadline::Never)
+        block(self.finished("ContextProgress::wait", layer, Wait::FOREVER))
     }
 
     /// As [`wait`](Self::wait), for `timeout` at most.
     pub fn wait_timeout(&self, layer: usize, timeout: Duration) -> Result<()> {
-        capturing::refuse("ContextProgress::wait_timeout")?;
-        let deadline = Deadline::after(timeout);
-        self.wait_for_record(layer, deadline)?.wait(deadline)
+        block(self.finished("ContextProgress::wait_timeout", layer, Wait::at_most(timeout)))
     }
 
     /// As [`wait`](Self::wait), as a future.
     pub async fn wait_async(&self, layer: usize) -> Result<()> {
-        match self.recorded(layer).await? {
-            Record::Here(beacon) => beacon.reached().await.map(|()| note_reached(beacon)),
-            Record::Elsewhere(promise) => promise.kept(self.0.device.context()).await,
-        }
-    }
-
-    /// As [`wait_on`](Self::wait_on), as a future.
-    pub async fn wait_on_async(&self, layer: usize, stream: &Stream) -> Result<()> {
-        stream.device().context().check_peer(self.0.device.id())?;
-        stream.uncaptured("ContextProgress::wait_on")?;
-        let (mark, follower) = match self.recorded(layer).await? {
-            Record::Here(beacon) => (beacon.mark.clone(), stream.clone()),
-            Record::Elsewhere(promise) => return promise.kept(self.0.device.context()).await,
-        };
-        stream.device().context().in_background(async move { follower.queue().follow_mark(&mark) }).await
+        self.finished("ContextProgress::wait_async", layer, Wait::Awaited).await
     }
 
     /// Blocks until `layer` has been recorded, and orders `stream`'s later work after it. The thread
     /// does not wait for the GPU, unless the pass is another process's.
     pub fn wait_on(&self, layer: usize, stream: &Stream) -> Result<()> {
-        self.order(layer, stream, Deadline::Never)
+        block(self.follow(layer, stream, Wait::FOREVER))
     }
 
     /// As [`wait_on`](Self::wait_on), for `timeout` at most.
     pub fn wait_on_timeout(&self, layer: usize, stream: &Stream, timeout: Duration) -> Result<()> {
-        self.order(layer, stream, Deadline::after(timeout))
+        block(self.follow(layer, stream, Wait::at_most(timeout)))
     }
 
-    fn order(&self, layer: usize, stream: &Stream, deadline: Deadline) -> Result<()> {
-        stream.device().context().check_peer(self.0.device.id())?;
-        let queue = stream.uncaptured("ContextProgress::wait_on")?;
-        match self.wait_for_record(layer, deadline)? {
-            Record::Here(beacon) => queue.follow_mark(&beacon.mark),
-            Record::Elsewhere(promise) => promise.wait(deadline),
+    /// As [`wait_on`](Self::wait_on), as a future.
+    pub async fn wait_on_async(&self, layer: usize, stream: &Stream) -> Result<()> {
+        self.follow(layer, stream, Wait::Awaited).await
+    }
+
+    async fn finished(&self, call: &'static str, layer: usize, wait: Wait) -> Result<()> {
+        self.recorded(call, layer, wait).await?.finished(self.0.device.context(), wait).await
+    }
+
+    async fn follow(&self, layer: usize, stream: &Stream, wait: Wait) -> Result<()> {
+        let context = stream.device().context();
+        context.check_peer(self.0.device.id())?;
+        match self.recorded("ContextProgress::wait_on", layer, wait).await? {
+            Layer::Local { mark, .. } => {
+                let (mark, queue) = (mark.clone(), stream.queue().clone());
+                wait.call(context.reactor(), move || queue.follow_mark(&mark)).await
+            }
+            remote @ Layer::Remote(_) => remote.finished(self.0.device.context(), wait).await,
         }
     }
 
-    async fn recorded(&self, layer: usize) -> Result<&Record> {
+    async fn recorded(&self, call: &'static str, layer: usize, wait: Wait) -> Result<&Layer> {
+        let (device, look) = (self.0.device.uncaptured(call)?.reactor(), || self.0.record_of(layer));
         self.0.check(layer)?;
-        if let Some(record) = self.0.record_of(layer) {
+        if let Some(record) = look() {
             return record;
         }
         let signal = self.0.awaited.lock().entry(layer).or_default().clone();
-        signal.taken(self.0.device.context().events().fault(), |()| self.0.record_of(layer)).await?
-    }
-
-    fn wait_for_record(&self, layer: usize, deadline: Deadline) -> Result<&Record> {
-        self.0.check(layer)?;
-        let health = || self.0.device.context().driver().check_health();
-        self.0.signal.0.watch(deadline, "the layer to be recorded", health, || self.0.record_of(layer))?
+        match wait {
+            // Unlike `until`, this spins with no lock.
+            Wait::Blocking(deadline) => signal.watch(deadline, AWAITED, || device.check_health(), look),
+            Wait::Awaited => signal.until(wait, AWAITED, Some(device), |()| look()).await,
+        }?
     }
 }
 
@@ -215,13 +171,14 @@ impl ProgressRecorder {
     /// [`Stream::replay_pass`] then records it.
     #[track_caller]
     pub fn record(&mut self, layer: usize, stream: &Stream) -> Result<()> {
-        if capturing::is_on() {
-            self.shared.check(layer)?;
-            self.shared.device.context().check_same(stream.device().id())?;
-            return capture_layer(stream, layer);
+        self.shared.check(layer)?;
+        self.shared.device.context().check_same(stream.device().id())?;
+        let caller = Location::caller();
+        if current::add(stream, |capture| capture.add_layer(layer, caller))?.is_some() {
+            return Ok(());
         }
         self.check_next(layer..layer.saturating_add(1), stream)?;
-        Beacon::light(stream.queue()).map(|beacon| self.publish([Record::Here(beacon)], Some(stream.queue())))
+        Layer::record(stream.queue()).map(|record| self.publish([record], Some(stream.queue())))
     }
 
     fn check_next(&self, layers: Range<usize>, stream: &Stream) -> Result<()> {
@@ -232,10 +189,12 @@ impl ProgressRecorder {
         self.shared.device.context().check_same(stream.device().id())
     }
 
-    fn publish(&mut self, layers: impl IntoIterator<Item = Record>, queue: Option<&Queue>) {
+    fn publish(&mut self, layers: impl IntoIterator<Item = Layer>, queue: Option<&Queue>) {
         for record in layers {
             // The other processes first: a thread here that has seen the layer finish may end this one.
-            self.listeners.iter_mut().for_each(|listener| record.tell(&mut **listener, queue));
+            if let Layer::Local { mark, .. } = &record {
+                self.listeners.iter_mut().for_each(|listener| listener.note_layer(mark, queue));
+            }
             self.next = self.shared.recorded.push(record) + 1;
         }
         self.shared.wake_below(self.next);
@@ -251,7 +210,11 @@ impl ProgressRecorder {
 
     /// It is told of the layers so far too.
     pub(crate) fn add_listener(&mut self, mut listener: Box<dyn Listener>) {
-        self.shared.recorded.iter().for_each(|(_, record)| record.tell(&mut *listener, None));
+        for (_, record) in &self.shared.recorded {
+            if let Layer::Local { mark, .. } = record {
+                listener.note_layer(mark, None);
+            }
+        }
         self.listeners.push(listener);
     }
 
@@ -261,7 +224,7 @@ impl ProgressRecorder {
     }
 
     pub(crate) fn record_promise(&mut self, promise: Promise) -> Result<()> {
-        self.shared.check(self.next).map(|()| self.publish([Record::Elsewhere(promise)], None))
+        self.shared.check(self.next).map(|()| self.publish([Layer::Remote(promise)], None))
     }
 
     pub(crate) fn fail(self, failure: Error) {
@@ -269,6 +232,7 @@ impl ProgressRecorder {
     }
 }
 
+/// # Graphs with layers
 impl Stream {
     /// As [`replay`](Self::replay), and records in `recorder` the layers that were recorded in the graph. They must be
     /// the ones that its pass is due next.
@@ -295,7 +259,7 @@ impl Stream {
             recorder.check_next(graph.layers(), self)?;
         }
         let marks = graph.launch_on(self, Deadline::Never)?;
-        recorder.publish(marks.into_iter().map(Beacon::from).map(Record::Here), None);
+        recorder.publish(marks.into_iter().map(|mark| Layer::Local { mark, word: None }), None);
         Ok(())
     }
 }
@@ -312,7 +276,6 @@ impl Drop for ProgressRecorder {
 impl Shared {
     /// Wakes those who wait for the record of a layer below `end`.
     fn wake_below(&self, end: usize) {
-        self.signal.0.notify();
         let next = || self.awaited.lock().first_entry().filter(|first| *first.key() < end).map(|first| first.remove());
         std::iter::from_fn(next).for_each(|signal| signal.notify());
     }
@@ -323,7 +286,7 @@ impl Shared {
     }
 
     /// `None` while the layer may still be recorded.
-    fn record_of(&self, layer: usize) -> Option<Result<&Record>> {
+    fn record_of(&self, layer: usize) -> Option<Result<&Layer>> {
         // Read first, since every record comes before it.
         let is_abandoned = self.is_abandoned.load(SeqCst);
         self.recorded

@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 use crate::primitives::spin_loop;
 use crate::timeline::{Context, Mark, Queue};
 use crate::wait::reactor::{Line, stepping};
-use crate::wait::{Deadline, poll_pausing};
+use crate::wait::{Wait, poll_pausing};
 
 /// The words of one process, as either has mapped them.
 pub struct Words {
@@ -77,17 +77,18 @@ impl Promise {
         }
     }
 
-    pub fn wait(&self, deadline: Deadline) -> Result<()> {
-        poll_pausing(spin_loop, deadline, "the other process's work to finish", || self.poll())
-    }
-
-    pub async fn kept(&self, context: &Context) -> Result<()> {
-        if self.poll()? {
-            return Ok(());
+    pub async fn finished(&self, context: &Context, wait: Wait) -> Result<()> {
+        match wait {
+            Wait::Blocking(deadline) => {
+                poll_pausing(spin_loop, deadline, "the other process's work to finish", || self.poll())
+            }
+            Wait::Awaited if self.poll()? => Ok(()),
+            Wait::Awaited => {
+                let line = Line::Word(self.words.all()[self.ready.counter].as_ptr().addr());
+                let (place, promise) = ((line, (self.ready.value, 0)), self.clone());
+                context.reactor().run(Some(place), stepping(move || Ok(promise.poll()?.then_some(()))))?.await
+            }
         }
-        let line = Line::Word(self.words.all()[self.ready.counter].as_ptr().addr());
-        let (place, promise) = ((line, (self.ready.value, 0)), self.clone());
-        context.events().reactor.run(Some(place), stepping(move || Ok(promise.poll()?.then_some(()))))?.await
     }
 }
 

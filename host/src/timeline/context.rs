@@ -3,10 +3,12 @@
 use std::sync::Arc;
 
 use super::janitor::Janitor;
+use super::recording::Timeline;
 use super::{EventPool, Point, Points, Streams, Submission};
 use crate::driver::{DeviceInfo, Process, SharedDriver, TrimScope};
 use crate::error::{Error, Result};
 use crate::id::DeviceId;
+use crate::wait::reactor::Reactor;
 use crate::wait::{Deadline, poll_until};
 
 pub struct Context {
@@ -51,6 +53,10 @@ impl Context {
 
     pub fn events(&self) -> &Arc<EventPool> {
         &self.events
+    }
+
+    pub fn reactor(&self) -> &Reactor {
+        &self.events.reactor
     }
 
     /// Runs `task` on the reactor, when the result is first polled.
@@ -114,7 +120,7 @@ impl Context {
 
     /// Destroys the events that nothing needs.
     pub fn trim_events(&self) {
-        self.tails().iter().for_each(Point::forget_finished_marks);
+        self.tails().iter().for_each(|tail| Timeline::of(tail).forget_finished_marks());
         self.events.trim();
     }
 }

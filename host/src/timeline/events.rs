@@ -1,14 +1,12 @@
 //! A device's events, pooled so that a warm program creates none.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 
 use super::gate::CaptureGate;
 use crate::driver::{EventKind, OomRetry, Process, RawEvent, SharedDriver, TrimScope};
-use crate::error::{Error, Result};
-use crate::primitives::{Instant, QuickMutex};
-use crate::wait::HEALTH_PERIOD;
-use crate::wait::reactor::{Line, Reactor, stepping};
+use crate::error::Result;
+use crate::primitives::QuickMutex;
+use crate::wait::reactor::Reactor;
 
 pub struct EventPool {
     pub driver: SharedDriver,
@@ -23,7 +21,7 @@ pub struct EventPool {
 impl EventPool {
     pub fn new(driver: SharedDriver, process: Process) -> Arc<Self> {
         let (oom_retry, gate, idle) = Default::default();
-        Arc::new(Self { driver, oom_retry, reactor: Reactor::new(process), gate, process, idle })
+        Arc::new(Self { reactor: Reactor::new(driver.clone(), process), driver, oom_retry, gate, process, idle })
     }
 
     pub fn take(self: &Arc<Self>, kind: EventKind) -> Result<PooledEvent> {
@@ -31,20 +29,6 @@ impl EventPool {
         let raw =
             idle.map_or_else(|| self.oom_retry.retry(TrimScope::KnownIdle, || self.driver.create_event(kind)), Ok)?;
         Ok(PooledEvent { raw, kind, pool: self.clone() })
-    }
-
-    /// Ends, with the error, only if the device faults.
-    pub async fn fault(&self) -> Error {
-        let (driver, mut checked_at) = (self.driver.clone(), Instant::now());
-        let watch = stepping(move || {
-            if checked_at.elapsed() >= HEALTH_PERIOD {
-                driver.check_health()?;
-                checked_at = Instant::now();
-            }
-            Ok(None::<Infallible>)
-        });
-        let Err(error) = async { self.reactor.run(Some((Line::Health, (0, 0))), watch)?.await }.await;
-        error
     }
 
     /// Destroys the idle events.

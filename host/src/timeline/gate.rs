@@ -42,7 +42,7 @@ impl CaptureGate {
     /// Keeps events off other libraries' `streams`, and any that come later, until `unhush`.
     pub fn hush(&self, streams: impl FnOnce() -> Points) {
         self.theirs.fetch_add(1, SeqCst);
-        streams().iter().for_each(|stream| stream.line.outlast_recorders());
+        streams().iter().for_each(|stream| stream.outlast_recorders());
         self.outlast_recorders();
     }
 

@@ -1,6 +1,8 @@
 //! Gives things back once the work that uses them has finished, so that `Drop` never waits.
 //!
-//! One thread watches the work, and runs no job itself. Two crews run the jobs, so that nothing that blocks holds up
+//! Some of the driver's frees wait for the whole device, and unmapping waits for nothing, so `Drop` can do neither itself.
+//!
+//! One thread watches the work, and runs no job itself. Two pools of workers run the jobs, so that nothing that blocks holds up
 //! anything else. Each thread lives only while it has something to do.
 
 use std::cell::Cell;
@@ -31,7 +33,7 @@ const ATTEMPTS: u32 = 3;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Kind {
-    /// Its crew gains a thread whenever all that it has are held up.
+    /// Its pool gains a thread whenever all that it has are held up.
     Ordinary,
     /// It needs a quiescent device, so more threads would only wait together.
     Blocking,
@@ -67,14 +69,14 @@ struct State {
     waiting: HashMap<Receipt, Job>,
     failed: Vec<Job>,
     /// By kind.
-    crews: [Crew; 2],
+    workers: [Workers; 2],
     watcher: Watcher,
     /// Whether there has been a new job, or someone waiting for one, since the watcher last looked.
     has_news: bool,
 }
 
 #[derive(Default)]
-struct Crew {
+struct Workers {
     /// Wherever they are.
     unfinished: BTreeSet<Receipt>,
     ready: VecDeque<Job>,
@@ -86,11 +88,11 @@ enum Watcher {
     #[default]
     Gone,
     Awake,
-    Dozing,
+    Asleep,
 }
 
 per_thread! {
-    static IS_IN_CREW: Cell<bool> = const { Cell::new(false) };
+    static IS_WORKER: Cell<bool> = const { Cell::new(false) };
 }
 
 impl Janitor {
@@ -123,14 +125,14 @@ impl Janitor {
     /// For a caller that is a job itself, only the blocking jobs count. Any other could be waiting for it.
     pub fn has_finished(&self, receipt: Receipt) -> bool {
         self.hurry();
-        let first = if IS_IN_CREW.try_with(Cell::get).unwrap_or(false) { Kind::Blocking } else { Kind::Ordinary };
-        let crews = &self.0.state.lock().crews[first as usize..];
-        crews.iter().all(|crew| crew.unfinished.first().is_none_or(|&oldest| oldest > receipt))
+        let first = if IS_WORKER.try_with(Cell::get).unwrap_or(false) { Kind::Blocking } else { Kind::Ordinary };
+        let workers = &self.0.state.lock().workers[first as usize..];
+        workers.iter().all(|workers| workers.unfinished.first().is_none_or(|&oldest| oldest > receipt))
     }
 
     /// Says that someone is waiting for jobs.
     pub fn hurry(&self) {
-        self.stir(&mut self.0.state.lock());
+        self.start_threads(&mut self.0.state.lock());
     }
 
     fn accept(&self, kind: Kind, after: Points, run: Box<dyn FnMut() -> Result<()> + Send>) {
@@ -141,19 +143,19 @@ impl Janitor {
         let mut state = self.0.state.lock();
         state.latest.0 += 1;
         let job = Job { number: state.latest, kind, run, failures: 0 };
-        state.crews[kind as usize].unfinished.insert(job.number);
+        state.workers[kind as usize].unfinished.insert(job.number);
         if state.backlog.file(job.number, &after) {
             state.waiting.insert(job.number, job);
         } else {
             state.make_ready(job);
         }
-        self.stir(&mut state);
+        self.start_threads(&mut state);
     }
 
     /// Starts the threads that are needed. If one cannot be had, the next call tries again.
-    fn stir(&self, state: &mut State) {
+    fn start_threads(&self, state: &mut State) {
         let needs_watching = state.needs_watching(1);
-        self.staff(state);
+        self.start_workers(state);
         state.has_news = true;
         match state.watcher {
             Watcher::Gone if needs_watching => {
@@ -162,7 +164,7 @@ impl Janitor {
                     state.watcher = Watcher::Awake;
                 }
             }
-            Watcher::Dozing => {
+            Watcher::Asleep => {
                 state.watcher = Watcher::Awake;
                 self.0.wakes_watcher.notify_all();
             }
@@ -170,23 +172,23 @@ impl Janitor {
         }
     }
 
-    fn staff(&self, state: &mut State) {
+    fn start_workers(&self, state: &mut State) {
         for kind in [Kind::Ordinary, Kind::Blocking] {
-            let crew = &mut state.crews[kind as usize];
-            if crew.threads == 0 && !crew.ready.is_empty() {
-                self.hire(crew, kind);
+            let workers = &mut state.workers[kind as usize];
+            if workers.threads == 0 && !workers.ready.is_empty() {
+                self.add_worker(workers, kind);
             }
         }
     }
 
-    fn hire(&self, crew: &mut Crew, kind: Kind) {
+    fn add_worker(&self, workers: &mut Workers, kind: Kind) {
         let janitor = self.clone();
-        crew.threads += usize::from(spawn("tidegate-janitor", move || janitor.work(kind)));
+        workers.threads += usize::from(spawn("tidegate-janitor", move || janitor.work(kind)));
     }
 
     fn watch(&self) {
         let (mut news_at, mut swept_at, mut sweep_cost) = (Instant::now(), Instant::now(), Duration::ZERO);
-        let mut next_in_line = None;
+        let mut next_job = None;
         loop {
             if swept_at.elapsed() >= sweep_cost * REST_PER_SWEEP {
                 let start = Instant::now();
@@ -199,22 +201,22 @@ impl Janitor {
 
             let mut state = self.0.state.lock();
             std::mem::take(&mut state.failed).into_iter().for_each(|job| state.make_ready(job));
-            let crew = &mut state.crews[Kind::Ordinary as usize];
-            let was_next = std::mem::replace(&mut next_in_line, crew.ready.front().map(|job| job.number));
-            let may_hire = next_in_line.is_some() && crew.threads < MOST_THREADS;
-            if may_hire && was_next == next_in_line {
-                self.hire(crew, Kind::Ordinary);
+            let workers = &mut state.workers[Kind::Ordinary as usize];
+            let was_next = std::mem::replace(&mut next_job, workers.ready.front().map(|job| job.number));
+            let may_add = next_job.is_some() && workers.threads < MOST_THREADS;
+            if may_add && was_next == next_job {
+                self.add_worker(workers, Kind::Ordinary);
             }
-            self.staff(&mut state);
+            self.start_workers(&mut state);
             if !state.needs_watching(0) {
                 return state.watcher = Watcher::Gone;
             }
-            if std::mem::take(&mut state.has_news) || may_hire {
+            if std::mem::take(&mut state.has_news) || may_add {
                 news_at = Instant::now();
             }
             let rest = (news_at.elapsed() / REST_FRACTION).min(LONGEST_REST);
             if rest > SHORTEST_REST {
-                state.watcher = Watcher::Dozing;
+                state.watcher = Watcher::Asleep;
                 self.0.wakes_watcher.wait_timeout(state, rest - SHORTEST_REST).watcher = Watcher::Awake;
             }
         }
@@ -230,17 +232,17 @@ impl Janitor {
                     let job = state.waiting.remove(&number).expect("a filed job is waiting");
                     state.make_ready(job);
                 }
-                self.staff(&mut state);
+                self.start_workers(&mut state);
             },
         );
     }
 
     fn work(&self, kind: Kind) {
-        IS_IN_CREW.with(|is_in_crew| is_in_crew.set(true));
+        IS_WORKER.with(|is_worker| is_worker.set(true));
         loop {
             let mut state = self.0.state.lock();
-            let crew = &mut state.crews[kind as usize];
-            let Some(first) = crew.ready.pop_front() else { return crew.threads -= 1 };
+            let workers = &mut state.workers[kind as usize];
+            let Some(first) = workers.ready.pop_front() else { return workers.threads -= 1 };
             drop(state);
             match kind {
                 Kind::Ordinary => self.run(first),
@@ -252,7 +254,7 @@ impl Janitor {
     fn run_batch(&self, first: Job) {
         let quiescence = self.0.streams.quiesce();
         let is_in_time = |_: &mut Job| !quiescence.is_spent();
-        let next = || self.0.state.lock().crews[Kind::Blocking as usize].ready.pop_front_if(is_in_time);
+        let next = || self.0.state.lock().workers[Kind::Blocking as usize].ready.pop_front_if(is_in_time);
         iter::once(first).chain(iter::from_fn(next)).for_each(|job| self.run(job));
     }
 
@@ -262,22 +264,22 @@ impl Janitor {
         match failed {
             Some(job) => {
                 state.failed.push(job);
-                self.stir(&mut state);
+                self.start_threads(&mut state);
             }
-            None => _ = state.crews[kind as usize].unfinished.remove(&number),
+            None => _ = state.workers[kind as usize].unfinished.remove(&number),
         }
     }
 }
 
 impl State {
     fn make_ready(&mut self, job: Job) {
-        self.crews[job.kind as usize].ready.push_back(job);
+        self.workers[job.kind as usize].ready.push_back(job);
     }
 
-    /// Whether any job waits for work, for another attempt, or behind another. A crew that has no thread is about to get
+    /// Whether any job waits for work, for another attempt, or behind another. A pool that has no thread is about to get
     /// `new_threads`.
     fn needs_watching(&self, new_threads: usize) -> bool {
-        let Crew { ready, threads, .. } = &self.crews[Kind::Ordinary as usize];
+        let Workers { ready, threads, .. } = &self.workers[Kind::Ordinary as usize];
         !self.backlog.is_empty() || !self.failed.is_empty() || ready.len() > if *threads == 0 { new_threads } else { 0 }
     }
 }

@@ -7,7 +7,6 @@
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Mutex, MutexGuard, PoisonError, Weak};
 
-use super::point::Point;
 use crate::wait::reactor::Rank;
 
 /// The part of a tick that is all of it.
@@ -37,7 +36,7 @@ impl Mirrors {
         }
     }
 
-    fn add(&self, mirror: Weak<dyn Mirror>, last: u64) {
+    pub fn add(&self, mirror: Weak<dyn Mirror>, last: u64) {
         let mut all = self.lock();
         all.retain(|(known, _)| known.strong_count() > 0);
         match all.iter_mut().find(|(known, _)| known.ptr_eq(&mirror)) {
@@ -49,21 +48,5 @@ impl Mirrors {
 
     fn lock(&self) -> MutexGuard<'_, Vec<(Weak<dyn Mirror>, u64)>> {
         self.all.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-impl Point {
-    /// Raises `mirror` with this point's timeline, until the point has finished.
-    #[cfg_attr(not(target_os = "linux"), expect(dead_code, reason = "only Linux has links"))]
-    pub fn mirror_to(self, mirror: Weak<dyn Mirror>) {
-        self.line.mirrors.add(mirror, self.count());
-        if self.is_finished() {
-            self.line.mirrors.raise((self.count(), WHOLE_TICK));
-        }
-    }
-
-    /// For a caller that has seen a graph get to this `part` of the point's tick, of which the timeline keeps no count.
-    pub fn note_part_reached(self, part: usize) {
-        self.line.mirrors.raise((self.count(), part));
     }
 }

@@ -1,16 +1,11 @@
 //! Sets of points: the work that something must come after.
 
-use std::collections::{HashMap, VecDeque};
-use std::future::poll_fn;
-use std::task::Poll;
+use std::collections::HashMap;
 use std::{fmt, slice};
 
 use smallvec::SmallVec;
 
-use super::line::TimelineIndex;
-use super::point::Point;
-use crate::error::{Error, Result};
-use crate::wait::{Deadline, poll_until};
+use super::point::{Point, TimelineIndex};
 
 /// Up to this many points are simply searched.
 const FEW: usize = 8;
@@ -42,7 +37,7 @@ impl Many {
     fn place_of(&self, point: Point) -> Option<usize> {
         match &self.places {
             Some(places) => places.get(&point.timeline()).copied(),
-            None => self.points.iter().position(|known| known.is_beside(point)),
+            None => self.points.iter().position(|known| known.shares_timeline(point)),
         }
     }
 
@@ -75,7 +70,7 @@ impl Points {
     pub fn insert(&mut self, point: Point) {
         match &mut self.0 {
             Set::Other(None) => self.0 = Set::One(point),
-            Set::One(known) if known.is_beside(point) => known.tick = known.tick.max(point.tick),
+            Set::One(known) if known.shares_timeline(point) => known.tick = known.tick.max(point.tick),
             _ => self.insert_among_others(point),
         }
     }
@@ -108,9 +103,9 @@ impl Points {
 
     /// Whether none is on another stream than `point`.
     #[inline]
-    pub fn are_all_beside(&self, point: Point) -> bool {
+    pub fn are_all_on_timeline_of(&self, point: Point) -> bool {
         match &self.0 {
-            Set::One(known) => known.is_beside(point),
+            Set::One(known) => known.shares_timeline(point),
             Set::Other(others) => others.is_none(),
         }
     }
@@ -198,59 +193,13 @@ impl Points {
     pub fn are_finished(&self) -> bool {
         self.iter().all(Point::is_finished)
     }
-
-    /// Whether all have finished. Every one is asked about, so that all get their events at once.
-    pub fn poll(&self) -> Result<bool> {
-        self.iter().try_fold(true, |all, point| Ok(point.poll()? && all))
-    }
-
-    /// Learns what it can about which have finished, for callers that can do without knowing.
-    pub fn refresh(&self) {
-        self.iter().for_each(Point::refresh);
-    }
-
-    /// As `wait`. The events are recorded now, so the future calls no driver.
-    pub fn finished(&self) -> impl Future<Output = Result<()>> + use<> {
-        let marks = self.iter().filter_map(|point| point.mark().transpose()).collect::<Result<Vec<_>>>();
-        async {
-            // They are awaited together, so that any fault is seen.
-            let mut left: Vec<_> = marks?.into_iter().map(|mark| Box::pin(mark.reached())).collect();
-            poll_fn(|context| {
-                let mut fault = Ok(());
-                left.retain_mut(|wait| wait.as_mut().poll(context).map_err(|error| fault = Err(error)).is_pending());
-                if fault.is_err() || left.is_empty() { Poll::Ready(fault) } else { Poll::Pending }
-            })
-            .await
-        }
-    }
-
-    /// Blocks until all have finished.
-    pub fn wait(&self, deadline: Deadline) -> Result<()> {
-        if matches!(deadline, Deadline::Known) {
-            return if self.are_finished() { Ok(()) } else { Err(Error::NotReady) };
-        }
-        if self.poll()? {
-            return Ok(());
-        }
-        // A look ends at the first that has not finished, and the next begins after it, so that any fault is seen.
-        let mut left: VecDeque<_> = self.iter().collect();
-        poll_until(deadline, "GPU work to finish", || {
-            while let Some(point) = left.pop_front() {
-                if !point.poll()? {
-                    left.push_back(point);
-                    break;
-                }
-            }
-            Ok(left.is_empty())
-        })
-    }
 }
 
 /// Sets whose streams came in another order count as different.
 impl PartialEq for Points {
     #[inline]
     fn eq(&self, other: &Self) -> bool {
-        let is_same = |(ours, theirs): (Point, Point)| ours.is_beside(theirs) && ours.tick == theirs.tick;
+        let is_same = |(ours, theirs): (Point, Point)| ours.shares_timeline(theirs) && ours.tick == theirs.tick;
         self.as_slice().len() == other.as_slice().len() && self.iter().zip(other.iter()).all(is_same)
     }
 }

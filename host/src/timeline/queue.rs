@@ -1,11 +1,15 @@
-//! A stream as the library's insides see it: a raw handle and its timeline.
+//! A stream as the layers below `Stream` see it: a raw handle and its timeline.
 
 use std::panic::Location;
 use std::sync::Arc;
 
 use once_cell::sync::OnceCell;
 
-use super::{Context, Handle, Mark, Point, Points, Tenure, Timeline, TimelineIndex};
+use super::context::Context;
+use super::mark::Mark;
+use super::point::{Point, TimelineIndex};
+use super::points::Points;
+use super::recording::{Handle, Tenure, Timeline};
 use crate::driver::{EventKind, Origin, Priority, RawStream};
 use crate::error::Result;
 use crate::id::StreamId;
@@ -15,7 +19,7 @@ use crate::primitives::{AtomicBool, QuickMutex};
 pub struct Queue {
     context: Arc<Context>,
     handle: Handle,
-    line: &'static Timeline,
+    timeline: &'static Timeline,
     is_vouched: AtomicBool,
     device_wide: OnceCell<Arc<Self>>,
     ended_before_next: QuickMutex<Points>,
@@ -47,16 +51,16 @@ impl Queue {
     fn open(context: &Arc<Context>, raw: RawStream, tenure: Tenure) -> Self {
         let id = StreamId::next();
         let handle = || Handle { id, raw, tenure, events: context.events().clone() };
-        let line = Timeline::open(handle());
+        let timeline = Timeline::open(handle());
         if tenure != Tenure::Owned {
-            line.expose();
+            timeline.counters.expose();
         }
-        context.note_stream(line.origin());
+        context.note_stream(timeline.counters.start());
         let (is_vouched, device_wide) = (AtomicBool::new(false), OnceCell::new());
         Self {
             context: context.clone(),
             handle: handle(),
-            line,
+            timeline,
             is_vouched,
             device_wide,
             ended_before_next: QuickMutex::default(),
@@ -89,7 +93,7 @@ impl Queue {
             _ = self.mark(EventKind::Plain);
             gate.unwatch(self.raw());
         }
-        self.line.set_tenure(if is_vouched { Tenure::Adopted } else { Tenure::Visiting });
+        self.timeline.set_tenure(if is_vouched { Tenure::Adopted } else { Tenure::Visiting });
         self.is_vouched.store(is_vouched, SeqCst);
     }
 
@@ -119,53 +123,53 @@ impl Queue {
 
     /// Assumes from now on that there may be work on the stream that was never counted.
     pub fn expose(&self) {
-        self.line.expose();
+        self.timeline.counters.expose();
     }
 
     /// Undoes one `expose`. The work that was queued meanwhile must have been counted.
     pub fn conceal(&self) {
-        self.line.conceal();
+        self.timeline.counters.conceal();
     }
 
     /// Must come before anything is queued.
     #[inline]
     pub fn refuse_capture(&self) -> Result<()> {
-        self.handle.refuse_capture(self.line.is_exposed())
+        self.handle.refuse_capture(self.timeline.counters.is_exposed())
     }
 
     /// Counts work that has just been queued.
     #[inline]
     pub fn tick(&self) -> Point {
-        self.line.tick()
+        self.timeline.counters.tick()
     }
 
     /// Everything queued so far.
     #[inline]
     pub fn tail(&self) -> Point {
-        self.line.tail()
+        self.timeline.counters.tail()
     }
 
     /// A point that is finished from the start, and serves to name this stream.
     #[inline]
     pub fn start(&self) -> Point {
-        self.line.origin()
+        self.timeline.counters.start()
     }
 
     /// Which timeline this stream's points are on.
     #[inline]
     pub fn timeline(&self) -> TimelineIndex {
-        self.line.index()
+        self.timeline.counters.index()
     }
 
     /// Records an event at the tail.
     pub fn mark(&self, kind: EventKind) -> Result<Arc<Mark>> {
-        self.line.mark_tail(kind)
+        self.timeline.mark_tail(kind)
     }
 
     /// Whether work queued from now on is known to come after `point`.
     #[inline]
     pub fn follows(&self, point: Point) -> bool {
-        self.line.follows(point)
+        self.timeline.follows(point)
     }
 
     /// Some work that will have ended before the next kernel begins, even one that overlaps.
@@ -175,12 +179,12 @@ impl Queue {
 
     /// A few of the points that it follows.
     pub fn some_followed(&self) -> Points {
-        self.line.some_followed()
+        self.timeline.some_followed()
     }
 
     /// All that it follows across devices.
     pub fn followed_peers(&self) -> Points {
-        self.line.followed_peers()
+        self.timeline.followed_peers()
     }
 
     #[inline]
@@ -219,7 +223,7 @@ impl Queue {
         // Only a wait for another device can outlast the work that this one has already.
         let _submission = if is_of_peer { self.context.submit(wait).map(Some) } else { wait().map(|()| None) }?;
         self.tick();
-        self.line.learn(mark, is_of_peer);
+        self.timeline.learn(mark, is_of_peer);
         Ok(())
     }
 }
@@ -229,13 +233,13 @@ impl Drop for Queue {
         if !self.context.process().is_current() {
             return;
         }
-        let (line, driver) = (self.line, self.context.driver().clone());
+        let (timeline, driver) = (self.timeline, self.context.driver().clone());
         // Our own streams are kept until they have finished, so that events can be recorded on them.
         let owned = (self.handle.tenure == Tenure::Owned).then(|| self.raw());
         match self.handle.tenure {
-            Tenure::Adopted => line.give_back(),
+            Tenure::Adopted => timeline.give_back(),
             // The device's work goes on, so no point may be taken after the one that is about to be waited for.
-            Tenure::WholeDevice => line.close(),
+            Tenure::WholeDevice => timeline.counters.close(),
             Tenure::Owned | Tenure::Visiting => {}
         }
         let end = self.tail();
@@ -243,7 +247,7 @@ impl Drop for Queue {
         self.context.janitor().soon_after(end.into(), move || {
             if std::mem::take(&mut is_open) {
                 // The janitor also runs a job whose work was lost.
-                end.poll().map_or_else(|fault| line.abandon(fault), |_| line.recycle());
+                end.poll().map_or_else(|fault| timeline.abandon(fault), |_| timeline.recycle());
             }
             // SAFETY: the stream is ours, and its timeline has let go of the handle.
             owned.map_or(Ok(()), |raw| unsafe { driver.destroy_stream(raw) })

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use super::point::Point;
 use super::points::Points;
+use super::recording::Timeline;
 use crate::driver::Process;
 use crate::error::Result;
 use crate::primitives::{Instant, Mutex, Padded, sleep};
@@ -91,7 +92,7 @@ impl Streams {
     pub fn quiesce(&self) -> Quiescence<'_> {
         let mut bound = FIRST_BOUND;
         loop {
-            // A stall is outwaited here, where it holds up nothing else.
+            // A stall is waited out here, where it holds up nothing else.
             let start = Instant::now();
             self.finish(Deadline::Never);
             let hold = (HOLD_PER_WAIT * start.elapsed()).clamp(SHORTEST_HOLD, bound);
@@ -117,8 +118,9 @@ impl Streams {
     /// Whether the counted work so far finishes in time. Any other is left for the driver to wait for, since an event behind it
     /// could spoil another library's capture.
     fn finish(&self, deadline: Deadline) -> bool {
-        let (tails, is_pending) = (self.tails(), |point: &Point| !point.is_finished() && point.line.is_held());
-        let pending = tails.iter().map(|tail| tail.line.counted()).filter(is_pending);
+        let (tails, is_pending) =
+            (self.tails(), |point: &Point| !point.is_finished() && Timeline::of(*point).is_held());
+        let pending = tails.iter().map(|tail| tail.counters.counted()).filter(is_pending);
         let mut left = Vec::from_iter(pending.filter_map(|point| point.mark().ok()?));
         let is_none_left = || {
             // What a free happens to learn would hide a program's races from the simulated device.

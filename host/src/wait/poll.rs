@@ -1,12 +1,10 @@
-//! How a thread waits, and for how long. It waits for the GPU by polling.
-//!
-//! CUDA's own blocking waits cannot time out, and wake later than a poll every few tens of
-//! microseconds does. Polling also notices a fault, since the query that it makes reports one.
+//! The loop of every blocking wait: it spins, and then sleeps between polls.
 
 use std::cell::Cell;
 use std::time::Duration;
 
-use crate::error::{Error, Result};
+use super::deadline::Deadline;
+use crate::error::Result;
 use crate::primitives::{Instant, pause, sleep};
 
 /// How long the default mode spins: about what it costs to fall asleep and wake.
@@ -60,45 +58,6 @@ impl WaitMode {
     }
 }
 
-/// When a call gives up. One deadline spans all the waits of a call.
-#[derive(Clone, Copy, Debug)]
-pub enum Deadline {
-    Never,
-    After {
-        start: Instant,
-        timeout: Duration,
-    },
-    /// At once, and without asking the driver: only what is already known counts.
-    Known,
-}
-
-impl Deadline {
-    pub fn after(timeout: Duration) -> Self {
-        Self::After { start: Instant::now(), timeout }
-    }
-
-    /// This deadline, or `timeout` from now if that is sooner.
-    pub fn at_most(self, timeout: Duration) -> Self {
-        Self::after(self.remaining("").unwrap_or_default().min(timeout))
-    }
-
-    pub fn has_passed(self) -> bool {
-        self.remaining("").is_err()
-    }
-
-    /// The time left, or the error if there is none.
-    pub fn remaining(self, awaited: &'static str) -> Result<Duration> {
-        match self {
-            Self::Never => Ok(Duration::MAX),
-            Self::After { start, timeout } => timeout
-                .checked_sub(start.elapsed())
-                .filter(|left| !left.is_zero())
-                .ok_or(Error::Timeout { awaited, timeout }),
-            Self::Known => Err(Error::NotReady),
-        }
-    }
-}
-
 /// Calls `done` until it says yes. It is called at least once, whatever the deadline.
 pub fn poll_until(deadline: Deadline, awaited: &'static str, done: impl FnMut() -> Result<bool>) -> Result<()> {
     poll_pausing(pause, deadline, awaited, done)
@@ -133,19 +92,19 @@ pub enum Rest {
     },
 }
 
-/// The loop of every wait. `turn` is told how long the wait has been and how to rest. It rests, looks, and is
-/// called again unless it gives something.
+/// `step` is told how long the wait has been and how to rest. It rests, looks, and is called again unless it gives
+/// something.
 #[inline]
 pub fn spin_then_sleep<R>(
     deadline: Deadline,
     awaited: &'static str,
-    mut turn: impl FnMut(Duration, Rest) -> Result<Option<R>>,
+    mut step: impl FnMut(Duration, Rest) -> Result<Option<R>>,
 ) -> Result<R> {
     let (mode, start) = (WaitMode::of_this_thread(), Instant::now());
     loop {
         let (left, waited) = (deadline.remaining(awaited)?, start.elapsed());
         let rest = if mode.spins_after(waited) { Rest::Spin } else { Rest::Sleep { left } };
-        if let Some(found) = turn(waited, rest)? {
+        if let Some(found) = step(waited, rest)? {
             return Ok(found);
         }
     }

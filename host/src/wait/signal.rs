@@ -7,12 +7,12 @@ use std::sync::Arc;
 use std::task::{Poll, Wake, Waker};
 use std::time::Duration;
 
-use super::poll::{Deadline, Rest, spin_then_sleep};
+use super::deadline::Deadline;
+use super::form::Wait;
+use super::poll::{Rest, spin_then_sleep};
+use super::reactor::{HEALTH_PERIOD, Reactor};
 use crate::error::{Error, Result};
 use crate::primitives::{Condvar, Mutex, pause};
-
-/// How often a waiting thread checks that the device still works.
-pub const HEALTH_PERIOD: Duration = Duration::from_millis(20);
 
 /// State behind a lock, which threads change and wait on. With no state, it wakes the threads that
 /// [`watch`](Self::watch) something that needs no lock.
@@ -49,16 +49,34 @@ impl<T> Signal<T> {
         result
     }
 
-    /// As [`wait`](Self::wait). `fault` is first polled when there is something to wait for, and its end is an error.
+    /// Waits until `take` gives something. What it changes wakes nobody. Given a device's reactor, a fault of that device
+    /// ends the wait.
+    pub async fn until<R>(
+        &self,
+        wait: Wait,
+        awaited: &'static str,
+        device: Option<&Reactor>,
+        take: impl Fn(&mut T) -> Option<R>,
+    ) -> Result<R> {
+        match (wait, device) {
+            (Wait::Blocking(deadline), _) => {
+                self.wait(deadline, awaited, || device.map_or(Ok(()), Reactor::check_health), take)
+            }
+            (Wait::Awaited, Some(device)) => self.taken(device.fault(), take).await,
+            (Wait::Awaited, None) => self.taken(std::future::pending(), take).await,
+        }
+    }
+
+    /// The awaited form. `fault` is first polled when there is something to wait for, and its end is an error.
     pub async fn taken<R>(&self, fault: impl Future<Output = Error>, take: impl Fn(&mut T) -> Option<R>) -> Result<R> {
-        let (mut seat, mut fault) = (Seat { signal: self, number: None }, pin!(fault));
+        let (mut registration, mut fault) = (Registration { signal: self, number: None }, pin!(fault));
         poll_fn(move |context| {
-            let mut guarded = seat.signal.guarded.lock();
+            let mut guarded = registration.signal.guarded.lock();
             if let Some(taken) = take(&mut guarded.state) {
                 return Poll::Ready(Ok(taken));
             }
             guarded.futures += 1;
-            let number = *seat.number.get_or_insert(guarded.futures);
+            let number = *registration.number.get_or_insert(guarded.futures);
             let replaced = guarded.wakers.insert(number, context.waker().clone());
             drop((guarded, replaced));
             fault.as_mut().poll(context).map(Err)
@@ -66,8 +84,7 @@ impl<T> Signal<T> {
         .await
     }
 
-    /// Blocks until `take` gives something. What it changes wakes nobody. `health` is called now and then
-    /// with no lock held, and its error ends the wait.
+    /// The blocking form. `health` is called now and then with no lock held, and its error ends the wait.
     pub fn wait<R>(
         &self,
         deadline: Deadline,
@@ -78,16 +95,16 @@ impl<T> Signal<T> {
         self.wait_with(deadline, awaited, health, || take(&mut self.guarded.lock().state), &take)
     }
 
-    /// A thread looks by `glance` until it is to sleep, and then by `take`, under the lock.
+    /// A thread looks by `look` until it is to sleep, and then by `take`, under the lock.
     fn wait_with<R>(
         &self,
         deadline: Deadline,
         awaited: &'static str,
         health: impl Fn() -> Result<()>,
-        glance: impl Fn() -> Option<R>,
+        look: impl Fn() -> Option<R>,
         take: impl Fn(&mut T) -> Option<R>,
     ) -> Result<R> {
-        if let Some(taken) = glance() {
+        if let Some(taken) = look() {
             return Ok(taken);
         }
         let mut next_check = HEALTH_PERIOD;
@@ -99,7 +116,7 @@ impl<T> Signal<T> {
             Ok(match rest {
                 Rest::Spin => {
                     pause();
-                    glance()
+                    look()
                 }
                 Rest::Sleep { left } => self.sleep_unless(&take, left.min(HEALTH_PERIOD)),
             })
@@ -118,13 +135,13 @@ impl<T> Signal<T> {
     }
 }
 
-/// A future's place among a signal's wakers.
-struct Seat<'a, T> {
+/// Removes a future's waker from its signal when the future is dropped.
+struct Registration<'a, T> {
     signal: &'a Signal<T>,
     number: Option<u64>,
 }
 
-impl<T> Drop for Seat<'_, T> {
+impl<T> Drop for Registration<'_, T> {
     fn drop(&mut self) {
         let _waker = self.number.map(|number| self.signal.guarded.lock().wakers.remove(&number));
     }
@@ -149,7 +166,7 @@ impl Signal {
     }
 }
 
-/// So that a thread can stand among waiting tasks.
+/// So that a blocked thread can be woken as a task is.
 impl Wake for Signal {
     fn wake(self: Arc<Self>) {
         self.notify();

@@ -7,10 +7,9 @@ use tidegate_kernels::graph::{self, Size};
 use super::host::{CsrGraph, checked_size};
 use crate::buffer::{Buffer, ViewMut};
 use crate::builtin::table::{Builtins, whole_card};
-use crate::capturing;
 use crate::error::Result;
 use crate::id::DeviceAddress;
-use crate::stream::{Device, Stream};
+use crate::stream::{Device, Stream, capturing};
 
 /// A [`CsrGraph`] in one allocation of device memory. It never changes, and is tracked like a [`Buffer`]:
 /// any stream may use it, and it can be dropped at any time.

@@ -15,7 +15,7 @@ use crate::link::transport::message::{LogMessage, SentBuffer, Serial, bad};
 use crate::primitives::Mutex;
 use crate::sync::Promise;
 use crate::timeline::Points;
-use crate::wait::Deadline;
+use crate::wait::{Deadline, Wait, block};
 
 /// Several threads may prepare one at once. The one that takes it from its queue gets it.
 pub struct IncomingBuffer {
@@ -68,7 +68,7 @@ impl IncomingBuffer {
     /// Blocks until it can be taken, as elements of this layout.
     pub fn prepare(&self, element: Layout, deadline: Deadline) -> Result<()> {
         self.check(element)?;
-        self.promise.wait(deadline)?;
+        block(self.promise.finished(self.import.device.context(), Wait::Blocking(deadline)))?;
         if self.map()? {
             return Ok(());
         }
@@ -79,7 +79,7 @@ impl IncomingBuffer {
     pub async fn prepare_async(self: &Arc<Self>, element: Layout) -> Result<()> {
         let (this, context) = (self.clone(), self.import.device.context());
         self.check(element)?;
-        self.promise.kept(context).await?;
+        self.promise.finished(context, Wait::Awaited).await?;
         // Only the first loan from an allocation calls the driver.
         if self.import.access == Access::Read && self.import.is_mapped() {
             return self.map().map(drop);

@@ -181,7 +181,7 @@ impl Outbox {
                 }
                 Ok(Some(()))
             };
-            mark.in_turn(stepping(step))?.detach();
+            mark.in_order(stepping(step))?.detach();
         }
         Ok(counter.promise(rank))
     }

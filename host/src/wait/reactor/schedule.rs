@@ -1,6 +1,6 @@
 //! The reactor's tasks, and which to step next.
 //!
-//! - Tasks that are sure to end in order stand in one line, of which only the first is stepped, in every round.
+//! - Tasks that are sure to end in order form one line, of which only the first is stepped, in every round.
 //! - Any other is stepped when it is new, when it has been woken, and at its alarm. In between it is in a rotation, of which
 //!   each round steps a few, unless it has parked.
 
@@ -26,7 +26,7 @@ pub enum Line {
 pub type Rank = (u64, usize);
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Ticket(u64);
+pub struct TaskId(u64);
 
 /// It is dropped, and never polled again, when it has ended or been cancelled.
 pub struct Task {
@@ -44,39 +44,39 @@ struct Entry {
     is_in_rotation: bool,
 }
 
-/// Times count from any one moment. The queues keep the tickets of tasks that no longer belong in them, and skip those.
+/// Times count from any one moment. The queues keep the ids of tasks that no longer belong in them, and skip those.
 #[derive(Default)]
 pub struct Schedule {
-    latest: Ticket,
-    entries: BTreeMap<Ticket, Entry>,
-    lines: HashMap<Line, BTreeSet<(Rank, Ticket)>>,
-    alarms: BTreeSet<(Duration, Ticket)>,
-    woken: VecDeque<Ticket>,
+    latest: TaskId,
+    entries: BTreeMap<TaskId, Entry>,
+    lines: HashMap<Line, BTreeSet<(Rank, TaskId)>>,
+    alarms: BTreeSet<(Duration, TaskId)>,
+    woken: VecDeque<TaskId>,
     /// Those that were woken during their own step. They wait for the next round, or one could keep the thread spinning.
-    deferred: Vec<Ticket>,
-    rotation: VecDeque<Ticket>,
+    deferred: Vec<TaskId>,
+    rotation: VecDeque<TaskId>,
 }
 
 impl Schedule {
-    pub fn add(&mut self, place: Option<(Line, Rank)>, task: impl FnOnce(Ticket) -> Task) -> Ticket {
+    pub fn add(&mut self, place: Option<(Line, Rank)>, task: impl FnOnce(TaskId) -> Task) -> TaskId {
         self.latest.0 += 1;
-        let (ticket, task) = (self.latest, Some(task(self.latest)));
+        let (id, task) = (self.latest, Some(task(self.latest)));
         let entry = Entry { task, place, alarm: None, is_woken: false, is_parked: false, is_in_rotation: false };
-        self.entries.insert(ticket, entry);
+        self.entries.insert(id, entry);
         match place {
-            Some((line, rank)) => _ = self.lines.entry(line).or_default().insert((rank, ticket)),
-            None => self.wake(ticket),
+            Some((line, rank)) => _ = self.lines.entry(line).or_default().insert((rank, id)),
+            None => self.wake(id),
         }
-        ticket
+        id
     }
 
     /// Forgets a task, and returns it unless it is being stepped.
-    pub fn remove(&mut self, ticket: Ticket) -> Option<Task> {
-        self.set_alarm(ticket, None);
-        let Entry { task, place, .. } = self.entries.remove(&ticket)?;
+    pub fn remove(&mut self, id: TaskId) -> Option<Task> {
+        self.set_alarm(id, None);
+        let Entry { task, place, .. } = self.entries.remove(&id)?;
         if let Some((line, rank)) = place
             && let Some(tasks) = self.lines.get_mut(&line)
-            && tasks.remove(&(rank, ticket))
+            && tasks.remove(&(rank, id))
             && tasks.is_empty()
         {
             self.lines.remove(&line);
@@ -84,47 +84,47 @@ impl Schedule {
         task
     }
 
-    pub fn contains(&self, ticket: Ticket) -> bool {
-        self.entries.contains_key(&ticket)
+    pub fn contains(&self, id: TaskId) -> bool {
+        self.entries.contains_key(&id)
     }
 
     pub fn is_empty(&self) -> bool {
         self.entries.is_empty()
     }
 
-    pub fn wake(&mut self, ticket: Ticket) {
-        if let Some(entry) = self.entries.get_mut(&ticket)
+    pub fn wake(&mut self, id: TaskId) {
+        if let Some(entry) = self.entries.get_mut(&id)
             && !std::mem::replace(&mut entry.is_woken, true)
         {
-            if entry.task.is_some() { self.woken.push_back(ticket) } else { self.deferred.push(ticket) }
+            if entry.task.is_some() { self.woken.push_back(id) } else { self.deferred.push(id) }
         }
     }
 
-    pub fn set_alarm(&mut self, ticket: Ticket, alarm: Option<Duration>) {
-        if let Some(entry) = self.entries.get_mut(&ticket) {
-            std::mem::replace(&mut entry.alarm, alarm).inspect(|&old| _ = self.alarms.remove(&(old, ticket)));
-            self.alarms.extend(alarm.map(|alarm| (alarm, ticket)));
+    pub fn set_alarm(&mut self, id: TaskId, alarm: Option<Duration>) {
+        if let Some(entry) = self.entries.get_mut(&id) {
+            std::mem::replace(&mut entry.alarm, alarm).inspect(|&old| _ = self.alarms.remove(&(old, id)));
+            self.alarms.extend(alarm.map(|alarm| (alarm, id)));
         }
     }
 
     /// Keeps a task out of the rotation until after its next step.
-    pub fn park(&mut self, ticket: Ticket) {
-        self.entries.entry(ticket).and_modify(|entry| entry.is_parked = true);
+    pub fn park(&mut self, id: TaskId) {
+        self.entries.entry(id).and_modify(|entry| entry.is_parked = true);
     }
 
     /// Takes a task out, to step it.
-    pub fn take(&mut self, ticket: Ticket) -> Option<Task> {
-        let entry = self.entries.get_mut(&ticket)?;
+    pub fn take(&mut self, id: TaskId) -> Option<Task> {
+        let entry = self.entries.get_mut(&id)?;
         (entry.is_woken, entry.is_parked) = (false, false);
         entry.task.take()
     }
 
     /// Undoes `take`, for a task that has not been removed meanwhile.
-    pub fn put_back(&mut self, ticket: Ticket, task: Task) {
-        let entry = self.entries.get_mut(&ticket).expect("the task has its entry");
+    pub fn put_back(&mut self, id: TaskId, task: Task) {
+        let entry = self.entries.get_mut(&id).expect("the task has its entry");
         entry.task = Some(task);
         if entry.belongs_in_rotation() && !std::mem::replace(&mut entry.is_in_rotation, true) {
-            self.rotation.push_back(ticket);
+            self.rotation.push_back(id);
         }
     }
 
@@ -134,18 +134,18 @@ impl Schedule {
         self.lines.iter().map(|(&line, tasks)| (line, tasks.len())).collect()
     }
 
-    pub fn first_in(&self, line: Line) -> Option<Ticket> {
-        self.lines.get(&line)?.first().map(|&(_, ticket)| ticket)
+    pub fn first_in(&self, line: Line) -> Option<TaskId> {
+        self.lines.get(&line)?.first().map(|&(_, id)| id)
     }
 
     /// A task whose alarm has come, or else the one that was woken first.
-    pub fn next_due(&mut self, now: Duration) -> Option<Ticket> {
-        if let Some(&(_, ticket)) = self.alarms.first().filter(|&&(alarm, _)| alarm <= now) {
-            self.set_alarm(ticket, None);
-            return Some(ticket);
+    pub fn next_due(&mut self, now: Duration) -> Option<TaskId> {
+        if let Some(&(_, id)) = self.alarms.first().filter(|&&(alarm, _)| alarm <= now) {
+            self.set_alarm(id, None);
+            return Some(id);
         }
         std::iter::from_fn(|| self.woken.pop_front())
-            .find(|ticket| self.entries.get(ticket).is_some_and(|entry| entry.is_woken))
+            .find(|id| self.entries.get(id).is_some_and(|entry| entry.is_woken))
     }
 
     /// When a task is next due, if none is woken meanwhile.
@@ -154,9 +154,9 @@ impl Schedule {
     }
 
     /// Takes up to `count` tasks from the front of the rotation.
-    pub fn rotate(&mut self, count: usize) -> Vec<Ticket> {
-        let leave = |ticket: &Ticket| {
-            self.entries.get_mut(ticket).is_some_and(|entry| {
+    pub fn rotate(&mut self, count: usize) -> Vec<TaskId> {
+        let leave = |id: &TaskId| {
+            self.entries.get_mut(id).is_some_and(|entry| {
                 entry.is_in_rotation = false;
                 entry.belongs_in_rotation()
             })

@@ -1,0 +1,186 @@
+//! The handles by which a graph and a buffer reach the registry.
+
+use std::fmt;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::group::{BufferId, GraphId, LayerIndex, Usage};
+use super::lock_queue::LockQueue;
+use super::registry::{Kept, Registry, ReplayPoint, TemporaryId};
+use crate::driver::{Access, Process};
+use crate::error::Result;
+use crate::primitives::global;
+use crate::timeline::{Mark, Point, Points};
+use crate::wait::Signal;
+
+// There is one for all devices, since a graph may use a peer's buffers.
+global!(static SHARED: Signal<Shared>);
+
+#[derive(Default)]
+pub struct Shared {
+    pub registry: Registry,
+    pub queue: LockQueue,
+}
+
+pub fn shared() -> &'static Signal<Shared> {
+    &SHARED
+}
+
+fn with_registry<R>(change: impl FnOnce(&mut Registry) -> R) -> R {
+    SHARED.change(|shared| change(&mut shared.registry))
+}
+
+/// A graph's entry in the registry.
+#[derive(Clone, Copy)]
+pub struct GraphEntry {
+    pub(super) id: GraphId,
+    process: Process,
+}
+
+impl GraphEntry {
+    pub fn new(process: Process) -> Self {
+        Self { id: with_registry(Registry::add_graph), process }
+    }
+
+    /// `settle` gives, for a buffer that outlives this graph's capture, what the graph does to it besides its nodes'
+    /// work, and the unfinished work that its memory came with.
+    pub fn settle(&self, settle: impl Fn(TemporaryId) -> Option<(Usage, Points)>) {
+        with_registry(|registry| registry.settle(self.id, settle));
+    }
+
+    /// Says that it will use no more buffers.
+    pub fn commit(&self) {
+        with_registry(|registry| registry.commit(self.id));
+    }
+
+    /// Where the latest replay ends.
+    pub fn end(&self) -> Points {
+        SHARED.read(|shared| shared.registry.end_of(self.id)).into_iter().collect()
+    }
+
+    /// All that the next replay must follow. The caller has the lock.
+    pub fn before_next(&self) -> Result<Points> {
+        with_registry(|registry| registry.before_replay(self.id))
+    }
+
+    /// Notes a replay that followed `before_next`, under the same lock.
+    pub fn note(&self, end: Point, layers: Vec<Arc<Mark>>) {
+        drop(with_registry(|registry| registry.note_replay(self.id, end, layers)));
+    }
+
+    pub fn note_dropped(&self) {
+        drop(with_registry(|registry| registry.remove_graph(self.id)));
+    }
+}
+
+/// Something that a graph does to a buffer.
+#[derive(Clone, Copy)]
+pub struct GraphUse {
+    graph: GraphEntry,
+    pub usage: Usage,
+    /// Set if the graph's capture is allocating the buffer.
+    pub temporary: Option<TemporaryId>,
+}
+
+impl GraphUse {
+    /// `access` is none for untracked work.
+    pub fn new(graph: GraphEntry, access: Option<Access>, layer: LayerIndex) -> Self {
+        Self { graph, usage: Usage::new(access, layer), temporary: None }
+    }
+
+    pub fn allocating(graph: GraphEntry, temporary: TemporaryId) -> Self {
+        Self { graph, usage: Usage::default(), temporary: Some(temporary) }
+    }
+}
+
+/// A buffer's entry in the registry. Parts share that of the buffer that they were cut from.
+pub struct BufferEntry {
+    pub(super) id: BufferId,
+    process: Process,
+}
+
+impl BufferEntry {
+    /// Adds `graph_use` to an entry, which becomes the caller's alone. The graph's first replay is to follow `work`.
+    pub fn add_use(entry: &mut Option<Arc<Self>>, graph_use: GraphUse, work: &Points) {
+        let new = with_registry(|registry| {
+            let id = match entry {
+                None => registry.add_buffer(graph_use.temporary),
+                Some(shared) if Arc::strong_count(shared) > 1 => registry.duplicate(shared.id),
+                Some(own) => own.id,
+            };
+            registry.add_use(graph_use.graph.id, id, graph_use.usage, work);
+            entry.as_ref().is_none_or(|old| old.id != id).then_some(id)
+        });
+        if let Some(id) = new {
+            *entry = Some(Arc::new(Self { id, process: graph_use.graph.process }));
+        }
+    }
+
+    /// Whether a graph that may still be replayed uses it.
+    pub fn is_used(&self) -> bool {
+        self.ask(|registry| registry.is_used(self.id))
+    }
+
+    /// Whether such a graph conflicts with an access.
+    pub fn has_conflict(&self, access: Access) -> bool {
+        self.ask(|registry| registry.has_conflict(self.id, access))
+    }
+
+    /// Whether it is known that no graph will touch it again.
+    pub fn is_spent(&self) -> bool {
+        self.ask(|registry| registry.is_spent(self.id))
+    }
+
+    /// The unfinished work on a buffer that no graph uses any more.
+    pub fn work_left(&self) -> Points {
+        self.ask(|registry| registry.work_left_on(self.id))
+    }
+
+    /// Keeps `memory` for as long as any graph uses the buffer.
+    pub fn keep(&self, memory: &Kept) {
+        self.ask(|registry| registry.keep(self.id, memory));
+    }
+
+    /// A forked child gets the default, since a thread that it lacks may have the lock.
+    fn ask<R: Default>(&self, ask: impl FnOnce(&mut Registry) -> R) -> R {
+        if self.process.is_current() { with_registry(ask) } else { R::default() }
+    }
+}
+
+impl Drop for BufferEntry {
+    fn drop(&mut self) {
+        self.ask(|registry| registry.remove_buffer(self.id));
+    }
+}
+
+impl fmt::Debug for BufferEntry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.id.fmt(f)
+    }
+}
+
+pub type Entries = SmallVec<[Arc<BufferEntry>; 1]>;
+
+/// All that an access to `buffers`, from outside their graphs, must come after.
+pub fn replays_before(buffers: &Entries, access: Access) -> SmallVec<[ReplayPoint; 2]> {
+    let mut all = SmallVec::new();
+    buffers.iter().for_each(|buffer| buffer.ask(|registry| registry.add_replays_before(buffer.id, access, &mut all)));
+    all
+}
+
+/// While it lives, the graphs that write its buffer are refused a replay.
+pub struct ReplayBan(Arc<BufferEntry>);
+
+impl ReplayBan {
+    pub fn on(buffer: Arc<BufferEntry>) -> Self {
+        buffer.ask(|registry| registry.count_loan(buffer.id, 1));
+        Self(buffer)
+    }
+}
+
+impl Drop for ReplayBan {
+    fn drop(&mut self) {
+        self.0.ask(|registry| registry.count_loan(self.0.id, -1));
+    }
+}

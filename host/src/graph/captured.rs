@@ -1,0 +1,134 @@
+//! A finished graph, and its replay.
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::graphviz;
+use super::node::Node;
+use crate::buffer::Span;
+use crate::buffer::in_graphs::{GraphEntry, ReplayLock};
+use crate::driver::{Driver, EventKind, RawExecutable, RawGraph, RawNode};
+use crate::error::Result;
+use crate::id::DeviceAddress;
+use crate::primitives::Mutex;
+use crate::stream::Stream;
+use crate::timeline::{Context, Mark};
+use crate::wait::Deadline;
+
+/// Work that was captured once, and that any stream of its device can replay with one driver call.
+///
+/// It keeps alive all that it uses, and dropping it never waits. [`Stream::capture`] has an example.
+pub struct CapturedGraph {
+    pub(super) context: Arc<Context>,
+    pub(super) entry: GraphEntry,
+    pub(super) nodes: Vec<Node>,
+    pub(super) layers: Range<usize>,
+    /// The node that records each of `layers`.
+    pub(super) records: Vec<RawNode>,
+    /// What its temporaries lie in.
+    pub(super) memory: Vec<Arc<Span>>,
+    pub(super) checks: BTreeMap<DeviceAddress, Box<dyn ReplayCheck>>,
+    pub(super) handles: Handles,
+}
+
+/// Something that must still hold for a replay to be safe. It is checked while the graph's buffers are locked.
+pub trait ReplayCheck: Any + Send + Sync {
+    fn check(&self) -> Result<()>;
+}
+
+/// What the driver has of a graph, and what must outlive that.
+#[derive(Default)]
+pub(super) struct Handles {
+    pub graph: Option<RawGraph>,
+    pub executable: Option<RawExecutable>,
+    pub needed: Vec<Box<dyn Any + Send + Sync>>,
+    /// Among them are the events that its nodes have now.
+    marks: Mutex<Vec<Arc<Mark>>>,
+}
+
+impl Handles {
+    /// It can be tried again if it fails.
+    fn destroy(&mut self, driver: &dyn Driver) -> Result<()> {
+        // SAFETY: the handles are this value's, and each is forgotten once it has been destroyed.
+        unsafe {
+            self.executable.map_or(Ok(()), |raw| driver.destroy_executable(raw)).map(|()| self.executable = None)?;
+            self.graph.map_or(Ok(()), |raw| driver.destroy_graph(raw)).map(|()| self.graph = None)
+        }
+    }
+}
+
+impl CapturedGraph {
+    pub(super) fn empty(context: &Arc<Context>) -> Result<Self> {
+        let raw = context.with_room(|| context.driver().create_graph())?;
+        let (handles, entry) = (Handles { graph: Some(raw), ..Handles::default() }, GraphEntry::new(context.process()));
+        let (nodes, layers, records, memory, checks) = Default::default();
+        Ok(Self { context: context.clone(), entry, nodes, layers, records, memory, checks, handles })
+    }
+
+    /// The graph in Graphviz's DOT language. Each node has its name and the line that queued it.
+    pub fn to_graphviz(&self) -> String {
+        graphviz::text(&self.nodes)
+    }
+
+    pub(crate) fn layers(&self) -> Range<usize> {
+        self.layers.clone()
+    }
+
+    /// GraphEntry it, and returns the mark of each layer.
+    #[track_caller]
+    pub(crate) fn launch_on(&self, stream: &Stream, deadline: Deadline) -> Result<Vec<Arc<Mark>>> {
+        let (queue, context) = (stream.uncaptured("replay")?, &self.context);
+        queue.context().check_same(context.info().id)?;
+        queue.refuse_capture()?;
+        // A mark never changes its meaning, so each replay records events of its own.
+        let events =
+            self.records.iter().map(|_| context.events().take(EventKind::Plain)).collect::<Result<Vec<_>>>()?;
+        let records: Vec<_> = self.records.iter().zip(&events).map(|(&node, event)| (node, event.raw)).collect();
+        let (origin, executable) = (queue.origin(), self.handles.executable.expect("a finished graph has one"));
+
+        let _lock = ReplayLock::for_replay(self.entry, deadline)?;
+        self.checks.values().try_for_each(|check| check.check())?;
+        queue.follow_all(&self.entry.before_next()?)?;
+        let peers = queue.followed_peers();
+        // SAFETY: the graph keeps all that its nodes use, it has been ordered, and the lock keeps other threads off it.
+        let outcome = context.submit(|| unsafe { context.driver().launch_graph(origin, executable, &records) });
+        let (end, outcome) = (queue.tick(), outcome.map(drop));
+        let marks: Vec<_> = events
+            .into_iter()
+            .zip(0..)
+            .map(|(event, part)| Arc::new(Mark::within(end, part, peers.clone(), event)))
+            .collect();
+
+        // A launch that failed may have queued part of itself, and changed only some of the events.
+        let mut in_use = self.handles.marks.lock();
+        outcome.iter().for_each(|()| in_use.clear());
+        in_use.extend_from_slice(&marks);
+        self.entry.note(end, if outcome.is_ok() { marks.clone() } else { Vec::new() });
+        outcome.map(|()| marks)
+    }
+}
+
+impl Drop for CapturedGraph {
+    fn drop(&mut self) {
+        let (mut handles, driver) = (std::mem::take(&mut self.handles), self.context.driver().clone());
+        if !self.context.process().is_current() {
+            return std::mem::forget((handles, std::mem::take(&mut self.memory)));
+        }
+        let end = self.entry.end();
+        self.entry.note_dropped();
+        self.context.janitor().soon_after(end, move || handles.destroy(&*driver));
+    }
+}
+
+impl fmt::Debug for CapturedGraph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CapturedGraph")
+            .field("device", &self.context.info().id)
+            .field("nodes", &self.nodes.len())
+            .field("layers", &self.layers)
+            .finish()
+    }
+}

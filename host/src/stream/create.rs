@@ -1,0 +1,84 @@
+//! The methods of `Device` that give streams.
+
+use std::cell::RefCell;
+use std::sync::{Arc, Weak};
+
+use super::current;
+use super::device::{Device, State};
+use super::handle::Stream;
+use crate::driver::Priority;
+use crate::error::Result;
+use crate::timeline::Queue;
+
+thread_local!(static LEASES: RefCell<Vec<Lease>> = const { RefCell::new(Vec::new()) });
+
+/// A thread's own stream, which goes back to its device when the thread exits.
+struct Lease {
+    /// Weak, so that a long-lived thread does not keep a simulated device's memory.
+    device: Weak<State>,
+    queue: Arc<Queue>,
+}
+
+/// # Streams
+impl Device {
+    /// A new stream. It does not synchronise with the default stream.
+    pub fn stream(&self) -> Result<Stream> {
+        self.stream_with_priority(Priority::Normal)
+    }
+
+    /// A new stream with a priority.
+    pub fn stream_with_priority(&self, priority: Priority) -> Result<Stream> {
+        Ok(Stream::new(self, Arc::new(Queue::create(self.context(), priority)?)))
+    }
+
+    /// CUDA's legacy default stream, which other libraries share.
+    pub fn default_stream(&self) -> Stream {
+        Stream::new(self, self.0.default_queue.clone())
+    }
+
+    /// The stream that the calling thread last [made current](Stream::make_current) on this device, or else the default stream.
+    pub fn current_stream(&self) -> Stream {
+        current::on(self.id()).map_or_else(|| self.default_stream(), |queue| Stream::new(self, queue))
+    }
+
+    /// The calling thread's own stream on this device.
+    ///
+    /// A thread borrows one the first time that it asks, and returns it when it exits, for the next
+    /// thread to have. So a service that starts threads for ever holds only as many streams as it had
+    /// threads at once. The stream, its work and its buffers all outlive the thread.
+    ///
+    /// ```
+    /// let device = tidegate::Device::simulated()?;
+    /// let on_a_new_thread = || {
+    ///     let device = device.clone();
+    ///     std::thread::spawn(move || device.thread_stream()).join().unwrap()
+    /// };
+    /// assert_eq!(on_a_new_thread()?, on_a_new_thread()?);
+    /// # Ok::<(), tidegate::Error>(())
+    /// ```
+    pub fn thread_stream(&self) -> Result<Stream> {
+        // A thread that is already exiting gets a stream that goes straight back.
+        let queue = LEASES.try_with(|leases| self.lease_among(&mut leases.borrow_mut()));
+        Ok(Stream::new(self, queue.unwrap_or_else(|_| self.lease_among(&mut Vec::new()))?))
+    }
+
+    fn lease_among(&self, leases: &mut Vec<Lease>) -> Result<Arc<Queue>> {
+        if let Some(lease) = leases.iter().find(|lease| lease.device.as_ptr() == Arc::as_ptr(&self.0)) {
+            return Ok(lease.queue.clone());
+        }
+        self.context().process().check()?;
+        leases.retain(|lease| lease.device.strong_count() > 0);
+        let returned = self.0.returned_queues.lock().pop();
+        let queue = returned.map_or_else(|| Queue::create(self.context(), Priority::Normal).map(Arc::new), Ok)?;
+        leases.push(Lease { device: Arc::downgrade(&self.0), queue: queue.clone() });
+        Ok(queue)
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if let Some(device) = self.device.upgrade().filter(|_| self.queue.context().process().is_current()) {
+            device.returned_queues.lock().push(self.queue.clone());
+        }
+    }
+}

@@ -1,4 +1,4 @@
-//! Launches and copies, as they cross the seam.
+//! Launches and copies, as a driver is given them.
 
 use std::ffi::c_void;
 

@@ -4,9 +4,10 @@ use std::{ptr, slice};
 
 use cust::sys::{CUDA_KERNEL_NODE_PARAMS, CUDA_MEMCPY3D, CUgraphNode, CUmemorytype};
 
+use super::device::Cuda;
 use super::scope::call;
 use super::work::code_for;
-use super::{Cuda, ffi, overlap};
+use super::{ffi, overlap};
 use crate::driver::{
     DriverCall, GraphCalls, Launch, Location, Origin, RawEvent, RawExecutable, RawGraph, RawNode, RawStream, Work,
 };

@@ -9,10 +9,11 @@ use cust::sys::{
     CUmemAllocationProp_st__bindgen_ty_1, CUmemAllocationType, CUmemLocation, CUmemLocationType, CUmemPoolProps,
 };
 
-use super::ffi::Status;
+use super::device::Cuda;
+use super::ffi::{self, Status};
+use super::mappings::Mapping;
+use super::platform;
 use super::scope::{Scope, call};
-use super::sharing::Mapping;
-use super::{Cuda, ffi};
 use crate::driver::{
     Access, DriverCall, Extent, GRANULE, HostCaching, HostMapping, MemoryCalls, RawEvent, RawPool, RawStream, host,
 };
@@ -146,7 +147,7 @@ impl MemoryCalls for Cuda {
             _ = unsafe { ffi::cuMemUnmap(start, mapped) };
         }
         if matches!(outcome, Ok(Some(()))) {
-            self.platform.openings.lock().note_mapped(pages, Mapping::Pages);
+            self.platform.mappings.lock().note_mapped(pages, Mapping::Pages);
         }
         outcome
     }
@@ -155,7 +156,7 @@ impl MemoryCalls for Cuda {
         let scope = self.enter_many(DriverCall::UnmapPage, (pages.bytes / GRANULE) as u64)?;
         // SAFETY: the caller gives mapped pages that no work uses.
         unsafe { call!(scope, cuMemUnmap(pages.start.get(), pages.bytes)) }?;
-        self.platform.openings.lock().forget(pages);
+        self.platform.mappings.lock().forget(pages);
         Ok(())
     }
 
@@ -173,7 +174,7 @@ impl MemoryCalls for Cuda {
     }
 
     fn share_of_host(&self) -> usize {
-        host::memory_bytes() / super::count().unwrap_or(1) as usize
+        host::memory_bytes() / platform::count().unwrap_or(1) as usize
     }
 
     fn allocate_host(&self, bytes: usize, caching: HostCaching) -> Result<Option<HostMapping>> {

@@ -6,7 +6,6 @@ use cust::sys::{CUDA_KERNEL_NODE_PARAMS, CUfunction, CUgraph, CUgraphNode};
 
 use super::ffi;
 use super::scope::{Scope, call};
-use super::work::code_for;
 use crate::driver::{Launch, Origin};
 use crate::error::Result;
 
@@ -24,9 +23,9 @@ pub unsafe fn is_supported(scope: &Scope, function: CUfunction) -> Result<bool> 
 }
 
 /// # Safety
-/// As for any launch, and the kernel must wait for earlier work itself.
+/// As for any launch. `function` must be its kernel, which must wait for earlier work itself.
 #[inline(never)]
-pub unsafe fn launch(scope: &Scope, origin: Origin, launch: &Launch<'_>) -> Result<()> {
+pub unsafe fn launch(scope: &Scope, origin: Origin, function: CUfunction, launch: &Launch<'_>) -> Result<()> {
     let mut allowed =
         ffi::LaunchAttribute { id: ffi::LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION, padding: 0, value: [0; 16] };
     allowed.value[0] = 1;
@@ -40,7 +39,7 @@ pub unsafe fn launch(scope: &Scope, origin: Origin, launch: &Launch<'_>) -> Resu
     };
     let (queue, parameters) = (ffi::LAUNCH_KERNEL_EX.expect(CHECKED), launch.parameters.as_ptr() as _);
     // SAFETY: the caller vouches for the kernel and its parameters, which the driver only reads.
-    scope.check("cuLaunchKernelEx", unsafe { queue(&config, code_for(launch), parameters, ptr::null_mut()) })
+    scope.check("cuLaunchKernelEx", unsafe { queue(&config, function, parameters, ptr::null_mut()) })
 }
 
 /// Adds a kernel that overlaps its parents if they are all kernels, and otherwise adds nothing.

@@ -1,52 +1,24 @@
-//! Word of a kernel's panic. It is left in host memory, which can still be read after the fault.
+//! The report of a kernel's panic. The kernel leaves it in host memory, which can still be read after the fault.
 
-use std::ptr;
 use std::sync::{PoisonError, RwLock};
 
-use cust::sys::CUmodule;
 use tidegate_device::__private::{PanicRecord, STACK_ADVICE};
 
-use super::scope::{Scope, call};
-use super::{Cuda, ffi};
-use crate::driver::{HostCaching, HostMapping, MemoryCalls, RawStream};
-use crate::error::{KernelBug, KernelReport, KernelThread, Result, SourceLine};
+use crate::driver::HostMapping;
+use crate::error::{KernelBug, KernelReport, KernelThread, SourceLine};
 use crate::id::DeviceId;
 
-/// Each open device's record, which is never freed. It is here for whichever call first meets the fault.
+/// Each open device's record, which is never freed. It is here for whichever call first sees the fault.
 static RECORDS: RwLock<Vec<(DeviceId, HostMapping)>> = RwLock::new(Vec::new());
 
-fn record_of(device: DeviceId) -> Option<HostMapping> {
+pub fn record_of(device: DeviceId) -> Option<HostMapping> {
     let records = RECORDS.read().unwrap_or_else(PoisonError::into_inner);
     records.iter().find(|(owner, _)| *owner == device).map(|&(_, record)| record)
 }
 
-impl Cuda {
-    pub(super) fn allocate_panic_record(&self) -> Result<()> {
-        if let Some(record) = self.allocate_host(size_of::<PanicRecord>(), HostCaching::Ordinary)? {
-            // SAFETY: the memory is new, and of that size.
-            unsafe { record.host.as_ptr::<PanicRecord>().write_bytes(0, 1) };
-            RECORDS.write().unwrap_or_else(PoisonError::into_inner).push((self.info.id, record));
-        }
-        Ok(())
-    }
-
-    /// Tells a module where the record is, if it can panic.
-    ///
-    /// # Safety
-    /// The module and the stream must be alive, and no kernel of the module launched.
-    pub(super) unsafe fn connect_panics(&self, scope: &Scope, module: CUmodule, stream: RawStream) -> Result<()> {
-        let Some(record) = record_of(self.info.id).map(|record| record.device.get()) else { return Ok(()) };
-        let (name, stream, mut variable, mut bytes) = (PanicRecord::VARIABLE.as_ptr(), stream.0 as _, 0, 0);
-        // SAFETY: the pointers are to locals, which outlive the copy, and the variable is of their size.
-        unsafe {
-            let found = call!(scope, cuModuleGetGlobal_v2(&mut variable, &mut bytes, module, name) unless NOT_FOUND)?;
-            if found.is_some() && bytes == size_of_val(&record) {
-                call!(scope, cuMemcpyHtoDAsync_v2(variable, ptr::from_ref(&record).cast(), bytes, stream))?;
-                call!(scope, cuStreamSynchronize(stream))?;
-            }
-        }
-        Ok(())
-    }
+/// `record` must be zeroed pinned memory of a record's size, which is never freed.
+pub fn register(device: DeviceId, record: HostMapping) {
+    RECORDS.write().unwrap_or_else(PoisonError::into_inner).push((device, record));
 }
 
 /// The panic or the stack overflow that made `device` fault, if one did.

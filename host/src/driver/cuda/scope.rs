@@ -18,20 +18,20 @@ pub struct Scope {
     displaced: Option<CUcontext>,
     /// The thread's capture mode, to be put back.
     capture_mode: Option<c_uint>,
-    _inside: exit::Inside,
+    _guard: exit::CallGuard,
 }
 
 impl Scope {
     /// For a call that needs no context.
     #[inline(always)]
-    pub fn bare(device: DeviceId, inside: exit::Inside) -> Self {
-        Self { device, displaced: None, capture_mode: None, _inside: inside }
+    pub fn bare(device: DeviceId, guard: exit::CallGuard) -> Self {
+        Self { device, displaced: None, capture_mode: None, _guard: guard }
     }
 
     /// Keeps `context` current, which must be `device`'s primary context, retained.
     #[inline(always)]
-    pub fn enter(device: DeviceId, inside: exit::Inside, context: CUcontext, kind: DriverCall) -> Result<Self> {
-        let (mut scope, mut current) = (Self::bare(device, inside), ptr::null_mut());
+    pub fn enter(device: DeviceId, guard: exit::CallGuard, context: CUcontext, kind: DriverCall) -> Result<Self> {
+        let (mut scope, mut current) = (Self::bare(device, guard), ptr::null_mut());
         // SAFETY: the pointer is to a local.
         scope.check("cuCtxGetCurrent", unsafe { ffi::cuCtxGetCurrent(&mut current) })?;
         if current != context {
@@ -101,7 +101,7 @@ pub struct LentContext(CUcontext);
 impl LentContext {
     /// `context` must be a primary context, retained.
     pub fn of(context: CUcontext) -> Option<Self> {
-        let _inside = exit::enter().ok()?;
+        let _guard = exit::enter().ok()?;
         // SAFETY: the context is retained for the life of the process.
         (current()?.is_null() && unsafe { ffi::cuCtxSetCurrent(context) } == Status::SUCCESS).then(|| Self(context))
     }
@@ -110,7 +110,7 @@ impl LentContext {
 impl Drop for LentContext {
     fn drop(&mut self) {
         // The library may have chosen a device for the thread meanwhile.
-        if let Ok(_inside) = exit::enter()
+        if let Ok(_guard) = exit::enter()
             && current() == Some(self.0)
         {
             // SAFETY: there is no precondition.

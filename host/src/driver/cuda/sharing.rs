@@ -1,44 +1,19 @@
 //! CUDA's memory for other processes, and its access between devices.
 
-use std::collections::HashMap;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::ptr;
 use std::sync::atomic::Ordering;
 
 use cust::sys::{CUmemGenericAllocationHandle, CUmemoryPool};
-use rangemap::{RangeMap, RangeSet};
 
+use super::device::Cuda;
+use super::ffi;
+use super::mappings::{Mapping, Mappings};
 use super::memory::{page_kind, permit};
 use super::scope::{Scope, call};
-use super::{Cuda, ffi};
 use crate::driver::{Access, DriverCall, Extent, GRANULE, RawShareable, SharingCalls};
 use crate::error::{Error, Result};
 use crate::id::{DeviceAddress, DeviceId};
-
-/// The virtual memory of every device, and who it is open to. Each mapping is open to its own device alone at first.
-#[derive(Default)]
-pub struct Openings {
-    mapped: RangeMap<DeviceAddress, Mapping>,
-    by_peer: HashMap<DeviceId, RangeSet<DeviceAddress>>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Mapping {
-    Pages,
-    /// It is opened all at once, for no more than this access.
-    Whole(Extent, Access),
-}
-
-impl Openings {
-    pub fn note_mapped(&mut self, extent: Extent, mapping: Mapping) {
-        self.mapped.insert(extent.addresses(), mapping);
-    }
-
-    pub fn forget(&mut self, extent: Extent) {
-        self.mapped.remove(extent.addresses());
-        self.by_peer.values_mut().for_each(|opened| opened.remove(extent.addresses()));
-    }
-}
 
 /// # Safety
 /// The handle must be live.
@@ -86,7 +61,7 @@ impl Cuda {
             mapped.inspect_err(|_| _ = ffi::cuMemRelease(handle))?;
         }
         let extent = Extent { start: DeviceAddress::new(start), bytes };
-        self.platform.openings.lock().note_mapped(extent, Mapping::Whole(extent, access));
+        self.platform.mappings.lock().note_mapped(extent, Mapping::Whole(extent, access));
         Ok(RawShareable { handle, extent })
     }
 
@@ -162,7 +137,7 @@ impl SharingCalls for Cuda {
             call!(scope, cuMemSetAccess(page.get(), GRANULE, &permit(self.device, Access::Write), 1))
                 .inspect_err(|_| _ = ffi::cuMemUnmap(page.get(), GRANULE))?;
         }
-        self.platform.openings.lock().note_mapped(Extent { start: page, bytes: GRANULE }, Mapping::Pages);
+        self.platform.mappings.lock().note_mapped(Extent { start: page, bytes: GRANULE }, Mapping::Pages);
         Ok(())
     }
 
@@ -171,7 +146,7 @@ impl SharingCalls for Cuda {
         // SAFETY: the caller gives live memory that no work uses.
         unsafe {
             call!(scope, cuMemUnmap(extent.start.get(), extent.bytes))?;
-            self.platform.openings.lock().forget(extent);
+            self.platform.mappings.lock().forget(extent);
             // To fail now would have the caller unmap it again.
             _ = (ffi::cuMemRelease(handle), ffi::cuMemAddressFree(extent.start.get(), extent.bytes));
         }
@@ -180,7 +155,7 @@ impl SharingCalls for Cuda {
 
     unsafe fn open_peer_memory(&self, peer: DeviceId, memory: Extent) -> Result<bool> {
         self.platform.process.check()?;
-        let Openings { mapped, by_peer } = &mut *self.platform.openings.lock();
+        let Mappings { mapped, by_peer } = &mut *self.platform.mappings.lock();
         let (opened, mapping) = (by_peer.entry(self.info.id).or_default(), mapped.get(&memory.start).copied());
         if opened.gaps(&memory.addresses()).next().is_none() {
             return Ok(true);

@@ -6,13 +6,10 @@ use std::time::Duration;
 
 use cust::sys::CUdevice;
 
-use super::ffi::Status;
+use super::device::Cuda;
+use super::ffi::{self, Status};
 use super::scope::call;
-use super::{Cuda, ffi};
-use crate::driver::{
-    DriverCall, EventKind, HostCaching, HostMapping, MemoryCalls, Priority, RawEvent, RawStream, StreamCalls,
-    StreamSerial,
-};
+use crate::driver::{DriverCall, EventKind, Priority, RawEvent, RawStream, StreamCalls, StreamSerial};
 use crate::error::{Error, Result};
 use crate::id::DeviceAddress;
 
@@ -23,14 +20,6 @@ pub const WORDS_BYTES: usize = WORDS * WORD_SPACING;
 
 unsafe extern "C" {
     static stdout: *mut libc::FILE;
-}
-
-impl Cuda {
-    pub(super) fn allocate_words(&self) -> Result<Option<HostMapping>> {
-        let words = self.allocate_host(WORDS_BYTES, HostCaching::Ordinary)?;
-        // SAFETY: the memory is new, and of that size.
-        Ok(words.inspect(|words| unsafe { words.host.as_ptr::<u8>().write_bytes(0, WORDS_BYTES) }))
-    }
 }
 
 /// # Safety
@@ -83,7 +72,7 @@ impl StreamCalls for Cuda {
 
     fn is_in_green_context(&self) -> bool {
         // SAFETY: the default stream always lives.
-        self.admit(DriverCall::QueryStream, 1).is_ok_and(|_inside| unsafe { is_green(RawStream::DEFAULT) })
+        self.count_call(DriverCall::QueryStream, 1).is_ok_and(|_call| unsafe { is_green(RawStream::DEFAULT) })
     }
 
     unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool> {

@@ -5,13 +5,15 @@ use std::ptr;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering;
 
-use cust::sys::{CUfunction, CUjit_option};
+use cust::sys::{CUfunction, CUjit_option, CUmodule};
+use tidegate_device::__private::PanicRecord;
 
+use super::device::{Cuda, attribute};
 use super::ffi::{self, Status};
 use super::scope::{Scope, call};
-use super::{Cuda, attribute, overlap};
+use super::{overlap, panics};
 use crate::driver::handles::RawFunctions;
-use crate::driver::{DriverCall, Function, Launch, Location, Origin, RawModule, WorkCalls};
+use crate::driver::{DriverCall, Function, Launch, Location, Origin, RawModule, RawStream, WorkCalls};
 use crate::error::{Error, Result};
 use crate::id::DeviceAddress;
 
@@ -80,7 +82,7 @@ impl WorkCalls for Cuda {
         let scope = self.enter(DriverCall::Launch)?;
         if launch.overlaps {
             // SAFETY: the caller vouches for the kernel, and for its overlapping.
-            return unsafe { overlap::launch(&scope, origin, launch) };
+            return unsafe { overlap::launch(&scope, origin, code_for(launch), launch) };
         }
         let ([gx, gy, gz], [bx, by, bz]) = (launch.config.grid(), launch.config.block());
         let (function, stream) = (code_for(launch), origin.raw.0 as _);
@@ -126,6 +128,24 @@ impl WorkCalls for Cuda {
 }
 
 impl Cuda {
+    /// Tells a module where the record is, if it can panic.
+    ///
+    /// # Safety
+    /// The module and the stream must be alive, and no kernel of the module launched.
+    unsafe fn connect_panics(&self, scope: &Scope, module: CUmodule, stream: RawStream) -> Result<()> {
+        let Some(record) = panics::record_of(self.info.id).map(|record| record.device.get()) else { return Ok(()) };
+        let (name, stream, mut variable, mut bytes) = (PanicRecord::VARIABLE.as_ptr(), stream.0 as _, 0, 0);
+        // SAFETY: the pointers are to locals, which outlive the copy, and the variable is of their size.
+        unsafe {
+            let found = call!(scope, cuModuleGetGlobal_v2(&mut variable, &mut bytes, module, name) unless NOT_FOUND)?;
+            if found.is_some() && bytes == size_of_val(&record) {
+                call!(scope, cuMemcpyHtoDAsync_v2(variable, ptr::from_ref(&record).cast(), bytes, stream))?;
+                call!(scope, cuStreamSynchronize(stream))?;
+            }
+        }
+        Ok(())
+    }
+
     /// # Safety
     /// The module must be alive.
     unsafe fn load_entry(&self, scope: &Scope, module: RawModule, name: &str) -> Result<Option<Function>> {
@@ -171,7 +191,7 @@ pub(super) fn code_for(launch: &Launch<'_>) -> CUfunction {
 unsafe fn grow_stacks(scope: &Scope, RawFunctions { any, along_x }: RawFunctions, call_bytes: usize) -> Result<()> {
     // Or a smaller size could be set after a larger.
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-    let (_turn, mut limit, mut frames) = (ONE_AT_A_TIME.lock(), 0, [0; 2]);
+    let (_alone, mut limit, mut frames) = (ONE_AT_A_TIME.lock(), 0, [0; 2]);
     // SAFETY: the caller gives live functions, and the pointers are to locals.
     unsafe {
         for (frame, function) in frames.iter_mut().zip([any, along_x]) {

@@ -2,16 +2,14 @@
 
 use std::fmt;
 
-use tidegate_kernels::graph::{self, Size};
+use tidegate_kernels::graph::Size;
 
-use super::host::{CsrGraph, checked_size};
-use crate::buffer::{Buffer, ViewMut};
-use crate::builtin::table::{Builtins, whole_card};
-use crate::error::Result;
+use crate::buffer::{Buffer, Readable, ViewMut};
+use crate::error::{Error, Result};
 use crate::id::DeviceAddress;
-use crate::stream::{Device, Stream, capturing};
+use crate::stream::{Device, Stream};
 
-/// A [`CsrGraph`] in one allocation of device memory. It never changes, and is tracked like a [`Buffer`]:
+/// A [`CsrGraph`](crate::CsrGraph) in one allocation of device memory. It never changes, and is tracked like a [`Buffer`]:
 /// any stream may use it, and it can be dropped at any time.
 ///
 /// ```
@@ -28,36 +26,15 @@ use crate::stream::{Device, Stream, capturing};
 /// ```
 pub struct DeviceGraph {
     device: Device,
-    pub(super) size: Size,
+    pub(in crate::builtin) size: Size,
     /// A valid graph of that size, once the work that writes it has run.
-    pub(super) words: Buffer<u32>,
+    pub(in crate::builtin) words: Buffer<u32>,
     is_tracked: bool,
 }
 
-impl Stream {
-    /// Allocates a graph, and queues a copy of `graph` into it. As with [`upload`](Self::upload), this does not
-    /// wait for the GPU, and `graph` can be dropped at once.
-    #[track_caller]
-    pub fn upload_graph(&self, graph: &CsrGraph) -> Result<DeviceGraph> {
-        let _at_once = capturing::suspend();
-        Ok(DeviceGraph::new(self, graph.size, self.upload(&graph.words)?))
-    }
-
-    /// Allocates a graph, and queues a kernel that builds in it what [`CsrGraph::random`] builds on the host.
-    #[track_caller]
-    pub fn random_graph(&self, nodes: usize, edges: usize, seed: u64) -> Result<DeviceGraph> {
-        let size = checked_size(nodes, edges)?;
-        // Kernels trust it, so it must be whole before any replay.
-        let _at_once = capturing::suspend();
-        let mut words = self.alloc(graph::words(size))?;
-        let config = whole_card(self.device().info(), words.len());
-        self.launch(&Builtins::of(self.device()).random_graph, config, (&mut words, size, seed))?;
-        Ok(DeviceGraph::new(self, size, words))
-    }
-}
-
 impl DeviceGraph {
-    fn new(stream: &Stream, size: Size, words: Buffer<u32>) -> Self {
+    /// `words` must be a valid graph of that size, once the work that writes it has run.
+    pub(in crate::builtin) fn new(stream: &Stream, size: Size, words: Buffer<u32>) -> Self {
         Self { device: stream.device().clone(), size, words, is_tracked: true }
     }
 
@@ -99,8 +76,34 @@ impl DeviceGraph {
         self.words.record_stream(stream)
     }
 
+    /// As [`Stream::copy_u_sum`], into a new buffer, on its device's
+    /// [current stream](crate::Device::current_stream).
+    ///
+    /// ```
+    /// let stream = tidegate::Device::simulated()?.stream()?;
+    /// let _guard = stream.make_current();
+    ///
+    /// let graph = stream.random_graph(10, 20, 7)?;
+    /// let in_degrees = graph.copy_u_sum(&stream.upload(&[1.0; 10])?, 1)?;
+    /// assert_eq!(stream.download(&in_degrees)?.iter().sum::<f32>(), 20.0);
+    /// # Ok::<(), tidegate::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn copy_u_sum(&self, features: &impl Readable<f32>, width: usize) -> Result<Buffer<f32>> {
+        let stream = self.device().current_stream();
+        let mut sums = stream.alloc(features.len())?;
+        stream.copy_u_sum(self, features, width, &mut sums).map(|()| sums)
+    }
+
+    /// Fails unless `len` elements are a row of `width` for each node.
+    pub(in crate::builtin) fn check_rows(&self, len: usize, width: usize) -> Result<()> {
+        // No buffer is as long as the product saturates to.
+        let expected = self.node_count().saturating_mul(width);
+        if len == expected { Ok(()) } else { Err(Error::LengthMismatch { expected, found: len }) }
+    }
+
     /// The graph's memory by the untracked route, if that is the one that it takes.
-    pub(super) fn untracked_words(&self) -> Option<ViewMut<'_, u32>> {
+    pub(in crate::builtin) fn untracked_words(&self) -> Option<ViewMut<'_, u32>> {
         // SAFETY: the caller of `into_untracked` took on this contract.
         (!self.is_tracked).then(|| unsafe { self.words.untracked() })
     }

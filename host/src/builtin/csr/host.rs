@@ -19,9 +19,9 @@ use crate::error::{Error, Result};
 /// ```
 #[derive(Clone, PartialEq, Eq)]
 pub struct CsrGraph {
-    pub(super) size: Size,
+    pub(in crate::builtin) size: Size,
     /// A valid graph of that size, laid out as the kernels take it.
-    pub(super) words: Vec<u32>,
+    pub(in crate::builtin) words: Vec<u32>,
 }
 
 impl CsrGraph {
@@ -84,7 +84,7 @@ impl fmt::Debug for CsrGraph {
 }
 
 /// Fails unless a valid graph can have this size.
-pub(super) fn checked_size(nodes: usize, edges: usize) -> Result<Size> {
+pub fn checked_size(nodes: usize, edges: usize) -> Result<Size> {
     match (u32::try_from(nodes), u32::try_from(edges)) {
         (Ok(0), Ok(1..)) => Err(Error::invalid(format!("a graph with no nodes cannot have {edges} edges"))),
         (Ok(nodes), Ok(edges)) => Ok([nodes, edges]),

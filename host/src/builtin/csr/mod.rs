@@ -1,11 +1,10 @@
-//! Directed graphs, and the sum over in-neighbours that graph networks are built on.
+//! Directed graphs, for the sum over in-neighbours that graph networks are built on.
 //!
 //! The kernels trust a graph's offsets and sources. So a graph can only be made valid, and never lends
 //! its memory out for writing.
 
 mod device;
 mod host;
-mod sum;
 
 pub use device::DeviceGraph;
-pub use host::CsrGraph;
+pub use host::{CsrGraph, checked_size};

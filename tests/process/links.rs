@@ -1,11 +1,13 @@
 //! What a link does, with both ends in one process. `peers` starts a second.
 
 use std::io::{Read, Write};
-use std::os::unix::net::UnixStream;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixStream};
 
+use tidegate::__private::{Extent, PageServer};
 use tidegate::{
-    AllocOptions, Buffer, ContextProgress, Device, DriverCall, Error, Link, Readable, Result, SharedSlice,
-    SimulationOptions, Source, Stream,
+    AllocOptions, Buffer, ContextProgress, Device, DeviceAddress, DriverCall, Error, Link, Readable, Result,
+    SharedSlice, SimulationOptions, Source, Stream,
 };
 
 use crate::support::{GIB, GRANULE, LONG, MIB, MOMENT, eventually, on_device, on_simulation};
@@ -281,6 +283,28 @@ fn a_message_that_is_cut_short_or_of_another_version_or_program_is_named() {
             let _open = (!is_closed).then_some(far);
             let error = link.receive::<Buffer<u8>>().unwrap_err();
             assert!(matches!(error, Error::BadMessage { .. }) && error.to_string().contains(cause), "{error}");
+        }
+        Ok(())
+    });
+}
+
+/// The first version, too, reads these six bytes before any others, and names both versions if they differ.
+#[test]
+fn a_process_of_another_version_is_told_this_one_by_a_link_and_by_a_page_server() {
+    on_device(|device| {
+        let (first_version, (far, near)) = ([&b"TGLK\x01\0"[..], &[0; 58]].concat(), UnixStream::pair().unwrap());
+        (&far).write_all(&first_version).unwrap();
+        let _link = Link::new(&device, near)?;
+
+        let handle =
+            PageServer::start(&device)?.handle(Extent { start: DeviceAddress::new(1 << 40), bytes: 1 }).encode();
+        let name = format!("tidegate-pages-{:016x}", u64::from_le_bytes(handle[8..16].try_into().unwrap()));
+        let receiver = UnixStream::connect_addr(&SocketAddr::from_abstract_name(name).unwrap()).unwrap();
+        (&receiver).write_all(&first_version).unwrap();
+        for mut socket in [far, receiver] {
+            let mut answer = [0; 64];
+            socket.read_exact(&mut answer).unwrap();
+            assert_eq!(answer[..6], *b"TGLK\x03\0");
         }
         Ok(())
     });

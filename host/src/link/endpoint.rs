@@ -34,6 +34,9 @@ use crate::wait::Deadline;
 /// [`Timeout`](crate::Error::Timeout), and can be tried again, after 1 s if the other process is stopped or out of descriptors,
 /// and after 10 s if it reads nothing for any other reason. Later calls then fail at once, until that process goes on.
 ///
+/// Memory crosses as a file descriptor, and a link works within any `ulimit -n`. It has at most a third of the sender's limit in
+/// flight, and less if other links have some too. The simulated device needs a descriptor for each shareable buffer.
+///
 /// ```
 /// use std::os::unix::net::UnixStream;
 /// use tidegate::{AllocOptions, Device, Link, SharedSlice, Source};

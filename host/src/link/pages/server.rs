@@ -22,7 +22,7 @@ use crate::link::transport::socket::{self, Arrival, SHORT_WAIT};
 use crate::primitives::{sleep, spawn};
 use crate::stream::Device;
 use crate::timeline::Context;
-use crate::wait::{Deadline, Signal, poll_until};
+use crate::wait::{Deadline, poll_until};
 
 /// The most pages in flight to one receiver.
 const WINDOW: usize = 16;
@@ -67,26 +67,13 @@ fn listen_at(name: ServerName) -> io::Result<UnixListener> {
     listener.set_nonblocking(false).map(|()| listener)
 }
 
-/// Counts a receiver as being served, until it is dropped.
-struct Serving(Arc<Signal<u64>>);
-
-impl Drop for Serving {
-    fn drop(&mut self) {
-        self.0.change(|count| *count -= 1);
-    }
-}
-
 fn accept(context: &Arc<Context>, listener: &UnixListener) {
-    let served = Arc::<Signal<u64>>::default();
-    let admit = |count: &mut u64| (*count < (descriptors::limit() / 2 / WINDOW as u64).max(1)).then(|| *count += 1);
-    while served.wait(Deadline::Never, "a receiver to be served", || Ok(()), admit).is_ok() {
-        let (context, serving) = (context.clone(), Serving(served.clone()));
-        let start = |(socket, _)| {
-            spawn("tidegate-pages", move || {
-                let _serving = serving;
-                _ = serve(&context, &socket);
-            })
-        };
+    // Each receiver's thread has a clone.
+    let shared = Arc::new(context.clone());
+    let has_room = || Ok(Arc::strong_count(&shared) as u64 <= (descriptors::limit() / 2 / WINDOW as u64).max(1));
+    while poll_until(Deadline::Never, "a receiver to be served", has_room).is_ok() {
+        let context = shared.clone();
+        let start = |(socket, _)| spawn("tidegate-pages", move || _ = serve(&context, &socket));
         if !listener.accept().is_ok_and(start) {
             sleep(PAUSE);
         }

@@ -10,7 +10,7 @@ use bytemuck::Pod;
 
 use super::loan::Loan;
 use super::parcel::Parcel;
-use super::receive::inbox::{Inbox, ItemQueue};
+use super::receive::inbox::Inbox;
 use super::receive::reader::Reader;
 use super::send::outbox::Outbox;
 use super::send::{buffer, progress};
@@ -20,7 +20,7 @@ use crate::buffer::Buffer;
 use crate::error::{Refused, Result};
 use crate::stream::{Device, Stream};
 use crate::sync::ProgressRecorder;
-use crate::wait::Deadline;
+use crate::wait::{Wait, block};
 
 /// One end of a connection between two processes that trust each other. Either can send buffers of
 /// [`Source::Shareable`](crate::Source::Shareable), with no copy, and the progress of a pass.
@@ -128,22 +128,22 @@ impl Link {
     /// A buffer on another device, or of another element size, gives [`BadMessage`](crate::Error::BadMessage). If this process
     /// has no descriptor left for one, the call fails after 2 s with a [`Timeout`](crate::Error::Timeout) that says so.
     pub fn receive<P: Parcel>(&self) -> Result<P> {
-        self.queue::<P>()?.receive(P::ELEMENT, Deadline::Never).map(P::from_item)
+        block(self.next(Wait::FOREVER))
     }
 
     /// As [`receive`](Self::receive), for `timeout` at most.
     pub fn receive_timeout<P: Parcel>(&self, timeout: Duration) -> Result<P> {
-        self.queue::<P>()?.receive(P::ELEMENT, Deadline::after(timeout)).map(P::from_item)
+        block(self.next(Wait::at_most(timeout)))
     }
 
     /// As [`receive`](Self::receive), as a future. If it is dropped before it ends, nothing is lost.
     pub async fn receive_async<P: Parcel>(&self) -> Result<P> {
-        let queue = self.queue::<P>()?;
-        queue.receive_async(P::ELEMENT).await.map(P::from_item)
+        self.next(Wait::Awaited).await
     }
 
-    fn queue<P: Parcel>(&self) -> Result<&ItemQueue> {
-        self.outbox.device.context().process().check().map(|()| &self.inbox[P::KIND])
+    async fn next<P: Parcel>(&self, wait: Wait) -> Result<P> {
+        self.outbox.device.context().process().check()?;
+        self.inbox[P::KIND].receive(P::ELEMENT, wait).await.map(P::from_item)
     }
 }
 

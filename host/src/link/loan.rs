@@ -11,7 +11,7 @@ use super::send::loans::Status;
 use super::send::outbox::Outbox;
 use crate::buffer::Buffer;
 use crate::error::{Error, Refused, Result};
-use crate::wait::{Deadline, Signal};
+use crate::wait::{Signal, Wait, block};
 
 /// A buffer that has been [lent](super::Link::lend). It can be read meanwhile, and written again once it has been
 /// reclaimed. Dropping it does not wait, and the other process can go on reading. The memory then stays, in neither
@@ -28,17 +28,17 @@ impl<T: Pod> Loan<T> {
     /// Blocks until the other process has dropped what it received, and its work on that has finished. If that process
     /// goes first, the error is [`PeerGone`](Error::PeerGone).
     pub fn wait(&self) -> Result<()> {
-        self.wait_until(Deadline::Never)
+        block(self.returned(Wait::FOREVER))
     }
 
     /// As [`wait`](Self::wait), for `timeout` at most.
     pub fn wait_timeout(&self, timeout: Duration) -> Result<()> {
-        self.wait_until(Deadline::after(timeout))
+        block(self.returned(Wait::at_most(timeout)))
     }
 
     /// As [`wait`](Self::wait), as a future.
     pub async fn wait_async(&self) -> Result<()> {
-        self.status()?.taken(std::future::pending(), |status| status.outcome.clone()).await?
+        self.returned(Wait::Awaited).await
     }
 
     /// The buffer, if the loan has been returned or the other process has died. Otherwise the error is
@@ -50,8 +50,8 @@ impl<T: Pod> Loan<T> {
         }
     }
 
-    fn wait_until(&self, deadline: Deadline) -> Result<()> {
-        self.status()?.wait(deadline, "the loan to be returned", || Ok(()), |status| status.outcome.clone())?
+    async fn returned(&self, wait: Wait) -> Result<()> {
+        self.status()?.until(wait, "the loan to be returned", None, |status| status.outcome.clone()).await?
     }
 
     fn status(&self) -> Result<&Signal<Status>> {

@@ -15,7 +15,7 @@ use crate::link::transport::message::{LogMessage, SentBuffer, Serial, bad};
 use crate::primitives::Mutex;
 use crate::sync::Promise;
 use crate::timeline::Points;
-use crate::wait::{Deadline, Wait, block};
+use crate::wait::Wait;
 
 /// Several threads may prepare one at once. The one that takes it from its queue gets it.
 pub struct IncomingBuffer {
@@ -65,32 +65,17 @@ impl IncomingBuffer {
         self.state.lock().is_prepared()
     }
 
-    /// Blocks until it can be taken, as elements of this layout.
-    pub fn prepare(&self, element: Layout, deadline: Deadline) -> Result<()> {
+    /// Waits until it can be taken, as elements of this layout.
+    pub async fn prepare(self: &Arc<Self>, element: Layout, wait: Wait) -> Result<()> {
+        let context = self.import.device.context();
         self.check(element)?;
-        block(self.promise.finished(self.import.device.context(), Wait::Blocking(deadline)))?;
-        if self.map()? {
-            return Ok(());
+        self.promise.finished(context, wait).await?;
+        // A future leaves the driver's calls to the reactor, but only the first loan from an allocation makes any.
+        if matches!(wait, Wait::Blocking(_)) || self.import.access == Access::Read && self.import.is_mapped() {
+            return self.map_and_find_room(wait).await;
         }
-        self.import.device.allocators().wait_for_room(self.import.bytes, deadline, || self.try_take_over())
-    }
-
-    /// As `prepare`, by way of the reactor.
-    pub async fn prepare_async(self: &Arc<Self>, element: Layout) -> Result<()> {
-        let (this, context) = (self.clone(), self.import.device.context());
-        self.check(element)?;
-        self.promise.finished(context, Wait::Awaited).await?;
-        // Only the first loan from an allocation calls the driver.
-        if self.import.access == Access::Read && self.import.is_mapped() {
-            return self.map().map(drop);
-        }
-        let task = async move {
-            if this.map()? {
-                return Ok(());
-            }
-            this.import.device.allocators().await_room(this.import.bytes, || this.try_take_over()).await
-        };
-        context.in_background(task).await
+        let this = self.clone();
+        context.reactor().run(None, async move { this.map_and_find_room(wait).await })?.await
     }
 
     /// It must have been prepared for `T`. This calls no driver.
@@ -110,6 +95,15 @@ impl IncomingBuffer {
         Err(bad(format!(
             "its elements have {element_bytes} bytes, from byte {offset}, and were asked for as {size} bytes aligned to {alignment}"
         )))
+    }
+
+    async fn map_and_find_room(&self, wait: Wait) -> Result<()> {
+        let (allocators, bytes) = (self.import.device.allocators(), self.import.bytes);
+        match wait {
+            _ if self.map()? => Ok(()),
+            Wait::Blocking(deadline) => allocators.wait_for_room(bytes, deadline, || self.try_take_over()),
+            Wait::Awaited => allocators.await_room(bytes, || self.try_take_over()).await,
+        }
     }
 
     /// Returns whether it is now ready. Otherwise it needs room under the limit.

@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 use crate::link::send::loans::Loans;
 use crate::link::transport::socket::FREE_DESCRIPTOR;
 use crate::sync::ContextProgress;
-use crate::wait::{Deadline, Signal};
+use crate::wait::{Deadline, Signal, Wait};
 
 /// How long a receive that has no timeout waits for the process to close a descriptor. It may be the one thread that could.
 const LONGEST_SHORTAGE: Duration = Duration::from_secs(2);
@@ -110,33 +110,29 @@ impl ItemQueue {
         });
     }
 
-    /// Blocks until it has the next item. A buffer has then been prepared for elements of this layout.
-    pub fn receive(&self, element: Layout, deadline: Deadline) -> Result<Item> {
+    /// Waits for the next item. A buffer has then been prepared for elements of this layout.
+    pub async fn receive(&self, element: Layout, wait: Wait) -> Result<Item> {
+        let _place = if let Wait::Awaited = wait { Some(self.futures.enter().await) } else { None };
         loop {
-            let start = matches!(deadline, Deadline::Never).then(Instant::now);
-            let first = self.state.wait(deadline, "the other process to send", || Ok(()), |state| state.first(start));
-            let (number, item) = match first {
-                Err(Error::Timeout { timeout, .. }) if self.is_short() => {
-                    return Err(Error::Timeout { awaited: FREE_DESCRIPTOR, timeout });
-                }
-                outcome => outcome??,
-            };
-            let prepared = item.buffer().map_or(Ok(()), |buffer| buffer.prepare(element, deadline));
-            if let Some(item) = self.finish(number, item, prepared)? {
-                return Ok(item);
-            }
-        }
-    }
-
-    /// As `receive`, as a future.
-    pub async fn receive_async(&self, element: Layout) -> Result<Item> {
-        let _place = self.futures.enter().await;
-        loop {
-            let start = Some(Instant::now());
-            let (number, item) = self.state.taken(std::future::pending(), |state| state.first(start)).await??;
-            let prepared = if let Some(buffer) = item.buffer() { buffer.prepare_async(element).await } else { Ok(()) };
-            if let Some(item) = self.finish(number, item, prepared)? {
-                return Ok(item);
+            let start = matches!(wait, Wait::Awaited | Wait::Blocking(Deadline::Never)).then(Instant::now);
+            let (number, item) =
+                match self.state.until(wait, "the other process to send", None, |it| it.first(start)).await {
+                    Err(Error::Timeout { timeout, .. }) if self.is_short() => {
+                        return Err(Error::Timeout { awaited: FREE_DESCRIPTOR, timeout });
+                    }
+                    outcome => outcome??,
+                };
+            let prepared = if let Some(buffer) = item.buffer() { buffer.prepare(element, wait).await } else { Ok(()) };
+            let pop = |it: &mut State| it.items.pop_front_if(|_| it.taken == number).inspect(|_| it.taken += 1);
+            // Another thread may have taken it meanwhile, and this one then goes on to the next.
+            match (prepared, item.poll()) {
+                (Ok(()), _) if self.state.change(pop).is_some() => return Ok(item),
+                // It is passed over, since those behind it may be whole.
+                (Err(_), Err(loss)) if self.state.change(pop).is_some() => return Err(loss),
+                // What took the room was this very buffer.
+                (Err(Error::OutOfMemory { .. }), _) if item.buffer().is_some_and(|it| it.is_prepared()) => {}
+                (Err(error), Ok(_)) => return Err(error),
+                _ => {}
             }
         }
     }
@@ -157,19 +153,6 @@ impl ItemQueue {
 
     fn is_short(&self) -> bool {
         self.state.read(|state| state.short_since.is_some())
-    }
-
-    /// None if another thread has got there first, and the caller is to try again.
-    fn finish(&self, number: u64, item: Item, prepared: Result<()>) -> Result<Option<Item>> {
-        let pop = |state: &mut State| state.items.pop_front_if(|_| state.taken == number).inspect(|_| state.taken += 1);
-        match (prepared, item.poll()) {
-            (Ok(()), _) => Ok(self.state.change(pop)),
-            // It is passed over, since those behind it may be whole.
-            (Err(_), Err(loss)) => self.state.change(pop).map_or(Ok(None), |_| Err(loss)),
-            // What took the room was this very buffer.
-            (Err(Error::OutOfMemory { .. }), _) if item.buffer().is_some_and(|it| it.is_prepared()) => Ok(None),
-            (Err(error), _) => Err(error),
-        }
     }
 
     /// Admits more futures if the same item was ready last time. Returns whether there may be any more items.

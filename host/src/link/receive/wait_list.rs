@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::primitives::Mutex;
-use crate::wait::Signal;
+use crate::wait::{Signal, Wait};
 
 #[derive(Default)]
 pub struct WaitList(Mutex<State>);
@@ -34,7 +34,7 @@ impl WaitList {
     pub async fn enter(&self) -> Place<'_> {
         let (place, signal) = self.join();
         if let Some(signal) = signal {
-            _ = signal.taken(std::future::pending(), |is_admitted| is_admitted.then_some(())).await;
+            _ = signal.until(Wait::Awaited, "its admission", None, |is_admitted| is_admitted.then_some(())).await;
             self.0.lock().unanswered = 0;
         }
         place

@@ -93,7 +93,7 @@ pub fn serve(model: &Model) -> Result<()> {
             let mut parcel = parcels.remove(0);
             export.gather_from_set(layer, &pages, &mut parcel)?;
             // The memory stays for as long as the other process needs it.
-            Ok(link.lend(&export, parcel).map(drop)?)
+            link.lend(&export, parcel).map(drop).map_err(Into::into)
         })?;
         last_loan = Some(link.lend(stream, logits)?);
     }

@@ -85,7 +85,7 @@ pub async fn generate(
     let mut first_logits = stream.alloc(prompts.len() * model.logits_len())?;
     let mut logits = stream.alloc(first_logits.len())?;
     let mut sampler = Sampler::new(model, *sampling, prompts)?;
-    let (step, ()) = stream.capture_with(&tidegate::GraphPool::new(), |_| {
+    let (step, ()) = stream.capture(|_| {
         model.forward(&mut pass, &mut cache, &mut |_| Ok(()))?;
         model.unembed(&pass, &mut logits)?;
         sampler.sample(&logits, &mut pass)

@@ -3,12 +3,11 @@
 use std::ops::Range;
 use std::path::Path;
 
-use anyhow::Result;
 use kernels::attention::{Layout, attend};
 use kernels::layer::{embed, gate, project_back, project_heads, unembed};
 use kernels::matrix::TILE_ROWS;
 use kernels::norm::Norm;
-use tidegate::{Buffer, Device, LaunchConfig, PageSet, Stream, Writable, bf16};
+use tidegate::{Buffer, Device, LaunchConfig, PageSet, Result, Stream, Writable, bf16};
 
 use crate::cache::Cache;
 use crate::checkpoint::Checkpoint;
@@ -57,7 +56,7 @@ pub(crate) type AfterLayer<'a> = &'a mut dyn FnMut(&PageSet<bf16>) -> Result<()>
 
 impl Model {
     /// Loads the checkpoint in `folder`.
-    pub fn load(device: &Device, config: Config, folder: &Path) -> Result<Self> {
+    pub fn load(device: &Device, config: Config, folder: &Path) -> anyhow::Result<Self> {
         let (checkpoint, stream) = (Checkpoint::open(folder)?, device.stream()?);
         let (kernels, weights) = (Kernels::load(device, &config)?, Weights::load(&stream, &config, &checkpoint)?);
         checkpoint.check_all_used()?;
@@ -161,7 +160,7 @@ impl Model {
             row_len: matrix.rows,
             logits,
         };
-        Ok(self.stream.launch(&products.unembed, products.shape(matrix, count), arguments)?)
+        self.stream.launch(&products.unembed, products.shape(matrix, count), arguments)
     }
 
     pub(crate) fn pass(

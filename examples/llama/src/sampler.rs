@@ -1,8 +1,7 @@
 //! Picking a batch's tokens on the device.
 
-use anyhow::Result;
 use kernels::sampling::{Sampling, THREADS, sample, seen_bit, seen_words};
-use tidegate::{Buffer, LaunchConfig};
+use tidegate::{Buffer, LaunchConfig, Result};
 
 use crate::model::{Model, Pass};
 
@@ -35,6 +34,6 @@ impl<'a> Sampler<'a> {
         let shape = LaunchConfig::new(tokens.len() as u32, THREADS);
         let (sampling, seen) = (self.sampling, &mut self.seen);
         let arguments = sample::Args { sampling, penalty, vocabulary, logits, seen, tokens, positions };
-        Ok(stream.launch(&kernels.sample, shape, arguments)?)
+        stream.launch(&kernels.sample, shape, arguments)
     }
 }

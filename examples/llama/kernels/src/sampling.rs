@@ -6,7 +6,7 @@ use tidegate_device::{fast, overlap};
 
 use crate::matrix::PADDING;
 
-/// The threads that [`sample`] takes in each block.
+/// The threads that [`sample()`] takes in each block.
 pub const THREADS: u32 = 1024;
 
 /// How tokens are picked. The default is greedy.
@@ -34,13 +34,13 @@ impl Candidate {
     }
 }
 
-/// Where a token's bit is in [`sample`]'s `seen`: the index of a word, and a mask.
+/// Where a token's bit is in [`sample()`]'s `seen`: the index of a word, and a mask.
 #[inline(always)]
 pub fn seen_bit(vocabulary: u32, sequence: usize, token: u32) -> (usize, u32) {
     (sequence * seen_words(vocabulary) + token as usize / 32, 1 << (token % 32))
 }
 
-/// The words that each sequence has in [`sample`]'s `seen`, which is padded as the logits are.
+/// The words that each sequence has in [`sample()`]'s `seen`, which is padded as the logits are.
 #[inline(always)]
 pub fn seen_words(vocabulary: u32) -> usize {
     (vocabulary as usize).next_multiple_of(PADDING) / 32

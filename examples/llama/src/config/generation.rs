@@ -102,7 +102,7 @@ const HARMLESS: &[&str] = &[
 pub struct Generation {
     /// The tokens that end a text.
     pub end_tokens: Vec<u32>,
-    /// See [`kernels::sampling::sample`].
+    /// See [`kernels::sampling::sample()`].
     pub repetition_penalty: f32,
     /// Describes each key that would leave unlikely tokens out of a draw.
     pub cutoffs: Vec<String>,

@@ -1,4 +1,6 @@
 //! Elements that any thread may reach.
+//!
+//! A cell moves a plain value and lends no reference to it. So a race gives a wrong value, and reaches no other memory.
 
 use core::cell::UnsafeCell;
 use core::fmt;

@@ -35,7 +35,7 @@
 
 extern crate alloc;
 
-// Each subject has one public face, over the same few primitives from one of two back ends.
+// Each public module is written once, over the same few primitives from one of two back ends.
 #[cfg_attr(target_arch = "nvptx64", path = "gpu/mod.rs")]
 #[cfg_attr(not(target_arch = "nvptx64"), path = "sim/mod.rs")]
 mod backend;
@@ -102,6 +102,9 @@ pub use tidegate_macros::address_space;
 /// | `unroll` | Unroll even long loops of a fixed length, so that the arrays which they index stay in registers. |
 /// | `stack = BYTES` | The stack that each thread has for recursion. Without it, there is room for a dozen levels, and for 4 to 16 KiB. |
 /// | `instances(<..>, ..)` | The instances of a generic kernel. In the PTX, `scale::<f32, 4>` is `scale_f32_4`. |
+///
+/// A thread's whole stack can be 511 KiB. The simulated device reports an overflow later than a GPU does, since the host's
+/// frames have other sizes: at 544 KiB, plus 16 times what the kernel asks for.
 ///
 /// ```
 /// use std::ops::MulAssign;

@@ -1,4 +1,4 @@
-//! The words in which the public modules ask a back end for something.
+//! The operations that the public modules ask a back end for.
 
 use bytemuck::Pod;
 

@@ -1,4 +1,4 @@
-//! Where a kernel on a GPU leaves word of its panic.
+//! Where a kernel on a GPU records its panic.
 
 /// It lies in host memory, which can still be read after the fault that ends the launch. All zeros is no panic.
 #[derive(Debug)]

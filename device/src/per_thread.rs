@@ -1,4 +1,7 @@
 //! Outputs that are dealt out among the threads, so that no two can reach one element.
+//!
+//! A `&mut [T]` in a thousand threads is undefined behaviour, so outputs have types of their own. These hand out elements by
+//! the thread's index, which cannot be forged. The other way to write is a `Cell`.
 
 use core::marker::PhantomData;
 use core::slice;

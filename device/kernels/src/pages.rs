@@ -14,7 +14,7 @@ pub fn gather(cache: ReadPaged<u8>, numbers: &[u64], to: &[Cell<u8>]) {
     });
 }
 
-/// The reverse of [`gather`].
+/// The reverse of [`gather()`].
 #[kernel]
 pub fn scatter(from: &[u8], numbers: &[u64], cache: Paged<u8>) {
     for_share_of_tiles(numbers.len(), cache.page_len(), |place, offset, len| {

@@ -1,4 +1,10 @@
-//! `#[kernel]`: for the GPU, the function and an entry for each instance; for the host, its description and its type.
+//! `#[kernel]`, which has two expansions.
+//!
+//! For a GPU it keeps the function, and makes an entry for each instance. Comments in the entry's PTX give a hash of its
+//! sources, its features and its parameters' layouts.
+//!
+//! For the host it turns the function into its own description: its parameters' types, the same hash, and a closure that
+//! runs one thread. `Module::get` compares the two. The host also gets a type of the kernel's name.
 
 use std::hash::Hasher;
 use std::{env, io};

@@ -1,9 +1,10 @@
 //! The back end for a GPU.
 //!
-//! What threads must do together is an intrinsic of LLVM's, which LLVM knows not to duplicate or move. It would not
+//! Each barrier and warp operation is an intrinsic of LLVM's, which LLVM knows not to duplicate or move. It would not
 //! know that of the same instruction in `asm!`.
 
 mod atomic;
+mod collective;
 mod entry;
 mod library;
 mod maths;
@@ -11,14 +12,13 @@ mod memory;
 mod registers;
 mod runtime;
 mod tensor_cores;
-mod together;
 
 pub use atomic::*;
+pub use collective::*;
 pub(crate) use maths::compute;
 pub use memory::*;
 pub use registers::*;
 pub use tensor_cores::mma;
-pub use together::*;
 
 /// What the macros expand to.
 pub mod exports {

@@ -2,6 +2,9 @@
 //!
 //! [`Lanes`] is the safe way. The `unsafe` functions are rust-cuda's.
 
+// A new warp intrinsic is a method of `Lanes` over a function of the same name in each back end. The GPU's are in
+// `gpu/collective.rs`, and the simulated device's are exported by `sim/mod.rs`.
+
 mod rust_cuda;
 
 use core::ops::{Add, BitAnd, BitOr, Not};
@@ -38,7 +41,8 @@ pub fn lane_id() -> u32 {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Lanes(u32);
 
-macro_rules! together {
+/// Gives each method the attributes that let the simulated device report its caller's line.
+macro_rules! collective {
     ($($item:item)*) => {$(
         #[inline(always)]
         #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
@@ -72,7 +76,7 @@ impl Lanes {
         Self(u32::MAX >> 32u32.saturating_sub(from_here))
     }
 
-    together! {
+    collective! {
         /// Waits for the lanes, and orders their accesses before it with those after it.
         pub fn sync(self) {
             backend::sync_warp(self.0);

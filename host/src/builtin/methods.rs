@@ -16,7 +16,7 @@ use super::verification::Verification;
 use crate::buffer::{Buffer, Readable, Region, View, ViewMut, Writable, as_one_operation};
 use crate::driver::{Hold, LaunchConfig};
 use crate::error::Result;
-use crate::kernel::{Argument, InPages, OutPages, PageSet, Pages, ReadPages, SetBytes, check_distinct};
+use crate::kernel::{Argument, InPages, OutPages, PageSet, Pages, ReadPages, check_distinct};
 use crate::stream::{Device, Stream, capturing};
 
 /// # Built-in kernels
@@ -64,7 +64,7 @@ impl Stream {
         // Every block takes the time for itself, so they must all run at once, with room for other work.
         let config = share_out(info, vectors(region), info.resident_threads / 2);
         let arguments = (&mut ViewMut::<u8>::new(region), repeated(bytemuck::bytes_of(&value)), nanos);
-        self.launch_held(&self.builtins().fake_attention, config, arguments, Hold::Delay(delay))
+        self.builtins().fake_attention.queue(self, config, arguments, Hold::Delay(delay))
     }
 
     /// Queues a kernel that sets element `i` to `start + i * step`. Integers wrap, and halves are rounded from `f32`.
@@ -131,7 +131,7 @@ impl Stream {
         numbers: &[usize],
         to: &mut impl Writable<T>,
     ) -> Result<()> {
-        self.gather_bytes(SetBytes(&set.table), &Selection::in_set(set, numbers)?, to)?;
+        self.gather_bytes(&set.table, &Selection::in_set(set, numbers)?, to)?;
         set.table.require(self, numbers)
     }
 
@@ -144,7 +144,7 @@ impl Stream {
         numbers: &[usize],
     ) -> Result<()> {
         check_distinct(numbers)?;
-        self.scatter_bytes(from, &Selection::in_set(set, numbers)?, SetBytes(&set.table))?;
+        self.scatter_bytes(from, &Selection::in_set(set, numbers)?, &set.table)?;
         set.table.require(self, numbers)
     }
 
@@ -152,14 +152,14 @@ impl Stream {
     #[track_caller]
     pub fn sleep(&self, duration: Duration) -> Result<()> {
         let (nanos, delay) = nanos(duration);
-        self.launch_held(&self.builtins().sleep_nanos, LaunchConfig::new(1, 1), (nanos,), Hold::Delay(delay))
+        self.builtins().sleep_nanos.queue(self, LaunchConfig::new(1, 1), (nanos,), Hold::Delay(delay))
     }
 
     /// Queues a kernel that runs for `cycles` of the GPU's clock; see [`Device::cycles_per_millisecond`].
     #[track_caller]
     pub fn sleep_cycles(&self, cycles: u64) -> Result<()> {
         let hold = Hold::Delay(Duration::from_nanos(cycles));
-        self.launch_held(&self.builtins().sleep_cycles, LaunchConfig::new(1, 1), (cycles,), hold)
+        self.builtins().sleep_cycles.queue(self, LaunchConfig::new(1, 1), (cycles,), hold)
     }
 
     /// Queues a kernel that runs until the result is released, or for `bound` at most. With it a test
@@ -171,7 +171,7 @@ impl Stream {
         released.write()?[0] = 0;
         let (nanos, bound) = nanos(bound);
         let hold = Hold::Gate { released: released.address(), bound };
-        self.launch_held(&self.builtins().stall, LaunchConfig::new(1, 1), (&mut released, nanos), hold)?;
+        self.builtins().stall.queue(self, LaunchConfig::new(1, 1), (&mut released, nanos), hold)?;
         Ok(Stall::new(self.device().clone(), released))
     }
 

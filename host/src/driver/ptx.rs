@@ -31,12 +31,6 @@ impl<'a> Entry<'a> {
         let body = without_comments(self.0.split("\n}").next().unwrap_or_default());
         body.lines().filter_map(|line| declared_bytes(line.trim_start().strip_prefix(".shared")?)).sum()
     }
-
-    /// What follows `// tidegate TOPIC` in each such comment.
-    pub fn notes(self, topic: &'a str) -> impl Iterator<Item = &'a str> {
-        let notes = self.0.split("// tidegate ").skip(1).filter_map(|rest| rest.lines().next());
-        notes.filter_map(move |note| Some(note.strip_prefix(topic)?.trim()))
-    }
 }
 
 fn without_comments(text: &str) -> String {
@@ -49,28 +43,4 @@ fn declared_bytes(declaration: &str) -> Option<usize> {
     let bits = declaration.split(['.', ' ', '\t']).find_map(bits)?;
     let lengths = declaration.split('[').skip(1).map(|rest| rest.split_once(']')?.0.trim().parse::<usize>().ok());
     lengths.chain([Some(bits / 8)]).try_fold(1usize, |bytes, factor| bytes.checked_mul(factor?))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_entry_is_read_as_either_compiler_writes_it() {
-        let ptx =
-            ".visible .entry first(\n\t.param .u64 .ptr .global .align 1 a, // a .param\n\t.param .align 4 .b8 b[12],
-            .param .u8 c\n)\n.maxntid 16, 8, 1\n.minnctapersm 2\n{\n\t.shared .align 4 .f32 tile[4][8];
-            // tidegate feature wide\n\tld.shared.f32 %f1, [tile];\n}\n.func helper() {\n.shared .b8 other[9];\n}
-            .entry second() { ret; } .entry third(";
-        let read = |entry: Entry<'static>| {
-            let features: Vec<_> = entry.notes("feature").collect();
-            (entry.name(), entry.parameter_sizes(), entry.max_block_threads(), entry.shared_bytes(), features)
-        };
-        let expected = [
-            ("first", Some(vec![8, 12, 1]), Some(128), 128, vec!["wide"]),
-            ("second", Some(vec![]), None, 0, vec![]),
-            ("third", None, None, 0, vec![]),
-        ];
-        assert_eq!(entries(ptx).map(read).collect::<Vec<_>>(), expected);
-    }
 }

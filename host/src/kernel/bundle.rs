@@ -1,16 +1,13 @@
 //! The PTX that `tidegate-build` makes: a module for each architecture, of which a card gets the best.
 
 use std::fmt;
-use std::sync::Arc;
 
-use super::module::Module;
+use crate::driver::DeviceInfo;
 use crate::error::{Error, Result};
-use crate::stream::Device;
-use crate::timeline::Context;
 
-/// A kernel crate's PTX, for [`Device::load_kernels`]. It comes from [`include_kernels!`](crate::include_kernels).
+/// A kernel crate's PTX, for [`Device::load_kernels`](crate::Device::load_kernels). It comes from [`include_kernels!`](crate::include_kernels).
 ///
-/// [`Module::get`] has an example.
+/// [`Module::get`](crate::Module::get) has an example.
 #[derive(Clone, Copy)]
 pub struct Kernels(&'static str);
 
@@ -47,6 +44,13 @@ impl Kernels {
     /// That text, which has one module after another.
     pub const fn ptx(self) -> &'static str {
         self.0
+    }
+
+    /// The module that suits a device. The simulated device takes the first, or none.
+    pub(super) fn module_for(self, device: &DeviceInfo) -> Result<&'static str> {
+        let Some(card) = device.compute_capability else { return Ok(self.modules().next().map_or("", |(_, ptx)| ptx)) };
+        let refusal = |reason| Error::unavailable(format!("the kernel crate on {}", device.name), reason);
+        self.best_for(card, device.newest_ptx).map_err(refusal)
     }
 
     fn modules(self) -> impl Iterator<Item = (Target, &'static str)> + Clone {
@@ -88,26 +92,6 @@ impl fmt::Debug for Kernels {
     }
 }
 
-impl Device {
-    /// Loads a kernel crate, as built for the newest architecture that this card runs. Then see [`Module::get`].
-    ///
-    /// Loading can wait for the device's running work, so do it up front.
-    pub fn load_kernels(&self, kernels: Kernels) -> Result<Module> {
-        Module::load_kernels(self.context(), kernels)
-    }
-}
-
-impl Module {
-    pub(crate) fn load_kernels(context: &Arc<Context>, kernels: Kernels) -> Result<Self> {
-        let refusal = |reason| Error::unavailable(format!("the kernel crate on {}", context.info().name), reason);
-        let ptx = match context.info().compute_capability {
-            Some(card) => kernels.best_for(card, context.info().newest_ptx).map_err(refusal)?,
-            None => kernels.modules().next().map_or("", |(_, ptx)| ptx),
-        };
-        Self::load(context, ptx.as_bytes())
-    }
-}
-
 /// What a module was built for.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Target {
@@ -132,9 +116,8 @@ impl Target {
             (number, "f") => (number, Cards::AndItsFamily),
             _ => (name, Cards::AndAllLater),
         };
-        let (major, minor) = ptx.strip_prefix("\n.version ")?.split_whitespace().next()?.split_once('.')?;
-        let (number, ptx) = (number.parse::<u32>().ok()?, (major.parse().ok()?, minor.parse().ok()?));
-        Some(Self { capability: (number / 10, number % 10), cards, ptx })
+        let number: u32 = number.parse().ok()?;
+        Some(Self { capability: (number / 10, number % 10), cards, ptx: tidegate_ptx::version(ptx)? })
     }
 
     fn runs_on(self, card: (u32, u32)) -> bool {

@@ -1,4 +1,12 @@
 //! A kernel with a type, and its launch.
+//!
+//! A launch checks its shape, turns its arguments into the values that the driver is given, and hands both to a `Route`,
+//! which orders it on its stream or records it in a graph.
+//!
+//! An overlapping kernel restores stream order itself. It waits for the kernel ahead before it uses a `Late` argument and
+//! before it ends, so its end still proves the end of all earlier work. Tracking need only see that its other arguments were
+//! written before the last ordinary launch, on a stream or in a graph. Code that was built for an older card has no such
+//! wait, and is never launched early.
 
 use std::fmt;
 use std::sync::Arc;
@@ -25,7 +33,7 @@ const MAX_BLOCKS: u64 = 1 << 53;
 
 /// A kernel bound to the signature `S`. Launching it is safe and tracked.
 ///
-/// One that is written in Rust comes from [`Module::get`]. Any other is bound by hand, which is `unsafe`, once:
+/// One that is written in Rust comes from [`Module::get`], and [`KernelOf`](crate::KernelOf) names its type. Any other is bound by hand, which is `unsafe`, once:
 ///
 /// ```
 /// use tidegate::{In, LaunchConfig, Out};
@@ -113,6 +121,71 @@ impl<S: Signature> Kernel<S> {
     /// The kernel's name in its module.
     pub fn name(&self) -> &str {
         &self.function.name
+    }
+
+    /// Does [`Stream::launch`]. `hold` tells the simulated device how long the kernel takes before it runs.
+    #[track_caller]
+    pub(crate) fn queue<A: Arguments<S>>(
+        &self,
+        stream: &Stream,
+        config: LaunchConfig,
+        arguments: A,
+        hold: Hold,
+    ) -> Result<()> {
+        let context = stream.device().context();
+        context.check_same(self.module.context().info().id)?;
+        self.check(config)?;
+        self.check_names(A::NAMES)?;
+        let arguments = arguments.into_tuple();
+        let visibility = if matches!(hold, Hold::None) { Visibility::Clear } else { Visibility::Opaque };
+        let route = Route::of(
+            stream,
+            &arguments,
+            visibility,
+            #[inline(always)]
+            |Operand { region, access }| match access {
+                Access::Write => context.check_same(region.place.device),
+                Access::Read => {
+                    region.open_to(context)?.then_some(()).ok_or_else(|| unreachable(stream, region.place.device))
+                }
+            },
+        )?;
+        let mut raw = arguments.raw(stream)?;
+        if config.grid().contains(&0) {
+            return Ok(());
+        }
+        (self.make_valid)(&mut raw).map_err(|position| self.refuse_empty(position))?;
+        // A kernel that would write before it waits does not overlap.
+        let early = || {
+            let early = arguments.early(self.late.filter(|_| self.is_overlapping)?);
+            early.iter().all(|operand| operand.access == Access::Read).then_some(early)
+        };
+        if route.is_captured() {
+            let launch = self.defer((config, hold, raw), arguments.describe());
+            // SAFETY: whoever bound the kernel vouched for it with these parameters, whose types keep it to `early`.
+            return unsafe {
+                route.capture_launch(&arguments, early().as_deref(), self.name(), launch, self.module.clone())
+            };
+        }
+
+        let mut parameters = Pointers::new();
+        S::point_at(&raw, &mut parameters);
+        let simulated = |locate| self.simulate((config, hold, raw), arguments.describe(), locate);
+        let launch = Launch {
+            function: &self.function,
+            config,
+            overlaps: false,
+            parameters: &parameters,
+            simulated: &simulated,
+        };
+        if self.is_overlapping
+            && let Some(early) = early()
+        {
+            // SAFETY: as below, and the types of its parameters keep it to `early` until it has waited.
+            return unsafe { route.launch_overlapping(&arguments, &early, launch) };
+        }
+        // SAFETY: whoever bound the kernel vouched for it with these parameters.
+        unsafe { route.launch(&arguments, &launch) }
     }
 
     #[inline]
@@ -211,92 +284,8 @@ impl<S: Signature> fmt::Debug for Kernel<S> {
     }
 }
 
-impl Stream {
-    /// Queues a kernel. Among its `arguments`, `&buffer` is a read and `&mut buffer` a write. What it reads may be on another
-    /// device. On one stream, this makes one driver call and no heap allocation.
-    ///
-    /// The arguments are a tuple, or a `#[kernel]`'s `Args`, which [names them](crate::KernelOf). Another kernel's `Args` are
-    /// refused unless its parameters have the same names in the same order. A kernel that was bound by hand has no names,
-    /// and takes them in that order.
-    #[track_caller]
-    #[inline]
-    pub fn launch<S: Signature>(
-        &self,
-        kernel: &Kernel<S>,
-        config: LaunchConfig,
-        arguments: impl Arguments<S>,
-    ) -> Result<()> {
-        self.launch_held(kernel, config, arguments, Hold::None)
-    }
-
-    #[cold]
-    fn unreachable(&self, peer: DeviceId) -> Error {
-        let what = format!("the memory of {peer}, to a kernel on {},", self.device().id());
-        Error::unavailable(what, "the two cannot reach each other; copy the buffer across")
-    }
-
-    /// `hold` tells the simulated device how long the kernel takes before it runs.
-    #[track_caller]
-    pub(crate) fn launch_held<S: Signature, A: Arguments<S>>(
-        &self,
-        kernel: &Kernel<S>,
-        config: LaunchConfig,
-        arguments: A,
-        hold: Hold,
-    ) -> Result<()> {
-        let context = self.device().context();
-        context.check_same(kernel.module.context().info().id)?;
-        kernel.check(config)?;
-        kernel.check_names(A::NAMES)?;
-        let arguments = arguments.into_tuple();
-        let visibility = if matches!(hold, Hold::None) { Visibility::Clear } else { Visibility::Opaque };
-        let route = Route::of(
-            self,
-            &arguments,
-            visibility,
-            #[inline(always)]
-            |Operand { region, access }| match access {
-                Access::Write => context.check_same(region.place.device),
-                Access::Read => {
-                    region.open_to(context)?.then_some(()).ok_or_else(|| self.unreachable(region.place.device))
-                }
-            },
-        )?;
-        let mut raw = arguments.raw(self)?;
-        if config.grid().contains(&0) {
-            return Ok(());
-        }
-        (kernel.make_valid)(&mut raw).map_err(|position| kernel.refuse_empty(position))?;
-        // A kernel that would write before it waits does not overlap.
-        let early = || {
-            let early = arguments.early(kernel.late.filter(|_| kernel.is_overlapping)?);
-            early.iter().all(|operand| operand.access == Access::Read).then_some(early)
-        };
-        if route.is_captured() {
-            let launch = kernel.defer((config, hold, raw), arguments.describe());
-            // SAFETY: whoever bound the kernel vouched for it with these parameters, whose types keep it to `early`.
-            return unsafe {
-                route.capture_launch(&arguments, early().as_deref(), kernel.name(), launch, kernel.module.clone())
-            };
-        }
-
-        let mut parameters = Pointers::new();
-        S::point_at(&raw, &mut parameters);
-        let simulated = |locate| kernel.simulate((config, hold, raw), arguments.describe(), locate);
-        let launch = Launch {
-            function: &kernel.function,
-            config,
-            overlaps: false,
-            parameters: &parameters,
-            simulated: &simulated,
-        };
-        if kernel.is_overlapping
-            && let Some(early) = early()
-        {
-            // SAFETY: as below, and the types of its parameters keep it to `early` until it has waited.
-            return unsafe { route.launch_overlapping(&arguments, &early, launch) };
-        }
-        // SAFETY: whoever bound the kernel vouched for it with these parameters.
-        unsafe { route.launch(&arguments, &launch) }
-    }
+#[cold]
+fn unreachable(stream: &Stream, peer: DeviceId) -> Error {
+    let what = format!("the memory of {peer}, to a kernel on {},", stream.device().id());
+    Error::unavailable(what, "the two cannot reach each other; copy the buffer across")
 }

@@ -1,9 +1,21 @@
 //! Loading kernels, binding them to typed signatures, and launching them. tidegate's own go this way too.
+//!
+//! | File | Has |
+//! |---|---|
+//! | `methods` | The methods of `Device` and `Stream` |
+//! | `bundle`, `image`, `module` | Code before it is loaded, and after |
+//! | `bind`, `notes` | Getting a `Kernel` from a module, once its PTX is seen to match the program |
+//! | `launch` | `Kernel`, and a launch's steps |
+//! | `parameter`, `signature` | Which arguments suit a parameter, and tuples of both |
+//! | `pages`, `page_set` | A paged cache as an argument |
+//!
+//! The table of the types that a `#[kernel]` can take is in `tidegate-device`.
 
 mod bind;
 mod bundle;
 mod image;
 mod launch;
+mod methods;
 mod module;
 mod notes;
 mod page_set;
@@ -15,7 +27,7 @@ pub use bind::KernelOf;
 pub use bundle::Kernels;
 pub use launch::Kernel;
 pub use module::Module;
-pub use page_set::{PageSet, SetTable, check_distinct};
-pub use pages::{Pages, PagesPtr, ReadPages, SetBytes};
+pub use page_set::{PageSet, check_distinct};
+pub use pages::{Pages, PagesPtr, ReadPages};
 pub use parameter::{Argument, Bool, In, InPages, InPtr, Out, OutPages, OutPtr, Parameter};
 pub use signature::{Arguments, Signature};

@@ -4,11 +4,13 @@ use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
+use tidegate_ptx as ptx;
+
+use super::bundle::Kernels;
 use super::image;
 use super::notes::Notes;
-use crate::driver::{Function, RawModule, ptx};
+use crate::driver::{Function, RawModule};
 use crate::error::{Error, Result};
-use crate::stream::Device;
 use crate::timeline::Context;
 
 /// PTX, a cubin or a fatbin, loaded on one device. It stays loaded while it or any of its kernels lives,
@@ -22,35 +24,36 @@ pub struct Module {
 struct Loaded {
     context: Arc<Context>,
     raw: RawModule,
-    /// `None` if there is no image, which only the simulated device allows. It is empty if the image is not from [`Kernels`](super::Kernels).
+    /// `None` if there is no image, which only the simulated device allows. It is empty if the image is not from [`Kernels`].
     notes: Option<HashMap<String, Notes>>,
     /// The stack that an entry's calls need, where `tidegate-build` knows that the driver cannot tell.
     call_bytes: HashMap<String, usize>,
 }
 
-impl Device {
-    /// Loads PTX, a cubin or a fatbin, from any compiler. If PTX does not compile, the error has the compiler's log.
-    ///
-    /// Loading can wait for the device's running work, so do it up front. The simulated device
-    /// compiles nothing: it runs the bodies that kernels are given.
-    pub fn load_module(&self, image: impl AsRef<[u8]>) -> Result<Module> {
+impl Module {
+    /// Loads any compiler's code.
+    pub(super) fn load_foreign(context: &Arc<Context>, image: &[u8]) -> Result<Self> {
         // Editors on Windows put a byte-order mark before PTX, which the driver does not expect.
-        let image = image.as_ref().strip_prefix("\u{feff}".as_bytes()).unwrap_or(image.as_ref());
+        let image = image.strip_prefix("\u{feff}".as_bytes()).unwrap_or(image);
         image::check_whole(image)?;
         // Anyone can write the notes that say where an entry came from.
-        Module::with_notes(self.context(), image, Some(HashMap::new()))
-    }
-}
-
-impl Module {
-    pub(super) fn load(context: &Arc<Context>, image: &[u8]) -> Result<Self> {
-        Self::with_notes(context, image, (!image.is_empty()).then(|| Notes::of_entries(image)))
+        Self::load(context, image, |_| Some(HashMap::new()))
     }
 
-    fn with_notes(context: &Arc<Context>, image: &[u8], notes: Option<HashMap<String, Notes>>) -> Result<Self> {
+    pub(crate) fn load_kernels(context: &Arc<Context>, kernels: Kernels) -> Result<Self> {
+        let image = kernels.module_for(context.info())?.as_bytes();
+        Self::load(context, image, |ptx| (!image.is_empty()).then(|| Notes::of_entries(ptx)))
+    }
+
+    fn load(
+        context: &Arc<Context>,
+        image: &[u8],
+        notes: impl FnOnce(&ptx::Module) -> Option<HashMap<String, Notes>>,
+    ) -> Result<Self> {
         let raw = context.with_room(|| context.driver().load_module(image))?;
-        let need = |entry: ptx::Entry<'_>| Some((entry.name().into(), entry.notes("stack").next()?.parse().ok()?));
-        let call_bytes = ptx::entries(str::from_utf8(image).unwrap_or_default()).filter_map(need).collect();
+        let ptx = ptx::Module::parse(str::from_utf8(image).unwrap_or_default());
+        let need = |entry: &ptx::Function| Some((entry.name().into(), entry.note("stack")?.parse().ok()?));
+        let (notes, call_bytes) = (notes(&ptx), ptx.entries().filter_map(need).collect());
         Ok(Self { loaded: Arc::new(Loaded { context: context.clone(), raw, notes, call_bytes }), is_builtin: false })
     }
 

@@ -3,8 +3,7 @@
 use std::collections::HashMap;
 
 use tidegate_device::__private::{Description, Layout};
-
-use crate::driver::ptx;
+use tidegate_ptx as ptx;
 
 pub struct Notes {
     /// `package=hash`, for the kernel's package and those that it depends on by path.
@@ -19,21 +18,21 @@ pub struct Notes {
 
 impl Notes {
     /// Those of each entry that has any, by name.
-    pub fn of_entries(image: &[u8]) -> HashMap<String, Self> {
-        let of_entry = |entry: ptx::Entry<'_>| {
+    pub fn of_entries(module: &ptx::Module) -> HashMap<String, Self> {
+        let of_entry = |entry: &ptx::Function| {
             let notes = Self {
-                stamp: entry.notes("sources").next()?.into(),
-                function: entry.notes("function").next().unwrap_or_default().into(),
+                stamp: entry.note("sources")?.into(),
+                function: entry.note("function").unwrap_or_default().into(),
                 features: entry.notes("feature").map(String::from).collect(),
                 parameters: entry
                     .notes("parameter")
                     .map(|note| note.split(' ').flat_map(str::parse).collect())
                     .collect(),
-                can_overlap: entry.notes("overlaps").next().is_some(),
+                can_overlap: entry.note("overlaps").is_some(),
             };
             Some((entry.name().into(), notes))
         };
-        ptx::entries(str::from_utf8(image).unwrap_or_default()).filter_map(of_entry).collect()
+        module.entries().filter_map(of_entry).collect()
     }
 
     /// Says how the PTX's kernel differs from the program's, if it does.

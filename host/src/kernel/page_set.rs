@@ -41,6 +41,8 @@ use crate::timeline::Point;
 /// assert_eq!((set.len(), set.number_of(&free[1])?), (1, 2));
 /// # Ok::<(), tidegate::Error>(())
 /// ```
+///
+/// A set is read or written as a whole. So to export one layer of a model while the next is written, give each layer a set.
 pub struct PageSet<T> {
     pub(crate) table: SetTable,
     /// By number.
@@ -48,54 +50,55 @@ pub struct PageSet<T> {
     len: usize,
 }
 
-/// A set as a launch sees it.
+/// A set as a launch sees it. tidegate's own kernels take it as a cache of bytes.
+#[derive(Debug)]
 pub struct SetTable {
     pub base: DeviceAddress,
     pub page_bytes: usize,
     /// A [`PageAccess`] for each page, in whole words.
     pub on_device: Buffer<u8>,
-    pub on_host: Arc<Entries>,
+    pub on_host: Arc<HostTable>,
 }
 
 /// The table as it will be when the work queued so far has run.
 #[derive(Debug)]
-pub struct Entries {
+pub struct HostTable {
     first_page: Extent,
     accesses: Mutex<Vec<u8>>,
     /// How many times pages have left.
-    departures: AtomicU64,
+    removals: AtomicU64,
 }
 
 /// The pages of one set that a graph names by number.
 struct NamedPages {
-    entries: Arc<Entries>,
+    table: Arc<HostTable>,
     numbers: BTreeSet<usize>,
-    /// The set's `departures` when it last had them all, so that most replays need not look.
+    /// The set's `removals` when it last had them all, so that most replays need not look.
     checked_at: AtomicU64,
 }
 
 impl NamedPages {
     fn of(set: &SetTable) -> Self {
-        let checked_at = AtomicU64::new(set.on_host.departures.load(SeqCst));
-        Self { entries: set.on_host.clone(), numbers: BTreeSet::new(), checked_at }
+        let checked_at = AtomicU64::new(set.on_host.removals.load(SeqCst));
+        Self { table: set.on_host.clone(), numbers: BTreeSet::new(), checked_at }
     }
 }
 
 impl ReplayCheck for NamedPages {
     fn check(&self) -> Result<()> {
-        let departures = self.entries.departures.load(SeqCst);
-        if self.checked_at.load(SeqCst) != departures {
-            let accesses = self.entries.accesses.lock();
+        let removals = self.table.removals.load(SeqCst);
+        if self.checked_at.load(SeqCst) != removals {
+            let accesses = self.table.accesses.lock();
             if let Some(number) = self.numbers.iter().find(|&&number| accesses[number] == PageAccess::Unlisted as u8) {
                 return Err(Error::invalid(format!("the graph copies page {number}, which has left its set")));
             }
-            self.checked_at.store(departures, SeqCst);
+            self.checked_at.store(removals, SeqCst);
         }
         Ok(())
     }
 }
 
-impl Membership for Entries {
+impl Membership for HostTable {
     fn extents(&self) -> Vec<Extent> {
         let (accesses, mut start) = (self.accesses.lock(), self.first_page.start);
         let runs = accesses.chunk_by(u8::eq).map(|run| {
@@ -129,7 +132,7 @@ impl SetTable {
         listed.iter().for_each(|&number| table[number] = PageAccess::Write as u8);
         unlisted.iter().for_each(|&number| table[number] = PageAccess::Unlisted as u8);
         if !unlisted.is_empty() {
-            self.on_host.departures.fetch_add(1, SeqCst);
+            self.on_host.removals.fetch_add(1, SeqCst);
         }
         let word =
             |number: &usize| (start.byte_add(number / 4 * 4), u32::from_le_bytes(table.as_chunks().0[number / 4]));
@@ -157,10 +160,10 @@ impl<T: Pod> PageSet<T> {
         let on_device = stream.alloc_zeroed(count.next_multiple_of(4))?;
         let (base, page_bytes) = (cache.address(), page_len * size_of::<T>());
         let accesses = Mutex::new(vec![PageAccess::Unlisted as u8; on_device.len()]);
-        let on_host = Arc::new(Entries {
+        let on_host = Arc::new(HostTable {
             first_page: Extent { start: base, bytes: page_bytes },
             accesses,
-            departures: AtomicU64::new(0),
+            removals: AtomicU64::new(0),
         });
         let table = SetTable { base, page_bytes, on_device, on_host };
         Ok(Self { table, pages: (0..count).map(|_| None).collect(), len: 0 })
@@ -197,6 +200,30 @@ impl<T: Pod> PageSet<T> {
         missing.map_or(Ok(()), |number| Err(Error::invalid(format!("page {number} is not in the set"))))
     }
 
+    /// Does [`Stream::update_pages`].
+    #[track_caller]
+    pub(super) fn update(
+        &mut self,
+        stream: &Stream,
+        mut joining: Vec<Buffer<T>>,
+        leaving: &[usize],
+    ) -> Result<Vec<Buffer<T>>, Refused<Vec<Buffer<T>>>> {
+        if joining.is_empty() && leaving.is_empty() {
+            return Ok(joining);
+        }
+        let (numbers, point) = match self.queue_change(stream, &mut joining, leaving) {
+            Ok(queued) => queued,
+            Err(error) => return Err(Refused::new(error, joining)),
+        };
+        self.len = self.len + joining.len() - leaving.len();
+        let mut pages = joining;
+        numbers.into_iter().zip(pages.drain(..)).for_each(|(number, page)| self.pages[number] = Some(page));
+        for &number in leaving {
+            pages.push_mut(self.pages[number].take().expect("it is a member")).span.tracker.restart(point);
+        }
+        Ok(pages)
+    }
+
     /// Queues the change of the table, and returns the numbers of `joining` and the point of the change.
     #[track_caller]
     fn queue_change(
@@ -226,33 +253,6 @@ impl<T: Pod> PageSet<T> {
             changed.inspect_err(|_| _ = self.table.change(driver, origin, leaving, &numbers))
         })?;
         Ok((numbers, queue.tick()))
-    }
-}
-
-impl Stream {
-    /// Moves the pages in `joining` into `set`, and returns those whose numbers are in `leaving`. The change is a write
-    /// to the set and to those pages, and its cost follows their number. If it fails, nothing has changed.
-    #[track_caller]
-    pub fn update_pages<T: Pod>(
-        &self,
-        set: &mut PageSet<T>,
-        mut joining: Vec<Buffer<T>>,
-        leaving: &[usize],
-    ) -> Result<Vec<Buffer<T>>, Refused<Vec<Buffer<T>>>> {
-        if joining.is_empty() && leaving.is_empty() {
-            return Ok(joining);
-        }
-        let (numbers, point) = match set.queue_change(self, &mut joining, leaving) {
-            Ok(queued) => queued,
-            Err(error) => return Err(Refused::new(error, joining)),
-        };
-        set.len = set.len + joining.len() - leaving.len();
-        let mut pages = joining;
-        numbers.into_iter().zip(pages.drain(..)).for_each(|(number, page)| set.pages[number] = Some(page));
-        for &number in leaving {
-            pages.push_mut(set.pages[number].take().expect("it is a member")).span.tracker.restart(point);
-        }
-        Ok(pages)
     }
 }
 

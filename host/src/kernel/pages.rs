@@ -7,9 +7,9 @@ use bytemuck::Pod;
 use once_cell::sync::OnceCell;
 use tidegate_device::__private::PageAccess;
 
+use super::page_set::{PageSet, SetTable};
 use super::parameter::sealed::{Passed, Passes};
 use super::parameter::{InPages, InPtr, OutPages, OutPtr};
-use super::{PageSet, SetTable};
 use crate::buffer::{Buffer, Operand, Readable, Region, Writable};
 use crate::driver::{Access, Members};
 use crate::error::Result;
@@ -23,7 +23,8 @@ use crate::stream::{Stream, capturing};
 /// to use from its other arguments. One that takes `Paged<T>` can reach only those that are listed, which must be of
 /// one length. For one that takes a pointer, whoever binds it vouches for that.
 ///
-/// Each launch visits every page. For many pages that seldom change, use a [`PageSet`].
+/// Each launch looks at every page. For a kernel that takes `Paged<T>`, it also uploads a byte for each page up to the last that
+/// is listed. For many pages that seldom change, use a [`PageSet`].
 ///
 /// ```
 /// use tidegate::{LaunchConfig, Pages};
@@ -181,9 +182,6 @@ listed! {
     [R: Readable<T>] ReadPages<'_, R>: InPtr, InPages;
 }
 
-/// A set of any element type as bytes, for tidegate's own kernels. They have `&mut` to the set if they write.
-pub struct SetBytes<'a>(pub &'a SetTable);
-
 /// `$table` is the set's [`SetTable`], and `$raw` what the driver is given for it.
 macro_rules! sets {
     ($this:ident, $it:ident; $([$($generics:tt)*] $argument:ty: $parameter:ty, $access:ident, $table:expr, $raw:expr;)*) => {$(
@@ -217,6 +215,7 @@ sets! {
     [T: Pod] &mut PageSet<T>: OutPages<T>, write, &self.table, paged::<T>(it.base, it.page_bytes, &it.on_device);
     [T: Pod] PagesPtr<&PageSet<T>>: InPtr<T>, read, &self.0.table, [it.base.get(), 0];
     [T: Pod] PagesPtr<&mut PageSet<T>>: OutPtr<T>, write, &self.0.table, [it.base.get(), 0];
-    [] SetBytes<'_>: InPages<u8>, read, self.0, paged::<u8>(it.base, it.page_bytes, &it.on_device);
-    [] SetBytes<'_>: OutPages<u8>, write, self.0, paged::<u8>(it.base, it.page_bytes, &it.on_device);
+    [] &SetTable: InPages<u8>, read, self, paged::<u8>(it.base, it.page_bytes, &it.on_device);
+    // tidegate's own kernels, whose callers have `&mut` to the set.
+    [] &SetTable: OutPages<u8>, write, self, paged::<u8>(it.base, it.page_bytes, &it.on_device);
 }

@@ -33,7 +33,7 @@ pub fn ticket_sum<const BUG: bool>(x: &[u32], out: &[Atomic<u32>]) {
     }
 }
 
-/// The flags of a block's word in [`look_back`]: it has the block's own sum, or that of all the blocks up to it.
+/// The flags of a block's word in [`look_back()`]: it has the block's own sum, or that of all the blocks up to it.
 pub const AGGREGATE: u32 = 1 << 30;
 /// See [`AGGREGATE`].
 pub const PREFIX: u32 = 2 << 30;

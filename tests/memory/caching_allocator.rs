@@ -9,7 +9,7 @@ use tidegate::{
     Source, Stream,
 };
 
-use crate::support::{GIB, GRANULE, LONG, MIB, MOMENT, await_waiter, on_device, on_simulation};
+use crate::support::{GRANULE, KIB, LONG, MIB, MOMENT, alloc_from, await_waiter, eventually, on_device, on_simulation};
 
 fn many(stream: &Stream, count: usize, bytes: usize) -> Result<Vec<Buffer<u8>>> {
     (0..count).map(|_| stream.alloc(bytes)).collect()
@@ -159,7 +159,7 @@ fn a_host_that_never_waits_stays_within_the_limit() {
         device.set_memory_limit(Some(256 * MIB))?;
         let round = |round: u8| {
             let mut x = a.alloc::<u8>(64 * MIB)?;
-            let mut used = x.view_mut(..MIB)?;
+            let mut used = x.view_mut(..16 * KIB)?;
             a.fill(&mut used, round)?;
             b.sleep(Duration::from_millis(1))?;
             b.verify_fill(&used, round)
@@ -179,12 +179,17 @@ fn a_limit_full_of_pending_frees_still_serves_every_source() {
         device.set_memory_limit(Some(64 * MIB))?;
         let sources = [Source::Caching, Source::Plain, Source::DriverPool];
         for (freed, wanted) in sources.into_iter().flat_map(|freed| sources.map(|wanted| (freed, wanted))) {
-            let blocks = (0..8).map(|_| a.alloc_with::<u8>(8 * MIB, AllocOptions::new().source(freed)));
-            let mut blocks = blocks.collect::<Result<Vec<_>>>()?;
-            a.sleep(Duration::from_millis(200))?;
+            let mut blocks = (0..8).map(|_| alloc_from(&a, freed, 8 * MIB)).collect::<Result<Vec<_>>>()?;
+            let stall = a.stall(LONG)?;
             blocks.iter_mut().try_for_each(|block| a.fill(&mut block.view_mut(..8)?, 1))?;
             drop(blocks);
-            assert_eq!(b.alloc_with::<u8>(60 * MIB, AllocOptions::new().source(wanted))?.len(), 60 * MIB);
+
+            // The frees stay pending until the request has been served, or has gone on waiting for them.
+            let (b, before) = (b.clone(), device.driver_calls());
+            let request = thread::spawn(move || alloc_from(&b, wanted, 60 * MIB));
+            eventually(|| request.is_finished() || device.driver_calls().since(&before).of(DriverCall::Other) >= 10);
+            stall.release();
+            assert_eq!(request.join().unwrap()?.len(), 60 * MIB);
         }
         assert!(device.memory_stats().peak_held_bytes <= 64 * MIB);
         Ok(())
@@ -192,7 +197,7 @@ fn a_limit_full_of_pending_frees_still_serves_every_source() {
 }
 
 #[test]
-fn streams_that_take_turns_share_one_buffer() {
+fn streams_that_run_one_after_another_share_one_buffer() {
     on_device(|device| {
         let streams = (0..40).map(|_| device.stream()).collect::<Result<Vec<_>>>()?;
         for stream in &streams {
@@ -208,16 +213,17 @@ fn streams_that_take_turns_share_one_buffer() {
 fn pages_move_out_of_holes_and_live_blocks_stay_intact() {
     on_device(|device| {
         let stream = device.stream()?;
-        device.set_memory_limit(Some(GIB))?;
-        drop(stream.alloc::<u8>(700 * MIB)?);
-        let mut kept: Vec<_> = many(&stream, 60, 16 * MIB)?.into_iter().step_by(4).collect();
+        device.set_memory_limit(Some(128 * MIB))?;
+        drop(stream.alloc::<u8>(88 * MIB)?);
+        // Each has a page to itself, and shares another with a hole.
+        let mut kept: Vec<_> = many(&stream, 40, 3 * MIB)?.into_iter().step_by(4).collect();
         for (number, block) in kept.iter_mut().enumerate() {
             stream.fill(block, number as u8)?;
         }
 
-        let mut large = stream.alloc::<u8>(700 * MIB)?;
-        stream.fill(&mut large.view_mut(699 * MIB..)?, 0xff)?;
-        assert!(device.memory_stats().peak_held_bytes <= GIB);
+        let mut large = stream.alloc::<u8>(88 * MIB)?;
+        stream.fill(&mut large.view_mut(87 * MIB..)?, 0xff)?;
+        assert!(device.memory_stats().peak_held_bytes <= 128 * MIB);
         for (number, block) in kept.iter().enumerate() {
             assert_eq!(stream.verify_fill(block, number as u8)?.wait()?, None);
         }

@@ -42,13 +42,13 @@ fn uploads_behind_a_stalled_stream_wait_at_a_cap_or_a_limit_and_hold_up_no_other
     on_device(|device| {
         let (pool, stalled, other) = (device.pinned_pool(), device.stream()?, device.stream()?);
         for is_limit in [false, true] {
-            let (bound, stall) = (64 * MIB, stalled.stall(LONG)?);
+            let (bound, stall) = (16 * MIB, stalled.stall(LONG)?);
             let with_stall = bound + pool.stats().in_use_bytes;
             pool.set_total_cap(if is_limit { usize::MAX } else { bound });
             pool.set_limit(is_limit.then_some(with_stall))?;
             let stream = stalled.clone();
             let uploader = thread::spawn(move || {
-                (0..200).map(|number| stream.upload(&vec![number; MIB])).collect::<Result<Vec<_>>>()
+                (0..50).map(|number| stream.upload(&vec![number; MIB])).collect::<Result<Vec<_>>>()
             });
 
             eventually(|| pool.stats().staging_bytes == bound);

@@ -98,7 +98,7 @@ fn handled_pool_failure_leaves_no_error() {
         let stream = device.stream()?;
         device.set_driver_pool_cap(Some(4 * MIB))?;
         let before = device.driver_calls();
-        let (mut large, _small) = (from_pool(&stream, 64 * MIB)?, from_pool(&stream, 3 * MIB)?);
+        let (mut large, _small) = (from_pool(&stream, 6 * MIB)?, from_pool(&stream, 3 * MIB)?);
         // The driver would allow this one, but the cap does not.
         let _over_the_cap = from_pool(&stream, 2 * MIB)?;
         let calls = device.driver_calls().since(&before);

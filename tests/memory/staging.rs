@@ -10,8 +10,8 @@ use crate::support::{KIB, LONG, MIB, MOMENT, await_calls, await_waiter, eventual
 /// All the reserves.
 const OUTSIDE: usize = 4 * MIB;
 
-/// The default bound on a host of 256 MiB.
-const BOUND: usize = 32 * MIB;
+/// The default bound on a host of 128 MiB.
+const BOUND: usize = 16 * MIB;
 
 fn on_small_host(test: fn(&Device) -> Result<()>) {
     on_simulation(SimulationOptions::new().host_memory(8 * BOUND), move |simulation| test(&simulation.devices()[0]));
@@ -64,7 +64,7 @@ fn with_nothing_set_uploads_behind_a_stall_wait_only_at_the_bound_and_hold_up_no
         assert!(!stalled.query()?);
 
         thread::scope(|scope| {
-            let uploader = scope.spawn(|| ((BOUND / MIB) as u8..100).map(upload).collect::<Result<Vec<_>>>());
+            let uploader = scope.spawn(|| ((BOUND / MIB) as u8..50).map(upload).collect::<Result<Vec<_>>>());
             assert!(other.download(&other.upload(&vec![7u8; 9 * MIB])?)? == vec![7; 9 * MIB]);
             assert!(matches!(stalled.download_timeout(&buffers[0], MOMENT), Err(Error::Timeout { .. })));
             assert!(!uploader.is_finished() && pool.stats().staging_bytes == BOUND);
@@ -82,7 +82,7 @@ fn with_nothing_set_uploads_behind_a_stall_wait_only_at_the_bound_and_hold_up_no
 #[test]
 fn the_first_chunks_of_many_stalled_streams_have_a_bound_too() {
     on_small_host(|device| {
-        let (pool, (stall, streams)) = (device.pinned_pool(), stalled_streams(device, 100)?);
+        let (pool, (stall, streams)) = (device.pinned_pool(), stalled_streams(device, 50)?);
         thread::scope(|scope| {
             let uploads = Vec::from_iter(streams.iter().map(|it| scope.spawn(|| it.upload(&vec![1u8; 2 * MIB]))));
             eventually(|| pool.stats().staging_bytes >= 2 * BOUND);

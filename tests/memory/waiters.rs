@@ -1,4 +1,4 @@
-//! Requests that wait for memory are served in their turn, however many there are.
+//! Requests that wait for memory are served in order, however many there are.
 
 use std::collections::VecDeque;
 use std::pin::Pin;
@@ -64,15 +64,20 @@ impl Scene {
     }
 }
 
+/// On simulated devices the two run side by side, since these tests spend most of their time waiting.
 fn in_both_memories(test: fn(&Scene) -> Result<()>) {
-    for is_pinned in [false, true] {
+    let run = |is_pinned| {
         on_device(move |device| {
             device.set_memory_limit(Some(8 * MIB))?;
             device.pinned_pool().set_limit(Some(8 * MIB))?;
             let (stream, beside) = (device.stream()?, WorkBeside::new());
             test(&Scene { stream, is_pinned, main: beside.declare(Role::Main), side: beside.declare(Role::Side) })
         });
-    }
+    };
+    thread::scope(|scope| {
+        scope.spawn(|| run(true));
+        run(false);
+    });
 }
 
 /// A task that is polled as soon as it is woken, as by an executor with idle cores.
@@ -172,15 +177,15 @@ fn futures_that_wait_for_a_pending_free_are_served_in_order_too() {
     });
 }
 
-/// How often the waiting requests have looked for memory during `work`. Each look checks the device's health.
-fn looks_during(device: &Device, work: impl FnOnce()) -> u64 {
+/// How often the waiting requests have polled during `work`. Each poll checks the device's health.
+fn polls_during(device: &Device, work: impl FnOnce()) -> u64 {
     let before = device.driver_calls();
     work();
     device.driver_calls().since(&before).of(DriverCall::Other)
 }
 
 #[test]
-fn freed_memory_reaches_its_waiter_without_a_look_at_the_crowd_before_it() {
+fn freed_memory_reaches_its_waiter_without_polling_the_thousands_before_it() {
     in_both_memories(|scene| {
         for step in [0, 1] {
             let (_most, rest) = (scene.alloc(6 * MIB)?, scene.alloc(2 * MIB)?);
@@ -190,8 +195,8 @@ fn freed_memory_reaches_its_waiter_without_a_look_at_the_crowd_before_it() {
             let mut held = Some(rest);
             for _ in 0..5 {
                 let future = crowd.pop().unwrap();
-                let looks = looks_during(scene.device(), || held = (drop(held.take()), block_on(future).ok()).1);
-                assert!(held.is_some() && looks < CROWD as u64 / 10, "{looks} looks");
+                let polls = polls_during(scene.device(), || held = (drop(held.take()), block_on(future).ok()).1);
+                assert!(held.is_some() && polls < CROWD as u64 / 10, "{polls} polls");
                 crowd.extend(scene.waiting([2 * MIB], &Arc::default()));
             }
         }
@@ -200,7 +205,7 @@ fn freed_memory_reaches_its_waiter_without_a_look_at_the_crowd_before_it() {
 }
 
 #[test]
-fn a_timeout_ends_a_request_without_a_look_at_the_crowd_before_it() {
+fn a_timeout_ends_a_request_without_polling_the_thousands_before_it() {
     on_device(|device| {
         device.set_memory_limit(Some(8 * MIB))?;
         let (stream, beside, wakes) = (device.stream()?, WorkBeside::new(), Arc::default());
@@ -211,11 +216,11 @@ fn a_timeout_ends_a_request_without_a_look_at_the_crowd_before_it() {
             let wait = |number| begun(alloc(4 * MIB + number * step, AllocOptions::new()), &wakes);
             let _crowd: Vec<_> = (0..CROWD).map(wait).collect();
             assert!(block_on(alloc(9 * MIB, AllocOptions::new())).is_err());
-            let looks = looks_during(&device, || {
+            let polls = polls_during(&device, || {
                 let outcome: Result<Buffer<u8>> = block_on(alloc(4 * MIB, AllocOptions::new().timeout(MOMENT / 10)));
                 assert!(matches!(outcome, Err(Error::OutOfMemory { .. })));
             });
-            assert!(looks < CROWD as u64 / 2 && wakes.count() == 0, "{looks} looks");
+            assert!(polls < CROWD as u64 / 2 && wakes.count() == 0, "{polls} polls");
         }
         Ok(())
     });
@@ -260,22 +265,22 @@ fn a_large_request_is_not_starved_by_a_stream_of_small_ones() {
     });
 }
 
-/// Awaits 8 MiB before a line of `count` requests for 2 MiB, which is kept as long as that. Each of those keeps its memory until
+/// Awaits 8 MiB ahead of `count` requests for 2 MiB, and adds one for each that is served. Each of those keeps its memory until
 /// the next has some, or for a while, so left alone they never leave room. Returns how many of them were served first.
-fn overtaken_by_a_line(scene: &Scene, count: usize) -> Result<usize> {
+fn overtaken_by_small_ones(scene: &Scene, count: usize) -> Result<usize> {
     let (mut held, wakes) = (Some(scene.alloc(2 * MIB)?), Arc::<Wakes>::default());
     let rest = scene.alloc(6 * MIB)?;
     let (large, small) = (begun(scene.alloc_async(8 * MIB), &wakes), || scene.alloc_async(2 * MIB));
-    let mut line: VecDeque<_> = (0..count).map(|_| begun(small(), &Arc::default())).collect();
+    let mut smalls: VecDeque<_> = (0..count).map(|_| begun(small(), &Arc::default())).collect();
     drop(rest);
     block_on(async {
         let mut served = 0;
         while wakes.count() == 0 {
-            let next = tokio::time::timeout(MOMENT / 2, &mut line[0]).await;
+            let next = tokio::time::timeout(MOMENT / 2, &mut smalls[0]).await;
             held = next.ok().transpose()?;
             if held.is_some() {
-                line.pop_front();
-                line.push_back(begun(small(), &Arc::default()));
+                smalls.pop_front();
+                smalls.push_back(begun(small(), &Arc::default()));
                 tokio::time::sleep(MOMENT / 50).await;
                 served += 1;
             }
@@ -285,9 +290,9 @@ fn overtaken_by_a_line(scene: &Scene, count: usize) -> Result<usize> {
 }
 
 #[test]
-fn a_large_request_is_not_starved_by_a_line_of_small_ones_that_never_gets_shorter() {
+fn a_large_request_is_not_starved_by_small_ones_that_are_always_waiting() {
     in_both_memories(|scene| {
-        let overtaken = overtaken_by_a_line(scene, CROWD)?;
+        let overtaken = overtaken_by_small_ones(scene, CROWD)?;
         assert!(overtaken < CROWD / 2, "{overtaken} later requests went first");
         Ok(())
     });
@@ -300,7 +305,7 @@ fn a_large_request_is_not_starved_behind_an_older_one_that_can_never_fit() {
         scene.device().pinned_pool().set_limit(Some(10 * MIB))?;
         let _held = scene.alloc(2 * MIB)?;
         let _oldest = begun(scene.alloc_async(10 * MIB), &Arc::default());
-        overtaken_by_a_line(scene, 500).map(drop)
+        overtaken_by_small_ones(scene, 500).map(drop)
     });
 }
 
@@ -419,7 +424,7 @@ fn futures_can_be_awaited_in_another_order_than_they_are_served_in() {
 }
 
 #[test]
-fn a_crowd_ends_with_the_work_that_it_waits_for() {
+fn thousands_of_requests_fail_when_the_work_that_they_wait_for_ends() {
     on_device(|device| {
         device.set_memory_limit(Some(8 * MIB))?;
         let (stream, beside, wakes) = (device.stream()?, WorkBeside::new(), Arc::default());

@@ -104,7 +104,7 @@ fn a_task_that_moves_between_threads_takes_its_wait_along() {
 fn a_thread_no_longer_counts_as_waiting_once_its_future_has_moved_on_or_been_dropped() {
     for is_dropped in [false, true] {
         in_scene(move |mut scene| {
-            // Side work that nobody has entered is only slow, so nothing fails while this lives.
+            // Side work that nobody has entered counts as running, so nothing fails while this lives.
             let (slow, held) = (scene.beside.declare(Role::Side), scene.held.take());
             let (first, second) = (scene.job_with_no_room(), scene.job_with_no_room());
             scene.main.run(|| {

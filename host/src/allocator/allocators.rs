@@ -77,7 +77,7 @@ impl Allocators {
         deadline: Deadline,
         waiter: Option<Waiter>,
     ) -> Result<Allocation> {
-        let attempt = || self.attempt(queue, bytes, source, Deadline::after(Duration::ZERO));
+        let attempt = || self.attempt(queue, bytes, source, Deadline::now());
         follow_inherited(
             queue,
             bytes,

@@ -72,7 +72,7 @@ fn when_each_waits_for_the_other_the_side_work_fails_and_the_main_pass_finishes(
 }
 
 #[test]
-fn a_request_that_stands_behind_another_is_woken_when_that_one_leaves() {
+fn a_request_that_waits_behind_another_is_woken_when_that_one_leaves() {
     interleave_within(2, |device| {
         device.set_memory_limit(Some(PAGE))?;
         let stream = device.stream()?;

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::allocator::{Awaited, WorkGuard};
 use crate::error::{Error, Refused, Result};
-use crate::wait::{Deadline, Signal};
+use crate::wait::{Signal, Wait, block};
 
 type Outcome<R, X> = Signal<Option<Result<R, X>>>;
 
@@ -23,7 +23,11 @@ type Outcome<R, X> = Signal<Option<Result<R, X>>>;
 /// # Ok::<(), tidegate::Error>(())
 /// ```
 #[must_use = "a job's error is seen only by waiting for it"]
-pub struct Job<R, X = Error>(Arc<Outcome<R, X>>, AssertUnwindSafe<Option<Awaited>>);
+pub struct Job<R, X = Error> {
+    outcome: Arc<Outcome<R, X>>,
+    /// Set if its pool has a role.
+    awaited: AssertUnwindSafe<Option<Awaited>>,
+}
 
 /// The worker's end. If it is dropped unused, the job fails.
 pub(super) struct Report<R, X: From<Error>> {
@@ -32,32 +36,32 @@ pub(super) struct Report<R, X: From<Error>> {
 }
 
 impl<R, X: From<Error>> Job<R, X> {
-    pub(super) fn pair(work: Option<Awaited>) -> (Report<R, X>, Self) {
+    pub(super) fn pair(awaited: Option<Awaited>) -> (Report<R, X>, Self) {
         let outcome = Arc::<Outcome<R, X>>::default();
-        (Report { to: outcome.clone(), result: None }, Self(outcome, AssertUnwindSafe(work)))
+        (Report { to: outcome.clone(), result: None }, Self { outcome, awaited: AssertUnwindSafe(awaited) })
     }
 
     /// Whether the job has run, so that [`wait`](Self::wait) would return at once.
     pub fn is_finished(&self) -> bool {
-        self.0.read(Option::is_some)
+        self.outcome.read(Option::is_some)
     }
 
     /// Blocks until the job has run, and returns what it did. A panic comes back as [`Error::JobPanicked`].
     pub fn wait(self) -> Result<R, X> {
-        Awaited::during(self.1.as_ref(), || self.take(Deadline::Never))?
+        block(self.take_as_waiting(Wait::FOREVER, None))
     }
 
     /// As [`wait`](Self::wait), for `timeout` at most. After that the job goes on, and is handed back
     /// with [`Error::Timeout`].
     pub fn wait_timeout(self, timeout: Duration) -> Result<Result<R, X>, Refused<Self>> {
-        self.take(Deadline::after(timeout)).map_err(|error| Refused::new(error, self))
+        block(self.take(Wait::at_most(timeout))).map_err(|error| Refused::new(error, self))
     }
 
     /// As [`wait`](Self::wait), as a future. Dropping it does not cancel the job.
     ///
     /// If it is polled inside [`WorkGuard::run`], that work counts as waiting for the job, as it does in `wait`.
     pub async fn wait_async(self) -> Result<R, X> {
-        self.taken(None).await
+        self.take_as_waiting(Wait::Awaited, None).await
     }
 
     /// As [`wait_async`](Self::wait_async), for a task that is part of `work` and is polled outside its `run`, as on a
@@ -75,15 +79,16 @@ impl<R, X: From<Error>> Job<R, X> {
     /// # Ok::<(), tidegate::Error>(()) }).unwrap();
     /// ```
     pub async fn wait_async_in(self, work: &WorkGuard) -> Result<R, X> {
-        self.taken(Some(work)).await
+        self.take_as_waiting(Wait::Awaited, Some(work)).await
     }
 
-    async fn taken(&self, work: Option<&WorkGuard>) -> Result<R, X> {
-        Awaited::during_async(self.1.as_ref(), work, self.0.taken(std::future::pending(), Option::take)).await?
+    /// As `take`, and meanwhile the caller's declared work counts as waiting.
+    async fn take_as_waiting(&self, wait: Wait, work: Option<&WorkGuard>) -> Result<R, X> {
+        Awaited::during_async(self.awaited.as_ref(), work, self.take(wait)).await?
     }
 
-    fn take(&self, deadline: Deadline) -> Result<Result<R, X>> {
-        self.0.wait(deadline, "the job to finish", || Ok(()), Option::take)
+    async fn take(&self, wait: Wait) -> Result<Result<R, X>> {
+        self.outcome.until(wait, "the job to finish", None, Option::take).await
     }
 }
 
@@ -103,6 +108,6 @@ impl<R, X: From<Error>> Drop for Report<R, X> {
 
 impl<R, X> fmt::Debug for Job<R, X> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Job").field("is_finished", &self.0.read(Option::is_some)).finish()
+        f.debug_struct("Job").field("is_finished", &self.outcome.read(Option::is_some)).finish()
     }
 }

@@ -15,6 +15,7 @@ use crate::allocator::{Awaitable, Awaited, Role, WorkBeside};
 use crate::error::{Error, Result, panic_message};
 use crate::primitives::Mutex;
 use crate::stream::Device;
+use crate::wait::block;
 
 /// How a [`WorkerPool`] is made.
 ///
@@ -62,9 +63,10 @@ impl WorkerPoolOptions {
 /// panicked, is built again for the thread's next job. Dropping the pool runs the jobs that are left,
 /// and joins its threads.
 ///
-/// With a [role](WorkerPoolOptions::role), the jobs do not wait for one another's memory, so size the pool for all its threads at
-/// once. Declared work that waits for the pool to start, to finish a job or to stop counts as waiting, so a side job that does
-/// not fit fails rather than deadlock with it. A wait with a timeout does not count, since it ends by itself.
+/// With a [role](WorkerPoolOptions::role), the jobs do not wait for one another's memory, so size the pool for all its
+/// threads at once. A main pass that waits for the pool to start, to finish a job or to stop counts as waiting work, so a
+/// side job that does not fit fails, and the two cannot wait for each other. A wait with a timeout does not count, since it
+/// ends by itself.
 ///
 /// ```
 /// use tidegate::{Device, WorkerPool, WorkerPoolOptions};
@@ -180,7 +182,7 @@ impl<E, X> Drop for WorkerPool<E, X> {
         let jobs = self.declared.lock().upgrade().map(|declared| declared.all_jobs());
         // A job may own the pool, and a thread cannot join itself.
         let others = self.threads.drain(..).filter(|thread| thread.thread().id() != thread::current().id());
-        Awaited::during(jobs.as_ref(), || others.for_each(|thread| _ = thread.join()));
+        block(Awaited::during_async(jobs.as_ref(), None, async { others.for_each(|thread| _ = thread.join()) }));
     }
 }
 

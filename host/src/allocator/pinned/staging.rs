@@ -5,7 +5,6 @@
 //! last ones serve only copies that can start at once, on a stream of the pool's own where nothing can stall them.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::cache::{Cache, PinnedMemory};
 use super::class::{Class, PAGE, Reserve, SMALL_CHUNK, rounded};
@@ -81,7 +80,7 @@ impl PinnedPool {
     }
 
     fn take_at_once(&self, bytes: usize, purpose: Purpose) -> Result<Option<PinnedPiece>> {
-        match self.take_for(purpose, bytes, HostCaching::Ordinary, Deadline::after(Duration::ZERO)) {
+        match self.take_for(purpose, bytes, HostCaching::Ordinary, Deadline::now()) {
             Err(Error::OutOfPinnedMemory { .. }) => Ok(None),
             outcome => outcome.map(Some),
         }

@@ -14,8 +14,8 @@ pub trait Pending: Clone + Default + PartialEq {
     fn absorb(&mut self, other: &Self);
 }
 
-/// Where a free piece is listed, which says which streams it serves with no wait. Pieces of different streams never merge,
-/// or a stalled stream would hold up memory that it never touched.
+/// Where a free piece is listed, which says which streams it serves with no wait. Pieces of different streams never
+/// merge, or a stalled stream would hold up memory that it never touched.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct FreeList(u32);
 

@@ -34,7 +34,8 @@ impl Heap<Points> {
         self.busy().flat_map(|(_, pending)| pending.iter()).filter(|point| !point.is_over()).collect()
     }
 
-    /// Lists as idle the pieces whose work `sweep` has found to be over. Pieces enter `backlog` here, so that a drop files nothing.
+    /// Lists as idle the pieces whose work `sweep` has found to be over. Pieces enter `backlog` only here, to keep that
+    /// cost out of a drop.
     pub fn harvest(&mut self, backlog: &mut Backlog<PieceId>, sweep: &mut Sweep) {
         while let Some((id, pending)) = self.next_changed() {
             if !backlog.file(id, pending) {

@@ -34,15 +34,15 @@ impl Drop for Awaitable {
 }
 
 impl Awaited {
-    /// Runs `wait`, which ends only when the awaitable has. Meanwhile this thread counts as waiting.
-    pub fn during<R>(this: Option<&Self>, wait: impl FnOnce() -> R) -> R {
-        let _waiting = this.inspect(|this| this.note_this_thread()).map(Waiting);
-        wait()
-    }
-
-    /// As `during`, for a future. The thread that polled it last counts as waiting, until it leaves its `run`. The future itself
-    /// counts as part of `work`, or else of the first work that it is polled in.
+    /// Runs `wait`, which ends only when the awaitable has. The thread that polled it last counts as waiting, until it leaves
+    /// its `run`. The wait itself counts as part of `work`, or else of the first work that it is polled in.
     pub async fn during_async<R>(this: Option<&Self>, work: Option<&WorkGuard>, wait: impl Future<Output = R>) -> R {
+        struct Waiting<'a>(&'a Awaited);
+        impl Drop for Waiting<'_> {
+            fn drop(&mut self) {
+                self.0.beside.table().stop_waiting(self.0.id);
+            }
+        }
         let Some(this) = this else { return wait.await };
         let (_waiting, mut wait) = (Waiting(this), pin!(wait));
         if let Some(work) = work.filter(|work| work.beside.id() == this.beside.id()) {
@@ -57,14 +57,6 @@ impl Awaited {
 
     fn note_this_thread(&self) {
         self.beside.table().wait_on(self.id, thread_number());
-    }
-}
-
-struct Waiting<'a>(&'a Awaited);
-
-impl Drop for Waiting<'_> {
-    fn drop(&mut self) {
-        self.0.beside.table().stop_waiting(self.0.id);
     }
 }
 

@@ -1,226 +1,192 @@
-//! One launch, from its first block to its end or its first bug.
+//! The loop that runs a launch, from its first block to its end or its first bug.
+//!
+//! A coroutine runs one thread after another as plain calls, until one yields, and from then on is that thread's. So threads
+//! that never wait share one.
 
 use std::any::Any;
 use std::cell::{Cell, RefCell};
-use std::ops::Range;
-use std::panic::{self, AssertUnwindSafe, Location};
 use std::sync::Once;
-use std::{fmt, ptr};
+use std::{mem, panic};
 
-use fastrand::Rng;
-
-use super::checker::{Argument, Checker};
-use super::grid::{Block, Grid};
-use super::habits::Habit;
-use super::overflow;
-use super::position::{self, Shape, Thread};
-use super::progress::Progress;
-use super::report::{KernelBug, KernelReport, KernelThread, SourceLine, ThreadAction};
-use super::shared::SharedLayout;
-use super::stack::Stacks;
-
-/// A bug, or none.
-pub type Finding = Result<(), Box<KernelReport>>;
-
-/// A line of the kernel.
-pub type Site = &'static Location<'static>;
-
-/// What to run, and how closely to look.
-pub struct Launch<'a> {
-    /// The kernel's name, for reports.
-    pub kernel: &'a str,
-    /// The blocks along x, y and z. There are under 2³² in all.
-    pub grid: [u32; 3],
-    /// A block's threads along x, y and z. There are 1 to 1,024 in all.
-    pub block: [u32; 3],
-    /// Each block's dynamic shared memory, up to [`MAX_SHARED_BYTES`](super::shared::MAX_SHARED_BYTES).
-    pub dynamic_shared_bytes: usize,
-    /// The stack that the kernel asks for on a GPU, or zero.
-    pub stack_bytes: usize,
-    /// How many multiprocessors its blocks can be resident on.
-    pub multiprocessors: u32,
-    /// Picks the order of the blocks and the threads.
-    pub seed: u64,
-    /// How many steps may pass with no progress.
-    pub step_limit: u64,
-    /// After how many of those the clock speeds up.
-    pub unhurried_steps: u64,
-    /// The memory that threads reach through this crate's types, or `None` to check no access.
-    pub checked: Option<&'a [Argument]>,
-    /// The addresses among those that nothing has written, in order. They hold [`POISON`](super::shared::POISON).
-    pub unwritten: &'a [Range<usize>],
-    /// The byte that each block's shared memory starts with.
-    pub shared_poison: u8,
-    /// Whether the kernel may use an `#[address_space(shared)]` static.
-    pub may_use_statics: bool,
-    /// Gives the bytes that a shuffle reads from a lane outside its mask. Without it, they are poison.
-    pub absent_lane: Option<&'a dyn Fn(ThreadAction) -> u8>,
-    /// Called whenever a thread ends or gives way, for whoever watches what it does unseen.
-    pub after_turn: Option<&'a dyn Fn(KernelThread)>,
-}
-
-/// A launch in progress.
-pub struct Run<'a> {
-    pub launch: &'a Launch<'a>,
-    pub kernel: &'a dyn Fn(),
-    pub shape: Shape,
-    pub random: RefCell<Rng>,
-    pub habit: Habit,
-    pub grid: RefCell<Grid<'a>>,
-    /// The block that has its turn, and the thread within it.
-    pub block: Cell<&'a Block>,
-    pub thread: Cell<Thread>,
-    pub stacks: RefCell<Stacks>,
-    pub progress: Progress,
-    pub shared_layout: RefCell<SharedLayout>,
-    pub checker: RefCell<Checker<'a>>,
-}
+use super::config::Launch;
+use super::position::{self, BlockNumber, Thread};
+use super::report::{Finding, KernelBug, KernelReport, SourceLine, advice, panic_message};
+use super::run::{self, Block, Run};
+use super::scheduler::{Coroutine, Pause, overflow};
 
 thread_local! {
-    /// The launch that this real thread is running, until it has failed.
-    static CURRENT: Cell<*const Run<'static>> = const { Cell::new(ptr::null()) };
-    /// Whether there is one, and its accesses are checked.
-    static IS_CHECKED: Cell<bool> = const { Cell::new(false) };
     static PANIC_SITE: Cell<Option<SourceLine>> = const { Cell::new(None) };
 }
 
 impl Launch<'_> {
     /// Calls `kernel` as each thread of the launch, until all have ended or one shows a bug.
     pub fn run(&self, kernel: &dyn Fn()) -> Finding {
-        catch_sites_of_panics();
-        let shape = Shape { grid: self.grid, block: self.block };
-        let places = Grid::places(self, shape);
-        let (grid, first) = Grid::new(&places, shape);
-        let mut random = Rng::with_seed(self.seed);
-        let run = Run {
-            launch: self,
-            kernel,
-            shape,
-            habit: Habit::pick(&mut random),
-            random: RefCell::new(random),
-            grid: RefCell::new(grid),
-            block: Cell::new(first),
-            thread: Cell::default(),
-            stacks: RefCell::new(Stacks::new(places.len() * shape.block_threads(), self.stack_bytes)),
-            progress: Progress::default(),
-            shared_layout: RefCell::new(SharedLayout::new(self)),
-            checker: RefCell::new(Checker::new(self, shape)),
-        };
+        note_sites_of_panics();
         overflow::prepare();
         PANIC_SITE.take();
-        CURRENT.set(ptr::from_ref(&run).cast());
-        IS_CHECKED.set(self.checked.is_some());
-        let outcome = position::within(shape, || panic::catch_unwind(AssertUnwindSafe(|| run.run_grid())));
-        leave();
-        let finding =
-            outcome.map_err(|payload| payload.downcast().unwrap_or_else(|payload| run.report_panic(&*payload)));
-        if finding.is_err() {
-            places.iter().filter_map(|place| place.get()).for_each(|block| block.turns.abandon());
+        let run = RefCell::new(Run::new(self, kernel));
+        let finding = position::within(self.shape(), || {
+            run::enter(&run, || run_grid(&run))
+                .unwrap_or_else(|payload| Err(payload.downcast().unwrap_or_else(|panic| report_panic(&*panic))))
+        });
+        let finding = run.into_inner().checker.conclude(finding);
+        finding.map_err(|report| Box::new(KernelReport { kernel: self.kernel.into(), ..*report }))
+    }
+}
+
+fn run_grid(cell: &RefCell<Run<'_>>) -> Finding {
+    let mut last = None;
+    loop {
+        let Some(number) = cell.borrow_mut().pick_block(last) else { return Ok(()) };
+        let pause = run_block(cell)?;
+        let run = &mut *cell.borrow_mut();
+        run.grid.note(pause);
+        last = Some(number);
+        if pause == Pause::Ended {
+            run.block.shared.end_block(run.launch)?;
+            run.checker.end_block()?;
+            last = None;
         }
-        overflow::watch(None);
-        run.checker.borrow_mut().conclude(finding)
     }
 }
 
-impl fmt::Debug for Launch<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Launch").field("kernel", &self.kernel).finish_non_exhaustive()
-    }
-}
-
-impl<'a> Run<'a> {
-    /// Gives `work` the launch that the calling thread is in, if there is one.
-    #[inline(always)]
-    pub fn try_with<R>(work: impl FnOnce(&Run<'_>) -> R) -> Option<R> {
-        // SAFETY: it is set only during `Launch::run`, which outlasts every call that its threads make.
-        Some(work(unsafe { CURRENT.get().as_ref() }?))
-    }
-
-    /// As `try_with`, for what means nothing outside a launch. Destructors that run after a bug get `otherwise`.
-    #[inline(always)]
-    #[track_caller]
-    pub fn with<R>(otherwise: R, work: impl FnOnce(&Run<'_>) -> R) -> R {
-        let result = Self::try_with(work);
-        assert!(result.is_some() || std::thread::panicking(), "only a `#[kernel]` that has been launched can do this");
-        result.unwrap_or(otherwise)
-    }
-
-    #[inline(always)]
-    pub fn is_checked() -> bool {
-        IS_CHECKED.get()
-    }
-
-    #[inline(always)]
-    pub fn block(&self) -> &'a Block {
-        self.block.get()
-    }
-
-    /// Ends the launch if there is a bug, by unwinding the thread that has its turn.
-    #[inline]
-    pub fn check(&self, finding: Finding) {
-        finding.unwrap_or_else(|report| self.stop(report));
-    }
-
-    #[cold]
-    pub fn stop(&self, report: Box<KernelReport>) -> ! {
-        leave();
-        if cfg!(panic = "unwind") { panic::resume_unwind(report) } else { panic!("{report}") }
-    }
-
-    pub fn report(&self, bug: KernelBug, problem: impl Into<String>, advice: &str) -> Box<KernelReport> {
-        KernelReport::new(bug, self.launch.kernel, problem, advice)
-    }
-
-    /// A thread of the block that is running.
-    pub fn identify(&self, thread: Thread) -> KernelThread {
-        self.shape.identify(self.block().number.get(), thread)
-    }
-
-    /// The thread that has its turn.
-    pub fn me(&self) -> KernelThread {
-        self.identify(self.thread.get())
-    }
-
-    pub fn report_panic(&self, payload: &(dyn Any + Send)) -> Box<KernelReport> {
-        let message = panic_message(payload);
-        let is_index =
-            ["index out of bounds", "range start index", "range end index"].iter().any(|it| message.starts_with(it));
-        let report = if is_index {
-            self.report(
-                KernelBug::OutOfBounds,
-                message,
-                "check the index first; the last block often has threads to spare",
-            )
-        } else {
-            self.report(KernelBug::Panic, message, "see that line, and the arguments of the launch")
+/// Runs a block's threads until another block may go next.
+fn run_block(cell: &RefCell<Run<'_>>) -> Finding<Pause> {
+    let mut run = cell.borrow_mut();
+    let stack_bytes = run.launch.stack_bytes;
+    loop {
+        if let Some(pause) = run.block.threads.take_pause() {
+            return Ok(pause);
+        }
+        let Some(thread) = run.block.threads.next() else {
+            match run.unblock()? {
+                Some(pause) => return Ok(pause),
+                None => continue,
+            }
         };
-        report.with(self.me(), "panics", PANIC_SITE.take())
+        run.switch_thread(thread);
+        let suspended = run.block.threads.state(thread).suspended.take();
+        let mut coroutine = suspended.unwrap_or_else(|| Coroutine::new(run.stacks.take(), coroutine_body));
+        drop(run);
+        let is_suspended = coroutine.resume();
+        if overflow::is_stranded() {
+            // It can be neither resumed nor unwound, and may have the cell borrowed.
+            mem::forget(coroutine);
+            return Err(overflow::report(stack_bytes));
+        }
+        run = cell.borrow_mut();
+        if is_suspended {
+            let thread = run.thread;
+            run.block.threads.state(thread).suspended = Some(coroutine);
+            run.after_thread_ran()?;
+        } else {
+            run.stacks.give_back(coroutine.into_stack());
+        }
     }
 }
 
-/// Ends the launch for whatever this real thread runs next.
-pub fn leave() {
-    CURRENT.set(ptr::null());
-    IS_CHECKED.set(false);
+fn coroutine_body() {
+    run::with_cell(|cell| run_new_threads(cell).unwrap_or_else(|report| cell.borrow().stop(report)));
+}
+
+/// Runs the current thread, and then each next one that has not begun.
+fn run_new_threads(cell: &RefCell<Run<'_>>) -> Finding {
+    let kernel = cell.borrow().kernel;
+    loop {
+        kernel();
+        if run::with_cell(|_| ()).is_none() {
+            return Err(report_panic(&"it was caught, which a GPU cannot do"));
+        }
+        let run = &mut *cell.borrow_mut();
+        run.progress.end_thread();
+        run.after_thread_ran()?;
+        let Some(next) = run.block.threads.end_and_begin_next() else { return Ok(()) };
+        run.switch_thread(next);
+    }
+}
+
+impl Run<'_> {
+    /// Picks the next block and makes it the running one, unless all have ended. `last` has just yielded.
+    fn pick_block(&mut self, last: Option<BlockNumber>) -> Option<BlockNumber> {
+        let next = self.grid.pick(last, &mut self.schedule, &mut self.progress)?;
+        if last != Some(next) {
+            self.switch_block(last, next);
+        }
+        Some(next)
+    }
+
+    fn switch_block(&mut self, last: Option<BlockNumber>, next: BlockNumber) {
+        let (shape, paused) = (self.launch.shape(), self.paused.remove(&next));
+        let is_new = paused.is_none();
+        if let Some(last) = last {
+            self.block.saved_steps = self.progress.pause_block();
+            self.checker.pause_block(&mut self.block.saved_regions);
+            self.statics.save(&mut self.block.saved_statics);
+            let block = paused.or_else(|| self.spare.pop()).unwrap_or_else(|| Block::new(shape));
+            self.paused.insert(last, mem::replace(&mut self.block, block));
+        } else if let Some(block) = paused {
+            self.spare.push(mem::replace(&mut self.block, block));
+        }
+        if is_new {
+            self.block.threads.begin(&mut self.schedule);
+        }
+        position::set_block(shape.block_position(next));
+        self.progress.enter_block(mem::take(&mut self.block.saved_steps));
+        self.checker.enter_block(next, &mut self.block.saved_regions);
+        self.statics.restore(&mut self.block.saved_statics, self.launch.shared_poison);
+    }
+
+    /// No thread of the block is ready. Wakes some, and says whether the block pauses first.
+    fn unblock(&mut self) -> Finding<Option<Pause>> {
+        let Block { threads, waits, barrier, warps, .. } = &mut self.block;
+        if warps.answer_active_lanes(waits, |thread, mask| threads.wake(thread.lanes(mask), &mut self.schedule)) {
+            Ok(None)
+        } else if threads.wake_spinning(&mut self.schedule) {
+            Ok(Some(Pause::Spins))
+        } else {
+            // A barrier may wait for a warp that is stuck, so that is looked for first.
+            Err(warps.report_stuck(waits).unwrap_or_else(|| barrier.report_stuck(waits)))
+        }
+    }
+
+    #[inline(always)]
+    fn switch_thread(&mut self, thread: Thread) {
+        self.thread = thread;
+        position::set_thread(self.block.threads.state(thread).position);
+    }
+
+    /// Looks for what a thread may have done unseen, before another runs.
+    #[inline(always)]
+    fn after_thread_ran(&self) -> Finding {
+        overflow::check(self.launch.stack_bytes)?;
+        self.block.shared.check_after_thread(self.launch)?;
+        self.launch.after_turn.inspect(|tell| tell(position::running()));
+        Ok(())
+    }
+}
+
+fn report_panic(payload: &dyn Any) -> Box<KernelReport> {
+    const OF_AN_INDEX: [&str; 3] = ["index out of bounds", "range start index", "range end index"];
+    let message = panic_message(payload);
+    let report = if OF_AN_INDEX.iter().any(|start| message.starts_with(start)) {
+        KernelBug::OutOfBounds.report(message, advice::INDEX)
+    } else {
+        KernelBug::Panic.report(message, "see that line, and the arguments of the launch")
+    };
+    report.with(position::running(), "panics", PANIC_SITE.take())
 }
 
 /// A caught panic does not say where it began, so a hook notes that, and keeps a kernel's panic off the terminal.
 /// Every other panic goes to the hook that was there before.
-fn catch_sites_of_panics() {
+fn note_sites_of_panics() {
     static HOOK: Once = Once::new();
     if cfg!(panic = "unwind") && !std::thread::panicking() {
         HOOK.call_once(|| {
             let earlier = panic::take_hook();
-            panic::set_hook(Box::new(move |panic| match Run::try_with(|_| leave()) {
+            panic::set_hook(Box::new(move |panic| match run::with_cell(|_| run::leave()) {
                 Some(()) => PANIC_SITE.set(panic.location().and_then(SourceLine::of)),
                 None => earlier(panic),
             }));
         });
     }
-}
-
-/// What a caught panic said.
-pub fn panic_message(panic: &dyn Any) -> &str {
-    let text = panic.downcast_ref::<String>().map(String::as_str);
-    text.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("no message")
 }

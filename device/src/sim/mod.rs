@@ -1,49 +1,40 @@
 //! The back end for the host: it runs a launch's threads, and finds their bugs. It knows nothing of streams.
 //!
-//! Everything runs on one real thread, in an order that the seed picks (`habits`). A few blocks are resident at once, so memory follows
-//! those and not the grid (`grid`). A block's threads take turns (`turns`), and give way where they wait for one another
-//! (`together`), at atomics, fences and sleeps, and when they seem to spin (`progress`). The `checker` sees every access
-//! through this crate's types.
+//! A launch runs on one real thread, in an order that its seed picks, so a failure replays. A simulated thread runs until it
+//! ends or yields. It yields where it waits for others, at atomics, fences and sleeps, and when it seems to spin.
+//!
+//! Each layer imports only from those above it:
+//!
+//! | Layer | Modules | Job |
+//! |---|---|---|
+//! | data | `config`, `position`, `report` | What to run, which thread is which, and what is said of a bug |
+//! | parts | `shared`, `collective`, `checker` | Shared memory, barriers and warp operations, and races. Each is plain state, whose methods return what they find |
+//! | scheduler | `scheduler` | Which block and thread go next, and the coroutines that they run on |
+//! | state | `run` | All of the above for one launch, and how a thread reaches it |
+//! | top | `launch`, `intrinsics` | The loop that runs a launch, and the functions that its threads call, which mirror `gpu/` |
+//!
+//! To add a warp intrinsic, start at `collective/operation.rs`, which lists the steps.
 
-mod addresses;
 mod checker;
-mod entry;
-mod grid;
-mod habits;
+mod collective;
+mod config;
+mod intrinsics;
 mod launch;
-mod memory;
-mod overflow;
 mod position;
-mod progress;
 mod report;
+mod run;
+mod scheduler;
 mod shared;
-mod stack;
-mod tensor_cores;
-mod together;
-mod turns;
 
-pub use memory::*;
+pub use intrinsics::*;
 pub use position::{block_dim, block_idx, grid_dim, lane, thread_idx};
-pub use progress::{clock, global_timer, nanosleep, note_progress};
-pub use shared::{dynamic_shared, dynamic_shared_bytes, is_in, static_shared, total_shared_bytes};
-pub use together::{active_lanes, ballot, barrier, counting_barrier, match_any, mma, shuffle, sync_warp};
 
 /// What the macros expand to, and what `tidegate` launches with.
 pub mod exports {
     pub use linkme;
 
-    pub use super::checker::Argument;
-    pub use super::entry::{Description, Entry, Safe, Unsafe, identity};
-    pub use super::launch::{Finding, Launch, panic_message};
-    pub use super::report::{KernelBug, KernelReport, KernelThread, STACK_ADVICE, SourceLine, ThreadAction};
-    pub use super::shared::{MAX_SHARED_BYTES, PLAIN_STATICS, POISON, PlainStatic};
+    pub use super::config::{Argument, Launch, MAX_SHARED_BYTES, POISON};
+    pub use super::report::advice::{self, STACK as STACK_ADVICE};
+    pub use super::report::{Finding, KernelBug, KernelReport, KernelThread, SourceLine, ThreadAction, panic_message};
+    pub use super::shared::{PLAIN_STATICS, PlainStatic};
 }
-
-pub fn breakpoint() {}
-
-/// Launches run one at a time.
-pub fn let_next_begin() {}
-
-pub fn wait_for_earlier() {}
-
-pub fn profiler_event(_counter: u32) {}

@@ -1,4 +1,4 @@
-//! Which thread is running.
+//! How blocks and threads are numbered, and which is running.
 
 use std::cell::Cell;
 
@@ -12,7 +12,7 @@ pub struct Shape {
 }
 
 /// A block's number in the grid, with x varying fastest.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct BlockNumber(pub u32);
 
 /// A thread's number in its block, with x varying fastest.
@@ -20,6 +20,15 @@ pub struct BlockNumber(pub u32);
 pub struct Thread(pub u16);
 
 impl Thread {
+    /// Those of a block that has `count`.
+    pub fn all(count: usize) -> impl Iterator<Item = Self> + Clone {
+        (0..count as u16).map(Self)
+    }
+
+    pub fn in_running_block(self) -> KernelThread {
+        KernelThread { block: block_idx(), thread: unfold(self.0.into(), block_dim()) }
+    }
+
     pub fn index(self) -> usize {
         self.0.into()
     }
@@ -75,8 +84,8 @@ fn unfold(number: u32, [width, height, _]: [u32; 3]) -> [u32; 3] {
 
 thread_local! {
     static SHAPE: Cell<Shape> = const { Cell::new(Shape { grid: [1; 3], block: [1; 3] }) };
-    pub(super) static BLOCK: Cell<[u32; 3]> = const { Cell::new([0; 3]) };
-    pub(super) static THREAD: Cell<[u32; 3]> = const { Cell::new([0; 3]) };
+    static BLOCK: Cell<[u32; 3]> = const { Cell::new([0; 3]) };
+    static THREAD: Cell<[u32; 3]> = const { Cell::new([0; 3]) };
 }
 
 #[inline]
@@ -102,6 +111,19 @@ pub fn grid_dim() -> [u32; 3] {
 #[inline]
 pub fn lane() -> u32 {
     crate::thread::index_in_block() as u32 % 32
+}
+
+pub fn running() -> KernelThread {
+    KernelThread { block: block_idx(), thread: thread_idx() }
+}
+
+pub fn set_block(position: [u32; 3]) {
+    BLOCK.set(position);
+}
+
+#[inline]
+pub fn set_thread(position: [u32; 3]) {
+    THREAD.set(position);
 }
 
 /// Runs `launch` with `shape` as this real thread's, and then puts back what was there.

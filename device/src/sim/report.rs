@@ -1,7 +1,14 @@
 //! What is reported of a bug inside a kernel.
 
+use std::any::Any;
 use std::fmt;
 use std::panic::Location;
+
+/// A bug, or else `T`.
+pub type Finding<T = ()> = Result<T, Box<KernelReport>>;
+
+/// A line of the kernel.
+pub type Site = &'static Location<'static>;
 
 /// A bug inside a kernel. It prints as an explanation, with what to change.
 ///
@@ -53,9 +60,16 @@ pub enum KernelBug {
     StackOverflow,
 }
 
-/// What to do about a [`KernelBug::StackOverflow`].
-pub const STACK_ADVICE: &str =
-    "recurse less deeply or keep large arrays in a buffer; or ask for more, with `#[kernel(stack = BYTES)]`";
+/// The advice that more than one check gives.
+#[expect(missing_docs, reason = "each is its own description")]
+pub mod advice {
+    pub const INDEX: &str = "check the index first; the last block often has threads to spare";
+    pub const STACK: &str =
+        "recurse less deeply or keep large arrays in a buffer; or ask for more, with `#[kernel(stack = BYTES)]`";
+    pub const UNLISTED_PAGE: &str = "list it in the launch's `Pages`, or mend the table that names it";
+    pub const UNWRITTEN_BUFFER: &str = "write it first; `alloc` gives stale memory, and `alloc_zeroed` zeros";
+    pub const UNWRITTEN_SHARED: &str = "write it first, with a barrier between; shared memory does not start as zeros";
+}
 
 /// Which thread of a launch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -87,6 +101,14 @@ pub struct SourceLine {
     pub file: String,
     /// Counted from 1.
     pub line: u32,
+}
+
+impl KernelBug {
+    /// A report that lacks the kernel's name, which the launch adds.
+    #[cold]
+    pub(super) fn report(self, problem: impl Into<String>, advice: &str) -> Box<KernelReport> {
+        KernelReport::new(self, "", problem, advice)
+    }
 }
 
 impl KernelReport {
@@ -168,4 +190,10 @@ impl fmt::Display for SourceLine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}", self.file, self.line)
     }
+}
+
+/// What a caught panic said.
+pub fn panic_message(panic: &dyn Any) -> &str {
+    let text = panic.downcast_ref::<String>().map(String::as_str);
+    text.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("no message")
 }

@@ -9,8 +9,8 @@ use std::sync::atomic::Ordering::{self, Acquire, Release};
 
 use rustc_hash::FxHashMap;
 
+use super::access::{Kind, Stamp};
 use super::clock::{Budget, Clock, Key, Time};
-use super::history::{Kind, Stamp};
 use crate::backend::position::{BlockNumber, Thread};
 use crate::operations::Scope;
 
@@ -19,7 +19,6 @@ pub struct Order {
     pub now: Time,
     /// Whether any thread has left a clock for other blocks.
     pub has_released: bool,
-    /// The block that has its turn.
     pub running: Resident,
     /// The others that have begun.
     others: Vec<Resident>,
@@ -69,8 +68,8 @@ fn knowledge(threads: &mut Vec<Knowledge>, thread: Thread) -> &mut Knowledge {
 }
 
 impl Order {
-    /// Sets the running block aside, since it will go on later.
-    pub fn leave_block(&mut self) {
+    /// For a block that will go on later.
+    pub fn pause_block(&mut self) {
         self.others.push(mem::take(&mut self.running));
     }
 

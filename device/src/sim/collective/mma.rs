@@ -1,8 +1,8 @@
-//! A warp's matrix product. Each lane brings its elements, and the last to come multiplies.
+//! A warp's matrix product. Each lane stores its elements, and the last to arrive multiplies.
 
 use crate::float::Half;
 
-/// One warp's matrices. A lane may bring its next elements while another has yet to take its sums.
+/// One warp's matrices. A lane may store its next elements while another has yet to load its sums.
 #[derive(Clone, Default)]
 pub struct Matrices {
     a: [[f32; 16]; 16],
@@ -12,7 +12,7 @@ pub struct Matrices {
 
 impl Matrices {
     #[inline(always)]
-    pub fn bring<T: Half>(&mut self, lane: u32, a: [T; 8], b: [T; 4]) {
+    pub fn store<T: Half>(&mut self, lane: u32, a: [T; 8], b: [T; 4]) {
         let (g, t) = place(lane);
         for (i, element) in a.into_iter().enumerate() {
             self.a[g + i / 2 % 2 * 8][t + i / 4 * 8 + i % 2] = element.widen();
@@ -30,7 +30,7 @@ impl Matrices {
     }
 
     #[inline(always)]
-    pub fn take(&self, lane: u32, c: [f32; 4]) -> [f32; 4] {
+    pub fn load(&self, lane: u32, c: [f32; 4]) -> [f32; 4] {
         let (g, t) = place(lane);
         std::array::from_fn(|i| c[i] + self.product[g + i / 2 * 8][t + i % 2])
     }

@@ -5,24 +5,16 @@ use std::sync::atomic::{self, AtomicU32, AtomicU64, Ordering};
 
 use bytemuck::{Pod, bytes_of};
 
-use super::checker::{Access, Kind};
-use super::launch::{Run, Site};
-use super::progress::Idling;
-use super::report::{KernelBug, SourceLine};
+use crate::backend::checker::{Access, Kind};
+use crate::backend::report::{KernelBug, Site, SourceLine, advice};
+use crate::backend::scheduler::{Idling, suspend};
+use crate::backend::{position, run};
 use crate::operations::{Scope, Update, Word};
 use crate::paged::PageAccess;
 use crate::ptr::AddressSpace;
 
 fn access<T>(at: *const T, kind: Kind, site: Site) -> Access {
     Access { start: at.cast(), bytes: size_of::<T>(), alignment: align_of::<T>(), kind, site }
-}
-
-impl Run<'_> {
-    #[inline]
-    fn show(&self, access: Access) {
-        let finding = self.checker.borrow_mut().access(self.thread.get(), access);
-        self.check(finding);
-    }
 }
 
 /// # Safety
@@ -32,12 +24,16 @@ impl Run<'_> {
 pub unsafe fn get<T: Pod>(from: *const T) -> T {
     #[inline(never)]
     fn check(access: Access) {
-        Run::try_with(|run| {
-            run.idle(Idling::Read, access.site);
-            run.show(access);
+        let is_spinning = run::check(|run| match run.idle(Idling::Read, access.site)? {
+            true => Ok(true),
+            false => run.checker.access(run.thread, access).map(|()| false),
         });
+        if is_spinning == Some(true) {
+            suspend();
+            run::check(|run| run.checker.access(run.thread, access));
+        }
     }
-    if Run::is_checked() {
+    if run::is_checked() {
         check(access(from, Kind::Read, Location::caller()));
     }
     // SAFETY: the contract is the same.
@@ -51,17 +47,17 @@ pub unsafe fn get<T: Pod>(from: *const T) -> T {
 pub unsafe fn set<T: Pod>(to: *mut T, value: T) {
     #[inline(never)]
     fn check(access: Access, is_change: bool) {
-        Run::try_with(|run| {
-            run.step(access.site);
-            run.show(access);
+        run::check(|run| {
+            run.step(access.site)?;
             if is_change {
                 run.progress.advance();
             }
+            run.checker.access(run.thread, access)
         });
     }
     // SAFETY: the contract is the same.
     unsafe {
-        if Run::is_checked() {
+        if run::is_checked() {
             check(access(to, Kind::Write, Location::caller()), bytes_of(&to.read()) != bytes_of(&value));
         }
         to.write(value);
@@ -112,8 +108,8 @@ atomic_words!(u32: AtomicU32; u64: AtomicU64;);
 #[track_caller]
 pub unsafe fn atomic<W: AtomicWord>(word: *mut W, update: Update<W>, operand: W, scope: Scope) -> W {
     let site = Location::caller();
-    Run::try_with(|run| run.interleave());
-    if Run::is_checked() {
+    run::yield_if(|run| Ok(run.interleave()));
+    if run::is_checked() {
         let kind = match update {
             Update::Load => Kind::Load(scope),
             Update::Store => Kind::Store(scope),
@@ -121,28 +117,28 @@ pub unsafe fn atomic<W: AtomicWord>(word: *mut W, update: Update<W>, operand: W,
             Update::SwapIfEqualTo(expected) if unsafe { W::update(word, |old| old) } != expected => Kind::Load(scope),
             _ => Kind::Update(scope),
         };
-        Run::try_with(|run| run.show(access(word, kind, site)));
+        run::check(|run| run.checker.access(run.thread, access(word, kind, site)));
     }
     let new = |old: W| old.updated(update, operand, || super::is_in(word.cast(), AddressSpace::Shared));
     // SAFETY: the contract is the same.
     let old = unsafe { W::update(word, new) };
     let is_change = new(old) != old;
-    Run::try_with(|run| {
+    run::yield_if(|run| {
         if is_change {
             run.progress.advance();
-            run.idle(Idling::Change, site);
-        } else {
-            run.poll(word.addr(), site);
+            return run.idle(Idling::Change, site);
         }
+        let sign = run.progress.poll(&mut run.block.threads.state(run.thread).polls, word.addr());
+        run.idle(sign, site)
     });
     old
 }
 
 pub fn fence(order: Ordering, scope: Scope) {
-    Run::try_with(|run| run.interleave());
+    run::yield_if(|run| Ok(run.interleave()));
     atomic::fence(order);
-    if Run::is_checked() {
-        Run::try_with(|run| run.checker.borrow_mut().fence(run.thread.get(), order, scope));
+    if run::is_checked() {
+        run::with(|run| run.checker.order.fence(run.thread, order, scope));
     }
 }
 
@@ -150,14 +146,14 @@ pub fn fence(order: Ordering, scope: Scope) {
 #[track_caller]
 pub fn unlisted_page(page: usize, needed: PageAccess) -> ! {
     let (site, list) = (Location::caller(), if needed == PageAccess::Write { "written pages" } else { "pages" });
-    Run::try_with(|run| {
-        let problem = format!("page {page} is not among the launch's {list}");
-        let report = run.report(
-            KernelBug::UnlistedPage,
-            problem,
-            "list it in the launch's `Pages`, or mend the table that names it",
-        );
-        run.stop(report.with(run.me(), "asks for it", SourceLine::of(site)))
-    });
-    panic!("page {page} is not among the launch's {list}")
+    let problem = format!("page {page} is not among the launch's {list}");
+    let report = KernelBug::UnlistedPage.report(&problem, advice::UNLISTED_PAGE);
+    run::check::<()>(|_| Err(report.with(position::running(), "asks for it", SourceLine::of(site))));
+    panic!("{problem}")
+}
+
+/// For a change to memory that is made unseen.
+#[inline]
+pub fn note_progress() {
+    run::with(|run| run.progress.advance());
 }

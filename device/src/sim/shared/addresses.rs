@@ -32,7 +32,9 @@ pub struct Memory {
 struct Chunk(*mut u8);
 
 impl Memory {
+    /// It is aligned to 16 bytes at least.
     pub fn new(bytes: usize, alignment: usize) -> Self {
+        let alignment = alignment.max(16);
         assert!(bytes.max(alignment) <= CHUNK_BYTES, "shared memory needs too much alignment");
         CURRENT.with_borrow_mut(|current| {
             current.take_if(|(_, used)| used.next_multiple_of(alignment) + bytes > CHUNK_BYTES);
@@ -41,6 +43,12 @@ impl Memory {
             *used = offset + bytes;
             Self { start: chunk.0.wrapping_add(offset), bytes, _chunk: chunk.clone() }
         })
+    }
+
+    pub fn fill(&self, part: Range<usize>, byte: u8) {
+        assert!(part.start <= part.end && part.end <= self.bytes);
+        // SAFETY: the bytes are in the memory, which is only ever reached as cells or by raw pointer.
+        unsafe { self.start.add(part.start).write_bytes(byte, part.len()) };
     }
 }
 

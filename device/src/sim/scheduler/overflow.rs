@@ -1,18 +1,19 @@
 //! A simulated thread that runs out of stack.
 //!
 //! The fault opens the stack's first reserve, and the thread goes on to its next step, where it can be unwound safely. Only a thread
-//! that uses up that reserve with no step is left where it stands. The last reserve is for one that cannot be left: it is
+//! that uses up that reserve with no step is stranded: suspended for good. The last reserve is for one that cannot be: it is
 //! already unwinding, or it must first get out of the C library, where it may hold the lock of `malloc`.
 
-use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{mem, ptr};
 
-use super::launch::Run;
+use super::coroutine;
 use super::stack::{self, FIRST_RESERVE_BYTES, GUARD_BYTES, LAST_RESERVE_BYTES, Stack};
+use crate::backend::position;
+use crate::backend::report::{Finding, KernelBug, KernelReport, advice};
 
 const SIGNAL_STACK_BYTES: usize = 64 << 10;
 
@@ -23,26 +24,24 @@ const SIGNALS: [c_int; 3] = [libc::SIGSEGV, libc::SIGBUS, libc::SIGTRAP];
 static EARLIER: OnceLock<[libc::sigaction; 3]> = OnceLock::new();
 
 thread_local! {
-    /// The start of the running thread's [`Stack`].
-    static WATCHED: Cell<Option<usize>> = const { Cell::new(None) };
     /// An [`Overflow`]. It is atomic only against this thread's signal handler, so it needs no ordering.
     static STATE: AtomicU8 = const { AtomicU8::new(Overflow::None as u8) };
     static SIGNAL_STACK: Option<SignalStack> = SignalStack::unless_there_is_one();
 }
 
 #[derive(Clone, Copy)]
-pub enum Overflow {
+enum Overflow {
     None,
     IntoReserve,
-    /// The thread takes one instruction at a time, until it can be left.
+    /// The thread takes one instruction at a time, until it can be stranded.
     Stepping,
     /// It has been suspended from the signal handler, and can be neither resumed nor unwound.
-    Left,
+    Stranded,
 }
 
 impl Overflow {
     #[inline]
-    pub fn is_current(self) -> bool {
+    fn is_current(self) -> bool {
         STATE.with(|current| current.load(Relaxed)) == self as u8
     }
 
@@ -59,10 +58,21 @@ pub fn prepare() {
     Overflow::None.note();
 }
 
-/// Says which stack a simulated thread is about to run on, by its start.
-#[inline]
-pub fn watch(stack: Option<usize>) {
-    WATCHED.set(stack);
+/// Fails if the running thread has overflowed. `asked_bytes` is the stack that its kernel asks for.
+#[inline(always)]
+pub fn check(asked_bytes: usize) -> Finding {
+    if Overflow::None.is_current() { Ok(()) } else { Err(report(asked_bytes)) }
+}
+
+#[inline(always)]
+pub fn is_stranded() -> bool {
+    Overflow::Stranded.is_current()
+}
+
+#[cold]
+pub fn report(asked_bytes: usize) -> Box<KernelReport> {
+    let problem = format!("a thread needs more than {} KiB", stack::size_for(asked_bytes) >> 10);
+    KernelBug::StackOverflow.report(problem, advice::STACK).with(position::running(), "runs out", None)
 }
 
 /// Returns the one that it replaces.
@@ -81,9 +91,9 @@ fn install_handler(signal: c_int) -> libc::sigaction {
 unsafe extern "C" fn on_signal(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
     const LAST: usize = GUARD_BYTES;
     const FIRST: usize = LAST + LAST_RESERVE_BYTES;
-    // SAFETY: the system gives the information and the context, and the stack that is watched is alive.
+    // SAFETY: the system gives the information and the context, and the stack that is running is alive.
     unsafe {
-        let Some(start) = WATCHED.get() else { return pass_on(signal, info, context) };
+        let Some(start) = coroutine::running_stack() else { return pass_on(signal, info, context) };
         let offset = (*info).si_addr().addr().wrapping_sub(start);
         if (FIRST..FIRST + FIRST_RESERVE_BYTES).contains(&offset)
             && stack::open(start + FIRST, FIRST_RESERVE_BYTES).is_ok()
@@ -94,8 +104,8 @@ unsafe extern "C" fn on_signal(signal: c_int, info: *mut libc::siginfo_t, contex
         {
             Overflow::Stepping.note();
             if !std::thread::panicking() && !step_within_c_library(context) {
-                Overflow::Left.note();
-                Run::try_with(|run| run.give_way());
+                Overflow::Stranded.note();
+                coroutine::suspend();
             }
         } else {
             pass_on(signal, info, context);

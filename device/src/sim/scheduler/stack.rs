@@ -20,33 +20,37 @@ const BENEATH_BYTES: usize = GUARD_BYTES + LAST_RESERVE_BYTES + FIRST_RESERVE_BY
 /// Each stack is two of the 65,530 mappings that Linux allows a process, so launches wait rather than have more than this at once.
 const MOST_STACKS: usize = 16 << 10;
 
-static POOL: Mutex<Pool> = Mutex::new(Pool { spare: Vec::new(), promised: 0 });
-static PROMISE_ENDED: Condvar = Condvar::new();
+static POOL: Mutex<Pool> = Mutex::new(Pool { spare: Vec::new(), granted: 0 });
+static GRANT_ENDED: Condvar = Condvar::new();
 
 struct Pool {
     /// Of the usual size.
     spare: Vec<Stack>,
-    promised: usize,
+    granted: usize,
 }
 
 fn pool() -> MutexGuard<'static, Pool> {
     POOL.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// The size of each stack, for a kernel that asks for so much on a GPU.
+pub fn size_for(asked_bytes: usize) -> usize {
+    USUAL_BYTES + (asked_bytes * FRAME_RATIO).next_multiple_of(GUARD_BYTES)
+}
+
 /// Those of one launch that no thread is on.
 pub struct Stacks {
-    pub bytes: usize,
+    bytes: usize,
     free: Vec<Stack>,
-    /// The most that the launch can need, and how many it has been promised. It asks when it takes a second.
+    /// The most that the launch can need, and how many it has been granted. It asks when it takes a second.
     most: usize,
-    promised: Option<usize>,
+    granted: Option<usize>,
 }
 
 impl Stacks {
-    /// For so many resident threads of a kernel that asks for `extra_bytes` on a GPU.
-    pub fn new(threads: usize, extra_bytes: usize) -> Self {
-        let bytes = USUAL_BYTES + (extra_bytes * FRAME_RATIO).next_multiple_of(GUARD_BYTES);
-        Self { bytes, free: Vec::new(), most: threads.min(MOST_STACKS), promised: None }
+    /// For so many resident threads.
+    pub fn new(threads: usize, asked_bytes: usize) -> Self {
+        Self { bytes: size_for(asked_bytes), free: Vec::new(), most: threads.min(MOST_STACKS), granted: None }
     }
 
     #[inline]
@@ -57,13 +61,13 @@ impl Stacks {
     #[cold]
     fn take_another(&mut self) -> Stack {
         let mut pool = pool();
-        if self.promised == Some(0) {
-            pool = PROMISE_ENDED
-                .wait_while(pool, |pool| pool.promised + self.most > MOST_STACKS)
+        if self.granted == Some(0) {
+            pool = GRANT_ENDED
+                .wait_while(pool, |pool| pool.granted + self.most > MOST_STACKS)
                 .unwrap_or_else(PoisonError::into_inner);
-            pool.promised += self.most;
+            pool.granted += self.most;
         }
-        self.promised = Some(self.promised.map_or(0, |_| self.most));
+        self.granted = Some(self.granted.map_or(0, |_| self.most));
         let spare = pool.spare.pop_if(|_| self.bytes == USUAL_BYTES);
         drop(pool);
         spare.unwrap_or_else(|| {
@@ -85,9 +89,9 @@ impl Drop for Stacks {
         if self.bytes == USUAL_BYTES {
             pool.spare.append(&mut self.free);
         }
-        if let Some(promised @ 1..) = self.promised {
-            pool.promised -= promised;
-            PROMISE_ENDED.notify_all();
+        if let Some(granted @ 1..) = self.granted {
+            pool.granted -= granted;
+            GRANT_ENDED.notify_all();
         }
     }
 }

@@ -1,0 +1,66 @@
+//! The warp operations, and what each computes.
+//!
+//! To add one:
+//!
+//! 1. Give it a variant of [`Operation`], with a name and a result. Masks and divergence are then checked for it.
+//! 2. Give it a function in `sim/intrinsics/collective.rs`, and one of the same name in `gpu/collective.rs`.
+//! 3. Call that from a method of [`Lanes`](crate::Lanes).
+
+use crate::backend::position::Thread;
+use crate::operations::Shuffle;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Operation {
+    Sync,
+    Ballot,
+    Match,
+    Shuffle(Shuffle),
+    Mma,
+}
+
+/// Lanes take part in one operation if their calls are equal, even at different lines. Only an `mma` forbids that.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Call {
+    pub operation: Operation,
+    pub mask: u32,
+}
+
+/// One lane's operands and result.
+#[derive(Clone, Copy, Default)]
+pub struct Lane {
+    pub value: u64,
+    /// A lane whose value it reads. That must exist, if the mask names it.
+    pub source: u32,
+    pub result: u32,
+}
+
+impl Operation {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Sync => "a warp's sync",
+            Self::Ballot => "a vote",
+            Self::Match => "a match",
+            Self::Shuffle(_) => "a shuffle",
+            Self::Mma => "an `mma`",
+        }
+    }
+
+    /// Gives each lane of `mask` its result. `absent` gives the bytes that a lane reads from one outside the mask.
+    pub fn compute(self, mask: u32, warp: &mut [Lane], absent: impl Fn(u32, u32) -> u8) {
+        let members = Thread(0).lanes(mask).map(Thread::index);
+        let having = |warp: &[Lane], value| {
+            members.clone().fold(0, |found, lane| found | u32::from(warp[lane].value == value) << lane)
+        };
+        let ballot = if self == Self::Ballot { having(warp, 1) } else { 0 };
+        for lane in members.clone() {
+            let Lane { value, source, .. } = warp[lane];
+            warp[lane].result = match self {
+                Self::Sync | Self::Mma => 0,
+                Self::Ballot => ballot,
+                Self::Match => having(warp, value),
+                Self::Shuffle(_) if mask >> source & 1 == 1 => warp[source as usize].value as u32,
+                Self::Shuffle(_) => u32::from_ne_bytes([absent(lane as u32, source); 4]),
+            };
+        }
+    }
+}

@@ -89,7 +89,7 @@ fn each_thread_and_each_device_has_its_own_current_stream() {
 }
 
 #[test]
-fn guards_nest_and_can_be_dropped_out_of_turn() {
+fn guards_nest_and_can_be_dropped_out_of_order() {
     on_device(|device| {
         let streams = [device.stream()?, device.stream()?, device.stream()?];
         let [outer, middle, inner] = streams.each_ref().map(Stream::make_current);

@@ -1,19 +1,21 @@
-//! The entries that never throw. One that fails returns a status, and leaves its text for
-//! [`tidegate_last_error`].
+//! The functions for any caller. They never throw: one that fails returns a status, and sets the thread's last error.
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{c_int, c_void};
 use std::ptr;
 
 use tidegate::__private::Reuse;
-use tidegate::{MemoryStats, RawStream};
+use tidegate::{DeviceSpec, MemoryStats, RawStream};
 
-use crate::failure::{Failure, Status, last_error, status_of};
+use crate::failure::{Failure, Status, status_of};
 use crate::{blocks, devices};
+
+/// A `cudaStream_t` or a `CUstream`.
+pub type StreamHandle = *mut c_void;
 
 /// The limit that stands for none.
 pub const TIDEGATE_NO_LIMIT: usize = usize::MAX;
 
-/// A device's [`MemoryStats`], as the header's `tidegate_stats`. Fields are only ever added at the end.
+/// What tidegate holds of one device's memory. Fields are only ever added at the end.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
 #[non_exhaustive]
@@ -28,7 +30,7 @@ pub struct Stats {
     pub peak_live_bytes: usize,
     /// The most that was held at once.
     pub peak_held_bytes: usize,
-    /// The most that may be held, or [`TIDEGATE_NO_LIMIT`].
+    /// The most that may be held, or `TIDEGATE_NO_LIMIT`.
     pub limit_bytes: usize,
 }
 
@@ -40,8 +42,9 @@ impl From<MemoryStats> for Stats {
     }
 }
 
-/// Stores in `block` the address of `size` bytes that are ready on `stream`; null for zero bytes, and
-/// on failure.
+/// Stores in `block` the address of `size` bytes, aligned to 512, with stale contents, that work queued on `stream` may
+/// use at once. Stores null for zero bytes, and on failure. When memory is short, it blocks until the work that freed
+/// blocks are behind has finished.
 ///
 /// # Safety
 /// `block` must be null or valid for writing. `stream` must be a live stream, or null for the default one.
@@ -50,7 +53,7 @@ pub unsafe extern "C" fn tidegate_alloc_checked(
     block: *mut *mut c_void,
     size: usize,
     device: c_int,
-    stream: *mut c_void,
+    stream: StreamHandle,
 ) -> Status {
     status_of(|| {
         if block.is_null() {
@@ -65,45 +68,49 @@ pub unsafe extern "C" fn tidegate_alloc_checked(
     })
 }
 
-/// Frees a block, behind the work that its streams have now. The right `size` only makes it faster.
+/// Frees a block without waiting. Its memory is used again only after the work that is queued by now on the stream that
+/// allocated it, and on its recorded streams. Null is ignored. The right `size` only makes the call faster.
 #[unsafe(no_mangle)]
 pub extern "C" fn tidegate_free_checked(block: *mut c_void, size: usize) -> Status {
     status_of(|| blocks::free(block, size))
 }
 
-/// Withholds the block that `pointer` points into, once it is freed, until the work that `stream` has
-/// by then has finished.
+/// Notes that `stream` also uses the block that `pointer` points into. A null pointer is ignored.
 ///
 /// # Safety
 /// `stream` must be a live stream, or null for the default stream of the block's device.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn tidegate_record_stream_checked(pointer: *mut c_void, stream: *mut c_void) -> Status {
+pub unsafe extern "C" fn tidegate_record_stream_checked(pointer: *mut c_void, stream: StreamHandle) -> Status {
     // SAFETY: the caller gives a live stream.
     status_of(|| unsafe { blocks::record_stream(pointer, stream) })
 }
 
-/// Promises that `stream` stays alive, so that it gets events of its own.
+/// Promises that `stream` stays alive, so that it gets events of its own. The default stream needs no promise.
+///
+/// Any other stream may be destroyed at any time, so tidegate learns that its work has finished from an event behind the
+/// work of the whole device. That waits for every stream, a collective's too, invalidates any graph capture, and before
+/// CUDA 12.5 blocks the host.
 ///
 /// # Safety
-/// `stream` must be a live stream, and stay so until [`tidegate_withdraw_stream`] or the process's end.
+/// `stream` must be a live stream, and stay so until `tidegate_withdraw_stream` or the process's end.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn tidegate_vouch_for_stream(device: c_int, stream: *mut c_void) -> Status {
+pub unsafe extern "C" fn tidegate_vouch_for_stream(device: c_int, stream: StreamHandle) -> Status {
     // SAFETY: the contract is the same.
     status_of(|| Ok(unsafe { devices::get(device)?.vouch_for_stream(RawStream::from_ptr(stream)) }?))
 }
 
-/// Ends the promise of [`tidegate_vouch_for_stream`].
+/// Ends the promise of `tidegate_vouch_for_stream`.
 ///
 /// # Safety
 /// `stream` must be a live stream.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn tidegate_withdraw_stream(device: c_int, stream: *mut c_void) -> Status {
+pub unsafe extern "C" fn tidegate_withdraw_stream(device: c_int, stream: StreamHandle) -> Status {
     // SAFETY: the contract is the same.
     status_of(|| Ok(unsafe { devices::get(device)?.withdraw_stream(RawStream::from_ptr(stream)) }?))
 }
 
 /// Gives the driver back the memory that is cached and idle, without waiting for any that is not, and
-/// stores the bytes in `released`.
+/// stores the bytes in `released` unless that is null.
 ///
 /// # Safety
 /// `released` must be null, or valid for writing.
@@ -125,19 +132,19 @@ pub extern "C" fn tidegate_set_memory_limit(device: c_int, bytes: usize) -> Stat
     status_of(|| Ok(devices::get(device)?.set_memory_limit(limit_of(bytes))?))
 }
 
-/// Limits the memory that tidegate holds on each device, without opening any.
+/// Limits the memory that tidegate holds on each device, in use or not, without creating a context on any.
 #[unsafe(no_mangle)]
 pub extern "C" fn tidegate_set_memory_limit_all(bytes: usize) -> Status {
     status_of(|| devices::limit_all(limit_of(bytes)))
 }
 
-/// Leaves this much of one device free for other libraries.
+/// Takes no memory that would leave less than `bytes` of the device free for other libraries.
 #[unsafe(no_mangle)]
 pub extern "C" fn tidegate_set_headroom(device: c_int, bytes: usize) -> Status {
     status_of(|| Ok(devices::get(device)?.set_headroom(bytes)?))
 }
 
-/// Fills the `size` bytes at `stats`. A caller built with an older header gets the fields that it
+/// Fills `stats`. Pass `sizeof *stats` as `size`: a caller built with an older header gets the fields that it
 /// knows, and one built with a newer header gets zero in those that this library lacks.
 ///
 /// # Safety
@@ -164,16 +171,11 @@ pub extern "C" fn tidegate_reset_peaks(device: c_int) -> Status {
     status_of(|| devices::get(device).map(|device| device.reset_peaks()))
 }
 
-/// Whether blocks come from the simulated device, and so must not be given to a GPU.
+/// Whether blocks come from the simulated device, whose number is 0, and so must not be given to a GPU. They do in a
+/// build without the `cuda` feature, and with `TIDEGATE_DEVICE=sim`.
 #[unsafe(no_mangle)]
 pub extern "C" fn tidegate_is_simulated() -> bool {
-    devices::is_simulated()
-}
-
-/// The text of this thread's last failure, which its next one overwrites. It is never null.
-#[unsafe(no_mangle)]
-pub extern "C" fn tidegate_last_error() -> *const c_char {
-    last_error()
+    matches!(DeviceSpec::from_env(), Ok(DeviceSpec::Simulated))
 }
 
 fn limit_of(bytes: usize) -> Option<usize> {

@@ -1,12 +1,12 @@
 //! From a C caller's device number to a [`Device`], which is opened when it is first named.
 
 use std::ffi::c_int;
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 
-use tidegate::__private::{Insides, Process};
+use tidegate::__private::{Process, set_alignment};
 use tidegate::{Device, DeviceSpec};
 
-use crate::failure::{Failure, Result};
+use crate::failure::{Failure, Result, lock};
 
 pub const MAX_DEVICES: usize = 128;
 
@@ -39,13 +39,9 @@ pub fn opened() -> impl Iterator<Item = &'static Device> {
     DEVICES.iter().filter_map(OnceLock::get)
 }
 
-pub fn is_simulated() -> bool {
-    matches!(DeviceSpec::from_env(), Ok(DeviceSpec::Simulated))
-}
-
 /// Limits each device, whether it is open already or opens later.
 pub fn limit_all(bytes: Option<usize>) -> Result<()> {
-    let mut initial = initial_limit();
+    let mut initial = lock(&INITIAL_LIMIT);
     *initial = bytes;
     Ok(opened().try_for_each(|device| device.set_memory_limit(bytes))?)
 }
@@ -61,7 +57,7 @@ pub fn limit_to_fraction(number: c_int, fraction: f64) -> Result<()> {
 
 #[cold]
 fn open(ordinal: u32, slot: &'static OnceLock<Device>) -> Result<&'static Device> {
-    let limit = initial_limit();
+    let limit = lock(&INITIAL_LIMIT);
     if let Some(device) = slot.get() {
         return Ok(device);
     }
@@ -72,14 +68,10 @@ fn open(ordinal: u32, slot: &'static OnceLock<Device>) -> Result<&'static Device
         }
         _ => Device::cuda(ordinal)?,
     };
-    assert!(Insides(&device).align_to(ALIGNMENT), "nothing has been allocated on a device that is being opened");
+    assert!(set_alignment(&device, ALIGNMENT), "nothing has been allocated on a device that is being opened");
     if limit.is_some() {
         device.set_memory_limit(*limit)?;
     }
     FIRST_OPENED_IN.get_or_init(Process::current);
     Ok(slot.get_or_init(|| device))
-}
-
-fn initial_limit() -> MutexGuard<'static, Option<usize>> {
-    INITIAL_LIMIT.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -4,13 +4,14 @@ use std::any::Any;
 use std::cell::Cell;
 use std::ffi::c_char;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use tidegate::__private::panic_message;
 use tidegate::{DeviceAddress, Error};
 
-/// How a call ended: the header's `tidegate_status`. The numbers never change.
+/// How a call ended. The numbers never change; treat one that is not listed here as a failure.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(i32)]
+#[repr(C)]
 #[non_exhaustive]
 #[must_use]
 pub enum Status {
@@ -20,7 +21,7 @@ pub enum Status {
     OutOfMemory = 1,
     /// The stream is being captured into a CUDA graph.
     Capturing = 2,
-    /// No live block is at that address.
+    /// No live block is at that address. Nothing was changed.
     UnknownPointer = 3,
     /// An argument is wrong.
     InvalidArgument = 4,
@@ -96,8 +97,9 @@ thread_local! {
     static LAST_ERROR: Cell<[u8; TEXT_BYTES]> = const { Cell::new([0; TEXT_BYTES]) };
 }
 
-/// The text of this thread's last failure, as a C string that lives as long as the thread.
-pub fn last_error() -> *const c_char {
+/// The text of this thread's last failure, which its next one overwrites. It is never null.
+#[unsafe(no_mangle)]
+pub extern "C" fn tidegate_last_error() -> *const c_char {
     LAST_ERROR.with(|text| text.as_ptr().cast_const().cast())
 }
 
@@ -116,6 +118,12 @@ pub fn status_of(body: impl FnOnce() -> Result<()>) -> Status {
     guard(body).err().unwrap_or(Status::Ok)
 }
 
+/// Ignores poisoning, because frees must go on working after a panic.
+#[inline]
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 #[cfg(test)]
 mod tests {
     use std::ffi::CStr;
@@ -125,7 +133,7 @@ mod tests {
 
     fn last_text() -> String {
         // SAFETY: it is a C string, and this thread does not fail again before it has been copied.
-        unsafe { CStr::from_ptr(last_error()) }.to_str().unwrap().to_owned()
+        unsafe { CStr::from_ptr(tidegate_last_error()) }.to_str().unwrap().to_owned()
     }
 
     #[test]

@@ -1,8 +1,4 @@
-//! tidegate's allocator behind a C interface, which `include/tidegate.h` declares.
-//!
-//! There are two sets of entries over one allocator. Those that return a [`Status`] are for any
-//! caller. The others have the signatures of PyTorch's hooks, which leave no room for a status, so
-//! they throw a C++ exception. No Rust panic leaves either.
+//! tidegate's allocator behind a C interface, and the PyTorch plug-in.
 //!
 //! ```
 //! use std::ptr::null_mut;
@@ -14,12 +10,19 @@
 //! assert_eq!(tidegate_free_checked(block, 4096), Status::Ok);
 //! assert_eq!(tidegate_free_checked(block, 4096), Status::UnknownPointer);
 //! ```
+//!
+//! The functions that return a [`Status`] are for any caller. The others are the same operations with the signatures of
+//! PyTorch's hooks, which leave no room for a status, so they throw a C++ exception. No Rust panic leaves either kind.
+//! `include/tidegate.h` is generated from them and their comments, by `cargo run -p tidegate-headers`.
+//!
+//! The private module `torch` serves the Python package's adapter. All three kinds of caller share one cache, and the one
+//! table of live blocks in `blocks`.
 
 // Imports run one way: each module uses only those above it.
 
 mod failure;
 mod table;
-mod throw;
+mod tensor;
 
 mod devices;
 
@@ -30,13 +33,6 @@ mod hooks;
 #[cfg(target_os = "linux")]
 mod torch;
 
-pub use checked::{
-    Stats, TIDEGATE_NO_LIMIT, tidegate_alloc_checked, tidegate_free_checked, tidegate_get_stats, tidegate_is_simulated,
-    tidegate_last_error, tidegate_record_stream_checked, tidegate_reset_peaks, tidegate_set_headroom,
-    tidegate_set_memory_limit, tidegate_set_memory_limit_all, tidegate_trim, tidegate_vouch_for_stream,
-    tidegate_withdraw_stream,
-};
-pub use failure::Status;
-pub use hooks::{
-    tidegate_alloc, tidegate_empty_cache, tidegate_free, tidegate_record_stream, tidegate_set_memory_fraction,
-};
+pub use checked::*;
+pub use failure::{Status, tidegate_last_error};
+pub use hooks::*;

@@ -1,4 +1,4 @@
-//! A concurrent map from disjoint ranges of addresses to values, searchable by any address inside.
+//! A concurrent map from ranges of addresses to values, searchable by any address inside.
 //!
 //! An ordered map would cost more than the allocation that it records, so this is a hash map. A range
 //! is filed under its *anchor*: the one address in it with the most trailing zeros. Whoever knows the
@@ -8,9 +8,9 @@
 
 #![forbid(unsafe_code)]
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
+use std::hash::BuildHasher;
 
+use hashbrown::HashTable;
 use rustc_hash::FxBuildHasher;
 use tidegate::__private::{QuickGuard, QuickMutex};
 
@@ -35,57 +35,67 @@ pub trait Ranged {
     }
 }
 
-pub struct Table<V>([Padded<V>; SHARDS]);
+pub struct Table<V>([Shard<V>; SHARDS]);
 
 /// Aligned so that no two locks share a cache line.
 #[repr(align(128))]
-struct Padded<V>(QuickMutex<Shard<V>>);
-
-/// By anchor.
-type Shard<V> = HashMap<u64, V, FxBuildHasher>;
+struct Shard<V>(QuickMutex<HashTable<V>>);
 
 impl<V: Ranged> Table<V> {
     pub const fn new() -> Self {
-        Self([const { Padded(QuickMutex::new(HashMap::with_hasher(FxBuildHasher))) }; SHARDS])
+        Self([const { Shard(QuickMutex::new(HashTable::new())) }; SHARDS])
     }
 
-    /// Adds `value`, which must overlap no other.
+    /// Adds `value`. Values that overlap must be told apart by whoever looks for one.
     #[inline(always)]
     pub fn insert(&self, value: V) {
         let anchor = value.anchor();
-        self.shard(anchor).entry(anchor).insert_entry(value);
+        self.shard(anchor).insert_unique(hash(anchor), value, |value| hash(value.anchor()));
     }
 
-    /// Takes out the value that starts at `start`. The right `length` only makes this faster.
+    /// Takes out the `wanted` value that has this start and length, in one probe.
     #[inline(always)]
-    pub fn remove(&self, start: u64, length: u64) -> Option<V> {
-        let mut anchor = anchor_of(start, length);
-        loop {
-            if let Entry::Occupied(entry) = self.shard(anchor).entry(anchor)
-                && entry.get().start() == start
-            {
-                return Some(entry.remove());
-            }
-            anchor = self.search(start)?;
-        }
+    pub fn remove(&self, start: u64, length: u64, wanted: impl Fn(&V) -> bool) -> Option<V> {
+        self.remove_at(anchor_of(start, length), |value| value.start() == start && wanted(value))
     }
 
-    /// The anchor of the value that starts at `start`.
+    /// As `remove`, for a value of any length.
     #[cold]
-    fn search(&self, start: u64) -> Option<u64> {
-        candidates(start).find(|anchor| self.shard(*anchor).get(anchor).is_some_and(|value| value.start() == start))
+    pub fn search_and_remove(&self, start: u64, wanted: impl Fn(&V) -> bool) -> Option<V> {
+        candidates(start).find_map(|anchor| self.remove_at(anchor, |value| value.start() == start && wanted(value)))
     }
 
-    /// Calls `visit`, under a lock, with the value that covers `address`.
-    pub fn with_covering<R>(&self, address: u64, mut visit: impl FnMut(&mut V) -> R) -> Option<R> {
-        let covers = |value: &&mut V| address.wrapping_sub(value.start()) < value.length();
-        candidates(address).find_map(|anchor| self.shard(anchor).get_mut(&anchor).filter(covers).map(&mut visit))
+    #[inline(always)]
+    fn remove_at(&self, anchor: u64, is_it: impl Fn(&V) -> bool) -> Option<V> {
+        self.shard(anchor).find_entry(hash(anchor), is_it).ok().map(|entry| entry.remove().0)
+    }
+
+    /// Calls `work`, under a lock, with the `wanted` value that covers `address`.
+    pub fn with_covering<R>(
+        &self,
+        address: u64,
+        wanted: impl Fn(&V) -> bool,
+        mut work: impl FnMut(&mut V) -> R,
+    ) -> Option<R> {
+        let covers = |value: &V| address.wrapping_sub(value.start()) < value.length() && wanted(value);
+        candidates(address).find_map(|anchor| self.shard(anchor).find_mut(hash(anchor), covers).map(&mut work))
+    }
+
+    /// Calls `work`, under a lock, with each value.
+    #[cfg(target_os = "linux")]
+    pub fn for_each(&self, mut work: impl FnMut(&V)) {
+        self.0.iter().for_each(|shard| shard.0.lock().iter().for_each(&mut work));
     }
 
     #[inline]
-    fn shard(&self, anchor: u64) -> QuickGuard<'_, Shard<V>> {
+    fn shard(&self, anchor: u64) -> QuickGuard<'_, HashTable<V>> {
         self.0[(anchor >> ZONE_BITS) as usize % SHARDS].0.lock()
     }
+}
+
+#[inline]
+fn hash(anchor: u64) -> u64 {
+    FxBuildHasher.hash_one(anchor)
 }
 
 /// The address in the range with the most trailing zeros. It is unique, because between two with as
@@ -142,23 +152,22 @@ mod tests {
 
         for range in &ranges {
             for inside in [range.start, range.start.midpoint(range.end), range.end - 1] {
-                assert_eq!(table.with_covering(inside, |it| it.clone()).as_ref(), Some(range));
+                assert_eq!(table.with_covering(inside, |_| true, |it| it.clone()).as_ref(), Some(range));
             }
-            assert_eq!(table.with_covering(range.start - 1, |it| it.clone()), None);
-            assert_eq!(table.with_covering(range.end, |it| it.clone()), None);
+            assert_eq!(table.with_covering(range.start - 1, |_| true, |it| it.clone()), None);
+            assert_eq!(table.with_covering(range.end, |_| true, |it| it.clone()), None);
         }
     }
 
     #[test]
-    fn a_range_is_removed_by_its_start_alone_whatever_length_is_given() {
+    fn only_a_wanted_range_is_removed_and_only_by_its_start() {
         let table = Table::new();
-        table.insert(4096..8192);
-        for length in [0, 1, 768, 4000, u64::MAX] {
-            table.insert(256..1024);
-            assert_eq!(table.remove(512, length), None);
-            assert_eq!(table.remove(256, length), Some(256..1024));
-            assert_eq!(table.remove(256, length), None);
-        }
-        assert_eq!(table.with_covering(4096, |it| it.clone()), Some(4096..8192));
+        [256..1024, 256..257, 4096..8192].into_iter().for_each(|range| table.insert(range));
+        let is_long = |range: &Range<u64>| range.length() > 1;
+        assert_eq!([table.remove(512, 512, is_long), table.search_and_remove(512, is_long)], [None, None]);
+        assert_eq!(table.remove(256, 1, is_long).or_else(|| table.search_and_remove(256, is_long)), Some(256..1024));
+        assert_eq!([table.remove(256, 768, is_long), table.search_and_remove(256, is_long)], [None, None]);
+        assert_eq!(table.remove(256, 1, |_| true), Some(256..257));
+        assert_eq!(table.remove(4096, 4096, is_long), Some(4096..8192));
     }
 }

@@ -1,15 +1,19 @@
-//! Other libraries' streams and memory, and what PyTorch's plug-in needs.
+//! Working beside other CUDA libraries, which queue work that tidegate cannot see.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `streams` | Using another library's streams |
+//! | `raw_scope`, `foreign_memory` | Lending our buffers to another library, and adopting its memory |
+//! | `raw_body` | What the simulated device runs in place of another library's call |
+//! | `capi` | All that only the C interface and the PyTorch plug-in need |
 
-mod bare;
+pub mod capi;
 mod foreign_memory;
-mod plug_in;
-pub mod private;
 mod raw_body;
 mod raw_scope;
-mod work;
+mod streams;
 
-pub use bare::{BarePiece, Reuse};
-pub use plug_in::{Hush, Insides};
+pub use capi as private;
+pub use capi::QueuedWork;
 pub use raw_body::SimulatedMemory;
 pub use raw_scope::RawScope;
-pub use work::{QueuedWork, Streams};

@@ -1,7 +1,8 @@
-//! Keeping our events out of the driver's captures.
+//! Keeping our events out of the driver's graph captures.
 //!
-//! An event behind the whole device spoils any capture, so it takes turns with ours. Another library's capture may
-//! spread to any of its streams at any moment, so while we know of one, we record only on streams of our own.
+//! An event behind the whole device invalidates any capture that is open, so it waits for ours to end, and ours wait for
+//! it. Another library's capture may spread to any of its streams at any moment, so while we know of one, we record
+//! events only on streams of our own.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -13,61 +14,76 @@ use crate::primitives::Ordering::SeqCst;
 use crate::primitives::{AtomicUsize, thread_number};
 use crate::wait::{Deadline, Signal};
 
-/// A capture is open while a user's code runs, and that could be waiting for the thread that wants an event.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// How long an event waits for a capture. That is open while a user's code runs, which could be waiting for this thread.
+const TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct CaptureGate {
-    ours: Signal<State>,
+    state: Signal<State>,
     /// How many captures other libraries have announced.
-    theirs: AtomicUsize,
+    foreign_captures: AtomicUsize,
 }
 
 #[derive(Default)]
 struct State {
-    /// Each stream under capture, and the thread that is capturing it.
+    /// Each of our streams that is under capture, and the thread that is capturing it.
     captures: Vec<(RawStream, usize)>,
+    /// How many threads are recording an event behind the whole device.
     recorders: usize,
     /// Other libraries' streams that are known to be alive, and so can be asked whether they are under capture.
     watched: HashSet<RawStream>,
 }
 
 impl CaptureGate {
-    /// Whether events are being kept off other libraries' streams.
+    /// Must come before the driver begins to capture our `stream`.
+    pub fn open(&self, stream: RawStream) {
+        self.state.change(|state| state.captures.push((stream, thread_number())));
+        self.wait_for_recorders();
+    }
+
+    pub fn close(&self, stream: RawStream) {
+        self.state.change(|state| state.captures.retain(|&(captured, _)| captured != stream));
+    }
+
+    /// Keeps events off other libraries' `streams`, and any that come later, until `close_foreign`.
+    pub fn open_foreign(&self, streams: impl FnOnce() -> Points) {
+        self.foreign_captures.fetch_add(1, SeqCst);
+        streams().iter().for_each(|stream| stream.outlast_recorders());
+        self.wait_for_recorders();
+    }
+
+    pub fn close_foreign(&self) {
+        self.foreign_captures.fetch_sub(1, SeqCst);
+    }
+
+    #[inline]
+    pub(super) fn has_foreign_capture(&self) -> bool {
+        self.foreign_captures.load(SeqCst) > 0
+    }
+
     #[inline]
     pub(super) fn is_hushed(&self) -> bool {
-        self.theirs.load(SeqCst) > 0
+        self.has_foreign_capture()
     }
 
-    /// Keeps events off other libraries' `streams`, and any that come later, until `unhush`.
-    pub fn hush(&self, streams: impl FnOnce() -> Points) {
-        self.theirs.fetch_add(1, SeqCst);
-        streams().iter().for_each(|stream| stream.outlast_recorders());
-        self.outlast_recorders();
-    }
-
-    pub fn unhush(&self) {
-        self.theirs.fetch_sub(1, SeqCst);
-    }
-
-    /// Has a capture on `stream` respected although nobody announces it.
+    /// Has `between_captures` ask the driver about `stream`, whose capture nobody may announce.
     ///
     /// # Safety
     /// The stream must be of this device, and stay alive until `unwatch` has returned.
     pub unsafe fn watch(&self, stream: RawStream) {
-        self.ours.change(|state| _ = state.watched.insert(stream));
+        self.state.change(|state| _ = state.watched.insert(stream));
     }
 
     pub fn unwatch(&self, stream: RawStream) {
-        self.ours.change(|state| _ = state.watched.remove(&stream));
-        self.outlast_recorders();
+        self.state.change(|state| _ = state.watched.remove(&stream));
+        self.wait_for_recorders();
     }
 
     /// Calls `record` while no capture is known to be open.
     pub(super) fn between_captures(&self, driver: &SharedDriver, record: impl FnOnce() -> Result<()>) -> Result<()> {
-        let deadline = Deadline::after(PATIENCE);
+        let deadline = Deadline::after(TIMEOUT);
         let enter = |state: &mut State| {
-            if self.is_hushed() {
+            if self.has_foreign_capture() {
                 return Some(Err(Error::Capturing { stream: RawStream::DEFAULT }));
             }
             let Some(&(stream, _)) = state.captures.first() else {
@@ -81,25 +97,15 @@ impl CaptureGate {
             // SAFETY: the stream was being watched when this thread became a recorder, and `unwatch` waits for those.
             if unsafe { driver.is_capturing(stream) }? { Err(Error::Capturing { stream }) } else { Ok(()) }
         };
-        let watched = self.ours.wait(Deadline::Never, "a capture to end", || Ok(()), enter)??;
+        let watched = self.state.wait(Deadline::Never, "a capture to end", || Ok(()), enter)??;
         let outcome = watched.into_iter().try_for_each(refuse_capture).and_then(|()| record());
-        self.ours.change(|state| state.recorders -= 1);
+        self.state.change(|state| state.recorders -= 1);
         outcome
     }
 
-    /// Must come before the driver begins to capture `stream`.
-    pub fn open(&self, stream: RawStream) {
-        self.ours.change(|state| state.captures.push((stream, thread_number())));
-        self.outlast_recorders();
-    }
-
     /// Returns when no event is being recorded behind the whole device.
-    fn outlast_recorders(&self) {
+    fn wait_for_recorders(&self) {
         let is_clear = |state: &mut State| (state.recorders == 0).then_some(());
-        _ = self.ours.wait(Deadline::Never, "an event to be recorded", || Ok(()), is_clear);
-    }
-
-    pub fn close(&self, stream: RawStream) {
-        self.ours.change(|state| state.captures.retain(|&(captured, _)| captured != stream));
+        _ = self.state.wait(Deadline::Never, "an event to be recorded", || Ok(()), is_clear);
     }
 }

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -16,11 +17,11 @@ HERE = Path(__file__).parent
 ROOT = HERE.parents[3]
 
 
-def built(name: str, *arguments: str) -> Path:
-    build = ["cargo", "build", *arguments, "--message-format=json-render-diagnostics"]
-    output = subprocess.run(build, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True).stdout
-    artifacts = (Path(path) for line in output.splitlines() for path in json.loads(line).get("filenames", []))
-    return next(path for path in artifacts if path.name == name)
+def build() -> dict[str, str]:
+    """The workspace's artifacts by name. One build serves the library and the command, so they share their crates."""
+    command = ["cargo", "build", "--features=cuda", "--message-format=json-render-diagnostics"]
+    output = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True).stdout
+    return {Path(path).name: path for line in output.splitlines() for path in json.loads(line).get("filenames", [])}
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -33,10 +34,16 @@ def pytest_configure(config: pytest.Config) -> None:
     headers = [f"-isystem{headers}" for headers in _adapter.cuda_headers()]
     subprocess.run(["cc", *flags, *headers, HERE / "stand_in.c", idle, "-o", stand_in], check=True)
 
+    # PyTorch may have been installed with no bytecode. Without this, each new interpreter would compile it again.
+    sys.pycache_prefix, sys.dont_write_bytecode = str(folder / "bytecode"), False
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+    artifacts = build()
     os.environ.pop("TIDEGATE_DEVICE", None)
     os.environ.update(
-        TIDEGATE_BIN=str(shutil.copy(built("tidegate", "--package=tidegate-cli", "--features=cuda"), folder)),
-        TIDEGATE_LIBRARY=str(built("libtidegate_capi.so", "--package=tidegate-capi", "--features=cuda")),
+        PYTHONPYCACHEPREFIX=sys.pycache_prefix,
+        TIDEGATE_BIN=str(shutil.copy(artifacts["tidegate"], folder)),
+        TIDEGATE_LIBRARY=str(shutil.copy(artifacts["libtidegate_capi.so"], folder)),
         XDG_CACHE_HOME=str(folder / "cache"),
         PYTHONPATH=os.pathsep.join([str(HERE), str(HERE.parent)]),
         STAND_IN=str(stand_in),

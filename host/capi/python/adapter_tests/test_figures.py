@@ -1,5 +1,7 @@
 """Statistics, limits and running out of memory."""
 
+import ctypes
+import os
 import random
 from typing import Any
 
@@ -84,3 +86,21 @@ def test_a_raw_block_is_counted_and_is_freed_only_once() -> None:
     assert (torch.cuda.memory_allocated(), block(0).data_ptr()) == (0, 0)
     with pytest.raises(RuntimeError, match="freed already"):
         torch.cuda.caching_allocator_delete(address)
+
+
+def test_a_tensor_is_unknown_to_the_c_interface_and_its_blocks_to_pytorch() -> None:
+    library, ok, unknown_pointer = ctypes.CDLL(os.environ["TIDEGATE_LIBRARY"]), 0, 3
+    tensor, theirs, size = block(4096), ctypes.c_void_p(), ctypes.c_size_t(4096)
+    assert library.tidegate_alloc_checked(ctypes.byref(theirs), size, 0, None) == ok
+
+    start = ctypes.c_void_p(tensor.data_ptr())
+    assert library.tidegate_record_stream_checked(start, None) == unknown_pointer
+    for length in (0, 1, 4096):
+        assert library.tidegate_free_checked(start, ctypes.c_size_t(length)) == unknown_pointer
+    with pytest.raises(RuntimeError, match="not the start of a live block"):
+        torch.cuda.caching_allocator_delete(theirs.value)
+
+    assert [segment["allocated_size"] for segment in torch.cuda.memory_snapshot()] == [4096]
+    assert library.tidegate_free_checked(theirs, size) == ok
+    del tensor
+    assert torch.cuda.memory_allocated() == 0

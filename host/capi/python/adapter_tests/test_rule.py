@@ -10,14 +10,13 @@ from collections.abc import Callable
 
 import pytest
 
-import tidegate
 from support import (
     GIB,
+    INSTALLERS,
     MIB,
     cuda,
     external_stream,
     handle,
-    install_hooks,
     limit,
     made_on,
     note_free,
@@ -30,7 +29,6 @@ pytestmark = pytest.mark.without_tidegate
 
 PAGE = 2 * MIB
 BOTH = (False, True)
-INSTALLERS: dict[str, Callable[[], None]] = {"adapter": tidegate.install, "hooks": install_hooks, "own": lambda: None}
 STREAMS: dict[str, Callable[[], torch.cuda.Stream]] = {
     "default": torch.cuda.default_stream,
     "side": torch.cuda.Stream,

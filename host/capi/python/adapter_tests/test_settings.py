@@ -1,5 +1,6 @@
 """PyTorch's settings for its allocator are honoured, or else named."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -151,19 +152,22 @@ def test_a_warm_step_above_the_threshold_for_collecting_garbage_does_not_wait() 
 
 
 @pytest.mark.parametrize(
-    ("name", "value"),
+    ("name", "value", "allocated", "fraction"),
     [
-        ("PYTORCH_NO_CUDA_MEMORY_CACHING", "1"),
-        ("PYTORCH_CUDA_ALLOC_CONF", "per_process_memory_fraction:0.5"),
-        ("PYTORCH_ALLOC_CONF", "backend:native,roundup_power2_divisions:2"),
+        ("PYTORCH_NO_CUDA_MEMORY_CACHING", "1", 0, 1.0),
+        ("PYTORCH_CUDA_ALLOC_CONF", "per_process_memory_fraction:0.5", 9 * MIB + 512, 0.5),
+        ("PYTORCH_ALLOC_CONF", "backend:native,roundup_power2_divisions:2", 12 * MIB, 1.0),
     ],
 )
-def test_a_variable_that_is_set_after_the_import_and_before_cuda_starts_holds(name: str, value: str) -> None:
-    program = (
-        f"import os, torch; os.environ['{name}'] = '{value}'; x = torch.empty(9 * 2**18 + 1, device='cuda'); "
-        "print(torch.cuda.memory_allocated(), torch.cuda.get_per_process_memory_fraction())"
-    )
-    assert run(program) == (python("-c", program).stdout.strip(), "")
+def test_a_variable_that_is_set_after_the_import_and_before_cuda_starts_holds(
+    name: str, value: str, allocated: int, fraction: float
+) -> None:
+    def program() -> tuple[int, float]:
+        os.environ[name] = value
+        _kept = block(9 * MIB + 4)
+        return torch.cuda.memory_allocated(), torch.cuda.get_per_process_memory_fraction()
+
+    assert on_both(program) == [(allocated, fraction)] * 2
 
 
 def test_the_program_can_lift_the_environments_fraction_before_its_first_tensor() -> None:
@@ -171,10 +175,11 @@ def test_the_program_can_lift_the_environments_fraction_before_its_first_tensor(
     assert run(program, PYTORCH_ALLOC_CONF="per_process_memory_fraction:0.5") == ("1.0", "")
 
 
-@pytest.mark.parametrize(("most", "fraction"), [(6 * GIB, "0.25"), (GIB, "0.125")])
-def test_the_tighter_of_a_limit_and_the_environments_fraction_holds(most: int, fraction: str) -> None:
-    setting = {"PYTORCH_ALLOC_CONF": "per_process_memory_fraction:0.25", "TIDEGATE_LIMIT": str(most)}
-    assert run("print(torch.cuda.get_per_process_memory_fraction())", **setting) == (fraction, "")
+@pytest.mark.parametrize(("most", "fraction"), [(6 * GIB, 0.25), (GIB, 0.125)])
+def test_the_tighter_of_a_limit_and_the_environments_fraction_holds(most: int, fraction: float) -> None:
+    os.environ["PYTORCH_ALLOC_CONF"] = "per_process_memory_fraction:0.25"
+    tidegate.install(limit=most)
+    assert torch.cuda.get_per_process_memory_fraction() == fraction
 
 
 def test_the_program_can_name_the_native_backend() -> None:

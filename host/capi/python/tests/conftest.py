@@ -41,8 +41,9 @@ def library_path() -> str:
     """What `TIDEGATE_LIBRARY` names, or else a fresh build."""
     if path := os.environ.get("TIDEGATE_LIBRARY"):
         return path
-    build = ["cargo", "build", "-p", "tidegate-capi", "--message-format=json-render-diagnostics"]
-    output = subprocess.run(build, cwd=Path(__file__).parent, stdout=subprocess.PIPE, text=True, check=True).stdout
+    # With the whole workspace's features, so that what its other builds have compiled serves this one.
+    build = ["cargo", "build", "--lib", "--message-format=json-render-diagnostics"]
+    output = subprocess.run(build, cwd=Path(__file__).parents[4], stdout=subprocess.PIPE, text=True, check=True).stdout
     artifacts = (path for line in output.splitlines() for path in json.loads(line).get("filenames", []))
     return next(path for path in artifacts if path.endswith("libtidegate_capi.so"))
 

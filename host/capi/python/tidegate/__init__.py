@@ -20,8 +20,8 @@ _NO_LIMIT = ctypes.c_size_t(-1).value
 
 _installed: ctypes.CDLL | None = None
 _installed_adapter: ctypes.CDLL | None = None
-# Whether `python -m tidegate` installed it, and the script has not asked for it too.
-_is_unclaimed = False
+# Whether `python -m tidegate` installed it, and the script has not called `install` since. It may do so once.
+_was_autoloaded = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,17 +54,17 @@ def install(limit: int | None = None) -> None:
     already, if its settings name another backend, if this is the second call, or if there is no GPU to
     serve. Nothing is changed then.
     """
-    global _installed, _installed_adapter, _is_unclaimed
+    global _installed, _installed_adapter, _was_autoloaded
     limit_bytes = _NO_LIMIT if limit is None else _checked_limit(limit)
 
     import torch
 
     if _installed is not None:
-        if not _is_unclaimed:
+        if not _was_autoloaded:
             raise RuntimeError(
                 "tidegate is installed already; to change its limit, call torch.cuda.set_per_process_memory_fraction"
             )
-        _is_unclaimed = False
+        _was_autoloaded = False
         if limit is not None:
             _check(_installed, _installed.tidegate_set_memory_limit_all(limit_bytes))
         return
@@ -96,16 +96,16 @@ def install(limit: int | None = None) -> None:
         warnings.warn(warning, RuntimeWarning, stacklevel=2)
 
 
-def _join_pytorch() -> None:
+def _autoload() -> None:
     """The package's entry point, which PyTorch calls at the end of its import, in any process."""
-    global _is_unclaimed
+    global _was_autoloaded
     import torch
 
     _receiving.enable(torch, lambda: _load(_library_path()))
     if os.environ.get("TIDEGATE_AUTOLOAD") == "1" and _installed is None:
         limit = os.environ.get("TIDEGATE_LIMIT")
         install(int(limit) if limit else None)
-        _is_unclaimed = True
+        _was_autoloaded = True
 
 
 def ipc_pool() -> Any:

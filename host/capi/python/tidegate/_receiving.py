@@ -1,4 +1,8 @@
-"""Lets a process that is on another allocator receive the tensors of one that is on tidegate."""
+"""Lets a process that is on another allocator receive the tensors of one that is on tidegate.
+
+The package's entry point enables this in every process that imports PyTorch. When a received tensor is dropped, the
+process waits for its device, and only then lowers the count by which the sender knows of its receivers.
+"""
 
 import ctypes
 import sys
@@ -7,7 +11,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-# How the handles of `host/src/link/pages` begin.
+# How the handles of tidegate's pages begin.
 _MAGIC = b"tidegat"
 
 _IMPORTS = "_tidegate_imports"

@@ -21,19 +21,20 @@ using c10::DeviceIndex;
 using c10::MempoolId_t;
 using c10::CachingDeviceAllocator::AnnotationEntry;
 using c10::cuda::CUDAStream;
+using tg::Status;
 
 // ---- Values ----
 
-void check(tg_status status) {
-  TORCH_CHECK(status == TG_OK, tidegate_last_error());
+void check(Status status) {
+  TORCH_CHECK(status == Status::Ok, tg::tidegate_last_error());
 }
 
 // For what destructors call. They also run in a forked child, and after the driver has gone.
-void check_if_available(tg_status status) {
-  check(status == TG_UNAVAILABLE ? TG_OK : status);
+void check_if_available(Status status) {
+  check(status == Status::Unavailable ? Status::Ok : status);
 }
 
-tg_pool to_pool(MempoolId_t id) {
+tg::PoolId to_pool(MempoolId_t id) {
   return {id.first, id.second};
 }
 
@@ -42,12 +43,12 @@ c10::Device gpu(int index) {
 }
 
 // The identity of one of PyTorch's own streams is zero or odd. That of another library's is its handle.
-tg_stream to_stream(CUDAStream stream) {
+tg::TorchStream to_stream(CUDAStream stream) {
   return {stream.stream(), stream.device_index(), stream.id() == 0 || stream.id() % 2 != 0};
 }
 
 template <class T>
-tg_object give(T value) {
+tg::Object give(T value) {
   return {new T(std::move(value)), [](void* pointer) { delete static_cast<T*>(pointer); }};
 }
 
@@ -91,8 +92,8 @@ class Callbacks {
 
 // ---- History ----
 
-// Where a call came from.
-struct Note {
+// Where a call came from. The library keeps it with whatever the call causes.
+struct Context {
   std::shared_ptr<c10::GatheredContext> stack;
   bool is_for_events = false;
   std::string compile_context = "N/A", user_metadata;
@@ -109,50 +110,50 @@ auto& observers = *new Callbacks<OutOfMemoryObserver>;
 auto& trackers = *new Callbacks<AllocatorTraceTracker>;
 
 // It may take Python's lock, so it comes before any call into the library.
-tg_object take_note(RecordContext level) {
+tg::Object gather_context(RecordContext level) {
   if (!is_recording) {
     return {};
   }
   const auto gather = gather_stack.load();
-  return give(Note{
+  return give(Context{
       gather && stacks_for >= level ? gather() : nullptr,
       stacks_for >= RecordContext::ALLOC,
       compile_contexts.empty() ? "N/A" : compile_contexts.back(),
       user_metadata});
 }
 
-TraceEntry to_entry(const tg_event& event, const void* kept) {
-  const Note note = kept ? as<Note>(kept) : Note{};
+TraceEntry to_entry(const tg::Event& event, const void* gathered) {
+  const Context context = gathered ? as<Context>(gathered) : Context{};
   return {
-      static_cast<TraceEntry::Action>(event.action), gpu(event.device).index(), event.address, event.bytes,
-      event.stream, {event.pool.first, event.pool.second}, c10::getApproximateTime(),
-      note.is_for_events ? note.stack : nullptr, note.compile_context, note.user_metadata};
+      static_cast<TraceEntry::Action>(event.action), gpu(event.device).index(), reinterpret_cast<size_t>(event.address),
+      event.bytes, event.stream, {event.pool.first, event.pool.second}, c10::getApproximateTime(),
+      context.is_for_events ? context.stack : nullptr, context.compile_context, context.user_metadata};
 }
 
-void add_segment(void* target, const tg_segment* segment) noexcept {
+void add_segment(void* target, const tg::Segment* segment) noexcept {
   auto& info = static_cast<SnapshotInfo*>(target)->segments.emplace_back();
   info.device = gpu(segment->device).index();
-  info.address = segment->address;
+  info.address = reinterpret_cast<size_t>(segment->address);
   info.total_size = segment->bytes;
   info.stream = segment->stream;
   info.is_large = segment->is_large;
-  info.is_expandable = segment->supplied < 0;
-  info.registration_counter = segment->supplied;
+  info.is_expandable = segment->custom < 0;
+  info.registration_counter = segment->custom;
   info.owner_private_pool_id = {segment->pool.first, segment->pool.second};
 }
 
-void add_part(void* target, const tg_part* part, const void* note) noexcept {
+void add_part(void* target, const tg::Part* part, const void* context) noexcept {
   auto& segment = static_cast<SnapshotInfo*>(target)->segments.back();
-  segment.blocks.push_back(
-      {part->bytes, part->requested, 0, part->is_allocated, part->is_active, note ? as<Note>(note).stack : nullptr});
+  const auto stack = context ? as<Context>(context).stack : nullptr;
+  segment.blocks.push_back({part->bytes, part->requested, 0, part->is_allocated, part->is_active, stack});
   segment.requested_size += part->requested;
   segment.allocated_size += part->is_allocated ? part->bytes : 0;
   segment.active_size += part->is_active ? part->bytes : 0;
 }
 
-void add_event(void* target, const tg_event* event, const void* note) noexcept {
+void add_event(void* target, const tg::Event* event, const void* context) noexcept {
   auto& trace = static_cast<SnapshotInfo*>(target)->device_traces.at(event->device);
-  trace.emplace_back(to_entry(*event, note)).time_.t_ = event->time;
+  trace.emplace_back(to_entry(*event, context)).time_.t_ = event->time;
 }
 
 void add_annotation(void* target, const void* annotation) noexcept {
@@ -163,7 +164,7 @@ void add_annotation(void* target, const void* annotation) noexcept {
 
 using c10::CachingAllocator::AcceleratorAllocatorConfig;
 
-tg_nodes last_nodes(void* stream, uint64_t* capture) noexcept {
+tg::NodeList last_nodes(void* stream, uint64_t* capture) noexcept {
   return or_default([&] {
     auto status = cudaStreamCaptureStatusNone;
     unsigned long long id = 0;
@@ -175,23 +176,23 @@ tg_nodes last_nodes(void* stream, uint64_t* capture) noexcept {
     C10_CUDA_CHECK(cudaStreamGetCaptureInfo(cudaStream_t(stream), &status, &id, nullptr, &nodes, &count));
 #endif
     if (status != cudaStreamCaptureStatusActive) {
-      return tg_nodes{};
+      return tg::NodeList{};
     }
     *capture = id;
-    return tg_nodes{nodes, count};
+    return tg::NodeList{nodes, count};
   });
 }
 
-tg_nodes dependencies(void* node) noexcept {
+tg::NodeList dependencies(cudaGraphNode_t node) noexcept {
   return or_default([&] {
     thread_local std::vector<cudaGraphNode_t> nodes;
     size_t count = 0;
     const auto get = [&](cudaGraphNode_t* into) {
 #if CUDART_VERSION >= 13000
       std::vector<cudaGraphEdgeData> edges(count);
-      C10_CUDA_CHECK(cudaGraphNodeGetDependencies(cudaGraphNode_t(node), into, into ? edges.data() : nullptr, &count));
+      C10_CUDA_CHECK(cudaGraphNodeGetDependencies(node, into, into ? edges.data() : nullptr, &count));
 #else
-      C10_CUDA_CHECK(cudaGraphNodeGetDependencies(cudaGraphNode_t(node), into, &count));
+      C10_CUDA_CHECK(cudaGraphNodeGetDependencies(node, into, &count));
 #endif
     };
     get(nullptr);
@@ -199,7 +200,7 @@ tg_nodes dependencies(void* node) noexcept {
     if (count > 0) {
       get(nodes.data());
     }
-    return tg_nodes{nodes.data(), count};
+    return tg::NodeList{nodes.data(), count};
   });
 }
 
@@ -215,23 +216,24 @@ void read_settings(Read read) {
 
 // Passes on the settings that PyTorch has read.
 void configure() {
-  static const tg_graph_calls graph_calls{last_nodes, dependencies};
-  tg_settings settings{};
+  static const tg::GraphCalls graph_calls{last_nodes, dependencies};
+  tg::Settings settings{};
   for (size_t power = 0; power < std::size(settings.divisions); power++) {
     settings.divisions[power] = AcceleratorAllocatorConfig::roundup_power2_divisions(size_t{1} << power);
   }
   settings.collection_threshold = AcceleratorAllocatorConfig::garbage_collection_threshold();
   settings.graph_calls = CUDAAllocatorConfig::graph_capture_record_stream_reuse() ? &graph_calls : nullptr;
-  tidegate_torch_configure(&settings);
+  settings.memory_fraction = CUDAAllocatorConfig::per_process_memory_fraction();
+  tg::tidegate_torch_configure(&settings);
 }
 
 // Warns of each setting in `text` that can have no effect, once.
-void name_idle_settings(const std::string& text) {
+void warn_of_ignored_settings(const std::string& text) {
   static std::mutex mutex;
-  static std::unordered_set<std::string> named;
+  static std::unordered_set<std::string> warned;
   const auto is_new = [](const std::string& key) {
     const std::lock_guard lock(mutex);
-    return named.insert(key).second;
+    return warned.insert(key).second;
   };
   const c10::CachingAllocator::ConfigTokenizer words(text);
   for (size_t i = 0; i + 2 < words.size(); i++) {
@@ -293,29 +295,29 @@ void reclaim() noexcept {
   }
 }
 
-tg_room room_on(int device) {
-  tg_room room;
-  check(tidegate_torch_room(device, &room));
-  return room;
+tg::MemoryInfo memory_info(int device) {
+  tg::MemoryInfo info;
+  check(tg::tidegate_torch_memory_info(device, &info));
+  return info;
 }
 
 // Batch-size finders look for the first words.
-[[noreturn]] void refuse(size_t bytes, int device) {
-  const std::string cause = tidegate_last_error();
-  const auto room = room_on(device);
-  tg_stats stats;
-  check(tidegate_torch_stats(device, &stats));
+[[noreturn]] void throw_out_of_memory(size_t bytes, int device) {
+  const std::string cause = tg::tidegate_last_error();
+  const auto info = memory_info(device);
+  tg::Stats stats;
+  check(tg::tidegate_torch_stats(device, &stats));
   c10::reportOutOfMemoryToProfiler(
       static_cast<int64_t>(bytes), stats.allocated.bytes.all.current, stats.reserved.bytes.all.current, gpu(device));
   for (const auto& observe : observers.copy()) {
-    observe(device, bytes, room.budget, room.free);
+    observe(device, bytes, info.budget, info.free);
   }
   TORCH_CHECK_WITH(
       OutOfMemoryError, false, "CUDA out of memory. Tried to allocate ", c10::CachingAllocator::format_size(bytes), ". ",
       cause);
 }
 
-void* allocate_on(size_t bytes, tg_stream stream) {
+void* allocate_on(size_t bytes, tg::TorchStream stream) {
   if (bytes == 0) {
     return nullptr;
   }
@@ -325,38 +327,38 @@ void* allocate_on(size_t bytes, tg_stream stream) {
     trace_allocation(block);
     return block;
   }
-  tg_receipt got;
-  const auto status = tidegate_torch_allocate(bytes, stream, take_note(RecordContext::STATE), reclaim, &got);
-  if (status == TG_OUT_OF_MEMORY) {
-    refuse(bytes, stream.device);
+  tg::Usage usage;
+  const auto status = tg::tidegate_torch_allocate(bytes, stream, gather_context(RecordContext::STATE), reclaim, &usage);
+  if (status == Status::OutOfMemory) {
+    throw_out_of_memory(bytes, stream.device);
   }
   check(status);
-  c10::reportMemoryUsageToProfiler(got.block, got.bytes, got.allocated, got.reserved, gpu(got.device));
-  trace_allocation(got.block);
-  return got.block;
+  c10::reportMemoryUsageToProfiler(usage.block, usage.bytes, usage.allocated, usage.reserved, gpu(usage.device));
+  trace_allocation(usage.block);
+  return usage.block;
 }
 
 void free_block(void* block) {
   if (!block) {
     return;
   }
-  tg_receipt gone;
-  // A free with no note has that of its allocation.
-  const auto note = stacks_for == RecordContext::ALLOC ? tg_object{} : take_note(RecordContext::ALL);
-  const auto status = tidegate_torch_free(block, note, &gone);
-  if (status == TG_UNAVAILABLE) { // A forked child has no device.
+  tg::Usage usage;
+  // A free with no context has that of its allocation.
+  const auto context = stacks_for == RecordContext::ALLOC ? tg::Object{} : gather_context(RecordContext::ALL);
+  const auto status = tg::tidegate_torch_free(block, context, &usage);
+  if (status == Status::Unavailable) { // A forked child has no device.
     return;
   }
-  if (status != TG_UNKNOWN_POINTER || !uncached.free(block)) {
+  if (status != Status::UnknownPointer || !uncached.free(block)) {
     check(status);
     c10::reportMemoryUsageToProfiler(
-        block, -static_cast<int64_t>(gone.bytes), gone.allocated, gone.reserved, gpu(gone.device));
+        block, -static_cast<int64_t>(usage.bytes), usage.allocated, usage.reserved, gpu(usage.device));
   }
   trace_free(block);
 }
 
-c10::CachingAllocator::StatArray to_stats(const tg_by_size& stats) {
-  const auto one = [](const tg_stat& it) { return c10::CachingAllocator::Stat{it.current, it.peak, it.rises, it.falls}; };
+c10::CachingAllocator::StatArray to_stats(const tg::BySize& stats) {
+  const auto one = [](tg::Stat it) { return c10::CachingAllocator::Stat{it.current, it.peak, it.added, it.removed}; };
   return {one(stats.all), one(stats.small), one(stats.large)};
 }
 
@@ -364,39 +366,39 @@ c10::CachingAllocator::StatArray to_stats(const tg_by_size& stats) {
 
 using Filter = std::function<bool(cudaStream_t)>;
 
-struct Supplier {
+struct CustomAllocator {
   std::shared_ptr<CUDAAllocator> allocator;
   DeviceIndex device;
 
   static void* allocate(const void* self, size_t bytes) noexcept {
     return or_default([&] {
       const c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
-      const c10::cuda::CUDAGuard guard(as<Supplier>(self).device);
-      return as<Supplier>(self).allocator->raw_alloc(bytes);
+      const c10::cuda::CUDAGuard guard(as<CustomAllocator>(self).device);
+      return as<CustomAllocator>(self).allocator->raw_alloc(bytes);
     });
   }
 
   static void free(const void* self, void* memory) noexcept {
     or_default([&] {
       const c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
-      const c10::cuda::CUDAGuard guard(as<Supplier>(self).device);
-      as<Supplier>(self).allocator->raw_delete(memory);
+      const c10::cuda::CUDAGuard guard(as<CustomAllocator>(self).device);
+      as<CustomAllocator>(self).allocator->raw_delete(memory);
     });
   }
 };
 
 struct Checkpoint final : AllocatorState {
-  tg_checkpoint* kept = nullptr;
+  tg::Checkpoint* handle = nullptr;
 
   ~Checkpoint() override {
-    if (kept) {
-      tidegate_torch_drop_checkpoint(kept);
+    if (handle) {
+      tg::tidegate_torch_drop_checkpoint(handle);
     }
   }
 
   std::vector<void*> blocks() const {
     std::vector<void*> blocks;
-    tidegate_torch_checkpoint_blocks(kept, {&blocks, append<decltype(blocks)>});
+    tg::tidegate_torch_checkpoint_blocks(handle, {&blocks, append<decltype(blocks)>});
     return blocks;
   }
 };
@@ -414,11 +416,10 @@ class Allocator final : public CUDAAllocator {
   void init(int device_count) override {
     read_settings(CUDAAllocatorConfig::instance);
     for (const char* variable : {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}) {
-      name_idle_settings(c10::utils::get_env(variable).value_or(""));
+      warn_of_ignored_settings(c10::utils::get_env(variable).value_or(""));
     }
-    name_idle_settings(c10::CachingAllocator::getAllocatorSettings());
+    warn_of_ignored_settings(c10::CachingAllocator::getAllocatorSettings());
     configure();
-    tidegate_torch_set_first_fraction(CUDAAllocatorConfig::per_process_memory_fraction());
     device_count_ = device_count;
   }
 
@@ -432,7 +433,7 @@ class Allocator final : public CUDAAllocator {
 
   void* raw_alloc_with_stream(size_t bytes, cudaStream_t handle) override {
     const auto current = to_stream(c10::cuda::getCurrentCUDAStream());
-    return allocate_on(bytes, {handle, current.device, current.is_lasting && handle == current.handle});
+    return allocate_on(bytes, {handle, current.device, current.is_permanent && handle == current.handle});
   }
 
   void raw_delete(void* block) override { free_block(block); }
@@ -445,32 +446,32 @@ class Allocator final : public CUDAAllocator {
   using CUDAAllocator::recordStream;
   void recordStream(const c10::DataPtr& block, CUDAStream stream) override {
     if (block.get()) {
-      check(tidegate_torch_record_stream(block.get(), to_stream(stream)));
+      check(tg::tidegate_torch_record_stream(block.get(), to_stream(stream)));
     }
   }
 
   void emptyCache(MempoolId_t pool) override {
-    check_if_available(tidegate_torch_empty_cache(to_pool(pool), take_note(RecordContext::ALL)));
+    check_if_available(tg::tidegate_torch_empty_cache(to_pool(pool), gather_context(RecordContext::ALL)));
   }
 
   void cacheInfo(DeviceIndex device, size_t* largest) override {
-    *largest = std::max(*largest, room_on(device).largest_block);
+    *largest = std::max(*largest, memory_info(device).largest_block);
   }
 
   void* getBaseAllocation(void* address, size_t* size) override {
     void* start;
     size_t bytes;
-    check(tidegate_torch_segment_of(address, &start, size ? size : &bytes));
+    check(tg::tidegate_torch_segment_of(address, &start, size ? size : &bytes));
     return start;
   }
 
   double getMemoryFraction(DeviceIndex device) override {
-    const auto room = room_on(device);
-    return static_cast<double>(room.budget) / static_cast<double>(room.total);
+    const auto info = memory_info(device);
+    return static_cast<double>(info.budget) / static_cast<double>(info.total);
   }
 
   void setMemoryFraction(double fraction, DeviceIndex device) override {
-    check(tidegate_torch_set_fraction(device, fraction));
+    check(tg::tidegate_torch_set_fraction(device, fraction));
   }
 
   void attachOutOfMemoryObserver(OutOfMemoryObserver observer) override { observers.add(std::move(observer)); }
@@ -478,8 +479,8 @@ class Allocator final : public CUDAAllocator {
   // Statistics
 
   DeviceStats getDeviceStats(DeviceIndex device) override {
-    tg_stats ours;
-    check(tidegate_torch_stats(checked(device), &ours));
+    tg::Stats ours;
+    check(tg::tidegate_torch_stats(checked(device), &ours));
     DeviceStats stats;
     stats.allocation = to_stats(ours.allocated.count);
     stats.allocated_bytes = to_stats(ours.allocated.bytes);
@@ -488,17 +489,17 @@ class Allocator final : public CUDAAllocator {
     stats.segment = to_stats(ours.reserved.count);
     stats.reserved_bytes = to_stats(ours.reserved.bytes);
     stats.requested_bytes = to_stats(ours.requested);
-    stats.num_alloc_retries = ours.retries;
-    stats.num_ooms = ours.refusals;
-    stats.num_sync_all_streams = ours.device_waits;
-    stats.num_device_alloc = ours.driver_allocations;
-    stats.num_device_free = ours.driver_frees;
+    stats.num_alloc_retries = ours.counters.retries;
+    stats.num_ooms = ours.counters.ooms;
+    stats.num_sync_all_streams = ours.counters.device_waits;
+    stats.num_device_alloc = ours.counters.driver_allocations;
+    stats.num_device_free = ours.counters.driver_frees;
     stats.max_split_size = -1;
     return stats;
   }
 
-  void resetPeakStats(DeviceIndex device) override { tidegate_torch_reset_peaks(checked(device)); }
-  void resetAccumulatedStats(DeviceIndex device) override { tidegate_torch_reset_sums(checked(device)); }
+  void resetPeakStats(DeviceIndex device) override { tg::tidegate_torch_reset_peaks(checked(device)); }
+  void resetAccumulatedStats(DeviceIndex device) override { tg::tidegate_torch_reset_sums(checked(device)); }
 
   std::vector<StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex device) override {
     std::vector<StreamSegmentSize> sizes;
@@ -513,26 +514,27 @@ class Allocator final : public CUDAAllocator {
   // Private pools
 
   void createOrIncrefPool(DeviceIndex device, MempoolId_t pool, std::shared_ptr<CUDAAllocator> own) override {
-    const auto object = own && own.get() != this ? give(Supplier{std::move(own), device}) : tg_object{};
-    check(tidegate_torch_hold_pool(device, to_pool(pool), {object, Supplier::allocate, Supplier::free}));
+    const auto object = own && own.get() != this ? give(CustomAllocator{std::move(own), device}) : tg::Object{};
+    const tg::CustomAllocator custom{object, CustomAllocator::allocate, CustomAllocator::free};
+    check(tg::tidegate_torch_hold_pool(device, to_pool(pool), custom));
   }
 
   void releasePool(DeviceIndex device, MempoolId_t pool) override {
-    check_if_available(tidegate_torch_release_pool(device, to_pool(pool)));
+    check_if_available(tg::tidegate_torch_release_pool(device, to_pool(pool)));
   }
 
   int getPoolUseCount(DeviceIndex device, MempoolId_t pool) override {
     size_t users;
-    check(tidegate_torch_pool_users(device, to_pool(pool), &users));
+    check(tg::tidegate_torch_pool_users(device, to_pool(pool), &users));
     return static_cast<int>(users);
   }
 
-  void setUseOnOOM(DeviceIndex device, MempoolId_t pool, bool lends) override {
-    check_if_available(tidegate_torch_set_pool_lends(device, to_pool(pool), lends));
+  void setUseOnOOM(DeviceIndex device, MempoolId_t pool, bool use_on_oom) override {
+    check_if_available(tg::tidegate_torch_set_use_on_oom(device, to_pool(pool), use_on_oom));
   }
 
   void setNoSplit(DeviceIndex device, MempoolId_t pool) override {
-    check(tidegate_torch_set_pool_never_splits(device, to_pool(pool)));
+    check(tg::tidegate_torch_set_no_split(device, to_pool(pool)));
   }
 
   void beginAllocateToPool(DeviceIndex device, MempoolId_t pool, Filter filter) override {
@@ -544,17 +546,17 @@ class Allocator final : public CUDAAllocator {
       return or_default([&] { return as<Filter>(filter)(static_cast<cudaStream_t>(stream)); });
     };
     const auto stream = to_stream(current);
-    check(tidegate_torch_begin_route(
+    check(tg::tidegate_torch_begin_route(
         device, to_pool(pool), {give(std::move(filter)), accepts}, is_capture ? &stream : nullptr));
   }
 
   void endAllocateToPool(DeviceIndex device, MempoolId_t pool) override {
-    check(tidegate_torch_end_route(device, to_pool(pool)));
+    check(tg::tidegate_torch_end_route(device, to_pool(pool)));
   }
 
   std::shared_ptr<AllocatorState> getCheckpointState(DeviceIndex device, MempoolId_t pool) override {
     auto checkpoint = std::make_shared<Checkpoint>();
-    check(tidegate_torch_checkpoint(device, to_pool(pool), &checkpoint->kept));
+    check(tg::tidegate_torch_checkpoint(device, to_pool(pool), &checkpoint->handle));
     return checkpoint;
   }
 
@@ -562,7 +564,7 @@ class Allocator final : public CUDAAllocator {
     const auto* wanted = dynamic_cast<const Checkpoint*>(state.get());
     TORCH_CHECK(wanted, "tidegate: the checkpoint is of another allocator");
     Checkpoint before;
-    check(tidegate_torch_restore(device, wanted->kept, take_note(RecordContext::STATE), &before.kept));
+    check(tg::tidegate_torch_restore(device, wanted->handle, gather_context(RecordContext::STATE), &before.handle));
     CheckpointDelta delta{before.blocks(), {}};
     for (void* block : wanted->blocks()) {
       delta.dataptrs_allocd.emplace_back(block, block, free_block, gpu(device));
@@ -573,7 +575,7 @@ class Allocator final : public CUDAAllocator {
   bool checkPoolLiveAllocations(DeviceIndex device, MempoolId_t pool, const std::unordered_set<void*>& expected)
       override {
     Checkpoint now;
-    check(tidegate_torch_checkpoint(device, to_pool(pool), &now.kept));
+    check(tg::tidegate_torch_checkpoint(device, to_pool(pool), &now.handle));
     const auto live = now.blocks();
     return std::unordered_set<void*>(live.begin(), live.end()) == expected;
   }
@@ -585,14 +587,14 @@ class Allocator final : public CUDAAllocator {
   void recordHistory(
       bool enabled, CreateContextFn gather, size_t most_entries, RecordContext when, bool clear,
       const std::vector<std::string>& skipped) override {
-    tg_history settings{enabled, most_entries, 0};
+    tg::HistorySettings settings{enabled, most_entries, 0};
     for (const auto& action : skipped) {
-      settings.skipped_actions |= 1u << c10::CachingDeviceAllocator::parseTraceEntryAction(action);
+      settings.skipped |= 1u << c10::CachingDeviceAllocator::parseTraceEntryAction(action);
     }
     gather_stack = gather;
     stacks_for = when;
     is_recording = enabled;
-    tidegate_torch_set_history(settings, clear);
+    tg::tidegate_torch_set_history(settings, clear);
   }
 
   void recordAnnotation(const std::vector<std::pair<std::string, std::string>>& metadata) override {
@@ -600,7 +602,7 @@ class Allocator final : public CUDAAllocator {
       AnnotationEntry annotation(c10::cuda::current_device(), {});
       annotation.time_.t_ = c10::getTime() / 1000;
       annotation.metadata_.insert(metadata.begin(), metadata.end());
-      tidegate_torch_annotate(give(std::move(annotation)));
+      tg::tidegate_torch_annotate(give(std::move(annotation)));
     }
   }
 
@@ -623,9 +625,9 @@ class Allocator final : public CUDAAllocator {
           "; register a MemPool that has NCCL's allocator");
     }
     trackers.add(std::move(tracker));
-    tidegate_torch_set_tracker([](const tg_event* event, const void* note) {
+    tg::tidegate_torch_set_tracker([](const tg::Event* event, const void* context) {
       for (const auto& track : trackers.copy()) {
-        or_default([&] { track(to_entry(*event, note)); });
+        or_default([&] { track(to_entry(*event, context)); });
       }
     });
   }
@@ -635,8 +637,8 @@ class Allocator final : public CUDAAllocator {
     info.device_traces.resize(with_history ? c10::cuda::device_count() : 0);
     info.config_metadata.max_split_size = SIZE_MAX;
     info.config_metadata.expandable_segments = true;
-    const tg_sink sink{&info, add_segment, add_part, add_event, add_annotation};
-    check(tidegate_torch_snapshot(to_pool(pool), with_history, &sink));
+    const tg::Sink sink{&info, add_segment, add_part, add_event, add_annotation};
+    check(tg::tidegate_torch_snapshot(to_pool(pool), with_history, &sink));
     return info;
   }
 
@@ -645,7 +647,7 @@ class Allocator final : public CUDAAllocator {
   ShareableHandle shareIpcHandle(void* block) override {
     std::string handle;
     size_t offset;
-    check(tidegate_torch_share(block, {&handle, append<std::string>}, &offset));
+    check(tg::tidegate_torch_share(block, {&handle, append<std::string>}, &offset));
     if (handle.empty()) {
       cudaIpcMemHandle_t plain;
       C10_CUDA_CHECK(cudaIpcGetMemHandle(&plain, static_cast<char*>(block) - offset));
@@ -661,9 +663,9 @@ class Allocator final : public CUDAAllocator {
       return pytorchs_own_.getIpcDevPtr(std::move(handle));
     }
     void* start;
-    tg_import* import;
-    check(tidegate_torch_import(c10::cuda::current_device(), handle.data(), handle.size(), &start, &import));
-    return {start, [import](void*) { tidegate_torch_drop_import(import); }};
+    tg::Import* import;
+    check(tg::tidegate_torch_import(c10::cuda::current_device(), handle.data(), handle.size(), &start, &import));
+    return {start, [import](void*) { tg::tidegate_torch_drop_import(import); }};
   }
 
   void enablePeerAccess(DeviceIndex reader, DeviceIndex owner) override {
@@ -675,7 +677,7 @@ class Allocator final : public CUDAAllocator {
     } else {
       C10_CUDA_CHECK(status);
     }
-    check(tidegate_torch_enable_peer(reader, owner));
+    check(tg::tidegate_torch_enable_peer(reader, owner));
   }
 
   cudaError_t memcpyAsync(
@@ -709,7 +711,7 @@ class Allocator final : public CUDAAllocator {
 
 // Whether the library that has been loaded is the one that this was written for.
 extern "C" [[gnu::visibility("default")]] bool tidegate_adapter_matches() {
-  return tidegate_torch_version() == TG_VERSION;
+  return tg::tidegate_torch_version() == tg::VERSION;
 }
 
 // False if PyTorch has begun to use another allocator.
@@ -724,7 +726,7 @@ extern "C" [[gnu::visibility("default")]] bool tidegate_adapter_install() {
   auto& on_change = AcceleratorAllocatorConfig::getConfigParserHook();
   on_change = [parse = on_change](const std::string& text) {
     read_settings([&] { parse(text); });
-    name_idle_settings(text);
+    warn_of_ignored_settings(text);
     if (allocator.initialized()) {
       configure();
     }

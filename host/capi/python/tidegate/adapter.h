@@ -1,146 +1,339 @@
-/* What the library offers the adapter, from `src/torch`. It is no part of the API: `tidegate.h` is.
- *
- * A function that returns a status leaves its text for tidegate_last_error, and writes its last parameters only if it
- * succeeds. No function that is given to the library may throw. */
+// What the library offers the adapter. It is no part of the API: `tidegate.h` is.
+//
+// A function that returns a status leaves the text of a failure for tidegate_last_error. No function that is given to
+// the library may throw. A `context` is kept with whatever its call causes.
 
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
+// Generated from `src/torch` by `cargo run -p tidegate-headers`. Do not edit.
 
-#ifdef __cplusplus
-extern "C" {
-#endif
+#include <cstddef>
+#include <cstdint>
 
-enum { TG_VERSION = 2 };
+struct CUgraphNode_st;
 
-typedef int32_t tg_status;
-enum { TG_OK = 0, TG_OUT_OF_MEMORY = 1, TG_UNKNOWN_POINTER = 3, TG_UNAVAILABLE = 5 };
+namespace tg {
+using DeviceAddress = void *;
+using RawStream = void *;
+using Node = CUgraphNode_st *;
+using NonZeroUsize = size_t;
+template <typename T> using Box = T *;
+template <typename T> using MaybeUninit = T;
+}
 
-typedef struct { uint64_t first, second; } tg_pool;
+namespace tg {
 
-/* A lasting stream is never destroyed. */
-typedef struct { void *handle; int device; bool is_lasting; } tg_stream;
+/// The powers of two that a size can reach.
+constexpr static const size_t POWERS = 64;
 
-/* It passes to the library, which may use and destroy it on any thread. Zeros stand for none. */
-typedef struct { void *pointer; void (*destroy)(void *); } tg_object;
+/// Raise it whenever a function or a type of the adapter's header changes.
+constexpr static const uint32_t VERSION = 3;
 
-typedef struct { void *target; void (*take)(void *target, void *); } tg_each_block;
-typedef struct { void *target; void (*take)(void *target, uint8_t); } tg_each_byte;
+/// How a call ended. The numbers never change; treat one that is not listed here as a failure.
+enum class Status {
+  /// It succeeded.
+  Ok = 0,
+  /// The request does not fit.
+  OutOfMemory = 1,
+  /// The stream is being captured into a CUDA graph.
+  Capturing = 2,
+  /// No live block is at that address. Nothing was changed.
+  UnknownPointer = 3,
+  /// An argument is wrong.
+  InvalidArgument = 4,
+  /// There is no such device or no driver, or the process has forked or is exiting.
+  Unavailable = 5,
+  /// One driver call failed. The device still works.
+  DriverError = 6,
+  /// The device has faulted, and stays so until the process ends.
+  Fault = 7,
+  /// A bug in tidegate.
+  InternalError = 8,
+};
 
-const char *tidegate_last_error(void);
-uint32_t tidegate_torch_version(void);
+/// In the order of PyTorch's `TraceEntry::Action`.
+enum class Action : int32_t {
+  Alloc,
+  FreeRequested,
+  FreeCompleted,
+  SegmentAlloc,
+  SegmentFree,
+  SegmentMap,
+  SegmentUnmap,
+  Snapshot,
+  OutOfMemory,
+};
 
-/* ---- Blocks. A note is kept with whatever its call causes. ---- */
+/// The blocks that were live in a pool.
+struct Checkpoint;
 
-/* A block, and its device's totals with or without it. */
-typedef struct { void *block; size_t bytes, allocated, reserved; int device; } tg_receipt;
-typedef struct { size_t largest_block, free, budget, total; } tg_room;
+/// Another process's pages, for as long as a storage here has them.
+struct Import;
 
-/* `reclaim` has PyTorch free the blocks that other processes have finished with. */
-tg_status tidegate_torch_allocate(size_t bytes, tg_stream, tg_object note, void (*reclaim)(void), tg_receipt *);
-tg_status tidegate_torch_free(void *block, tg_object note, tg_receipt *);
-tg_status tidegate_torch_record_stream(void *block, tg_stream);
-tg_status tidegate_torch_empty_cache(tg_pool, tg_object note);
-tg_status tidegate_torch_room(int device, tg_room *);
-tg_status tidegate_torch_set_fraction(int device, double fraction);
-tg_status tidegate_torch_segment_of(void *address, void **start, size_t *bytes);
+/// Nodes that the adapter keeps until this thread's next call.
+struct NodeList {
+  const Node *start;
+  size_t count;
+};
 
-/* ---- PyTorch's settings ---- */
+/// Tells one capture from all others. Zero stands for none.
+using CaptureId = uint64_t;
 
-/* They are kept until the thread's next call for some. */
-typedef struct { const void *start; size_t count; } tg_nodes;
-typedef struct {
-  tg_nodes (*last_nodes)(void *stream, uint64_t *capture); /* `capture` is left alone if the stream is under none */
-  tg_nodes (*dependencies)(void *node);
-} tg_graph_calls;
-typedef struct {
-  size_t divisions[64]; /* of the sizes from each power of two to the next */
+/// The adapter's functions for reading a graph while it is being captured.
+struct GraphCalls {
+  /// The nodes that a stream's next will follow. It stores their capture, unless the stream is under none.
+  NodeList (*last_nodes)(RawStream, CaptureId*);
+  NodeList (*dependencies)(Node);
+};
+
+struct Settings {
+  /// `roundup_power2_divisions`, for the sizes from each power of two to the next.
+  size_t divisions[POWERS];
+  /// `garbage_collection_threshold`, or zero.
   double collection_threshold;
-  const tg_graph_calls *graph_calls; /* null, unless recorded blocks are to be used again within a capture */
-} tg_settings;
+  /// `per_process_memory_fraction`. As in PyTorch, only the first value counts.
+  double memory_fraction;
+  /// Given only with `graph_capture_record_stream_reuse`.
+  const GraphCalls *graph_calls;
+};
 
-void tidegate_torch_configure(const tg_settings *);
-void tidegate_torch_set_first_fraction(double fraction); /* for each device that opens with no limit */
+/// A stream, which is alive during the call that names it.
+struct TorchStream {
+  RawStream handle;
+  int device;
+  /// Whether it is one of PyTorch's own, which are never destroyed.
+  bool is_permanent;
+};
 
-/* ---- Statistics. None of these opens a device. ---- */
+/// A C++ object that passes to the library, which may use and destroy it on any thread. Zeros stand for none.
+struct Object {
+  void *pointer;
+  void (*destroy)(void*);
+};
 
-typedef struct { int64_t current, peak, rises, falls; } tg_stat;
-typedef struct { tg_stat all, small, large; } tg_by_size;
-typedef struct { tg_by_size count, bytes; } tg_tally;
-typedef struct {
-  tg_tally allocated, active, reserved;
-  tg_by_size requested;
-  int64_t retries, refusals, device_waits, driver_allocations, driver_frees;
-} tg_stats;
+/// A block that has been allocated or freed, and its device's totals afterwards, for PyTorch's profiler.
+struct Usage {
+  DeviceAddress block;
+  size_t bytes;
+  int64_t allocated;
+  int64_t reserved;
+  int device;
+};
 
-tg_status tidegate_torch_stats(int device, tg_stats *);
+/// A result, which is written only if the call succeeds.
+template<typename T>
+using Out = MaybeUninit<T>*;
+
+/// PyTorch's `MempoolId_t`.
+struct PoolId {
+  uint64_t first;
+  uint64_t second;
+};
+
+struct MemoryInfo {
+  size_t largest_block;
+  size_t free;
+  /// The limit, or `total` if that is less.
+  size_t budget;
+  size_t total;
+};
+
+struct Stat {
+  int64_t current;
+  int64_t peak;
+  /// The sums of all the increases, and of all the decreases.
+  int64_t added;
+  int64_t removed;
+};
+
+struct BySize {
+  Stat all;
+  Stat small;
+  Stat large;
+};
+
+struct CountAndBytes {
+  BySize count;
+  BySize bytes;
+};
+
+struct Counters {
+  int64_t retries;
+  int64_t ooms;
+  int64_t device_waits;
+  int64_t driver_allocations;
+  int64_t driver_frees;
+};
+
+struct Stats {
+  /// The blocks that have not been freed.
+  CountAndBytes allocated;
+  /// Those, and the freed blocks that wait for a recorded stream.
+  CountAndBytes active;
+  /// The runs of memory that are held.
+  CountAndBytes reserved;
+  /// What the active blocks asked for.
+  BySize requested;
+  Counters counters;
+};
+
+/// An allocator of the user's, such as NCCL's, that a pool's pieces come from in place of ours.
+struct CustomAllocator {
+  Object object;
+  /// Gives null if it fails.
+  DeviceAddress (*allocate)(const void*, size_t);
+  void (*free)(const void*, DeviceAddress);
+};
+
+/// Tells whether a request on a stream, from the calling thread, is for a pool.
+struct Filter {
+  Object object;
+  bool (*accepts)(const void*, RawStream);
+};
+
+/// A list of the adapter's, and its function for adding to it.
+template<typename T>
+struct List {
+  void *target;
+  void (*push)(void*, T);
+};
+
+struct HistorySettings {
+  bool is_enabled;
+  /// For each device. The oldest are dropped.
+  size_t most_entries;
+  /// A bit for each action that is not to be kept.
+  uint32_t skipped;
+};
+
+struct Event {
+  Action action;
+  int device;
+  DeviceAddress address;
+  size_t bytes;
+  RawStream stream;
+  PoolId pool;
+  /// Microseconds since 1970.
+  int64_t time;
+};
+
+/// Is called for each event, with its context.
+using Tracker = void(*)(const Event*, const void*);
+
+struct Segment {
+  int device;
+  DeviceAddress address;
+  size_t bytes;
+  RawStream stream;
+  PoolId pool;
+  /// Its number among the segments from custom allocators, or -1.
+  int32_t custom;
+  bool is_large;
+};
+
+struct Part {
+  size_t bytes;
+  size_t requested;
+  bool is_allocated;
+  bool is_active;
+};
+
+/// The adapter's functions that a snapshot is given to, each with `target` and, last, a context.
+struct Sink {
+  void *target;
+  void (*segment)(void*, const Segment*);
+  /// The next part of the latest segment.
+  void (*part)(void*, const Part*, const void*);
+  void (*event)(void*, const Event*, const void*);
+  void (*annotation)(void*, const void*);
+};
+
+extern "C" {
+
+/// The text of this thread's last failure, which its next one overwrites. It is never null.
+const char *tidegate_last_error();
+
+uint32_t tidegate_torch_version();
+
+void tidegate_torch_configure(const Settings *settings);
+
+/// `reclaim` has PyTorch free the blocks that other processes have finished with.
+Status tidegate_torch_allocate(NonZeroUsize bytes,
+                               TorchStream stream,
+                               Object context,
+                               void (*reclaim)(),
+                               Out<Usage> usage);
+
+Status tidegate_torch_free(DeviceAddress block, Object context, Out<Usage> usage);
+
+Status tidegate_torch_record_stream(DeviceAddress block, TorchStream stream);
+
+Status tidegate_torch_empty_cache(PoolId pool, Object context);
+
+Status tidegate_torch_segment_of(DeviceAddress address, Out<DeviceAddress> start, Out<size_t> bytes);
+
+Status tidegate_torch_memory_info(int device, Out<MemoryInfo> info);
+
+Status tidegate_torch_set_fraction(int device, double fraction);
+
+/// Neither this nor the resets open a device.
+Status tidegate_torch_stats(int device, Out<Stats> stats);
+
 void tidegate_torch_reset_peaks(int device);
+
 void tidegate_torch_reset_sums(int device);
 
-/* ---- Private pools ---- */
+/// Makes the pool if need be, and adds a user.
+Status tidegate_torch_hold_pool(int device, PoolId pool, CustomAllocator custom);
 
-typedef struct {
-  tg_object object;
-  void *(*allocate)(const void *object, size_t bytes); /* null if it fails */
-  void (*free)(const void *object, void *memory);
-} tg_supplier;
-typedef struct { tg_object object; bool (*accepts)(const void *object, void *stream); } tg_filter;
-typedef struct tg_checkpoint tg_checkpoint;
+Status tidegate_torch_release_pool(int device, PoolId pool);
 
-/* Holding a pool, and beginning a route, each make it if need be, and add a user. */
-tg_status tidegate_torch_hold_pool(int device, tg_pool, tg_supplier);
-tg_status tidegate_torch_release_pool(int device, tg_pool);
-tg_status tidegate_torch_pool_users(int device, tg_pool, size_t *);
-tg_status tidegate_torch_set_pool_lends(int device, tg_pool, bool);
-tg_status tidegate_torch_set_pool_never_splits(int device, tg_pool);
+Status tidegate_torch_pool_users(int device, PoolId pool, Out<size_t> users);
 
-/* `captured` is null, unless the route is for a capture of that stream. */
-tg_status tidegate_torch_begin_route(int device, tg_pool, tg_filter, const tg_stream *captured);
-tg_status tidegate_torch_end_route(int device, tg_pool);
+Status tidegate_torch_set_use_on_oom(int device, PoolId pool, bool use_on_oom);
 
-tg_status tidegate_torch_checkpoint(int device, tg_pool, tg_checkpoint **);
-tg_status tidegate_torch_restore(int device, const tg_checkpoint *, tg_object note, tg_checkpoint **before);
-void tidegate_torch_checkpoint_blocks(const tg_checkpoint *, tg_each_block);
-void tidegate_torch_drop_checkpoint(tg_checkpoint *);
+Status tidegate_torch_set_no_split(int device, PoolId pool);
 
-/* ---- History ---- */
+/// Sends the requests that `filter` accepts to the pool, which it makes if need be, and adds a user. `captured` is null,
+/// unless the route is for a capture of that stream.
+Status tidegate_torch_begin_route(int device,
+                                  PoolId pool,
+                                  Filter filter,
+                                  const TorchStream *captured);
 
-typedef struct { bool is_enabled; size_t most_entries; uint32_t skipped_actions; } tg_history;
-typedef struct { int32_t action; int device; size_t address, bytes; void *stream; tg_pool pool; int64_t time; } tg_event;
-typedef struct {
-  int device;
-  size_t address, bytes;
-  void *stream;
-  tg_pool pool;
-  int32_t supplied; /* its place among the suppliers' segments, or -1 */
-  bool is_large;
-} tg_segment;
-typedef struct { size_t bytes, requested; bool is_allocated, is_active; } tg_part;
-typedef struct {
-  void *target;
-  void (*segment)(void *target, const tg_segment *);
-  void (*part)(void *target, const tg_part *, const void *note); /* of the latest segment */
-  void (*event)(void *target, const tg_event *, const void *note);
-  void (*annotation)(void *target, const void *annotation);
-} tg_sink;
+Status tidegate_torch_end_route(int device, PoolId pool);
 
-void tidegate_torch_set_history(tg_history, bool clear);
-void tidegate_torch_set_tracker(void (*)(const tg_event *, const void *note));
-void tidegate_torch_annotate(tg_object annotation);
-tg_status tidegate_torch_snapshot(tg_pool, bool with_history, const tg_sink *);
+Status tidegate_torch_checkpoint(int device, PoolId pool, Out<Box<Checkpoint>> checkpoint);
 
-/* ---- Other processes and devices ---- */
+void tidegate_torch_checkpoint_blocks(const Checkpoint *checkpoint, List<DeviceAddress> blocks);
 
-typedef struct tg_import tg_import;
+Status tidegate_torch_restore(int device, const Checkpoint *checkpoint, Object context, Out<Box<Checkpoint>> before);
 
-/* Gives no handle for a block from a pool's own allocator, and `offset` is then into what that gave. */
-tg_status tidegate_torch_share(void *block, tg_each_byte handle, size_t *offset);
-tg_status tidegate_torch_import(int device, const char *handle, size_t length, void **start, tg_import **);
-void tidegate_torch_drop_import(tg_import *);
-tg_status tidegate_torch_enable_peer(int reader, int owner);
+void tidegate_torch_drop_checkpoint(Box<Checkpoint> _checkpoint);
 
-#ifdef __cplusplus
-}
-#endif
+void tidegate_torch_set_history(HistorySettings settings, bool clear);
+
+void tidegate_torch_set_tracker(Tracker tracker);
+
+void tidegate_torch_annotate(Object annotation);
+
+Status tidegate_torch_snapshot(PoolId pool, bool with_history, const Sink *sink);
+
+/// Gives no handle for a block from a pool's custom allocator, and `offset` is then into what that gave.
+Status tidegate_torch_share(DeviceAddress block, List<uint8_t> handle, Out<size_t> offset);
+
+/// # Safety
+/// `handle` must have `length` bytes.
+Status tidegate_torch_import(int device,
+                             const char *handle,
+                             size_t length,
+                             Out<DeviceAddress> start,
+                             Out<Box<Import>> import);
+
+void tidegate_torch_drop_import(Box<Import> import);
+
+Status tidegate_torch_enable_peer(int reader, int owner);
+
+}  // extern "C"
+
+}  // namespace tg

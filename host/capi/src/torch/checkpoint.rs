@@ -2,18 +2,18 @@
 
 #![forbid(unsafe_code)]
 
-use tidegate::DeviceAddress;
+use tidegate::{Device, DeviceAddress};
 
-use super::books::{Block, Books};
-use super::history::Note;
+use super::state::{BlockInfo, State};
 use super::types::PoolId;
 use crate::failure::{Failure, Result};
+use crate::tensor::Context;
 
 /// The blocks that were live in a pool.
 #[derive(Debug)]
 pub struct Checkpoint {
     pool: PoolId,
-    blocks: Vec<Block>,
+    blocks: Vec<BlockInfo>,
 }
 
 impl Checkpoint {
@@ -22,36 +22,33 @@ impl Checkpoint {
     }
 }
 
-impl Books {
-    pub fn checkpoint(&mut self, pool: PoolId) -> Result<Checkpoint> {
+impl State {
+    pub fn checkpoint(&mut self, pool: PoolId, device: &Device) -> Result<Checkpoint> {
         self.pool(pool)?;
-        let mut blocks: Vec<_> =
-            self.live.values().filter(|live| live.block.pool == pool).map(|live| live.block.clone()).collect();
+        let mut blocks = self.live(device);
+        blocks.retain(|block| block.pool == pool);
         blocks.sort_unstable_by_key(|block| block.memory.start);
         Ok(Checkpoint { pool, blocks })
     }
 
     /// Makes the checkpoint's blocks the pool's only ones, and returns those that it had.
-    pub fn restore(&mut self, checkpoint: &Checkpoint) -> Result<Checkpoint> {
+    pub fn restore(&mut self, checkpoint: &Checkpoint, device: &'static Device) -> Result<Checkpoint> {
         let pool = self.pool(checkpoint.pool)?;
         if !checkpoint.blocks.iter().all(|block| pool.covers(block.memory)) {
             return Err(Failure::invalid(format!("{:?} has given memory back since the checkpoint", checkpoint.pool)));
         }
-        let before = self.checkpoint(checkpoint.pool)?;
+        let before = self.checkpoint(checkpoint.pool, device)?;
         for start in before.starts() {
-            let live = self.live.remove(&start).expect("it is live");
-            self.free(live);
+            self.free(start, device);
         }
         // A replay uses this memory whatever other streams do, so there is nothing to wait for.
-        let waiting = self.waiting.values().map(|waiting| &waiting.block).filter(|block| block.pool == checkpoint.pool);
-        waiting
-            .map(|block| block.memory.start)
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|start| self.complete_at(start));
+        let pending = self.pending.values().filter(|free| free.block.pool == checkpoint.pool);
+        for start in Vec::from_iter(pending.map(|free| free.block.memory.start)) {
+            self.complete_at(start);
+        }
         for block in &checkpoint.blocks {
             self.pool(checkpoint.pool)?.free.remove(block.memory);
-            self.enter(Block { note: Note::current(), ..block.clone() }, None);
+            self.insert(BlockInfo { context: Context::current(), ..block.clone() }, None, device);
         }
         Ok(before)
     }

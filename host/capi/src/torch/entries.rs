@@ -1,49 +1,52 @@
-//! What the adapter calls. Each is declared and described in `adapter.h`.
+//! The functions that the adapter calls. `python/tidegate/adapter.h` is generated from them.
 //!
-//! Only the Python package calls them, and it gives valid references, so those are parameters here.
+//! Only the Python package calls them, and it gives valid pointers, so those are references here.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
 use std::mem::MaybeUninit;
+use std::num::NonZeroUsize;
 use std::slice;
-use std::sync::Arc;
 
-use tidegate::__private::{ImportedPages, Insides, PagesHandle};
+use tidegate::__private::{PagesHandle, largest_allocation};
 use tidegate::DeviceAddress;
 
-use super::allocator::{Allocator, Receipt};
+use super::allocator::{Allocator, budget};
 use super::checkpoint::Checkpoint;
-use super::history::{self, Note, Tracker};
-use super::pool::{Pool, Supplier};
+use super::history::{self, HistorySettings, Tracker};
+use super::pool::{CustomAllocator, Pool};
 use super::routes::Filter;
-use super::settings::{self, FIRST_FRACTION, Settings};
-use super::sharing;
+use super::settings::{self, Settings};
+use super::sharing::{self, Import};
 use super::snapshot::Sink;
 use super::stats::Stats;
-use super::types::{Object, PoolId, StreamName};
+use super::tensors::Usage;
+use super::types::PoolId;
 use crate::devices;
 use crate::failure::{Failure, Result, Status, status_of};
+use crate::tensor::{Context, Object, TorchStream};
 
-/// Changes whenever an entry or a type that crosses does.
-const VERSION: u32 = 2;
+/// Raise it whenever a function or a type of the adapter's header changes.
+pub const VERSION: u32 = 3;
 
-/// Runs an entry's body, and stores what it gives.
+/// A result, which is written only if the call succeeds.
+type Out<'a, T> = &'a mut MaybeUninit<T>;
+
+/// Runs a function's body, and stores what it gives.
 #[inline]
-fn answer<T>(place: Out<'_, T>, body: impl FnOnce() -> Result<T>) -> Status {
+fn store<T>(place: Out<'_, T>, body: impl FnOnce() -> Result<T>) -> Status {
     status_of(|| body().map(|value| _ = place.write(value)))
 }
 
-type Out<'a, T> = &'a mut MaybeUninit<T>;
-
-/// A function of the adapter's that is given values one by one, with its own first argument.
+/// A list of the adapter's, and its function for adding to it.
 #[repr(C)]
-struct Each<T> {
+struct List<T> {
     target: *mut c_void,
-    take: extern "C" fn(*mut c_void, T),
+    push: extern "C" fn(*mut c_void, T),
 }
 
-impl<T> Each<T> {
-    fn give(&self, values: impl IntoIterator<Item = T>) {
-        values.into_iter().for_each(|value| (self.take)(self.target, value));
+impl<T> List<T> {
+    fn extend(&self, values: impl IntoIterator<Item = T>) {
+        values.into_iter().for_each(|value| (self.push)(self.target, value));
     }
 }
 
@@ -53,68 +56,42 @@ extern "C" fn tidegate_torch_version() -> u32 {
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn tidegate_torch_configure(settings: &Settings) {
+    settings::set(*settings);
+}
+
+// Blocks
+
+/// `reclaim` has PyTorch free the blocks that other processes have finished with.
+#[unsafe(no_mangle)]
 extern "C" fn tidegate_torch_allocate(
-    bytes: usize,
-    stream: StreamName,
-    note: Object,
+    bytes: NonZeroUsize,
+    stream: TorchStream,
+    context: Object,
     reclaim: extern "C" fn(),
-    receipt: Out<'_, Receipt>,
+    usage: Out<'_, Usage>,
 ) -> Status {
-    Note::during(note, || answer(receipt, || Allocator::of(stream.device)?.allocate(bytes, stream, || reclaim())))
+    Context::during(context, || store(usage, || Allocator::of(stream.device)?.allocate(bytes, stream, || reclaim())))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn tidegate_torch_free(block: DeviceAddress, note: Object, receipt: Out<'_, Receipt>) -> Status {
+extern "C" fn tidegate_torch_free(block: DeviceAddress, context: Object, usage: Out<'_, Usage>) -> Status {
     let free = || match Allocator::free(block) {
-        Some(receipt) => Ok(receipt),
+        Some(usage) => Ok(usage),
         None if devices::are_inherited() => Err(tidegate::Error::Forked.into()),
         None => Err(Failure::unknown_pointer(block, "the start of")),
     };
-    Note::during(note, || answer(receipt, free))
+    Context::during(context, || store(usage, free))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn tidegate_torch_record_stream(block: DeviceAddress, stream: StreamName) -> Status {
+extern "C" fn tidegate_torch_record_stream(block: DeviceAddress, stream: TorchStream) -> Status {
     status_of(|| Allocator::of(stream.device)?.record_stream(block, stream))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn tidegate_torch_empty_cache(pool: PoolId, note: Object) -> Status {
-    Note::during(note, || status_of(|| Allocator::opened().try_for_each(|allocator| allocator.empty_cache(pool))))
-}
-
-#[repr(C)]
-struct Room {
-    largest_block: usize,
-    free: usize,
-    budget: usize,
-    total: usize,
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn tidegate_torch_room(device: c_int, room: Out<'_, Room>) -> Status {
-    answer(room, || {
-        let device = Allocator::of(device)?.device;
-        let (total, limit) = (device.info().total_bytes, device.memory_stats().limit_bytes);
-        let budget = limit.map_or(total, |limit| limit.min(total));
-        Ok(Room { largest_block: Insides(device).room()?, free: device.free_memory()?, budget, total })
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn tidegate_torch_set_fraction(device: c_int, fraction: f64) -> Status {
-    // Opening it later would set the first fraction again.
-    status_of(|| Allocator::of(device).and_then(|_| devices::limit_to_fraction(device, fraction)))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn tidegate_torch_set_first_fraction(fraction: f64) {
-    _ = FIRST_FRACTION.set(fraction);
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn tidegate_torch_configure(settings: &Settings) {
-    settings::set(*settings);
+extern "C" fn tidegate_torch_empty_cache(pool: PoolId, context: Object) -> Status {
+    Context::during(context, || status_of(|| Allocator::opened().try_for_each(|allocator| allocator.empty_cache(pool))))
 }
 
 #[unsafe(no_mangle)]
@@ -123,35 +100,64 @@ extern "C" fn tidegate_torch_segment_of(
     start: Out<'_, DeviceAddress>,
     bytes: Out<'_, usize>,
 ) -> Status {
-    answer(start, || {
-        let found = Allocator::opened().find_map(|allocator| allocator.books().segments.around(address));
+    store(start, || {
+        let found = Allocator::opened().find_map(|allocator| allocator.state().segments.around(address));
         let (segment, _) = found.ok_or_else(|| Failure::unknown_pointer(address, "inside"))?;
         bytes.write(segment.bytes);
         Ok(segment.start)
     })
 }
 
+// Limits and statistics
+
+#[repr(C)]
+struct MemoryInfo {
+    largest_block: usize,
+    free: usize,
+    /// The limit, or `total` if that is less.
+    budget: usize,
+    total: usize,
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tidegate_torch_memory_info(device: c_int, info: Out<'_, MemoryInfo>) -> Status {
+    store(info, || {
+        let device = Allocator::of(device)?.device;
+        let (largest_block, free) = (largest_allocation(device)?, device.free_memory()?);
+        Ok(MemoryInfo { largest_block, free, budget: budget(device), total: device.info().total_bytes })
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tidegate_torch_set_fraction(device: c_int, fraction: f64) -> Status {
+    // Opening it later would apply the fraction of the settings over this one.
+    status_of(|| Allocator::of(device).and_then(|_| devices::limit_to_fraction(device, fraction)))
+}
+
+/// Neither this nor the resets open a device.
 #[unsafe(no_mangle)]
 extern "C" fn tidegate_torch_stats(device: c_int, stats: Out<'_, Stats>) -> Status {
     let allocator = Allocator::if_open(device);
-    answer(stats, || Ok(allocator.inspect(|it| it.complete_all()).map(|it| it.books().stats).unwrap_or_default()))
+    store(stats, || Ok(allocator.inspect(|it| it.complete_all()).map(|it| it.state().stats).unwrap_or_default()))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn tidegate_torch_reset_peaks(device: c_int) {
-    Allocator::if_open(device).inspect(|allocator| allocator.books().stats.reset_peaks());
+    Allocator::if_open(device).inspect(|allocator| allocator.state().stats.reset_peaks());
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn tidegate_torch_reset_sums(device: c_int) {
-    Allocator::if_open(device).inspect(|allocator| allocator.books().stats.reset_sums());
+    Allocator::if_open(device).inspect(|allocator| allocator.state().stats.reset_sums());
 }
 
+// Private pools
+
+/// Makes the pool if need be, and adds a user.
 #[unsafe(no_mangle)]
-extern "C" fn tidegate_torch_hold_pool(device: c_int, pool: PoolId, supplier: Supplier) -> Status {
+extern "C" fn tidegate_torch_hold_pool(device: c_int, pool: PoolId, custom: CustomAllocator) -> Status {
     status_of(|| {
-        let mut books = Allocator::of(device)?.books();
-        books.pools.entry(pool).or_insert_with(|| Pool::supplied_by(supplier.if_any())).users += 1;
+        Allocator::of(device)?.state().pools.entry(pool).or_insert_with(|| Pool::new(custom)).users += 1;
         Ok(())
     })
 }
@@ -167,59 +173,64 @@ extern "C" fn tidegate_torch_pool_users(device: c_int, pool: PoolId, users: Out<
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn tidegate_torch_set_pool_lends(device: c_int, pool: PoolId, lends: bool) -> Status {
-    with_pool(device, pool, |pool| pool.lends = lends)
+extern "C" fn tidegate_torch_set_use_on_oom(device: c_int, pool: PoolId, use_on_oom: bool) -> Status {
+    with_pool(device, pool, |pool| pool.use_on_oom = use_on_oom)
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn tidegate_torch_set_pool_never_splits(device: c_int, pool: PoolId) -> Status {
-    with_pool(device, pool, |pool| pool.never_splits = true)
+extern "C" fn tidegate_torch_set_no_split(device: c_int, pool: PoolId) -> Status {
+    with_pool(device, pool, |pool| pool.no_split = true)
 }
 
 fn with_pool(device: c_int, pool: PoolId, work: impl FnOnce(&mut Pool)) -> Status {
-    status_of(|| Allocator::of(device)?.books().pool(pool).map(work))
+    status_of(|| Allocator::of(device)?.state().pool(pool).map(work))
 }
 
+/// Sends the requests that `filter` accepts to the pool, which it makes if need be, and adds a user. `captured` is null,
+/// unless the route is for a capture of that stream.
 #[unsafe(no_mangle)]
 extern "C" fn tidegate_torch_begin_route(
     device: c_int,
     pool: PoolId,
     filter: Filter,
-    captured: Option<&StreamName>,
+    captured: Option<&TorchStream>,
 ) -> Status {
     status_of(|| Allocator::of(device)?.begin_route(pool, filter, captured.copied()))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn tidegate_torch_end_route(device: c_int, pool: PoolId) -> Status {
-    status_of(|| Allocator::of(device)?.books().routes.end(pool))
+    status_of(|| Allocator::of(device)?.state().routes.end(pool))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn tidegate_torch_checkpoint(device: c_int, pool: PoolId, checkpoint: Out<'_, Box<Checkpoint>>) -> Status {
-    answer(checkpoint, || Allocator::of(device)?.books().checkpoint(pool).map(Box::new))
+    store(checkpoint, || Allocator::of(device).and_then(|it| it.state().checkpoint(pool, it.device)).map(Box::new))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn tidegate_torch_checkpoint_blocks(checkpoint: &Checkpoint, blocks: Each<DeviceAddress>) {
-    blocks.give(checkpoint.starts());
+extern "C" fn tidegate_torch_checkpoint_blocks(checkpoint: &Checkpoint, blocks: List<DeviceAddress>) {
+    blocks.extend(checkpoint.starts());
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn tidegate_torch_restore(
     device: c_int,
     checkpoint: &Checkpoint,
-    note: Object,
+    context: Object,
     before: Out<'_, Box<Checkpoint>>,
 ) -> Status {
-    Note::during(note, || answer(before, || Allocator::of(device)?.books().restore(checkpoint).map(Box::new)))
+    let restore = || Allocator::of(device).and_then(|it| it.state().restore(checkpoint, it.device)).map(Box::new);
+    Context::during(context, || store(before, restore))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn tidegate_torch_drop_checkpoint(_checkpoint: Box<Checkpoint>) {}
 
+// History
+
 #[unsafe(no_mangle)]
-extern "C" fn tidegate_torch_set_history(settings: history::Settings, clear: bool) {
+extern "C" fn tidegate_torch_set_history(settings: HistorySettings, clear: bool) {
     history::configure(settings, clear);
 }
 
@@ -238,7 +249,7 @@ extern "C" fn tidegate_torch_snapshot(pool: PoolId, with_history: bool, sink: &S
     status_of(|| {
         for allocator in Allocator::opened() {
             allocator.complete_all();
-            let snapshot = allocator.books().snapshot(pool, with_history);
+            let snapshot = allocator.state().snapshot(pool, with_history, allocator.device);
             sink.take(&snapshot);
         }
         if with_history {
@@ -248,20 +259,16 @@ extern "C" fn tidegate_torch_snapshot(pool: PoolId, with_history: bool, sink: &S
     })
 }
 
+// Other processes and devices
+
+/// Gives no handle for a block from a pool's custom allocator, and `offset` is then into what that gave.
 #[unsafe(no_mangle)]
-extern "C" fn tidegate_torch_share(block: DeviceAddress, handle: Each<u8>, offset: Out<'_, usize>) -> Status {
-    answer(offset, || {
-        let (ticket, offset) = sharing::share(block)?;
-        handle.give(ticket.into_iter().flat_map(PagesHandle::encode));
+extern "C" fn tidegate_torch_share(block: DeviceAddress, handle: List<u8>, offset: Out<'_, usize>) -> Status {
+    store(offset, || {
+        let (pages, offset) = sharing::share(block)?;
+        handle.extend(pages.into_iter().flat_map(PagesHandle::encode));
         Ok(offset)
     })
-}
-
-/// Another process's pages, for as long as a storage here has them.
-struct Import {
-    pages: Arc<ImportedPages>,
-    handle: Vec<u8>,
-    device: c_int,
 }
 
 /// # Safety
@@ -269,23 +276,19 @@ struct Import {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn tidegate_torch_import(
     device: c_int,
-    handle: *const u8,
+    handle: *const c_char,
     length: usize,
     start: Out<'_, DeviceAddress>,
     import: Out<'_, Box<Import>>,
 ) -> Status {
     // SAFETY: the contract is the same.
-    let handle = unsafe { slice::from_raw_parts(handle, length) };
-    answer(import, || {
-        let pages = sharing::import(device, handle)?;
-        start.write(pages.extent().start);
-        Ok(Box::new(Import { pages, handle: handle.to_vec(), device }))
-    })
+    let handle = unsafe { slice::from_raw_parts(handle.cast(), length) };
+    store(import, || Import::open(device, handle).inspect(|import| _ = start.write(import.start())).map(Box::new))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn tidegate_torch_drop_import(import: Box<Import>) {
-    sharing::release(import.pages, &import.handle, import.device);
+    import.close();
 }
 
 #[unsafe(no_mangle)]

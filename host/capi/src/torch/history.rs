@@ -12,7 +12,9 @@ use std::time::UNIX_EPOCH;
 use tidegate::__private::Extent;
 use tidegate::{DeviceAddress, RawStream};
 
-use super::types::{Object, PoolId, lock};
+use super::types::PoolId;
+use crate::failure::lock;
+use crate::tensor::{Context, Object};
 
 /// In the order of PyTorch's `TraceEntry::Action`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,20 +31,18 @@ pub enum Action {
     OutOfMemory,
 }
 
-/// The adapter's record of a call: its stack, and the user's labels.
-#[derive(Clone, Debug, Default)]
-pub struct Note(Option<Arc<Object>>);
-
 thread_local! {
-    static CURRENT: RefCell<Note> = const { RefCell::new(Note(None)) };
+    static CURRENT: RefCell<Context> = const { RefCell::new(Context(None)) };
 }
 
-impl Note {
-    /// Runs a call. Whatever it causes has this note, down to the pages that the library maps for it.
+impl Context {
+    /// Runs a call. Whatever it causes has this context, down to the pages that the library maps for it.
     #[inline]
-    pub fn during<R>(note: Object, call: impl FnOnce() -> R) -> R {
-        let Some(note) = note.if_any() else { return call() };
-        let outer = CURRENT.try_with(|current| current.replace(Self(Some(Arc::new(note)))));
+    pub fn during<R>(context: Object, call: impl FnOnce() -> R) -> R {
+        if !context.is_some() {
+            return call();
+        }
+        let outer = CURRENT.try_with(|current| current.replace(Self(Some(Arc::new(context)))));
         let outcome = call();
         _ = outer.map(|outer| CURRENT.set(outer));
         outcome
@@ -79,28 +79,28 @@ pub struct Event {
     time: i64,
 }
 
-/// Is shown an event with its note.
+/// Is called for each event, with its context.
 pub type Tracker = extern "C" fn(&Event, *const c_void);
 
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
-pub struct Settings {
+pub struct HistorySettings {
     pub is_enabled: bool,
-    /// For each device. The oldest make way.
+    /// For each device. The oldest are dropped.
     pub most_entries: usize,
-    /// A bit for each action.
+    /// A bit for each action that is not to be kept.
     pub skipped: u32,
 }
 
 struct History {
-    settings: Settings,
+    settings: HistorySettings,
     tracker: Option<Tracker>,
-    events: BTreeMap<c_int, VecDeque<(Event, Note)>>,
+    events: BTreeMap<c_int, VecDeque<(Event, Context)>>,
     annotations: VecDeque<Arc<Object>>,
 }
 
 static HISTORY: Mutex<History> = Mutex::new(History {
-    settings: Settings { is_enabled: false, most_entries: 1, skipped: 0 },
+    settings: HistorySettings { is_enabled: false, most_entries: 1, skipped: 0 },
     tracker: None,
     events: BTreeMap::new(),
     annotations: VecDeque::new(),
@@ -109,9 +109,9 @@ static HISTORY: Mutex<History> = Mutex::new(History {
 /// Whether the history is on, or there is a tracker. It changes under the history's lock.
 static IS_WANTED: AtomicBool = AtomicBool::new(false);
 
-pub fn configure(settings: Settings, clear: bool) {
+pub fn configure(settings: HistorySettings, clear: bool) {
     let mut history = lock(&HISTORY);
-    history.settings = Settings { most_entries: settings.most_entries.max(1), ..settings };
+    history.settings = HistorySettings { most_entries: settings.most_entries.max(1), ..settings };
     if clear || !settings.is_enabled {
         history.events.clear();
         history.annotations.clear();
@@ -125,23 +125,23 @@ pub fn set_tracker(tracker: Tracker) {
     IS_WANTED.store(true, SeqCst);
 }
 
-/// The caller holds the device's books, so that its events are in order.
+/// The caller holds the device's state, so that its events are in order.
 #[inline]
-pub fn record(action: Action, device: c_int, memory: Extent, stream: RawStream, pool: PoolId, note: &Note) {
+pub fn record(action: Action, device: c_int, memory: Extent, stream: RawStream, pool: PoolId, context: &Context) {
     if IS_WANTED.load(SeqCst) {
         let time = UNIX_EPOCH.elapsed().map_or(0, |time| time.as_micros() as i64);
-        keep(Event { action, device, address: memory.start, bytes: memory.bytes, stream, pool, time }, note);
+        keep(Event { action, device, address: memory.start, bytes: memory.bytes, stream, pool, time }, context);
     }
 }
 
-fn keep(event: Event, note: &Note) {
+fn keep(event: Event, context: &Context) {
     let mut history = lock(&HISTORY);
     let History { settings, tracker, .. } = *history;
     if settings.is_enabled && settings.skipped & 1 << event.action as u32 == 0 {
-        push_within(settings.most_entries, history.events.entry(event.device).or_default(), (event, note.clone()));
+        push_within(settings.most_entries, history.events.entry(event.device).or_default(), (event, context.clone()));
     }
     drop(history);
-    tracker.inspect(|track| track(&event, note.as_ptr()));
+    tracker.inspect(|track| track(&event, context.as_ptr()));
 }
 
 pub fn annotate(annotation: Object) {
@@ -156,7 +156,7 @@ fn push_within<T>(most: usize, ring: &mut VecDeque<T>, item: T) {
     ring.push_back(item);
 }
 
-pub fn events_of(device: c_int) -> VecDeque<(Event, Note)> {
+pub fn events_of(device: c_int) -> VecDeque<(Event, Context)> {
     lock(&HISTORY).events.get(&device).cloned().unwrap_or_default()
 }
 

@@ -1,19 +1,20 @@
 //! PyTorch's whole allocator interface: statistics, private pools, history and sharing.
 //!
-//! The C++ adapter in `python/tidegate` turns each of PyTorch's virtual calls into one of `entries`, which `adapter.h`
-//! declares. They are not part of the API, and any release may change them.
+//! The C++ adapter in `python/tidegate` only translates: it turns each of PyTorch's virtual calls into one of `entries`.
+//! Those are not part of the API, and any release may change them.
 //!
-//! Ordinary blocks are pieces of the cache, so the library decides where they lie and when they are used again, by
-//! PyTorch's rule. What this adds is bookkeeping, under one lock for each device.
+//! The library's cache decides where an ordinary block lies and when it is used again, by PyTorch's rule. The crate's one table
+//! has the live blocks. What this adds is statistics, history and pools, in one `State` for each device. The library reports each page that it maps or unmaps, so segments,
+//! the history and a peer GPU's access all follow from that one report.
 //!
-//! Lock order: the library's page tables, a device's books, the history. The library reports pages to the books, so
-//! nothing under that lock maps, trims or asks about work. It may take an arena's lock.
+//! Lock order: the library's page tables, a device's state, then the history or a shard of the table. The library holds the first while it reports
+//! pages, so nothing under a state's lock maps, trims or asks the driver about work. It may take an arena's lock.
 
 // Imports run one way: each module uses only those above it.
 
 mod types;
 
-mod nodes;
+mod capture_reuse;
 
 mod history;
 mod settings;
@@ -23,7 +24,7 @@ mod pool;
 mod routes;
 mod segments;
 
-mod books;
+mod state;
 
 mod checkpoint;
 mod snapshot;
@@ -33,7 +34,6 @@ mod allocator;
 mod release;
 mod sharing;
 
-mod allocate;
-mod free;
+mod tensors;
 
 mod entries;

@@ -1,7 +1,8 @@
 //! A private pool: memory that a graph's replays, or a `MemPool`'s user, keep to themselves.
 //!
 //! Like the pool of the library's own graphs, it takes pieces from the caching allocator as it needs them and cuts
-//! them up. A freed block serves only its own stream again, which needs no event, and so works under capture.
+//! them up. They are allocated on a stream that has no work, so growing asks nothing of a stream that is under capture.
+//! A freed block serves only its own stream again, which needs no event, and so works under capture.
 
 use std::collections::BTreeMap;
 use std::ffi::c_void;
@@ -10,7 +11,8 @@ use std::sync::Arc;
 use tidegate::__private::{Extent, FreeRuns, GRANULE, SizeClass};
 use tidegate::{Buffer, DeviceAddress, RawStream};
 
-use super::types::Object;
+use crate::failure::{Failure, Result};
+use crate::tensor::Object;
 
 /// Which requests a free run serves. Neighbours of one kind merge.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,49 +26,48 @@ pub struct Kind {
 /// An allocator of the user's, such as NCCL's, that a pool's pieces come from in place of ours.
 #[derive(Debug)]
 #[repr(C)]
-pub struct Supplier {
+pub struct CustomAllocator {
     object: Object,
     /// Gives null if it fails.
     allocate: unsafe extern "C" fn(*const c_void, usize) -> DeviceAddress,
     free: unsafe extern "C" fn(*const c_void, DeviceAddress),
 }
 
-impl Supplier {
-    pub fn if_any(self) -> Option<Arc<Self>> {
-        Some(Arc::new(Self { object: self.object.if_any()?, ..self }))
-    }
-
-    pub fn supply(self: Arc<Self>, bytes: usize) -> Option<Memory> {
+impl CustomAllocator {
+    pub fn allocate(self: Arc<Self>, bytes: usize) -> Result<Piece> {
         // SAFETY: the adapter gave the function with the object.
-        let start = unsafe { (self.allocate)(self.object.as_ptr(), bytes) };
-        (start != DeviceAddress::NULL)
-            .then(|| Memory::Supplied(Supplied { extent: Extent { start, bytes }, supplier: self }))
+        match unsafe { (self.allocate)(self.object.as_ptr(), bytes) } {
+            DeviceAddress::NULL => {
+                Err(Failure::out_of_memory(format!("the pool's own allocator did not give {bytes} bytes")))
+            }
+            start => Ok(Piece::Custom(CustomMemory { extent: Extent { start, bytes }, allocator: self })),
+        }
     }
 }
 
-pub struct Supplied {
+pub struct CustomMemory {
     extent: Extent,
-    supplier: Arc<Supplier>,
+    allocator: Arc<CustomAllocator>,
 }
 
-impl Drop for Supplied {
+impl Drop for CustomMemory {
     fn drop(&mut self) {
         // SAFETY: the adapter gave the function with the object, which allocated this.
-        unsafe { (self.supplier.free)(self.supplier.object.as_ptr(), self.extent.start) }
+        unsafe { (self.allocator.free)(self.allocator.object.as_ptr(), self.extent.start) }
     }
 }
 
-/// It goes back when it is dropped, which must be after its work.
-pub enum Memory {
+/// Dropping it gives it back, which must be after its work.
+pub enum Piece {
     Cached(Buffer<u8>),
-    Supplied(Supplied),
+    Custom(CustomMemory),
 }
 
-impl Memory {
+impl Piece {
     pub fn extent(&self) -> Extent {
         match self {
             Self::Cached(buffer) => Extent { start: buffer.address(), bytes: buffer.len() },
-            Self::Supplied(supplied) => supplied.extent,
+            Self::Custom(custom) => custom.extent,
         }
     }
 }
@@ -75,25 +76,26 @@ impl Memory {
 pub struct Pool {
     /// The graphs, `MemPool`s and routes that have it. It keeps all its memory while there are any.
     pub users: usize,
-    pub supplier: Option<Arc<Supplier>>,
+    pub custom: Option<Arc<CustomAllocator>>,
     /// Whether each block is to have a piece to itself.
-    pub never_splits: bool,
+    pub no_split: bool,
     /// Whether other requests may have its free memory when there is no other.
-    pub lends: bool,
+    pub use_on_oom: bool,
     pub free: FreeRuns<Kind>,
-    pieces: BTreeMap<DeviceAddress, Memory>,
+    pieces: BTreeMap<DeviceAddress, Piece>,
 }
 
 impl Pool {
-    pub fn supplied_by(supplier: Option<Arc<Supplier>>) -> Self {
-        Self { supplier, ..Self::default() }
+    /// It takes its pieces from the cache if `custom` has no object.
+    pub fn new(custom: CustomAllocator) -> Self {
+        Self { custom: custom.object.is_some().then(|| Arc::new(custom)), ..Self::default() }
     }
 
     /// The best fit among the runs that serve `stream`.
     pub fn take(&mut self, bytes: usize, stream: RawStream) -> Option<(Extent, Kind)> {
         let serves = |(_, kind): &(Extent, Kind)| kind.stream == stream && kind.class == SizeClass::of(bytes);
         let (run, kind) = self.free.rising_from(bytes).find(serves)?;
-        let taken = if self.never_splits { run } else { Extent { bytes, ..run } };
+        let taken = if self.no_split { run } else { Extent { bytes, ..run } };
         self.free.remove(taken);
         Some((taken, kind))
     }
@@ -101,27 +103,27 @@ impl Pool {
     /// How large a new piece is to be, for a block of `bytes`.
     pub fn piece_for(&self, bytes: usize) -> usize {
         match SizeClass::of(bytes) {
-            SizeClass::Large if self.supplier.is_none() => bytes,
+            SizeClass::Large if self.custom.is_none() => bytes,
             _ => bytes.next_multiple_of(GRANULE),
         }
     }
 
     /// Adds a free piece. Where the device has virtual memory, the cache's neighbouring pieces work as one.
-    pub fn add(&mut self, memory: Memory, stream: RawStream, class: SizeClass, has_virtual_memory: bool) -> Kind {
-        let merges = has_virtual_memory && class == SizeClass::Large && self.supplier.is_none() && !self.never_splits;
-        let extent = memory.extent();
+    pub fn add(&mut self, piece: Piece, stream: RawStream, class: SizeClass, has_virtual_memory: bool) -> Kind {
+        let merges = has_virtual_memory && class == SizeClass::Large && self.custom.is_none() && !self.no_split;
+        let extent = piece.extent();
         let kind = Kind { stream, class, piece: (!merges).then_some(extent.start) };
         self.free.insert(extent, kind);
-        self.pieces.insert(extent.start, memory);
+        self.pieces.insert(extent.start, piece);
         kind
     }
 
     /// Takes out the pieces that are wholly free.
-    pub fn shed(&mut self) -> Vec<Memory> {
-        let is_free = |_: &DeviceAddress, piece: &mut Memory| self.free.contains(piece.extent());
-        let shed: Vec<_> = self.pieces.extract_if(.., is_free).map(|(_, piece)| piece).collect();
-        shed.iter().for_each(|piece| self.free.remove(piece.extent()));
-        shed
+    pub fn take_free_pieces(&mut self) -> Vec<Piece> {
+        let is_free = |_: &DeviceAddress, piece: &mut Piece| self.free.contains(piece.extent());
+        let taken: Vec<_> = self.pieces.extract_if(.., is_free).map(|(_, piece)| piece).collect();
+        taken.iter().for_each(|piece| self.free.remove(piece.extent()));
+        taken
     }
 
     /// Whether its pieces have all of `memory`.
@@ -131,7 +133,7 @@ impl Pool {
         parts.map(|part| part.bytes).sum::<usize>() == memory.bytes
     }
 
-    pub fn is_spent(&self) -> bool {
+    pub fn is_empty_and_unused(&self) -> bool {
         self.users == 0 && self.pieces.is_empty()
     }
 }

@@ -2,13 +2,13 @@
 
 #![forbid(unsafe_code)]
 
-use tidegate::__private::{Insides, QueuedWork};
+use tidegate::__private::{QueuedWork, trim_up_to};
 use tidegate::MemoryStats;
 
 use super::allocator::Allocator;
-use super::books::{Books, Waiting};
-use super::pool::Memory;
+use super::pool::Piece;
 use super::settings;
+use super::state::{PendingFree, State};
 use super::types::PoolId;
 use crate::failure::Result;
 
@@ -17,17 +17,17 @@ impl Allocator {
     pub fn empty_cache(&self, id: PoolId) -> Result<()> {
         let returned = self.release_pools(id)?;
         if id == PoolId::SHARED {
-            self.books().collected_at = 0;
+            self.state().collected_at = 0;
             self.release_cache(usize::MAX)
         } else {
-            Ok(Insides(self.device).trim_up_to(returned).map(drop)?)
+            Ok(trim_up_to(self.device, returned).map(drop)?)
         }
     }
 
     /// Gives back `bytes` of the cache, or all that is free.
     pub fn release_cache(&self, bytes: usize) -> Result<()> {
-        self.wait_for(&Insides(self.device).pending_work())?;
-        Ok(Insides(self.device).trim_up_to(bytes).map(drop)?)
+        self.wait_for(&QueuedWork::on_free_memory(self.device))?;
+        Ok(trim_up_to(self.device, bytes).map(drop)?)
     }
 
     /// Brings a cache that has grown back under the threshold for collecting garbage, if there is one and a limit. What
@@ -35,48 +35,48 @@ impl Allocator {
     pub fn collect_garbage(&self) -> Result<()> {
         let Some(threshold) = settings::collection_threshold() else { return Ok(()) };
         let MemoryStats { held_bytes, limit_bytes, .. } = self.device.memory_stats();
-        let (most, mut books) =
-            (limit_bytes.map_or(usize::MAX, |limit| (threshold * limit as f64) as usize), self.books());
-        if held_bytes <= most.max(books.collected_at) {
+        let (most, mut state) =
+            (limit_bytes.map_or(usize::MAX, |limit| (threshold * limit as f64) as usize), self.state());
+        if held_bytes <= most.max(state.collected_at) {
             return Ok(());
         }
-        books.collected_at = held_bytes;
-        drop(books);
+        state.collected_at = held_bytes;
+        drop(state);
         self.release_cache(held_bytes - most)
     }
 
-    /// Returns the bytes that have gone back to the cache.
+    /// Gives back the free pieces of the pools that nothing uses, and returns the bytes that have gone to the cache.
     pub fn release_pools(&self, selection: PoolId) -> Result<usize> {
-        let is_dead =
-            |books: &Books, id| selection.selects(id) && books.pools.get(&id).is_some_and(|pool| pool.users == 0);
-        let mut books = self.books();
-        books.routes.notice_ends(self.device);
-        let waiting = books.waiting.values().filter(|waiting| is_dead(&books, waiting.block.pool));
-        let waiting: Vec<_> = waiting.map(|Waiting { work, .. }| work.clone()).collect();
-        drop(books);
-        waiting.iter().try_for_each(|work| work.wait())?;
+        let is_unused =
+            |state: &State, id| selection.selects(id) && state.pools.get(&id).is_some_and(|pool| pool.users == 0);
+        let mut state = self.state();
+        state.routes.close_ended(self.device);
+        let pending = state.pending.values().filter(|pending| is_unused(&state, pending.block.pool));
+        let pending: Vec<_> = pending.map(|PendingFree { work, .. }| work.clone()).collect();
+        drop(state);
+        pending.iter().try_for_each(|work| work.wait())?;
         self.complete_all();
 
-        self.shed(selection).iter().try_for_each(|work| self.wait_for(work))?;
-        // A supplier's free may do anything, so they are not dropped under the lock.
-        let left = self.books().take_left();
-        Ok(left.iter().filter(|piece| matches!(piece, Memory::Cached(_))).map(|piece| piece.extent().bytes).sum())
+        self.begin_release(selection).iter().try_for_each(|work| self.wait_for(work))?;
+        // A custom allocator's free may do anything, so they are not dropped under the lock.
+        let released = self.state().take_released();
+        Ok(released.iter().filter(|piece| matches!(piece, Piece::Cached(_))).map(|piece| piece.extent().bytes).sum())
     }
 
-    /// Starts the free pieces of dead pools on their way, and returns the work of all that are leaving.
-    fn shed(&self, selection: PoolId) -> Vec<QueuedWork> {
-        let Books { pools, leaving, .. } = &mut *self.books();
-        let dead = pools.iter_mut().filter(|(id, pool)| selection.selects(**id) && pool.users == 0);
-        let pieces: Vec<_> = dead.flat_map(|(_, pool)| pool.shed()).collect();
+    /// Takes the free pieces out of the pools that nothing uses, and returns the work that all such pieces wait for.
+    fn begin_release(&self, selection: PoolId) -> Vec<QueuedWork> {
+        let State { pools, releasing, .. } = &mut *self.state();
+        let unused = pools.iter_mut().filter(|(id, pool)| selection.selects(**id) && pool.users == 0);
+        let pieces: Vec<_> = unused.flat_map(|(_, pool)| pool.take_free_pieces()).collect();
         if !pieces.is_empty() {
-            leaving.push((QueuedWork::of(&self.any_stream), pieces));
+            releasing.push((QueuedWork::of(&self.whole_device), pieces));
         }
-        pools.retain(|_, pool| !pool.is_spent());
-        leaving.iter().map(|(work, _)| work.clone()).collect()
+        pools.retain(|_, pool| !pool.is_empty_and_unused());
+        releasing.iter().map(|(work, _)| work.clone()).collect()
     }
 
     fn wait_for(&self, work: &QueuedWork) -> Result<()> {
-        self.books().stats.counters.device_waits += i64::from(!work.is_over());
+        self.state().stats.counters.device_waits += i64::from(!work.is_over());
         Ok(work.wait()?)
     }
 }

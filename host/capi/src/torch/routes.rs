@@ -1,13 +1,16 @@
-//! Which requests go to a private pool, and for how long PyTorch is capturing.
+//! Routes, each of which sends some requests to a private pool, during a graph's capture or a `use_mem_pool`.
+//!
+//! A capture can spread to any of PyTorch's streams unannounced, so while its route is open, none of them gets an event.
 
 use std::ffi::c_void;
 use std::thread::{self, ThreadId};
 
-use tidegate::__private::{Hush, Insides};
+use tidegate::__private::{ForeignCapture, QueuedWork, is_capturing};
 use tidegate::{Device, RawStream};
 
-use super::types::{Object, PoolId, StreamName};
+use super::types::PoolId;
 use crate::failure::{Failure, Result};
+use crate::tensor::{Object, TorchStream};
 
 /// Tells whether a request on a stream, from the calling thread, is for a pool.
 #[derive(Debug)]
@@ -18,28 +21,28 @@ pub struct Filter {
 }
 
 pub struct Capture {
-    _hush: Hush,
-    stream: StreamName,
+    _guard: ForeignCapture,
+    stream: TorchStream,
     begun_by: ThreadId,
     /// Whether the driver has been seen capturing.
     has_started: bool,
 }
 
 impl Capture {
-    /// Must come before PyTorch begins to capture `stream`, and not under the books' lock.
-    pub fn announce(device: &Device, stream: StreamName) -> Self {
+    /// Must come before PyTorch begins to capture `stream`, and not under the state's lock.
+    pub fn announce(device: &Device, stream: TorchStream) -> Self {
         // SAFETY: a stream is alive during the call that names it.
-        if !unsafe { Insides(device).is_capturing(stream.handle) } {
+        if !unsafe { is_capturing(device, stream.handle) } {
             // The work that free memory is behind gets its events now, so that the capture can have that memory.
-            Insides(device).pending_work().poll_over();
+            QueuedWork::on_free_memory(device).poll_over();
         }
-        Self { _hush: Insides(device).hush(), stream, begun_by: thread::current().id(), has_started: false }
+        Self { _guard: ForeignCapture::begin(device), stream, begun_by: thread::current().id(), has_started: false }
     }
 
     fn has_ended(&self, device: &Device) -> bool {
         let has_started = self.has_started || self.begun_by == thread::current().id();
-        // SAFETY: a lasting stream is alive.
-        has_started && self.stream.is_lasting && !unsafe { Insides(device).is_capturing(self.stream.handle) }
+        // SAFETY: a permanent stream is alive.
+        has_started && self.stream.is_permanent && !unsafe { is_capturing(device, self.stream.handle) }
     }
 }
 
@@ -56,7 +59,7 @@ pub struct Routes(Vec<Route>);
 
 impl Routes {
     pub fn begin(&mut self, device: &Device, pool: PoolId, filter: Filter, capture: Option<Capture>) -> Result<()> {
-        self.notice_ends(device);
+        self.close_ended(device);
         self.0.retain(|route| route.pool != pool || route.filter.is_some());
         if self.0.iter().any(|route| route.pool == pool) {
             return Err(Failure::invalid(format!("already recording to {pool:?}")));
@@ -81,15 +84,15 @@ impl Routes {
         // SAFETY: the adapter gave the function with the object, and the stream is alive.
         let accepts = |filter: &Filter| unsafe { (filter.accepts)(filter.object.as_ptr(), stream) };
         let Some(route) = self.0.iter_mut().rfind(|route| route.filter.as_ref().is_some_and(accepts)) else {
-            self.notice_ends(device);
+            self.close_ended(device);
             return None;
         };
         route.capture.iter_mut().for_each(|capture| capture.has_started = true);
         Some(route.pool)
     }
 
-    /// When a capture fails, PyTorch never ends its route. No stream would get an event again.
-    pub fn notice_ends(&mut self, device: &Device) {
+    /// Closes the routes whose captures have ended. PyTorch never ends one that failed, and no stream would get an event again.
+    pub fn close_ended(&mut self, device: &Device) {
         for route in &mut self.0 {
             if route.capture.take_if(|capture| capture.has_ended(device)).is_some() {
                 route.filter = None;

@@ -2,15 +2,17 @@
 
 #![forbid(unsafe_code)]
 
+use std::num::NonZeroUsize;
+use std::sync::Mutex;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Mutex, OnceLock};
 
-use super::nodes::GraphCalls;
-use super::types::lock;
+use super::capture_reuse::GraphCalls;
 use crate::devices::ALIGNMENT;
+use crate::failure::lock;
 
-const POWERS: usize = usize::BITS as usize;
+/// The powers of two that a size can reach.
+pub const POWERS: usize = 64;
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -19,6 +21,8 @@ pub struct Settings {
     divisions: [usize; POWERS],
     /// `garbage_collection_threshold`, or zero.
     collection_threshold: f64,
+    /// `per_process_memory_fraction`. As in PyTorch, only the first value counts.
+    memory_fraction: f64,
     /// Given only with `graph_capture_record_stream_reuse`.
     graph_calls: Option<&'static GraphCalls>,
 }
@@ -28,19 +32,16 @@ static SETTINGS: Mutex<Option<Settings>> = Mutex::new(None);
 /// Every request reads these, so they are also kept where that takes no lock.
 static DIVISIONS: [AtomicUsize; POWERS] = [const { AtomicUsize::new(0) }; POWERS];
 
-/// `per_process_memory_fraction`, for each device that opens with no tighter limit.
-pub static FIRST_FRACTION: OnceLock<f64> = OnceLock::new();
-
 pub fn set(settings: Settings) {
     let mut kept = lock(&SETTINGS);
     DIVISIONS.iter().zip(settings.divisions).for_each(|(place, divisions)| place.store(divisions, SeqCst));
-    *kept = Some(settings);
+    *kept = Some(Settings { memory_fraction: kept.unwrap_or(settings).memory_fraction, ..settings });
 }
 
-/// The size of the block for a request, which is not zero. PyTorch's figures show it.
+/// The size of the block for a request. PyTorch's figures show it.
 #[inline]
-pub fn rounded(requested: usize) -> usize {
-    let (bytes, power) = (requested.min(isize::MAX as usize), requested.ilog2());
+pub fn rounded(requested: NonZeroUsize) -> usize {
+    let (bytes, power) = (requested.get().min(isize::MAX as usize), requested.ilog2());
     match DIVISIONS[power as usize].load(SeqCst) {
         0 | 1 => bytes.next_multiple_of(ALIGNMENT),
         divisions => bytes.next_multiple_of(ALIGNMENT.max((1 << power) / divisions)),
@@ -50,6 +51,11 @@ pub fn rounded(requested: usize) -> usize {
 /// The part of a device's limit above which its cache is to give memory back.
 pub fn collection_threshold() -> Option<f64> {
     lock(&SETTINGS).map(|settings| settings.collection_threshold).filter(|&threshold| threshold > 0.0)
+}
+
+/// For each device that opens with no tighter limit.
+pub fn memory_fraction() -> Option<f64> {
+    lock(&SETTINGS).map(|settings| settings.memory_fraction)
 }
 
 pub fn graph_calls() -> Option<&'static GraphCalls> {

@@ -6,11 +6,12 @@ use std::collections::VecDeque;
 use std::ffi::{c_int, c_void};
 
 use tidegate::__private::{Extent, SizeClass};
-use tidegate::{DeviceAddress, RawStream};
+use tidegate::{Device, DeviceAddress, RawStream};
 
-use super::books::{Block, Books};
-use super::history::{self, Action, Event, Note};
+use super::history::{self, Action, Event};
+use super::state::{BlockInfo, State};
 use super::types::{PoolId, default_stream};
+use crate::tensor::Context;
 
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
@@ -20,8 +21,8 @@ pub struct Segment {
     bytes: usize,
     stream: RawStream,
     pool: PoolId,
-    /// As the label has it, or -1.
-    supplied: i32,
+    /// Its number among the segments from custom allocators, or -1.
+    custom: i32,
     is_large: bool,
 }
 
@@ -34,7 +35,7 @@ pub struct Part {
     is_active: bool,
 }
 
-/// The adapter's functions that a snapshot is given to, each with `target` and, last, a note.
+/// The adapter's functions that a snapshot is given to, each with `target` and, last, a context.
 #[repr(C)]
 pub struct Sink {
     target: *mut c_void,
@@ -47,14 +48,15 @@ pub struct Sink {
 
 #[derive(Default)]
 pub struct Snapshot {
-    segments: Vec<(Segment, Vec<(Part, Note)>)>,
-    events: VecDeque<(Event, Note)>,
+    segments: Vec<(Segment, Vec<(Part, Context)>)>,
+    events: VecDeque<(Event, Context)>,
 }
 
-impl Books {
-    pub fn snapshot(&self, pool: PoolId, with_history: bool) -> Snapshot {
-        let live = self.live.values().map(|live| (&live.block, true));
-        let mut blocks: Vec<_> = live.chain(self.waiting.values().map(|waiting| (&waiting.block, false))).collect();
+impl State {
+    pub fn snapshot(&self, pool: PoolId, with_history: bool, device: &Device) -> Snapshot {
+        let live = self.live(device);
+        let pending = self.pending.values().map(|pending| (&pending.block, false));
+        let mut blocks: Vec<_> = live.iter().map(|block| (block, true)).chain(pending).collect();
         blocks.sort_unstable_by_key(|(block, _)| block.memory.start);
 
         let segments = self.segments.iter().filter(|(_, label)| pool.selects(label.pool)).map(|(memory, label)| {
@@ -67,25 +69,27 @@ impl Books {
                 stream: label.kind.stream,
                 pool: label.pool,
                 is_large: label.kind.class == SizeClass::Large,
-                supplied: label.supplied.unwrap_or(-1),
+                custom: label.custom.unwrap_or(-1),
             };
             (segment, parts_of(memory, &blocks[first..end]))
         });
         let events = if with_history { history::events_of(self.device) } else { VecDeque::new() };
         let active = Extent { start: DeviceAddress::NULL, bytes: self.stats.active.bytes.all.current as usize };
-        history::record(Action::Snapshot, self.device, active, default_stream(), pool, &Note::current());
+        history::record(Action::Snapshot, self.device, active, default_stream(), pool, &Context::current());
         Snapshot { segments: segments.collect(), events }
     }
 }
 
-fn parts_of(segment: Extent, blocks: &[(&Block, bool)]) -> Vec<(Part, Note)> {
+fn parts_of(segment: Extent, blocks: &[(&BlockInfo, bool)]) -> Vec<(Part, Context)> {
     let hole = |start, end| {
-        (start < end).then(|| (Part { bytes: Extent::between(start, end).bytes, ..Part::default() }, Note::default()))
+        (start < end)
+            .then(|| (Part { bytes: Extent::between(start, end).bytes, ..Part::default() }, Context::default()))
     };
     let (mut parts, mut reached) = (Vec::new(), segment.start);
-    for &(&Block { memory, requested, ref note, .. }, is_allocated) in blocks {
+    for &(&BlockInfo { memory, requested, ref context, .. }, is_allocated) in blocks {
         parts.extend(hole(reached, memory.start));
-        parts.push((Part { bytes: memory.bytes, requested, is_allocated, is_active: true }, note.clone()));
+        let part = Part { bytes: memory.bytes, requested: requested.get(), is_allocated, is_active: true };
+        parts.push((part, context.clone()));
         reached = memory.end();
     }
     parts.extend(hole(reached, segment.end()));
@@ -96,9 +100,9 @@ impl Sink {
     pub fn take(&self, snapshot: &Snapshot) {
         for (segment, parts) in &snapshot.segments {
             (self.segment)(self.target, segment);
-            parts.iter().for_each(|(part, note)| (self.part)(self.target, part, note.as_ptr()));
+            parts.iter().for_each(|(part, context)| (self.part)(self.target, part, context.as_ptr()));
         }
-        snapshot.events.iter().for_each(|(event, note)| (self.event)(self.target, event, note.as_ptr()));
+        snapshot.events.iter().for_each(|(event, context)| (self.event)(self.target, event, context.as_ptr()));
     }
 
     pub fn take_annotations(&self) {

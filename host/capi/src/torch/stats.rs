@@ -9,9 +9,9 @@ use tidegate::__private::SizeClass;
 pub struct Stat {
     pub current: i64,
     peak: i64,
-    /// The sums of all the rises, and of all the falls.
-    rises: i64,
-    falls: i64,
+    /// The sums of all the increases, and of all the decreases.
+    added: i64,
+    removed: i64,
 }
 
 impl Stat {
@@ -19,7 +19,7 @@ impl Stat {
     pub fn change(&mut self, by: i64) {
         self.current += by;
         self.peak = self.peak.max(self.current);
-        *if by > 0 { &mut self.rises } else { &mut self.falls } += by.abs();
+        *if by > 0 { &mut self.added } else { &mut self.removed } += by.abs();
     }
 }
 
@@ -49,15 +49,14 @@ impl BySize {
     }
 }
 
-/// How many of something there are, and their bytes.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
-pub struct Tally {
+pub struct CountAndBytes {
     pub count: BySize,
     pub bytes: BySize,
 }
 
-impl Tally {
+impl CountAndBytes {
     #[inline]
     pub fn add(&mut self, class: SizeClass, bytes: usize) {
         self.count.change(class, 1);
@@ -75,7 +74,7 @@ impl Tally {
 #[repr(C)]
 pub struct Counters {
     pub retries: i64,
-    pub refusals: i64,
+    pub ooms: i64,
     pub device_waits: i64,
     pub driver_allocations: i64,
     pub driver_frees: i64,
@@ -85,11 +84,11 @@ pub struct Counters {
 #[repr(C)]
 pub struct Stats {
     /// The blocks that have not been freed.
-    pub allocated: Tally,
+    pub allocated: CountAndBytes,
     /// Those, and the freed blocks that wait for a recorded stream.
-    pub active: Tally,
+    pub active: CountAndBytes,
     /// The runs of memory that are held.
-    pub reserved: Tally,
+    pub reserved: CountAndBytes,
     /// What the active blocks asked for.
     pub requested: BySize,
     pub counters: Counters,
@@ -101,13 +100,13 @@ impl Stats {
     }
 
     pub fn reset_sums(&mut self) {
-        self.each().for_each(|stat| (stat.rises, stat.falls) = (0, 0));
+        self.each().for_each(|stat| (stat.added, stat.removed) = (0, 0));
         self.counters = Counters::default();
     }
 
     fn each(&mut self) -> impl Iterator<Item = &mut Stat> {
-        let tallies = [&mut self.allocated, &mut self.active, &mut self.reserved].into_iter();
-        let rows = tallies.flat_map(|Tally { count, bytes }| [count, bytes]).chain([&mut self.requested]);
+        let pairs = [&mut self.allocated, &mut self.active, &mut self.reserved].into_iter();
+        let rows = pairs.flat_map(|CountAndBytes { count, bytes }| [count, bytes]).chain([&mut self.requested]);
         rows.flat_map(|BySize { all, small, large }| [all, small, large])
     }
 }

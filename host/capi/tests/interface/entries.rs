@@ -15,10 +15,10 @@ const MIB: usize = 1 << 20;
 const LONG: Duration = Duration::from_secs(60);
 
 /// Runs `test` on the device that the entries use, empty and with no limit. It is the process's one, so
-/// tests take turns, each on a thread of its own so that a hang fails.
+/// tests run one at a time, each on a thread of its own so that a hang fails.
 fn on_device(test: fn(Device) -> Result<()>) {
-    static TURN: Mutex<()> = Mutex::new(());
-    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    static DEVICE: Mutex<()> = Mutex::new(());
+    let _alone = DEVICE.lock().unwrap_or_else(PoisonError::into_inner);
     let (alive, ended) = mpsc::channel::<()>();
     let thread = thread::spawn(move || {
         let _alive = alive;
@@ -135,6 +135,19 @@ fn an_unknown_pointer_is_reported_and_frees_nothing() {
         assert!(last_error().contains(&format!("{:#x}", block.addr() + 1000)), "{}", last_error());
         assert_eq!(device.memory_stats().live_bytes, 1000);
         free(block, 0);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_block_is_freed_whatever_size_is_given() {
+    on_device(|device| {
+        for size in [0, 1, 768, 4000, usize::MAX] {
+            let block = alloc(768, &device.default_stream());
+            free(block, size);
+            assert_eq!(tidegate_free_checked(block, size), Status::UnknownPointer);
+        }
+        assert_eq!(device.memory_stats().live_bytes, 0);
         Ok(())
     });
 }

@@ -1,20 +1,20 @@
-//! Sets of streams, and their work, for the C interface.
+//! Sets of streams, and the work that they have queued.
 
 use crate::driver::RawStream;
 use crate::error::{Error, Result};
-use crate::stream::Stream;
+use crate::stream::{Device, Stream};
 use crate::timeline::{Point, Points};
 use crate::wait::Deadline;
 
 /// Some streams, of any devices.
 #[derive(Clone, Debug, Default)]
-pub struct Streams(pub(crate) Points);
+pub struct StreamSet(Points);
 
-impl Streams {
+impl StreamSet {
     /// Adds one.
     pub fn insert(&mut self, stream: &Stream) {
         let queue = stream.queue();
-        // The handle then means that context's own default stream, which we cannot name later.
+        // In a green context the handle means that context's own default stream, which we cannot name later.
         let is_green = queue.raw() == RawStream::DEFAULT && queue.context().driver().is_in_green_context();
         self.0.insert(if is_green { queue.device_wide() } else { queue }.start());
     }
@@ -41,6 +41,11 @@ impl QueuedWork {
         Self(stream.queue().tail().into())
     }
 
+    /// The work that keeps the free memory of `device` from being given back.
+    pub fn on_free_memory(device: &Device) -> Self {
+        Self(device.allocators().pending_work())
+    }
+
     /// Whether it is already known to have ended. This calls no driver.
     pub fn is_over(&self) -> bool {
         self.0.iter().all(Point::is_over)
@@ -54,8 +59,8 @@ impl QueuedWork {
 
     /// Blocks until it has finished, but for the part that a capture keeps us from asking about.
     pub fn wait(&self) -> Result<()> {
-        let within_reach = self.0.iter().filter(|point| !point.is_out_of_reach());
-        match within_reach.collect::<Points>().wait(Deadline::Never) {
+        let waitable = self.0.iter().filter(|point| !point.is_out_of_reach());
+        match waitable.collect::<Points>().wait(Deadline::Never) {
             Err(Error::Capturing { .. }) => Ok(()),
             outcome => outcome,
         }

@@ -1,9 +1,14 @@
-//! Memory whose uses are all another library's, so that there is nothing to track.
+//! Allocations whose uses are all another library's, so that there is nothing to track.
+//!
+//! PyTorch lets any stream use a block unannounced. That needs no mechanism of its own: such a block is allocated and
+//! freed on a second timeline of its stream's, whose events lie behind the whole device. The cache then treats it as
+//! any other: it serves its own timeline at once, and others when its point has finished. That timeline cannot be made
+//! to wait, so at the limit it is the host that does.
 
 use std::fmt;
 use std::sync::Arc;
 
-use super::Streams;
+use super::QueuedWork;
 use crate::allocator::{Allocation, CachedPiece, Owner, Source};
 use crate::buffer::bytes_of;
 use crate::driver::Extent;
@@ -12,7 +17,7 @@ use crate::stream::{Device, Stream};
 use crate::timeline::{Point, Points, Queue};
 use crate::wait::Deadline;
 
-/// When a freed piece can be used again. Under both rules it first waits for the streams that were recorded, and then
+/// When a freed allocation can be used again. Under both rules it first waits for the streams that were recorded, and then
 /// serves the stream that it was allocated on at once.
 #[derive(Clone, Copy, Debug)]
 pub enum Reuse {
@@ -24,7 +29,7 @@ pub enum Reuse {
 }
 
 impl Reuse {
-    /// The queue that pieces are allocated on and freed behind.
+    /// The queue that allocations are made on and freed behind.
     #[inline(always)]
     fn home(self, stream: &Stream) -> &Arc<Queue> {
         match self {
@@ -34,16 +39,16 @@ impl Reuse {
     }
 }
 
-/// A piece of the caching allocator, at half the size of a buffer. Dropping it without `free` leaks it.
-pub struct BarePiece {
+/// Memory from the caching allocator, described in half the bytes of a `Buffer`. Every call about it must be given the
+/// same [`Reuse`]. Dropping it without `free` leaks it.
+pub struct RawAllocation {
     piece: CachedPiece,
     extent: Extent,
     /// Names the queue that it was allocated on.
     home: Point,
-    reuse: Reuse,
 }
 
-impl BarePiece {
+impl RawAllocation {
     /// One that is known to serve `stream` at once. This calls no driver, and takes only an arena's lock.
     #[inline(always)]
     pub fn cached(stream: &Stream, bytes: usize, reuse: Reuse) -> Option<Self> {
@@ -63,7 +68,7 @@ impl BarePiece {
     #[inline(always)]
     fn new(stream: &Stream, Allocation { start, owner, .. }: Allocation, bytes: usize, reuse: Reuse) -> Self {
         let Owner::Cached(piece) = owner else { unreachable!("it is from the caching allocator") };
-        Self { piece, extent: Extent { start, bytes }, home: reuse.home(stream).start(), reuse }
+        Self { piece, extent: Extent { start, bytes }, home: reuse.home(stream).start() }
     }
 
     /// Where it is.
@@ -73,28 +78,28 @@ impl BarePiece {
     }
 
     /// Whether it was allocated on `stream`, which then need not be recorded.
-    pub fn belongs_to(&self, stream: &Stream) -> bool {
-        self.home.covers(self.reuse.home(stream).start())
+    pub fn belongs_to(&self, stream: &Stream, reuse: Reuse) -> bool {
+        self.home.covers(reuse.home(stream).start())
     }
 
-    /// Frees it behind the work that is queued now. It must be of `device`.
+    /// Frees it behind the work that its stream has now, and `recorded`. It must be of `device`.
     #[inline(always)]
-    pub fn free(self, device: &Device, recorded: &Streams) {
-        let mut after = match (self.home.stream_tail(), self.reuse) {
+    pub fn free(self, device: &Device, reuse: Reuse, recorded: Option<&QueuedWork>) {
+        let mut after = match (self.home.stream_tail(), reuse) {
             (Some(tail), _) => tail.into(),
             (None, Reuse::InStreamOrder) => Points::default(),
             // Its own stream has gone, but others may still be using it.
             (None, Reuse::AsInPyTorch) => Queue::whole_device(device.context()).tail().into(),
         };
-        if !recorded.is_empty() {
-            after.merge(&recorded.work().0);
+        if let Some(QueuedWork(recorded)) = recorded {
+            after.merge(recorded);
         }
         self.piece.release(self.extent, after);
     }
 }
 
-impl fmt::Debug for BarePiece {
+impl fmt::Debug for RawAllocation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("BarePiece").field(&self.extent).finish()
+        f.debug_tuple("RawAllocation").field(&self.extent).finish()
     }
 }

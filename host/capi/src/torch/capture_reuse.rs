@@ -35,7 +35,7 @@ impl NodeList {
 /// The adapter's functions for reading a graph while it is being captured.
 #[repr(C)]
 pub struct GraphCalls {
-    /// The nodes that a stream's next will follow, and their capture.
+    /// The nodes that a stream's next will follow. It stores their capture, unless the stream is under none.
     last_nodes: extern "C" fn(RawStream, &mut CaptureId) -> NodeList,
     dependencies: extern "C" fn(Node) -> NodeList,
 }
@@ -66,34 +66,34 @@ impl GraphCalls {
 
 /// The nodes that one stream's next will follow, however indirectly.
 #[derive(Default)]
-pub struct Followed {
+pub struct Ancestors {
     capture: CaptureId,
     nodes: HashSet<Node>,
 }
 
-impl Followed {
+impl Ancestors {
     pub fn covers(&self, work: &CapturedWork) -> bool {
         work.capture == self.capture && work.last_nodes.iter().all(|node| self.nodes.contains(node))
     }
 }
 
-/// What each stream follows in its latest capture. It is kept so that each node is visited once.
+/// Each stream's ancestors in its latest capture. They are kept so that the driver is asked about each node once.
 #[derive(Default)]
-pub struct Ancestry(HashMap<RawStream, Followed>);
+pub struct AncestorCache(HashMap<RawStream, Ancestors>);
 
-impl Ancestry {
+impl AncestorCache {
     /// None unless the stream is under capture.
-    pub fn of(&mut self, stream: RawStream, calls: &GraphCalls) -> Option<&Followed> {
+    pub fn of(&mut self, stream: RawStream, calls: &GraphCalls) -> Option<&Ancestors> {
         let CapturedWork { capture, last_nodes: mut unvisited } = calls.work_of([stream])?;
-        let followed = self.0.entry(stream).or_default();
-        if followed.capture != capture {
-            *followed = Followed { capture, nodes: HashSet::new() };
+        let ancestors = self.0.entry(stream).or_default();
+        if ancestors.capture != capture {
+            *ancestors = Ancestors { capture, nodes: HashSet::new() };
         }
         while let Some(node) = unvisited.pop() {
-            if followed.nodes.insert(node) {
+            if ancestors.nodes.insert(node) {
                 unvisited.extend((calls.dependencies)(node).to_vec());
             }
         }
-        Some(followed)
+        Some(ancestors)
     }
 }

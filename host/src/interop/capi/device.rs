@@ -1,0 +1,103 @@
+//! Operations on a device whose streams are mostly another library's.
+
+use std::sync::Arc;
+
+use crate::allocator::Observer;
+use crate::driver::{Extent, RawStream};
+use crate::error::{Error, Result};
+use crate::interop::streams::transient_stream;
+use crate::stream::{Device, Stream};
+use crate::timeline::Queue;
+
+/// Makes the caching allocator's new pages shareable, and tells `observer` of all its pages.
+pub fn observe_pages(device: &Device, observer: &'static dyn Observer) -> Result<()> {
+    device.context().driver().share_new_pages();
+    device.allocators().observe(observer)
+}
+
+/// Aligns every cached allocation to `bytes`, a power of two. Returns false if one has been made already.
+pub fn set_alignment(device: &Device, bytes: usize) -> bool {
+    device.allocators().align_to(bytes)
+}
+
+/// Gives back idle memory until `bytes` have gone.
+pub fn trim_up_to(device: &Device, bytes: usize) -> Result<usize> {
+    device.allocators().trim_up_to(bytes)
+}
+
+/// The most that one allocation could get.
+pub fn largest_allocation(device: &Device) -> Result<usize> {
+    device.allocators().room()
+}
+
+/// The error for an allocation of `bytes` that does not fit.
+pub fn out_of_memory(device: &Device, bytes: usize) -> Error {
+    device.allocators().refusal_of(bytes)
+}
+
+/// Lets the work of `reader` reach `memory` of `owner`.
+///
+/// # Safety
+/// The memory must stay mapped during the call.
+pub unsafe fn open_peer_memory(reader: &Device, owner: &Device, memory: Extent) -> Result<()> {
+    // SAFETY: the contract is the same.
+    let is_open = unsafe { reader.context().driver().open_peer_memory(owner.id(), memory) }?;
+    let closed =
+        || Error::unavailable(format!("access to {}", owner.id()), format!("{} has no way there", reader.id()));
+    is_open.then_some(()).ok_or_else(closed)
+}
+
+/// As [`Device::adopt_stream`], but it asks the driver nothing, so the stream may be under capture.
+///
+/// # Safety
+/// `raw` must be a stream of this device that is never destroyed, and not a default one.
+pub unsafe fn permanent_stream(device: &Device, raw: RawStream) -> Stream {
+    // SAFETY: the contract is the same.
+    unsafe {
+        device.context().events().gate.watch(raw);
+        Stream::new(device, Arc::new(Queue::adopt(device.context(), raw)))
+    }
+}
+
+/// A stream that [`Device::with_foreign_stream`] refuses because it is under capture. The driver cannot say then which
+/// stream a handle is, so this is the latest that had it.
+///
+/// # Safety
+/// The result must be given no work, and no event.
+pub unsafe fn captured_stream(device: &Device, raw: RawStream) -> Stream {
+    // SAFETY: the contract is the same.
+    unsafe { transient_stream(device, raw, None) }
+}
+
+/// A stream that stands for the work of the whole device. It must be given none of its own.
+pub fn whole_device_stream(device: &Device) -> Stream {
+    Stream::new(device, Arc::new(Queue::whole_device(device.context())))
+}
+
+/// Whether the driver is capturing a stream. A failure counts as yes.
+///
+/// # Safety
+/// `raw` must be a live stream of this device.
+pub unsafe fn is_capturing(device: &Device, raw: RawStream) -> bool {
+    // SAFETY: the contract is the same.
+    unsafe { device.context().driver().is_capturing(raw) }.unwrap_or(true)
+}
+
+/// Says that another library may be capturing a graph. While it lives, no event is recorded on another library's stream
+/// or behind the whole device, and no allocation waits for work that would need one.
+#[derive(Debug)]
+pub struct ForeignCapture(Device);
+
+impl ForeignCapture {
+    /// Returns when the events that other threads were recording have been recorded.
+    pub fn begin(device: &Device) -> Self {
+        device.context().events().gate.open_foreign(|| device.context().tails());
+        Self(device.clone())
+    }
+}
+
+impl Drop for ForeignCapture {
+    fn drop(&mut self) {
+        self.0.context().events().gate.close_foreign();
+    }
+}

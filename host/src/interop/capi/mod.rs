@@ -1,0 +1,17 @@
+//! What `tidegate-capi` needs beyond the API, as `tidegate::__private`. That crate pins this one's exact version, and
+//! any release may change all of it.
+
+mod allocation;
+mod device;
+mod work;
+
+pub use self::allocation::{RawAllocation, Reuse};
+pub use self::device::*;
+pub use self::work::{QueuedWork, StreamSet};
+pub use crate::allocator::{FreeRuns, Observer, SizeClass};
+pub use crate::driver::{Extent, GRANULE, Process};
+pub use crate::error::panic_message;
+#[cfg(target_os = "linux")]
+pub use crate::link::{ImportedPages, PageServer, PagesHandle};
+#[cfg(not(loom))]
+pub use crate::primitives::{QuickGuard, QuickMutex};

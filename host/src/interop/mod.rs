@@ -2,18 +2,19 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `streams` | Using another library's streams |
-//! | `raw_scope`, `foreign_memory` | Lending our buffers to another library, and adopting its memory |
-//! | `raw_body` | What the simulated device runs in place of another library's call |
+//! | `methods` | What `Stream` and `Device` offer for this |
+//! | `raw_scope` | Lending our stream and buffers for one call |
+//! | `simulated_memory` | What the simulated device runs in place of that call |
+//! | `transient` | Recognising streams that their owner may destroy at any time |
 //! | `capi` | All that only the C interface and the PyTorch plug-in need |
 
 pub mod capi;
-mod foreign_memory;
-mod raw_body;
+mod methods;
 mod raw_scope;
-mod streams;
+mod simulated_memory;
+mod transient;
 
 pub use capi as private;
 pub use capi::QueuedWork;
-pub use raw_body::SimulatedMemory;
 pub use raw_scope::RawScope;
+pub use simulated_memory::SimulatedMemory;

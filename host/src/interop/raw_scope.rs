@@ -1,4 +1,4 @@
-//! Lending our streams and buffers to other libraries.
+//! Lending a stream and some buffers to another library, for one call.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -7,12 +7,11 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::raw_body;
-use super::raw_body::SimulatedMemory;
+use super::simulated_memory::{self, SimulatedMemory};
 use crate::buffer::in_graphs::{Hold, ReplayLocks};
 use crate::buffer::{Operand, Readable, Region, Writable};
 use crate::driver::{Extent, Function, Launch, LaunchConfig, Origin, RawStream};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::graph::current;
 use crate::id::DeviceAddress;
 use crate::stream::Stream;
@@ -47,42 +46,28 @@ enum Mode {
     Captured(RawStream),
 }
 
-impl Stream {
-    /// Lets `work` call another library, such as cuBLAS, on this stream and on any buffers, and tracks
-    /// what it queues as one operation.
-    ///
-    /// Using the handle and the addresses is `unsafe`, with this contract: work on them is queued on
-    /// this stream, before `work` returns, and writes only what was borrowed for writing.
-    ///
-    /// Whatever is borrowed must outlive the scope, so make any views before this call.
-    ///
-    /// A [replay](Self::replay) that conflicts with what is borrowed waits for the scope to end, so the scope must not wait for
-    /// the thread that makes it.
-    ///
-    /// Inside [`capture`](Self::capture), the scope's handle is of another stream, which the driver is capturing.
+impl<'a> RawScope<'a> {
     #[track_caller]
-    pub fn borrow_raw<'a, R, E: From<crate::Error>>(
-        &'a self,
-        work: impl FnOnce(&mut RawScope<'a>) -> Result<R, E>,
+    pub(super) fn run<R, E: From<Error>>(
+        stream: &'a Stream,
+        work: impl FnOnce(&mut Self) -> Result<R, E>,
     ) -> Result<R, E> {
-        self.device().context().process().check()?;
-        let (_context, caller) = (self.device().context().driver().lend_context(), Location::caller());
+        stream.device().context().process().check()?;
+        let (_context, caller) = (stream.device().context().driver().lend_context(), Location::caller());
         let run =
-            |mode| work(&mut RawScope { queue: self.queue(), mode, operands: SmallVec::new(), borrows: PhantomData });
-        if let Some(lent) = current::add(self, |capture| capture.enter_scope(caller))? {
+            |mode| work(&mut Self { queue: stream.queue(), mode, operands: SmallVec::new(), borrows: PhantomData });
+        if let Some(lent) = current::add(stream, |capture| capture.enter_scope(caller))? {
             let done = run(Mode::Captured(lent))?;
-            return Ok(current::add(self, |_| Ok(())).map(|_| done)?);
+            return Ok(current::add(stream, |_| Ok(())).map(|_| done)?);
         }
-        self.queue().refuse_capture()?;
-        // A scope begins as a launch does, but it may last too long to keep a free waiting.
-        drop(self.device().context().submit(|| Ok(()))?);
+        stream.queue().refuse_capture()?;
+        // As a launch does, it waits for a free that needs an idle device. But it may last too long to hold the next one back.
+        drop(stream.device().context().submit(|| Ok(()))?);
         // So that a wait made inside the scope covers the raw work too.
-        self.queue().expose();
+        stream.queue().expose();
         run(Mode::Eager(ReplayLocks::new(Hold::Unbounded)))
     }
-}
 
-impl<'a> RawScope<'a> {
     /// The stream's handle, for use inside the scope.
     pub fn stream(&self) -> RawStream {
         match self.mode {
@@ -123,7 +108,7 @@ impl<'a> RawScope<'a> {
         if !context.info().id.is_simulated() {
             return Ok(());
         }
-        let simulated = |locate| Some(raw_body::describe(&self.operands, body.clone(), locate));
+        let simulated = |locate| Some(simulated_memory::describe(&self.operands, body.clone(), locate));
         let (function, config) = (&Function::simulated("borrow_raw"), LaunchConfig::new(1, 1));
         let launch = Launch { function, config, overlaps: false, parameters: &[], simulated: &simulated };
         // SAFETY: the body reaches only what has been borrowed, and the scope tracks that.

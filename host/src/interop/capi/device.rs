@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::allocator::Observer;
 use crate::driver::{Extent, RawStream};
 use crate::error::{Error, Result};
-use crate::interop::streams::transient_stream;
+use crate::interop::transient::transient_stream;
 use crate::stream::{Device, Stream};
 use crate::timeline::Queue;
 

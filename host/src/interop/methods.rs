@@ -1,17 +1,66 @@
-//! Using streams that other libraries made.
-//!
-//! An adopted stream stays alive while we hold it. A *transient* one is known to be alive only during a call that names
-//! it, and the driver gives its handle to the next new stream at once. So it is recognised by the driver's serial
-//! number, and outside those calls its work is waited for by an event behind the whole device.
+//! The methods of [`Stream`] and [`Device`] for working with other libraries.
 
-use std::cell::RefCell;
-use std::rc::Rc;
 use std::sync::Arc;
 
-use crate::driver::{RawStream, StreamSerial};
+use bytemuck::Pod;
+
+use super::raw_scope::RawScope;
+use super::transient::{self, check_owns};
+use crate::allocator::{Allocation, Storage};
+use crate::buffer::{Buffer, OnDevice, Span, bytes_of};
+use crate::driver::RawStream;
 use crate::error::{Error, Result};
+use crate::id::DeviceAddress;
+use crate::primitives::Mutex;
 use crate::stream::{Device, Stream};
-use crate::timeline::Queue;
+use crate::timeline::{Context, Points, Queue};
+
+/// # Working with other libraries
+impl Stream {
+    /// Lets `work` call another library, such as cuBLAS, on this stream and on any buffers, and tracks
+    /// what it queues as one operation, even if it panics. A thread with no current context has the stream's meanwhile.
+    ///
+    /// Using the handle and the addresses is `unsafe`, with this contract: work on them is queued on
+    /// this stream, before `work` returns, and writes only what was borrowed for writing.
+    ///
+    /// Whatever is borrowed must outlive the scope, so make any views before this call. It must be of this stream's
+    /// device, or the borrow fails with [`Error::WrongDevice`].
+    ///
+    /// A [replay](Self::replay) that conflicts with what is borrowed waits for the scope to end, so the scope must not wait for
+    /// the thread that makes it. Inside the scope itself, such a replay is refused.
+    ///
+    /// Inside [`capture`](Self::capture), the scope's handle is of another stream, which the driver is capturing.
+    /// That needs a driver for CUDA 12.3. If the library does what CUDA forbids there, such as synchronising, the scope and
+    /// the capture fail with [`Error::Driver`], and nothing else is harmed.
+    #[track_caller]
+    pub fn borrow_raw<'a, R, E: From<Error>>(
+        &'a self,
+        work: impl FnOnce(&mut RawScope<'a>) -> Result<R, E>,
+    ) -> Result<R, E> {
+        RawScope::run(self, work)
+    }
+
+    /// Wraps `len` elements of device memory that `owner` keeps allocated. They are taken to be ready
+    /// after the work queued on this stream so far. `owner` is dropped, on a background thread, once the
+    /// buffer has been dropped and its work has finished. An address that is not aligned for `T` is refused.
+    ///
+    /// # Safety
+    /// The elements must be memory of this stream's device that stays allocated while `owner` lives.
+    /// From this point of the stream until `owner` is dropped, they may be used only through the buffer.
+    pub unsafe fn adopt_memory<T: Pod>(
+        &self,
+        address: DeviceAddress,
+        len: usize,
+        owner: impl Send + 'static,
+    ) -> Result<Buffer<T>> {
+        let bytes = bytes_of::<T>(len)?;
+        let foreign = Foreign { context: self.device().context().clone(), owner: Mutex::new(owner) };
+        let allocation =
+            Allocation { start: address, inherited: self.queue().tail().into(), owner: Box::new(foreign).into() };
+        let span = Span::on(self, allocation, bytes).foreign();
+        span.region().check_cast::<T>().map(|()| Buffer::new(span, OnDevice(())))
+    }
+}
 
 /// # Other libraries' streams
 impl Device {
@@ -59,16 +108,8 @@ impl Device {
     /// allocate from [`Source::DriverPool`](crate::Source::DriverPool).
     #[inline]
     pub unsafe fn with_foreign_stream<R>(&self, raw: RawStream, work: impl FnOnce(&Stream) -> Result<R>) -> Result<R> {
-        // Only a stream that is still alive is sure to have kept its handle.
-        let has_handle = |known: &Known| {
-            known.stream.queue().raw() == raw && (known.serial.is_none() || known.stream.queue().is_vouched())
-        };
-        let known = match find_recent(self, has_handle) {
-            Some(known) => known.stream.queue().refuse_capture().map(|()| known),
-            // SAFETY: the contract is the same.
-            None => unsafe { identify(self, raw) },
-        };
-        work(&known?.stream)
+        // SAFETY: the contract is the same.
+        work(&unsafe { transient::recognise(self, raw) }?.stream)
     }
 
     /// Promises that a stream which comes to [`with_foreign_stream`](Self::with_foreign_stream) stays alive. It then gets
@@ -93,76 +134,6 @@ impl Device {
     }
 }
 
-/// A stream that has come to `with_foreign_stream`.
-struct Known {
-    /// None for the default stream.
-    serial: Option<StreamSerial>,
-    stream: Stream,
-}
-
-const MOST_RECENT: usize = 16;
-
-thread_local! {
-    /// Spares a thread its device's lock. The latest is last. They are `Rc`s because cloning a stream updates counts
-    /// that all threads share.
-    static RECENT: RefCell<Vec<Rc<Known>>> = const { RefCell::new(Vec::new()) };
-}
-
-#[inline(always)]
-fn find_recent(device: &Device, matches: impl Fn(&Known) -> bool) -> Option<Rc<Known>> {
-    let is_it = |known: &&Rc<Known>| matches(known) && known.stream.device() == device;
-    RECENT.try_with(|recent| recent.borrow().iter().rfind(is_it).cloned()).ok()?
-}
-
-/// Asks the driver which stream a handle is now.
-#[inline]
-unsafe fn identify(device: &Device, raw: RawStream) -> Result<Rc<Known>> {
-    let serial = match raw {
-        RawStream::DEFAULT | RawStream::LEGACY => None,
-        // SAFETY: the caller gives a live stream.
-        _ => Some(unsafe { device.context().driver().identify_stream(raw) }?.ok_or(Error::Capturing { stream: raw })?),
-    };
-    // SAFETY: the contract is the same.
-    find_recent(device, |known| known.serial == serial).map_or_else(|| unsafe { add_recent(device, raw, serial) }, Ok)
-}
-
-#[cold]
-unsafe fn add_recent(device: &Device, raw: RawStream, serial: Option<StreamSerial>) -> Result<Rc<Known>> {
-    let stream = match serial {
-        // SAFETY: the caller gives a live stream, and it is checked to be this device's.
-        Some(_) => unsafe { check_owns(device, raw).map(|()| transient_stream(device, raw, serial)) }?,
-        None => device.default_stream(),
-    };
-    let known = Rc::new(Known { serial, stream });
-    _ = RECENT.try_with(|recent| {
-        let mut recent = recent.borrow_mut();
-        recent.push(known.clone());
-        // All threads' own default streams share a handle, so the device cannot keep each, and its thread must.
-        let oldest = recent.iter().position(|known| known.stream.queue().raw() != RawStream::PER_THREAD);
-        oldest.filter(|_| recent.len() > MOST_RECENT).map(|oldest| recent.remove(oldest))
-    });
-    Ok(known)
-}
-
-/// The stream with this handle and serial. With no serial, it is the latest that had the handle.
-///
-/// # Safety
-/// Whenever the result is given work or an event, `raw` must be a live stream of this device.
-pub(super) unsafe fn transient_stream(device: &Device, raw: RawStream, serial: Option<StreamSerial>) -> Stream {
-    let mut queues = device.foreign_queues().lock();
-    if let Some((known, queue)) = queues.get_mut(&raw)
-        && serial.is_none_or(|serial| *known.get_or_insert(serial) == serial)
-    {
-        return Stream::new(device, queue.clone());
-    }
-    // SAFETY: the contract is the same.
-    let queue = Arc::new(unsafe { Queue::visiting(device.context(), raw) });
-    let earlier = queues.insert(raw, (serial, queue.clone()));
-    // Dropping a queue calls the driver, so the lock goes first.
-    drop((queues, earlier));
-    Stream::new(device, queue)
-}
-
 unsafe fn set_vouched(device: &Device, raw: RawStream, is_vouched: bool) -> Result<()> {
     match raw {
         RawStream::DEFAULT | RawStream::LEGACY => Ok(()),
@@ -179,10 +150,19 @@ unsafe fn set_vouched(device: &Device, raw: RawStream, is_vouched: bool) -> Resu
     }
 }
 
-unsafe fn check_owns(device: &Device, raw: RawStream) -> Result<()> {
-    // SAFETY: the caller gives a live stream.
-    if unsafe { device.context().driver().owns_stream(raw) }? {
-        return Ok(());
+/// What keeps adopted memory allocated.
+struct Foreign<O> {
+    context: Arc<Context>,
+    /// Locked only so that the owner need not be `Sync`.
+    owner: Mutex<O>,
+}
+
+impl<O: Send + 'static> Storage for Foreign<O> {
+    fn release(self: Box<Self>, after: Points) {
+        let mut owner = Some(self.owner);
+        self.context.janitor().after(after, move || {
+            drop(owner.take());
+            Ok(())
+        });
     }
-    Err(Error::invalid(format!("the stream does not belong to the primary context of {}", device.id())))
 }

@@ -88,7 +88,7 @@ impl Device {
         static OPEN: Lazy<Mutex<HashMap<DeviceSpec, Device>>> = Lazy::new(Mutex::default);
         let mut open = OPEN.lock();
         let device = match (open.get(&spec), spec) {
-            (Some(device), _) => return device.context().process().check().map(|()| device.clone()),
+            (Some(device), _) => return device.enter().map(|_| device.clone()),
             (None, DeviceSpec::Simulated) => Self::simulated()?,
             (None, DeviceSpec::Cuda(ordinal)) => Self::over(driver::open_cuda(ordinal)?)?,
         };

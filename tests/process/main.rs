@@ -11,6 +11,7 @@ mod addresses;
 mod descriptors;
 mod endings;
 mod forks;
+mod inherited;
 mod killing;
 mod link_waits;
 mod links;

@@ -35,13 +35,13 @@ static CARD: Mutex<()> = Mutex::new(());
 const CHILD_VARIABLE: &str = "TIDEGATE_TEST_CHILD";
 
 /// Runs `test` on the chosen device, which starts with nothing cached and no limit. A simulated device
-/// is the test's own. A card is shared, so its tests take turns.
+/// is the test's own. A card is shared, so its tests run one at a time.
 pub fn on_device(test: impl FnOnce(Device) -> Result<()> + Send + 'static) {
     let spec = DeviceSpec::from_env().unwrap();
     if spec == DeviceSpec::Simulated {
         return with_deadline(|| test(Device::simulated()?));
     }
-    let _turn = CARD.lock().unwrap_or_else(PoisonError::into_inner);
+    let _card = CARD.lock().unwrap_or_else(PoisonError::into_inner);
     with_deadline(move || {
         let device = Device::open(spec)?;
         reset(&device)?;
@@ -81,7 +81,7 @@ pub fn extend_deadline(by: Duration) {
 
 /// For a test that must have a process to itself, because it faults, forks or exits. In the test's own
 /// process this runs the calling test again in a child and returns what that printed. In the child it
-/// returns `None`, and the test goes on to its body. A child takes its turn on a card like any other test.
+/// returns `None`, and the test goes on to its body. A child waits for a card like any other test.
 pub fn rerun_in_child() -> Option<Output> {
     if env::var_os(CHILD_VARIABLE).is_some() {
         return None;
@@ -90,7 +90,7 @@ pub fn rerun_in_child() -> Option<Output> {
     let mut child = Command::new(env::current_exe().unwrap());
     child.args([&name, "--exact", "--include-ignored", "--nocapture"]).env(CHILD_VARIABLE, "1");
     let is_on_card = DeviceSpec::from_env().unwrap() != DeviceSpec::Simulated;
-    let _turn = is_on_card.then(|| CARD.lock().unwrap_or_else(PoisonError::into_inner));
+    let _card = is_on_card.then(|| CARD.lock().unwrap_or_else(PoisonError::into_inner));
     Some(child.output().unwrap())
 }
 
@@ -126,7 +126,7 @@ pub fn eventually(mut condition: impl FnMut() -> bool) {
     let start = Instant::now();
     while !condition() {
         assert!(start.elapsed() < LONG, "it never happened");
-        thread::sleep(Duration::from_millis(1));
+        thread::sleep((start.elapsed() / 8).clamp(Duration::from_micros(20), Duration::from_millis(1)));
     }
 }
 

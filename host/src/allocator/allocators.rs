@@ -55,15 +55,11 @@ impl Allocators {
     /// A cached piece that is known to serve `queue` at once. This calls no driver.
     #[inline(always)]
     pub fn take_cached(&self, queue: &Queue, bytes: usize) -> Option<Allocation> {
-        if !self.context.process().is_current() {
-            return None;
-        }
         self.caching.take_cached(queue, bytes).map(Allocation::from)
     }
 
     /// `bytes`, which is neither zero nor over `isize::MAX`, for work that `queue` gets from now on.
     pub fn allocate(&self, queue: &Arc<Queue>, bytes: usize, source: Source, deadline: Deadline) -> Result<Allocation> {
-        self.context.process().check()?;
         let attempt = || self.attempt(queue, bytes, source, deadline);
         follow_inherited(queue, bytes, obtain(self, demand(queue, bytes, source), deadline, attempt)?)
     }
@@ -136,7 +132,6 @@ impl Allocators {
 
     /// The device's heap of host-accessible memory, made now if there is none, with the first of `backends` that works.
     pub fn host_accessible(&self, backends: &[HostAccessibleBackend]) -> Result<Arc<HostAccessibleHeap>> {
-        self.context.process().check()?;
         self.host_accessible.get_or_open(self, backends)
     }
 
@@ -160,12 +155,6 @@ impl Allocators {
     }
 }
 
-impl HostAccessibleHeap {
-    pub fn allocate(&self, all: &Allocators, bytes: usize, holder: Holder, deadline: Deadline) -> Result<HostView> {
-        all.allocate_host_accessible(self, bytes, holder, deadline)
-    }
-}
-
 fn demand(queue: &Queue, bytes: usize, source: Source) -> Demand {
     Demand { bytes, kind: Some(Kind::Device { source, stream: queue.timeline() }) }
 }
@@ -182,7 +171,6 @@ fn follow_inherited(queue: &Queue, bytes: usize, allocation: Allocation) -> Resu
 /// # Limits and statistics
 impl Allocators {
     pub fn set_limit(&self, limit: Option<usize>) -> Result<()> {
-        self.context.process().check()?;
         if self.ledger.set_limit(limit) {
             self.trim()?;
             self.ledger.check_over_limit();
@@ -221,7 +209,6 @@ impl Allocators {
 
     /// As `trim`, for `bytes` of the caching allocator's.
     pub fn trim_up_to(&self, bytes: usize) -> Result<usize> {
-        self.context.process().check()?;
         self.caching.trim(bytes)
     }
 

@@ -13,7 +13,7 @@ use super::owned::{Buffer, Memory, Sealed};
 use super::span::Span;
 use crate::allocator::{Allocation, Holder, HostAccessibleBackend, HostAccessibleHeap, HostAccessiblePiece, HostView};
 use crate::driver::gdrcopy::GdrWindow;
-use crate::driver::{HostMapping, Place, Process};
+use crate::driver::{HostMapping, Place, ProcessLocal};
 use crate::error::{Error, Result};
 use crate::id::DeviceAddress;
 use crate::stream::Device;
@@ -24,7 +24,6 @@ use crate::wait::Deadline;
 #[derive(Clone)]
 pub struct HostAccessible {
     view: Option<HostView>,
-    process: Process,
 }
 
 impl Sealed for HostAccessible {}
@@ -71,13 +70,13 @@ pub type HostAccessibleBuffer<T> = Buffer<T, HostAccessible>;
 #[derive(Clone)]
 pub struct HostAccessibleAllocator {
     device: Device,
-    heap: Arc<HostAccessibleHeap>,
+    heap: ProcessLocal<Arc<HostAccessibleHeap>>,
 }
 
 impl HostAccessibleBackend {
     /// Whether the back end works on `device`. The error is the reason that it does not.
     pub fn check(self, device: &Device) -> Result<()> {
-        device.allocators().check_backend(self)
+        device.allocators()?.check_backend(self)
     }
 }
 
@@ -93,7 +92,7 @@ impl HostAccessibleAllocator {
     }
 
     fn among(device: &Device, backends: &[HostAccessibleBackend]) -> Result<Self> {
-        Ok(Self { device: device.clone(), heap: device.allocators().host_accessible(backends)? })
+        Ok(Self { device: device.clone(), heap: ProcessLocal::new(device.allocators()?.host_accessible(backends)?) })
     }
 
     /// The back end that serves.
@@ -120,15 +119,14 @@ impl HostAccessibleAllocator {
     fn alloc_by<T: Pod>(&self, len: usize, deadline: Deadline) -> Result<HostAccessibleBuffer<T>> {
         let (bytes, place) =
             (bytes_of::<T>(len)?, Place { device: self.device.id(), on_host: !self.heap.is_device_memory() });
-        let process = self.device.context().process();
         if bytes == 0 {
-            return Ok(Buffer::new(Span::empty(place), HostAccessible { view: None, process }));
+            return Ok(Buffer::new(Span::empty(place), HostAccessible { view: None }));
         }
-        let view = self.heap.allocate(self.device.allocators(), bytes, Holder::Buffer, deadline)?;
+        let view = self.device.allocators()?.allocate_host_accessible(&self.heap, bytes, Holder::Buffer, deadline)?;
         let start = view.mapping.device;
-        let owner = Box::new(HostAccessiblePiece { heap: self.heap.clone(), address: start }).into();
-        let span = Span::new(Allocation { start, inherited: Points::default(), owner }, bytes, place, None);
-        Ok(Buffer::new(span, HostAccessible { view: Some(view), process }))
+        let piece = HostAccessiblePiece { heap: Arc::clone(&self.heap), address: start };
+        let span = Span::new(Allocation::idle(start, piece), bytes, place, None);
+        Ok(Buffer::new(span, HostAccessible { view: Some(view) }))
     }
 
     /// An untracked block, which lives until [`free_raw`](Self::free_raw) or the allocator's end. It never
@@ -137,14 +135,19 @@ impl HostAccessibleAllocator {
         if bytes_of::<u8>(bytes)? == 0 {
             return Ok(DeviceAddress::NULL);
         }
-        let view = self.heap.allocate(self.device.allocators(), bytes, Holder::Raw, Deadline::now())?;
+        let view =
+            self.device.allocators()?.allocate_host_accessible(&self.heap, bytes, Holder::Raw, Deadline::now())?;
         Ok(view.mapping.device)
     }
 
     /// Frees a block from [`alloc_raw`](Self::alloc_raw), for reuse at once, so the work on it must have
     /// finished. A foreign, interior or repeated free is an error, and changes nothing.
     pub fn free_raw(&self, address: DeviceAddress) -> Result<()> {
-        if address == DeviceAddress::NULL { Ok(()) } else { self.heap.free(address, Holder::Raw, Points::default()) }
+        if address == DeviceAddress::NULL {
+            Ok(())
+        } else {
+            self.heap.get()?.free(address, Holder::Raw, Points::default())
+        }
     }
 
     /// Where the CPU finds `address`, if that is within the requested size of a live block. It takes
@@ -154,7 +157,7 @@ impl HostAccessibleAllocator {
     /// them with a barrier that covers devices before a kernel depends on them: `mfence` on x86, or `dsb sy` on Arm,
     /// where an atomic fence is not enough.
     pub fn host_ptr(&self, address: DeviceAddress) -> Option<NonNull<u8>> {
-        NonNull::new(self.heap.host_address(address)?.as_ptr())
+        NonNull::new(self.heap.get().ok()?.host_address(address)?.as_ptr())
     }
 }
 
@@ -168,10 +171,6 @@ impl fmt::Debug for HostAccessibleAllocator {
 }
 
 impl InPlace for HostAccessible {
-    fn process(&self) -> Process {
-        self.process
-    }
-
     fn reach(&self) -> Option<(HostMapping, Option<&GdrWindow>)> {
         self.view.as_ref().map(|view| (view.mapping, view.window.as_deref()))
     }

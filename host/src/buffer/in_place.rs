@@ -8,15 +8,13 @@ use bytemuck::Pod;
 use super::owned::{Buffer, Memory};
 use super::region::within;
 use crate::driver::gdrcopy::GdrWindow;
-use crate::driver::{Access, HostMapping, Process};
+use crate::driver::{Access, HostMapping};
 use crate::error::Result;
 use crate::id::HostAddress;
 use crate::wait::Deadline;
 
 /// [`Pinned`](crate::Pinned) or [`HostAccessible`](crate::HostAccessible) memory.
 pub trait InPlace: Memory {
-    fn process(&self) -> Process;
-
     /// Where the host finds it, and the window that it must be copied through. None if it is empty.
     fn reach(&self) -> Option<(HostMapping, Option<&GdrWindow>)>;
 }
@@ -96,7 +94,7 @@ impl<T: Pod, M: InPlace> Buffer<T, M> {
         copy: impl FnOnce(HostAddress, Option<&GdrWindow>) -> Result<()>,
     ) -> Result<()> {
         within(start..start.saturating_add(len), self.len())?;
-        self.memory.process().check()?;
+        self.span.process.check()?;
         let _lock = self.span.wait_for_host(access, deadline)?;
         let Some((mapping, window)) = self.memory.reach().filter(|_| len > 0) else { return Ok(()) };
         copy(mapping.host_of(self.address().byte_add(start * size_of::<T>())), window)

@@ -112,7 +112,7 @@ impl Stream {
         let request = |waiter| {
             let stream = self.clone();
             async move {
-                let allocators = stream.device().allocators();
+                let allocators = stream.device().allocators()?;
                 let allocation =
                     allocators.allocate_in_steps(stream.queue(), bytes, options.source, deadline, waiter).await?;
                 Ok(Buffer::new(Span::on(&stream, allocation, bytes), OnDevice(())))
@@ -126,7 +126,7 @@ impl Stream {
         if options.source != Source::Caching || bytes == 0 {
             return None;
         }
-        Some(Span::on(self, self.device().allocators().take_cached(self.queue(), bytes)?, bytes))
+        Some(Span::on(self, self.device().allocators().ok()?.take_cached(self.queue(), bytes)?, bytes))
     }
 
     #[cold]
@@ -167,7 +167,6 @@ impl Device {
         if bytes == 0 {
             return Ok(PinnedBuffer::empty(self));
         }
-        self.context().process().check()?;
         let request = |waiter| {
             let device = self.clone();
             async move {

@@ -9,7 +9,7 @@ use super::pinned::PinnedBuffer;
 use super::region::Region;
 use super::submit::submit;
 use super::tracker::Copies;
-use crate::driver::{Access, Location, Process};
+use crate::driver::{Access, Location, ProcessLocal};
 use crate::error::{Error, Result};
 use crate::stream::Stream;
 use crate::timeline::Points;
@@ -17,8 +17,7 @@ use crate::timeline::Points;
 /// The right to copy from a buffer, which ends when this is dropped.
 pub struct PendingRead<'a> {
     region: Region<'a>,
-    source: ReadSource,
-    process: Process,
+    source: ProcessLocal<ReadSource>,
 }
 
 /// What a task copies from, for as long as the read lasts.
@@ -42,20 +41,19 @@ impl<'a> PendingRead<'a> {
         let (is_reachable, copies) = (region.open_to(context)?, Arc::new(Copies::new(Some(Points::default()))));
         region.tracker.add_pending_read(&copies);
         let source = ReadSource { copies, start: region.location(0), is_reachable };
-        Ok(Self { region, source, process: context.process() })
+        Ok(Self { region, source: ProcessLocal::new(source) })
     }
 
     pub fn source(&self) -> ReadSource {
-        self.source.clone()
+        ReadSource::clone(&self.source)
     }
 }
 
 impl Drop for PendingRead<'_> {
     fn drop(&mut self) {
-        if self.process.is_current() {
-            let copies = self.source.copies.lock().take().unwrap_or_default();
-            copies.iter().for_each(|copy| self.region.tracker.note_beside_others(copy, Access::Read));
-        }
+        let Ok(source) = self.source.get() else { return };
+        let copies = source.copies.lock().take().unwrap_or_default();
+        copies.iter().for_each(|copy| self.region.tracker.note_beside_others(copy, Access::Read));
     }
 }
 

@@ -12,7 +12,7 @@ use super::owned::{Buffer, Memory, Sealed};
 use super::span::Span;
 use crate::allocator::{Allocation, Held, LiveBytes, PINNED_PAGE, PinnedPiece, Storage};
 use crate::driver::gdrcopy::GdrWindow;
-use crate::driver::{Access, HostCaching, HostMapping, Place, Process};
+use crate::driver::{Access, HostCaching, HostMapping, Place};
 use crate::error::{Refused, Result};
 use crate::id::HostAddress;
 use crate::stream::Device;
@@ -23,17 +23,12 @@ use crate::wait::{Deadline, Wait};
 #[derive(Clone, Copy, Debug)]
 pub struct Pinned {
     mapping: Option<HostMapping>,
-    process: Process,
 }
 
 impl Sealed for Pinned {}
 impl Memory for Pinned {}
 
 impl InPlace for Pinned {
-    fn process(&self) -> Process {
-        self.process
-    }
-
     fn reach(&self) -> Option<(HostMapping, Option<&GdrWindow>)> {
         self.mapping.map(|mapping| (mapping, None))
     }
@@ -71,7 +66,7 @@ impl<T: Pod> PinnedBuffer<T> {
         // SAFETY: `PinnedInPlace` keeps the vector, untouched, until it has been unregistered.
         let register = || unsafe { device.context().driver().register_host(address, bytes) };
         let attempt = || Ok(pool.hold(pages, register)?.map(|pinned| (pinned, pool.count_live(pages))));
-        match device.context().process().check().and_then(|()| pool.obtain(bytes, Deadline::Never, attempt)) {
+        match device.enter().and_then(|_| pool.obtain(bytes, Deadline::Never, attempt)) {
             Ok(((mapping, held), _live)) => Ok(Self::over(
                 device,
                 mapping,
@@ -94,7 +89,7 @@ impl<T: Pod> PinnedBuffer<T> {
         if bytes == 0 {
             return Ok(Self::empty(device));
         }
-        let piece = device.pinned_pool().take(bytes, caching, deadline)?;
+        let piece = device.allocators()?.pinned.take(bytes, caching, deadline)?;
         let bytes = if whole_piece { piece.bytes() / size_of::<T>() * size_of::<T>() } else { bytes };
         Ok(Self::in_piece(device, piece, bytes))
     }
@@ -105,18 +100,14 @@ impl<T: Pod> PinnedBuffer<T> {
     }
 
     pub(super) fn empty(device: &Device) -> Self {
-        Buffer::new(
-            Span::empty(Place { device: device.id(), on_host: true }),
-            Pinned { mapping: None, process: device.context().process() },
-        )
+        Buffer::new(Span::empty(Place { device: device.id(), on_host: true }), Pinned { mapping: None })
     }
 
     fn over(device: &Device, mapping: HostMapping, bytes: usize, storage: impl Storage + 'static) -> Self {
-        let allocation =
-            Allocation { start: mapping.device, inherited: Points::default(), owner: Box::new(storage).into() };
+        let allocation = Allocation::idle(mapping.device, storage);
         Buffer::new(
             Span::new(allocation, bytes, Place { device: device.id(), on_host: true }, None),
-            Pinned { mapping: Some(mapping), process: device.context().process() },
+            Pinned { mapping: Some(mapping) },
         )
     }
 }
@@ -132,11 +123,9 @@ struct PinnedInPlace<T> {
 impl<T: Send + Sync + 'static> Storage for PinnedInPlace<T> {
     fn release(self: Box<Self>, after: Points) {
         let Self { device, address, elements, held, _live } = *self;
-        let (driver, held) = (device.context().driver().clone(), held.leaving());
         // Memory that is still registered must not go back to the heap, so a failure leaks it.
         let mut elements = ManuallyDrop::new(elements);
-        device.context().janitor().block_after(after, move || {
-            let _until_unpinned = &held;
+        held.free_after(device.context(), after, move |driver| {
             // SAFETY: the buffer is gone, and the janitor has waited for its work.
             unsafe { driver.unregister_host(address) }.map(|()| drop(std::mem::take(&mut *elements)))
         });
@@ -214,7 +203,7 @@ impl<T: Pod> PinnedBuffer<T> {
 
     /// Where the host finds the elements, whatever the GPU is doing to them. A forked child lacks them.
     pub(crate) fn elements(&self) -> Result<NonNull<[T]>> {
-        self.memory.process.check()?;
+        self.span.process.check()?;
         let first = self.memory.mapping.and_then(|mapping| NonNull::new(mapping.host_of(self.address()).as_ptr()));
         Ok(NonNull::slice_from_raw_parts(first.unwrap_or(NonNull::dangling()), self.len()))
     }

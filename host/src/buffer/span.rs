@@ -7,7 +7,7 @@ use super::region::{Region, Tracking};
 use super::temporary::{self, Temporary};
 use super::tracker::Tracker;
 use crate::allocator::{Allocation, Owner, Shareable, Source};
-use crate::driver::{Access, Extent, Place, Watch};
+use crate::driver::{Access, Extent, Place, Process, Watch};
 use crate::error::Result;
 use crate::id::DeviceAddress;
 use crate::stream::Stream;
@@ -17,6 +17,8 @@ use crate::wait::Deadline;
 pub struct Span {
     pub extent: Extent,
     pub place: Place,
+    /// As in a `ProcessLocal`, which would make it too large.
+    pub process: Process,
     pub tracker: Tracker,
     /// The stream that allocated it, if one did.
     pub home: Option<Point>,
@@ -46,6 +48,7 @@ impl Span {
         Self {
             extent: Extent { start, bytes },
             place,
+            process: Process::of_open_device(),
             tracker: Tracker::inheriting(inherited),
             home,
             backing: Backing::Whole(owner, Watch::default()),
@@ -59,7 +62,7 @@ impl Span {
     }
 
     pub fn allocate(stream: &Stream, bytes: usize, source: Source, deadline: Deadline) -> Result<Self> {
-        let allocation = stream.device().allocators().allocate(stream.queue(), bytes, source, deadline)?;
+        let allocation = stream.device().allocators()?.allocate(stream.queue(), bytes, source, deadline)?;
         Ok(Self::on(stream, allocation, bytes))
     }
 
@@ -76,12 +79,20 @@ impl Span {
         let (temporary, tracker) = (temporary::allocate(stream, bytes, deadline)?, Tracker::default());
         tracker.add_graph_use(GraphUse::allocating(temporary.graph, temporary.id));
         let (extent, place) = (Extent { start: temporary.start().0, bytes }, Place::on(stream.device().id()));
-        Ok(Self { extent, place, tracker, home: Some(stream.queue().start()), backing: Backing::Temporary(temporary) })
+        let (home, backing) = (Some(stream.queue().start()), Backing::Temporary(temporary));
+        Ok(Self { extent, place, process: Process::of_open_device(), tracker, home, backing })
     }
 
     pub fn empty(place: Place) -> Self {
         let extent = Extent { start: DeviceAddress::NULL, bytes: 0 };
-        Self { extent, place, tracker: Tracker::default(), home: None, backing: Backing::Nothing }
+        Self {
+            extent,
+            place,
+            process: Process::of_open_device(),
+            tracker: Tracker::default(),
+            home: None,
+            backing: Backing::Nothing,
+        }
     }
 
     #[inline(always)]
@@ -120,7 +131,7 @@ impl Span {
     }
 
     pub fn record_stream(&self, stream: &Stream) -> Result<()> {
-        stream.device().context().check_peer(self.place.device)?;
+        stream.device().enter()?.check_peer(self.place.device)?;
         self.tracker.record_stream(stream.queue().start());
         Ok(())
     }
@@ -184,6 +195,9 @@ impl Span {
 
 impl Drop for Span {
     fn drop(&mut self) {
+        if !self.process.is_current() {
+            return std::mem::forget((std::mem::take(&mut self.tracker), std::mem::take(&mut self.backing)));
+        }
         if self.tracker.may_be_in_graph() {
             self.leave_to_graphs();
         }

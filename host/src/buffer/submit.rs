@@ -70,7 +70,7 @@ fn overlap_if_safe<K>(queue: &Queue, early: &[Operand<'_>], launch: impl FnOnce(
 
 /// For a call that is several operations: no graph that conflicts with `operands` is replayed while the result lives.
 pub fn as_one_operation(stream: &Stream, operands: &[Operand<'_>]) -> Result<ReplayLocks> {
-    stream.device().context().process().check()?;
+    stream.device().enter()?;
     let (mut locks, is_queued) = (ReplayLocks::new(Hold::Long), !capturing::is_on());
     let mut tracked = operands.iter().filter(|operand| is_queued && operand.region.is_tracked());
     tracked.try_for_each(|operand| operand.region.tracker.lock_out_replays(operand.access, &mut locks)).map(|()| locks)

@@ -17,6 +17,7 @@ const SMALLEST_SLICE: usize = 256 * KIB;
 /// `to` must be writable, and as long as `bytes`.
 #[track_caller]
 pub fn upload(stream: &Stream, bytes: &[u8], to: Region<'_>) -> Result<()> {
+    stream.device().enter()?;
     if capturing::is_on() {
         return capture(stream, bytes, to);
     }

@@ -130,23 +130,23 @@ impl fmt::Debug for DriverCalls {
     }
 }
 
-/// One of the [`Seat::COUNT`] rows of every counter, while a thread has it to itself.
+/// A row of the counters, which one thread has to itself for the length of a driver call.
 #[derive(Clone, Copy)]
-pub struct Seat(pub usize);
+pub struct CounterRow(pub usize);
 
-impl Seat {
+impl CounterRow {
     pub const COUNT: usize = 16;
 }
 
-/// A row for each seat, which needs no atomic update and shares no cache line, and one for the calls that have none.
+/// Each row needs no atomic update and shares no cache line. The last is shared by the calls that found their row taken.
 #[derive(Default)]
-pub struct CallCounter([Padded<[AtomicU64; KINDS]>; Seat::COUNT + 1]);
+pub struct CallCounter([Padded<[AtomicU64; KINDS]>; CounterRow::COUNT + 1]);
 
 impl CallCounter {
     #[inline]
-    pub fn count(&self, kind: DriverCall, calls: u64, seat: Option<Seat>) {
-        let count = &self.0[seat.map_or(Seat::COUNT, |seat| seat.0)].0[kind as usize];
-        match seat {
+    pub fn count(&self, kind: DriverCall, calls: u64, row: Option<CounterRow>) {
+        let count = &self.0[row.map_or(CounterRow::COUNT, |row| row.0)].0[kind as usize];
+        match row {
             Some(_) => count.store(count.load(Ordering::Relaxed) + calls, Ordering::Release),
             None => _ = count.fetch_add(calls, Ordering::SeqCst),
         }

@@ -34,7 +34,7 @@ pub use cuda::{count as count_cuda, open as open_cuda};
 pub use handles::*;
 pub use info::DeviceInfo;
 pub use oom_retry::{OomRetry, Trim, TrimScope};
-pub use process::Process;
+pub use process::{Process, ProcessLocal};
 pub use simulated::*;
 pub use watch::Watch;
 pub use work::*;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
 
-use super::captured::{CapturedGraph, ReplayCheck};
+use super::captured::{CapturedGraph, Graph, ReplayCheck};
 use super::edges::{Clock, Edges};
 use super::library::Scopes;
 use super::node::{Action, LibraryWork, Node, Relocate, Visibility};
@@ -14,7 +14,7 @@ use super::temporaries::{GraphPool, Placement, Temporaries};
 use crate::buffer::in_graphs::{GraphUse, LayerIndex};
 use crate::buffer::temporary::{Placer, Temporary};
 use crate::buffer::{Operand, Operands, Region};
-use crate::driver::{EventKind, Launch, RawGraph, RawNode, RawStream, Work};
+use crate::driver::{EventKind, Launch, ProcessLocal, RawGraph, RawNode, RawStream, Work};
 use crate::error::{Error, Result};
 use crate::id::DeviceAddress;
 use crate::primitives::Mutex;
@@ -22,7 +22,7 @@ use crate::stream::Stream;
 
 pub struct Capture {
     stream: Stream,
-    graph: CapturedGraph,
+    graph: ProcessLocal<Graph>,
     recorded: Vec<(Node, Action)>,
     temporaries: Arc<Mutex<Temporaries>>,
     scopes: Scopes,
@@ -32,7 +32,7 @@ pub struct Capture {
 
 impl Capture {
     pub fn begin(stream: &Stream, pool: &GraphPool) -> Result<Self> {
-        let graph = CapturedGraph::empty(stream.device().context())?;
+        let graph = ProcessLocal::new(Graph::empty(stream.device().context())?);
         let (temporaries, (recorded, scopes, spoiled)) =
             (Temporaries::new(stream, graph.entry, pool), Default::default());
         Ok(Self { stream: stream.clone(), graph, recorded, temporaries, scopes, spoiled })
@@ -144,12 +144,12 @@ impl Capture {
         self.graph.handles.executable = Some(context.with_room(|| unsafe { context.driver().instantiate(raw) })?);
         self.graph.memory = placement.settle(self.graph.entry);
         self.graph.nodes = nodes;
-        Ok(self.graph)
+        Ok(CapturedGraph(self.graph))
     }
 
     /// Gives the driver the nodes and their edges.
     fn build(&mut self, raw: RawGraph, nodes: &[Node], actions: Vec<Action>, relocate: Relocate<'_>) -> Result<()> {
-        let (context, mut edges) = (&self.graph.context, Edges::for_nodes(nodes));
+        let (context, mut edges) = (self.graph.context.clone(), Edges::for_nodes(nodes));
         // The driver's last nodes for each of ours. Only another library's work has more or fewer than one.
         let (driver, mut ends) = (&**context.driver(), Vec::<Vec<RawNode>>::new());
         for (node, action) in nodes.iter().zip(actions) {

@@ -10,7 +10,7 @@ use super::graphviz;
 use super::node::Node;
 use crate::buffer::Span;
 use crate::buffer::in_graphs::{GraphEntry, ReplayLock};
-use crate::driver::{Driver, EventKind, RawExecutable, RawGraph, RawNode};
+use crate::driver::{Driver, EventKind, ProcessLocal, RawExecutable, RawGraph, RawNode};
 use crate::error::Result;
 use crate::id::DeviceAddress;
 use crate::primitives::Mutex;
@@ -21,17 +21,19 @@ use crate::wait::Deadline;
 /// Work that was captured once, and that any stream of its device can replay with one driver call.
 ///
 /// It keeps alive all that it uses, and dropping it never waits. [`Stream::capture`] has an example.
-pub struct CapturedGraph {
-    pub(super) context: Arc<Context>,
-    pub(super) entry: GraphEntry,
-    pub(super) nodes: Vec<Node>,
-    pub(super) layers: Range<usize>,
+pub struct CapturedGraph(pub(super) ProcessLocal<Graph>);
+
+pub(super) struct Graph {
+    pub context: Arc<Context>,
+    pub entry: GraphEntry,
+    pub nodes: Vec<Node>,
+    pub layers: Range<usize>,
     /// The node that records each of `layers`.
-    pub(super) records: Vec<RawNode>,
+    pub records: Vec<RawNode>,
     /// What its temporaries lie in.
-    pub(super) memory: Vec<Arc<Span>>,
-    pub(super) checks: BTreeMap<DeviceAddress, Box<dyn ReplayCheck>>,
-    pub(super) handles: Handles,
+    pub memory: Vec<Arc<Span>>,
+    pub checks: BTreeMap<DeviceAddress, Box<dyn ReplayCheck>>,
+    pub handles: Handles,
 }
 
 /// Something that must still hold for a replay to be safe. It is checked while the graph's buffers are locked.
@@ -60,38 +62,41 @@ impl Handles {
     }
 }
 
-impl CapturedGraph {
-    pub(super) fn empty(context: &Arc<Context>) -> Result<Self> {
+impl Graph {
+    pub fn empty(context: &Arc<Context>) -> Result<Self> {
         let raw = context.with_room(|| context.driver().create_graph())?;
-        let (handles, entry) = (Handles { graph: Some(raw), ..Handles::default() }, GraphEntry::new(context.process()));
+        let (handles, entry) = (Handles { graph: Some(raw), ..Handles::default() }, GraphEntry::new());
         let (nodes, layers, records, memory, checks) = Default::default();
         Ok(Self { context: context.clone(), entry, nodes, layers, records, memory, checks, handles })
     }
+}
 
+impl CapturedGraph {
     /// The graph in Graphviz's DOT language. Each node has its name and the line that queued it.
     pub fn to_graphviz(&self) -> String {
-        graphviz::text(&self.nodes)
+        graphviz::text(&self.0.nodes)
     }
 
     pub(crate) fn layers(&self) -> Range<usize> {
-        self.layers.clone()
+        self.0.layers.clone()
     }
 
-    /// GraphEntry it, and returns the mark of each layer.
+    /// Replays it, and returns the mark of each layer.
     #[track_caller]
     pub(crate) fn launch_on(&self, stream: &Stream, deadline: Deadline) -> Result<Vec<Arc<Mark>>> {
-        let (queue, context) = (stream.uncaptured("replay")?, &self.context);
+        let (queue, graph) = (stream.uncaptured("replay")?, self.0.get()?);
+        let context = &graph.context;
         queue.context().check_same(context.info().id)?;
         queue.refuse_capture()?;
         // A mark never changes its meaning, so each replay records events of its own.
         let events =
-            self.records.iter().map(|_| context.events().take(EventKind::Plain)).collect::<Result<Vec<_>>>()?;
-        let records: Vec<_> = self.records.iter().zip(&events).map(|(&node, event)| (node, event.raw)).collect();
-        let (origin, executable) = (queue.origin(), self.handles.executable.expect("a finished graph has one"));
+            graph.records.iter().map(|_| context.events().take(EventKind::Plain)).collect::<Result<Vec<_>>>()?;
+        let records: Vec<_> = graph.records.iter().zip(&events).map(|(&node, event)| (node, event.raw)).collect();
+        let (origin, executable) = (queue.origin(), graph.handles.executable.expect("a finished graph has one"));
 
-        let _lock = ReplayLock::for_replay(self.entry, deadline)?;
-        self.checks.values().try_for_each(|check| check.check())?;
-        queue.follow_all(&self.entry.before_next()?)?;
+        let _lock = ReplayLock::for_replay(graph.entry, deadline)?;
+        graph.checks.values().try_for_each(|check| check.check())?;
+        queue.follow_all(&graph.entry.before_next()?)?;
         let peers = queue.followed_peers();
         // SAFETY: the graph keeps all that its nodes use, it has been ordered, and the lock keeps other threads off it.
         let outcome = context.submit(|| unsafe { context.driver().launch_graph(origin, executable, &records) });
@@ -103,20 +108,17 @@ impl CapturedGraph {
             .collect();
 
         // A launch that failed may have queued part of itself, and changed only some of the events.
-        let mut in_use = self.handles.marks.lock();
+        let mut in_use = graph.handles.marks.lock();
         outcome.iter().for_each(|()| in_use.clear());
         in_use.extend_from_slice(&marks);
-        self.entry.note(end, if outcome.is_ok() { marks.clone() } else { Vec::new() });
+        graph.entry.note(end, if outcome.is_ok() { marks.clone() } else { Vec::new() });
         outcome.map(|()| marks)
     }
 }
 
-impl Drop for CapturedGraph {
+impl Drop for Graph {
     fn drop(&mut self) {
         let (mut handles, driver) = (std::mem::take(&mut self.handles), self.context.driver().clone());
-        if !self.context.process().is_current() {
-            return std::mem::forget((handles, std::mem::take(&mut self.memory)));
-        }
         let end = self.entry.end();
         self.entry.note_dropped();
         self.context.janitor().soon_after(end, move || handles.destroy(&*driver));
@@ -126,9 +128,9 @@ impl Drop for CapturedGraph {
 impl fmt::Debug for CapturedGraph {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("CapturedGraph")
-            .field("device", &self.context.info().id)
-            .field("nodes", &self.nodes.len())
-            .field("layers", &self.layers)
+            .field("device", &self.0.context.info().id)
+            .field("nodes", &self.0.nodes.len())
+            .field("layers", &self.0.layers)
             .finish()
     }
 }

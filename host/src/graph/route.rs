@@ -26,7 +26,7 @@ impl<'a> Route<'a> {
         visibility: Visibility,
         check: impl Fn(Operand<'_>) -> Result<()>,
     ) -> Result<Self> {
-        stream.device().context().process().check()?;
+        stream.device().enter()?;
         if capturing::is_on() {
             return operands.try_each(check).and_then(|()| Self::into_graph(stream, operands, visibility));
         }

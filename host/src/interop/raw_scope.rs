@@ -52,8 +52,7 @@ impl<'a> RawScope<'a> {
         stream: &'a Stream,
         work: impl FnOnce(&mut Self) -> Result<R, E>,
     ) -> Result<R, E> {
-        stream.device().context().process().check()?;
-        let (_context, caller) = (stream.device().context().driver().lend_context(), Location::caller());
+        let (_context, caller) = (stream.device().enter()?.driver().lend_context(), Location::caller());
         let run =
             |mode| work(&mut Self { queue: stream.queue(), mode, operands: SmallVec::new(), borrows: PhantomData });
         if let Some(lent) = current::add(stream, |capture| capture.enter_scope(caller))? {

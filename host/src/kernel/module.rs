@@ -9,7 +9,7 @@ use tidegate_ptx as ptx;
 use super::bundle::Kernels;
 use super::image;
 use super::notes::Notes;
-use crate::driver::{Function, RawModule};
+use crate::driver::{Function, ProcessLocal, RawModule};
 use crate::error::{Error, Result};
 use crate::timeline::Context;
 
@@ -17,7 +17,7 @@ use crate::timeline::Context;
 /// and until their launches have finished. [`get`](Self::get) has an example.
 #[derive(Clone)]
 pub struct Module {
-    loaded: Arc<Loaded>,
+    loaded: Arc<ProcessLocal<Loaded>>,
     pub(super) is_builtin: bool,
 }
 
@@ -54,7 +54,8 @@ impl Module {
         let ptx = ptx::Module::parse(str::from_utf8(image).unwrap_or_default());
         let need = |entry: &ptx::Function| Some((entry.name().into(), entry.note("stack")?.parse().ok()?));
         let (notes, call_bytes) = (notes(&ptx), ptx.entries().filter_map(need).collect());
-        Ok(Self { loaded: Arc::new(Loaded { context: context.clone(), raw, notes, call_bytes }), is_builtin: false })
+        let loaded = ProcessLocal::new(Loaded { context: context.clone(), raw, notes, call_bytes });
+        Ok(Self { loaded: Arc::new(loaded), is_builtin: false })
     }
 
     /// Marks the kernels as tidegate's own, so that users' tests spend no time on checking them.
@@ -87,10 +88,8 @@ impl fmt::Debug for Module {
 
 impl Drop for Loaded {
     fn drop(&mut self) {
-        if self.context.process().is_current() {
-            let (driver, raw) = (self.context.driver().clone(), self.raw);
-            // SAFETY: no kernel of it is left to launch, and every launch so far is among the tails.
-            self.context.janitor().block_after(self.context.tails(), move || unsafe { driver.unload_module(raw) });
-        }
+        let (driver, raw) = (self.context.driver().clone(), self.raw);
+        // SAFETY: no kernel of it is left to launch, and every launch so far is among the tails.
+        self.context.janitor().block_after(self.context.tails(), move || unsafe { driver.unload_module(raw) });
     }
 }

@@ -17,6 +17,7 @@ use super::send::{buffer, progress};
 use super::transport::message::LogMessage;
 use super::transport::shared_memory::SharedMemory;
 use crate::buffer::Buffer;
+use crate::driver::ProcessLocal;
 use crate::error::{Refused, Result};
 use crate::stream::{Device, Stream};
 use crate::sync::ProgressRecorder;
@@ -59,8 +60,8 @@ use crate::wait::{Wait, block};
 /// # Ok::<(), tidegate::Error>(())
 /// ```
 pub struct Link {
-    outbox: Arc<Outbox>,
-    inbox: Arc<Inbox>,
+    outbox: ProcessLocal<Arc<Outbox>>,
+    inbox: ProcessLocal<Arc<Inbox>>,
 }
 
 impl Link {
@@ -78,8 +79,9 @@ impl Link {
         memory: (SharedMemory, File),
         is_client: bool,
     ) -> Result<Self> {
-        device.context().process().check()?;
-        let link = Self { outbox: Outbox::open(device, socket, memory)?, inbox: Arc::default() };
+        device.enter()?;
+        let link =
+            Self { outbox: ProcessLocal::new(Outbox::open(device, socket, memory)?), inbox: ProcessLocal::default() };
         Reader::start(&link.outbox, &link.inbox, is_client)?;
         link.outbox.catch_up();
         Ok(link)
@@ -142,8 +144,7 @@ impl Link {
     }
 
     async fn next<P: Parcel>(&self, wait: Wait) -> Result<P> {
-        self.outbox.device.context().process().check()?;
-        self.inbox[P::KIND].receive(P::ELEMENT, wait).await.map(P::from_item)
+        self.inbox.get()?[P::KIND].receive(P::ELEMENT, wait).await.map(P::from_item)
     }
 }
 
@@ -151,8 +152,8 @@ impl Link {
 /// received is given back.
 impl Drop for Link {
     fn drop(&mut self) {
-        if self.outbox.device.context().process().is_current() {
-            self.outbox.notify(LogMessage::LinkDropped);
+        if let Ok(outbox) = self.outbox.get() {
+            outbox.notify(LogMessage::LinkDropped);
             self.inbox.close();
         }
     }

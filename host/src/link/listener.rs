@@ -75,7 +75,7 @@ impl LinkListener {
     /// Blocks until a process has connected, for `timeout` at most. After an error, that process is still next.
     pub fn accept_timeout(&self, device: &Device, timeout: Duration) -> Result<Link> {
         // These come first, since a failure after accepting would lose what the other process has sent.
-        device.context().process().check()?;
+        device.enter()?;
         let (memory, mut connected) = (SharedMemory::create()?, None);
         poll_until(Deadline::after(timeout), "a process to connect", || {
             // Clients watch the process that called `listen`. A child that outlives it takes its place by calling that again.

@@ -10,6 +10,7 @@ use bytemuck::Pod;
 use super::send::loans::Status;
 use super::send::outbox::Outbox;
 use crate::buffer::Buffer;
+use crate::driver::ProcessLocal;
 use crate::error::{Error, Refused, Result};
 use crate::wait::{Signal, Wait, block};
 
@@ -21,7 +22,7 @@ pub struct Loan<T> {
     pub(super) buffer: Buffer<T>,
     pub(super) status: Arc<Signal<Status>>,
     /// It keeps the link open, so that the return is heard.
-    pub(super) outbox: Arc<Outbox>,
+    pub(super) outbox: ProcessLocal<Arc<Outbox>>,
 }
 
 impl<T: Pod> Loan<T> {
@@ -55,7 +56,7 @@ impl<T: Pod> Loan<T> {
     }
 
     fn status(&self) -> Result<&Signal<Status>> {
-        self.outbox.device.context().process().check().map(|()| &*self.status)
+        self.outbox.get().map(|_| &*self.status)
     }
 }
 

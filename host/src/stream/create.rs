@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use super::current;
 use super::device::{Device, State};
 use super::handle::Stream;
-use crate::driver::Priority;
+use crate::driver::{Priority, ProcessLocal};
 use crate::error::Result;
 use crate::timeline::Queue;
 
@@ -15,7 +15,7 @@ thread_local!(static LEASES: RefCell<Vec<Lease>> = const { RefCell::new(Vec::new
 /// A thread's own stream, which goes back to its device when the thread exits.
 struct Lease {
     /// Weak, so that a long-lived thread does not keep a simulated device's memory.
-    device: Weak<State>,
+    device: Weak<ProcessLocal<State>>,
     queue: Arc<Queue>,
 }
 
@@ -28,7 +28,7 @@ impl Device {
 
     /// A new stream with a priority.
     pub fn stream_with_priority(&self, priority: Priority) -> Result<Stream> {
-        Ok(Stream::new(self, Arc::new(Queue::create(self.context(), priority)?)))
+        Ok(Stream::new(self, Arc::new(Queue::create(self.enter()?, priority)?)))
     }
 
     /// CUDA's legacy default stream, which other libraries share.
@@ -66,9 +66,8 @@ impl Device {
         if let Some(lease) = leases.iter().find(|lease| lease.device.as_ptr() == Arc::as_ptr(&self.0)) {
             return Ok(lease.queue.clone());
         }
-        self.context().process().check()?;
         leases.retain(|lease| lease.device.strong_count() > 0);
-        let returned = self.0.returned_queues.lock().pop();
+        let returned = self.0.get()?.returned_queues.lock().pop();
         let queue = returned.map_or_else(|| Queue::create(self.context(), Priority::Normal).map(Arc::new), Ok)?;
         leases.push(Lease { device: Arc::downgrade(&self.0), queue: queue.clone() });
         Ok(queue)
@@ -77,7 +76,7 @@ impl Device {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if let Some(device) = self.device.upgrade().filter(|_| self.queue.context().process().is_current()) {
+        if let Some(Ok(device)) = self.device.upgrade().as_deref().map(ProcessLocal::get) {
             device.returned_queues.lock().push(self.queue.clone());
         }
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::capturing;
 use super::foreign::Visitors;
 use crate::allocator::{Allocators, MemoryStats, PinnedPool};
-use crate::driver::{DeviceInfo, DriverCalls, RawStream};
+use crate::driver::{DeviceInfo, DriverCalls, ProcessLocal, RawStream};
 use crate::error::Result;
 use crate::id::DeviceId;
 use crate::primitives::Mutex;
@@ -25,7 +25,7 @@ use crate::wait::Deadline;
 /// # Ok::<(), tidegate::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Device(pub(super) Arc<State>);
+pub struct Device(pub(super) Arc<ProcessLocal<State>>);
 
 pub(super) struct State {
     context: Arc<Context>,
@@ -43,14 +43,14 @@ impl Device {
         // SAFETY: the default stream belongs to whichever device is asked, and is never destroyed.
         let default_queue = Arc::new(unsafe { Queue::adopt(&context, RawStream::DEFAULT) });
         let (allocators, kernels) = (Allocators::new(&context), Box::new(kernels));
-        Self(Arc::new(State {
+        Self(Arc::new(ProcessLocal::new(State {
             context,
             allocators,
             default_queue,
             returned_queues: Mutex::default(),
             visitors: Mutex::default(),
             kernels,
-        }))
+        })))
     }
 
     #[inline]
@@ -58,15 +58,20 @@ impl Device {
         &self.0.context
     }
 
+    /// The context, for a public call that queues work or takes a lock. It fails in a forked child.
     #[inline]
-    pub(crate) fn allocators(&self) -> &Allocators {
-        &self.0.allocators
+    pub(crate) fn enter(&self) -> Result<&Arc<Context>> {
+        Ok(&self.0.get()?.context)
     }
 
-    /// Must begin every public `call` that a graph cannot hold, such as a wait.
-    pub(crate) fn uncaptured(&self, call: &'static str) -> Result<&Context> {
-        capturing::refuse(call)?;
-        self.context().process().check().map(|()| &**self.context())
+    #[inline]
+    pub(crate) fn allocators(&self) -> Result<&Allocators> {
+        Ok(&self.0.get()?.allocators)
+    }
+
+    /// As `enter`, for a `call` that a graph cannot hold, such as a wait.
+    pub(crate) fn uncaptured(&self, call: &'static str) -> Result<&Arc<Context>> {
+        capturing::refuse(call).and_then(|()| self.enter())
     }
 
     pub(crate) fn kernels<K: Any>(&self) -> &K {
@@ -98,12 +103,12 @@ impl Device {
 
     /// What tidegate holds of the device's memory. This calls no driver.
     pub fn memory_stats(&self) -> MemoryStats {
-        self.allocators().stats()
+        self.0.allocators.stats()
     }
 
     /// Starts the peaks in [`memory_stats`](Self::memory_stats) and [`PinnedPool::stats`] again from the present figures.
     pub fn reset_peaks(&self) {
-        self.allocators().reset_peaks();
+        self.0.allocators.reset_peaks();
     }
 
     /// The bytes of the device that no program holds, as the driver reports them.
@@ -116,7 +121,7 @@ impl Device {
     /// The caching allocator holds whole pages, of 2 MiB, so a smaller limit fits nothing.
     /// If more is held already, the caches are trimmed, and only requests that fit under the new limit are served.
     pub fn set_memory_limit(&self, bytes: Option<usize>) -> Result<()> {
-        self.allocators().set_limit(bytes)
+        self.allocators()?.set_limit(bytes)
     }
 
     /// Leaves this much of the device free for other libraries, such as cuBLAS or NCCL, which cannot make the caches give way.
@@ -124,7 +129,7 @@ impl Device {
     /// tidegate takes no memory from the driver that would leave less free, and now gives back what is idle until that
     /// much is. It starts at zero.
     pub fn set_headroom(&self, bytes: usize) -> Result<()> {
-        self.allocators().set_headroom(bytes)
+        self.allocators()?.set_headroom(bytes)
     }
 
     /// Gives the driver back the device memory and the events that are cached and idle, and returns
@@ -133,7 +138,7 @@ impl Device {
     ///
     /// It also resets the caching allocator's choice between growing and moving pages.
     pub fn trim(&self) -> Result<usize> {
-        let bytes = self.allocators().trim()?;
+        let bytes = self.allocators()?.trim()?;
         self.context().trim_events();
         Ok(bytes)
     }
@@ -141,12 +146,12 @@ impl Device {
     /// Makes a new driver pool of at most `bytes` the device's current one, for the whole process.
     /// `None` goes back to the device's default pool.
     pub fn set_driver_pool_cap(&self, bytes: Option<usize>) -> Result<()> {
-        self.allocators().set_driver_pool_cap(bytes)
+        self.allocators()?.set_driver_pool_cap(bytes)
     }
 
     /// The pool that this device's pinned buffers come from.
     pub fn pinned_pool(&self) -> &PinnedPool {
-        &self.allocators().pinned
+        &self.0.allocators.pinned
     }
 
     /// The driver calls made for this device so far.

@@ -108,8 +108,8 @@ impl Stream {
 
     /// Orders this stream's later work after all that is queued on `other` so far. The host does not wait.
     pub fn wait_stream(&self, other: &Stream) -> Result<()> {
-        self.device.context().check_peer(other.device.id())?;
-        self.check_process()?.follow(other.queue.tail())
+        self.device.enter()?.check_peer(other.device.id())?;
+        self.queue.follow(other.queue.tail())
     }
 
     /// Orders this stream's later work after `event`, and after nothing queued behind it.
@@ -130,10 +130,6 @@ impl Stream {
     /// The queue, for a `call` that a graph cannot hold.
     pub(crate) fn uncaptured(&self, call: &'static str) -> Result<&Queue> {
         self.device.uncaptured(call).map(|_| &*self.queue)
-    }
-
-    fn check_process(&self) -> Result<&Queue> {
-        self.device.context().process().check().map(|()| &*self.queue)
     }
 }
 

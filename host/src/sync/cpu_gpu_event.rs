@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::driver::ProcessLocal;
 use crate::error::{Error, Result};
 use crate::stream::{Device, Event, Stream};
 use crate::wait::{Signal, Wait, block};
@@ -22,7 +23,7 @@ use crate::wait::{Signal, Wait, block};
 /// # Ok::<(), tidegate::Error>(())
 /// ```
 #[derive(Debug)]
-pub struct CpuGpuEvent(Arc<Shared>);
+pub struct CpuGpuEvent(ProcessLocal<Half>);
 
 /// The recording half of a [`CpuGpuEvent`].
 ///
@@ -34,12 +35,12 @@ pub struct CpuGpuEvent(Arc<Shared>);
 /// # Ok::<(), tidegate::Error>(())
 /// ```
 #[derive(Debug)]
-pub struct CpuGpuRecorder(Arc<Shared>);
+pub struct CpuGpuRecorder(ProcessLocal<Half>);
 
 #[derive(Debug)]
-struct Shared {
+struct Half {
     device: Device,
-    slot: Signal<Slot>,
+    slot: Arc<Signal<Slot>>,
 }
 
 /// Only the recorder fills the slot and only the waiter empties it, and each needs `&mut` to do so.
@@ -54,8 +55,9 @@ struct Slot {
 impl CpuGpuEvent {
     /// The two halves of an event that is recorded on streams of `device`.
     pub fn pair(device: &Device) -> (CpuGpuRecorder, CpuGpuEvent) {
-        let shared = Arc::new(Shared { device: device.clone(), slot: Signal::default() });
-        (CpuGpuRecorder(shared.clone()), CpuGpuEvent(shared))
+        let slot = Arc::<Signal<Slot>>::default();
+        let half = || ProcessLocal::new(Half { device: device.clone(), slot: slot.clone() });
+        (CpuGpuRecorder(half()), CpuGpuEvent(half()))
     }
 
     /// Blocks until the other half has recorded, orders `stream`'s later work after the record, and
@@ -79,11 +81,11 @@ impl CpuGpuEvent {
 
     /// Whether there is a record that has not been used up.
     pub fn is_recorded(&self) -> bool {
-        self.0.slot().is_ok_and(|slot| slot.read(|slot| slot.record.is_some()))
+        self.0.get().is_ok_and(|half| half.slot.read(|slot| slot.record.is_some()))
     }
 
     async fn follow(&mut self, stream: &Stream, wait: Wait) -> Result<()> {
-        let (Shared { device, slot }, follower) = (&*self.0, stream.clone());
+        let (Half { device, slot }, follower) = (&*self.0, stream.clone());
         let context = device.uncaptured("CpuGpuEvent::wait")?;
         stream.device().context().check_peer(device.id())?;
         let record = |slot: &mut Slot| slot.record.clone().map(Ok).or(slot.is_alone.then_some(Err(Error::Abandoned)));
@@ -110,25 +112,8 @@ impl CpuGpuRecorder {
     }
 }
 
-impl Shared {
-    /// The slot, except in a forked child, where its lock may be held for good.
-    fn slot(&self) -> Result<&Signal<Slot>> {
-        self.device.context().process().check().map(|()| &self.slot)
-    }
-
-    fn leave(&self) {
-        _ = self.slot().map(|slot| slot.change(|slot| slot.is_alone = true));
-    }
-}
-
-impl Drop for CpuGpuEvent {
+impl Drop for Half {
     fn drop(&mut self) {
-        self.0.leave();
-    }
-}
-
-impl Drop for CpuGpuRecorder {
-    fn drop(&mut self) {
-        self.0.leave();
+        self.slot.change(|slot| slot.is_alone = true);
     }
 }

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use super::layer::Layer;
 use super::remote::{Listener, Promise};
+use crate::driver::ProcessLocal;
 use crate::error::{Error, Result};
 use crate::graph::{CapturedGraph, current};
 use crate::primitives::Ordering::SeqCst;
@@ -38,7 +39,7 @@ const AWAITED: &str = "the layer to be recorded";
 /// # Ok::<(), tidegate::Error>(())
 /// ```
 #[derive(Clone, Debug)]
-pub struct ContextProgress(Arc<Shared>);
+pub struct ContextProgress(Arc<ProcessLocal<Shared>>);
 
 /// The recording side of a [`ContextProgress`].
 ///
@@ -51,7 +52,7 @@ pub struct ContextProgress(Arc<Shared>);
 /// ```
 #[derive(Debug)]
 pub struct ProgressRecorder {
-    shared: Arc<Shared>,
+    shared: Arc<ProcessLocal<Shared>>,
     next: usize,
     listeners: Vec<Box<dyn Listener>>,
 }
@@ -75,7 +76,7 @@ impl ContextProgress {
     /// The two sides of one pass of `layers` layers on `device`. Make a pair for each pass: events are
     /// pooled, so once warm it creates no driver object.
     pub fn pair(device: &Device, layers: usize) -> (ProgressRecorder, ContextProgress) {
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(ProcessLocal::new(Shared {
             device: device.clone(),
             layers,
             recorded: boxcar::Vec::new(),
@@ -83,7 +84,7 @@ impl ContextProgress {
             failure: OnceLock::new(),
             is_abandoned: AtomicBool::new(false),
             awaited: Mutex::default(),
-        });
+        }));
         (ProgressRecorder { shared: shared.clone(), next: 0, listeners: Vec::new() }, ContextProgress(shared))
     }
 
@@ -172,7 +173,7 @@ impl ProgressRecorder {
     #[track_caller]
     pub fn record(&mut self, layer: usize, stream: &Stream) -> Result<()> {
         self.shared.check(layer)?;
-        self.shared.device.context().check_same(stream.device().id())?;
+        self.shared.device.enter()?.check_same(stream.device().id())?;
         let caller = Location::caller();
         if current::add(stream, |capture| capture.add_layer(layer, caller))?.is_some() {
             return Ok(());
@@ -266,9 +267,9 @@ impl Stream {
 
 impl Drop for ProgressRecorder {
     fn drop(&mut self) {
-        if self.shared.device.context().process().is_current() {
-            self.shared.is_abandoned.store(true, SeqCst);
-            self.shared.wake_below(usize::MAX);
+        if let Ok(shared) = self.shared.get() {
+            shared.is_abandoned.store(true, SeqCst);
+            shared.wake_below(usize::MAX);
         }
     }
 }
@@ -281,7 +282,6 @@ impl Shared {
     }
 
     fn check(&self, layer: usize) -> Result<()> {
-        self.device.context().process().check()?;
         if layer < self.layers { Ok(()) } else { Err(Error::NoSuchLayer { layer, layers: self.layers }) }
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::janitor::Janitor;
 use super::recording::Timeline;
 use super::{EventPool, Point, Points, Streams, Submission};
-use crate::driver::{DeviceInfo, Process, SharedDriver, TrimScope};
+use crate::driver::{DeviceInfo, SharedDriver, TrimScope};
 use crate::error::{Error, Result};
 use crate::id::DeviceId;
 use crate::wait::reactor::Reactor;
@@ -13,7 +13,6 @@ use crate::wait::{Deadline, poll_until};
 
 pub struct Context {
     info: DeviceInfo,
-    process: Process,
     events: Arc<EventPool>,
     janitor: Janitor,
     streams: Arc<Streams>,
@@ -21,13 +20,11 @@ pub struct Context {
 
 impl Context {
     pub fn new(driver: SharedDriver) -> Arc<Self> {
-        let process = Process::current();
-        let streams = Arc::new(Streams::new(process));
+        let streams = Arc::new(Streams::default());
         Arc::new(Self {
             info: driver.info().clone(),
-            process,
-            events: EventPool::new(driver, process),
-            janitor: Janitor::new(process, streams.clone()),
+            events: EventPool::new(driver),
+            janitor: Janitor::new(streams.clone()),
             streams,
         })
     }
@@ -40,11 +37,6 @@ impl Context {
     #[inline]
     pub fn info(&self) -> &DeviceInfo {
         &self.info
-    }
-
-    #[inline]
-    pub fn process(&self) -> Process {
-        self.process
     }
 
     pub fn janitor(&self) -> &Janitor {
@@ -79,7 +71,10 @@ impl Context {
         // Making room may wait for a free, so each attempt is admitted by itself.
         self.with_room(
             #[inline(always)]
-            || self.streams.admit().and_then(|submission| call().map(|()| submission)),
+            || {
+                let submission = self.streams.admit();
+                call().map(|()| submission)
+            },
         )
     }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::gate::CaptureGate;
-use crate::driver::{EventKind, OomRetry, Process, RawEvent, SharedDriver, TrimScope};
+use crate::driver::{EventKind, OomRetry, ProcessLocal, RawEvent, SharedDriver, TrimScope};
 use crate::error::Result;
 use crate::primitives::QuickMutex;
 use crate::wait::reactor::Reactor;
@@ -13,15 +13,14 @@ pub struct EventPool {
     pub oom_retry: OomRetry,
     pub reactor: Reactor,
     pub gate: CaptureGate,
-    process: Process,
     /// Idle events, by kind.
-    idle: QuickMutex<[Vec<RawEvent>; 2]>,
+    idle: ProcessLocal<QuickMutex<[Vec<RawEvent>; 2]>>,
 }
 
 impl EventPool {
-    pub fn new(driver: SharedDriver, process: Process) -> Arc<Self> {
+    pub fn new(driver: SharedDriver) -> Arc<Self> {
         let (oom_retry, gate, idle) = Default::default();
-        Arc::new(Self { reactor: Reactor::new(driver.clone(), process), driver, oom_retry, gate, process, idle })
+        Arc::new(Self { reactor: Reactor::new(driver.clone()), driver, oom_retry, gate, idle })
     }
 
     pub fn take(self: &Arc<Self>, kind: EventKind) -> Result<PooledEvent> {
@@ -33,7 +32,7 @@ impl EventPool {
 
     /// Destroys the idle events.
     pub fn trim(&self) {
-        let idle = std::mem::take(&mut *self.idle.lock());
+        let idle = self.idle.get().map(|idle| std::mem::take(&mut *idle.lock())).unwrap_or_default();
         for event in idle.into_iter().flatten() {
             // SAFETY: the event was idle, and has left the pool.
             _ = unsafe { self.driver.destroy_event(event) };
@@ -43,9 +42,7 @@ impl EventPool {
 
 impl Drop for EventPool {
     fn drop(&mut self) {
-        if self.process.is_current() {
-            self.trim();
-        }
+        self.trim();
     }
 }
 
@@ -59,9 +56,8 @@ pub struct PooledEvent {
 
 impl Drop for PooledEvent {
     fn drop(&mut self) {
-        // In a forked child, the lock may be held by a thread that no longer exists.
-        if self.pool.process.is_current() {
-            self.pool.idle.lock()[self.kind as usize].push(self.raw);
+        if let Ok(idle) = self.pool.idle.get() {
+            idle.lock()[self.kind as usize].push(self.raw);
         }
     }
 }

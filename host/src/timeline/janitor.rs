@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Backlog, Breadth, Points, Streams, Sweep};
-use crate::driver::Process;
+use crate::driver::ProcessLocal;
 use crate::error::{Error, Result};
 use crate::primitives::{Condvar, Instant, Mutex, per_thread, sleep, spawn};
 
@@ -52,10 +52,9 @@ struct Job {
 pub struct Receipt(u64);
 
 #[derive(Clone)]
-pub struct Janitor(Arc<Shared>);
+pub struct Janitor(Arc<ProcessLocal<Shared>>);
 
 struct Shared {
-    process: Process,
     streams: Arc<Streams>,
     state: Mutex<State>,
     wakes_watcher: Condvar,
@@ -96,8 +95,12 @@ per_thread! {
 }
 
 impl Janitor {
-    pub fn new(process: Process, streams: Arc<Streams>) -> Self {
-        Self(Arc::new(Shared { process, streams, state: Mutex::default(), wakes_watcher: Condvar::default() }))
+    pub fn new(streams: Arc<Streams>) -> Self {
+        Self(Arc::new(ProcessLocal::new(Shared {
+            streams,
+            state: Mutex::default(),
+            wakes_watcher: Condvar::default(),
+        })))
     }
 
     /// Runs `job` on a background thread when `after` is over.
@@ -112,7 +115,7 @@ impl Janitor {
 
     /// As `after`, for a job that never blocks: it runs at once if it can.
     pub fn soon_after(&self, after: Points, mut job: impl FnMut() -> Result<()> + Send + 'static) {
-        if !(self.0.process.is_current() && after.are_finished() && job().is_ok()) {
+        if !(after.are_finished() && job().is_ok()) {
             self.after(after, job);
         }
     }
@@ -136,11 +139,8 @@ impl Janitor {
     }
 
     fn accept(&self, kind: Kind, after: Points, run: Box<dyn FnMut() -> Result<()> + Send>) {
-        if !self.0.process.is_current() {
-            // The lock may be held by a thread that did not survive the fork.
-            return std::mem::forget(run);
-        }
-        let mut state = self.0.state.lock();
+        let Ok(shared) = self.0.get() else { return std::mem::forget(run) };
+        let mut state = shared.state.lock();
         state.latest.0 += 1;
         let job = Job { number: state.latest, kind, run, failures: 0 };
         state.workers[kind as usize].unfinished.insert(job.number);

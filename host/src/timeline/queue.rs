@@ -10,7 +10,7 @@ use super::mark::Mark;
 use super::point::{Point, TimelineIndex};
 use super::points::Points;
 use super::recording::{Handle, Tenure, Timeline};
-use crate::driver::{EventKind, Origin, Priority, RawStream};
+use crate::driver::{EventKind, Origin, Priority, Process, RawStream};
 use crate::error::Result;
 use crate::id::StreamId;
 use crate::primitives::Ordering::SeqCst;
@@ -19,6 +19,7 @@ use crate::primitives::{AtomicBool, QuickMutex};
 pub struct Queue {
     context: Arc<Context>,
     handle: Handle,
+    process: Process,
     timeline: &'static Timeline,
     is_vouched: AtomicBool,
     device_wide: OnceCell<Arc<Self>>,
@@ -60,6 +61,7 @@ impl Queue {
         Self {
             context: context.clone(),
             handle: handle(),
+            process: Process::current(),
             timeline,
             is_vouched,
             device_wide,
@@ -230,7 +232,7 @@ impl Queue {
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        if !self.context.process().is_current() {
+        if !self.process.is_current() {
             return;
         }
         let (timeline, driver) = (self.timeline, self.context.driver().clone());

@@ -11,8 +11,6 @@ use std::time::Duration;
 use super::point::Point;
 use super::points::Points;
 use super::recording::Timeline;
-use crate::driver::Process;
-use crate::error::Result;
 use crate::primitives::{Instant, Mutex, Padded, sleep};
 use crate::wait::{Deadline, poll_until};
 
@@ -26,8 +24,8 @@ const FIRST_BOUND: Duration = Duration::from_millis(250);
 /// After a hold that failed, work goes on for this many times as long.
 const REST_PER_HOLD: u32 = 2;
 
+#[derive(Default)]
 pub struct Streams {
-    process: Process,
     /// The first point of each stream that is alive or may have unfinished work.
     starts: Mutex<Points>,
     submissions: Padded<AtomicUsize>,
@@ -48,11 +46,6 @@ pub struct Quiescence<'a> {
 }
 
 impl Streams {
-    pub fn new(process: Process) -> Self {
-        let (starts, submissions, is_shut, held_back) = Default::default();
-        Self { process, starts, submissions, is_shut, held_back }
-    }
-
     pub fn note(&self, start: Point) {
         let mut starts = self.starts.lock();
         starts.prune(|start| start.stream_tail().is_some());
@@ -65,8 +58,8 @@ impl Streams {
     }
 
     #[inline]
-    pub fn admit(&self) -> Result<Submission<'_>> {
-        self.try_admit().map_or_else(|| self.admit_later(), Ok)
+    pub fn admit(&self) -> Submission<'_> {
+        self.try_admit().unwrap_or_else(|| self.admit_later())
     }
 
     #[inline]
@@ -77,15 +70,15 @@ impl Streams {
     }
 
     #[cold]
-    fn admit_later(&self) -> Result<Submission<'_>> {
+    fn admit_later(&self) -> Submission<'_> {
         let mut admitted = None;
         self.held_back.fetch_add(1, SeqCst);
-        let outcome = poll_until(Deadline::Never, "a free", || {
+        _ = poll_until(Deadline::Never, "a free", || {
             admitted = if self.is_shut.load(SeqCst) { None } else { self.try_admit() };
-            self.process.check().map(|()| admitted.is_some())
+            Ok(admitted.is_some())
         });
         self.held_back.fetch_sub(1, SeqCst);
-        outcome.map(|()| admitted.expect("the wait ends with one"))
+        admitted.expect("the wait ends with one")
     }
 
     /// Blocks until no stream has any work. One thread at a time may call it.

@@ -10,12 +10,12 @@ use super::page_table::PageTable;
 use super::reuse::{Cache, is_only_on};
 use crate::allocator::ledger::{EXACT_ARENAS, Ledger};
 use crate::allocator::placement::{FreeList, PieceId, Placed, Window};
-use crate::driver::{Extent, Process};
+use crate::driver::Extent;
 use crate::id::DeviceAddress;
 use crate::primitives::Ordering::Relaxed;
 use crate::primitives::{AtomicUsize, Mutex, QuickGuard, QuickMutex};
 use crate::size::MIB;
-use crate::timeline::{Breadth, Context, Point, Points, Queue, Sweep};
+use crate::timeline::{Breadth, Point, Points, Queue, Sweep};
 
 /// The drift in live bytes that the arenas made for contending threads may keep to themselves.
 const TOLERANCE: usize = 8 * MIB;
@@ -33,7 +33,6 @@ pub struct Arena {
     /// A power of two, which every piece's address and size are multiples of.
     alignment: usize,
     ledger: Arc<Ledger>,
-    process: Process,
 }
 
 #[derive(Default)]
@@ -75,10 +74,6 @@ impl Deref for OwnedArena {
 
 impl Drop for OwnedArena {
     fn drop(&mut self) {
-        // In a forked child the lock may be held for good, and pieces are never released.
-        if !self.process.is_current() {
-            return std::mem::forget(self.0.clone());
-        }
         let mut state = self.state.lock();
         state.itself = (state.live > 0).then(|| self.0.clone());
     }
@@ -99,13 +94,7 @@ pub enum Search {
 }
 
 impl OwnedArena {
-    pub fn new(
-        context: &Arc<Context>,
-        ledger: &Arc<Ledger>,
-        pages: PageTable,
-        number: usize,
-        alignment: usize,
-    ) -> Self {
+    pub fn new(ledger: &Arc<Ledger>, pages: PageTable, number: usize, alignment: usize) -> Self {
         Self(Arc::new(Arena {
             state: QuickMutex::default(),
             pages: Mutex::new(pages),
@@ -114,7 +103,6 @@ impl OwnedArena {
             tolerance: if number < EXACT_ARENAS { 0 } else { TOLERANCE },
             alignment,
             ledger: ledger.clone(),
-            process: context.process(),
         }))
     }
 
@@ -195,10 +183,6 @@ impl CachedPiece {
         // SAFETY: this piece's bytes count as live until it holds the lock below, and the last piece
         // drops the arena only after it has had that lock too.
         let arena = unsafe { arena.as_ref() };
-        // In a forked child, the lock may be held by a thread that no longer exists.
-        if !arena.process.is_current() {
-            return;
-        }
         let free_list = if is_only_on(&mut after, free_list) { free_list } else { FreeList::UNASSIGNED };
         let mut state = arena.state.lock();
         state.cache.give_back(
@@ -219,9 +203,7 @@ impl CachedPiece {
 
 impl Drop for Arena {
     fn drop(&mut self) {
-        if self.process.is_current() {
-            let after = self.unfinished();
-            self.pages.get_mut().release_all(after);
-        }
+        let after = self.unfinished();
+        self.pages.get_mut().release_all(after);
     }
 }

@@ -124,7 +124,7 @@ impl Caching {
         self.arenas[number].get_or_init(|| {
             let class = if number == LARGE_ARENA { SizeClass::Large } else { SizeClass::Small };
             let pages = PageTable::new(&self.context, &self.ledger, class);
-            OwnedArena::new(&self.context, &self.ledger, pages, number, *self.alignment.get_or_init(|| ALIGNMENT))
+            OwnedArena::new(&self.ledger, pages, number, *self.alignment.get_or_init(|| ALIGNMENT))
         })
     }
 

@@ -216,9 +216,6 @@ impl Storage for Pooled {
     fn release(self: Box<Self>, mut after: Points) {
         let Self { pool, queue, start, bytes, live: _until_it_has_left } = *self;
         let context = pool.context.clone();
-        if !context.process().is_current() {
-            return std::mem::forget(pool);
-        }
         after.retain(|point| !queue.follows(point));
         let mut leaving = (!after.is_empty()).then(|| pool.begin_leaving(bytes));
         let mut is_freed = false;

@@ -83,7 +83,6 @@ impl HostAccessibleHeap {
         holder: Holder,
         deadline: Deadline,
     ) -> Result<HostView> {
-        self.context.process().check()?;
         let in_use = |start| {
             let watch = Watch::default();
             if holder == Holder::Raw {
@@ -111,14 +110,12 @@ impl HostAccessibleHeap {
 
     /// Frees the piece that begins at `address`, whose memory is in use until `after`.
     pub fn free(&self, address: DeviceAddress, holder: Holder, mut after: Points) -> Result<()> {
-        self.context.process().check()?;
         after.forget_finished();
         let outcome = self.pieces.lock().free(address, holder, after);
         outcome.map_err(|refusal| Error::invalid(format!("{address} cannot be freed: {refusal}")))
     }
 
     pub fn host_address(&self, address: DeviceAddress) -> Option<HostAddress> {
-        self.context.process().check().ok()?;
         self.pieces.lock().host_address(address)
     }
 
@@ -147,12 +144,10 @@ impl HostAccessibleHeap {
 
 impl Drop for HostAccessibleHeap {
     fn drop(&mut self) {
-        if self.context.process().is_current() {
-            let pieces = std::mem::take(self.pieces.get_mut());
-            // Nothing is known of the work on raw pieces that were never freed.
-            let after = if pieces.is_any_in_use() { self.context.tails() } else { pieces.unfinished() };
-            pieces.into_slabs().for_each(|slab| slab.release(&self.context, after.clone()));
-        }
+        let pieces = std::mem::take(self.pieces.get_mut());
+        // Nothing is known of the work on raw pieces that were never freed.
+        let after = if pieces.is_any_in_use() { self.context.tails() } else { pieces.unfinished() };
+        pieces.into_slabs().for_each(|slab| slab.release(&self.context, after.clone()));
     }
 }
 

@@ -14,7 +14,7 @@ use crate::allocator::host_accessible::HeapSlot;
 use crate::allocator::ledger::{Held, Ledger, LiveBytes};
 use crate::allocator::out_of_memory::{Demand, Kind, MemorySpace, Waitlist, obtain, obtain_async};
 use crate::allocator::work_beside::Waiter;
-use crate::driver::{HostCaching, HostMapping};
+use crate::driver::{HostCaching, HostMapping, ProcessLocal};
 use crate::error::Result;
 use crate::timeline::{Breadth, Context, Points, Queue};
 use crate::wait::Deadline;
@@ -40,7 +40,7 @@ const HOST_FRACTION: usize = 8;
 /// # Ok::<(), tidegate::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct PinnedPool(pub(super) Arc<Shared>);
+pub struct PinnedPool(pub(super) ProcessLocal<Arc<Shared>>);
 
 /// The host memory that is pinned for a device, and the bounds on it. All of it is in `held_bytes` or `own_bytes`.
 ///
@@ -170,8 +170,7 @@ impl PinnedPool {
     /// # Ok::<(), tidegate::Error>(())
     /// ```
     pub fn set_limit(&self, bytes: Option<usize>) -> Result<()> {
-        let space = self.space();
-        space.context.process().check()?;
+        let space = &self.0.get()?.space;
         if space.ledger.set_limit(bytes) {
             space.trim_caches()?;
             space.evict(|cache| cache.evict_oldest(space.ledger.excess()));
@@ -194,13 +193,13 @@ impl PinnedPool {
 impl PinnedPool {
     pub(in crate::allocator) fn new(context: &Arc<Context>, host_accessible: &HeapSlot) -> Self {
         let reserves = Reserve::ALL.map(|reserve| Ledger::new(Some(reserve.count() * reserve.bytes())));
-        Self(Arc::new(Shared {
+        Self(ProcessLocal::new(Arc::new(Shared {
             space: PinnedSpace::new(context, host_accessible),
             default_bound: context.driver().share_of_host() / HOST_FRACTION,
             reserve_waitlist: Waitlist::new(&reserves[Reserve::Blocking as usize]),
             reserves,
             own_queue: OnceCell::new(),
-        }))
+        })))
     }
 
     #[inline]
@@ -230,7 +229,6 @@ impl PinnedPool {
 
     /// At least `bytes`, which is not zero, of memory that no work uses.
     pub(crate) fn take(&self, bytes: usize, caching: HostCaching, deadline: Deadline) -> Result<PinnedPiece> {
-        self.space().context.process().check()?;
         self.take_for(Purpose::Buffer, bytes, caching, deadline)
     }
 
@@ -344,14 +342,11 @@ impl Storage for PinnedPiece {
     fn release(self: Box<Self>, after: Points) {
         let Self { pool, memory, live, number_in_copies, staged, last_asked } = *self;
         let space = pool.space();
-        // In a forked child, the lock may be held by a thread that no longer exists.
-        if space.context.process().is_current() {
-            space.evict(|cache| {
-                let mut evictions = cache.put(memory, after, staged, last_asked);
-                evictions.extend(cache.evict_oldest(space.ledger.excess()));
-                drop((live, number_in_copies.map(|number| cache.in_flight.in_copies.remove(&number))));
-                evictions
-            });
-        }
+        space.evict(|cache| {
+            let mut evictions = cache.put(memory, after, staged, last_asked);
+            evictions.extend(cache.evict_oldest(space.ledger.excess()));
+            drop((live, number_in_copies.map(|number| cache.in_flight.in_copies.remove(&number))));
+            evictions
+        });
     }
 }

@@ -146,8 +146,6 @@ impl MemorySpace for PinnedSpace {
 
 impl Drop for PinnedSpace {
     fn drop(&mut self) {
-        if self.context.process().is_current() {
-            self.evict(Cache::evict_all);
-        }
+        self.evict(Cache::evict_all);
     }
 }

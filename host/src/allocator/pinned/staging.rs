@@ -26,7 +26,6 @@ impl PinnedPool {
         timeline: TimelineIndex,
         deadline: Deadline,
     ) -> Result<Option<PinnedPiece>> {
-        self.space().context.process().check()?;
         let (available, mut cache) = (self.space().available(), self.space().cache.lock());
         let bound = cache.total_cap.unwrap_or(self.0.default_bound).min(available.unwrap_or(usize::MAX));
         let (bytes, is_first) = (chunk_size(bytes, bound, &cache), cache.in_flight.has_none_on(timeline));
@@ -57,7 +56,6 @@ impl PinnedPool {
 
     /// As `stage`, for a future, and it never waits. Futures have half of the limit, or of the default bound.
     pub(crate) fn stage_for_future(&self, bytes: usize) -> Result<Option<PinnedPiece>> {
-        self.space().context.process().check()?;
         let share = self.0.default_bound.min(self.space().ledger.limit().unwrap_or(usize::MAX)) / 2;
         let available = self.space().available().unwrap_or(usize::MAX);
         let begin = || {

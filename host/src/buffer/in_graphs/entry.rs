@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::group::{BufferId, GraphId, LayerIndex, Usage};
 use super::lock_queue::LockQueue;
 use super::registry::{Kept, Registry, ReplayPoint, TemporaryId};
-use crate::driver::{Access, Process};
+use crate::driver::Access;
 use crate::error::Result;
 use crate::primitives::global;
 use crate::timeline::{Mark, Point, Points};
@@ -35,12 +35,11 @@ fn with_registry<R>(change: impl FnOnce(&mut Registry) -> R) -> R {
 #[derive(Clone, Copy)]
 pub struct GraphEntry {
     pub(super) id: GraphId,
-    process: Process,
 }
 
 impl GraphEntry {
-    pub fn new(process: Process) -> Self {
-        Self { id: with_registry(Registry::add_graph), process }
+    pub fn new() -> Self {
+        Self { id: with_registry(Registry::add_graph) }
     }
 
     /// `settle` gives, for a buffer that outlives this graph's capture, what the graph does to it besides its nodes'
@@ -97,7 +96,6 @@ impl GraphUse {
 /// A buffer's entry in the registry. Parts share that of the buffer that they were cut from.
 pub struct BufferEntry {
     pub(super) id: BufferId,
-    process: Process,
 }
 
 impl BufferEntry {
@@ -113,44 +111,39 @@ impl BufferEntry {
             entry.as_ref().is_none_or(|old| old.id != id).then_some(id)
         });
         if let Some(id) = new {
-            *entry = Some(Arc::new(Self { id, process: graph_use.graph.process }));
+            *entry = Some(Arc::new(Self { id }));
         }
     }
 
     /// Whether a graph that may still be replayed uses it.
     pub fn is_used(&self) -> bool {
-        self.ask(|registry| registry.is_used(self.id))
+        with_registry(|registry| registry.is_used(self.id))
     }
 
     /// Whether such a graph conflicts with an access.
     pub fn has_conflict(&self, access: Access) -> bool {
-        self.ask(|registry| registry.has_conflict(self.id, access))
+        with_registry(|registry| registry.has_conflict(self.id, access))
     }
 
     /// Whether it is known that no graph will touch it again.
     pub fn is_spent(&self) -> bool {
-        self.ask(|registry| registry.is_spent(self.id))
+        with_registry(|registry| registry.is_spent(self.id))
     }
 
     /// The unfinished work on a buffer that no graph uses any more.
     pub fn work_left(&self) -> Points {
-        self.ask(|registry| registry.work_left_on(self.id))
+        with_registry(|registry| registry.work_left_on(self.id))
     }
 
     /// Keeps `memory` for as long as any graph uses the buffer.
     pub fn keep(&self, memory: &Kept) {
-        self.ask(|registry| registry.keep(self.id, memory));
-    }
-
-    /// A forked child gets the default, since a thread that it lacks may have the lock.
-    fn ask<R: Default>(&self, ask: impl FnOnce(&mut Registry) -> R) -> R {
-        if self.process.is_current() { with_registry(ask) } else { R::default() }
+        with_registry(|registry| registry.keep(self.id, memory));
     }
 }
 
 impl Drop for BufferEntry {
     fn drop(&mut self) {
-        self.ask(|registry| registry.remove_buffer(self.id));
+        with_registry(|registry| registry.remove_buffer(self.id));
     }
 }
 
@@ -165,7 +158,9 @@ pub type Entries = SmallVec<[Arc<BufferEntry>; 1]>;
 /// All that an access to `buffers`, from outside their graphs, must come after.
 pub fn replays_before(buffers: &Entries, access: Access) -> SmallVec<[ReplayPoint; 2]> {
     let mut all = SmallVec::new();
-    buffers.iter().for_each(|buffer| buffer.ask(|registry| registry.add_replays_before(buffer.id, access, &mut all)));
+    buffers
+        .iter()
+        .for_each(|buffer| with_registry(|registry| registry.add_replays_before(buffer.id, access, &mut all)));
     all
 }
 
@@ -174,13 +169,13 @@ pub struct ReplayBan(Arc<BufferEntry>);
 
 impl ReplayBan {
     pub fn on(buffer: Arc<BufferEntry>) -> Self {
-        buffer.ask(|registry| registry.count_loan(buffer.id, 1));
+        with_registry(|registry| registry.count_loan(buffer.id, 1));
         Self(buffer)
     }
 }
 
 impl Drop for ReplayBan {
     fn drop(&mut self) {
-        self.0.ask(|registry| registry.count_loan(self.0.id, -1));
+        with_registry(|registry| registry.count_loan(self.0.id, -1));
     }
 }

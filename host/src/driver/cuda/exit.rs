@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::driver::calls::Seat as CounterRow;
+use crate::driver::calls::CounterRow;
 use crate::error::{Error, Result};
 use crate::primitives::{Padded, thread_number};
 

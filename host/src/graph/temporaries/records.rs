@@ -84,7 +84,7 @@ impl Temporaries {
 
     /// Fails unless `stream` can add to the capture.
     pub fn check_stream(&self, stream: &Stream) -> Result<()> {
-        self.pieces.stream.device().context().check_same(stream.device().id())?;
+        self.pieces.stream.device().enter()?.check_same(stream.device().id())?;
         self.failure.clone().map_or(Ok(()), Err)
     }
 

@@ -53,14 +53,15 @@ impl RawAllocation {
     #[inline(always)]
     pub fn cached(stream: &Stream, bytes: usize, reuse: Reuse) -> Option<Self> {
         let is_possible = (1..=isize::MAX as usize).contains(&bytes);
-        let allocation = is_possible.then(|| stream.device().allocators().take_cached(reuse.home(stream), bytes))??;
+        let allocation =
+            is_possible.then(|| stream.device().allocators().ok()?.take_cached(reuse.home(stream), bytes))??;
         Some(Self::new(stream, allocation, bytes, reuse))
     }
 
     /// As [`Stream::alloc`], for a request that `cached` could not serve.
     #[cold]
     pub fn allocate(stream: &Stream, bytes: usize, reuse: Reuse) -> Result<Self> {
-        let (allocators, bytes) = (stream.device().allocators(), bytes_of::<u8>(bytes.max(1))?);
+        let (allocators, bytes) = (stream.device().allocators()?, bytes_of::<u8>(bytes.max(1))?);
         let allocation = allocators.allocate(reuse.home(stream), bytes, Source::Caching, Deadline::Never)?;
         Ok(Self::new(stream, allocation, bytes, reuse))
     }
@@ -83,6 +84,7 @@ impl RawAllocation {
     }
 
     /// Frees it behind the work that its stream has now, and `recorded`. It must be of `device`.
+    /// A forked child must not call this.
     #[inline(always)]
     pub fn free(self, device: &Device, reuse: Reuse, recorded: Option<&QueuedWork>) {
         let mut after = match (self.home.stream_tail(), reuse) {

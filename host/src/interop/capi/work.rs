@@ -43,7 +43,7 @@ impl QueuedWork {
 
     /// The work that keeps the free memory of `device` from being given back.
     pub fn on_free_memory(device: &Device) -> Self {
-        Self(device.allocators().pending_work())
+        Self(device.allocators().map(|all| all.pending_work()).unwrap_or_default())
     }
 
     /// Whether it is already known to have ended. This calls no driver.

@@ -119,9 +119,6 @@ impl ImportedPages {
 
 impl Drop for ImportedPages {
     fn drop(&mut self) {
-        if !self.context.process().is_current() {
-            return;
-        }
         let (driver, range, mut mapped_bytes) = (self.context.driver().clone(), self.range, self.mapped_bytes);
         // SAFETY: the range is ours, and the janitor has waited for the work on it.
         self.context.janitor().after(std::mem::take(self.work.get_mut()), move || unsafe {

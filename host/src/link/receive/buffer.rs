@@ -98,7 +98,7 @@ impl IncomingBuffer {
     }
 
     async fn map_and_find_room(&self, wait: Wait) -> Result<()> {
-        let (allocators, bytes) = (self.import.device.allocators(), self.import.bytes);
+        let (allocators, bytes) = (self.import.device.allocators()?, self.import.bytes);
         match wait {
             _ if self.map()? => Ok(()),
             Wait::Blocking(deadline) => allocators.wait_for_room(bytes, deadline, || self.try_take_over()),

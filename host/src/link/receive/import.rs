@@ -72,7 +72,7 @@ impl Import {
     /// Makes it this process's own, for a buffer of `bytes`, if the limit has room now. It must be mapped.
     pub fn try_take_over(&self, bytes: usize) -> Result<Option<Allocation>> {
         let State { descriptor, mapping } = &mut *self.state.lock();
-        let allocation = self.device.allocators().try_take_over(mapping.expect("it is mapped"), descriptor, bytes)?;
+        let allocation = self.device.allocators()?.try_take_over(mapping.expect("it is mapped"), descriptor, bytes)?;
         Ok(allocation.inspect(|_| *mapping = None))
     }
 }

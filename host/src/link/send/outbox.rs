@@ -106,7 +106,7 @@ impl Outbox {
 
     /// Fails if no send can ever be accepted.
     pub fn check(&self) -> Result<()> {
-        self.device.context().process().check()?;
+        self.device.enter()?;
         self.refusal.get().cloned().map_or(Ok(()), Err)
     }
 
@@ -149,7 +149,7 @@ impl Outbox {
 
     /// For what follows from a send of either end. It never waits, so a drop may call it.
     pub fn notify(&self, message: LogMessage) {
-        if self.device.context().process().is_current() {
+        if self.device.enter().is_ok() {
             _ = self.append(&mut self.state.lock(), [message]);
         }
     }

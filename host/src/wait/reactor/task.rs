@@ -78,7 +78,7 @@ impl<T> Future for Pending<T> {
     type Output = Result<T>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
-        self.reactor.0.process.check()?;
+        self.reactor.0.get()?;
         let mut slot = self.outcome.0.lock();
         let Some(result) = slot.result.take() else {
             let replaced = slot.waker.replace(context.waker().clone());

@@ -7,7 +7,7 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
 use super::schedule::{Line, Rank, Schedule, Task, TaskId};
-use crate::driver::{Process, SharedDriver};
+use crate::driver::{ProcessLocal, SharedDriver};
 use crate::error::{Error, Result};
 use crate::primitives::{Condvar, Instant, Mutex, sleep, spawn, tighten_sleeps};
 use crate::wait::Deadline;
@@ -33,11 +33,10 @@ const TIME_SLICE: Duration = Duration::from_millis(1);
 
 /// Each device has one.
 #[derive(Clone)]
-pub struct Reactor(pub(super) Arc<Shared>);
+pub struct Reactor(pub(super) Arc<ProcessLocal<Shared>>);
 
 pub(super) struct Shared {
     pub driver: SharedDriver,
-    pub process: Process,
     /// What the schedule's times count from.
     epoch: Instant,
     state: Mutex<State>,
@@ -58,9 +57,9 @@ struct State {
 }
 
 impl Reactor {
-    pub fn new(driver: SharedDriver, process: Process) -> Self {
+    pub fn new(driver: SharedDriver) -> Self {
         let (state, wakes_thread, expired) = Default::default();
-        Self(Arc::new(Shared { driver, process, epoch: Instant::now(), state, wakes_thread, expired }))
+        Self(Arc::new(ProcessLocal::new(Shared { driver, epoch: Instant::now(), state, wakes_thread, expired })))
     }
 
     /// For the step of a task that has no place: it is to have no other until it is woken, or until `deadline`.
@@ -84,9 +83,8 @@ impl Reactor {
         deadline: Deadline,
         future: impl Future<Output = ()> + Send + 'static,
     ) -> Result<TaskId> {
-        self.0.process.check()?;
         let (future, alarm) = (Box::pin(future), self.alarm_for(deadline));
-        let mut state = self.0.state.lock();
+        let mut state = self.0.get()?.state.lock();
         if !state.is_running {
             let reactor = self.clone();
             state.is_running = spawn("tidegate-async", move || reactor.serve());
@@ -112,8 +110,8 @@ impl Reactor {
     }
 
     pub(super) fn cancel(&self, id: TaskId) {
-        if self.0.process.is_current() {
-            let mut state = self.0.state.lock();
+        if let Ok(shared) = self.0.get() {
+            let mut state = shared.state.lock();
             let task = state.schedule.remove(id);
             state.has_news |= task.is_some();
             // Dropping a task can wake another.
@@ -217,7 +215,7 @@ impl Shared {
 }
 
 struct TaskWaker {
-    reactor: Weak<Shared>,
+    reactor: Weak<ProcessLocal<Shared>>,
     id: TaskId,
 }
 

@@ -51,14 +51,6 @@ impl Context {
         &self.events.reactor
     }
 
-    /// Runs `task` on the reactor, when the result is first polled.
-    pub async fn in_background<T: Send + 'static>(
-        &self,
-        task: impl Future<Output = Result<T>> + Send + 'static,
-    ) -> Result<T> {
-        self.events.reactor.run(None, task)?.await
-    }
-
     /// Makes a driver call that may need device memory for itself. The caller must hold none of the library's locks.
     #[inline(always)]
     pub fn with_room<T>(&self, call: impl FnMut() -> Result<T>) -> Result<T> {

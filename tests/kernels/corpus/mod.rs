@@ -70,7 +70,14 @@ fn every_twin_is_caught_under_every_seed_with_its_bug_its_threads_and_their_line
         for (case, seed) in
             CASES.iter().filter(|case| case.bug.is_some()).flat_map(|case| (0..4).map(move |seed| (case, seed)))
         {
-            let outcome = twin(case, options().strict(case.needs_strict()).seed(seed));
+            let mut options = options().strict(case.needs_strict()).seed(seed);
+            // Each resident block of this twin spins for the whole limit. Its correct kernel shows that the lower one is fair.
+            if case.name == "grid_barrier" {
+                options = options.step_limit(5000);
+                let simulation = Simulation::new(options.clone())?;
+                assert_agrees(case, &(case.correct)(&Bench::on(&simulation.devices()[0])?)?, &(case.expected)());
+            }
+            let outcome = twin(case, options);
             let Some(report) = outcome.as_ref().err().and_then(Error::kernel_report) else {
                 panic!("{} was missed under seed {seed}: {outcome:?}", case.name)
             };
@@ -89,9 +96,10 @@ fn a_twin_that_leans_on_the_order_of_blocks_or_atomics_goes_wrong_in_every_twent
     with_deadline(|| {
         for case in CASES.iter().filter(|case| case.bug.is_none()) {
             let result = |seed| twin(case, options().seed(seed)).unwrap();
-            let is_wrong = Vec::from_iter((0..200).map(|seed| result(seed) != (case.expected)()));
+            let (results, expected) = (Vec::from_iter((0..200).map(result)), (case.expected)());
+            let is_wrong = Vec::from_iter(results.iter().map(|found| *found != expected));
             assert!(is_wrong.windows(20).all(|seeds| seeds.contains(&true)), "{}: {is_wrong:?}", case.name);
-            assert!((0..20).all(|seed| result(seed) == result(seed)), "{} does not replay", case.name);
+            assert!((0..20).all(|seed| result(seed) == results[seed as usize]), "{} does not replay", case.name);
             println!("{} goes wrong under {} of 200 seeds", case.name, is_wrong.iter().filter(|&&it| it).count());
         }
         Ok(())

@@ -76,7 +76,8 @@ pub fn pairs(Operation { kinds: [a, b, _], .. }: &Operation) -> Vec<[u128; 2]> {
             _ => bits as u16 as u128,
         }
     };
-    let mut all = Vec::from_iter(awkward(*a).into_iter().flat_map(|x| awkward(*b).into_iter().map(move |y| [x, y])));
+    let seconds = awkward(*b);
+    let mut all = Vec::from_iter(awkward(*a).into_iter().flat_map(|x| seconds.iter().map(move |&y| [x, y])));
     all.extend((0..2000).map(|_| [random(*a), random(*b)]));
     all
 }

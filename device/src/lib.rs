@@ -124,8 +124,9 @@ pub use tidegate_macros::address_space;
 /// instance, and `scale::Args { factor, numbers }` names a launch's arguments. A parameter that is a pattern has the field
 /// `parameter_N`, counted from 0.
 ///
-/// So no module beside the kernel can have its name: write `pub use scale::*`, not `pub use scale::scale`. Where this crate
-/// is renamed to `cuda_std`, kernels get no type.
+/// So a kernel and a module of one name cannot be in one scope, as they are after `mod scale; pub use scale::scale;`. Rename
+/// the module, or make it public and drop the `use`. A link in rustdoc needs brackets, as in ``[`scale()`]``. Where this
+/// crate is renamed to `cuda_std`, kernels get no type.
 pub use tidegate_macros::kernel;
 pub use tidegate_macros::{externally_visible, gpu_only};
 #[cfg(feature = "vek")]

@@ -104,7 +104,7 @@ pub use wait::WaitMode;
 pub use worker_pool::{Job, WorkerPool, WorkerPoolOptions};
 
 #[doc(hidden)]
-pub use interop::private as __private;
+pub use interop::capi as __private;
 
 #[cfg(doctest)]
 mod manual;

@@ -2,8 +2,8 @@
 //!
 //! [`Lanes`] is the safe way. The `unsafe` functions are rust-cuda's.
 
-// A new warp intrinsic is a method of `Lanes` over a function of the same name in each back end. The GPU's are in
-// `gpu/collective.rs`, and the simulated device's are exported by `sim/mod.rs`.
+// A new warp intrinsic is a method of `Lanes` over a function of the same name in each back end. The steps for
+// adding one are at the head of `sim/collective/operation.rs`.
 
 mod rust_cuda;
 

@@ -14,7 +14,6 @@ mod raw_scope;
 mod simulated_memory;
 mod transient;
 
-pub use capi as private;
 pub use capi::QueuedWork;
 pub use raw_scope::RawScope;
 pub use simulated_memory::SimulatedMemory;

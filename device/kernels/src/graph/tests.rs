@@ -12,18 +12,9 @@ fn launch((blocks, threads): (u32, u32), thread: &dyn Fn()) {
         kernel: "graph",
         grid: [blocks, 1, 1],
         block: [threads, 1, 1],
-        dynamic_shared_bytes: 0,
-        stack_bytes: 0,
         multiprocessors: 1,
-        seed: 0,
         step_limit: u64::MAX,
-        unhurried_steps: 0,
-        checked: None,
-        unwritten: &[],
-        shared_poison: 0,
-        may_use_statics: false,
-        absent_lane: None,
-        after_turn: None,
+        ..Launch::default()
     };
     launch.run(thread).unwrap();
 }

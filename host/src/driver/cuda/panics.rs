@@ -2,7 +2,7 @@
 
 use std::sync::{PoisonError, RwLock};
 
-use tidegate_device::__private::{PanicRecord, STACK_ADVICE};
+use tidegate_device::__private::{PanicRecord, advice};
 
 use crate::driver::HostMapping;
 use crate::error::{KernelBug, KernelReport, KernelThread, SourceLine};
@@ -31,7 +31,7 @@ pub fn report(device: DeviceId) -> Option<Box<KernelReport>> {
         0 => None,
         PanicRecord::STACK_OVERFLOW => {
             let report =
-                KernelReport::new(KernelBug::StackOverflow, &kernel, "a thread recurses too deeply", STACK_ADVICE);
+                KernelReport::new(KernelBug::StackOverflow, &kernel, "a thread recurses too deeply", advice::STACK);
             Some(report.with(thread, "runs out", None))
         }
         line => {

@@ -123,7 +123,7 @@ def note_free(tensor: torch.Tensor) -> None:
     cuda.stand_in_note_free(ctypes.c_void_p(tensor.data_ptr()), ctypes.c_size_t(tensor.nbytes))
 
 
-def supplier() -> Any:
+def custom_allocator() -> Any:
     """An allocator for a `MemPool`, which refuses more than 1 GiB."""
     names = "stand_in_supply", "stand_in_take_back"
     return torch.cuda.memory.CUDAPluggableAllocator(os.environ["STAND_IN"], *names).allocator()

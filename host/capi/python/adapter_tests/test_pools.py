@@ -4,13 +4,27 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support import CARD, GIB, MIB, block, cuda, filled, limit, on_both, overlap, stalled, supplier, torch, values
+from support import (
+    CARD,
+    GIB,
+    MIB,
+    block,
+    cuda,
+    custom_allocator,
+    filled,
+    limit,
+    on_both,
+    overlap,
+    stalled,
+    torch,
+    values,
+)
 
 
 @pytest.mark.without_tidegate
 def test_a_pool_counts_its_users_and_segments_as_on_pytorchs_own_allocator() -> None:
     def program() -> list[object]:
-        allocator = supplier()
+        allocator = custom_allocator()
         pool, seen = torch.cuda.MemPool(allocator), []
         with torch.cuda.use_mem_pool(pool):
             kept = [filled(MIB, number) for number in range(3)]
@@ -73,7 +87,7 @@ def test_a_pool_that_never_splits_gives_each_block_a_segment() -> None:
 
 
 def test_a_pools_own_allocator_may_refuse() -> None:
-    pool = torch.cuda.MemPool(supplier())
+    pool = torch.cuda.MemPool(custom_allocator())
     with torch.cuda.use_mem_pool(pool), pytest.raises(torch.OutOfMemoryError, match="own allocator"):
         block(2 * GIB)
 
@@ -89,7 +103,7 @@ def test_a_pool_serves_a_hundred_thousand_blocks() -> None:
 
 def test_the_cache_gives_way_to_a_pools_own_allocator() -> None:
     block(CARD - 512 * MIB)
-    with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool(supplier())):
+    with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool(custom_allocator())):
         kept = block(GIB)
     assert torch.cuda.memory_reserved() == pool.snapshot()[0]["total_size"] == kept.nbytes
 

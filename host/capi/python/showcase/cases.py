@@ -24,16 +24,16 @@ BATCH_LIMIT = 8192 * MIB
 def training(job: str, trial: Trial) -> None:
     """The losses equal those on PyTorch's own allocator, and a step takes at most 1% longer."""
     children = [trial.start(job, "tidegate"), trial.start(job, "default")]
-    warm_ups, rounds = together(children), in_turns(trial, children)
+    warm_ups, rounds = together(children), alternating_rounds(trial, children)
 
-    ours, theirs = ([turn["step_seconds"] for turn in turns] for turns in rounds)
+    ours, theirs = ([each["step_seconds"] for each in results] for results in rounds)
     trial.note(f"step: {median(ours) * 1e3:.2f} ms on tidegate, {median(theirs) * 1e3:.2f} ms on the default")
     ratio = ratio_of(trial, ours, theirs)
-    our_held, their_held = (turns[-1]["peak_held"] // MIB for turns in rounds)
+    our_held, their_held = (results[-1]["peak_held"] // MIB for results in rounds)
     trial.note(f"peak held: {our_held} MiB on tidegate, {their_held} MiB on the default")
 
-    runs = ([warm_up, *turns] for warm_up, turns in zip(warm_ups, rounds, strict=True))
-    require_same_losses(trial, *([loss for turn in turns for loss in turn["losses"]] for turns in runs))
+    runs = ([warm_up, *results] for warm_up, results in zip(warm_ups, rounds, strict=True))
+    require_same_losses(trial, *([loss for each in run for loss in each["losses"]] for run in runs))
     require(ratio <= MOST_STEP_TIME, f"a step takes more than {MOST_STEP_TIME} times as long")
 
 
@@ -136,7 +136,7 @@ def empty(trial: Trial) -> None:
     """`torch.empty` and its free are faster than on PyTorch's own allocator."""
     children = [trial.start("jobs.costs.empty", name) for name in ("tidegate", "default")]
     together(children)
-    ours, theirs = in_turns(trial, children)
+    ours, theirs = alternating_rounds(trial, children)
     trial.note(f"{median(ours) * 1e6:.2f} us on tidegate, {median(theirs) * 1e6:.2f} us on the default")
     require(ratio_of(trial, ours, theirs) < 1, "it is no faster")
 
@@ -157,7 +157,7 @@ def too_late(trial: Trial) -> None:
     require(outcome["went_on"], "the program could not go on")
 
 
-def in_turns(trial: Trial, children: list[Child]) -> list[list[Any]]:
+def alternating_rounds(trial: Trial, children: list[Child]) -> list[list[Any]]:
     """What each child yields in each round. Each goes first in every other round, so that a drift falls on both."""
     trial.have_card_alone()
     rounds: dict[Child, list[Any]] = {child: [] for child in children}

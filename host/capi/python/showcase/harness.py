@@ -1,7 +1,7 @@
 """Runs jobs in child processes, since a process has one allocator for life.
 
 A job is a generator in `jobs/`. Its child imports it and sets the allocator at once, and then runs it
-only when asked, as far as its next `yield`. So a case can make two children take turns on the GPU.
+only when asked, as far as its next `yield`. So a case can make two children alternate on the GPU.
 """
 
 import contextlib

@@ -8,7 +8,7 @@ import torch
 from jobs import GPU, MIB, block, limit_to
 
 ELEMENTS = 2**22
-# About two seconds, which outlasts the turns that other processes take on the GPU.
+# About two seconds, which outlasts other processes' time slices on the GPU.
 DELAY_CYCLES = 4 * 10**9
 
 

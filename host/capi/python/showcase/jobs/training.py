@@ -36,7 +36,7 @@ def gpt2() -> Iterator[dict[str, Any]]:
     def loss_on(tokens: torch.Tensor) -> torch.Tensor:
         return cross_entropy(model(tokens).logits.flatten(0, 1), tokens.roll(-1, dims=1).flatten())
 
-    yield from in_turns(descend(optimizer, loss_on(tokens)) for tokens in itertools.cycle(batches))
+    yield from in_rounds(descend(optimizer, loss_on(tokens)) for tokens in itertools.cycle(batches))
 
 
 def resnet() -> Iterator[dict[str, Any]]:
@@ -57,7 +57,7 @@ def resnet() -> Iterator[dict[str, Any]]:
         for _ in range(DISTINCT_BATCHES)
     ]
     batches = prefetched(itertools.cycle(on_host))
-    yield from in_turns(descend(optimizer, cross_entropy(model(images), labels)) for images, labels in batches)
+    yield from in_rounds(descend(optimizer, cross_entropy(model(images), labels)) for images, labels in batches)
 
 
 def prefetched(on_host: Iterator[Batch]) -> Iterator[Batch]:
@@ -76,11 +76,11 @@ def prefetched(on_host: Iterator[Batch]) -> Iterator[Batch]:
         yield batch
 
 
-def in_turns(steps: Iterator[torch.Tensor]) -> Iterator[dict[str, Any]]:
-    """Takes the warm-up steps, and after that a few steps for each turn."""
+def in_rounds(steps: Iterator[torch.Tensor]) -> Iterator[dict[str, Any]]:
+    """Takes the warm-up steps, and after that a few steps for each round."""
     torch.set_float32_matmul_precision("high")
     for count in itertools.chain([WARM_UP_STEPS], itertools.repeat(TIMED_STEPS)):
-        # The first step of a turn is not timed: it brings the GPU back from the other process.
+        # The first step of a round is not timed: it brings the GPU back from the other process.
         losses = [next(steps)]
         torch.cuda.synchronize()
         start = time.perf_counter()

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use cudarc::cublas::sys::cublasOperation_t::CUBLAS_OP_N;
 use cudarc::cublas::{CudaBlas, result as cublas};
 use cudarc::driver::{CudaContext, CudaStream, DevicePtr};
-use tidegate::{Buffer, Device, DeviceAddress, RawStream, Stream};
+use tidegate::{Buffer, Device, DeviceAddress, GraphPool, RawStream, Stream};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -74,7 +74,8 @@ fn main() -> Result<()> {
     println!("the product of two {N} by {N} matrices agrees with the host");
 
     let mut x = compute.alloc(N * N)?;
-    let (graph, cube) = compute.capture(|stream| multiply(&blas, stream, &multiply(&blas, stream, &x, &x)?, &x))?;
+    let cube_x = |stream: &Stream| multiply(&blas, stream, &multiply(&blas, stream, &x, &x)?, &x);
+    let (graph, cube) = compute.capture_with(&GraphPool::new(), cube_x)?;
     for host_x in [host_a, host_b] {
         upload.upload_into(&host_x, &mut x)?;
         compute.replay(&graph)?;

@@ -77,6 +77,7 @@ impl fmt::Display for DeviceSpec {
     }
 }
 
+/// # Opening
 impl Device {
     /// The device that `TIDEGATE_DEVICE` names; see [`DeviceSpec`].
     pub fn from_env() -> Result<Self> {

@@ -215,27 +215,6 @@ fn a_cancelled_wait_does_not_use_up_a_record() {
 }
 
 #[test]
-fn a_large_download_goes_through_a_small_pinned_limit_and_a_forgotten_one_keeps_its_buffer() {
-    on_device(|device| {
-        device.pinned_pool().set_limit(Some(MIB))?;
-        let stream = device.stream()?;
-        let mut numbers = stream.alloc::<u32>(3 * MIB)?;
-        stream.write_sequence(&mut numbers, 0, 1)?;
-        assert!(block_on(stream.download_async(&numbers))?.into_iter().eq(0..3 * MIB as u32));
-        assert!(device.pinned_pool().stats().peak_held_bytes <= MIB);
-        Ok(())
-    });
-    on_simulation(SimulationOptions::new(), |simulation| {
-        let stream = simulation.devices()[0].stream()?;
-        let large = stream.alloc_zeroed::<u8>(9 * MIB)?;
-        std::mem::forget(stream.download_async(&large));
-        drop(large);
-        assert_eq!(stream.device().memory_stats().live_bytes, 9 * MIB);
-        Ok(())
-    });
-}
-
-#[test]
 fn a_graphs_layer_is_awaited_exactly() {
     on_device(|device| {
         let (stream, (mut recorder, progress)) = (device.stream()?, ContextProgress::pair(&device, 2));
@@ -279,26 +258,6 @@ fn ten_thousand_futures_take_one_thread_which_goes_with_them() {
         let before = device.driver_calls();
         thread::sleep(MOMENT);
         assert_eq!(device.driver_calls().since(&before).of(DriverCall::QueryEvent), 0);
-        Ok(())
-    });
-}
-
-#[test]
-fn downloads_that_nobody_polls_hold_up_no_other_copy_and_keep_the_values_that_they_were_called_on() {
-    on_device(|device| {
-        let (stream, pool) = (device.stream()?, device.pinned_pool());
-        let (mut token, mut next) = (stream.upload(&[0u32])?, stream.alloc(1)?);
-        let (step, ()) = stream.capture(|stream| stream.copy(&next, &mut token))?;
-        for limit in [None, Some(0)] {
-            pool.set_total_cap(0);
-            pool.set_limit(limit)?;
-            let mut downloads = Vec::new();
-            for value in 1..4 {
-                stream.upload_into(&[value], &mut next).and_then(|()| stream.replay(&step))?;
-                downloads.push(stream.download_async(&token));
-            }
-            assert_eq!(downloads.into_iter().rev().map(block_on).collect::<Result<Vec<_>>>()?, [[3], [2], [1]]);
-        }
         Ok(())
     });
 }

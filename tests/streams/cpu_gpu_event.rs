@@ -115,7 +115,7 @@ fn a_second_record_is_refused_and_changes_nothing() {
 }
 
 #[test]
-fn a_record_survives_its_recorder_and_then_the_waiter_is_told() {
+fn a_record_survives_its_recorder_and_then_the_waiter_is_told_even_if_it_is_blocked() {
     on_device(|device| {
         let (mut recorder, mut event) = CpuGpuEvent::pair(&device);
         let stream = device.stream()?;
@@ -123,16 +123,9 @@ fn a_record_survives_its_recorder_and_then_the_waiter_is_told() {
         drop(recorder);
         event.wait(&stream)?;
         assert!(matches!(event.wait(&stream), Err(Error::Abandoned)));
-        Ok(())
-    });
-}
 
-#[test]
-fn a_blocked_waiter_is_told_when_the_recorder_is_dropped() {
-    on_device(|device| {
         let (recorder, mut event) = CpuGpuEvent::pair(&device);
-        let consumer = device.stream()?;
-        let waiter = thread::spawn(move || event.wait(&consumer));
+        let waiter = thread::spawn(move || event.wait(&stream));
         await_waiter(&device);
         drop(recorder);
         assert!(matches!(waiter.join().unwrap(), Err(Error::Abandoned)));

@@ -1,13 +1,14 @@
 //! An awaited download gives the values as they were at its call, and pins a bounded amount however many are pending.
 
 use std::sync::Arc;
+use std::thread;
 
-use tidegate::{Buffer, CapturedGraph, Result, SimulationOptions, Stream};
+use tidegate::{Buffer, CapturedGraph, Device, DriverCall, Result, SimulationOptions, Stream};
 
 use crate::support::futures::{Wakes, begun, block_on, poll};
-use crate::support::{KIB, LONG, MIB, eventually, on_device, on_simulation};
+use crate::support::{KIB, LONG, MIB, MOMENT, eventually, on_device, on_simulation};
 
-/// Awaits each in turn.
+/// Awaits one after another.
 fn all<T>(downloads: impl IntoIterator<Item = impl Future<Output = Result<T>>>) -> Result<Vec<T>> {
     block_on(async {
         let mut results = Vec::new();
@@ -71,10 +72,12 @@ fn a_replay_changes_no_download_that_was_called_before_it_whatever_room_there_is
             let (stream, other) = (device.stream()?, device.stream()?);
             let (numbers, graph) = numbers_and_graph(&stream, LEN)?;
             device.pinned_pool().set_limit(pinned_limit).and_then(|()| device.set_memory_limit(device_limit))?;
+            device.synchronize().map(|()| device.reset_peaks())?;
             let download = stream.download_async(&numbers);
             other.replay(&graph).and_then(|()| other.synchronize())?;
             assert!(counts_up(block_on(download)?, LEN), "{pinned_limit:?}, {device_limit:?}");
             assert_eq!(device.memory_stats().live_bytes, 4 * LEN);
+            assert!(pinned_limit.is_none_or(|limit| device.pinned_pool().stats().peak_held_bytes <= limit));
             Ok(())
         });
     }
@@ -137,26 +140,57 @@ fn downloads_that_are_stalled_or_never_polled_again_hold_up_no_other() {
 }
 
 #[test]
-fn a_buffer_can_be_written_and_dropped_after_its_download_is_cancelled_at_any_point() {
+fn downloads_of_one_token_between_replays_each_keep_their_own_value() {
     on_device(|device| {
-        let stream = device.stream()?;
-        for (limit, polls) in [None, Some(0)].into_iter().flat_map(|limit| (1..8).map(move |polls| (limit, polls))) {
-            device.pinned_pool().set_limit(limit)?;
-            let (mut numbers, wakes) = (stream.alloc_zeroed::<u8>(13 * MIB)?, Arc::<Wakes>::default());
-            let mut download = Box::pin(stream.download_async(&numbers));
-            for _ in 0..polls {
-                let before = wakes.count();
-                if poll(&mut download, &wakes)?.is_ready() {
-                    break;
-                }
-                eventually(|| wakes.count() > before);
+        let (stream, pool) = (device.stream()?, device.pinned_pool());
+        let (mut token, mut next) = (stream.upload(&[0u32])?, stream.alloc(1)?);
+        let (step, ()) = stream.capture(|stream| stream.copy(&next, &mut token))?;
+        for limit in [None, Some(0)] {
+            pool.set_total_cap(0);
+            pool.set_limit(limit)?;
+            let mut downloads = Vec::new();
+            for value in 1..4 {
+                stream.upload_into(&[value], &mut next).and_then(|()| stream.replay(&step))?;
+                downloads.push(stream.download_async(&token));
             }
-            drop(download);
-            stream.fill(&mut numbers, 1)?;
-            drop(numbers);
-            device.synchronize().and_then(|()| device.trim())?;
-            assert_eq!(device.memory_stats().held_bytes, 0);
+            assert_eq!(downloads.into_iter().rev().map(block_on).collect::<Result<Vec<_>>>()?, [[3], [2], [1]]);
         }
         Ok(())
     });
+}
+
+#[test]
+fn a_buffer_can_be_written_and_freed_after_its_download_is_dropped_or_forgotten_at_any_point() {
+    let cases = [None, Some(0)].into_iter().flat_map(|limit| (1..8).map(move |polls| (limit, polls)));
+    let write_and_free = |device: &Device, (limit, polls), is_forgotten| {
+        device.pinned_pool().set_limit(limit)?;
+        let (stream, wakes) = (device.stream()?, Arc::<Wakes>::default());
+        let mut numbers = stream.alloc_zeroed::<u8>(13 * MIB)?;
+        let mut download = Box::pin(stream.download_async(&numbers));
+        for poll_number in 1..=polls {
+            let before = wakes.count();
+            if poll(&mut download, &wakes)?.is_ready() || is_forgotten && poll_number == polls {
+                break;
+            }
+            eventually(|| wakes.count() > before);
+        }
+        if is_forgotten {
+            std::mem::forget(download);
+        } else {
+            drop(download);
+            stream.fill(&mut numbers, 1)?;
+        }
+        drop(numbers);
+        let freed = device.driver_calls();
+        thread::sleep(MOMENT / 10);
+        device.synchronize().and_then(|()| device.trim())?;
+        assert_eq!(device.driver_calls().since(&freed).of(DriverCall::Copy), 0, "freed memory was read");
+        assert_eq!(device.memory_stats().held_bytes, 0);
+        Ok(())
+    };
+    for case in cases {
+        on_device(move |device| write_and_free(&device, case, false));
+        // A forgotten future leaks its pinned chunk, which a card's other tests would see.
+        on_simulation(SimulationOptions::new(), move |simulation| write_and_free(&simulation.devices()[0], case, true));
+    }
 }

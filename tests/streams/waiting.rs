@@ -17,7 +17,7 @@ fn ping_pong_with_random_delays_delivers_each_value_once_and_in_order() {
         let (producer, consumer) = (device.stream()?, device.stream()?);
         let (cell, mut log) = (producer.alloc::<u32>(1)?, consumer.alloc::<u32>(ROUNDS as usize)?);
         cell.record_stream(&consumer)?;
-        let dawdle = |random: &mut fastrand::Rng, stream: &tidegate::Stream| {
+        let delay_at_random = |random: &mut fastrand::Rng, stream: &tidegate::Stream| {
             let delay = Duration::from_micros(random.u64(..100));
             match random.u32(..16) {
                 0 => stream.sleep(delay)?,
@@ -32,7 +32,7 @@ fn ping_pong_with_random_delays_delivers_each_value_once_and_in_order() {
                 let mut random = fastrand::Rng::with_seed(1);
                 for round in 0..ROUNDS as usize {
                     written.wait(&consumer)?;
-                    dawdle(&mut random, &consumer)?;
+                    delay_at_random(&mut random, &consumer)?;
                     // SAFETY: the two events order each read between two writes.
                     consumer.copy(&unsafe { cell.untracked() }, &mut log.view_mut(round..=round)?)?;
                     acknowledge.record(&consumer)?;
@@ -41,7 +41,7 @@ fn ping_pong_with_random_delays_delivers_each_value_once_and_in_order() {
             });
             let mut random = fastrand::Rng::with_seed(2);
             for round in 0..ROUNDS {
-                dawdle(&mut random, &producer)?;
+                delay_at_random(&mut random, &producer)?;
                 // SAFETY: as above.
                 producer.fill(&mut unsafe { cell.untracked() }, round)?;
                 announce.record(&producer)?;

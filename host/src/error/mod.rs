@@ -108,7 +108,7 @@ pub enum Error {
     LayerOutOfOrder {
         /// The layer that was named.
         layer: usize,
-        /// The layer whose turn it is.
+        /// The layer that is next.
         expected: usize,
     },
 

@@ -92,7 +92,7 @@ pub unsafe fn transient_stream(device: &Device, raw: RawStream, serial: Option<S
         return Stream::new(device, queue.clone());
     }
     // SAFETY: the contract is the same.
-    let queue = Arc::new(unsafe { Queue::visiting(device.context(), raw) });
+    let queue = Arc::new(unsafe { Queue::transient(device.context(), raw) });
     let earlier = queues.insert(raw, (serial, queue.clone()));
     // Dropping a queue calls the driver, so the lock goes first.
     drop((queues, earlier));

@@ -6,9 +6,8 @@ use std::task::{Context, Poll, Wake, Waker};
 
 use super::{finish, interleave, interleave_within, spawn, word};
 use crate::Result;
-use crate::error::Error;
 use crate::primitives::take_deferred;
-use crate::wait::{Deadline, Signal};
+use crate::wait::{Deadline, Signal, Wait};
 
 #[derive(Default)]
 struct Woken(Signal<bool>);
@@ -39,7 +38,7 @@ fn a_change_wakes_the_future_that_waits_for_it() {
         let signal = Arc::<Signal<Option<u8>>>::default();
         let setter = signal.clone();
         let thread = spawn(move || Ok(setter.change(|value| *value = Some(7))));
-        assert_eq!(block_on(signal.taken(std::future::pending::<Error>(), Option::take))?, 7);
+        assert_eq!(block_on(signal.until(Wait::Awaited, "a value", None, Option::take))?, 7);
         finish(thread);
         Ok(())
     });

@@ -1,14 +1,14 @@
 //! A device: its facts, and its memory as a whole.
 
 use std::any::Any;
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::capturing;
-use super::foreign::Visitors;
 use crate::allocator::{Allocators, MemoryStats, PinnedPool};
-use crate::driver::{DeviceInfo, DriverCalls, ProcessLocal, RawStream};
+use crate::driver::{DeviceInfo, DriverCalls, ProcessLocal, RawStream, StreamSerial};
 use crate::error::Result;
 use crate::id::DeviceId;
 use crate::primitives::Mutex;
@@ -33,11 +33,15 @@ pub(super) struct State {
     pub default_queue: Arc<Queue>,
     /// The streams that threads have returned, the latest last.
     pub returned_queues: Mutex<Vec<Arc<Queue>>>,
-    pub visitors: Mutex<Visitors>,
+    foreign_queues: Mutex<ForeignQueues>,
     /// tidegate's own kernels, whose type belongs to a layer above this one.
     kernels: Box<dyn Any + Send + Sync>,
 }
 
+/// For each of other libraries' handles, the latest stream that had it. One seen only under capture has no serial yet.
+type ForeignQueues = HashMap<RawStream, (Option<StreamSerial>, Arc<Queue>)>;
+
+/// # Facts, limits and statistics
 impl Device {
     pub(crate) fn new(context: Arc<Context>, kernels: impl Any + Send + Sync) -> Self {
         // SAFETY: the default stream belongs to whichever device is asked, and is never destroyed.
@@ -48,7 +52,7 @@ impl Device {
             allocators,
             default_queue,
             returned_queues: Mutex::default(),
-            visitors: Mutex::default(),
+            foreign_queues: Mutex::default(),
             kernels,
         })))
     }
@@ -72,6 +76,10 @@ impl Device {
     /// As `enter`, for a `call` that a graph cannot hold, such as a wait.
     pub(crate) fn uncaptured(&self, call: &'static str) -> Result<&Arc<Context>> {
         capturing::refuse(call).and_then(|()| self.enter())
+    }
+
+    pub(crate) fn foreign_queues(&self) -> &Mutex<ForeignQueues> {
+        &self.0.foreign_queues
     }
 
     pub(crate) fn kernels<K: Any>(&self) -> &K {

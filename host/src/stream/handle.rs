@@ -18,6 +18,16 @@ use crate::wait::{Wait, block};
 /// Work that passes buffers between streams is ordered automatically. Dropping a stream does not
 /// wait, and its work still runs.
 ///
+/// | To | Call |
+/// |---|---|
+/// | [allocate](#allocating) | [`alloc`](Self::alloc), [`alloc_zeroed`](Self::alloc_zeroed), [`alloc_async`](Self::alloc_async) |
+/// | [copy](#copying) | [`upload`](Self::upload), [`copy`](Self::copy), [`download`](Self::download) |
+/// | [launch your kernel](#launching-kernels) | [`launch`](Self::launch) |
+/// | [run a built-in kernel](#built-in-kernels) | [`fill`](Self::fill), [`verify_fill`](Self::verify_fill), [`sleep`](Self::sleep) |
+/// | [order and wait](#ordering-and-waiting) | [`synchronize`](Self::synchronize), [`record_event`](Self::record_event), [`wait_stream`](Self::wait_stream) |
+/// | [capture a graph](#graphs) | [`capture`](Self::capture), [`replay`](Self::replay) |
+/// | [call another library](#working-with-other-libraries) | [`borrow_raw`](Self::borrow_raw) |
+///
 /// ```
 /// let device = tidegate::Device::simulated()?;
 /// let (first, second) = (device.stream()?, device.stream()?);
@@ -33,7 +43,7 @@ pub struct Stream {
     queue: Arc<Queue>,
 }
 
-/// # Identity, ordering and waiting
+/// # Ordering and waiting
 impl Stream {
     pub(crate) fn new(device: &Device, queue: Arc<Queue>) -> Self {
         Self { device: device.clone(), queue }

@@ -7,7 +7,6 @@ mod create;
 mod current;
 mod device;
 mod event;
-mod foreign;
 mod handle;
 
 pub use current::CurrentStreamGuard;

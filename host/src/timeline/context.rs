@@ -105,6 +105,12 @@ impl Context {
         self.driver().check_frees()
     }
 
+    /// Keeps events off other libraries' streams, until the gate's `close_foreign`. When this returns, none is being recorded.
+    pub fn note_foreign_capture(&self) {
+        self.events.gate.open_foreign();
+        self.tails().iter().for_each(|tail| Timeline::of(tail).wait_for_recorders());
+    }
+
     /// Destroys the events that nothing needs.
     pub fn trim_events(&self) {
         self.tails().iter().for_each(|tail| Timeline::of(tail).forget_finished_marks());

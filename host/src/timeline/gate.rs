@@ -7,7 +7,6 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use super::points::Points;
 use crate::driver::{RawStream, SharedDriver};
 use crate::error::{Error, Result};
 use crate::primitives::Ordering::SeqCst;
@@ -45,10 +44,9 @@ impl CaptureGate {
         self.state.change(|state| state.captures.retain(|&(captured, _)| captured != stream));
     }
 
-    /// Keeps events off other libraries' `streams`, and any that come later, until `close_foreign`.
-    pub fn open_foreign(&self, streams: impl FnOnce() -> Points) {
+    /// Keeps events off other libraries' streams until `close_foreign`. One that is being recorded on such a stream may still land.
+    pub fn open_foreign(&self) {
         self.foreign_captures.fetch_add(1, SeqCst);
-        streams().iter().for_each(|stream| stream.outlast_recorders());
         self.wait_for_recorders();
     }
 
@@ -59,11 +57,6 @@ impl CaptureGate {
     #[inline]
     pub(super) fn has_foreign_capture(&self) -> bool {
         self.foreign_captures.load(SeqCst) > 0
-    }
-
-    #[inline]
-    pub(super) fn is_hushed(&self) -> bool {
-        self.has_foreign_capture()
     }
 
     /// Has `between_captures` ask the driver about `stream`, whose capture nobody may announce.
@@ -91,7 +84,7 @@ impl CaptureGate {
                 return Some(Ok(state.watched.clone()));
             };
             let is_ours = state.captures.iter().any(|&(_, thread)| thread == thread_number());
-            (is_ours || deadline.remaining("").is_err()).then_some(Err(Error::Capturing { stream }))
+            (is_ours || deadline.has_passed()).then_some(Err(Error::Capturing { stream }))
         };
         let refuse_capture = |stream| {
             // SAFETY: the stream was being watched when this thread became a recorder, and `unwatch` waits for those.

@@ -145,10 +145,6 @@ impl Point {
         Timeline::of(self).is_whole_device()
     }
 
-    pub(super) fn outlast_recorders(self) {
-        Timeline::of(self).outlast_recorders();
-    }
-
     /// Polls its timeline's marks, oldest first, until one has not finished.
     fn catch_up(self) {
         _ = Timeline::of(self).marks().iter().all(|mark| matches!(mark.poll(), Ok(true)));

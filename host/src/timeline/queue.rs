@@ -9,7 +9,7 @@ use super::context::Context;
 use super::mark::Mark;
 use super::point::{Point, TimelineIndex};
 use super::points::Points;
-use super::recording::{Handle, Tenure, Timeline};
+use super::recording::{Handle, StreamKind, Timeline};
 use crate::driver::{EventKind, Origin, Priority, Process, RawStream};
 use crate::error::Result;
 use crate::id::StreamId;
@@ -29,31 +29,31 @@ pub struct Queue {
 impl Queue {
     pub fn create(context: &Arc<Context>, priority: Priority) -> Result<Self> {
         let raw = context.with_room(|| context.driver().create_stream(priority))?;
-        Ok(Self::open(context, raw, Tenure::Owned))
+        Ok(Self::open(context, raw, StreamKind::Owned))
     }
 
     /// # Safety
     /// `raw` must be a stream of the context's device, and outlive the queue.
     pub unsafe fn adopt(context: &Arc<Context>, raw: RawStream) -> Self {
-        Self::open(context, raw, Tenure::Adopted)
+        Self::open(context, raw, StreamKind::Adopted)
     }
 
     /// # Safety
     /// `raw` must be a live stream of the context's device whenever work is queued on the queue.
-    pub unsafe fn visiting(context: &Arc<Context>, raw: RawStream) -> Self {
-        Self::open(context, raw, Tenure::Visiting)
+    pub unsafe fn transient(context: &Arc<Context>, raw: RawStream) -> Self {
+        Self::open(context, raw, StreamKind::Transient)
     }
 
     /// One that is given no work, and whose points stand for the work of the whole device.
     pub fn whole_device(context: &Arc<Context>) -> Self {
-        Self::open(context, RawStream::DEFAULT, Tenure::WholeDevice)
+        Self::open(context, RawStream::DEFAULT, StreamKind::WholeDevice)
     }
 
-    fn open(context: &Arc<Context>, raw: RawStream, tenure: Tenure) -> Self {
+    fn open(context: &Arc<Context>, raw: RawStream, kind: StreamKind) -> Self {
         let id = StreamId::next();
-        let handle = || Handle { id, raw, tenure, events: context.events().clone() };
+        let handle = || Handle { id, raw, kind, events: context.events().clone() };
         let timeline = Timeline::open(handle());
-        if tenure != Tenure::Owned {
+        if kind != StreamKind::Owned {
             timeline.counters.expose();
         }
         context.note_stream(timeline.counters.start());
@@ -78,10 +78,10 @@ impl Queue {
 
     /// Whether it can be ordered after other work.
     pub fn can_wait(&self) -> bool {
-        self.handle.tenure != Tenure::WholeDevice
+        self.handle.kind != StreamKind::WholeDevice
     }
 
-    /// For a visiting stream.
+    /// For a transient stream.
     ///
     /// # Safety
     /// While this is set, the stream must stay alive.
@@ -91,11 +91,11 @@ impl Queue {
             // SAFETY: the contract is the same.
             unsafe { gate.watch(self.raw()) };
         } else {
-            // If this fails, the work so far is waited for as any visiting stream's is.
+            // If this fails, the work so far is waited for as any transient stream's is.
             _ = self.mark(EventKind::Plain);
             gate.unwatch(self.raw());
         }
-        self.timeline.set_tenure(if is_vouched { Tenure::Adopted } else { Tenure::Visiting });
+        self.timeline.set_kind(if is_vouched { StreamKind::Adopted } else { StreamKind::Transient });
         self.is_vouched.store(is_vouched, SeqCst);
     }
 
@@ -237,12 +237,12 @@ impl Drop for Queue {
         }
         let (timeline, driver) = (self.timeline, self.context.driver().clone());
         // Our own streams are kept until they have finished, so that events can be recorded on them.
-        let owned = (self.handle.tenure == Tenure::Owned).then(|| self.raw());
-        match self.handle.tenure {
-            Tenure::Adopted => timeline.give_back(),
+        let owned = (self.handle.kind == StreamKind::Owned).then(|| self.raw());
+        match self.handle.kind {
+            StreamKind::Adopted => timeline.give_back(),
             // The device's work goes on, so no point may be taken after the one that is about to be waited for.
-            Tenure::WholeDevice => timeline.counters.close(),
-            Tenure::Owned | Tenure::Visiting => {}
+            StreamKind::WholeDevice => timeline.counters.close(),
+            StreamKind::Owned | StreamKind::Transient => {}
         }
         let end = self.tail();
         let mut is_open = true;

@@ -47,16 +47,16 @@ impl Slot {
     }
 }
 
-/// Who decides how long a raw handle is valid.
+/// How long a stream's raw handle is valid.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Tenure {
-    /// We do.
+pub enum StreamKind {
+    /// Until we destroy it.
     Owned,
-    /// Its owner keeps it valid for as long as we hold it.
+    /// For as long as we hold it, as its owner has promised.
     Adopted,
-    /// It is valid only during the calls that name it. Whoever else needs an event behind its work
+    /// Only during the calls that name it. Whoever else needs an event behind its work
     /// records one behind the work of the whole device.
-    Visiting,
+    Transient,
     /// It has no handle of its own, and is given no work. Its points stand for the work of the whole device.
     WholeDevice,
 }
@@ -64,7 +64,7 @@ pub enum Tenure {
 pub(super) struct Handle {
     pub id: StreamId,
     pub raw: RawStream,
-    pub tenure: Tenure,
+    pub kind: StreamKind,
     pub events: Arc<EventPool>,
 }
 
@@ -103,7 +103,7 @@ impl Timeline {
     }
 
     /// Stops using an adopted stream's handle, first leaving a mark that covers every point that it has.
-    /// If that fails, its work is waited for as a visiting stream's is.
+    /// If that fails, its work is waited for as a transient stream's is.
     pub fn give_back(&'static self) {
         let Slot::Open(handle) = &mut *self.stream.write() else { return };
         if let Ok(mut mark) = self.record(handle, Some(handle.raw), Tick(0), EventKind::Plain) {
@@ -111,19 +111,19 @@ impl Timeline {
             mark.point.tick.0 += 1;
             self.keep(mark);
         }
-        handle.tenure = Tenure::Visiting;
+        handle.kind = StreamKind::Transient;
     }
 
     /// Says whether a stream that is not ours may be used outside the calls that name it. When this returns, no call that
-    /// went by the earlier tenure is in flight.
-    pub fn set_tenure(&self, tenure: Tenure) {
+    /// went by the earlier kind is in flight.
+    pub fn set_kind(&self, kind: StreamKind) {
         if let Slot::Open(handle) = &mut *self.stream.write() {
-            handle.tenure = tenure;
+            handle.kind = kind;
         }
     }
 
     pub fn is_whole_device(&self) -> bool {
-        matches!(*self.stream.read(), Slot::Open(Handle { tenure: Tenure::WholeDevice, .. }))
+        matches!(*self.stream.read(), Slot::Open(Handle { kind: StreamKind::WholeDevice, .. }))
     }
 
     /// Whether an event can be recorded on its stream at any time.
@@ -132,7 +132,7 @@ impl Timeline {
     }
 
     /// Returns when no call that was recording an event is still in flight.
-    pub fn outlast_recorders(&self) {
+    pub fn wait_for_recorders(&self) {
         drop(self.stream.write());
     }
 
@@ -236,7 +236,7 @@ impl Timeline {
         at_least: Tick,
         kind: EventKind,
     ) -> Result<Mark> {
-        if handle.tenure != Tenure::Owned && handle.events.gate.is_hushed() {
+        if handle.kind != StreamKind::Owned && handle.events.gate.has_foreign_capture() {
             return Err(Error::Capturing { stream: handle.raw });
         }
         handle.refuse_capture(self.counters.is_exposed() && stream.is_some())?;
@@ -281,7 +281,7 @@ impl Timeline {
 
 impl Handle {
     fn stream_if_held(&self) -> Option<RawStream> {
-        matches!(self.tenure, Tenure::Owned | Tenure::Adopted).then_some(self.raw)
+        matches!(self.kind, StreamKind::Owned | StreamKind::Adopted).then_some(self.raw)
     }
 
     /// Only a stream whose handle is known outside can be under capture, and never the default one.

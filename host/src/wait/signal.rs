@@ -68,7 +68,7 @@ impl<T> Signal<T> {
     }
 
     /// The awaited form. `fault` is first polled when there is something to wait for, and its end is an error.
-    pub async fn taken<R>(&self, fault: impl Future<Output = Error>, take: impl Fn(&mut T) -> Option<R>) -> Result<R> {
+    async fn taken<R>(&self, fault: impl Future<Output = Error>, take: impl Fn(&mut T) -> Option<R>) -> Result<R> {
         let (mut registration, mut fault) = (Registration { signal: self, number: None }, pin!(fault));
         poll_fn(move |context| {
             let mut guarded = registration.signal.guarded.lock();

@@ -109,7 +109,7 @@ fn small_temporaries_that_last_do_not_keep_a_growing_chain_from_its_memory() {
 }
 
 #[test]
-fn independent_chains_have_no_edge_between_them_while_there_is_room_and_take_turns_when_there_is_not() {
+fn independent_chains_have_no_edge_between_them_while_there_is_room_and_share_memory_when_there_is_not() {
     on_device(|device| {
         let (stream, chains) = (device.stream()?, 6);
         let mut results = stream.alloc::<u32>(chains)?.into_chunks(1)?;
@@ -260,7 +260,7 @@ fn a_capture_that_keeps_many_temporaries_never_holds_much_more_than_they_take() 
 }
 
 #[test]
-fn a_librarys_temporaries_and_ours_take_turns_with_the_memory_when_there_is_no_room_for_both() {
+fn a_librarys_temporaries_and_ours_share_memory_when_there_is_no_room_for_both() {
     on_device(|device| {
         let (stream, by_library) = (device.stream()?, STEP_KINDS[5].1);
         let mut results = stream.alloc::<u32>(3)?.into_chunks(1)?;

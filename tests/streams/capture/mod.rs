@@ -5,12 +5,12 @@ mod footprint;
 mod layers;
 mod libraries;
 mod library;
+mod locking;
 mod refusals;
 mod sharing;
 mod survivors;
 mod temporaries;
 mod tracking;
-mod turns;
 
 use test_kernels::features;
 use tidegate::{Buffer, CapturedGraph, Kernel, LaunchConfig, Out, Result, Stream};

@@ -83,7 +83,7 @@ fn an_error_or_a_panic_leaves_the_stream_usable_and_leaks_nothing() {
 }
 
 /// All that another thread can do to a device, with frees that the janitor must make.
-fn bustle(device: &Device, shared: &Stream) -> Result<()> {
+fn do_everything(device: &Device, shared: &Stream) -> Result<()> {
     let x = filled(shared, 4)?;
     assert_eq!(device.stream()?.download(&x)?, [4; LEN]);
     drop((
@@ -102,7 +102,7 @@ fn bustle(device: &Device, shared: &Stream) -> Result<()> {
 fn other_threads_go_on_as_usual_even_on_the_same_stream() {
     on_device(|device| {
         let stream = device.stream()?;
-        let elsewhere = || thread::scope(|scope| scope.spawn(|| bustle(&device, &stream)).join().unwrap());
+        let elsewhere = || thread::scope(|scope| scope.spawn(|| do_everything(&device, &stream)).join().unwrap());
         let (graph, y) = stream.capture(|stream| {
             let x = filled(stream, 9)?;
             elsewhere()?;
@@ -122,7 +122,7 @@ fn other_threads_do_not_spoil_the_drivers_own_capture() {
     // In a process that has met no foreign stream, since waiting for one must wait for the scope.
     on_device_in_child(|device| {
         let stream = device.stream()?;
-        let elsewhere = || thread::scope(|scope| scope.spawn(|| bustle(&device, &stream)).join().unwrap());
+        let elsewhere = || thread::scope(|scope| scope.spawn(|| do_everything(&device, &stream)).join().unwrap());
         let (graph, ()) = stream.capture(|stream| stream.borrow_raw(|_| elsewhere()))?;
         stream.replay(&graph).and_then(|()| stream.synchronize())
     });

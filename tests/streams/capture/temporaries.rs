@@ -60,7 +60,7 @@ fn temporaries_count_towards_the_limit_and_a_chain_that_just_fits_is_captured() 
 }
 
 #[test]
-fn graphs_in_a_pool_share_temporaries_take_turns_and_keep_their_results() {
+fn graphs_in_a_pool_share_temporaries_never_overlap_and_keep_their_results() {
     on_device(|device| {
         let (pool, mut graphs) = (GraphPool::new(), Vec::new());
         for batch in [8, 4, 2, 1] {

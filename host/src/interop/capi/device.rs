@@ -91,7 +91,7 @@ pub struct ForeignCapture(Device);
 impl ForeignCapture {
     /// Returns when the events that other threads were recording have been recorded.
     pub fn begin(device: &Device) -> Self {
-        device.context().events().gate.open_foreign(|| device.context().tails());
+        device.context().note_foreign_capture();
         Self(device.clone())
     }
 }

@@ -94,7 +94,7 @@ fn the_host_reads_a_graphs_memory_although_another_thread_always_has_a_replay_in
 }
 
 #[test]
-fn a_replay_outwaits_a_slow_scope_and_does_not_slow_the_scopes_that_it_is_waiting_for() {
+fn a_replay_waits_out_a_slow_scope_and_does_not_slow_the_scopes_that_it_is_waiting_for() {
     on_device(|device| {
         let (stream, other) = (device.stream()?, device.stream()?);
         let mut total = filled(&stream, 0)?;

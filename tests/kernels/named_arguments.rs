@@ -105,7 +105,7 @@ fn a_named_launch_makes_one_driver_call_and_no_heap_allocation_that_a_tuple_does
             })?;
             let calls = device.driver_calls().since(&before);
             assert_eq!((calls.total(), calls.of(DriverCall::Launch)), (101, 101));
-            Ok::<_, tidegate::Error>(allocations)
+            Ok(allocations)
         };
         let [_, by_position, by_name] = [cost(false)?, cost(false)?, cost(true)?];
         assert_eq!(by_name, if device.id().is_simulated() { by_position } else { 0 });

@@ -1,4 +1,4 @@
-//! The rule for graphs: each is one more owner of its buffers, and its replays take turns with their other uses.
+//! The rule for graphs: each is one more owner of its buffers, and no replay is queued beside a conflicting use.
 
 use std::sync::Arc;
 

@@ -7,7 +7,7 @@ pub use std::time::Instant;
 
 pub(crate) use std::thread_local as per_thread;
 
-/// One turn of a spin that takes a lock. It is long enough that the thread being waited for finds the lock free.
+/// One step of a spin that takes a lock. It is long enough that the thread being waited for finds the lock free.
 pub fn pause() {
     (0..8).for_each(|_| spin_loop());
 }
@@ -49,7 +49,7 @@ impl<T> QuickMutex<T> {
         Self(spin::mutex::SpinMutex::new(value))
     }
 
-    /// Takes the lock. While another thread has it, this spins and sleeps by turns, whatever its wait mode.
+    /// Takes the lock. While another thread has it, this alternates between spinning and sleeping, whatever its wait mode.
     #[inline]
     pub fn lock(&self) -> QuickGuard<'_, T> {
         self.0.try_lock().unwrap_or_else(|| self.lock_contended())

@@ -118,7 +118,7 @@ fn the_graphviz_text_has_each_nodes_name_and_line() {
 fn an_empty_graph_replays() {
     on_device(|device| {
         let stream = device.stream()?;
-        let (graph, answer) = stream.capture(|_| Ok::<_, Error>(42))?;
+        let (graph, answer) = stream.capture(|_| Ok(42))?;
         stream.replay(&graph)?;
         assert_eq!((answer, edges(&graph)), (42, Vec::new()));
         stream.synchronize()

@@ -195,7 +195,7 @@ fn phases_of_many_small_temporaries_and_of_one_large_fit_where_they_do_eagerly()
         let (graph, ()) = stream.capture(|stream| {
             [8, 1, 4, 2].into_iter().try_for_each(|count| {
                 let mut all = phase(count)?;
-                (0..2 * count).try_for_each(|turn| stream.fill(&mut all[turn % count].view_mut(..1)?, 1))
+                (0..2 * count).try_for_each(|step| stream.fill(&mut all[step % count].view_mut(..1)?, 1))
             })
         })?;
         stream.replay(&graph).and_then(|()| stream.synchronize())

@@ -9,9 +9,9 @@ use super::{LEN, counter, edges, filled};
 use crate::support::{MOMENT, on_device, on_gpu};
 
 /// Records an event behind the whole device, as a wait for a stream that nobody vouched for does.
-fn wait_for_a_visitor(stream: &Stream, raw: RawStream) -> Result<()> {
+fn wait_for_a_foreign_stream(stream: &Stream, raw: RawStream) -> Result<()> {
     // SAFETY: the caller keeps the stream alive.
-    let x = unsafe { stream.device().with_foreign_stream(raw, |visitor| filled(visitor, 1)) }?;
+    let x = unsafe { stream.device().with_foreign_stream(raw, |foreign| filled(foreign, 1)) }?;
     stream.download(&x).map(drop)
 }
 
@@ -69,7 +69,7 @@ fn an_event_behind_the_whole_device_waits_for_a_scope_and_does_not_spoil_it() {
         thread::scope(|threads| {
             let (graph, waiter) = stream.capture(|inside| {
                 inside.borrow_raw(|_| {
-                    let waiter = threads.spawn(|| wait_for_a_visitor(&stream, raw));
+                    let waiter = threads.spawn(|| wait_for_a_foreign_stream(&stream, raw));
                     thread::sleep(MOMENT);
                     Ok::<_, Error>(waiter)
                 })
@@ -84,7 +84,7 @@ fn a_scope_that_waits_for_such_an_event_is_not_left_to_hang() {
     on_device(|device| {
         let (stream, lender) = (device.stream()?, device.stream()?);
         let raw = lender.expose_raw();
-        let elsewhere = || thread::scope(|scope| scope.spawn(|| wait_for_a_visitor(&stream, raw)).join().unwrap());
+        let elsewhere = || thread::scope(|scope| scope.spawn(|| wait_for_a_foreign_stream(&stream, raw)).join().unwrap());
         let (graph, refusal) = stream.capture(|stream| stream.borrow_raw(|_| Ok::<_, Error>(elsewhere())))?;
         assert!(matches!(refusal, Err(Error::Capturing { .. })), "{refusal:?}");
         stream.replay(&graph).and_then(|()| elsewhere())
@@ -96,9 +96,9 @@ fn a_captured_scopes_stream_is_refused_to_whoever_adopts_it() {
     on_device(|device| {
         let stream = device.stream()?;
         // SAFETY: the stream is alive during the call.
-        let visit = |raw| unsafe { device.with_foreign_stream(raw, |visitor| visitor.alloc::<u8>(1)) };
+        let adopt = |raw| unsafe { device.with_foreign_stream(raw, |foreign| foreign.alloc::<u8>(1)) };
         let (graph, refusal) =
-            stream.capture(|stream| stream.borrow_raw(|scope| Ok::<_, Error>(visit(scope.stream()))))?;
+            stream.capture(|stream| stream.borrow_raw(|scope| Ok::<_, Error>(adopt(scope.stream()))))?;
         assert!(matches!(refusal, Err(Error::Capturing { .. })), "{refusal:?}");
         stream.replay(&graph)
     });

@@ -72,7 +72,7 @@ fn a_write_follows_the_replays_of_every_graph_that_reads_on_every_stream() {
         for round in 1..4 {
             writer.fill(&mut input, round as u32)?;
             let stalls = streams.iter().map(|stream| stream.stall(LONG)).collect::<Result<Vec<_>>>()?;
-            (0..60).try_for_each(|turn| streams[turn * round / 7 % 3].replay(&graphs[turn % 30].0))?;
+            (0..60).try_for_each(|step| streams[step * round / 7 % 3].replay(&graphs[step % 30].0))?;
             writer.fill(&mut input, 0)?;
             drop(stalls);
             assert!(graphs.iter().all(|(_, copy)| writer.download(copy).unwrap() == [round as u32; LEN]));

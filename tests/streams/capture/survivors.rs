@@ -219,7 +219,7 @@ fn a_result_needs_no_copy_and_one_that_no_node_uses_waits_for_no_replay() {
         let input = filled(&stream, 3)?;
         let (graph, (_result, mut unused)) = stream.capture(|stream| {
             let last = chain(stream, &input)?;
-            Ok::<_, Error>((stream.alloc_copy(&last.view(..1)?)?, stream.alloc::<u32>(LEN)?))
+            Ok((stream.alloc_copy(&last.view(..1)?)?, stream.alloc::<u32>(LEN)?))
         })?;
         assert_eq!(edges(&graph), [(0, 1), (1, 2), (2, 3), (3, 4)]);
         device.synchronize()?;

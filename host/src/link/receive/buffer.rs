@@ -114,8 +114,7 @@ impl IncomingBuffer {
         }
         let start = self.import.map()?.extent.start.byte_add(self.sent.offset);
         let State::Lent(_loan) = std::mem::replace(state, State::HandedOver) else { return Ok(false) };
-        let owner = Box::new(Borrowed { import: self.import.clone(), _loan }).into();
-        *state = self.ready(Allocation { start, inherited: Points::default(), owner });
+        *state = self.ready(Allocation::idle(start, Borrowed { import: self.import.clone(), _loan }));
         Ok(true)
     }
 

@@ -211,7 +211,7 @@ impl Reader {
                 let words = self.peer.insert(Peer::new(device, memory)?).memory.words.clone();
                 _ = self.connection.peer.set(PeerProcess { pid, pidfd: descriptors.next(), words });
             }
-            (None, ..) => return Err(bad("it came before any greeting")),
+            (None, ..) => return Err(bad("it came before any `Hello`")),
             (Some(peer), SocketMessage::Allocation { serial, bytes, is_writable }, Some(descriptor)) => {
                 peer.add_import(&outbox.device, serial, descriptor, bytes, is_writable)?;
             }

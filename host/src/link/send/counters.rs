@@ -58,11 +58,9 @@ impl Counters {
         });
         let Some((mapping, held)) = self.pinned.take() else { return };
         // Memory that is still registered must stay mapped, so a failure leaks it.
-        let (driver, held, mut words) =
-            (context.driver().clone(), held.leaving(), ManuallyDrop::new(Some(self.words.clone())));
-        context.janitor().block_after(writes, move || {
-            let _until_unpinned = &held;
-            // SAFETY: the janitor has waited for every write to the words.
+        let mut words = ManuallyDrop::new(Some(self.words.clone()));
+        // SAFETY: the janitor has waited for every write to the words.
+        held.free_after(context, writes, move |driver| {
             unsafe { driver.unregister_host(mapping.host) }.map(|()| *words = None)
         });
     }

@@ -53,11 +53,6 @@ impl PageServer {
     pub fn handle(&self, memory: Extent) -> PagesHandle {
         PagesHandle { server: self.0, pages: memory.granules_touched() }
     }
-
-    /// As `handle`.
-    pub fn ticket(&self, memory: Extent) -> PagesHandle {
-        self.handle(memory)
-    }
 }
 
 fn listen_at(name: ServerName) -> io::Result<UnixListener> {

@@ -14,6 +14,5 @@ mod raw_scope;
 mod simulated_memory;
 mod transient;
 
-pub use capi::QueuedWork;
 pub use raw_scope::RawScope;
 pub use simulated_memory::SimulatedMemory;

@@ -90,9 +90,8 @@ impl Import {
     pub fn close(self) {
         let Self { pages, key } = self;
         let Some(allocator) = Allocator::if_open(key.0) else { return };
-        let work = QueuedWork::of(&allocator.whole_device);
-        if work.wait().is_err() {
-            pages.withhold(&work);
+        if QueuedWork::of(&allocator.whole_device).wait().is_err() {
+            pages.withhold(&allocator.whole_device);
         }
         drop(pages);
         if let Entry::Occupied(entry) = lock(&IMPORTS).entry(key)

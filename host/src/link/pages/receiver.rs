@@ -10,12 +10,11 @@ use rustix::event::PollFlags;
 use super::handle::{PagesHandle, ServerName, check_same_user, each_page};
 use crate::driver::{Extent, GRANULE};
 use crate::error::{Error, Result};
-use crate::interop::QueuedWork;
 use crate::link::transport::connection::has_listener_exited;
 use crate::link::transport::message::SocketMessage;
 use crate::link::transport::socket::{self, Arrival};
 use crate::primitives::{Mutex, sleep};
-use crate::stream::Device;
+use crate::stream::{Device, Stream};
 use crate::timeline::{Context, Points};
 
 /// A receiver waits for a page in rounds of this length. It counts them and not the time, during which it may itself have
@@ -106,9 +105,9 @@ impl ImportedPages {
         Ok(imported)
     }
 
-    /// Keeps them mapped, after a drop, until `work` has finished.
-    pub fn withhold(&self, work: &QueuedWork) {
-        self.work.lock().merge(&work.0);
+    /// Keeps them mapped, after a drop, until the work on `stream` so far has finished.
+    pub fn withhold(&self, stream: &Stream) {
+        self.work.lock().insert(stream.queue().tail());
     }
 
     /// Where they are in this process.

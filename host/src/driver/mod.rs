@@ -16,7 +16,6 @@ pub mod host;
 mod info;
 mod oom_retry;
 mod process;
-pub mod ptx;
 pub mod shared_file;
 mod simulated;
 pub mod watch;

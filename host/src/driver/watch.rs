@@ -25,22 +25,23 @@ pub trait Watcher: Send + Sync {
     fn check_host_access(&self, extent: Extent, access: Access, caller: &'static Location<'static>) -> Result<()>;
 }
 
-// Buffers find their observer here, so that they need not all share a reference count on it.
-global!(static OBSERVERS: RwLock<HashMap<SimulationId, Weak<dyn Watcher>>>);
+// Buffers find their watcher here, so that they need not all share a reference count on it.
+global!(static WATCHERS: RwLock<HashMap<SimulationId, Weak<dyn Watcher>>>);
 
-pub fn observe(simulation: SimulationId, observer: Weak<dyn Watcher>) {
-    let mut observers = OBSERVERS.write();
-    observers.retain(|_, observer| observer.strong_count() > 0);
-    observers.insert(simulation, observer);
+pub fn register(simulation: SimulationId, watcher: Weak<dyn Watcher>) {
+    let mut watchers = WATCHERS.write();
+    watchers.retain(|_, watcher| watcher.strong_count() > 0);
+    watchers.insert(simulation, watcher);
 }
 
 /// Stands for one allocation's buffer. Drop it before the memory can go to another.
 #[derive(Default)]
-pub struct Watch(OnceBox<Known>);
+pub struct Watch(OnceBox<Registration>);
 
+/// Tells the watcher, if there is one, when the buffer has gone.
 #[derive(Default)]
-struct Known {
-    observer: Option<(Arc<dyn Watcher>, DeviceAddress)>,
+struct Registration {
+    watcher: Option<(Arc<dyn Watcher>, DeviceAddress)>,
 }
 
 impl Watch {
@@ -55,17 +56,17 @@ impl Watch {
         if let Some(simulation) = device.simulation()
             && self.0.get().is_none()
         {
-            self.introduce(simulation, extent);
+            self.add_buffer(simulation, extent);
         }
     }
 
     #[cold]
-    fn introduce(&self, simulation: SimulationId, extent: Extent) {
-        let observer = OBSERVERS.read().get(&simulation).and_then(Weak::upgrade);
-        observer.iter().for_each(|observer| observer.add_buffer(extent));
-        if let Err(mut second) = self.0.set(Box::new(Known { observer: observer.map(|it| (it, extent.start)) })) {
+    fn add_buffer(&self, simulation: SimulationId, extent: Extent) {
+        let watcher = WATCHERS.read().get(&simulation).and_then(Weak::upgrade);
+        watcher.iter().for_each(|watcher| watcher.add_buffer(extent));
+        if let Err(mut second) = self.0.set(Box::new(Registration { watcher: watcher.map(|it| (it, extent.start)) })) {
             // The thread that was first has the buffer's end to report.
-            second.observer = None;
+            second.watcher = None;
         }
     }
 
@@ -75,17 +76,17 @@ impl Watch {
     #[track_caller]
     pub fn check_host_access(&self, extent: Extent, access: Access) -> Result<()> {
         match self.0.get() {
-            Some(Known { observer: Some((it, _)) }) => it.check_host_access(extent, access, Location::caller()),
+            Some(Registration { watcher: Some((it, _)) }) => it.check_host_access(extent, access, Location::caller()),
             _ => Ok(()),
         }
     }
 }
 
-impl Drop for Known {
+impl Drop for Registration {
     #[cold]
     fn drop(&mut self) {
-        if let Some((observer, start)) = &self.observer {
-            observer.remove_buffer(*start);
+        if let Some((watcher, start)) = &self.watcher {
+            watcher.remove_buffer(*start);
         }
     }
 }

@@ -4,7 +4,8 @@ use std::error::Error;
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use super::{Simulation, SimulationOptions};
+use super::options::SimulationOptions;
+use super::simulation::Simulation;
 use crate::error::panic_message;
 
 /// The seed under which [`Simulation::explore`] saw its test fail.
@@ -42,7 +43,8 @@ impl Simulation {
     /// [`Stall`](crate::Stall) holds as ever.
     ///
     /// The seed fixes the device's choices and not the operating system's. A test on one thread replays
-    /// exactly, up to where it drops something that is freed in the background.
+    /// exactly, up to where it drops something that is freed in the background: a stream with unfinished work, a
+    /// module, or memory that is not kept in a cache.
     ///
     /// ```
     /// use tidegate::{Simulation, SimulationOptions};
@@ -62,7 +64,7 @@ impl Simulation {
     ) -> Result<(), FailedSeed> {
         seeds.into_iter().try_for_each(|seed| {
             let run = || {
-                let simulation = Self::new(SimulationOptions { seed, is_erratic: true, ..options.clone() })?;
+                let simulation = Self::new(SimulationOptions { seed, is_explored: true, ..options.clone() })?;
                 test(&simulation)?;
                 Ok(simulation.devices()[0].context().driver().check_frees()?)
             };

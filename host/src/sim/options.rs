@@ -26,7 +26,7 @@ pub struct SimulationOptions {
     pub(crate) strict: bool,
     pub(crate) step_limit: u64,
     /// Set only by `Simulation::explore`.
-    pub(crate) is_erratic: bool,
+    pub(crate) is_explored: bool,
 }
 
 impl Default for SimulationOptions {
@@ -43,7 +43,7 @@ impl Default for SimulationOptions {
             kernel_checker: true,
             strict: false,
             step_limit: 100_000_000,
-            is_erratic: false,
+            is_explored: false,
         }
     }
 }
@@ -59,7 +59,8 @@ impl SimulationOptions {
         Self { devices, ..self }
     }
 
-    /// The size of each device's memory. The host backs only the pages that work touches.
+    /// The size of each device's memory. The host backs only the pages that work touches. As on a GPU, many streams, events,
+    /// graphs or modules take some of it.
     pub fn memory(self, bytes: usize) -> Self {
         Self { memory: bytes, ..self }
     }
@@ -72,12 +73,15 @@ impl SimulationOptions {
 
     /// How many multiprocessors each device has, which is one by default, and at least. Each holds up to 32 of a launch's blocks at
     /// once, with up to 2,048 threads in all. More let a kernel's blocks wait for later ones, and take more of the host's memory.
+    ///
+    /// Each thread that waits has a stack, and Linux allows a process about 32,000. Simulations that run side by side wait for one
+    /// another rather than have over 16,384. One launch that needs more than Linux allows fails until `vm.max_map_count` is raised.
     pub fn multiprocessors(self, multiprocessors: u32) -> Self {
         Self { multiprocessors: multiprocessors.max(1), ..self }
     }
 
-    /// Picks the order in which the work of different streams runs, and a launch's blocks and threads take turns. To try many orders, and bolder
-    /// ones, use [`Simulation::explore`](crate::Simulation::explore).
+    /// Picks the order in which different streams' work runs, and a launch's blocks and threads. To try many orders, and more
+    /// extreme ones, use [`Simulation::explore`](crate::Simulation::explore).
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
     }
@@ -107,11 +111,14 @@ impl SimulationOptions {
 
     /// Adds the checks that a working program can fail, which are off by default. It turns the race checker on.
     ///
-    /// - A kernel or a download that uses device memory which nothing has written is reported. To find what it cannot
-    ///   see, the device runs such a launch more than once, so a kernel may print, or count in a static, twice.
+    /// - A kernel or a download that uses device memory which nothing has written is reported. Copies on the device only carry
+    ///   such memory along. Pinned memory, and what `borrow_raw` lends for writing, count as written.
     /// - So is a result that depends on what a shuffle read from a lane outside its mask.
     /// - A [simulated body](crate::Kernel::with_simulated_body) must stay within its arguments, and its kernel's
     ///   parameters, launch bounds and shared memory are taken from the PTX.
+    ///
+    /// To find reads that it cannot see, the device runs such a launch twice with different poison, or four times if it has read
+    /// an absent lane. So a kernel may print, or count in a static, more than once.
     pub fn strict(self, strict: bool) -> Self {
         Self { strict, ..self }
     }

@@ -3,8 +3,9 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::SimulationOptions;
-use super::{Machine, Simulated};
+use super::driver::Simulated;
+use super::machine::Machine;
+use super::options::SimulationOptions;
 use crate::driver::DriverCall;
 use crate::error::{Error, Result};
 use crate::stream::Device;
@@ -51,7 +52,7 @@ impl Simulation {
     /// [`Error::Driver`]. The next call is the first.
     pub fn fail_call(&self, device: &Device, kind: DriverCall, k: u64) -> Result<()> {
         let skip = k.checked_sub(1).ok_or_else(|| Error::invalid("calls are counted from 1"))?;
-        self.ordinal_of(device).map(|ordinal| self.machine.fail_call(ordinal, kind, skip))
+        self.ordinal_of(device).map(|ordinal| self.machine.state.lock().cards[ordinal].failures.push((kind, skip)))
     }
 
     /// Makes `device` fault, as a kernel that traps would: its queued work is lost, and every later
@@ -60,8 +61,8 @@ impl Simulation {
         self.ordinal_of(device).map(|ordinal| self.machine.raise_fault(ordinal, "the simulation raised a fault"))
     }
 
-    fn ordinal_of(&self, device: &Device) -> Result<u32> {
-        self.devices[0].context().check_peer(device.id()).map(|()| device.id().ordinal())
+    fn ordinal_of(&self, device: &Device) -> Result<usize> {
+        self.devices[0].context().check_peer(device.id()).map(|()| device.id().ordinal() as usize)
     }
 }
 

@@ -3,10 +3,10 @@
 
 use std::collections::BTreeMap;
 
+use super::contents::Contents;
 use crate::driver::Extent;
 use crate::error::RaceKind;
 use crate::id::DeviceAddress;
-use crate::sim::contents::Contents;
 
 /// Tells a buffer from a later one at the same address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,16 +2,27 @@
 //! read on each stream since. Anything older comes before one of those.
 
 use std::collections::BTreeMap;
+use std::panic::Location;
 use std::sync::Arc;
 
-use super::Actor;
 use super::buffers::BufferId;
 use super::order::{Order, Step};
-use crate::driver::{Access, Extent};
+use crate::driver::{Access, Extent, Origin};
+use crate::error::MemoryAccess;
 use crate::id::DeviceAddress;
 
 /// A history of fewer runs than this is not worth sweeping.
 const FEW_RUNS: usize = 64;
+
+/// Whatever touches memory.
+pub enum Actor {
+    Kernel(String, Origin),
+    Copy(Origin),
+    Host(&'static Location<'static>),
+    PoolAllocation,
+    Free,
+    Unmap,
+}
 
 #[derive(Clone)]
 pub struct Use {
@@ -96,5 +107,19 @@ impl History {
                 self.runs.insert(at, upper);
             }
         }
+    }
+}
+
+impl Actor {
+    pub fn describe(&self, access: Access) -> MemoryAccess {
+        let (operation, stream, caller) = match self {
+            Self::Kernel(name, origin) => (format!("kernel `{name}`"), Some(origin.stream), Some(origin.caller)),
+            Self::Copy(origin) => ("a copy".into(), Some(origin.stream), Some(origin.caller)),
+            Self::Host(caller) => ("the host".into(), None, Some(*caller)),
+            Self::PoolAllocation => ("its allocation from a driver pool".into(), None, None),
+            Self::Free => ("freeing it".into(), None, None),
+            Self::Unmap => ("unmapping it".into(), None, None),
+        };
+        MemoryAccess { operation, writes: access == Access::Write, stream, caller }
     }
 }

@@ -5,8 +5,12 @@
 
 use std::collections::HashMap;
 
-use crate::driver::RawEvent;
-use crate::sim::agenda::SimStreamId;
+/// A stream's identity within the machine, which outlives its handle.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SimStreamId {
+    pub serial: usize,
+    pub device: usize,
+}
 
 /// One operation: a stream, and how many that stream had up to and including it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,7 +20,7 @@ pub struct Step {
 }
 
 /// The latest step of each stream that something comes after.
-type Clock = Vec<Step>;
+pub type Clock = Vec<Step>;
 
 #[derive(Default)]
 struct Progress {
@@ -32,8 +36,6 @@ struct Progress {
 pub struct Order {
     /// A stream that is missing has no unfinished steps.
     streams: HashMap<SimStreamId, Progress>,
-    /// What each event's latest record comes after.
-    events: HashMap<RawEvent, Clock>,
 }
 
 impl Order {
@@ -58,39 +60,36 @@ impl Order {
                 .is_some_and(|progress| progress.after.iter().any(covers))
     }
 
-    pub fn record(&mut self, event: RawEvent, stream: SimStreamId) {
-        self.events.insert(event, self.join(self.tail(stream)));
+    /// What a record behind all the work of `streams` comes after.
+    pub fn end_of(&self, streams: impl IntoIterator<Item = SimStreamId>) -> Clock {
+        let known = streams.into_iter().filter_map(|stream| Some((stream, self.streams.get(&stream)?)));
+        self.join(known.flat_map(|(stream, it)| it.after.iter().copied().chain([Step { stream, count: it.queued }])))
     }
 
-    pub fn record_on_device(&mut self, event: RawEvent, device: usize) {
-        let streams = self.streams.keys().filter(|stream| stream.device == device);
-        self.events.insert(event, self.join(streams.flat_map(|&stream| self.tail(stream))));
+    pub fn end_of_device(&self, device: usize) -> Clock {
+        self.end_of(self.streams.keys().copied().filter(|stream| stream.device == device))
     }
 
-    pub fn wait(&mut self, stream: SimStreamId, event: RawEvent) {
+    pub fn wait(&mut self, stream: SimStreamId, record: &Clock) {
         let known = self.streams.get(&stream).into_iter().flat_map(|progress| &progress.after);
-        let after = self.join(known.chain(self.events.get(&event).into_iter().flatten()).copied());
+        let after = self.join(known.chain(record).copied());
         self.streams.entry(stream).or_default().after = after;
     }
 
-    /// The host has been told that `event` has finished.
-    pub fn see(&mut self, event: RawEvent) {
-        for step in self.events.remove(&event).into_iter().flatten() {
+    /// The host has been told that a record has been reached.
+    pub fn see(&mut self, record: &Clock) {
+        for step in record {
             self.update(step.stream, |progress| progress.seen = progress.seen.max(step.count));
         }
     }
 
     /// The device's work was lost to a fault, so it will touch nothing more.
-    pub fn lose(&mut self, device: usize) {
+    pub fn forget_device(&mut self, device: usize) {
         self.streams.retain(|stream, _| stream.device != device);
     }
 
     pub fn destroy_stream(&mut self, stream: SimStreamId) {
         self.update(stream, |progress| progress.is_destroyed = true);
-    }
-
-    pub fn destroy_event(&mut self, event: RawEvent) {
-        self.events.remove(&event);
     }
 
     fn update(&mut self, stream: SimStreamId, change: impl FnOnce(&mut Progress)) {
@@ -99,13 +98,6 @@ impl Order {
         if progress.is_destroyed && progress.seen == progress.queued {
             self.streams.remove(&stream);
         }
-    }
-
-    /// The steps that the end of `stream` comes after.
-    fn tail(&self, stream: SimStreamId) -> impl Iterator<Item = Step> {
-        let progress = self.streams.get(&stream).into_iter();
-        progress
-            .flat_map(move |progress| progress.after.iter().copied().chain([Step { stream, count: progress.queued }]))
     }
 
     /// The latest unfinished step of each stream.

@@ -3,13 +3,14 @@
 //! For the length of a launch it holds poison, so that a stray write shows, and a stray read spoils the result.
 
 use rangemap::RangeSet;
-use tidegate_device::__private::POISON;
+use tidegate_device::__private::{POISON, advice};
 
-use super::{KernelRun, bytes, first_difference};
-use crate::driver::{Access, Code, Extent, Reach, SimOperand};
+use super::operand::{Operand, bytes, first_difference};
+use crate::driver::{Access, Code, Extent, Reach};
 use crate::error::{KernelBug, KernelReport};
 use crate::id::DeviceAddress;
-use crate::sim::space::{AddressSpace, MARGIN, is_pinned};
+use crate::sim::address_space::{AddressSpace, MARGIN};
+use crate::sim::options::SimulationOptions;
 use crate::size::MIB;
 
 /// The most that is watched of one cache.
@@ -25,28 +26,33 @@ pub struct Guards {
 
 impl Guards {
     /// # Safety
-    /// Nothing but `run` may use device memory while the result lives.
-    pub unsafe fn around(run: &KernelRun, space: &AddressSpace) -> Self {
-        let is_guarded = |operand: &SimOperand| match (run.outline.code, run.formal(operand).reach) {
-            // The host, or another process, would see the poison.
-            _ if is_pinned(operand.extent.start) || space.is_shared(operand.extent.start) => false,
-            (Code::Unsafe, _) | (Code::Safe, Reach::Raw) => run.options.kernel_checker,
-            (Code::Body, Reach::Raw) => run.options.strict,
+    /// Nothing but the launch may use device memory while the result lives.
+    pub unsafe fn around(
+        operands: &[Operand<'_>],
+        code: Code,
+        options: &SimulationOptions,
+        space: &AddressSpace,
+    ) -> Self {
+        // The host, or another process, would see poison anywhere else.
+        let is_private = |extent| space.mapping(extent).is_some_and(|it| it.device.is_some() && it.shared.is_none());
+        let is_guarded = |operand: &&Operand<'_>| match (code, operand.parameter.reach) {
+            (Code::Unsafe, _) | (Code::Safe, Reach::Raw) => options.kernel_checker && is_private(operand.extent),
+            (Code::Body, Reach::Raw) => options.strict && is_private(operand.extent),
             _ => false,
         };
         // SAFETY: the host backs all of a reservation, mapped or not, and the caller keeps others off it.
         let kept = |extent| (extent, unsafe { bytes(extent) }.to_vec());
         let (mut windows, mut read_only) = (RangeSet::new(), Vec::new());
-        let pages = run.operands.iter().filter(|(operand, _)| operand.cache.is_some()).count();
-        for (operand, buffer) in run.operands.iter().filter(|(operand, _)| is_guarded(operand)) {
-            let is_raw = run.formal(operand).reach == Reach::Raw;
+        let pages = operands.iter().filter(|operand| operand.is_page).count();
+        for operand in operands.iter().filter(is_guarded) {
+            let is_raw = operand.parameter.reach == Reach::Raw;
             let near = operand.extent.widened(MARGIN).overlap(space.backing_of(operand.extent.start));
-            let cache = buffer.as_ref().filter(|_| is_raw && operand.cache.is_some());
+            let cache = operand.buffer.filter(|_| is_raw && operand.is_page);
             let far = cache.and_then(|cache| operand.extent.widened(CACHE_BYTES / pages / 2).overlap(cache.extent));
             windows.extend(near.into_iter().chain(far).map(Extent::addresses));
             read_only.extend((is_raw && operand.access == Access::Read).then(|| kept(operand.extent)));
         }
-        run.operands.iter().for_each(|(operand, _)| windows.remove(operand.extent.addresses()));
+        operands.iter().for_each(|operand| windows.remove(operand.extent.addresses()));
         let around = windows.into_iter().map(|window| kept(Extent::between(window.start, window.end))).collect();
         Self { around, read_only }
     }
@@ -86,27 +92,22 @@ impl Drop for Guards {
 }
 
 /// The report of a write to `address`, which is put down to the nearest operand.
-pub fn report(run: &KernelRun, address: DeviceAddress) -> Box<KernelReport> {
+pub fn report(kernel: &str, operands: &[Operand<'_>], address: DeviceAddress) -> Box<KernelReport> {
     let distance = |extent: Extent| match extent.start.get().checked_sub(address.get() + 1) {
         // A write that is as near the end of one as the start of another has most likely run off the end.
         Some(before) => before.saturating_add(MARGIN as u64 / 2),
         None => (address.get() + 1).saturating_sub(extent.end().get()),
     };
-    let nearest = run.operands.iter().min_by_key(|(operand, _)| distance(operand.extent));
-    let (operand, buffer) = nearest.expect("guards lie around operands");
-    let is_in_buffer = buffer.as_ref().is_some_and(|buffer| buffer.extent.addresses().contains(&address));
-    let (bug, fault, advice) = if operand.cache.is_some() && is_in_buffer {
-        let advice = "list it in the launch's `Pages`, or mend the table that names it";
-        (KernelBug::UnlistedPage, "its page is not among the launch's written pages".into(), advice)
+    let nearest = operands.iter().min_by_key(|operand| distance(operand.extent));
+    let operand = nearest.expect("guards lie around operands");
+    let is_in_buffer = operand.buffer.is_some_and(|buffer| buffer.extent.addresses().contains(&address));
+    let (bug, fault, advice) = if operand.is_page && is_in_buffer {
+        (KernelBug::UnlistedPage, "its page is not among the launch's written pages".into(), advice::UNLISTED_PAGE)
     } else if operand.extent.addresses().contains(&address) {
         (KernelBug::OutOfBounds, "that is only to be read".into(), "take it as `*mut T`, and pass `&mut buffer`")
     } else {
-        let len = operand.extent.bytes / run.formal(operand).element_bytes;
-        (
-            KernelBug::OutOfBounds,
-            format!("it has {len}"),
-            "check the index first; the last block often has threads to spare",
-        )
+        let len = operand.extent.bytes / operand.parameter.element_bytes;
+        (KernelBug::OutOfBounds, format!("it has {len}"), advice::INDEX)
     };
-    KernelReport::new(bug, &run.name, format!("{} is written, but {fault}", run.element(operand, address)), advice)
+    KernelReport::new(bug, kernel, format!("{} is written, but {fault}", operand.element_at(address)), advice)
 }

@@ -2,17 +2,18 @@
 //!
 //! A byte that holds the poison after both runs was never written. Any other that differs was computed from poison.
 
-use tidegate_device::__private::{Finding, POISON};
+use tidegate_device::__private::{Finding, POISON, advice};
 
-use super::{Lookout, Poisoned, Trial, bytes, first_difference};
-use crate::driver::{Access, Code, Extent, SimOperand};
+use super::operand::{Operand, bytes, first_difference};
+use super::runner::{Poisoned, Runner, Watchpoint};
+use crate::driver::{Access, Code, Extent};
 use crate::error::{KernelBug, KernelReport};
 use crate::id::DeviceAddress;
 
 /// The bytes of each operand that may be written.
 type Results = Vec<Vec<u8>>;
 
-/// What an absent lane gives in turn, after poison. A least or a greatest value is picked by order, so these are zero, and far
+/// What an absent lane gives in each round after the first, which had poison. A least or a greatest value is picked by order, so these are zero, and far
 /// above and below it, as any number.
 const OTHER_LANES: [u8; 3] = [0, 0x7b, 0xfb];
 
@@ -28,13 +29,13 @@ impl Poisoned {
     }
 }
 
-impl Trial<'_> {
-    pub(super) fn run_in_doubt(&self) -> Finding {
+impl Runner<'_> {
+    pub fn run_strictly(&self) -> Finding {
         let start = self.results();
         self.run_once()?;
         let shuffles = self.absent_lanes.borrow().len();
         let mut suspects: Vec<_> = self.unwritten.iter().map(|&(_, position)| Poisoned::Argument(position)).collect();
-        suspects.extend((self.run.outline.code == Code::Unsafe).then_some(Poisoned::Shared));
+        suspects.extend((self.launch.simulated.outline.code == Code::Unsafe).then_some(Poisoned::Shared));
         suspects.extend((!self.guards.is_empty()).then_some(Poisoned::Guards));
         suspects.extend((0..shuffles).map(Poisoned::AbsentLanes));
         suspects.dedup();
@@ -43,10 +44,10 @@ impl Trial<'_> {
         }
 
         let first = self.results();
-        let differs = |changed: &[Poisoned], round, lookout| {
+        let differs = |changed: &[Poisoned], round, watchpoint| {
             self.restore(&start);
             let poison = |part: Poisoned| if changed.contains(&part) { part.other_poison(round) } else { POISON };
-            self.attempt(poison, lookout).map(|()| self.difference_from(&first))
+            self.attempt(poison, watchpoint).map(|()| self.difference_from(&first))
         };
         let mut rounds = 0..if shuffles > 0 { OTHER_LANES.len() } else { 1 };
         let found = rounds.find_map(|round| Some((round, differs(&suspects, round, None).transpose()?)));
@@ -61,13 +62,14 @@ impl Trial<'_> {
             return Ok(());
         }
         let (operand, address) = difference?;
-        let lookout = Lookout::on(address);
-        let cause = suspects.iter().find(|&&suspect| !matches!(differs(&[suspect], round, Some(&lookout)), Ok(None)));
-        Err(lookout.name_writer(self.report(operand, address, *cause.unwrap_or(&suspects[0]))))
+        let watchpoint = Watchpoint::on(address);
+        let cause =
+            suspects.iter().find(|&&suspect| !matches!(differs(&[suspect], round, Some(&watchpoint)), Ok(None)));
+        Err(watchpoint.name_writer(self.report(operand, address, *cause.unwrap_or(&suspects[0]))))
     }
 
-    fn outputs(&self) -> impl Iterator<Item = &SimOperand> {
-        self.run.operands.iter().map(|(operand, _)| operand).filter(|operand| operand.access == Access::Write)
+    fn outputs(&self) -> impl Iterator<Item = &Operand<'_>> {
+        self.operands.iter().filter(|operand| operand.access == Access::Write)
     }
 
     fn results(&self) -> Results {
@@ -80,7 +82,7 @@ impl Trial<'_> {
         self.outputs().zip(results).for_each(|(output, kept)| unsafe { bytes(output.extent) }.copy_from_slice(kept));
     }
 
-    fn difference_from(&self, first: &Results) -> Option<(&SimOperand, DeviceAddress)> {
+    fn difference_from(&self, first: &Results) -> Option<(&Operand<'_>, DeviceAddress)> {
         self.outputs().zip(first).find_map(|(output, first)| {
             let untouched = (POISON, Poisoned::Argument(output.position).other_poison(0));
             // SAFETY: as above.
@@ -91,8 +93,7 @@ impl Trial<'_> {
 
     /// The bytes in which this run and the first agree have been written. With no first, all have.
     fn note_writes(&self, first: &Results) {
-        let outputs = self.run.operands.iter().filter(|(operand, _)| operand.access == Access::Write);
-        for (number, (output, buffer)) in outputs.enumerate() {
+        for (number, output) in self.outputs().enumerate() {
             // SAFETY: as above.
             let (second, mut next) = (&*unsafe { bytes(output.extent) }, 0);
             let gaps = std::iter::from_fn(|| {
@@ -101,24 +102,22 @@ impl Trial<'_> {
                 next = (start..first.len()).find(|&offset| first[offset] == second[offset]).unwrap_or(first.len());
                 Some(Extent { start: output.extent.start.byte_add(start), bytes: next - start })
             });
-            if let Some(contents) = buffer.as_ref().and_then(|buffer| buffer.contents.as_ref()) {
+            if let Some(contents) = output.contents() {
                 contents.write(output.extent, gaps);
             }
         }
     }
 
-    fn report(&self, output: &SimOperand, address: DeviceAddress, cause: Poisoned) -> Box<KernelReport> {
+    fn report(&self, output: &Operand<'_>, address: DeviceAddress, cause: Poisoned) -> Box<KernelReport> {
         let (bug, source, advice) = match cause {
-            Poisoned::Argument(position) => (
-                KernelBug::UnwrittenRead,
-                format!("a part of {} that nothing has written", self.run.parameter(position)),
-                "write it first; `alloc` gives stale memory, and `alloc_zeroed` zeros",
-            ),
-            Poisoned::Shared => (
-                KernelBug::UnwrittenRead,
-                "shared memory that nothing has written".into(),
-                "write it first, with a barrier between; shared memory does not start as zeros",
-            ),
+            Poisoned::Argument(position) => {
+                let operand = self.operands.iter().find(|it| it.position == position).expect("it has unwritten bytes");
+                let source = format!("a part of {} that nothing has written", operand.name());
+                (KernelBug::UnwrittenRead, source, advice::UNWRITTEN_BUFFER)
+            }
+            Poisoned::Shared => {
+                (KernelBug::UnwrittenRead, "shared memory that nothing has written".into(), advice::UNWRITTEN_SHARED)
+            }
             Poisoned::Guards => (
                 KernelBug::OutOfBounds,
                 "memory outside the arguments".into(),
@@ -130,8 +129,8 @@ impl Trial<'_> {
                 "use the value only if its lane is in the mask, or let every lane take part, with a neutral value",
             ),
         };
-        let problem = format!("{} depends on {source}", self.run.element(output, address));
-        let mut report = KernelReport::new(bug, &self.run.name, problem, advice);
+        let problem = format!("{} depends on {source}", output.element_at(address));
+        let mut report = KernelReport::new(bug, &self.launch.name, problem, advice);
         if let Poisoned::AbsentLanes(number) = cause {
             report.threads.push(self.absent_lanes.borrow()[number].clone());
         }

@@ -38,46 +38,55 @@ pub struct AddressSpace {
     /// The host memory behind each reservation and allocation, by its first device address.
     backing: BTreeMap<DeviceAddress, MmapMut>,
     /// What work may touch.
-    mapped: RangeSet<DeviceAddress>,
-    /// The part of that which is freed by its first address.
-    allocations: HashMap<DeviceAddress, Allocation>,
-    /// The bytes mapped on each device.
+    mapped: RangeMap<DeviceAddress, Mapping>,
+    /// The size of each part of that which is freed by its first address.
+    allocations: HashMap<DeviceAddress, usize>,
+    /// The bytes that are charged to each device.
     used: HashMap<usize, usize>,
-    /// Which device has each part of device memory.
-    owners: RangeMap<DeviceAddress, usize>,
     /// What each device has been let into, of other devices' memory.
     opened: HashMap<usize, RangeSet<DeviceAddress>>,
-    /// What other processes may have mapped too, and what this one may do to it.
-    shared: RangeMap<DeviceAddress, Access>,
 }
 
-struct Allocation {
-    bytes: usize,
-    /// The device whose memory it uses up; none if it is pinned.
-    device: Option<usize>,
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Mapping {
+    /// None if it is pinned.
+    pub device: Option<usize>,
+    /// Whether it uses up that device's memory.
+    pub is_charged: bool,
+    /// If other processes may have mapped it too, what this one may do to it.
+    pub shared: Option<Access>,
 }
 
+impl Mapping {
+    pub const PINNED: Self = Self { device: None, is_charged: false, shared: None };
+
+    pub fn on(device: usize) -> Self {
+        Self { device: Some(device), is_charged: true, shared: None }
+    }
+}
+
+/// A method that changes something returns `None` if its range or address is not valid for that.
 impl AddressSpace {
     pub fn used(&self, device: usize) -> usize {
         self.used.get(&device).copied().unwrap_or(0)
     }
 
-    pub fn is_mapped(&self, range: Extent) -> bool {
-        range.bytes == 0 || self.mapped.get(&range.start).is_some_and(|run| run.end >= range.end())
+    /// How `range` begins, if all of it is mapped.
+    pub fn mapping(&self, range: Extent) -> Option<Mapping> {
+        let (run, mapping) = self.mapped.get_key_value(&range.start)?;
+        (run.end >= range.end() || self.mapped.gaps(&range.addresses()).next().is_none()).then_some(*mapping)
     }
 
-    /// Why `device` cannot make an access to `range`, which is not empty, if it cannot. None is the driver itself.
-    pub fn objection(&self, device: Option<usize>, range: Extent, access: Access) -> Option<&'static str> {
-        let is_closed_to = |device| {
-            self.owners.get(&range.start).is_some_and(|&owner| owner != device)
-                && self.opened.get(&device).is_none_or(|opened| opened.gaps(&range.addresses()).next().is_some())
-        };
-        if !self.is_mapped(range) {
-            Some("is not mapped")
-        } else if self.shared.get(&range.start).is_some_and(|&allowed| allowed < access) {
-            Some("is mapped read-only")
+    /// Fails, with the reason, if `device` cannot make an access to `range`, which is not empty. None is the driver itself.
+    pub fn check_access(&self, device: Option<usize>, range: Extent, access: Access) -> Result<(), &'static str> {
+        let mapping = self.mapping(range).ok_or("is not mapped")?;
+        let is_open = |device| self.opened.get(&device).is_some_and(|it| it.gaps(&range.addresses()).next().is_none());
+        if mapping.shared.is_some_and(|allowed| allowed < access) {
+            Err("is mapped read-only")
+        } else if device.zip(mapping.device).is_some_and(|(device, owner)| device != owner && !is_open(device)) {
+            Err("is another device's, and has not been opened to this one")
         } else {
-            device.is_some_and(is_closed_to).then_some("is another device's, and has not been opened to this one")
+            Ok(())
         }
     }
 
@@ -85,19 +94,9 @@ impl AddressSpace {
         self.opened.entry(device).or_default().insert(range.addresses());
     }
 
-    /// Notes that `range`, which is mapped, is of `device` and of a file.
-    pub fn share(&mut self, range: Extent, device: usize, access: Access) {
-        self.owners.insert(range.addresses(), device);
-        self.shared.insert(range.addresses(), access);
-    }
-
-    pub fn is_shared(&self, address: DeviceAddress) -> bool {
-        self.shared.contains_key(&address)
-    }
-
     /// The allocation that begins at `start`.
     pub fn allocation_at(&self, start: DeviceAddress) -> Option<Extent> {
-        self.allocations.get(&start).map(|allocation| Extent { start, bytes: allocation.bytes })
+        self.allocations.get(&start).map(|&bytes| Extent { start, bytes })
     }
 
     /// All that the host backs of the reservation that has `address`, which must be mapped on a device.
@@ -119,34 +118,28 @@ impl AddressSpace {
         Some(start)
     }
 
-    /// Returns whether `start` began a reservation.
-    pub fn release(&mut self, start: DeviceAddress) -> bool {
-        self.backing.remove(&start).is_some()
+    pub fn release(&mut self, start: DeviceAddress) -> Option<()> {
+        self.backing.remove(&start).map(drop)
     }
 
-    /// Returns false, and does nothing, if part of `range` is mapped already.
-    pub fn map(&mut self, range: Extent, device: Option<usize>) -> bool {
+    /// No part of `range` may be mapped already.
+    pub fn map(&mut self, range: Extent, mapping: Mapping) -> Option<()> {
         if self.mapped.overlaps(&range.addresses()) {
-            return false;
+            return None;
         }
-        self.mapped.insert(range.addresses());
-        if let Some(device) = device {
-            self.owners.insert(range.addresses(), device);
+        self.mapped.insert(range.addresses(), mapping);
+        if let Mapping { device: Some(device), is_charged: true, .. } = mapping {
             *self.used.entry(device).or_default() += range.bytes;
         }
-        true
+        Some(())
     }
 
-    /// Returns false, and does nothing, unless all of `range` is mapped.
-    pub fn unmap(&mut self, range: Extent, device: Option<usize>) -> bool {
-        if !self.is_mapped(range) {
-            return false;
-        }
+    /// All of `range` must be mapped.
+    pub fn unmap(&mut self, range: Extent) -> Option<()> {
+        let mapping = self.mapping(range)?;
         self.mapped.remove(range.addresses());
-        self.owners.remove(range.addresses());
-        self.shared.remove(range.addresses());
         self.opened.values_mut().for_each(|opened| opened.remove(range.addresses()));
-        if let Some(device) = device {
+        if let Mapping { device: Some(device), is_charged: true, .. } = mapping {
             *self.used.entry(device).or_default() -= range.bytes;
             let (_, memory) = self.backing.range(..=range.start).next_back().expect("device memory is reserved");
             let offset = range.start.get() as usize - memory.as_ptr().addr();
@@ -154,29 +147,28 @@ impl AddressSpace {
             // to these pages; and the contents of unmapped memory are meant to be lost.
             _ = unsafe { memory.unchecked_advise_range(UncheckedAdvice::DontNeed, offset, range.bytes) };
         }
-        true
+        Some(())
     }
 
     /// As `map`, for memory that `unregister` finds by its start.
-    pub fn register(&mut self, range: Extent, device: Option<usize>) -> bool {
-        self.map(range, device)
-            && self.allocations.insert(range.start, Allocation { bytes: range.bytes, device }).is_none()
+    pub fn register(&mut self, range: Extent, mapping: Mapping) -> Option<()> {
+        self.map(range, mapping).map(|()| _ = self.allocations.insert(range.start, range.bytes))
     }
 
-    pub fn unregister(&mut self, start: DeviceAddress) -> bool {
-        self.allocations.remove(&start).is_some_and(|it| self.unmap(Extent { start, bytes: it.bytes }, it.device))
+    pub fn unregister(&mut self, start: DeviceAddress) -> Option<()> {
+        self.allocations.remove(&start).and_then(|bytes| self.unmap(Extent { start, bytes }))
     }
 
-    /// Reserves and maps at once: on `device`, or pinned if there is none.
-    pub fn allocate(&mut self, bytes: usize, device: Option<usize>) -> Result<DeviceAddress> {
+    /// Reserves and registers at once.
+    pub fn allocate(&mut self, bytes: usize, mapping: Mapping) -> Result<DeviceAddress> {
         let reserved = self.reserve(bytes).ok_or_else(|| Error::no_addresses(bytes))?;
-        let start = if device.is_some() { reserved } else { pinned_mapping(host_address(reserved)).device };
-        self.register(Extent { start, bytes }, device);
+        let start = if mapping.device.is_some() { reserved } else { pinned_mapping(host_address(reserved)).device };
+        self.register(Extent { start, bytes }, mapping);
         Ok(start)
     }
 
-    /// Undoes `allocate`, and returns whether `start` came from it.
-    pub fn free(&mut self, start: DeviceAddress) -> bool {
-        self.unregister(start) && self.release(DeviceAddress::new(start.get() & !PINNED))
+    /// Undoes `allocate`.
+    pub fn free(&mut self, start: DeviceAddress) -> Option<()> {
+        self.unregister(start).and_then(|()| self.release(DeviceAddress::new(start.get() & !PINNED)))
     }
 }

@@ -8,10 +8,10 @@ use std::sync::Arc;
 
 use rangemap::RangeSet;
 
-use super::space::is_pinned;
 use crate::driver::{Extent, Origin};
 use crate::id::DeviceAddress;
 use crate::primitives::Mutex;
+use crate::sim::address_space::is_pinned;
 
 #[derive(Clone)]
 pub struct Contents(Arc<Mutex<State>>);

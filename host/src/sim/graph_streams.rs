@@ -1,10 +1,12 @@
-//! Deals a graph's nodes to streams, so that each follows its parents and nothing that they do not.
+//! Assigns a graph's nodes to streams, so that each follows its parents and nothing that they do not.
 //!
 //! It shares no logic with the code that makes the edges, so one mistake cannot hide in both.
 
 use std::collections::BTreeSet;
 
-pub struct Spread {
+use crate::driver::RawNode;
+
+pub struct Assignment {
     /// How many streams it takes.
     pub width: usize,
     /// Parents come before their children.
@@ -19,21 +21,21 @@ pub struct Step {
     pub is_waited_for: bool,
 }
 
-impl Spread {
+impl Assignment {
     /// `parents` are those of each node. None if they make a cycle.
-    pub fn of(parents: &[Vec<usize>]) -> Option<Self> {
+    pub fn of(parents: &[Vec<RawNode>]) -> Option<Self> {
         // For each node, its step, and how many nodes of each stream it follows or is.
         let (mut step_of, mut pasts) = (vec![0; parents.len()], vec![Vec::<u32>::new(); parents.len()]);
         let (mut steps, mut lengths) = (Vec::<Step>::new(), Vec::new());
         for node in parents_first(parents)? {
-            let mut past = vec![0u32; lengths.len()];
-            for &parent in &parents[node] {
+            let (mut past, parents) = (vec![0u32; lengths.len()], parents[node].iter().map(|parent| parent.0));
+            for parent in parents.clone() {
                 past.iter_mut().zip(&pasts[parent]).for_each(|(ours, &theirs)| *ours = theirs.max(*ours));
             }
             let stream_of = |parent: usize| steps[step_of[parent]].stream;
-            let mut streams = parents[node].iter().map(|&parent| stream_of(parent)).chain(0..lengths.len());
+            let mut streams = parents.clone().map(stream_of).chain(0..lengths.len());
             let stream = streams.find(|&stream| past[stream] == lengths[stream]).unwrap_or(lengths.len());
-            let waits_for: Vec<_> = parents[node].iter().copied().filter(|&it| stream_of(it) != stream).collect();
+            let waits_for: Vec<_> = parents.filter(|&it| stream_of(it) != stream).collect();
             for counts in [&mut past, &mut lengths] {
                 counts.resize(counts.len().max(stream + 1), 0);
                 counts[stream] += 1;
@@ -47,10 +49,10 @@ impl Spread {
 }
 
 /// The nodes in their own order, but for those that have a later parent.
-fn parents_first(parents: &[Vec<usize>]) -> Option<Vec<usize>> {
+fn parents_first(parents: &[Vec<RawNode>]) -> Option<Vec<usize>> {
     let (mut missing, mut children) = (Vec::from_iter(parents.iter().map(Vec::len)), vec![Vec::new(); parents.len()]);
     for (node, parents) in parents.iter().enumerate() {
-        parents.iter().for_each(|&parent| children[parent].push(node));
+        parents.iter().for_each(|parent| children[parent.0].push(node));
     }
     let (mut ready, mut sorted) = (BTreeSet::from_iter((0..parents.len()).filter(|&it| missing[it] == 0)), Vec::new());
     while let Some(node) = ready.pop_first() {

@@ -2,60 +2,67 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use super::Simulated;
-use super::machine::State;
-use super::space::host_address;
+use super::device::{Call, Simulated};
 use crate::driver::{Access, DriverCall, Extent, RawShareable, SharingCalls, shared_file};
 use crate::error::{Error, Result};
 use crate::id::{DeviceAddress, DeviceId};
+use crate::sim::address_space::{Mapping, host_address};
 
 impl Simulated {
     /// Memory that is only borrowed uses up none of this simulation's.
-    fn map_file(&self, state: &mut State, file: BorrowedFd<'_>, bytes: usize, access: Access) -> Result<RawShareable> {
-        let extent = Extent { start: state.space.reserve(bytes).ok_or_else(|| Error::no_addresses(bytes))?, bytes };
+    fn map_file(
+        &self,
+        call: &mut Call<'_>,
+        file: BorrowedFd<'_>,
+        bytes: usize,
+        access: Access,
+    ) -> Result<RawShareable> {
+        let extent = Extent { start: call.space().reserve(bytes).ok_or_else(|| Error::no_addresses(bytes))?, bytes };
         // SAFETY: the addresses have just been reserved.
         unsafe { shared_file::map_over(file, host_address(extent.start), bytes, access) }
-            .inspect_err(|_| _ = state.space.release(extent.start))?;
-        let charged = (access == Access::Write && self.has_room(state, bytes)).then_some(self.index());
-        state.space.map(extent, charged);
-        state.space.share(extent, self.index(), access);
-        state.shareable.insert(extent.start, (None, charged));
+            .inspect_err(|_| _ = call.space().release(extent.start))?;
+        let is_charged = access == Access::Write && bytes <= call.room();
+        call.space().map(extent, Mapping { device: Some(self.index), is_charged, shared: Some(access) });
         Ok(RawShareable { handle: extent.start.get(), extent })
     }
 }
 
 impl SharingCalls for Simulated {
     fn create_shareable(&self, bytes: usize) -> Result<Option<RawShareable>> {
-        let mut state = self.enter(DriverCall::Allocate)?;
-        let Some(file) = self.has_room(&state, bytes).then(|| shared_file::create(bytes)).transpose()? else {
+        let mut call = self.enter(DriverCall::Allocate)?;
+        let Some(file) = (bytes <= call.room()).then(|| shared_file::create(bytes)).transpose()? else {
             return Ok(None);
         };
-        let memory = self.map_file(&mut state, file.as_fd(), bytes, Access::Write)?;
-        state.shareable.entry(memory.extent.start).and_modify(|(kept, _)| *kept = Some(file));
+        let memory = self.map_file(&mut call, file.as_fd(), bytes, Access::Write)?;
+        call.files.insert(memory.extent.start, file);
         Ok(Some(memory))
     }
 
     unsafe fn export(&self, memory: RawShareable) -> Result<OwnedFd> {
-        let state = self.enter(DriverCall::Other)?;
-        let file = state.shareable.get(&DeviceAddress::new(memory.handle)).and_then(|(file, _)| file.as_ref());
-        shared_file::duplicate(file.ok_or_else(|| self.invalid(DriverCall::Other))?)
+        let call = self.enter(DriverCall::Other)?;
+        shared_file::duplicate(call.files.get(&DeviceAddress::new(memory.handle)).ok_or_else(|| call.invalid())?)
     }
 
     fn import(&self, exported: BorrowedFd<'_>, bytes: usize, access: Access) -> Result<RawShareable> {
-        self.map_file(&mut *self.enter(DriverCall::Other)?, exported, bytes, access)
+        self.map_file(&mut self.enter(DriverCall::Other)?, exported, bytes, access)
     }
 
     unsafe fn release_shareable(&self, RawShareable { extent, .. }: RawShareable) -> Result<()> {
-        let mut state = self.enter(DriverCall::Free)?;
+        let mut call = self.enter(DriverCall::Free)?;
         self.checker().free(None, extent);
-        let (_, charged) = state.shareable.remove(&extent.start).ok_or_else(|| self.invalid(DriverCall::Free))?;
-        self.require(state.space.unmap(extent, charged) && state.space.release(extent.start), DriverCall::Free)
+        call.files.remove(&extent.start);
+        let space = call.space();
+        let shared = space.mapping(extent).and_then(|mapping| mapping.shared);
+        shared
+            .and_then(|_| space.unmap(extent))
+            .and_then(|()| space.release(extent.start))
+            .ok_or_else(|| call.invalid())
     }
 
     unsafe fn open_peer_memory(&self, _: DeviceId, memory: Extent) -> Result<bool> {
-        let (mut state, can) = (self.enter(DriverCall::Other)?, self.machine.options.peer_access);
+        let (mut call, can) = (self.enter(DriverCall::Other)?, self.machine.options.peer_access);
         if can {
-            state.space.open(self.index(), memory);
+            call.space().open(self.index, memory);
         }
         Ok(can)
     }

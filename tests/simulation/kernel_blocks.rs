@@ -1,13 +1,18 @@
 //! Blocks that are resident together: how many, what they meet, and what each keeps to itself.
 
+use std::sync::Barrier;
+use std::sync::atomic::AtomicUsize;
+
 use test_kernels::corpus::THREADS;
 use test_kernels::corpus::blocks::{AGGREGATE, PREFIX, grid_barrier, look_back};
 use test_kernels::features::threads::relay;
 use tidegate::{KernelBug, LaunchConfig, SimulationOptions};
+use tidegate_device::__private::Launch;
 use tidegate_device::prelude::*;
 use tidegate_device::{address_space, misc, shared};
 
-use crate::kernel_checker::{report_of, run, strict};
+use crate::launching::{launch_on_zeros, report_of, run, strict};
+use crate::support::with_deadline;
 
 #[test]
 fn blocks_can_wait_for_as_many_as_are_resident_and_more_is_a_deadlock() {
@@ -137,15 +142,7 @@ fn split_increment(count: &Atomic<u32>) {
 
 #[test]
 fn an_update_that_only_two_threads_split_is_lost_in_every_twenty_seeds() {
-    let is_lost = |seed| {
-        let mut found = Vec::new();
-        let test = |module: &tidegate::Module, stream: &tidegate::Stream| {
-            let mut count = stream.alloc_zeroed(1)?;
-            stream.launch(&module.get(split_increment)?, LaunchConfig::new(2, 64), (&mut count,))?;
-            stream.download(&count).map(|count| found = count)
-        };
-        run(SimulationOptions::new().seed(seed), test).map(|()| found == [1]).unwrap()
-    };
+    let is_lost = |seed| launch_on_zeros!(split_increment, 2, 64, SimulationOptions::new().seed(seed)).unwrap()[0] == 1;
     assert!(Vec::from_iter((0..200).map(is_lost)).windows(20).all(|seeds| seeds.contains(&true)));
 }
 
@@ -172,22 +169,36 @@ fn a_timeout_does_not_fire_while_another_block_is_at_work() {
     .unwrap();
 }
 
+/// It launches with no device, because this program has a shared static, so its devices' launches run one at a time.
 #[test]
-fn more_simulations_at_once_than_the_host_has_stacks_for_take_turns() {
-    let meet = || {
-        run(SimulationOptions::new().kernel_checker(false), |module, stream| {
-            let (x, mut out) = (stream.upload(&[1; 2048])?, stream.alloc_zeroed(3)?);
-            stream.launch(&module.get(wait_for_the_grid)?, LaunchConfig::new(2, 1024), (&x, &mut out))
-        })
+fn more_launches_at_once_than_the_host_has_stacks_for_wait_for_one_another() {
+    // Each has a stack for each of its 2,048 threads, and a process has 16,384 at most.
+    const LAUNCHES: usize = 24;
+    const AT_ONCE: usize = 8;
+    static ALL_BEGUN: Barrier = Barrier::new(LAUNCHES);
+    static ENOUGH_HAVE_STACKS: Barrier = Barrier::new(AT_ONCE);
+    static WITH_STACKS: AtomicUsize = AtomicUsize::new(0);
+    let launch = || {
+        let (begun, arrived) = (std::cell::Cell::new(0), Atomic::<u32>::new(0));
+        let kernel = || {
+            match begun.replace(begun.get() + 1) {
+                0 => _ = ALL_BEGUN.wait(),
+                2047 => {
+                    let others = WITH_STACKS.fetch_add(1, Ordering::SeqCst);
+                    ENOUGH_HAVE_STACKS.wait();
+                    WITH_STACKS.fetch_sub(1, Ordering::SeqCst);
+                    assert!(others < AT_ONCE);
+                }
+                _ => {}
+            }
+            arrived.fetch_add(1, Ordering::Relaxed);
+            while arrived.load(Ordering::Relaxed) < 2048 {}
+        };
+        let (grid, block) = ([2, 1, 1], [1024, 1, 1]);
+        Launch { grid, block, multiprocessors: 1, step_limit: u64::MAX, ..Launch::default() }.run(&kernel).unwrap();
     };
-    std::thread::scope(|scope| (0..24).for_each(|_| _ = scope.spawn(|| meet().unwrap())));
-}
-
-/// Every thread has a stack for as long as this takes.
-#[kernel]
-fn wait_for_the_grid(x: &[u32], out: &[Atomic<u32>]) {
-    if out[0].fetch_add(x[thread::global_index()], Ordering::Relaxed) == 2047 {
-        std::thread::sleep(std::time::Duration::from_millis(500));
-    }
-    while out[0].load(Ordering::Relaxed) < 2048 {}
+    with_deadline(move || {
+        std::thread::scope(|scope| (0..LAUNCHES).for_each(|_| _ = scope.spawn(launch)));
+        Ok(())
+    });
 }

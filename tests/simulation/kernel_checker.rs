@@ -3,31 +3,13 @@
 use test_kernels::features::threads::relay;
 use test_kernels::rust_cuda::copy_page;
 use tidegate::{
-    Device, Error, In, KernelBug, KernelReport, Kernels, LaunchConfig, Module, Out, OutPtr, Pages, RaceKind, Result,
-    Simulation, SimulationOptions, Stream,
+    Device, Error, In, KernelBug, Kernels, LaunchConfig, Module, Out, OutPtr, Pages, RaceKind, Result, Simulation,
+    SimulationOptions, Stream,
 };
 use tidegate_device::prelude::*;
 
+use crate::launching::{launch_on_zeros, report_of, run, strict};
 use crate::support::{KIB, MIB, with_deadline};
-
-pub fn strict() -> SimulationOptions {
-    SimulationOptions::new().strict(true)
-}
-
-/// Runs `test` on a new simulation, and waits for its work.
-pub fn run(options: SimulationOptions, test: impl FnOnce(&Module, &Stream) -> Result<()>) -> Result<()> {
-    let device = Simulation::new(options)?.devices()[0].clone();
-    let stream = device.stream()?;
-    test(&device.load_kernels(Kernels::SIMULATED_ONLY)?, &stream).and_then(|()| stream.synchronize())
-}
-
-#[track_caller]
-pub fn report_of(outcome: Result<()>, bug: KernelBug, words: &str) -> KernelReport {
-    let error = outcome.unwrap_err();
-    let report = error.kernel_report().unwrap_or_else(|| panic!("{error}"));
-    assert!(report.bug == bug && error.to_string().contains(words), "{error}");
-    report.clone()
-}
 
 const SCATTER_LINE: u32 = line!() + 3;
 #[kernel]
@@ -58,7 +40,7 @@ fn a_fence_in_too_narrow_a_scope_orders_nothing() {
 }
 
 #[kernel]
-fn wait_apart() {
+fn wait_apart(_: &[Cell<u32>]) {
     match thread::index_in_block() {
         0 => thread::sync_threads(),
         _ => thread::sync_threads(),
@@ -67,9 +49,7 @@ fn wait_apart() {
 
 #[test]
 fn threads_at_two_barriers_are_reported_with_both_lines() {
-    let outcome = run(SimulationOptions::new(), |module, stream| {
-        stream.launch(&module.get(wait_apart)?, LaunchConfig::new(1, 64), ())
-    });
+    let outcome = launch_on_zeros!(wait_apart, 1, 64, SimulationOptions::new());
     let report = report_of(outcome, KernelBug::DivergentBarrier, "two barriers");
     assert_ne!(report.threads[0].at, report.threads[1].at);
 }
@@ -113,8 +93,8 @@ fn the_limit_on_steps_without_progress_can_be_set() {
 }
 
 #[kernel]
-fn take_ticket(next: &Atomic<u32>, tickets: PerThread<u32>) {
-    *tickets.mine().unwrap().1 = next.fetch_add(1, Ordering::Relaxed);
+fn take_number(next: &Atomic<u32>, numbers: PerThread<u32>) {
+    *numbers.mine().unwrap().1 = next.fetch_add(1, Ordering::Relaxed);
 }
 
 #[test]
@@ -123,10 +103,10 @@ fn the_seed_picks_the_order_of_threads_and_of_resident_blocks_which_come_in_risi
         let mut order = Vec::new();
         let test = |simulation: &Simulation| {
             let stream = simulation.devices()[0].stream()?;
-            let (kernel, mut tickets) =
-                (stream.device().load_kernels(Kernels::SIMULATED_ONLY)?.get(take_ticket)?, stream.alloc(100 * 256)?);
-            stream.launch(&kernel, LaunchConfig::new(100, 256), (&mut stream.alloc_zeroed(1)?, &mut tickets))?;
-            order = stream.download(&tickets)?;
+            let (kernel, mut numbers) =
+                (stream.device().load_kernels(Kernels::SIMULATED_ONLY)?.get(take_number)?, stream.alloc(100 * 256)?);
+            stream.launch(&kernel, LaunchConfig::new(100, 256), (&mut stream.alloc_zeroed(1)?, &mut numbers))?;
+            order = stream.download(&numbers)?;
             Ok(())
         };
         Simulation::explore(SimulationOptions::new(), [seed], test).unwrap();

@@ -6,21 +6,8 @@ use tidegate::{KernelBug, LaunchConfig, SimulationOptions};
 use tidegate_device::prelude::*;
 use tidegate_device::{misc, mma};
 
-use crate::kernel_checker::{report_of, run, strict};
+use crate::launching::{launch_on_zeros, report_of, run, strict};
 use crate::support::{rerun_in_child, with_deadline};
-
-/// Launches a kernel whose only argument is four zeros, and returns them.
-macro_rules! launch {
-    ($kernel:expr, $blocks:expr, $threads:expr, $options:expr) => {{
-        let mut words = Vec::new();
-        let outcome = run($options.step_limit(200_000), |module, stream| {
-            let mut out = stream.alloc_zeroed::<u32>(4)?;
-            stream.launch(&module.get($kernel)?, LaunchConfig::new($blocks, $threads), (&mut out,))?;
-            stream.download(&out).map(|out| words = out)
-        });
-        outcome.map(|()| words)
-    }};
-}
 
 #[kernel]
 fn warp_waits_for_warp(out: &[Cell<u32>]) {
@@ -62,9 +49,9 @@ fn warp_publishes(out: &[Cell<u32>]) {
 fn threads_that_wait_for_one_another_in_any_way_get_on() {
     with_deadline(|| {
         for options in (0..10).map(|seed| SimulationOptions::new().seed(seed)) {
-            assert_eq!(launch!(warp_waits_for_warp, 1, 64, options.clone())?[0], 1);
-            assert_eq!(launch!(semaphore, 1, 2, options.clone())?[0], 0);
-            assert_eq!(launch!(warp_publishes, 2, 2, options)?[3], 14);
+            assert_eq!(launch_on_zeros!(warp_waits_for_warp, 1, 64, options.clone())?[0], 1);
+            assert_eq!(launch_on_zeros!(semaphore, 1, 2, options.clone())?[0], 0);
+            assert_eq!(launch_on_zeros!(warp_publishes, 2, 2, options)?[3], 14);
         }
         Ok(())
     });
@@ -87,9 +74,9 @@ fn writing_its_own_elements_is_progress_and_an_empty_slice_is_aligned() {
 }
 
 #[kernel]
-fn last_ticket(out: &[Cell<u32>]) {
-    static TICKETS: Atomic<u32> = Atomic::new(0);
-    if TICKETS.fetch_add(1, Ordering::AcqRel) == 3 {
+fn fourth_thread_writes(out: &[Cell<u32>]) {
+    static THREADS: Atomic<u32> = Atomic::new(0);
+    if THREADS.fetch_add(1, Ordering::AcqRel) == 3 {
         out[0].set(42);
     }
 }
@@ -98,7 +85,7 @@ fn last_ticket(out: &[Cell<u32>]) {
 fn a_strict_launch_that_differs_from_run_to_run_keeps_its_first_result() {
     run(strict(), |module, stream| {
         let mut out = stream.alloc(1)?;
-        stream.launch(&module.get(last_ticket)?, LaunchConfig::new(1, 4), (&mut out,))?;
+        stream.launch(&module.get(fourth_thread_writes)?, LaunchConfig::new(1, 4), (&mut out,))?;
         stream.download(&out).map(|out| assert_eq!(out, [42]))
     })
     .unwrap();
@@ -126,9 +113,9 @@ fn catch(_: &[Cell<u32>]) {
 
 #[test]
 fn nothing_that_a_kernel_does_turns_the_checks_off() {
-    report_of(launch!(swap_in_shared, 2, 1, SimulationOptions::new()).map(drop), KernelBug::Race, "`out`");
-    report_of(launch!(race_after_nothing, 1, 2, SimulationOptions::new()).map(drop), KernelBug::Race, "shared");
-    report_of(launch!(catch, 1, 2, SimulationOptions::new()).map(drop), KernelBug::Panic, "it was caught");
+    report_of(launch_on_zeros!(swap_in_shared, 2, 1, SimulationOptions::new()), KernelBug::Race, "`out`");
+    report_of(launch_on_zeros!(race_after_nothing, 1, 2, SimulationOptions::new()), KernelBug::Race, "shared");
+    report_of(launch_on_zeros!(catch, 1, 2, SimulationOptions::new()), KernelBug::Panic, "it was caught");
 }
 
 #[kernel]
@@ -149,11 +136,11 @@ fn a_panic_unwinds_the_other_threads_safely_under_the_users_own_hook() {
     if let Some(output) = rerun_in_child() {
         return assert!(output.status.success(), "{output:?}");
     }
-    launch!(semaphore, 1, 2, SimulationOptions::new()).unwrap();
+    launch_on_zeros!(semaphore, 1, 2, SimulationOptions::new()).unwrap();
     panic::set_hook(Box::new(|_| ()));
     for seed in 0..8 {
-        let outcome = launch!(wait_when_dropped, 1, 2, SimulationOptions::new().seed(seed));
-        report_of(outcome.map(drop), KernelBug::Panic, "thread 1 of block 0");
+        let outcome = launch_on_zeros!(wait_when_dropped, 1, 2, SimulationOptions::new().seed(seed));
+        report_of(outcome, KernelBug::Panic, "thread 1 of block 0");
     }
 }
 
@@ -174,7 +161,7 @@ fn half_of_a_warp_multiplies(_out: &[Cell<u32>]) {
 
 #[test]
 fn an_mma_needs_a_whole_warp() {
-    assert_eq!(launch!(first_32_multiply, 1, 40, strict()).unwrap()[0], 128 * 17);
-    report_of(launch!(first_32_multiply, 1, 31, strict()).map(drop), KernelBug::WrongMask, "which this warp lacks");
-    report_of(launch!(half_of_a_warp_multiplies, 1, 32, strict()).map(drop), KernelBug::WrongMask, "an `mma`");
+    assert_eq!(launch_on_zeros!(first_32_multiply, 1, 40, strict()).unwrap()[0], 128 * 17);
+    report_of(launch_on_zeros!(first_32_multiply, 1, 31, strict()), KernelBug::WrongMask, "which this warp lacks");
+    report_of(launch_on_zeros!(half_of_a_warp_multiplies, 1, 32, strict()), KernelBug::WrongMask, "an `mma`");
 }

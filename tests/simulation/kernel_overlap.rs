@@ -6,7 +6,7 @@ use tidegate::{Buffer, In, Kernel, LaunchConfig, Out, Result, SimulationOptions,
 use tidegate_device::overlap;
 use tidegate_device::prelude::*;
 
-use crate::kernel_checker::run;
+use crate::launching::run;
 
 #[kernel]
 fn add(early: &[u32], late: Late<&[u32]>, out: Late<PerThread<u32>>) {

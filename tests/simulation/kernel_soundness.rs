@@ -7,7 +7,7 @@ use std::os::unix::process::ExitStatusExt;
 use tidegate::{In, Kernel, KernelBug, LaunchConfig, Module, Out, Result, SimulationOptions};
 use tidegate_device::prelude::*;
 
-use crate::kernel_checker::{report_of, run};
+use crate::launching::{report_of, run};
 use crate::support::{KIB, rerun_in_child};
 
 thread_local! {

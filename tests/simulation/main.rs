@@ -8,5 +8,6 @@ mod kernel_checker;
 mod kernel_edges;
 mod kernel_overlap;
 mod kernel_soundness;
+mod launching;
 mod race_checker;
 mod schedules;

@@ -177,17 +177,17 @@ fn the_host_races_with_unfinished_work_on_pinned_memory() {
 #[test]
 fn checking_a_host_access_waits_for_no_kernel_and_calls_no_driver() {
     on_two_streams(|device, a, _| {
-        let meeting = Arc::new(Barrier::new(2));
-        let inside = meeting.clone();
+        let barrier = Arc::new(Barrier::new(2));
+        let inside = barrier.clone();
         let touch = kernel(device, move || (0..2).for_each(|_| _ = inside.wait()))?;
         let mut staging = device.alloc_pinned::<u32>(4)?;
         a.launch(&touch, LaunchConfig::new(1, 1), (&mut a.alloc(4)?,))?;
 
-        meeting.wait();
+        barrier.wait();
         let before = device.driver_calls();
         staging.write()?.fill(1);
         assert_eq!(device.driver_calls(), before);
-        meeting.wait();
+        barrier.wait();
         Ok(())
     });
 }

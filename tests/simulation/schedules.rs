@@ -65,8 +65,8 @@ fn explored_work_runs_early_or_late_and_queries_may_find_it_unfinished() {
         let outcomes = under_each_seed(100, |simulation| {
             let (stream, (kernel, log)) = (simulation.devices()[0].stream()?, logging_kernel(simulation)?);
             stream.launch(&kernel, LaunchConfig::new(1, 1), (0,))?;
-            let ran_unasked = !log.lock().unwrap().is_empty();
-            Ok((ran_unasked, stream.query()?))
+            let ran_early = !log.lock().unwrap().is_empty();
+            Ok((ran_early, stream.query()?))
         });
         assert_eq!(outcomes.into_iter().collect::<HashSet<_>>().len(), 4);
         Ok(())

@@ -44,7 +44,7 @@ pub struct Launch<'a> {
     /// Gives the bytes that a shuffle reads from a lane outside its mask. Without it, they are poison.
     pub absent_lane: Option<&'a dyn Fn(ThreadAction) -> u8>,
     /// Called whenever a thread ends or yields, so that the host can tell which thread made a write that it finds.
-    pub after_turn: Option<&'a dyn Fn(KernelThread)>,
+    pub after_thread_ran: Option<&'a dyn Fn(KernelThread)>,
 }
 
 /// Memory that a kernel is given as cells or atomics: a buffer, or one page of a cache.

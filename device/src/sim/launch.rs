@@ -160,7 +160,7 @@ impl Run<'_> {
     fn after_thread_ran(&self) -> Finding {
         overflow::check(self.launch.stack_bytes)?;
         self.block.shared.check_after_thread(self.launch)?;
-        self.launch.after_turn.inspect(|tell| tell(position::running()));
+        self.launch.after_thread_ran.inspect(|tell| tell(position::running()));
         Ok(())
     }
 }

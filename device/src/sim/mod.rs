@@ -34,7 +34,8 @@ pub mod exports {
     pub use linkme;
 
     pub use super::config::{Argument, Launch, MAX_SHARED_BYTES, POISON};
-    pub use super::report::advice::{self, STACK as STACK_ADVICE};
-    pub use super::report::{Finding, KernelBug, KernelReport, KernelThread, SourceLine, ThreadAction, panic_message};
+    pub use super::report::{
+        Finding, KernelBug, KernelReport, KernelThread, SourceLine, ThreadAction, advice, panic_message,
+    };
     pub use super::shared::{PLAIN_STATICS, PlainStatic};
 }

@@ -1,10 +1,11 @@
-//! A launch as the simulated device needs it told: Rust to run, and what that may reach.
+//! A launch as it is described to the simulated device: Rust to run, and what that may reach.
 
 use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::Duration;
 
 use spin::mutex::SpinMutex;
+pub use tidegate_device::__private::Reach;
 
 use super::handles::{Access, Extent};
 use crate::id::{DeviceAddress, HostAddress};
@@ -20,9 +21,24 @@ pub type SimCode = Arc<SpinMutex<dyn Fn() + Send>>;
 pub struct SimLaunch {
     pub hold: Hold,
     pub operands: Vec<SimOperand>,
-    pub outline: Arc<Outline>,
+    pub outline: Arc<SimKernel>,
     /// It may be called only while the operands are its own.
     pub code: SimCode,
+}
+
+impl SimLaunch {
+    /// A launch of `body`, which reaches the bytes of `operands` and no others.
+    pub fn of_body(operands: &[(Extent, Access)], body: impl Fn() + Send + 'static) -> Self {
+        let operand =
+            |(position, &(extent, access))| SimOperand { extent, access, position, cache: None, members: None };
+        let parameters = vec![SimParameter { name: None, element_bytes: 1, reach: Reach::Borrowed }; operands.len()];
+        Self {
+            hold: Hold::None,
+            operands: operands.iter().enumerate().map(operand).collect(),
+            outline: Arc::new(SimKernel { code: Code::Body, stack_bytes: 0, parameters }),
+            code: Arc::new(SpinMutex::new(body)),
+        }
+    }
 }
 
 /// What keeps simulated work at the head of its stream while other streams go on.
@@ -58,11 +74,11 @@ pub trait Membership: Debug + Send + Sync {
 
 /// What is the same for every launch of a kernel.
 #[derive(Clone)]
-pub struct Outline {
+pub struct SimKernel {
     pub code: Code,
     /// The stack that it asks for, or zero.
     pub stack_bytes: usize,
-    pub parameters: Vec<Formal>,
+    pub parameters: Vec<SimParameter>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -79,20 +95,12 @@ pub enum Code {
 
 /// One parameter, as the code takes it.
 #[derive(Clone, Copy, Debug)]
-pub struct Formal {
+pub struct SimParameter {
     /// Those of a body have none.
     pub name: Option<&'static str>,
     pub element_bytes: usize,
     pub reach: Reach,
 }
 
-/// How code gets at a parameter's elements.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reach {
-    /// Through cells and atomics, so that each access is seen.
-    Seen,
-    /// Unseen, but within bounds.
-    Borrowed,
-    /// By raw pointer.
-    Raw,
-}
+pub type Formal = SimParameter;
+pub type Outline = SimKernel;

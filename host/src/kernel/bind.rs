@@ -8,7 +8,7 @@ use super::launch::{Kernel, Simulated};
 use super::module::Module;
 use super::signature::sealed::Passed;
 use super::signature::{KernelParameters, Signature};
-use crate::driver::{Code, Formal, Outline};
+use crate::driver::{Code, SimKernel, SimParameter};
 use crate::error::{Error, Result};
 
 /// The [`Kernel`] that [`Module::get`] returns for the `#[kernel]` called `K`, for storing it in a struct.
@@ -132,15 +132,17 @@ impl Module {
         let bound = &mut kernel.function.max_block_threads;
         *bound = description.max_threads.unwrap_or(u32::MAX).min(*bound);
 
-        let formals = description.parameters.split(", ").zip(P::Signature::formals()).zip(P::REACHES);
-        let parameters = formals.map(|((name, formal), &reach)| Formal { name: Some(name), reach, ..formal }).collect();
+        let sim_parameters = description.parameters.split(", ").zip(P::Signature::sim_parameters()).zip(P::REACHES);
+        let parameters = sim_parameters
+            .map(|((name, parameter), &reach)| SimParameter { name: Some(name), reach, ..parameter })
+            .collect();
         kernel.make_valid = P::make_valid;
         kernel.parameter_names = Some(description.parameters);
         let waits =
             self.notes().is_none_or(|notes| notes[kernel.name()].can_overlap) && P::LAYOUTS.iter().any(|it| it.is_late);
         kernel.late = (waits && kernel.function.can_overlap).then_some(P::LAYOUTS);
         kernel.simulated = Some(Simulated {
-            outline: Arc::new(Outline {
+            outline: Arc::new(SimKernel {
                 code: if self.is_builtin { Code::Builtin } else { code },
                 stack_bytes: description.stack_bytes,
                 parameters,

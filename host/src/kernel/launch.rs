@@ -19,7 +19,9 @@ use super::parameter::Pointers;
 use super::signature::sealed::Passes;
 use super::signature::{Arguments, Signature};
 use crate::buffer::Operand;
-use crate::driver::{Access, Code, Function, Hold, Launch, LaunchConfig, Locate, Outline, SimLaunch, SimOperand, Work};
+use crate::driver::{
+    Access, Code, Function, Hold, Launch, LaunchConfig, Locate, SimKernel, SimLaunch, SimOperand, Work,
+};
 use crate::error::{Error, Result};
 use crate::graph::{Deferred, Route, Visibility};
 use crate::id::{DeviceAddress, DeviceId};
@@ -67,7 +69,7 @@ pub struct Kernel<S: Signature> {
 /// What the simulated device runs.
 #[derive(Clone)]
 pub(super) struct Simulated<Raw> {
-    pub outline: Arc<Outline>,
+    pub outline: Arc<SimKernel>,
     /// It is given located arguments, which are its own while it runs.
     pub code: Arc<Run<Raw>>,
 }
@@ -96,7 +98,7 @@ impl<S: Signature> Kernel<S> {
         self,
         body: impl for<'a> Fn(LaunchConfig, S::Simulated<'a>) + Send + Sync + 'static,
     ) -> Self {
-        let outline = Arc::new(Outline { code: Code::Body, stack_bytes: 0, parameters: S::formals() });
+        let outline = Arc::new(SimKernel { code: Code::Body, stack_bytes: 0, parameters: S::sim_parameters() });
         // SAFETY: the arguments are the body's while it runs, and the launch's borrows keep them apart.
         let code = Arc::new(move |config, raw: &S::Raw| body(config, unsafe { S::simulate(*raw) }));
         Self { simulated: Some(Simulated { outline, code }), ..self }

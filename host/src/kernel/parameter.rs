@@ -10,7 +10,7 @@ use tidegate_device::__private::{Form, KernelParameter, RawPages, elements, form
 use tidegate_device::{Paged, ReadPaged};
 
 use crate::buffer::{Operand, Readable, Region, Writable};
-use crate::driver::{Formal, Members, Reach};
+use crate::driver::{Members, Reach, SimParameter};
 use crate::error::Result;
 use crate::id::DeviceAddress;
 use crate::stream::Stream;
@@ -47,7 +47,7 @@ pub trait Argument<P: Parameter>: sealed::Passes<P> {}
 impl<P: Parameter, A: sealed::Passes<P>> Argument<P> for A {}
 
 pub(super) mod sealed {
-    use super::{DeviceAddress, Formal, Members, Operand, Parameter, Pointers, Reach, Result, Stream};
+    use super::{DeviceAddress, Members, Operand, Parameter, Pointers, Reach, Result, SimParameter, Stream};
 
     pub trait Passed {
         /// The values that the driver is given.
@@ -57,7 +57,7 @@ pub(super) mod sealed {
         const SIZES: &[usize];
 
         /// How a simulated body takes it.
-        const FORMAL: Formal = Formal { name: None, element_bytes: 0, reach: Reach::Borrowed };
+        const SIMULATED: SimParameter = SimParameter { name: None, element_bytes: 0, reach: Reach::Borrowed };
 
         fn point_at(raw: &Self::Raw, pointers: &mut Pointers);
 
@@ -162,7 +162,7 @@ macro_rules! memory_parameter {
         impl<T: Pod> sealed::Passed for $name<T> {
             type Raw = [u64; 2];
             const SIZES: &[usize] = &[size_of::<u64>(); $words];
-            const FORMAL: Formal = Formal { name: None, element_bytes: size_of::<T>(), reach: Reach::$reach };
+            const SIMULATED: SimParameter = SimParameter { name: None, element_bytes: size_of::<T>(), reach: Reach::$reach };
 
             fn map_addresses([address, len]: [u64; 2], map: &dyn Fn(u64) -> u64) -> [u64; 2] {
                 [map(address), len]
@@ -234,7 +234,7 @@ macro_rules! paged_parameter {
         impl<T: Pod> sealed::Passed for $name<T> {
             type Raw = [u64; 4];
             const SIZES: &[usize] = &[size_of::<u64>(), size_of::<RawPages>()];
-            const FORMAL: Formal = Formal { name: None, element_bytes: size_of::<T>(), reach: Reach::$reach };
+            const SIMULATED: SimParameter = SimParameter { name: None, element_bytes: size_of::<T>(), reach: Reach::$reach };
 
             #[inline(always)]
             fn point_at([base, pages @ ..]: &[u64; 4], pointers: &mut Pointers) {

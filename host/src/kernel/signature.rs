@@ -1,10 +1,10 @@
 //! Tuples of parameters, and the tuples of arguments that suit them.
 
-use tidegate_device::__private::{self as device, IntoTuple, KernelParameter, Layout};
+use tidegate_device::__private::{IntoTuple, KernelParameter, Layout};
 
 use super::parameter::{Argument, OnHost, Parameter, Pointers};
 use crate::buffer::{EarlyReads, Operand, Operands};
-use crate::driver::{Formal, Reach, SimOperand};
+use crate::driver::{Reach, SimOperand, SimParameter};
 use crate::error::Result;
 use crate::stream::Stream;
 
@@ -47,24 +47,16 @@ pub trait KernelParameters<Classes> {
 
 type Raw<S> = <S as sealed::Passed>::Raw;
 
-const fn reach(reach: device::Reach) -> Reach {
-    match reach {
-        device::Reach::Seen => Reach::Seen,
-        device::Reach::Borrowed => Reach::Borrowed,
-        device::Reach::Raw => Reach::Raw,
-    }
-}
-
 /// The traits of `parameter::sealed`, for a whole tuple.
 pub(super) mod sealed {
-    use super::{EarlyReads, Formal, Operands, Pointers, Result, Signature, SimOperand, Stream};
+    use super::{EarlyReads, Operands, Pointers, Result, Signature, SimOperand, SimParameter, Stream};
 
     pub trait Passed {
         type Raw: Copy + Send + 'static;
 
         fn sizes() -> Vec<usize>;
 
-        fn formals() -> Vec<Formal>;
+        fn sim_parameters() -> Vec<SimParameter>;
 
         fn point_at(raw: &Self::Raw, pointers: &mut Pointers);
 
@@ -92,8 +84,8 @@ macro_rules! tuples {
                 <[&[usize]]>::concat(&[$($P::SIZES),*])
             }
 
-            fn formals() -> Vec<Formal> {
-                vec![$($P::FORMAL),*]
+            fn sim_parameters() -> Vec<SimParameter> {
+                vec![$($P::SIMULATED),*]
             }
 
             fn map_addresses(raw: Self::Raw, map: &dyn Fn(u64) -> u64) -> Self::Raw {
@@ -145,7 +137,7 @@ macro_rules! tuples {
             type Signature = ($(<$A::Form as OnHost>::Parameter,)*);
             type Within<'a> = ($($A::Within<'a>,)*);
             const LAYOUTS: &[Layout] = &[$($A::LAYOUT),*];
-            const REACHES: &[Reach] = &[$(reach($A::REACH)),*];
+            const REACHES: &[Reach] = &[$($A::REACH),*];
 
             fn make_valid(raw: &mut Raw<Self::Signature>) -> Result<(), usize> {
                 $($A::make_valid(&mut raw.$i).then_some(()).ok_or::<usize>($i)?;)*

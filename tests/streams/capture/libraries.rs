@@ -84,7 +84,8 @@ fn a_scope_that_waits_for_such_an_event_is_not_left_to_hang() {
     on_device(|device| {
         let (stream, lender) = (device.stream()?, device.stream()?);
         let raw = lender.expose_raw();
-        let elsewhere = || thread::scope(|scope| scope.spawn(|| wait_for_a_foreign_stream(&stream, raw)).join().unwrap());
+        let elsewhere =
+            || thread::scope(|scope| scope.spawn(|| wait_for_a_foreign_stream(&stream, raw)).join().unwrap());
         let (graph, refusal) = stream.capture(|stream| stream.borrow_raw(|_| Ok::<_, Error>(elsewhere())))?;
         assert!(matches!(refusal, Err(Error::Capturing { .. })), "{refusal:?}");
         stream.replay(&graph).and_then(|()| elsewhere())

@@ -1,6 +1,6 @@
 //! A launch's operands, and reading their bytes.
 
-use crate::driver::{Access, Extent, Formal, SimOperand};
+use crate::driver::{Access, Extent, SimOperand, SimParameter};
 use crate::id::DeviceAddress;
 use crate::sim::address_space::host_address;
 use crate::sim::checker::{Buffer, Contents};
@@ -13,12 +13,12 @@ pub struct Operand<'a> {
     /// The address of element 0, which for a page is its cache's.
     pub base: DeviceAddress,
     pub position: usize,
-    pub parameter: Formal,
+    pub parameter: SimParameter,
     pub buffer: Option<&'a Buffer>,
 }
 
 impl<'a> Operand<'a> {
-    pub fn new(operand: &SimOperand, parameters: &[Formal], buffer: Option<&'a Buffer>) -> Self {
+    pub fn new(operand: &SimOperand, parameters: &[SimParameter], buffer: Option<&'a Buffer>) -> Self {
         let SimOperand { extent, access, position, cache, .. } = *operand;
         let (is_page, base) = (cache.is_some(), cache.unwrap_or(extent.start));
         Self { extent, access, is_page, base, position, parameter: parameters[position], buffer }

@@ -164,7 +164,7 @@ impl<'a> Runner<'a> {
             shared_poison: poison(Poisoned::Shared),
             may_use_statics: is_users,
             absent_lane: (is_users && options.strict).then_some(&absent_lane),
-            after_turn: look.as_ref().map(|look| look as _),
+            after_thread_ran: look.as_ref().map(|look| look as _),
         };
         launch.run(code)
     }

@@ -6,10 +6,9 @@ use std::slice;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use spin::mutex::SpinMutex;
 
 use crate::buffer::Operand;
-use crate::driver::{Access, Code, Extent, Formal, Hold, Locate, Outline, Reach, SimLaunch, SimOperand};
+use crate::driver::{Access, Extent, Locate, SimLaunch};
 use crate::id::DeviceAddress;
 
 /// The memory that a [`RawScope`](crate::RawScope) borrowed, as its [simulated body](crate::RawScope::simulate) gets it.
@@ -73,15 +72,8 @@ pub fn describe(
 ) -> SimLaunch {
     let borrowed: Vec<_> =
         operands.iter().map(|operand| (operand.region.up_to_date().extent, operand.access)).collect();
-    let operand = |(position, &(extent, access))| SimOperand { extent, access, position, cache: None, members: None };
-    let parameters = vec![Formal { name: None, element_bytes: 1, reach: Reach::Borrowed }; borrowed.len()];
-    SimLaunch {
-        hold: Hold::None,
-        operands: borrowed.iter().enumerate().map(operand).collect(),
-        outline: Arc::new(Outline { code: Code::Body, stack_bytes: 0, parameters }),
-        code: Arc::new(SpinMutex::new(move || {
-            let borrowed = borrowed.iter().map(|&(extent, access)| (extent, access, Cell::new(None))).collect();
-            body(&SimulatedMemory { borrowed, locate });
-        })),
-    }
+    SimLaunch::of_body(&borrowed.clone(), move || {
+        let borrowed = borrowed.iter().map(|&(extent, access)| (extent, access, Cell::new(None))).collect();
+        body(&SimulatedMemory { borrowed, locate });
+    })
 }

@@ -7,8 +7,8 @@ use crate::text::{code, declared_bytes, words};
 pub struct Function {
     /// All that comes before the body. Its first line has `.entry` or `.func`.
     pub head: String,
-    /// The lines inside the outer braces.
-    pub body: Vec<String>,
+    /// What is inside the outer braces.
+    pub body: String,
 }
 
 impl Function {
@@ -27,12 +27,13 @@ impl Function {
 
     /// The names, registers and numbers in its body.
     pub fn words(&self) -> impl Iterator<Item = &str> {
-        self.body.iter().flat_map(|line| words(code(line)))
+        self.body.lines().flat_map(|line| words(code(line)))
     }
 
     /// What follows `// tidegate TOPIC` in each such comment. `#[kernel]` and `tidegate-build` leave those.
     pub fn notes(&self, topic: &str) -> impl Iterator<Item = &str> {
-        self.body.iter().filter_map(move |line| Some(line.split_once("// tidegate ")?.1.strip_prefix(topic)?.trim()))
+        let notes = self.body.split("// tidegate ").skip(1).filter_map(|rest| rest.lines().next());
+        notes.filter_map(move |note| Some(note.strip_prefix(topic)?.trim()))
     }
 
     /// The first of [`notes`](Self::notes).
@@ -55,7 +56,17 @@ impl Function {
 
     /// The bytes that its own body declares in an address space, such as `.shared`.
     pub fn bytes_in(&self, space: &str) -> usize {
-        self.body.iter().filter_map(|line| declared_bytes(code(line).trim_start().strip_prefix(space)?)).sum()
+        self.body.lines().filter_map(|line| declared_bytes(code(line).trim_start().strip_prefix(space)?)).sum()
+    }
+
+    /// Puts these lines at the start of its body.
+    pub fn prepend(&mut self, lines: impl IntoIterator<Item = String>) {
+        self.body.insert_str(0, &String::from_iter(lines.into_iter().map(|line| line + "\n")));
+    }
+
+    /// Replaces each line of its body with what `new` makes of it, or drops it.
+    pub fn edit_lines(&mut self, new: impl FnMut(&str) -> Option<String>) {
+        self.body = Vec::from_iter(self.body.lines().filter_map(new)).join("\n");
     }
 
     fn head_without_comments(&self) -> String {

@@ -5,7 +5,7 @@ use std::fmt;
 use crate::function::Function;
 use crate::text::version;
 
-/// A module of PTX, without its empty lines.
+/// A module of PTX.
 #[derive(Debug)]
 pub struct Module(pub Vec<Item>);
 
@@ -21,30 +21,33 @@ pub enum Item {
 impl Module {
     /// Reads `text`, which need not be valid.
     pub fn parse(text: &str) -> Self {
-        let (code, mut items, mut done) = (blank_out_comments_and_strings(text), Vec::new(), 0);
-        let mut keywords = code.match_indices('.').map(|(at, _)| at).filter(|&at| is_keyword(&code[at..])).peekable();
-        while let Some(keyword) = keywords.next() {
-            let next = keywords.peek().copied().unwrap_or(text.len());
-            let start = code[done..keyword].rfind('\n').map_or(done, |newline| done + newline + 1);
-            items.extend(lines(&text[done..start]).map(Item::Line));
+        let (mut tokens, mut items, mut done) = (outer_tokens(text).into_iter().peekable(), Vec::new(), 0);
+        let lines = |text: &str| Vec::from_iter(text.trim_matches('\n').lines().map(|line| Item::Line(line.into())));
+        while let Some((keyword, _)) = tokens.find(|&(_, token)| token == Token::Keyword) {
+            let start = text[done..keyword].rfind('\n').map_or(done, |newline| done + newline + 1);
+            items.extend(lines(&text[done..start]));
+            let function = |head_end: usize, body: &str| {
+                let (head, body) = (text[start..head_end].trim_end().into(), body.trim_matches('\n').into());
+                Item::Function(Function { head, body })
+            };
+            let is_pragmas_end =
+                |end: usize| text[start..end].lines().last().is_some_and(|line| line.contains(".pragma"));
+            while tokens.next_if(|&(at, token)| token == Token::Semicolon && is_pragmas_end(at)).is_some() {}
 
             // A declaration ends with a semicolon, and a definition goes on to its body.
-            let mut ends = code[keyword..next].match_indices(['{', ';']).map(|(at, symbol)| (keyword + at, symbol));
-            let is_pragma = |end: usize| code[keyword..end].trim_end().ends_with(".pragma");
-            let head = |end: usize| Vec::from_iter(lines(&text[start..end])).join("\n");
-            let (item, end) = match ends.find(|&(end, _)| !is_pragma(end)) {
-                Some((end, ";")) => (Item::Line(head(end + 1)), end + 1),
-                Some((open, _)) => {
-                    let close = closing_brace(&code[open..next]).map_or(next, |close| open + close);
-                    let body = lines(&text[open + 1..close]).collect();
-                    (Item::Function(Function { head: head(open), body }), next.min(close + 1))
-                }
-                None => (Item::Function(Function { head: head(next), body: Vec::new() }), next),
+            let item;
+            (item, done) = match tokens.peek().copied() {
+                Some((end, Token::Semicolon)) => (Item::Line(text[start..=end].into()), end + 1),
+                Some((open, Token::Open)) => match tokens.nth(1) {
+                    Some((close, _)) => (function(open, &text[open + 1..close]), close + 1),
+                    None => (function(open, &text[open + 1..]), text.len()),
+                },
+                Some((next, _)) => (function(next, ""), next),
+                None => (function(text.len(), ""), text.len()),
             };
             items.push(item);
-            done = end;
         }
-        items.extend(lines(&text[done..]).map(Item::Line));
+        items.extend(lines(&text[done..]));
         Self(items)
     }
 
@@ -85,50 +88,53 @@ impl fmt::Display for Module {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.iter().try_for_each(|item| match item {
             Item::Line(line) => writeln!(f, "{line}"),
-            Item::Function(Function { head, body }) => writeln!(f, "{head}\n{{\n{}\n}}", body.join("\n")),
+            Item::Function(Function { head, body }) => writeln!(f, "{head}\n{{\n{body}\n}}"),
         })
     }
 }
 
-/// Those that say something.
-fn lines(text: &str) -> impl Iterator<Item = String> {
-    text.lines()
-        .filter(|line| !["", "// begin inline asm", "// end inline asm"].contains(&line.trim()))
-        .map(String::from)
+#[derive(Clone, Copy, PartialEq)]
+enum Token {
+    /// `.entry` or `.func`.
+    Keyword,
+    Semicolon,
+    Open,
+    Close,
 }
 
-/// Whether `code` begins with the keyword of a function.
-fn is_keyword(code: &str) -> bool {
-    let rest = code.strip_prefix(".entry").or_else(|| code.strip_prefix(".func"));
-    rest.is_some_and(|rest| rest.starts_with(|symbol: char| symbol == '(' || symbol.is_whitespace()))
-}
-
-/// Where the brace that `code` begins with is closed.
-fn closing_brace(code: &str) -> Option<usize> {
-    let mut depth = 0;
-    code.bytes().position(|byte| {
-        depth += i32::from(byte == b'{') - i32::from(byte == b'}');
-        depth == 0
-    })
-}
-
-/// `text` with a space for each byte of those, so that a place in the result is the same place in `text`.
-fn blank_out_comments_and_strings(text: &str) -> String {
-    let mut code = String::with_capacity(text.len());
-    while let Some(start) = text[code.len()..].find(['/', '"']) {
-        code += &text[code.len()..][..start];
-        let rest = &text[code.len()..];
-        let line = rest.lines().next().unwrap_or_default();
-        let len = match rest.as_bytes() {
-            [b'/', b'/', ..] => line.len(),
-            [b'/', b'*', ..] => rest[2..].find("*/").map_or(rest.len(), |end| end + 4),
-            [b'"', ..] => line[1..].find('"').map_or(line.len(), |end| end + 2),
-            _ => 1,
-        };
-        code.extend(std::iter::repeat_n(' ', len));
+/// Each token that is outside all comments, strings and braces, with its place.
+///
+/// Every load of a module runs this on all of its text, so it is a plain loop, which is quick in a debug build too.
+fn outer_tokens(text: &str) -> Vec<(usize, Token)> {
+    let (bytes, len, mut tokens, mut at, mut depth) = (text.as_bytes(), text.len(), Vec::new(), 0, 0usize);
+    let last_byte_of =
+        |end: &str, from: usize| text[from..].find(end).map_or(len, |found| from + found + end.len() - 1);
+    while at < len {
+        match bytes[at] {
+            b'/' if text[at..].starts_with("//") => at = last_byte_of("\n", at),
+            b'/' if text[at..].starts_with("/*") => at = last_byte_of("*/", at + 2),
+            b'"' => at = last_byte_of("\"", at + 1).min(last_byte_of("\n", at)),
+            b'.' if depth == 0 && is_keyword(&text[at..]) => tokens.push((at, Token::Keyword)),
+            b';' if depth == 0 => tokens.push((at, Token::Semicolon)),
+            b'{' => {
+                tokens.extend((depth == 0).then_some((at, Token::Open)));
+                depth += 1;
+            }
+            b'}' if depth > 0 => {
+                depth -= 1;
+                tokens.extend((depth == 0).then_some((at, Token::Close)));
+            }
+            _ => {}
+        }
+        at += 1;
     }
-    code += &text[code.len()..];
-    code
+    tokens
+}
+
+/// Whether `text` begins with the keyword of a function.
+fn is_keyword(text: &str) -> bool {
+    let rest = text.strip_prefix(".entry").or_else(|| text.strip_prefix(".func"));
+    rest.is_some_and(|rest| rest.starts_with(|symbol: char| symbol == '(' || symbol.is_whitespace()))
 }
 
 #[cfg(test)]

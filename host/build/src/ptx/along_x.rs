@@ -15,13 +15,9 @@ pub fn copy_entries(module: &mut Module) {
 }
 
 fn along_x(entry: &Function) -> Option<Function> {
-    let answered = |line: &String| {
-        let questions =
-            ANSWERS.iter().flat_map(|(register, answer)| ["y", "z"].map(|axis| (format!("{register}.{axis}"), answer)));
-        questions.fold(line.clone(), |line, (question, answer)| line.replace(&question, answer))
-    };
-    let body: Vec<_> =
-        entry.body.iter().map(|line| if line.contains("id.") { answered(line) } else { line.clone() }).collect();
+    let questions =
+        ANSWERS.iter().flat_map(|(register, answer)| ["y", "z"].map(|axis| (format!("{register}.{axis}"), answer)));
+    let body = questions.fold(entry.body.clone(), |body, (question, answer)| body.replace(&question, answer));
     let (before, after) = entry.head.split_once(".entry")?;
     let after = after.replacen(entry.name(), &format!("{}$along_x", entry.name()), 1);
     (body != entry.body).then(|| Function { head: format!("{before}.entry{after}"), body })

@@ -23,12 +23,11 @@ impl<'a> Calls<'a> {
 
         let lines =
             module.0.iter().filter_map(|item| if let Item::Line(line) = item { line.split_once('=') } else { None });
-        let instructions =
-            module.functions().flat_map(|function| &function.body).flat_map(|line| Instruction::on(line));
+        let instructions = module.functions().flat_map(|function| function.body.lines()).flat_map(Instruction::on);
         let moved = instructions.filter(|instruction| instruction.name() == "mov").flat_map(Instruction::inputs);
         let taken: BTreeSet<_> = lines.flat_map(|(_, value)| words(value)).chain(moved).filter(is_callable).collect();
         let targets = |function: &'a Function| {
-            let prototypes = function.body.iter().filter_map(|line| line.split_once(".callprototype"));
+            let prototypes = function.body.lines().filter_map(|line| line.split_once(".callprototype"));
             let signatures: BTreeSet<_> = prototypes.map(|(_, prototype)| signature(prototype)).collect();
             let fitting =
                 taken.iter().copied().filter(|callee| signatures.contains(&signature(&functions[callee].head)));

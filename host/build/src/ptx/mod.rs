@@ -20,7 +20,7 @@ use tidegate_ptx::{Function, Item, Module};
 use crate::error::Result;
 
 pub fn finish(assembly: &str) -> Result<String> {
-    let mut module = Module::parse(&in_ascii(assembly));
+    let mut module = Module::parse(&in_ascii(&without_noise(assembly)));
     module.functions_mut().for_each(bound_launches);
     module.functions_mut().for_each(waits::drop_repeated);
     module.0.iter_mut().for_each(write_negative_offsets);
@@ -30,6 +30,11 @@ pub fn finish(assembly: &str) -> Result<String> {
     limits::check(&mut module)?;
     along_x::copy_entries(&mut module);
     Ok(module.to_string())
+}
+
+fn without_noise(text: &str) -> String {
+    let is_noise = |line: &str| ["", "// begin inline asm", "// end inline asm"].contains(&line.trim());
+    Vec::from_iter(text.lines().filter(|line| !is_noise(line))).join("\n")
 }
 
 /// PTX is ASCII, even in comments, where the names of modules and features stand.

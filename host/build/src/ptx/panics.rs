@@ -34,14 +34,15 @@ pub fn name_kernels(module: &mut Module) {
         let renamed = |text: &str| rename(text, |word| is_own(word).then(|| format!("{word}${number}")));
         let leave_name =
             format!("\t{{ .reg .b64 name; cvta.global.u64 name, {NAME}; st.shared.u64 [{RUNNING}], name; }}");
-        let body = is_indirect.then_some(&leave_name).into_iter().chain(&calls.function(entry).body);
-        bodies.insert(entry.to_owned(), body.map(|line| renamed(line)).collect());
+        let mut function = calls.function(entry).clone();
+        function.prepend(is_indirect.then_some(leave_name));
+        bodies.insert(entry.to_owned(), renamed(&function.body));
         any_is_indirect |= is_indirect;
         declarations.push(c_string(&renamed(NAME), entry));
         for Function { head, body } in own.iter().filter(|callee| is_own(callee)).map(|callee| calls.function(callee)) {
             let head = renamed(&head[head.find(".func").unwrap_or(0)..]);
             declarations.push(format!("{head};"));
-            copies.push(Item::Function(Function { head, body: body.iter().map(|line| renamed(line)).collect() }));
+            copies.push(Item::Function(Function { head, body: renamed(body) }));
         }
     }
 
@@ -49,9 +50,9 @@ pub fn name_kernels(module: &mut Module) {
         if let Some(body) = bodies.remove(function.name()) {
             function.body = body;
         } else if any_is_indirect {
-            for line in function.body.iter_mut().filter(|line| line.contains(NAME)) {
-                *line = line.replace("cvta.global", "ld.shared").replace(NAME, &format!("[{RUNNING}]"));
-            }
+            let from_shared =
+                |line: &str| line.replace("cvta.global", "ld.shared").replace(NAME, &format!("[{RUNNING}]"));
+            function.edit_lines(|line| Some(if line.contains(NAME) { from_shared(line) } else { line.into() }));
         }
     }
     declarations.extend(any_is_indirect.then(|| format!(".shared .align 8 .b8 {RUNNING}[8];")));

@@ -95,7 +95,7 @@ fn name_the_space(function: &mut Function) {
         let (address, after) = within.split_once(']')?;
         Some(format!("{lead}{} {before}[{}]{after};", instruction.opcode_for(Some("shared")), twins(address)))
     });
-    function.body.splice(..0, sure.iter().map(|register| format!("\t.reg .b64 {};", twins(register))));
+    function.prepend(sure.iter().map(|register| format!("\t.reg .b64 {};", twins(register))));
 }
 
 /// The registers that only ever hold the generic address of some shared memory.
@@ -138,17 +138,17 @@ fn computed_from(function: &Function, is_source: impl Fn(Instruction<'_>) -> boo
 
 /// Shows `learn` every instruction, over and over until it says of none that it has learnt something.
 fn until_settled(function: &Function, mut learn: impl FnMut(Instruction<'_>) -> bool) {
-    let instructions: Vec<_> = function.body.iter().flat_map(|line| Instruction::on(line)).collect();
+    let instructions: Vec<_> = function.body.lines().flat_map(Instruction::on).collect();
     while instructions.iter().filter(|&&instruction| learn(instruction)).count() > 0 {}
 }
 
 /// Replaces each statement for which `new` has another.
 fn rewrite(function: &mut Function, new: impl Fn(Instruction<'_>) -> Option<String>) {
-    for line in &mut function.body {
+    function.edit_lines(|line| {
         let (statements, comment) = line.split_at(code(line).len());
         let rewritten = statements
             .split_inclusive(';')
             .map(|it| Instruction::parse(it).and_then(&new).unwrap_or_else(|| it.into()));
-        *line = rewritten.collect::<String>() + comment;
-    }
+        Some(rewritten.collect::<String>() + comment)
+    });
 }

@@ -69,7 +69,7 @@ pub fn provide(module: &mut Module) -> Result<()> {
     );
     prologues.extend(checked.iter().map(|function| (function.clone(), vec![check.clone()])));
     for function in module.functions_mut() {
-        function.body.splice(..0, prologues.remove(function.name()).unwrap_or_default());
+        function.prepend(prologues.remove(function.name()).unwrap_or_default());
     }
     if checked.is_empty() {
         module.0.retain(|item| !matches!(item, Item::Function(function) if function.name() == OVERFLOW));

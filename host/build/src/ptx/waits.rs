@@ -10,14 +10,14 @@ const WAIT: &str = "griddepcontrol.wait;";
 
 pub fn drop_repeated(function: &mut Function) {
     let is_wait = |line: &str| line.trim() == WAIT;
-    if function.body.iter().filter(|line| is_wait(line)).count() > 1 {
-        let mut is_reached = reached_before(&function.body, is_wait).into_iter();
-        function.body.retain(|line| is_reached.next() == Some(true) || !is_wait(line));
+    if function.body.lines().filter(|line| is_wait(line)).count() > 1 {
+        let mut is_reached = reached_before(&Vec::from_iter(function.body.lines()), is_wait).into_iter();
+        function.edit_lines(|line| (is_reached.next() == Some(true) || !is_wait(line)).then(|| line.into()));
     }
 }
 
 /// For each line, whether a thread may come to it without passing a `stop`. Any mention of a label counts as a jump to it.
-fn reached_before(body: &[String], stop: impl Fn(&str) -> bool) -> Vec<bool> {
+fn reached_before(body: &[&str], stop: impl Fn(&str) -> bool) -> Vec<bool> {
     let mut places = HashMap::<_, Vec<_>>::new();
     for (place, line) in body.iter().enumerate() {
         labels(code(line)).for_each(|label| places.entry(label).or_default().push(place));

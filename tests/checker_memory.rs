@@ -1,6 +1,6 @@
 //! The checkers' memory on long runs and large grids.
 //!
-//! Each test has a process to itself, whose heap it counts. Taking turns is not enough: background threads go on
+//! Each test has a process to itself, whose heap it counts. Running them one at a time is not enough: background threads go on
 //! freeing a test's device after the test has ended.
 
 #[path = "support/heap.rs"]

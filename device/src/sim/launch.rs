@@ -107,6 +107,7 @@ fn run_new_threads(cell: &RefCell<Run<'_>>) -> Finding {
 
 impl Run<'_> {
     /// Picks the next block and makes it the running one, unless all have ended. `last` has just yielded.
+    #[inline]
     fn pick_block(&mut self, last: Option<BlockNumber>) -> Option<BlockNumber> {
         let next = self.grid.pick(last, &mut self.schedule, &mut self.progress)?;
         if last != Some(next) {

@@ -94,7 +94,7 @@ impl<'a> Run<'a> {
     }
 
     /// A step that may be a part of a spin. The thread yields once there have been enough of those.
-    #[inline]
+    #[inline(always)]
     pub fn idle(&mut self, sign: Idling, site: Site) -> Finding<bool> {
         self.step(site)?;
         let is_spinning = self.progress.idle(sign);
@@ -109,13 +109,11 @@ impl<'a> Run<'a> {
     pub fn interleave(&mut self) -> bool {
         // One that polls yields by `idle`. One that is suspended while it unwinds could not be unwound again.
         let is_polling = self.progress.is_repeated(self.block.threads.state(self.thread).polls);
-        !is_polling && self.schedule.should_yield() && !std::thread::panicking() && self.requeue()
-    }
-
-    /// Has the running thread yield to others, of this block or another.
-    pub fn requeue(&mut self) -> bool {
-        self.block.threads.requeue(self.thread, &mut self.schedule);
-        true
+        let yields = !is_polling && self.schedule.should_yield() && !std::thread::panicking();
+        if yields {
+            self.block.threads.requeue(self.thread, &mut self.schedule);
+        }
+        yields
     }
 
     #[cold]

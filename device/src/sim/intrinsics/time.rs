@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use crate::backend::run;
-use crate::backend::scheduler::Idling;
+use crate::backend::scheduler::{Idling, suspend};
 
 pub use global_timer as clock;
 
@@ -19,10 +19,10 @@ pub fn global_timer() -> u64 {
 
 #[track_caller]
 pub fn nanosleep(nanos: u32) {
-    if run::with(|_| ()).is_none() {
-        return std::thread::sleep(Duration::from_nanos(nanos.into()));
-    }
     let site = Location::caller();
-    run::yield_if(|run| Ok(run.requeue()));
+    match run::with(|run| run.block.threads.requeue(run.thread, &mut run.schedule)) {
+        Some(()) => suspend(),
+        None => std::thread::sleep(Duration::from_nanos(nanos.into())),
+    }
     run::yield_if(|run| run.idle(Idling::Sleep { nanos }, site));
 }

@@ -13,7 +13,8 @@ use crate::backend::position::{BlockNumber, Shape};
 const MOST_THREADS: usize = 2048;
 const MOST_BLOCKS: usize = 32;
 
-/// When all blocks spin, the longest to do so mostly goes on alone, since the rest may wait for it. Once in this many times, all do.
+/// When all blocks spin, the longest to do so mostly goes on alone, since the rest may wait for it. Once in this many
+/// times, all do.
 const WAKING_ALL: u8 = 16;
 
 #[derive(Default)]
@@ -66,6 +67,7 @@ impl Grid {
     }
 
     /// The block that runs next, or `None` when all have ended. `last` has just yielded.
+    #[inline]
     pub fn pick(
         &mut self,
         last: Option<BlockNumber>,
@@ -85,6 +87,7 @@ impl Grid {
     }
 
     /// Notes why the block that was picked has stopped.
+    #[inline]
     pub fn note(&mut self, pause: Pause) {
         match pause {
             Pause::Yielded => {}

@@ -97,7 +97,7 @@ impl Progress {
     }
 
     /// Returns whether the thread is now taken to spin.
-    #[inline]
+    #[inline(always)]
     pub fn idle(&mut self, sign: Idling) -> bool {
         let (weight, nanos) = match sign {
             Idling::Read => (1, 0),

@@ -40,6 +40,7 @@ impl Schedule {
     }
 
     /// How many of the `ready` threads of its block then come after it.
+    #[inline]
     pub fn place(&mut self, ready: usize) -> usize {
         if self.is_lockstep() { 0 } else { self.random.usize(..=ready) }
     }
@@ -50,6 +51,7 @@ impl Schedule {
     }
 
     /// The index of one of `weights`, unless all are zero.
+    #[inline]
     pub fn pick(&mut self, mut weights: impl Iterator<Item = u32> + Clone) -> Option<usize> {
         let mut left = self.random.u32(..weights.clone().sum::<u32>().max(1));
         weights.position(|weight| left.checked_sub(weight).map(|rest| left = rest).is_none())

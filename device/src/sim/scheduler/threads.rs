@@ -60,6 +60,7 @@ impl Threads {
     }
 
     /// Puts `thread` behind some of the ready ones, and lets another block go next.
+    #[inline]
     pub fn requeue(&mut self, thread: Thread, schedule: &mut Schedule) {
         self.ready.insert(schedule.place(self.ready.len()), thread);
         self.pause = Some(Pause::Yielded);

@@ -85,7 +85,10 @@ impl Work {
     pub fn run(&self, device: usize, space: &AddressSpace, options: &SimulationOptions) -> Result<(), Fault> {
         let Origin { stream, caller, .. } = self.origin;
         // The driver itself takes a copy between devices through the host.
-        let is_relayed = matches!(self.request, Request::Copy { from, to, .. } if !is_pinned(from.address) && !is_pinned(to.address));
+        let is_relayed = match self.request {
+            Request::Copy { from, to, .. } => !is_pinned(from.address) && !is_pinned(to.address),
+            _ => false,
+        };
         for &(range, access) in &self.accesses {
             space.check_access(Some(device).filter(|_| !is_relayed), range, access).map_err(|problem| {
                 let (start, end) = (range.start, range.end());

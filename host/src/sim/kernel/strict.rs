@@ -13,8 +13,8 @@ use crate::id::DeviceAddress;
 /// The bytes of each operand that may be written.
 type Results = Vec<Vec<u8>>;
 
-/// What an absent lane gives in each round after the first, which had poison. A least or a greatest value is picked by order, so these are zero, and far
-/// above and below it, as any number.
+/// What an absent lane gives in the runs after the first. A least or a greatest value is picked by order, so these are zero,
+/// and far above and below it, as any number.
 const OTHER_LANES: [u8; 3] = [0, 0x7b, 0xfb];
 
 impl Poisoned {

@@ -2,10 +2,10 @@
 
 use std::fmt;
 
+use anyhow::Result;
 use serde::Serialize;
 use tidegate::{Device, DeviceSpec, Error, HostAccessibleBackend};
 
-use crate::failure::Result;
 use crate::output::{self, row};
 use crate::units::Bytes;
 

@@ -1,6 +1,5 @@
 //! The `tidegate` command: its arguments, and how it ends. It uses only the library's public API.
 
-mod failure;
 mod html;
 mod info;
 mod output;
@@ -12,10 +11,11 @@ mod units;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
+use anyhow::Result;
 use clap::{Parser, Subcommand};
 use tidegate::DeviceSpec;
 
-use failure::{Failure, Result};
+use crate::output::BadUsage;
 
 /// Stream-safe GPU memory, shown at work on a GPU or on the simulated device.
 #[derive(Parser)]
@@ -44,22 +44,18 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    match run(Arguments::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(failure) => {
-            // Unlike `eprintln!`, this does not panic when nobody is reading.
-            _ = writeln!(io::stderr(), "error: {failure}");
-            failure.exit_code()
-        }
-    }
+    let Err(error) = run(Arguments::parse()) else { return ExitCode::SUCCESS };
+    // Unlike `eprintln!`, this does not panic when nobody is reading.
+    _ = writeln!(io::stderr(), "error: {error:#}");
+    ExitCode::from(if error.is::<BadUsage>() { 2 } else { 1 })
 }
 
 fn run(Arguments { device: flag, command }: Arguments) -> Result<()> {
-    let device = flag.map_or_else(DeviceSpec::from_env, Ok).map_err(|error| Failure::Usage(error.to_string()))?;
+    let device = flag.map_or_else(DeviceSpec::from_env, Ok).map_err(|error| BadUsage(error.to_string()))?;
     match command {
         Command::Pipeline(options) => pipeline::run(device, &options),
         #[cfg(target_os = "linux")]
-        Command::PipelineConsumer(options) => pipeline::consumer::run(device, &options).map_err(Failure::run),
+        Command::PipelineConsumer(options) => pipeline::consumer::run(device, &options),
         Command::Replay(options) => replay::run(device, &options),
         Command::Info(options) => info::run(device, flag.is_some(), &options),
     }

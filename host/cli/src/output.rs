@@ -1,31 +1,40 @@
-//! What reaches the terminal: reports on standard output, and warnings and progress on standard error.
+//! What reaches the terminal: reports on standard output, and errors, warnings and progress on standard error.
 
 use std::fmt::{self, Display};
 use std::io::{self, Write};
 use std::time::Duration;
 
+use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 
-use crate::failure::{Failure, Result};
+/// The arguments are wrong in a way that their parser cannot see. The command exits as it does on the parser's own errors.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct BadUsage(pub String);
 
 /// Prints a report. A reader that leaves early, as `head` does, has had all that it wanted.
 pub fn print(report: impl Display) -> Result<()> {
     match io::stdout().write_all(report.to_string().as_bytes()) {
-        Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
-            Err(Failure::Write { target: "the report".into(), cause })
-        }
-        _ => Ok(()),
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        outcome => outcome.context("cannot write the report"),
     }
 }
 
 pub fn print_json(report: &impl Serialize) -> Result<()> {
-    print(serde_json::to_string_pretty(report).expect("a report is plain data") + "\n")
+    print(serde_json::to_string_pretty(report)? + "\n")
 }
 
 /// Unlike `eprintln!`, this does not panic when nobody is reading.
 pub fn warn(warning: impl Display) {
     _ = writeln!(io::stderr(), "warning: {warning}");
+}
+
+/// Text from a file in backticks, cut short and with its control characters escaped, so fit for a terminal.
+pub fn excerpt(text: &str) -> String {
+    const MOST_CHARS: usize = 48;
+    let shown: String = text.chars().take(MOST_CHARS).flat_map(char::escape_debug).collect();
+    format!("`{shown}{}`", if text.chars().nth(MOST_CHARS).is_some() { "..." } else { "" })
 }
 
 /// One line of a report, with its value in the same column as every other's.

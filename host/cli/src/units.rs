@@ -92,16 +92,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn plain_byte_counts_are_exact_beyond_what_a_float_holds() {
-        assert_eq!("9007199254740993".parse(), Ok(Bytes((1 << 53) + 1)));
-        assert_eq!("18446744073709551615".parse(), Ok(Bytes(u64::MAX)));
-    }
-
-    #[test]
-    fn gb_is_decimal_and_gib_is_binary() {
-        assert_eq!("8GB".parse(), Ok(Bytes(8_000_000_000)));
-        assert_eq!("8GiB".parse(), Ok(Bytes(8 << 30)));
-        assert_eq!("1.5 mib".parse(), Ok(Bytes(3 << 19)));
+    fn gb_is_decimal_gib_is_binary_and_plain_counts_are_exact_beyond_what_a_float_holds() {
+        let texts = ["8GB", "8GiB", "1.5 mib", "9007199254740993", "18446744073709551615"];
+        let sizes = [8_000_000_000, 8 << 30, 3 << 19, (1 << 53) + 1, u64::MAX];
+        assert_eq!(texts.map(str::parse), sizes.map(|size| Ok(Bytes(size))));
     }
 
     #[test]

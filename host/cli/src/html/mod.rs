@@ -8,16 +8,16 @@ use std::fmt::Display;
 use std::fs;
 use std::path::Path;
 
+use anyhow::{Context, Result};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 pub use self::axis::{Axis, Pixels};
-use crate::failure::{Failure, Result};
 
 /// The width that every drawing is laid out in. The browser scales it to the window.
 pub const WIDTH: Pixels = Pixels(960.0);
 
 pub fn write(path: &Path, page: Markup) -> Result<()> {
-    fs::write(path, page.into_string()).map_err(|cause| Failure::Write { target: path.display().to_string(), cause })
+    fs::write(path, page.into_string()).with_context(|| format!("cannot write {}", path.display()))
 }
 
 pub fn page(title: &str, subtitle: &str, body: Markup) -> Markup {

@@ -1,9 +1,7 @@
 //! What the cache holds, and the check of a copy of it.
 
+use anyhow::{Result, bail};
 use tidegate::PinnedBuffer;
-
-use super::error::Error;
-use super::workload::Schedule;
 
 /// What both ends hold before a run. No layer writes it, so a copy that is early or missing shows.
 pub const POISON: u8 = 0;
@@ -17,11 +15,12 @@ pub fn poison(exported: &mut [PinnedBuffer<u8>]) -> tidegate::Result<()> {
     exported.iter_mut().try_for_each(|layer| layer.write().map(|bytes| bytes.fill(POISON)))
 }
 
-pub fn check(exported: &[PinnedBuffer<u8>], schedule: Schedule) -> Result<(), Error> {
+/// `run` names the run that made the copy.
+pub fn check(exported: &[PinnedBuffer<u8>], run: &str) -> Result<()> {
     for (layer, exported) in exported.iter().enumerate() {
         let (bytes, expected) = (exported.read()?, value_of(layer));
         if let Some(offset) = first_other_than(expected, bytes) {
-            return Err(Error::WrongByte { schedule, layer, offset, found: bytes[offset], expected });
+            bail!("the {run} run exported layer {layer} wrongly: byte {offset} is {}, not {expected}", bytes[offset]);
         }
     }
     Ok(())

@@ -5,15 +5,16 @@
 use std::io;
 use std::os::fd::AsFd;
 
+use anyhow::{Context, Result};
 use tidegate::{ContextProgress, Device, DeviceSpec, Link, SharedSlice, WaitMode};
 
 use super::cache;
-use super::error::Error;
 use super::timing::{Span, Timed, now};
-use super::workload::Schedule;
 
 /// The first maps the cache, and is not timed.
 pub const PASSES: usize = 2;
+
+pub const CANNOT_TALK: &str = "the two processes could not talk";
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -21,14 +22,12 @@ pub struct Options {
     layer_bytes: usize,
 }
 
-pub fn run(spec: DeviceSpec, options: &Options) -> Result<(), Error> {
+pub fn run(spec: DeviceSpec, options: &Options) -> Result<()> {
     WaitMode::Spin.set_for_this_thread();
-    let (device, socket) = (Device::open(spec)?, io::stdin().as_fd().try_clone_to_owned()?);
+    let (device, socket) = (Device::open(spec)?, io::stdin().as_fd().try_clone_to_owned().context(CANNOT_TALK)?);
     let (link, stream) = (Link::new(&device, socket.into())?, device.stream()?);
-    let mut exported = device
-        .alloc_pinned(options.layers.saturating_mul(options.layer_bytes))?
-        .into_chunks(options.layer_bytes)
-        .map_err(tidegate::Error::from)?;
+    let whole = device.alloc_pinned(options.layers.saturating_mul(options.layer_bytes))?;
+    let mut exported = whole.into_chunks(options.layer_bytes)?;
     for _ in 0..PASSES {
         cache::poison(&mut exported)?;
         println!("ready");
@@ -46,8 +45,8 @@ pub fn run(spec: DeviceSpec, options: &Options) -> Result<(), Error> {
             stream.copy(from, to).and_then(|()| stream.synchronize()).map(|()| start..now())
         });
         let copies = copies.collect::<tidegate::Result<Vec<_>>>()?;
-        cache::check(&exported, Schedule::Overlapped)?;
-        println!("{}", serde_json::to_string(&copies).map_err(io::Error::from)?);
+        cache::check(&exported, "overlapped")?;
+        println!("{}", serde_json::to_string(&copies)?);
     }
     // Loans are returned in the background.
     Ok(device.synchronize()?)

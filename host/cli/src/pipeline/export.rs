@@ -10,9 +10,8 @@ use tidegate::{
 };
 
 use super::cache::{self, POISON, value_of};
-use super::error::Error;
 use super::timing::{Timed, Tracks};
-use super::workload::{Launching, Schedule, Workload};
+use super::workload::Workload;
 
 /// Everything that a run needs, made beforehand so that making it is not timed.
 pub struct Pipeline {
@@ -35,7 +34,7 @@ impl Pipeline {
         let cache = compute_stream.alloc_with(whole, AllocOptions::new().source(source))?.into_chunks(layer)?;
         let exported = device.alloc_pinned(whole)?.into_chunks(layer)?;
         let mut pipeline = Self { workload, compute_stream, copy_stream, timing_stream, cache, exported, graph: None };
-        if workload.launching == Launching::Graph {
+        if workload.graph {
             pipeline.graph = Some(pipeline.capture()?);
         }
         // A first pass fills the pool of events and touches every page.
@@ -43,14 +42,24 @@ impl Pipeline {
         Ok(pipeline)
     }
 
-    /// Exports the cache once, and checks every byte of it.
-    pub fn run(&mut self, schedule: Schedule) -> Result<Tracks, Error> {
+    /// Copies each layer while later ones compute, and checks every byte.
+    pub fn run_overlapped(&mut self) -> anyhow::Result<Tracks> {
         self.poison()?;
-        let tracks = match schedule {
-            Schedule::Overlapped => self.overlapped(self.workload.compute),
-            Schedule::Serial => self.serial(self.workload.compute),
-        }?;
-        self.check(schedule).map(|()| tracks)
+        let tracks = self.overlapped(self.workload.compute)?;
+        cache::check(&self.exported, "overlapped").map(|()| tracks)
+    }
+
+    /// Copies each layer before the next computes, and checks every byte.
+    pub fn run_serial(&mut self) -> anyhow::Result<Tracks> {
+        self.poison()?;
+        let (stream, compute) = (&self.compute_stream, self.workload.compute);
+        let (mut kernels, mut copies) = (Vec::new(), Vec::new());
+        for (layer, (part, to)) in self.cache.iter_mut().zip(&mut self.exported).enumerate() {
+            kernels.push(Timed::on(stream, || stream.fake_attention(part, value_of(layer), compute))?);
+            copies.push(Timed::on(stream, || stream.copy(part, to))?);
+        }
+        let tracks = Tracks::measure(&kernels, &copies)?;
+        cache::check(&self.exported, "serial").map(|()| tracks)
     }
 
     fn capture(&mut self) -> Result<CapturedGraph> {
@@ -104,24 +113,10 @@ impl Pipeline {
         Tracks::measure(&kernels?, &copies?)
     }
 
-    fn serial(&mut self, compute: Duration) -> Result<Tracks> {
-        let stream = &self.compute_stream;
-        let (mut kernels, mut copies) = (Vec::new(), Vec::new());
-        for (layer, (part, to)) in self.cache.iter_mut().zip(&mut self.exported).enumerate() {
-            kernels.push(Timed::on(stream, || stream.fake_attention(part, value_of(layer), compute))?);
-            copies.push(Timed::on(stream, || stream.copy(part, to))?);
-        }
-        Tracks::measure(&kernels, &copies)
-    }
-
     pub fn poison(&mut self) -> Result<()> {
         cache::poison(&mut self.exported)?;
         self.cache.iter_mut().try_for_each(|layer| self.compute_stream.fill(layer, POISON))?;
         self.compute_stream.synchronize()
-    }
-
-    fn check(&self, schedule: Schedule) -> Result<(), Error> {
-        cache::check(&self.exported, schedule)
     }
 }
 
@@ -149,19 +144,18 @@ mod tests {
     use super::*;
     use crate::units::Bytes;
 
-    fn pipeline(launching: Launching) -> Pipeline {
-        let workload =
-            Workload { layers: 3, layer_size: Bytes(10_001), compute: Duration::ZERO, launching, processes: 1 };
+    fn pipeline(graph: bool) -> Pipeline {
+        let workload = Workload { layers: 3, layer_size: Bytes(10_001), compute: Duration::ZERO, graph, processes: 1 };
         Pipeline::new(&Device::simulated().unwrap(), workload).unwrap()
     }
 
     #[test]
     fn one_wrong_byte_is_found_wherever_it_is() {
         for offset in [0, 4096, 10_000] {
-            let mut pipeline = pipeline(Launching::Eager);
-            pipeline.run(Schedule::Overlapped).unwrap();
+            let mut pipeline = pipeline(false);
+            pipeline.run_overlapped().unwrap();
             pipeline.exported[2].write().unwrap()[offset] = 9;
-            let message = pipeline.check(Schedule::Overlapped).unwrap_err().to_string();
+            let message = cache::check(&pipeline.exported, "overlapped").unwrap_err().to_string();
             assert_eq!(message, format!("the overlapped run exported layer 2 wrongly: byte {offset} is 9, not 3"));
         }
     }
@@ -169,19 +163,20 @@ mod tests {
     /// A stream that is dropped while busy is polled in the background, which moves simulated time on.
     #[test]
     fn a_run_makes_no_stream() {
-        let mut pipeline = pipeline(Launching::Graph);
+        let mut pipeline = pipeline(true);
         let device = pipeline.compute_stream.device().clone();
         let before = device.driver_calls();
-        pipeline.run(Schedule::Overlapped).unwrap();
+        pipeline.run_overlapped().unwrap();
         assert_eq!(device.driver_calls().since(&before).of(DriverCall::CreateStream), 0);
     }
 
     #[test]
     fn a_run_cannot_pass_on_what_the_run_before_it_left() {
-        let mut pipeline = pipeline(Launching::Eager);
-        pipeline.run(Schedule::Serial).unwrap();
+        let mut pipeline = pipeline(false);
+        pipeline.run_serial().unwrap();
         pipeline.poison().unwrap();
-        assert!(matches!(pipeline.check(Schedule::Serial), Err(Error::WrongByte { layer: 0, found: POISON, .. })));
+        let message = cache::check(&pipeline.exported, "serial").unwrap_err().to_string();
+        assert!(message.ends_with("layer 0 wrongly: byte 0 is 0, not 1"), "{message}");
         assert_eq!(pipeline.copy_stream.download(&pipeline.cache[0]).unwrap(), [POISON; 10_001]);
     }
 }

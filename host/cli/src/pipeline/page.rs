@@ -25,7 +25,8 @@ const MOST_SHAPES: usize = 214;
 pub fn render(report: &Report) -> Markup {
     let (ideal, Report { workload, overlapped, serial, .. }) = (report.ideal(), report);
     let subtitle = format!("{workload} on {}. Every byte of both runs was verified.", report.setting());
-    let chart = Chart::new(report.longest(), ideal.time);
+    let longest = report.longest();
+    let chart = Chart { longest, ideal: ideal.time, nanos: Axis::new(longest.as_nanos() as u64, LEFT..RIGHT) };
     let body = html! {
         dl.figures {
             (figure("overlapped", "Overlapped", Millis::from(overlapped.total()),
@@ -51,10 +52,6 @@ struct Chart {
 }
 
 impl Chart {
-    fn new(longest: Duration, ideal: Duration) -> Self {
-        Self { longest, ideal, nanos: Axis::new(longest.as_nanos() as u64, LEFT..RIGHT) }
-    }
-
     fn place(&self, time: Duration) -> Pixels {
         self.nanos.place(time.as_nanos() as u64)
     }

@@ -7,53 +7,45 @@ use std::os::unix::net::UnixStream;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
+use anyhow::{Context, Error, Result, bail};
 use tidegate::{ContextProgress, Link, Loan, WaitMode};
 
 use super::cache::value_of;
-use super::consumer::PASSES;
-use super::error::Error;
+use super::consumer::{CANNOT_TALK, PASSES};
 use super::export::{Pipeline, replay};
 use super::timing::{Span, Timed, Track, Tracks, now};
 
 const LONGEST_STALL: Duration = Duration::from_secs(60);
 
-pub fn run(pipeline: &mut Pipeline) -> Result<Tracks, Error> {
-    let ((ours, theirs), device) = (UnixStream::pair()?, pipeline.compute_stream.device().clone());
-    let mut child = Command::new(env::current_exe()?)
+pub fn run(pipeline: &mut Pipeline) -> Result<Tracks> {
+    let ((ours, theirs), device) = (UnixStream::pair().context(CANNOT_TALK)?, pipeline.compute_stream.device().clone());
+    let mut child = Command::new(env::current_exe().context(CANNOT_TALK)?)
         .args(["pipeline-consumer", "--device", &device.id().to_string()])
         .args([pipeline.workload.layers, pipeline.workload.layer_size.get()].map(|number| number.to_string()))
         .stdin(OwnedFd::from(theirs))
         .stdout(Stdio::piped())
         .stderr(Stdio::piped())
-        .spawn()?;
+        .spawn()
+        .context(CANNOT_TALK)?;
     let mut lines = BufReader::new(child.stdout.take().expect("it is piped")).lines();
     let mut next_line = || lines.next().unwrap_or_else(|| Err(io::ErrorKind::UnexpectedEof.into()));
     let outcome = Link::new(&device, ours).map_err(Error::from).and_then(|link| {
         (1..PASSES).try_for_each(|_| pass(pipeline, &link, &mut next_line).map(drop))?;
         pass(pipeline, &link, &mut next_line)
     });
-    match outcome {
+    _ = child.kill();
+    let output = child.wait_with_output().context(CANNOT_TALK)?;
+    if let Err(error) = &outcome
+        && (error.is::<io::Error>() || matches!(error.downcast_ref(), Some(tidegate::Error::PeerGone { .. })))
+    {
         // Whatever else went wrong here followed from that.
-        Err(Error::Process(_) | Error::Device(tidegate::Error::PeerGone { .. })) => {
-            _ = child.kill();
-            let output = child.wait_with_output()?;
-            let said = String::from_utf8_lossy(&output.stderr);
-            Err(Error::Consumer(
-                said.trim().strip_prefix("error: ").map_or_else(|| output.status.to_string(), String::from),
-            ))
-        }
-        outcome => {
-            _ = (child.kill(), child.wait());
-            outcome
-        }
+        let (said, status) = (String::from_utf8_lossy(&output.stderr), output.status.to_string());
+        bail!("the second process failed: {}", said.trim().strip_prefix("error: ").unwrap_or(&status));
     }
+    outcome
 }
 
-fn pass(
-    pipeline: &mut Pipeline,
-    link: &Link,
-    mut next_line: impl FnMut() -> io::Result<String>,
-) -> Result<Tracks, Error> {
+fn pass(pipeline: &mut Pipeline, link: &Link, mut next_line: impl FnMut() -> io::Result<String>) -> Result<Tracks> {
     pipeline.poison()?;
     next_line()?;
     // The processes' times meet on the host's clock, so this one must learn at once when the card's has a known time.
@@ -71,13 +63,9 @@ fn pass(
     let origin = &kernels[0].start;
     let compute = kernels.iter().map(|kernel| kernel.span_since(origin)).collect::<tidegate::Result<Vec<_>>>()?;
     let started_at = anchored_at + origin.elapsed_since(&anchor)?;
-    let copy = match pipeline.compute_stream.device().id().is_simulated() {
-        true => on_one_clock(&compute, &copies),
-        false => copies
-            .iter()
-            .map(|copy| copy.start.saturating_sub(started_at)..copy.end.saturating_sub(started_at))
-            .collect(),
-    };
+    let since_start = |copy: &Span| copy.start.saturating_sub(started_at)..copy.end.saturating_sub(started_at);
+    let is_simulated = pipeline.compute_stream.device().id().is_simulated();
+    let copy = if is_simulated { on_one_clock(&compute, &copies) } else { copies.iter().map(since_start).collect() };
     Ok(Tracks { compute: Track(compute), copy: Track(copy) })
 }
 

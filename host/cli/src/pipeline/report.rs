@@ -3,11 +3,11 @@
 use std::fmt;
 use std::time::Duration;
 
-use serde::Serialize;
+use serde_json::{Value, json};
 use tidegate::Device;
 
 use super::timing::{Track, Tracks};
-use super::workload::{Schedule, Workload};
+use super::workload::Workload;
 use crate::output::row;
 use crate::units::Millis;
 
@@ -23,17 +23,6 @@ pub struct Report {
     pub serial: Tracks,
 }
 
-/// Scripts rely on these keys, so none may change its name or its meaning.
-#[derive(Serialize)]
-pub struct Json {
-    device: String,
-    simulated: bool,
-    layers_verified: usize,
-    overlapped_ms: Millis,
-    serial_ms: Millis,
-    ideal_ms: Millis,
-}
-
 /// The least that overlap could take: all of the slower track, and one layer of the other.
 pub struct Ideal {
     pub time: Duration,
@@ -41,15 +30,16 @@ pub struct Ideal {
 }
 
 impl Report {
-    pub fn json(&self) -> Json {
-        Json {
-            device: self.device.id().to_string(),
-            simulated: self.device.id().is_simulated(),
-            layers_verified: self.workload.layers,
-            overlapped_ms: self.overlapped.total().into(),
-            serial_ms: self.serial.total().into(),
-            ideal_ms: self.ideal().time.into(),
-        }
+    /// Scripts rely on these keys, so none may change its name or its meaning.
+    pub fn json(&self) -> Value {
+        json!({
+            "device": self.device.id().to_string(),
+            "simulated": self.device.id().is_simulated(),
+            "layers_verified": self.workload.layers,
+            "overlapped_ms": Millis::from(self.overlapped.total()),
+            "serial_ms": Millis::from(self.serial.total()),
+            "ideal_ms": Millis::from(self.ideal().time),
+        })
     }
 
     /// It is measured in the serial run, so that whatever overlap slows down counts against overlap.
@@ -60,10 +50,6 @@ impl Report {
         } else {
             Ideal { time: compute.mean() + copy.busy(), formula: "one layer's compute and all the copies" }
         }
-    }
-
-    pub fn runs(&self) -> [(Schedule, &Tracks); 2] {
-        [(Schedule::Overlapped, &self.overlapped), (Schedule::Serial, &self.serial)]
     }
 
     /// The time that both runs are drawn against.
@@ -104,14 +90,12 @@ impl fmt::Display for Report {
         row(f, "cache", format_args!("{}; every byte of both runs verified", self.workload))?;
         row(f, "each layer", format_args!("{}, as measured", self.each_layer()))?;
         row(f, "ideal", format_args!("{}: {}", Millis::from(ideal.time), ideal.formula))?;
-        let ratios = [(self.over_ideal(), "the ideal"), (self.serial_over_overlapped(), "overlapped")];
-        for ((schedule, tracks), (ratio, baseline)) in self.runs().into_iter().zip(ratios) {
+        for (run, tracks, ratio, baseline) in [
+            ("overlapped", &self.overlapped, self.over_ideal(), "the ideal"),
+            ("serial", &self.serial, self.serial_over_overlapped(), "overlapped"),
+        ] {
             writeln!(f)?;
-            row(
-                f,
-                &schedule.to_string(),
-                format_args!("{}, {ratio:.3} times {baseline}", Millis::from(tracks.total())),
-            )?;
+            row(f, run, format_args!("{}, {ratio:.3} times {baseline}", Millis::from(tracks.total())))?;
             for (name, track) in tracks.named() {
                 row(f, &format!("  {name}"), self.draw(track))?;
             }

@@ -17,7 +17,7 @@ pub struct History {
 
 impl History {
     pub fn new(trace: &Trace) -> Self {
-        Self { steps: trace.steps().len(), live: Vec::new(), held: Vec::new() }
+        Self { steps: trace.steps.len(), live: Vec::new(), held: Vec::new() }
     }
 
     /// To be called after each step. The allocator keeps the peaks, so only a slice's end costs anything.
@@ -41,7 +41,7 @@ impl History {
         let peak_of = |slice| {
             let (end, mut peak) = (self.end_of(slice), held);
             // The last slice also takes what changed after the last step.
-            while let Some(change) = changes.next_if(|change| change.before.get() < end || end == self.steps) {
+            while let Some(change) = changes.next_if(|change| change.before < end || end == self.steps) {
                 held = change.bytes;
                 peak = peak.max(held);
             }

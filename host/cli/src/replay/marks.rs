@@ -8,10 +8,10 @@ use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
 use std::ops::Range;
 
+use anyhow::{Result, bail};
 use tidegate::{Buffer, Device, DeviceAddress, Stream, Verification};
 
-use super::error::{Error, Moment, Result};
-use crate::trace::{Origin, TraceBlockIndex};
+use crate::trace::Origin;
 
 /// How many checks may be unanswered. Each holds a page of pinned memory.
 const WINDOW: usize = 128;
@@ -33,9 +33,9 @@ impl Coverage {
     }
 
     /// The marks of a block of `len` bytes. They differ from block to block, and from word to word.
-    fn marks(self, block: TraceBlockIndex, len: usize) -> impl Iterator<Item = Mark> {
+    fn marks(self, block: u32, len: usize) -> impl Iterator<Item = Mark> {
         // Multiplying by 2^64 over the golden ratio scatters neighbouring numbers.
-        let key = (block.get() as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let key = (u64::from(block) + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         let words_end = len - len % WORD;
         let (front, back) = match self {
             Self::Ends if words_end > 2 * END_BYTES => (0..END_BYTES, words_end - END_BYTES..words_end),
@@ -96,7 +96,7 @@ impl Mark {
 
 /// A block that has been allocated and not yet freed.
 pub struct LiveBlock {
-    pub index: TraceBlockIndex,
+    pub index: u32,
     pub allocated: Origin,
     pub buffer: Buffer<u8>,
 }
@@ -106,7 +106,8 @@ struct Check {
     verification: Verification,
     mark: Mark,
     allocated: Origin,
-    at: Moment,
+    /// None for a block that the trace never frees.
+    freed: Option<Origin>,
 }
 
 pub struct Verifier {
@@ -128,11 +129,11 @@ impl Verifier {
     }
 
     /// Queues the checks of a block that is about to be dropped. The error may be an earlier block's.
-    pub fn check(&mut self, stream: &Stream, block: &LiveBlock, at: Moment) -> Result<()> {
-        self.occupied.release(block.buffer.address());
+    pub fn check(&mut self, stream: &Stream, block: &LiveBlock, freed: Option<Origin>) -> Result<()> {
+        self.occupied.0.remove(&block.buffer.address());
         for mark in self.coverage.marks(block.index, block.buffer.len()) {
             let verification = mark.verify(stream, &block.buffer)?;
-            self.unanswered.push_back(Check { verification, mark, allocated: block.allocated, at });
+            self.unanswered.push_back(Check { verification, mark, allocated: block.allocated, freed });
         }
         self.wait_for_all_but(WINDOW)
     }
@@ -143,9 +144,11 @@ impl Verifier {
 
     fn wait_for_all_but(&mut self, newest: usize) -> Result<()> {
         let oldest = self.unanswered.len().saturating_sub(newest);
-        for Check { verification, mark, allocated, at } in self.unanswered.drain(..oldest) {
+        for Check { verification, mark, allocated, freed } in self.unanswered.drain(..oldest) {
             if let Some(wrong) = verification.wait()? {
-                return Err(Error::Overwritten { at, allocated, offset: mark.offset_of(wrong.first) });
+                let at = freed.map_or("the end of the trace".into(), |origin| origin.to_string());
+                let lost = format!("has lost its marks, first at about byte {}", mark.offset_of(wrong.first));
+                bail!("{at}: verification failed: the block allocated at {allocated} {lost}");
             }
         }
         Ok(())
@@ -165,14 +168,10 @@ impl Occupied {
         if let Some((_, &(other_end, other))) = self.0.range(..end).next_back()
             && other_end > start
         {
-            return Err(Error::Overlap { at, other });
+            bail!("{at}: verification failed: the block shares memory with the live block allocated at {other}");
         }
         self.0.insert(start, (end, at));
         Ok(())
-    }
-
-    fn release(&mut self, start: DeviceAddress) {
-        self.0.remove(&start);
     }
 }
 
@@ -188,7 +187,7 @@ mod tests {
             claim(start, len).unwrap();
         }
         for (start, len) in [(1280, 1), (512, 257), (2047, 1), (256, 4096)] {
-            assert!(matches!(claim(start, len), Err(Error::Overlap { .. })), "{len} bytes at {start}");
+            assert!(claim(start, len).is_err(), "{len} bytes at {start}");
         }
     }
 }

@@ -2,13 +2,38 @@
 
 use std::collections::BTreeMap;
 
-use tidegate::{Device, DeviceAddress, DriverCall, Stream};
+use anyhow::{Error, Result, anyhow};
+use tidegate::Error::{OutOfMemory, TooLarge};
+use tidegate::{Device, DeviceAddress, DriverCall, Simulation, SimulationOptions, Stream};
 
-use super::error::{Error, Moment, Result};
 use super::history::{History, peak};
 use super::marks::{Coverage, LiveBlock, Verifier};
-use crate::trace::{Op, Origin, Step, Trace, TraceBlockIndex};
+use crate::trace::{Op, Origin, Step, Trace};
 use crate::units::Bytes;
+
+/// A simulated device has this many times the peak live bytes, so that its size does not act as a limit.
+const HEADROOM: u64 = 4;
+/// The allocator reserves twice a device's memory in addresses, and a process has 128 TiB of them.
+const LARGEST: Bytes = Bytes(16 << 40);
+
+/// A new simulated device of the usual size, or a larger one if the trace needs it.
+pub fn simulated_device_for(trace: &Trace) -> tidegate::Result<Device> {
+    let usual = Device::simulated()?;
+    let wanted = Bytes(trace.peak_live.0.saturating_mul(HEADROOM)).min(LARGEST).get();
+    if wanted <= usual.info().total_bytes {
+        return Ok(usual);
+    }
+    let larger = Simulation::new(SimulationOptions::new().memory(wanted.next_power_of_two()))?;
+    Ok(larger.devices()[0].clone())
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{at}: the trace does not fit: {cause}; at its peak the trace has {} live", peak_live.in_full())]
+pub struct DoesNotFit {
+    at: Origin,
+    cause: tidegate::Error,
+    peak_live: Bytes,
+}
 
 /// What a replay needed.
 pub struct Outcome {
@@ -24,7 +49,7 @@ pub struct Outcome {
 /// A block, and where the allocator put it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Placed {
-    pub index: TraceBlockIndex,
+    pub index: u32,
     pub allocated: Origin,
     pub start: DeviceAddress,
     pub size: Bytes,
@@ -46,7 +71,7 @@ pub struct Player<'a> {
     streams: Vec<Stream>,
     verifier: Option<Verifier>,
     /// Ordered, so that a fault in the blocks left at the end is always reported at the same one.
-    live: BTreeMap<TraceBlockIndex, LiveBlock>,
+    live: BTreeMap<u32, LiveBlock>,
     played: usize,
     history: History,
     at_peak: Vec<Placed>,
@@ -56,7 +81,7 @@ impl<'a> Player<'a> {
     /// `device` must not have been used, or its figures would count earlier work. With a `coverage`,
     /// blocks are verified.
     pub fn new(device: &'a Device, trace: &'a Trace, coverage: Option<Coverage>) -> Result<Self> {
-        let streams = (0..trace.stream_count()).map(|_| device.stream()).collect::<Result<_, _>>()?;
+        let streams = (0..trace.stream_count).map(|_| device.stream()).collect::<Result<_, _>>()?;
         Ok(Self {
             device,
             trace,
@@ -71,13 +96,13 @@ impl<'a> Player<'a> {
 
     /// Plays the next step, and says whether there was one.
     pub fn advance(&mut self) -> Result<bool> {
-        let Some(&step) = self.trace.steps().get(self.played) else { return Ok(false) };
+        let Some(&step) = self.trace.steps.get(self.played) else { return Ok(false) };
         let played = match step.op {
             Op::Alloc => self.alloc(step),
             Op::Free => self.free(step),
         };
         played.map_err(|error| self.locate(error, step))?;
-        if self.played == self.trace.peak_live().step.get() {
+        if self.played == self.trace.peak_step {
             self.at_peak = self.live.values().filter(|block| !block.buffer.is_empty()).map(Placed::of).collect();
             self.at_peak.sort_unstable_by_key(|block| block.start);
         }
@@ -89,7 +114,7 @@ impl<'a> Player<'a> {
     /// Checks the blocks that the trace never freed, and waits for every check.
     pub fn finish(self) -> Result<Outcome> {
         if let Some(mut verifier) = self.verifier {
-            self.live.values().try_for_each(|block| verifier.check(&self.streams[0], block, Moment::End))?;
+            self.live.values().try_for_each(|block| verifier.check(&self.streams[0], block, None))?;
             verifier.finish()?;
         }
         let calls = self.device.driver_calls();
@@ -104,7 +129,7 @@ impl<'a> Player<'a> {
     }
 
     fn alloc(&mut self, step: Step) -> Result<()> {
-        let stream = &self.streams[step.stream.get()];
+        let stream = &self.streams[usize::from(step.stream)];
         let buffer = stream.alloc(self.trace.block(step.block).size.get())?;
         let mut block = LiveBlock { index: step.block, allocated: step.origin, buffer };
         if let Some(verifier) = &mut self.verifier {
@@ -117,19 +142,19 @@ impl<'a> Player<'a> {
     fn free(&mut self, step: Step) -> Result<()> {
         let block = self.live.remove(&step.block).expect("a trace frees only live blocks");
         match &mut self.verifier {
-            Some(verifier) => verifier.check(&self.streams[step.stream.get()], &block, Moment::Free(step.origin)),
+            Some(verifier) => verifier.check(&self.streams[usize::from(step.stream)], &block, Some(step.origin)),
             None => Ok(()),
         }
     }
 
     /// Says which step the device's error came at.
     fn locate(&self, error: Error, Step { origin: at, .. }: Step) -> Error {
-        match error {
-            Error::Device(cause @ (tidegate::Error::OutOfMemory { .. } | tidegate::Error::TooLarge { .. })) => {
-                Error::DoesNotFit { at, cause, peak_live: self.trace.peak_live().bytes }
+        match error.downcast() {
+            Ok(cause @ (OutOfMemory { .. } | TooLarge { .. })) => {
+                DoesNotFit { at, cause, peak_live: self.trace.peak_live }.into()
             }
-            Error::Device(cause) => Error::Step { at, cause },
-            located => located,
+            Ok(cause) => anyhow!("{at}: {cause}"),
+            Err(located) => located,
         }
     }
 }
@@ -159,25 +184,17 @@ mod tests {
     }
 
     #[test]
-    fn a_damaged_block_fails_verification_at_its_free() {
-        for coverage in [Coverage::Whole, Coverage::Ends] {
-            for offset in [0, 4088, 4098] {
-                let message = replay_with_damage(coverage, 0, offset).unwrap_err().to_string();
-                assert!(message.starts_with("line 4: verification failed: the block allocated at line 2"), "{message}");
-                assert!(message.ends_with(&format!("byte {offset}")), "{message}");
+    fn a_damaged_block_fails_verification_at_its_free_or_at_the_end() {
+        let blocks = [("line 4", "line 2"), ("the end of the trace", "line 3")];
+        for (coverage, offsets) in [(Coverage::Whole, &[0, 2048, 4088, 4098][..]), (Coverage::Ends, &[0, 4088, 4098])] {
+            for (block, (at, allocated)) in blocks.into_iter().enumerate() {
+                for &offset in offsets {
+                    let message = replay_with_damage(coverage, block, offset).unwrap_err().to_string();
+                    let start = format!("{at}: verification failed: the block allocated at {allocated}");
+                    assert!(message.starts_with(&start) && message.ends_with(&format!("byte {offset}")), "{message}");
+                }
             }
         }
-    }
-
-    #[test]
-    fn a_damaged_block_that_is_never_freed_fails_verification_at_the_end() {
-        let error = replay_with_damage(Coverage::Ends, 1, 0).unwrap_err();
-        assert!(matches!(error, Error::Overwritten { at: Moment::End, allocated: Origin::Line(3), .. }), "{error}");
-    }
-
-    #[test]
-    fn only_whole_coverage_sees_the_middle_of_a_block() {
-        assert!(matches!(replay_with_damage(Coverage::Whole, 0, 2048), Err(Error::Overwritten { offset: 2048, .. })));
-        assert!(replay_with_damage(Coverage::Ends, 0, 2048).is_ok());
+        assert!(replay_with_damage(Coverage::Ends, 0, 2048).is_ok(), "only whole coverage sees the middle");
     }
 }

@@ -3,14 +3,13 @@
 use std::fmt;
 use std::path::Path;
 
-use serde::Serialize;
+use serde_json::{Value, json};
 use tidegate::Device;
 
 use super::marks::Coverage;
 use super::player::Outcome;
-use super::segments::Summary;
 use crate::output::row;
-use crate::trace::{Trace, Warning};
+use crate::trace::{Summary, Trace};
 use crate::units::{Bytes, count};
 
 /// What the figures mean for a snapshot that has only its final state.
@@ -27,55 +26,36 @@ pub struct Report<'a> {
     pub outcome: Outcome,
 }
 
-/// Scripts rely on these keys, so none may change its name or its meaning.
-#[derive(Serialize)]
-pub struct Json {
-    device: String,
-    simulated: bool,
-    allocations: usize,
-    peak_live_bytes: Bytes,
-    peak_held_bytes: Bytes,
-    #[serde(flatten)]
-    snapshot: Option<SnapshotJson>,
-}
-
-/// The keys that only a snapshot has.
-#[derive(Serialize)]
-struct SnapshotJson {
-    trace_device: usize,
-    recorded_peak_held_bytes: Bytes,
-    recorded_end: Summary,
-    warnings: Vec<String>,
-}
-
 impl Report<'_> {
-    pub fn json(&self) -> Json {
-        Json {
-            device: self.device.id().to_string(),
-            simulated: self.device.id().is_simulated(),
-            allocations: self.trace.allocations(),
-            peak_live_bytes: self.outcome.peak_live,
-            peak_held_bytes: self.outcome.peak_held,
-            snapshot: self.trace.recording().map(|recording| SnapshotJson {
-                trace_device: recording.device.0,
-                recorded_peak_held_bytes: recording.peak_held,
-                recorded_end: Summary::of(&recording.end),
-                warnings: self.trace.warnings().iter().map(Warning::to_string).collect(),
-            }),
+    /// Scripts rely on these keys, so none may change its name or its meaning.
+    pub fn json(&self) -> Value {
+        let mut report = json!({
+            "device": self.device.id().to_string(),
+            "simulated": self.device.id().is_simulated(),
+            "allocations": self.trace.allocations,
+            "peak_live_bytes": self.outcome.peak_live,
+            "peak_held_bytes": self.outcome.peak_held,
+        });
+        if let Some(recording) = &self.trace.recording {
+            report["trace_device"] = json!(recording.device);
+            report["recorded_peak_held_bytes"] = json!(recording.peak_held);
+            report["recorded_end"] = json!(Summary::of(&recording.end));
+            report["warnings"] = self.trace.warnings().iter().map(ToString::to_string).collect();
         }
+        report
     }
 
     /// Prints as `437 allocations on 1 stream of GPU 0, after 2 earlier blocks`, or with no history as
     /// `2 live blocks of GPU 0`.
     pub fn requests(&self) -> String {
         let trace = self.trace;
-        let gpu = trace.recording().map_or(String::new(), |recording| format!(" of GPU {}", recording.device.0));
+        let gpu = trace.recording.as_ref().map_or(String::new(), |recording| format!(" of GPU {}", recording.device));
         if !trace.has_history() {
-            return count(trace.blocks().len(), "live block") + &gpu;
+            return count(trace.blocks.len(), "live block") + &gpu;
         }
         let text =
-            format!("{} on {}{gpu}", count(trace.allocations(), "allocation"), count(trace.stream_count(), "stream"));
-        match trace.blocks().len() - trace.allocations() {
+            format!("{} on {}{gpu}", count(trace.allocations, "allocation"), count(trace.stream_count, "stream"));
+        match trace.blocks.len() - trace.allocations {
             0 => text,
             earlier => format!("{text}, after {}", count(earlier, "earlier block")),
         }
@@ -103,7 +83,7 @@ impl fmt::Display for Report<'_> {
         }
         row(f, "peak live", peak_live.in_full())?;
         row(f, "peak held", self.footprint(peak_held))?;
-        if let Some(recording) = self.trace.recording() {
+        if let Some(recording) = &self.trace.recording {
             row(f, "PyTorch held", self.footprint(recording.peak_held))?;
             let end = Summary::of(&recording.end);
             row(f, "  segments", end.segments())?;
@@ -111,7 +91,7 @@ impl fmt::Display for Report<'_> {
         }
         row(f, "pages", format_args!("{pages_mapped} mapped, {pages_unmapped} unmapped"))?;
         if let Some(coverage) = self.coverage {
-            row(f, "verified", format_args!("{coverage} of {}", count(self.trace.blocks().len(), "block")))?;
+            row(f, "verified", format_args!("{coverage} of {}", count(self.trace.blocks.len(), "block")))?;
         }
         Ok(())
     }

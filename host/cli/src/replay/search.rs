@@ -5,9 +5,9 @@
 
 use std::time::{Duration, Instant};
 
-use super::error::{Error, Result};
-use super::player::Player;
-use super::simulated::device_for;
+use anyhow::Result;
+
+use super::player::{DoesNotFit, Player, simulated_device_for};
 use crate::trace::Trace;
 use crate::units::Bytes;
 
@@ -33,7 +33,7 @@ pub fn smallest_limit(trace: &Trace, known: Option<Bytes>, time_limit: Duration)
     let deadline = Instant::now() + time_limit;
     let bytes = |granules: u64| Bytes(granules * GRANULE.0);
     // In granules, the answer is within `least..=enough`.
-    let mut least = trace.peak_live().bytes.0.div_ceil(GRANULE.0);
+    let mut least = trace.peak_live.0.div_ceil(GRANULE.0);
     let mut enough = known.map(|limit| limit.0 / GRANULE.0);
     let mut margin = least / FIRST_MARGIN;
     loop {
@@ -57,14 +57,14 @@ enum Attempt {
 }
 
 fn attempt(trace: &Trace, limit: Bytes, deadline: Instant) -> Result<Attempt> {
-    let device = device_for(trace)?;
+    let device = simulated_device_for(trace)?;
     device.set_memory_limit(Some(limit.get()))?;
     let mut player = Player::new(&device, trace, None)?;
     while Instant::now() < deadline {
         match player.advance() {
             Ok(true) => {}
             Ok(false) => return Ok(Attempt::Fits),
-            Err(Error::DoesNotFit { .. }) => return Ok(Attempt::TooSmall),
+            Err(error) if error.is::<DoesNotFit>() => return Ok(Attempt::TooSmall),
             Err(error) => return Err(error),
         }
     }

@@ -43,6 +43,8 @@ pub const KEYS: usize = 64;
 pub enum Limit {
     #[error("more than the limit of {STEPS} steps; replay a part of the trace")]
     Steps,
+    #[error("the sizes add up to more than 64 bits can hold; check that they are in bytes")]
+    Overflow,
     #[error("more than the limit of {STREAMS} streams; check that the stream column holds streams")]
     Streams,
     #[error("more than the limit of {} GiB of text; replay a part of the trace", CSV_BYTES / GIB)]
@@ -55,10 +57,7 @@ pub enum Limit {
     RowBytes,
     #[error("more than the limit of {IDLE_ROWS} rows that hold no step; delete the blank rows")]
     IdleRows,
-    #[error(
-        "the pickle is larger than the limit of {} GiB; record with a lower `max_entries`",
-        PICKLE_BYTES / GIB
-    )]
+    #[error("the pickle is larger than the limit of {} GiB; record with a lower `max_entries`", PICKLE_BYTES / GIB)]
     PickleBytes,
     #[error("the pickle is nested deeper than the limit of {NESTING} levels, as no snapshot is")]
     Nesting,

@@ -12,32 +12,22 @@ const LFS_POINTER: &str = "version https://git-lfs";
 /// How Chrome starts a page that it saves as a single file.
 const WEB_ARCHIVE: &str = "From: <Saved by";
 
-#[derive(Clone, Copy, Debug, thiserror::Error)]
-pub enum Lookalike {
-    #[error("a profiler's Chrome trace, not a memory snapshot")]
-    ChromeTrace,
-    #[error("a page of PyTorch's memory viewer, not the snapshot that it shows")]
-    ViewerPage,
-    #[error("a web page or a drawing, not a memory snapshot")]
-    OtherMarkup,
-    #[error("JSON, which is neither a PyTorch memory snapshot nor a CSV trace")]
-    OtherJson,
-    #[error("a Git LFS pointer, and `git lfs pull` fetches the file that it stands for")]
-    LfsPointer,
-}
-
-impl Lookalike {
-    /// What a file that starts with `head` is, if that is plain to see.
-    pub fn of(head: &str) -> Option<Self> {
-        let head = head.trim_start();
-        let has_any = |marks: &[&str]| marks.iter().any(|mark| head.contains(mark));
-        if is_json(head) {
-            Some(if has_any(&PROFILER_MARKS) { Self::ChromeTrace } else { Self::OtherJson })
-        } else if head.starts_with('<') || head.starts_with(WEB_ARCHIVE) {
-            Some(if has_any(&VIEWER_MARKS) { Self::ViewerPage } else { Self::OtherMarkup })
-        } else {
-            head.starts_with(LFS_POINTER).then_some(Self::LfsPointer)
-        }
+/// What a file that starts with `head` is, if that is plain to see.
+pub fn describe(head: &str) -> Option<&'static str> {
+    let head = head.trim_start();
+    let has_any = |marks: &[&str]| marks.iter().any(|mark| head.contains(mark));
+    let is_markup = head.starts_with('<') || head.starts_with(WEB_ARCHIVE);
+    if is_json(head) && has_any(&PROFILER_MARKS) {
+        Some("a profiler's Chrome trace, not a memory snapshot")
+    } else if is_json(head) {
+        Some("JSON, which is neither a PyTorch memory snapshot nor a CSV trace")
+    } else if is_markup && has_any(&VIEWER_MARKS) {
+        Some("a page of PyTorch's memory viewer, not the snapshot that it shows")
+    } else if is_markup {
+        Some("a web page or a drawing, not a memory snapshot")
+    } else {
+        head.starts_with(LFS_POINTER)
+            .then_some("a Git LFS pointer, and `git lfs pull` fetches the file that it stands for")
     }
 }
 

@@ -22,29 +22,3 @@ impl fmt::Display for Origin {
         }
     }
 }
-
-/// A part of a file.
-#[derive(Clone, Copy, Debug)]
-pub enum Place {
-    Step(Origin),
-    /// An offset in a pickle, after decompression.
-    Byte(u64),
-    /// A position in a snapshot's `segments`.
-    Segment(usize),
-}
-
-impl From<Origin> for Place {
-    fn from(origin: Origin) -> Self {
-        Self::Step(origin)
-    }
-}
-
-impl fmt::Display for Place {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Step(origin) => origin.fmt(f),
-            Self::Byte(offset) => write!(f, "byte {offset}"),
-            Self::Segment(index) => write!(f, "segment {index}"),
-        }
-    }
-}

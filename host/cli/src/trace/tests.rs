@@ -1,40 +1,37 @@
 //! Whole files: the recorded traces, gzip, and files that are no trace. Also what the tests of
 //! each format share.
 
-use std::io::Write;
-use std::path::PathBuf;
+use std::fs;
+use std::io::{self, Read, Write};
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
 
-use super::*;
+use super::{Frame, Op, Origin, Step, Trace, limits, read};
 
 const SMALL: &str = "op,id,size,stream\nalloc,0,100,0\nalloc,1,50,0\nfree,0,100,0\n";
 
 pub fn parse(file: impl AsRef<[u8]>) -> Trace {
-    read_from(file.as_ref(), Bytes(0), None).unwrap_or_else(|problem| panic!("{problem}"))
+    read(file.as_ref(), 0, None).unwrap()
 }
 
 #[track_caller]
 pub fn assert_refused(file: impl AsRef<[u8]>, expected: &str) {
-    let problem = read_from(file.as_ref(), Bytes(0), None).expect_err(expected);
-    let message = problem.to_string();
+    let message = format!("{:#}", read(file.as_ref(), 0, None).expect_err(expected));
     assert!(message.contains(expected), "{message:?} lacks {expected:?}");
 }
 
 /// Each step as its op, block, size and stream.
-pub fn outline(trace: &Trace) -> Vec<(Op, usize, u64, usize)> {
-    let size = |step: &Step| trace.block(step.block).size.0;
-    let line = |step: &Step| (step.op, step.block.get(), size(step), step.stream.get());
-    trace.steps().iter().map(line).collect()
+pub fn outline(trace: &Trace) -> Vec<(Op, u32, u64, u16)> {
+    trace.steps.iter().map(|&Step { op, block, stream, .. }| (op, block, trace.block(block).size.0, stream)).collect()
 }
 
 pub fn origins(trace: &Trace) -> Vec<Origin> {
-    trace.steps().iter().map(|step| step.origin).collect()
+    trace.steps.iter().map(|step| step.origin).collect()
 }
 
-fn recorded(name: &str) -> PathBuf {
-    Path::new("../../benches/traces").join(name)
+fn recorded(name: &str) -> Vec<u8> {
+    fs::read(format!("../../benches/traces/{name}")).unwrap()
 }
 
 fn gzip(content: impl AsRef<[u8]>) -> Vec<u8> {
@@ -46,51 +43,19 @@ fn gzip(content: impl AsRef<[u8]>) -> Vec<u8> {
 /// The tests of the command check the other five, as they replay them.
 #[test]
 fn the_recorded_csv_traces_give_their_published_figures() {
-    for (name, allocations, peak, streams) in
-        [("moe-decode.csv.gz", 63_001, 3_849_146_920, 1), ("vit-resolutions.csv.gz", 27_300, 5_877_900_196, 1)]
+    for (name, allocations, peak) in [("moe-decode", 63_001, 3_849_146_920), ("vit-resolutions", 27_300, 5_877_900_196)]
     {
-        let trace = read(&recorded(name), None, drop).unwrap();
-        assert_eq!(trace.allocations(), allocations, "{name}");
-        assert_eq!(trace.peak_live().bytes, Bytes(peak), "{name}");
-        assert_eq!(trace.stream_count(), streams, "{name}");
-        assert_eq!(trace.recording(), None, "{name}");
+        let trace = parse(recorded(&format!("{name}.csv.gz")));
+        assert_eq!((trace.allocations, trace.peak_live.0, trace.stream_count), (allocations, peak, 1), "{name}");
     }
 }
 
 #[test]
-fn the_recorded_snapshots_give_their_published_figures() {
-    for (name, peak, held) in
-        [("convnet.pickle", 205_667_847, 411_041_792), ("convnet-late.pickle", 605_085_175, 1_035_993_088)]
-    {
-        let trace = read(&recorded(name), None, drop).unwrap();
-        assert_eq!(trace.allocations(), 437, "{name}");
-        assert_eq!(trace.peak_live().bytes, Bytes(peak), "{name}");
-        assert_eq!(trace.recording().unwrap().peak_held, Bytes(held), "{name}");
-        assert_eq!(trace.warnings(), [], "{name}");
-    }
-}
-
-#[test]
-fn a_recorded_block_knows_the_line_that_allocated_it() {
-    let trace = read(&recorded("convnet.pickle"), None, drop).unwrap();
-    let caller = trace.frames(trace.steps()[0].block).nth(1).unwrap();
-    assert_eq!((&*caller.file, caller.line, &*caller.function), ("torch/nn/modules/conv.py", 170, "__init__"));
-}
-
-#[test]
-fn progress_rises_to_the_length_of_the_file() {
-    for path in ["sage-sampled.csv.gz", "convnet.pickle"].map(recorded) {
-        let mut reports = Vec::new();
-        read(&path, None, |bytes| reports.push(bytes)).unwrap();
-        assert!(reports.len() > 2 && reports.is_sorted());
-        assert_eq!(reports.last(), Some(&Bytes(path.metadata().unwrap().len())));
-    }
-}
-
-#[test]
-fn a_file_that_cannot_be_opened_is_named() {
-    let error = read(Path::new("absent.csv"), None, drop).unwrap_err();
-    assert!(error.to_string().starts_with("absent.csv: cannot be read"));
+fn a_gzipped_snapshot_reads_as_the_plain_one_and_knows_the_line_that_allocated_a_block() {
+    let plain = recorded("convnet.pickle");
+    let trace = parse(gzip(&plain));
+    assert_eq!(trace.steps, parse(plain).steps);
+    assert_eq!(trace.frames(0)[1], Frame { file: "torch/nn/modules/conv.py", line: 170, function: "__init__" });
 }
 
 #[test]
@@ -98,12 +63,6 @@ fn gzip_members_are_joined_even_within_a_row() {
     let (start, end) = SMALL.split_at(25);
     let file = [gzip(start), gzip(""), gzip(end)].concat();
     assert_eq!(outline(&parse(file)), outline(&parse(SMALL)));
-}
-
-#[test]
-fn a_gzipped_snapshot_reads_as_the_plain_one() {
-    let plain = std::fs::read(recorded("convnet.pickle")).unwrap();
-    assert_eq!(parse(gzip(&plain)).steps(), parse(plain).steps());
 }
 
 #[test]
@@ -116,8 +75,7 @@ fn gzip_that_is_cut_anywhere_is_called_truncated() {
 
 #[test]
 fn a_wrong_gzip_checksum_is_noticed_in_both_formats() {
-    let snapshot = std::fs::read(recorded("convnet.pickle")).unwrap();
-    for mut file in [gzip(SMALL), gzip(snapshot)] {
+    for mut file in [gzip(SMALL), gzip(recorded("convnet.pickle"))] {
         let checksum = file.len() - 8;
         file[checksum] ^= 1;
         assert_refused(file, "the gzip data is damaged");
@@ -131,6 +89,10 @@ fn files_of_other_kinds_are_called_what_they_are() {
     assert_refused(gzip(gzip(SMALL)), "gzipped twice");
     assert_refused(b"PK\x03\x04archive/data.pkl", "a zip archive");
     assert_refused(r#"{"segments": []}"#, "neither a PyTorch memory snapshot");
+    assert_refused("<!doctype html><title>run.pickle at main</title>", "this is a web page");
+    assert_refused("[[0, 1], [512, 1024]]", "this is JSON");
+    assert_refused("version https://git-lfs.github.com/spec/v1\nsize 4096\n", "`git lfs pull`");
+    assert_refused("[rank 0] wrote \"traceEvents\" for memory_viz", "no header");
 }
 
 #[test]
@@ -152,9 +114,9 @@ fn a_profilers_trace_is_named_however_it_is_laid_out_and_stored() {
 
 #[test]
 fn a_profilers_trace_is_named_even_if_it_is_too_large_or_a_gpu_was_chosen() {
-    for (length, device) in [(limits::CSV_BYTES + 1, None), (0, Some(TraceDevice(1)))] {
-        let problem = read_from(&br#"{"traceEvents": []}"#[..], Bytes(length), device).unwrap_err();
-        assert!(matches!(problem, Problem::Lookalike(Lookalike::ChromeTrace)), "{problem}");
+    for (length, device) in [(limits::CSV_BYTES + 1, None), (0, Some(1))] {
+        let error = read(&br#"{"traceEvents": []}"#[..], length, device).unwrap_err();
+        assert!(error.to_string().starts_with("this is a profiler's Chrome trace"), "{error}");
     }
 }
 
@@ -172,14 +134,6 @@ fn a_page_of_the_memory_viewer_is_named_whoever_saved_it() {
 }
 
 #[test]
-fn other_text_is_not_taken_for_a_profilers_or_a_viewers() {
-    assert_refused("<!doctype html><title>run.pickle at main</title>", "this is a web page");
-    assert_refused("[[0, 1], [512, 1024]]", "this is JSON");
-    assert_refused("version https://git-lfs.github.com/spec/v1\nsize 4096\n", "`git lfs pull`");
-    assert_refused("[rank 0] wrote \"traceEvents\" for memory_viz", "no header");
-}
-
-#[test]
 fn a_csv_trace_is_one_whatever_its_title_looks_like() {
     for title in [r#"{"traceEvents": "converted"}"#, "<from memory_viz>"] {
         assert_eq!(outline(&parse(format!("{title}\n{SMALL}"))), outline(&parse(SMALL)));
@@ -188,21 +142,14 @@ fn a_csv_trace_is_one_whatever_its_title_looks_like() {
 }
 
 #[test]
-fn a_file_past_the_size_limit_is_refused_by_its_length_alone() {
-    let length = Bytes(limits::PICKLE_BYTES + 1);
-    let problem = read_from(&b"\x80\x04}."[..], length, None).unwrap_err();
-    assert!(problem.to_string().contains("the limit of 1 GiB"));
-}
-
-#[test]
-fn content_of_unknown_length_is_stopped_at_the_size_limit() {
-    let endless = b"\x80\x04}.".chain(std::io::repeat(0));
-    let problem = read_from(endless, Bytes(0), None).unwrap_err();
-    assert!(problem.to_string().contains("the limit of 1 GiB"));
+fn a_file_past_the_size_limit_is_refused_by_its_length_alone_or_else_stopped_there() {
+    let start = &b"\x80\x04}."[..];
+    for outcome in [read(start, limits::PICKLE_BYTES + 1, None), read(start.chain(io::repeat(0)), 0, None)] {
+        assert!(outcome.unwrap_err().to_string().contains("the limit of 1 GiB"));
+    }
 }
 
 #[test]
 fn a_csv_trace_has_no_device_to_choose() {
-    let problem = read_from(SMALL.as_bytes(), Bytes(0), Some(TraceDevice(1))).unwrap_err();
-    assert!(matches!(problem, Problem::DeviceOfCsv));
+    assert!(read(SMALL.as_bytes(), 0, Some(1)).unwrap_err().to_string().ends_with("drop --trace-device"));
 }

@@ -33,17 +33,13 @@ pub enum Warning {
 }
 
 /// The first warning of each kind, since one fault tends to repeat throughout a file.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Warnings(Vec<Warning>);
+#[derive(Debug, Default)]
+pub struct Warnings(pub Vec<Warning>);
 
 impl Warnings {
     pub(super) fn add(&mut self, warning: Warning) {
         if self.0.iter().all(|known| discriminant(known) != discriminant(&warning)) {
             self.0.push(warning);
         }
-    }
-
-    pub fn as_slice(&self) -> &[Warning] {
-        &self.0
     }
 }

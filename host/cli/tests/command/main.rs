@@ -5,6 +5,8 @@
 
 mod info;
 mod pages;
+#[path = "../../src/trace/snapshot/tests/pickler.rs"]
+mod pickler;
 mod pipeline;
 mod recorded;
 mod replay;

@@ -1,45 +1,36 @@
-//! The pages that `--html` writes.
+//! The pages that `--html` writes. `Run::page` checks that each is small and self-contained.
 
 use std::fs;
 
 use serde_json::json;
 
-use crate::snapshot::{FREE, LIVE, dump, entry, segment, snapshot};
+use crate::pickler::{FREE, LIVE, block, entry, pickled, segment, with};
+use crate::snapshot::of_traces;
 use crate::support::{Run, assert_says, between, csv, on_sim, recorded, replay};
-
-const LARGEST_PAGE: usize = 300 << 10;
-
-#[track_caller]
-fn assert_sound(page: &str) {
-    assert!(page.starts_with("<!DOCTYPE html>") && page.ends_with("</html>"));
-    assert!(page.len() < LARGEST_PAGE, "{} bytes", page.len());
-    for unwanted in ["<script", "<img", "<link", "href=", "url(", "NaN", "\"inf"] {
-        assert!(!page.contains(unwanted), "the page has {unwanted}");
-    }
-}
 
 #[test]
 fn a_snapshot_is_drawn_beside_pytorch_with_its_frames() {
     let page = on_sim(&["replay", &recorded("convnet.pickle")]).page();
-    assert_sound(&page);
     assert_says(&page, &["sim (simulated device)", "196.14 MiB", "392.00 MiB", "Held by PyTorch", "Held by tidegate"]);
     assert_says(&page, &["in 8 blocks within", "37.64 MiB", "torch/nn/modules/linear.py"]);
 }
 
 #[test]
 fn thousands_of_holes_make_a_small_page_that_shows_the_worst_segment_first() {
-    let riddled = |index: u64| segment(0, index << 30, &[(LIVE, 512), (FREE, 512 * (index + 1))].repeat(100));
-    let segments = Vec::from_iter((0..40).map(riddled).chain([segment(0, 1 << 40, &[(FREE, 1 << 30)])]));
-    let page = replay(dump(&json!(segments)), &[]).page();
-    assert_sound(&page);
+    let riddled = |index: u64| {
+        let pair = [block(LIVE, 512), block(FREE, 512 * (index + 1))];
+        segment(index << 30, 100 * 512 * (index + 2), &Vec::from_iter(pair.iter().cycle().take(200).cloned()))
+    };
+    let segments = (0..40).map(riddled).chain([segment(1 << 40, 1 << 30, &[block(FREE, 1 << 30)])]);
+    let page = replay(pickled(&segments.collect()), &[]).page();
     assert_says(&page, &["has no history", "4,001 holes", "25 more segments", "only its 48 largest holes"]);
     assert!(between(&page, "segments at the end</h2>", " free of ").ends_with(">1.95 MiB"));
 }
 
 #[test]
-fn a_snapshot_with_nothing_live_still_has_a_page() {
-    let page = replay(snapshot(json!([[]])), &[]).page();
-    assert_sound(&page);
+fn a_trace_with_nothing_live_still_has_a_page() {
+    assert_says(&replay(csv("alloc,0,0,0"), &[]).page(), &["--limit 0MiB"]);
+    let page = replay(of_traces(&[&[]]), &[]).page();
     assert_says(&page, &["1.00 GiB free of 1.00 GiB", "--limit 0MiB"]);
 }
 
@@ -56,11 +47,8 @@ fn the_smallest_limit_fits_and_the_next_below_it_does_not() {
 fn text_from_a_snapshot_stays_text_and_is_clipped() {
     let markup = json!({ "name": "<script>f()</script>", "filename": "\"><img>&\u{1b}.py", "line": 7 });
     let long = json!({ "name": "f", "filename": "é".repeat(5000) + "/net.py", "line": 8 });
-    let mut alloc = entry("alloc", 100);
-    alloc["frames"] = [markup].into_iter().chain(vec![long; 100]).collect();
-
-    let page = replay(snapshot(json!([[alloc]])), &[]).page();
-    assert_sound(&page);
+    let alloc = with(entry("alloc", 0, 100), "frames", [vec![markup], vec![long; 100]].concat());
+    let page = replay(of_traces(&[&[alloc]]), &[]).page();
     assert_says(&page, &["&lt;script&gt;f()&lt;/script&gt;", "&quot;&gt;&lt;img&gt;&amp;\u{fffd}.py"]);
     assert_says(&page, &["…éé", "é/net.py", "61 outer frames"]);
 }
@@ -71,7 +59,6 @@ fn a_long_trace_makes_a_small_page_that_still_shows_a_peak_of_one_step() {
     let rows = allocs(1..30_001) + "alloc,0,1073741824,0\nfree,0,,\n" + &allocs(30_001..50_000);
     // No lower limit could fit, so none is searched for.
     let page = replay(csv(&rows), &["--limit", "1032MiB"]).page();
-    assert_sound(&page);
 
     let top_of = |class: &str| {
         let heights = between(&page, &format!("<path class=\"{class}\" d=\""), "\"").split('V').skip(1);
@@ -81,23 +68,15 @@ fn a_long_trace_makes_a_small_page_that_still_shows_a_peak_of_one_step() {
 }
 
 #[test]
-fn a_trace_of_one_empty_block_still_has_a_page() {
-    let page = replay(csv("alloc,0,0,0"), &[]).page();
-    assert_sound(&page);
-    assert_says(&page, &["--limit 0MiB"]);
-}
-
-#[test]
 fn the_pipeline_page_draws_each_layer_in_both_tracks_of_both_runs() {
     let page = on_sim(&["pipeline", "--layers", "3", "--layer-size", "1MiB"]).page();
-    assert_sound(&page);
     assert_says(&page, &["times are simulated"]);
     assert_eq!([0, 2, 3].map(|layer| page.matches(&format!("Layer {layer}: ")).count()), [4, 4, 0]);
 }
 
 #[test]
 fn a_thousand_layers_make_a_small_page() {
-    assert_sound(&on_sim(&["pipeline", "--layers", "1000", "--layer-size", "1", "--compute", "0"]).page());
+    on_sim(&["pipeline", "--layers", "1000", "--layer-size", "1", "--compute", "0"]).page();
 }
 
 #[test]

@@ -2,12 +2,18 @@
 
 use crate::support::{Run, assert_says, keys, number, on_device, on_sim};
 
+/// With or without a graph, and a second process.
+const WAYS: [&[&str]; 4] = [&[], &["--graph"], &["--processes", "2"], &["--processes", "2", "--graph"]];
+
 #[test]
-fn layers_of_an_odd_size_are_all_exported_and_verified() {
-    let report = on_device(&["pipeline", "--layers", "5", "--layer-size", "1000003", "--compute", "200us"]).json();
-    assert_eq!(keys(&report), ["device", "ideal_ms", "layers_verified", "overlapped_ms", "serial_ms", "simulated"]);
-    assert_eq!(report["layers_verified"], 5);
-    assert_eq!(report["simulated"], report["device"] == "sim");
+fn layers_of_an_odd_size_are_all_exported_and_verified_in_every_way() {
+    for way in WAYS {
+        let report =
+            on_device(&["pipeline", "--layers", "8", "--layer-size", "1000003", "--compute", "200us"]).args(way).json();
+        assert_eq!(keys(&report), ["device", "ideal_ms", "layers_verified", "overlapped_ms", "serial_ms", "simulated"]);
+        assert_eq!(report["layers_verified"], 8);
+        assert_eq!(report["simulated"], report["device"] == "sim");
+    }
 }
 
 #[test]
@@ -23,31 +29,13 @@ fn the_defaults_draw_both_tracks_of_both_runs_and_say_that_times_are_simulated()
 #[test]
 fn in_simulated_time_overlap_hides_all_of_the_faster_track_but_one_layer() {
     // The simulated link copies 5 MB in 0.1 ms.
-    for (compute, overlapped, serial) in [("0.2ms", 1.7, 2.4), ("50us", 0.85, 1.2)] {
-        let report = on_sim(&["pipeline", "--layers", "8", "--layer-size", "5MB", "--compute", compute]).json();
+    let cases = WAYS.map(|way| (way, "0.2ms", 1.7, 2.4)).into_iter().chain([(WAYS[0], "50us", 0.85, 1.2)]);
+    for (way, compute, overlapped, serial) in cases {
+        let report =
+            on_sim(&["pipeline", "--layers", "8", "--layer-size", "5MB", "--compute", compute]).args(way).json();
         for (key, expected) in [("overlapped_ms", overlapped), ("ideal_ms", overlapped), ("serial_ms", serial)] {
             assert!((1.0..1.05).contains(&(number(&report, key) / expected)), "{key} of {report}");
         }
-    }
-}
-
-#[test]
-fn a_graph_exports_every_layer_and_overlaps_as_well() {
-    let report =
-        on_device(&["pipeline", "--graph", "--layers", "5", "--layer-size", "1000003", "--compute", "200us"]).json();
-    assert_eq!(report["layers_verified"], 5);
-    let report = on_sim(&["pipeline", "--graph", "--layers", "8", "--layer-size", "5MB", "--compute", "0.2ms"]).json();
-    assert!((1.0..1.05).contains(&(number(&report, "overlapped_ms") / 1.7)), "{report}");
-}
-
-#[test]
-fn a_second_process_exports_every_layer_with_or_without_a_graph() {
-    let workload = ["pipeline", "--processes", "2", "--layers", "8", "--layer-size", "5000001", "--compute", "0.2ms"];
-    for graph in [&[][..], &["--graph"]] {
-        let arguments = [&workload, graph].concat();
-        assert_eq!(on_device(&arguments).json()["layers_verified"], 8);
-        let report = on_sim(&arguments).json();
-        assert!((1.0..1.05).contains(&(number(&report, "overlapped_ms") / 1.7)), "{report}");
     }
 }
 

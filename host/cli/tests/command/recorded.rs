@@ -47,7 +47,8 @@ fn each_snapshot_gives_its_published_figures() {
         [("convnet.pickle", 205_667_847, 411_041_792), ("convnet-late.pickle", 605_085_175, 1_035_993_088)]
     {
         let report = on_sim(&["replay", &recorded(name), "--verify"]).json();
-        let figures = ["allocations", "peak_live_bytes", "recorded_peak_held_bytes"].map(|key| &report[key]);
-        assert_eq!(json!(figures), json!([437, peak_live, pytorch]), "{name}");
+        let figures =
+            ["allocations", "peak_live_bytes", "recorded_peak_held_bytes", "warnings"].map(|key| &report[key]);
+        assert_eq!(json!(figures), json!([437, peak_live, pytorch, []]), "{name}");
     }
 }

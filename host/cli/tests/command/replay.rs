@@ -51,7 +51,8 @@ fn a_trace_saved_by_a_spreadsheet_gives_the_same_report() {
 #[test]
 fn a_bad_row_or_a_double_free_exits_1_with_its_line_and_cause() {
     replay(csv("alloc,0,8,0\nalloc,1,lots,0"), &["--json"]).fails(1, &["line 3", "`lots` is not a whole number"]);
-    replay(csv("alloc,0,8,0\nfree,0,8,0\nfree,0,8,0"), &[]).fails(1, &["line 4", "double free of id 0"]);
+    replay(csv("alloc,0,8,0\nfree,0,8,0\nfree,0,8,0"), &[])
+        .fails(1, &["line 4", "double free of id 0, which was already freed at line 3"]);
 }
 
 #[test]

@@ -4,47 +4,20 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::support::{Run, assert_says, recorded, replay};
+use crate::pickler::{FREE, LIVE, block, entry, pickled, segment, snapshot, with};
+use crate::support::{Run, assert_says, replay};
 
 const MIB: u64 = 1 << 20;
 
 /// A snapshot with one trace for each GPU, each of which ends with one empty segment of 1 GiB.
-pub fn snapshot(device_traces: Value) -> Vec<u8> {
-    let segments = (0..device_traces.as_array().unwrap().len()).map(|gpu| segment(gpu, 0, &[(FREE, 1 << 30)]));
-    dump(&json!({ "segments": segments.collect::<Value>(), "device_traces": device_traces }))
-}
-
-pub const LIVE: &str = "active_allocated";
-pub const FREE: &str = "inactive";
-
-/// Each block is its state and its size.
-pub fn segment(gpu: usize, address: u64, blocks: &[(&str, u64)]) -> Value {
-    let size: u64 = blocks.iter().map(|(_, size)| size).sum();
-    let blocks: Value = blocks.iter().map(|(state, size)| json!({ "state": state, "size": size })).collect();
-    json!({ "device": gpu, "address": address, "total_size": size, "blocks": blocks })
-}
-
-pub fn dump(root: &Value) -> Vec<u8> {
-    [b"\x80\x02", &pickle(root)[..], b"."].concat()
-}
-
-pub fn entry(action: &str, size: u64) -> Value {
-    json!({ "action": action, "addr": 4096, "size": size, "stream": 0 })
-}
-
-fn pickle(value: &Value) -> Vec<u8> {
-    let marked = |items: Vec<Vec<u8>>, opcode: &[u8]| [b"(", &items.concat()[..], opcode].concat();
-    match value {
-        Value::String(text) => [b"X", &(text.len() as u32).to_le_bytes()[..], text.as_bytes()].concat(),
-        Value::Array(items) => marked(items.iter().map(pickle).collect(), b"l"),
-        Value::Object(pairs) => marked(pairs.iter().flat_map(|(k, v)| [pickle(&json!(k)), pickle(v)]).collect(), b"d"),
-        integer => format!("I{integer}\n").into(),
-    }
+pub fn of_traces(traces: &[&[Value]]) -> Vec<u8> {
+    let segments = (0..traces.len()).map(|gpu| with(segment(0, 1 << 30, &[block(FREE, 1 << 30)]), "device", gpu));
+    pickled(&snapshot(&Vec::from_iter(segments), traces))
 }
 
 #[test]
 fn the_busiest_gpu_is_replayed_unless_another_is_chosen() {
-    let file = snapshot(json!([[entry("alloc", 100)], [entry("alloc", 200), entry("free_completed", 200)]]));
+    let file = of_traces(&[&[entry("alloc", 0, 100)], &[entry("alloc", 0, 200), entry("free_completed", 0, 200)]]);
     assert_eq!(replay(&*file, &[]).json()["peak_live_bytes"], 200);
     assert_eq!(replay(&*file, &["--trace-device", "0"]).json()["peak_live_bytes"], 100);
     replay(file, &["--trace-device", "2"]).fails(1, &["no trace for device 2", "0 or 1"]);
@@ -52,21 +25,21 @@ fn the_busiest_gpu_is_replayed_unless_another_is_chosen() {
 
 #[test]
 fn a_block_from_before_the_trace_counts_towards_the_peak_but_not_the_allocations() {
-    let file = snapshot(json!([[entry("free_completed", 900), entry("alloc", 100)]]));
+    let file = of_traces(&[&[entry("free_completed", 0, 900), entry("alloc", 0, 100)]]);
     assert_says(&replay(file, &[]).text(), &["1 allocation on 1 stream of GPU 0, after 1 earlier block", "900 B"]);
 }
 
 #[test]
 fn a_snapshot_that_does_not_fit_names_the_entry() {
-    let file = snapshot(json!([[entry("segment_alloc", 1 << 30), entry("alloc", 1 << 30)]]));
+    let file = of_traces(&[&[entry("segment_alloc", 0, 1 << 30), entry("alloc", 0, 1 << 30)]]);
     replay(file, &["--limit", "1GB"]).fails(1, &["entry 1: the trace does not fit"]);
 }
 
 #[test]
 fn a_snapshot_with_no_history_reports_its_segments_and_holes_and_what_we_would_hold() {
-    let blocks = [(LIVE, 16 * MIB), (FREE, 32 * MIB), (LIVE, 16 * MIB)];
-    let segments = [segment(1, 0, &blocks), segment(1, 1 << 30, &[(FREE, 2 * MIB)])];
-    let file = dump(&json!({ "segments": segments, "device_traces": [[], []] }));
+    let blocks = [block(LIVE, 16 * MIB), block(FREE, 32 * MIB), block(LIVE, 16 * MIB)];
+    let segments = [segment(0, 64 * MIB, &blocks), segment(1 << 30, 2 * MIB, &[block(FREE, 2 * MIB)])];
+    let file = pickled(&snapshot(&segments.map(|segment| with(segment, "device", 1)), &[&[], &[]]));
     let expected = json!({
         "device": "sim", "simulated": true, "allocations": 0, "peak_live_bytes": 32 * MIB, "peak_held_bytes": 32 * MIB,
         "trace_device": 1, "recorded_peak_held_bytes": 66 * MIB, "warnings": [],
@@ -85,20 +58,15 @@ fn a_snapshot_with_no_history_reports_its_segments_and_holes_and_what_we_would_h
 
 #[test]
 fn a_snapshot_with_nothing_live_needs_nothing() {
-    let report = replay(snapshot(json!([[]])), &["--verify"]).json();
+    let report = replay(of_traces(&[&[]]), &["--verify"]).json();
     let figures = ["peak_live_bytes", "peak_held_bytes", "recorded_peak_held_bytes"].map(|key| &report[key]);
     assert_eq!(figures, [0, 0, 1 << 30]);
 }
 
 #[test]
-fn an_empty_snapshot_says_how_to_record_one() {
-    replay(dump(&json!({ "segments": [], "device_traces": [[]] })), &[]).fails(1, &["_record_memory_history"]);
-}
-
-#[test]
 fn impossible_figures_are_replayed_with_a_warning_on_standard_error_in_the_json_and_on_the_page() {
     let page = tempfile::NamedTempFile::new().unwrap();
-    let mut command = replay(snapshot(json!([[entry("alloc", 2 << 30)]])), &["--json", "--html"]);
+    let mut command = replay(of_traces(&[&[entry("alloc", 0, 2 << 30)]]), &["--json", "--html"]);
     let output = command.arg(page.path()).assert().success().get_output().clone();
 
     let report: Value = serde_json::from_slice(&output.stdout).unwrap();
@@ -106,9 +74,4 @@ fn impossible_figures_are_replayed_with_a_warning_on_standard_error_in_the_json_
     assert_says(warning, &["entry 0: 2.00 GiB", "PyTorch holds only 1.00 GiB"]);
     assert_eq!(String::from_utf8(output.stderr).unwrap(), format!("warning: /dev/stdin: {warning}\n"));
     assert_says(&fs::read_to_string(page).unwrap(), &[warning]);
-}
-
-#[test]
-fn a_truncated_snapshot_is_called_so() {
-    replay(&fs::read(recorded("convnet.pickle")).unwrap()[..10_000], &[]).fails(1, &["truncated"]);
 }

@@ -10,6 +10,8 @@ use serde_json::Value;
 /// Long enough for the slowest machine, so that only a hang meets it.
 const DEADLINE: Duration = Duration::from_secs(300);
 
+const LARGEST_PAGE: usize = 300 << 10;
+
 pub fn binary() -> OsString {
     env::var_os("TIDEGATE_BIN").unwrap_or_else(|| env!("CARGO_BIN_EXE_tidegate").into())
 }
@@ -45,7 +47,7 @@ pub trait Run {
     /// The standard output of a run that must succeed, and say nothing on standard error.
     fn text(&mut self) -> String;
     fn json(&mut self) -> Value;
-    /// The page that `--html` writes.
+    /// The page that `--html` writes, which must be whole, small and self-contained.
     fn page(&mut self) -> String;
     /// Asserts that the run exits with `code`, prints no report, and says all of `phrases`.
     fn fails(&mut self, code: i32, phrases: &[&str]);
@@ -66,7 +68,13 @@ impl Run for Command {
     fn page(&mut self) -> String {
         let file = tempfile::NamedTempFile::new().unwrap();
         self.arg("--html").arg(file.path()).text();
-        fs::read_to_string(file.path()).unwrap()
+        let page = fs::read_to_string(file.path()).unwrap();
+        assert!(page.starts_with("<!DOCTYPE html>") && page.ends_with("</html>"));
+        assert!(page.len() < LARGEST_PAGE, "{} bytes", page.len());
+        for unwanted in ["<script", "<img", "<link", "href=", "url(", "NaN", "\"inf"] {
+            assert!(!page.contains(unwanted), "the page has {unwanted}");
+        }
+        page
     }
 
     #[track_caller]

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use maud::{Markup, html};
 
 use crate::replay::player::Placed;
-use crate::trace::{Frame, Origin, Trace, TraceBlockIndex};
+use crate::trace::{Frame, Origin, Trace};
 use crate::units::count;
 
 const MOST_BLOCKS: usize = 12;
@@ -23,7 +23,7 @@ pub fn largest(blocks: &[Placed]) -> Vec<Placed> {
 }
 
 pub fn render(trace: &Trace, largest: &[Placed]) -> Markup {
-    let has_frames = trace.recording().is_some();
+    let has_frames = trace.recording.is_some();
     html! {
         table {
             tr {
@@ -34,7 +34,7 @@ pub fn render(trace: &Trace, largest: &[Placed]) -> Markup {
                 tr {
                     td { (rank) }
                     td title=(block.size.in_full()) { (block.size) }
-                    td { (format!("{:.1}%", 100.0 * block.size.over(trace.peak_live().bytes).unwrap_or_default())) }
+                    td { (format!("{:.1}%", 100.0 * block.size.over(trace.peak_live).unwrap_or_default())) }
                     td { @if block.allocated == Origin::BeforeTrace { "before the trace" } @else { (block.allocated) } }
                     td { @if has_frames { (stack(trace, block.index)) } }
                 }
@@ -43,9 +43,10 @@ pub fn render(trace: &Trace, largest: &[Placed]) -> Markup {
     }
 }
 
-fn stack(trace: &Trace, block: TraceBlockIndex) -> Markup {
-    let depth = trace.frames(block).len();
-    let mut frames = trace.frames(block).take(MOST_FRAMES).map(frame);
+fn stack(trace: &Trace, block: u32) -> Markup {
+    let frames = trace.frames(block);
+    let depth = frames.len();
+    let mut frames = frames.iter().take(MOST_FRAMES).map(frame);
     html! {
         @if depth == 0 { span.note { "none recorded" } }
         @for frame in frames.by_ref().take(OPEN_FRAMES) { (frame) }

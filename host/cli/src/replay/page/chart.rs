@@ -23,16 +23,16 @@ struct Chart<'a> {
 }
 
 pub fn render(trace: &Trace, history: &History, limit: Option<Bytes>) -> Markup {
-    let recorded = trace.recording().map(|recording| history.recorded(recording));
+    let recorded = trace.recording.as_ref().map(|recording| history.recorded(recording));
     let highest = peak(&history.held).max(recorded.as_deref().map_or(Bytes(0), peak));
     // A limit far above everything else would flatten the chart.
     let limit = limit.filter(|limit| limit.0 / 2 <= highest.0);
     let chart = Chart {
         history,
-        steps: Axis::new(trace.steps().len() as u64, LEFT..RIGHT),
+        steps: Axis::new(trace.steps.len() as u64, LEFT..RIGHT),
         bytes: Axis::new(highest.max(limit.unwrap_or_default()).0, BOTTOM..TOP),
     };
-    let at_peak = chart.steps.place(trace.peak_live().step.get() as u64 + 1);
+    let at_peak = chart.steps.place(trace.peak_step as u64 + 1);
 
     let shapes = html! {
         (chart.grid())

@@ -20,7 +20,7 @@ pub fn render(report: &Report, smallest: SmallestLimit) -> Markup {
     let ratio = |held: Bytes| held.over(outcome.peak_live).map_or(String::new(), |r| format!("{r:.3} times peak live"));
     let largest = blocks::largest(&outcome.at_peak);
     let segments = html! {
-        @if let Some(recording) = trace.recording().filter(|recording| !recording.end.segments.is_empty()) {
+        @if let Some(recording) = trace.recording.as_ref().filter(|recording| !recording.end.segments.is_empty()) {
             h2 { "PyTorch's segments at the end" }
             (segments::render(&recording.end))
         }
@@ -31,7 +31,7 @@ pub fn render(report: &Report, smallest: SmallestLimit) -> Markup {
         dl.figures {
             (figure("live", "Peak live", outcome.peak_live, "what the program asked for"))
             (figure("held", "tidegate held", outcome.peak_held, &ratio(outcome.peak_held)))
-            @if let Some(recording) = trace.recording() {
+            @if let Some(recording) = &trace.recording {
                 (figure("recorded", "PyTorch held", recording.peak_held, &ratio(recording.peak_held)))
             }
             (smallest_limit(smallest))

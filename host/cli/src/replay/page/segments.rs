@@ -5,8 +5,7 @@ use std::cmp::Reverse;
 use maud::{Markup, html};
 
 use crate::html::{Axis, Pixels, WIDTH, drawing};
-use crate::replay::segments::Summary;
-use crate::trace::{Layout, Segment};
+use crate::trace::{Layout, Segment, Summary};
 use crate::units::count;
 
 /// These two bound the page.

@@ -2,12 +2,13 @@
 
 use std::io::Read;
 
+use anyhow::{Result, anyhow, bail, ensure};
 use csv::{Reader, StringRecord};
 
 use super::cell::{self, bare};
 use super::rows::{self, Lines};
-use crate::trace::error::{Excerpt, Problem, Result};
-use crate::trace::limits;
+use crate::output::excerpt;
+use crate::trace::limits::TITLE_LINES;
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
 const NAMES: [&str; 4] = ["op", "id", "size", "stream"];
@@ -24,29 +25,45 @@ pub fn find<R: Read>(text: R) -> Result<(Header, Reader<Lines<R>>)> {
     let (mut lines, mut cells) = (Lines::new(text), StringRecord::new());
     // A title may mention two of our names, so a faulty header counts only if no sound one follows.
     let mut near_miss = None;
+    let mut separators = SEPARATORS.to_vec();
 
-    for _ in 0..=limits::TITLE_LINES {
+    for _ in 0..=TITLE_LINES {
         let Some(origin) = lines.advance()? else { break };
-        for separator in SEPARATORS {
+        if let Some(separator) = declared_separator(lines.rest()) {
+            separators.insert(0, separator);
+            continue;
+        }
+        for &separator in &separators {
             if !lines.rest().contains(&separator) {
                 continue;
             }
-            rows::read_cells(&mut rows::parser(separator, lines.rest()), &mut cells)?;
+            rows::parser(separator, lines.rest()).read_record(&mut cells)?;
             if looks_like_step(&cells) {
-                return Err(near_miss.unwrap_or_else(|| Problem::StepAboveHeader.at(origin)));
+                let early =
+                    anyhow!("{origin}: a step comes before any header; put the line `op,id,size,stream` above it");
+                return Err(near_miss.unwrap_or(early));
             }
             if NAMES.iter().filter(|name| columns_named(&cells, name).next().is_some()).count() >= 2 {
                 // The name of an extra column may run over several lines.
                 let mut parser = rows::parser(separator, lines);
-                rows::read_cells(&mut parser, &mut cells)?;
+                parser.read_record(&mut cells)?;
                 match Header::parse(&cells) {
                     Ok(header) => return Ok((header, parser)),
-                    Err(problem) => (near_miss, lines) = (Some(problem.at(origin)), parser.into_inner()),
+                    Err(error) => (near_miss, lines) = (Some(error.context(origin)), parser.into_inner()),
                 }
             }
         }
     }
-    Err(near_miss.unwrap_or(Problem::NoHeader))
+    let missing = format!("no header `op,id,size,stream` in the first {TITLE_LINES} lines");
+    Err(near_miss.unwrap_or(anyhow!("neither a PyTorch memory snapshot nor a CSV trace: {missing}")))
+}
+
+/// The separator in Excel's `sep=;` line.
+fn declared_separator(line: &[u8]) -> Option<u8> {
+    let (key, rest) = line.strip_prefix(b"\"").unwrap_or(line).split_at_checked(4)?;
+    rest.first()
+        .copied()
+        .filter(|&separator| key.eq_ignore_ascii_case(b"sep=") && separator.is_ascii() && separator != b'\n')
 }
 
 /// Passing over such a line as a title would silently lose a step.
@@ -70,11 +87,13 @@ impl Header {
         for (column, name) in columns.iter_mut().zip(NAMES) {
             *column = match Vec::from_iter(columns_named(cells, name))[..] {
                 [only] => Some(only),
-                [_, _, ..] => return Err(Problem::RepeatedColumn(name)),
-                [] if name != "stream" => return Err(Problem::MissingColumn(name)),
+                [_, _, ..] => bail!("the header has two `{name}` columns; rename or delete one"),
+                [] if name != "stream" => bail!("the header has no `{name}` column; expected `op,id,size,stream`"),
                 // Ignoring a `stream_id` column would silently put everything on one stream.
-                [] => match cells.iter().find(|other| other.to_lowercase().contains(name)) {
-                    Some(other) => return Err(Problem::MisnamedStream(Excerpt::of(bare(other)))),
+                [] => match cells.iter().map(bare).find(|other| other.to_lowercase().contains(name)).map(excerpt) {
+                    Some(other) => {
+                        bail!("the header has {other} but no `stream`; name it `stream` if it holds the streams")
+                    }
                     None => None,
                 },
             };
@@ -86,18 +105,21 @@ impl Header {
     ///
     /// It refuses a row that was cut short, or whose cells were shifted by an unquoted `1,024`.
     pub fn select<'a>(&self, cells: &'a StringRecord) -> Result<Option<[&'a str; 4]>> {
-        let is_short = self.columns.iter().flatten().any(|&column| column >= cells.len());
-        let miscounted = Problem::CellCount { found: cells.len(), expected: self.width };
-        if is_short {
-            return Err(miscounted);
-        }
+        let (expected, found) = (self.width, cells.len());
+        let miscounted = || {
+            format!(
+                "expected {expected} cells, as in the header, but found {found}; look for a missing or stray separator"
+            )
+        };
+        ensure!(self.columns.iter().flatten().all(|&column| column < found), miscounted());
         // With no column for it, there is one stream.
         let texts = self.columns.map(|column| column.map_or("0", |column| bare(&cells[column])));
-        if (0..NAMES.len())
-            .all(|index| self.columns[index].is_none() || texts[index].eq_ignore_ascii_case(NAMES[index]))
-        {
+        let repeats_name =
+            |index: usize| self.columns[index].is_none() || texts[index].eq_ignore_ascii_case(NAMES[index]);
+        if (0..NAMES.len()).all(repeats_name) {
             return Ok(None);
         }
-        if cells.len() > self.width && filled_width(cells) > self.width { Err(miscounted) } else { Ok(Some(texts)) }
+        ensure!(found <= expected || filled_width(cells) <= expected, miscounted());
+        Ok(Some(texts))
     }
 }

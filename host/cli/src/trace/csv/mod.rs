@@ -25,36 +25,36 @@ mod tests;
 
 use std::io::Read;
 
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use csv::StringRecord;
 
-use super::builder::{Alloc, Builder, Free, StreamName};
-use super::error::{Excerpt, Name, Problem, Result};
+use super::builder::{Builder, Name, Request};
 use super::limits::{self, Limit};
 use super::origin::Origin;
-use super::stacks::{StackIndex, Stacks};
-use super::types::{Op, Trace};
+use super::types::{Block, Op, Trace};
+use crate::output::excerpt;
 use crate::units::Bytes;
 
 /// `text` is UTF-8.
 pub fn read(text: impl Read) -> Result<Trace> {
     let (header, mut parser) = header::find(text)?;
-    let (mut builder, mut cells, mut idle_rows) = (Builder::new(), StringRecord::new(), 0);
+    let (mut builder, mut cells, mut idle_rows) = (Builder::default(), StringRecord::new(), 0);
 
     while let Some(origin) = parser.get_mut().advance()? {
         // The parser would pass over an empty line, and take the next for this one.
         let is_blank = parser.get_ref().rest() == b"\n" || {
-            rows::read_cells(&mut parser, &mut cells)?;
+            parser.read_record(&mut cells)?;
             header::filled_width(&cells) == 0
         };
         let texts = if is_blank { Ok(None) } else { header.select(&cells) };
-        match texts.map_err(|problem| problem.at(origin))? {
-            Some(texts) => add_step(&mut builder, texts, origin).map_err(|problem| problem.at(origin))?,
-            None if idle_rows == limits::IDLE_ROWS => return Err(Problem::from(Limit::IdleRows).at(origin)),
+        match texts.context(origin)? {
+            Some(texts) => add_step(&mut builder, texts, origin).context(origin)?,
+            None if idle_rows == limits::IDLE_ROWS => bail!("{origin}: {}", Limit::IdleRows),
             None => idle_rows += 1,
         }
     }
-    let trace = builder.finish(Stacks::none(), None);
-    if trace.steps().is_empty() { Err(Problem::NoSteps) } else { Ok(trace) }
+    ensure!(!builder.trace.steps.is_empty(), "there are no steps below the header; add rows such as `alloc,0,1024,0`");
+    Ok(builder.trace)
 }
 
 pub fn has_header(text: &str) -> bool {
@@ -62,27 +62,20 @@ pub fn has_header(text: &str) -> bool {
 }
 
 fn add_step(builder: &mut Builder, [op, id, size, stream]: [&str; 4], origin: Origin) -> Result<()> {
-    if op.is_empty() {
-        return Err(Problem::EmptyCell("op"));
+    let empty = |column| anyhow!("the {column} is empty; only a free may leave out its size and stream");
+    ensure!(!op.is_empty(), empty("op"));
+    let op = cell::op(op).with_context(|| format!("the op is {}; expected `alloc` or `free`", excerpt(op)))?;
+    let name = Name::Id(number("id", id)?.ok_or_else(|| empty("id"))?);
+    let (size, stream) = (number("size", size)?.map(Bytes), number("stream", stream)?);
+    if op == Op::Free {
+        return builder.free(name, size, stream, origin);
     }
-    let op = cell::op(op).ok_or_else(|| Problem::UnknownOp(Excerpt::of(op)))?;
-    let name = Name::Id(number("id", id)?.ok_or(Problem::EmptyCell("id"))?);
-    let (size, stream) = (number("size", size)?.map(Bytes), number("stream", stream)?.map(StreamName));
-    match (op, size, stream) {
-        (Op::Free, ..) => builder.free(Free { name, size, stream }, origin),
-        (Op::Alloc, Some(size), Some(stream)) => {
-            builder.alloc(Alloc { name, size, stream, stack: StackIndex::EMPTY }, origin)
-        }
-        (Op::Alloc, None, _) => Err(Problem::EmptyCell("size")),
-        (Op::Alloc, _, None) => Err(Problem::EmptyCell("stream")),
-    }
+    let block = Block { size: size.ok_or_else(|| empty("size"))?, frames: None };
+    builder.alloc(Request { name, block, stream: stream.ok_or_else(|| empty("stream"))? }, origin)
 }
 
 /// The number in a cell of `column`, or nothing if the cell is empty.
-fn number(column: &'static str, text: &str) -> Result<Option<u64>> {
-    if text.is_empty() {
-        return Ok(None);
-    }
-    let explain = |fault| Problem::Number { column, text: Excerpt::of(text), fault };
-    cell::number(text).map(Some).map_err(explain)
+fn number(column: &str, text: &str) -> Result<Option<u64>> {
+    let number = (!text.is_empty()).then(|| cell::number(text)).transpose();
+    number.map_err(|fault| anyhow!("the {column} {} {fault}", excerpt(text)))
 }

@@ -5,9 +5,8 @@
 
 use std::io::{self, BufRead, BufReader, Read};
 
-use csv::{ErrorKind, Reader, ReaderBuilder, StringRecord};
+use csv::{Reader, ReaderBuilder};
 
-use crate::trace::error::{Problem, Result};
 use crate::trace::limits::{self, Limit};
 use crate::trace::origin::Origin;
 use crate::trace::source::BUFFER_BYTES;
@@ -16,13 +15,6 @@ const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 pub fn parser<R: Read>(separator: u8, text: R) -> Reader<R> {
     ReaderBuilder::new().delimiter(separator).has_headers(false).flexible(true).from_reader(text)
-}
-
-pub fn read_cells(parser: &mut Reader<impl Read>, cells: &mut StringRecord) -> Result<()> {
-    parser.read_record(cells).map(drop).map_err(|error| match error.into_kind() {
-        ErrorKind::Io(error) => error.into(),
-        other => unreachable!("the text is UTF-8, and rows may have any width: {other:?}"),
-    })
 }
 
 /// UTF-8 text, with its lines numbered as an editor numbers them.
@@ -42,7 +34,7 @@ impl<R: Read> Lines<R> {
     }
 
     /// Begins a row with the next line, if there is one, and says where that is.
-    pub fn advance(&mut self) -> Result<Option<Origin>> {
+    pub fn advance(&mut self) -> io::Result<Option<Origin>> {
         self.row.clear();
         (self.given, self.first) = (0, self.last.saturating_add(1));
         let has_line = self.append_line()?;
@@ -59,7 +51,7 @@ impl<R: Read> Lines<R> {
     }
 
     /// Returns whether there was another.
-    fn append_line(&mut self) -> Result<bool> {
+    fn append_line(&mut self) -> io::Result<bool> {
         let (start, mut ending) = (self.row.len(), None);
         while ending.is_none()
             && let buffer @ [_, ..] = self.text.fill_buf()?
@@ -69,7 +61,7 @@ impl<R: Read> Lines<R> {
             self.row.extend_from_slice(&buffer[..length]);
             self.text.consume(length + usize::from(ending.is_some()));
             if self.row.len() > limits::ROW_BYTES {
-                return Err(Problem::from(Limit::RowBytes).at(Origin::Line(self.first)));
+                return Err(io::Error::other(format!("line {}: {}", self.first, Limit::RowBytes)));
             }
         }
         if ending == Some(b'\r') && self.text.fill_buf()?.starts_with(b"\n") {
@@ -85,8 +77,9 @@ impl<R: Read> Lines<R> {
 /// The parser asks for more than a row's first line only while a quote is open.
 impl<R: Read> Read for Lines<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.rest().is_empty() && !self.append_line().map_err(io::Error::other)? {
-            return Err(io::Error::other(Problem::OpenQuote.at(Origin::Line(self.first))));
+        if self.rest().is_empty() && !self.append_line()? {
+            let message = format!("line {}: a quote opens here and never closes; close it or delete it", self.first);
+            return Err(io::Error::other(message));
         }
         self.rest().read(buffer).inspect(|count| self.given += count)
     }

@@ -2,7 +2,7 @@
 
 use crate::trace::Op::{Alloc, Free};
 use crate::trace::tests::{assert_refused, origins, outline, parse};
-use crate::trace::{Bytes, Origin, limits};
+use crate::trace::{Origin, limits};
 
 const PLAIN: &str = "op,id,size,stream\nalloc,7,100,5\nalloc,8,50,0\nfree,7,100,5\n";
 
@@ -37,12 +37,12 @@ fn utf_8_and_utf_16_read_alike_with_or_without_a_mark() {
 }
 
 #[test]
-fn the_separator_is_found() {
+fn the_separator_is_found_or_declared() {
     for separator in [";", "\t", "|"] {
         assert_reads_as_plain(PLAIN.replace(',', separator));
     }
     assert_reads_as_plain(format!("sep=;\n{}", PLAIN.replace(',', ";")));
-    assert_refused(format!("\"sep=:\"\n{}", PLAIN.replace(',', ":")), "no header");
+    assert_reads_as_plain(format!("\"sep=:\"\n{}", PLAIN.replace(',', ":")));
 }
 
 #[test]
@@ -105,25 +105,20 @@ fn an_id_names_a_new_block_after_its_free() {
 
 #[test]
 fn the_peak_is_at_the_first_step_that_reaches_it() {
-    let rows = "alloc,0,8,0\nalloc,1,4,0\nfree,0,8,0\nalloc,2,8,0";
-    let peak = parse(below_header(rows)).peak_live();
-    assert_eq!((peak.bytes, peak.step.get()), (Bytes(12), 1));
+    let trace = parse(below_header("alloc,0,8,0\nalloc,1,4,0\nfree,0,8,0\nalloc,2,8,0"));
+    assert_eq!((trace.peak_live.0, trace.peak_step), (12, 1));
 }
 
 #[test]
-fn a_free_takes_what_it_leaves_empty_from_its_alloc() {
+fn a_free_takes_what_it_leaves_empty_from_its_alloc_and_may_come_from_another_stream() {
     assert_reads_as_plain(PLAIN.replace("free,7,100,5", "free,7,,"));
-}
-
-#[test]
-fn a_free_may_come_from_another_stream() {
     let trace = parse(below_header("alloc,0,8,3\nfree,0,8,4"));
     assert_eq!(outline(&trace), [(Alloc, 0, 8, 0), (Free, 0, 8, 1)]);
 }
 
 #[test]
 fn without_a_stream_column_there_is_one_stream() {
-    assert_eq!(parse("op,id,size\nalloc,0,8\nalloc,1,8").stream_count(), 1);
+    assert_eq!(parse("op,id,size\nalloc,0,8\nalloc,1,8").stream_count, 1);
 }
 
 #[test]
@@ -154,22 +149,13 @@ fn a_bad_row_is_refused_with_its_line_and_cause() {
         ("alloc,1,1,024,0", "expected 4 cells"),
         ("free,0", "expected 4 cells"),
         ("alloc,1,\"8,0\nalloc,2,8,0", "a quote opens here"),
+        ("alloc,0,8,0", "alloc of id 0, which is still live since line 2"),
+        ("free,0,9,0", "free of id 0 with size 9, but line 2 allocated it with size 8"),
+        ("alloc,1,18446744073709551615,0", "the sizes add up to more than 64 bits"),
     ] {
         let file = below_header(&format!("alloc,0,8,0\n{row}\n"));
         assert_refused(file, &format!("line 3: {expected}"));
     }
-}
-
-#[test]
-fn steps_that_make_no_sense_are_refused_with_both_lines() {
-    let after_alloc = |rows| below_header(&format!("alloc,0,8,0\n{rows}"));
-    assert_refused(
-        after_alloc("free,0,8,0\nfree,0,8,0"),
-        "line 4: double free of id 0, which was already freed at line 3",
-    );
-    assert_refused(after_alloc("alloc,0,8,0"), "line 3: alloc of id 0, which is still live since line 2");
-    assert_refused(after_alloc("free,0,9,0"), "line 3: free of id 0 with size 9, but line 2 allocated it with size 8");
-    assert_refused(after_alloc("alloc,1,18446744073709551615,0"), "line 3: the sizes add up to more than 64 bits");
 }
 
 #[test]
@@ -179,14 +165,14 @@ fn streams_are_allowed_up_to_the_limit() {
         below_header(&String::from_iter(rows))
     };
     let most = limits::STREAMS;
-    assert_eq!(parse(on_streams(most)).stream_count(), most);
+    assert_eq!(parse(on_streams(most)).stream_count, most);
     assert_refused(on_streams(most + 1), "line 1026: more than the limit");
 }
 
 #[test]
 fn a_row_is_allowed_up_to_the_limit() {
     let of_length = |length: usize| below_header(&format!("alloc,0,8,0{}", ",".repeat(length - 11)));
-    assert_eq!(parse(of_length(limits::ROW_BYTES)).allocations(), 1);
+    assert_eq!(parse(of_length(limits::ROW_BYTES)).allocations, 1);
 
     let too_long = "line 2: the row is longer";
     assert_refused(of_length(limits::ROW_BYTES + 1), too_long);

@@ -1,21 +1,15 @@
 //! The values of a pickle, stored flat.
 
-use crate::trace::error::Result;
+use anyhow::{Result, ensure};
+
 use crate::trace::limits::{self, Limit};
 
 /// The identity of a list or a dict: two references to one Python object have the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ContainerId(u32);
 
-impl ContainerId {
-    /// A position below [`Heap::container_count`].
-    pub fn get(self) -> usize {
-        self.0 as usize
-    }
-}
-
 /// The identity of a string. Equal strings may have different ones.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TextId(u32);
 
 /// The identity of an integer that is too wide to sit in a [`Value`].
@@ -58,9 +52,9 @@ impl Value {
 }
 
 /// Owns what values refer to. The limit on its footprint keeps every index within 32 bits.
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub struct Heap {
-    /// The items of each list; for a dict, its keys and values in turn.
+    /// The items of each list; for a dict, its keys and values alternately.
     containers: Vec<Vec<Value>>,
     /// The sum of the containers' lengths.
     item_count: usize,
@@ -92,7 +86,7 @@ impl Heap {
 
     pub fn extend(&mut self, container: ContainerId, items: &[Value]) {
         self.item_count += items.len();
-        let container = &mut self.containers[container.get()];
+        let container = &mut self.containers[container.0 as usize];
         // Most containers are filled in one go, and should get no room to grow.
         if container.is_empty() {
             container.reserve_exact(items.len());
@@ -114,13 +108,9 @@ impl Heap {
         &self.text[start..self.text_ends[index]]
     }
 
-    /// The items of a list, or the keys and values of a dict in turn.
+    /// The items of a list, or the keys and values of a dict alternately.
     pub fn items(&self, container: ContainerId) -> &[Value] {
-        &self.containers[container.get()]
-    }
-
-    pub fn container_count(&self) -> usize {
-        self.containers.len()
+        &self.containers[container.0 as usize]
     }
 
     /// How many items all the containers hold, counting a shared container once.
@@ -145,7 +135,7 @@ impl Heap {
     pub fn check_nesting(&self, root: Value) -> Result<()> {
         let mut seen = vec![false; self.containers.len()];
         let mut unseen = |value: &Value| match *value {
-            Value::List(id) | Value::Dict(id) => (!std::mem::replace(&mut seen[id.get()], true)).then_some(id),
+            Value::List(id) | Value::Dict(id) => (!std::mem::replace(&mut seen[id.0 as usize], true)).then_some(id),
             _ => None,
         };
         let mut level = Vec::from_iter(unseen(&root));
@@ -153,6 +143,7 @@ impl Heap {
             let items = level.iter().flat_map(|&id| self.items(id));
             level = items.filter_map(&mut unseen).collect();
         }
-        if level.is_empty() { Ok(()) } else { Err(Limit::Nesting.into()) }
+        ensure!(level.is_empty(), Limit::Nesting);
+        Ok(())
     }
 }

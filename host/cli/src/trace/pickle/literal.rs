@@ -2,7 +2,10 @@
 
 use std::num::IntErrorKind;
 
-use crate::trace::error::{Problem, Result};
+/// What is wrong with a pickle that Python could not read either.
+#[derive(Debug, thiserror::Error)]
+#[error("the pickle is damaged: {0}; copy or record it again")]
+pub struct Damaged(pub &'static str);
 
 /// A little-endian integer in two's complement, or nothing if it is wider than 128 bits.
 pub fn binary_int(bytes: &[u8]) -> Option<i128> {
@@ -13,25 +16,19 @@ pub fn binary_int(bytes: &[u8]) -> Option<i128> {
 }
 
 /// An integer in decimal, or nothing if it is wider than 128 bits.
-pub fn decimal_int(line: &[u8]) -> Result<Option<i128>> {
+pub fn decimal_int(line: &[u8]) -> Result<Option<i128>, Damaged> {
     let digits = line.strip_suffix(b"L").unwrap_or(line);
     match String::from_utf8_lossy(digits).parse() {
         Ok(int) => Ok(Some(int)),
         Err(error) => match error.kind() {
             IntErrorKind::PosOverflow | IntErrorKind::NegOverflow => Ok(None),
-            _ => Err(Problem::DamagedPickle("a number is not made of digits")),
+            _ => Err(Damaged("a number is not made of digits")),
         },
     }
 }
 
-/// A position in the memo, in decimal.
-pub fn decimal_index(line: &[u8]) -> Result<u64> {
-    let index = decimal_int(line)?.and_then(|int| int.try_into().ok());
-    index.ok_or(Problem::DamagedPickle("a memo index is out of range"))
-}
-
 /// Python's `raw-unicode-escape`: Latin-1, with `\uXXXX` and `\UXXXXXXXX` for the rest.
-pub fn escaped_text(mut line: &[u8]) -> Result<String> {
+pub fn escaped_text(mut line: &[u8]) -> Result<String, Damaged> {
     let mut text = String::new();
     loop {
         let (character, length) = match line {
@@ -45,9 +42,9 @@ pub fn escaped_text(mut line: &[u8]) -> Result<String> {
     }
 }
 
-fn code_point(hex: Option<&[u8]>) -> Result<char> {
+fn code_point(hex: Option<&[u8]>) -> Result<char, Damaged> {
     let code = hex.and_then(|hex| u32::from_str_radix(str::from_utf8(hex).ok()?, 16).ok());
-    let code = code.ok_or(Problem::DamagedPickle("a string has a broken escape"))?;
+    let code = code.ok_or(Damaged("a string has a broken escape"))?;
     // Python keeps the undecodable bytes of a file name as lone surrogates.
     Ok(char::from_u32(code).unwrap_or(char::REPLACEMENT_CHARACTER))
 }

@@ -2,12 +2,14 @@
 
 use std::io::Read;
 
+use anyhow::{Context, Error, Result, anyhow, bail, ensure};
+
 use super::heap::{Heap, Value};
 use super::input::Input;
-use super::{literal, opcode as op};
-use crate::trace::error::{Excerpt, Problem, Result};
+use super::literal::{self, Damaged};
+use super::opcode as op;
+use crate::output::excerpt;
 use crate::trace::limits::{self, Limit};
-use crate::trace::origin::Place;
 
 /// A decoded pickle.
 pub struct Pickle {
@@ -17,9 +19,9 @@ pub struct Pickle {
 
 const NEWEST_PROTOCOL: u8 = 5;
 
-const UNDERFLOW: Problem = Problem::DamagedPickle("an instruction lacks its operands");
+const UNDERFLOW: Damaged = Damaged("an instruction lacks its operands");
 
-pub struct Machine<R> {
+struct Machine<R> {
     input: Input<R>,
     heap: Heap,
     stack: Vec<Value>,
@@ -29,29 +31,20 @@ pub struct Machine<R> {
     memo: Vec<Option<Value>>,
 }
 
-impl<R: Read> Machine<R> {
-    pub fn new(content: R) -> Self {
-        Self {
-            input: Input::new(content),
-            heap: Heap::default(),
-            stack: Vec::new(),
-            marks: Vec::new(),
-            memo: Vec::new(),
+pub fn decode(content: impl Read) -> Result<Pickle> {
+    let input = Input::new(content);
+    let mut machine = Machine { input, heap: Heap::default(), stack: Vec::new(), marks: Vec::new(), memo: Vec::new() };
+    loop {
+        let offset = machine.input.offset;
+        if let Some(root) = machine.step().with_context(|| format!("byte {offset}"))? {
+            machine.input.finish()?;
+            machine.heap.check_nesting(root)?;
+            return Ok(Pickle { heap: machine.heap, root });
         }
     }
+}
 
-    pub fn run(mut self) -> Result<Pickle> {
-        let root = loop {
-            let place = Place::Byte(self.input.offset());
-            if let Some(root) = self.step().map_err(|problem| problem.at(place))? {
-                break root;
-            }
-        };
-        self.input.finish()?;
-        let heap = self.heap;
-        Ok(Pickle { heap, root })
-    }
-
+impl<R: Read> Machine<R> {
     /// Carries out one instruction. The last one gives the pickle's value.
     fn step(&mut self) -> Result<Option<Value>> {
         match self.input.array()? {
@@ -66,12 +59,14 @@ impl<R: Read> Machine<R> {
         match opcode {
             op::PROTO => match self.input.array()? {
                 [..=NEWEST_PROTOCOL] => {}
-                [protocol] => return Err(Problem::Protocol(protocol)),
+                [protocol] => {
+                    bail!("the pickle uses protocol {protocol}, and 5 is the newest known; save it with `protocol=5`")
+                }
             },
             // A frame only says how much may be read ahead.
             op::FRAME => _ = self.input.array::<8>()?,
 
-            op::MARK if self.marks.len() == limits::NESTING => return Err(Limit::Nesting.into()),
+            op::MARK if self.marks.len() == limits::NESTING => bail!(Limit::Nesting),
             op::MARK => self.marks.push(self.stack.len()),
             op::POP if self.marks.last() == Some(&self.stack.len()) => _ = self.marks.pop(),
             op::POP => self.stack.truncate(self.last(1)?),
@@ -80,14 +75,14 @@ impl<R: Read> Machine<R> {
             op::MEMOIZE => self.remember(self.memo.len() as u64)?,
             op::BINPUT => self.input.unsigned::<1>().and_then(|i| self.remember(i))?,
             op::LONG_BINPUT => self.input.unsigned::<4>().and_then(|i| self.remember(i))?,
-            op::PUT => self.decimal_index().and_then(|i| self.remember(i))?,
+            op::PUT => self.input.decimal_index().and_then(|i| self.remember(i))?,
 
             op::APPEND => self.append(self.last(1)?)?,
             op::APPENDS | op::ADDITEMS => self.marked().and_then(|start| self.append(start))?,
             op::SETITEM => self.set_items(self.last(2)?)?,
             op::SETITEMS => self.marked().and_then(|start| self.set_items(start))?,
 
-            _ if self.stack.len() == limits::LOOSE_VALUES => return Err(Limit::LooseValues.into()),
+            _ if self.stack.len() == limits::LOOSE_VALUES => bail!(Limit::LooseValues),
             _ => {
                 let value = self.evaluate(opcode)?;
                 self.stack.push(value);
@@ -106,7 +101,7 @@ impl<R: Read> Machine<R> {
             op::DUP => self.top()?,
             op::BINGET => input.unsigned::<1>().and_then(|i| self.recall(i))?,
             op::LONG_BINGET => input.unsigned::<4>().and_then(|i| self.recall(i))?,
-            op::GET => self.decimal_index().and_then(|i| self.recall(i))?,
+            op::GET => input.decimal_index().and_then(|i| self.recall(i))?,
 
             op::NONE => Value::None,
             op::NEWTRUE | op::NEWFALSE => Value::Bool,
@@ -143,7 +138,7 @@ impl<R: Read> Machine<R> {
     }
 
     /// Why an instruction that builds no data is not carried out.
-    fn refusal(&mut self, opcode: u8) -> Result<Problem> {
+    fn refusal(&mut self, opcode: u8) -> Result<Error> {
         let name = match opcode {
             op::GLOBAL | op::INST => {
                 let module = String::from_utf8_lossy(self.input.line()?).into_owned();
@@ -153,28 +148,28 @@ impl<R: Read> Machine<R> {
                 [.., Value::Text(module), Value::Text(name)] => {
                     format!("{}.{}", self.heap.text(module), self.heap.text(name))
                 }
-                _ => return Ok(UNDERFLOW),
+                _ => bail!(UNDERFLOW),
             },
             op::REDUCE | op::BUILD | op::OBJ | op::NEWOBJ | op::NEWOBJ_EX => "a call".into(),
             op::EXT1 | op::EXT2 | op::EXT4 => "an extension".into(),
             op::PERSID | op::BINPERSID => "a persistent id".into(),
-            _ => return Ok(Problem::DamagedPickle("an instruction is unknown")),
+            _ => bail!(Damaged("an instruction is unknown")),
         };
-        Ok(Problem::Code(Excerpt::of(&name)))
+        let name = excerpt(&name);
+        Ok(anyhow!(
+            "the pickle refers to Python code ({name}), so it is not a memory snapshot, which is plain data; nothing was run"
+        ))
     }
 
     /// Where the top `count` values start. An instruction may not reach below an open mark.
     fn last(&self, count: usize) -> Result<usize> {
         let floor = self.marks.last().copied().unwrap_or(0);
-        match self.stack.len().checked_sub(count) {
-            Some(start) if start >= floor => Ok(start),
-            _ => Err(UNDERFLOW),
-        }
+        Ok(self.stack.len().checked_sub(count).filter(|&start| start >= floor).ok_or(UNDERFLOW)?)
     }
 
     /// Closes the newest mark, and says where the values above it start.
     fn marked(&mut self) -> Result<usize> {
-        self.marks.pop().ok_or(UNDERFLOW)
+        Ok(self.marks.pop().ok_or(UNDERFLOW)?)
     }
 
     fn top(&self) -> Result<Value> {
@@ -201,25 +196,17 @@ impl<R: Read> Machine<R> {
     }
 
     fn append(&mut self, start: usize) -> Result<()> {
-        let Value::List(list) = self.target(start)? else {
-            return Err(Problem::DamagedPickle("items are added to what is no list"));
-        };
+        let Value::List(list) = self.target(start)? else { bail!(Damaged("items are added to what is no list")) };
         self.heap.extend(list, &self.stack[start..]);
         self.stack.truncate(start);
         Ok(())
     }
 
     fn set_items(&mut self, start: usize) -> Result<()> {
-        let Value::Dict(dict) = self.target(start)? else {
-            return Err(Problem::DamagedPickle("keys are set in what is no dict"));
-        };
+        let Value::Dict(dict) = self.target(start)? else { bail!(Damaged("keys are set in what is no dict")) };
         self.heap.extend(dict, pairs(&self.stack[start..])?);
         self.stack.truncate(start);
         Ok(())
-    }
-
-    fn decimal_index(&mut self) -> Result<u64> {
-        literal::decimal_index(self.input.line()?)
     }
 
     fn remember(&mut self, index: u64) -> Result<()> {
@@ -233,26 +220,20 @@ impl<R: Read> Machine<R> {
     }
 
     fn recall(&self, index: u64) -> Result<Value> {
-        match usize::try_from(index).map(|index| self.memo.get(index)) {
-            Ok(Some(&Some(value))) => Ok(value),
-            _ => Err(Problem::DamagedPickle("a reference leads nowhere")),
-        }
+        let value = usize::try_from(index).ok().and_then(|index| *self.memo.get(index)?);
+        Ok(value.ok_or(Damaged("a reference leads nowhere"))?)
     }
 
     /// Keeps memory, with `extra` bytes more, in proportion to the input that has been read.
     fn check_footprint(&self, extra: u64) -> Result<()> {
         let used = self.heap.footprint() + size_of_val(&*self.stack) + size_of_val(&*self.memo);
-        let allowed = limits::DECODED_FLOOR + limits::EXPANSION * self.input.offset();
-        if extra.saturating_add(used as u64) > allowed.min(limits::DECODED_CEILING) {
-            return Err(Limit::Decoded.into());
-        }
+        let allowed = limits::DECODED_FLOOR + limits::EXPANSION * self.input.offset;
+        ensure!(extra.saturating_add(used as u64) <= allowed.min(limits::DECODED_CEILING), Limit::Decoded);
         Ok(())
     }
 }
 
 fn pairs(items: &[Value]) -> Result<&[Value]> {
-    if !items.len().is_multiple_of(2) {
-        return Err(Problem::DamagedPickle("a key has no value"));
-    }
+    ensure!(items.len().is_multiple_of(2), Damaged("a key has no value"));
     Ok(items)
 }

@@ -11,18 +11,23 @@ mod input;
 mod literal;
 mod machine;
 mod opcode;
+mod record;
 #[cfg(test)]
 mod tests;
 
-use std::io::Read;
+pub use self::heap::{Heap, Value};
+pub use self::machine::{Pickle, decode};
+pub use self::record::{Record, list};
 
-pub use heap::{ContainerId, Heap, TextId, Value};
-pub use machine::Pickle;
-
-use super::error::Result;
-
-pub fn decode(content: impl Read) -> Result<Pickle> {
-    let pickle = machine::Machine::new(content).run()?;
-    pickle.heap.check_nesting(pickle.root)?;
-    Ok(pickle)
+/// Whether a file that starts with `head` is a pickle.
+pub fn is_pickle(head: &[u8]) -> bool {
+    match head {
+        // Protocols 2 and up announce themselves.
+        [0x80] | [0x80, ..0x20, ..] => true,
+        // Protocol 1 opens a dict or a list with a byte that no title starts with.
+        [b'}' | b']', ..] => true,
+        // Protocol 0 is text, and "(draft)" is a title, so look at the next opcode as well.
+        [b'(', b'd' | b'l', rest @ ..] => matches!(rest, [b'p', b'0'..=b'9', ..] | [b'V' | b'(' | b'.', ..]),
+        _ => false,
+    }
 }

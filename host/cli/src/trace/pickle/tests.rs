@@ -3,12 +3,11 @@
 use super::{Pickle, Value, decode};
 use crate::trace::Op::{Alloc, Free};
 use crate::trace::tests::{assert_refused, outline, parse};
-use crate::trace::{Bytes, limits, read_from};
+use crate::trace::{Frame, limits, read};
 
 /// One snapshot as Python wrote it in each protocol; `make_pickles.py` is beside them.
 fn in_every_protocol() -> impl Iterator<Item = Vec<u8>> {
-    let folder = "tests/data";
-    (0..=5).map(move |n| std::fs::read(format!("{folder}/protocol-{n}.pickle")).unwrap())
+    (0..=5).map(|n| std::fs::read(format!("tests/data/protocol-{n}.pickle")).unwrap())
 }
 
 fn nested_lists(depth: usize) -> Vec<u8> {
@@ -22,8 +21,7 @@ fn every_protocol_gives_the_same_trace() {
         let trace = parse(file);
         let expected = [(Alloc, 0, 300, 0), (Alloc, 1, LARGE, 1), (Free, 1, LARGE, 1)];
         assert_eq!(outline(&trace), expected);
-        let frame = trace.frames(trace.steps()[1].block).next().unwrap();
-        assert_eq!((&*frame.file, frame.line, &*frame.function), ("C:\\users\\é\n模型🙂.py", 70_000, "<module>"));
+        assert_eq!(trace.frames(1)[0], Frame { file: "C:\\users\\é\n模型🙂.py", line: 70_000, function: "<module>" });
     }
 }
 
@@ -43,9 +41,9 @@ fn a_changed_byte_gives_a_sound_trace_or_a_one_line_error() {
         for position in 0..file.len() {
             let mut changed = file.clone();
             changed[position] ^= 1 << (position % 8);
-            match read_from(&changed[..], Bytes(0), None) {
-                Ok(trace) => assert!(trace.peak_live().step.get() < trace.steps().len()),
-                Err(problem) => assert!(!problem.to_string().contains('\n')),
+            match read(&changed[..], 0, None) {
+                Ok(trace) => assert!(trace.peak_step < trace.steps.len()),
+                Err(error) => assert!(!format!("{error:#}").contains('\n')),
             }
         }
     }
@@ -55,11 +53,9 @@ fn a_changed_byte_gives_a_sound_trace_or_a_one_line_error() {
 fn a_reference_is_the_same_object_and_sees_later_changes() {
     // `inner = []; outer = (inner, inner)`, with 7 appended to `inner` afterwards.
     let Pickle { heap, root } = decode(&b"]\x94h\0K\x07a\x86."[..]).unwrap();
-    let Value::List(outer) = root else {
-        panic!("{root:?} is no list");
-    };
+    let Value::List(outer) = root else { panic!("{root:?} is no list") };
     let &[Value::List(first), Value::List(second)] = heap.items(outer) else {
-        panic!("{:?} are not two lists", heap.items(outer));
+        panic!("{:?} are not two lists", heap.items(outer))
     };
     assert_eq!(first, second);
     assert_eq!(heap.items(first), [Value::Int(7)]);
@@ -116,12 +112,9 @@ fn damage_is_reported_with_its_offset() {
 fn nesting_is_allowed_up_to_the_limit() {
     assert!(decode(&nested_lists(limits::NESTING)[..]).is_ok());
     assert_refused(nested_lists(limits::NESTING + 1), "nested deeper");
-    assert_refused(format!("]{}", "(".repeat(1000)), "nested deeper");
-}
-
-#[test]
-fn a_million_levels_overflow_no_stack_even_when_dropped() {
+    // Not even dropping these may overflow the stack.
     assert_refused(nested_lists(1_000_000), "nested deeper");
+    assert_refused(format!("]{}", "(".repeat(1000)), "nested deeper");
 }
 
 #[test]

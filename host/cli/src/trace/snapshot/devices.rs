@@ -3,12 +3,10 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 
-use super::record::{self, Record};
-use super::{Parts, entries, segments};
-use crate::trace::error::{Problem, Result};
-use crate::trace::origin::Place;
-use crate::trace::pickle::{Heap, Value};
-use crate::trace::types::TraceDevice;
+use anyhow::{Context, Result, bail};
+
+use super::{entries, segments};
+use crate::trace::pickle::{self, Heap, Record, Value};
 use crate::units::Bytes;
 
 /// How many devices a message names at most.
@@ -24,27 +22,32 @@ struct Candidate<'a> {
 }
 
 /// The GPU that was asked for, or else the first with the most entries and then the most memory; and its entries.
-pub fn choose<'a>(heap: &'a Heap, parts: Parts<'a>, asked: Option<TraceDevice>) -> Result<(TraceDevice, &'a [Value])> {
-    let gpus = survey(heap, parts)?;
+///
+/// None if the snapshot has nothing of any GPU.
+pub fn choose<'a>(
+    heap: &'a Heap,
+    segments: &[Value],
+    traces: &[Value],
+    asked: Option<usize>,
+) -> Result<Option<(usize, &'a [Value])>> {
+    let gpus = survey(heap, segments, traces)?;
     // With no history, a trace's length tells only how many snapshots were taken.
     let has_history = gpus.values().any(|gpu| gpu.has_requests);
     let busiest = gpus.iter().min_by_key(|(_, gpu)| Reverse((has_history.then_some(gpu.trace.len()), gpu.held)));
-    let (&busiest, _) = busiest.ok_or(Problem::EmptySnapshot)?;
-
-    let device = asked.unwrap_or(busiest);
-    let gpu = gpus.get(&device).ok_or_else(|| {
-        let devices: Vec<_> = gpus.keys().take(LISTED).map(|device| device.0.to_string()).collect();
-        Problem::NoSuchDevice { asked: device, choices: devices.join(" or ") }
-    })?;
-    Ok((device, gpu.trace))
+    let Some(device) = busiest.map(|(&busiest, _)| asked.unwrap_or(busiest)) else { return Ok(None) };
+    let Some(gpu) = gpus.get(&device) else {
+        let choices = Vec::from_iter(gpus.keys().take(LISTED).map(usize::to_string)).join(" or ");
+        bail!("the snapshot has no segments and no trace for device {device}; --trace-device can be {choices}");
+    };
+    Ok(Some((device, gpu.trace)))
 }
 
 /// The GPUs that have requests or segments.
-fn survey<'a>(heap: &'a Heap, parts: Parts<'a>) -> Result<BTreeMap<TraceDevice, Candidate<'a>>> {
+fn survey<'a>(heap: &'a Heap, segments: &[Value], traces: &[Value]) -> Result<BTreeMap<usize, Candidate<'a>>> {
     let mut gpus = BTreeMap::<_, Candidate>::new();
-    for (index, &segment) in parts.segments.iter().enumerate() {
+    for (index, &segment) in segments.iter().enumerate() {
         let read = Record::new(heap, segment, "the segment").and_then(|it| Ok((segments::device_of(it)?, it)));
-        let (device, segment) = read.map_err(|problem| problem.at(Place::Segment(index)))?;
+        let (device, segment) = read.with_context(|| format!("segment {index}"))?;
         // A bad size is refused only if its GPU is chosen.
         let size = segment.size("total_size").ok().flatten().unwrap_or_default();
         let held = gpus.entry(device).or_default().held.get_or_insert_default();
@@ -53,8 +56,8 @@ fn survey<'a>(heap: &'a Heap, parts: Parts<'a>) -> Result<BTreeMap<TraceDevice, 
 
     // GPUs could share one long list, which must not be searched once for each.
     let mut searched = HashMap::new();
-    for (device, &trace) in (0..).map(TraceDevice).zip(parts.traces) {
-        let trace = record::list(heap, trace, "a device's trace")?;
+    for (device, &trace) in traces.iter().enumerate() {
+        let trace = pickle::list(heap, trace, "a device's trace")?;
         let has_requests = *searched.entry(trace.as_ptr()).or_insert_with(|| entries::has_requests(heap, trace));
         if has_requests || gpus.contains_key(&device) {
             let gpu = gpus.entry(device).or_default();

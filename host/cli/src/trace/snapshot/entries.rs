@@ -1,38 +1,13 @@
 //! Reads one device's trace: what PyTorch's allocator did, in order.
 
-use super::frames::StackReader;
-use super::record::Record;
-use crate::trace::builder::{Alloc, StreamName};
-use crate::trace::error::{Name, Result};
+use anyhow::{Context, Result, ensure};
+
+use crate::trace::builder::{Name, Request};
 use crate::trace::limits::{self, Limit};
 use crate::trace::origin::Origin;
-use crate::trace::pickle::{Heap, Value};
-use crate::trace::stacks::StackIndex;
+use crate::trace::pickle::{Heap, Record, Value};
+use crate::trace::types::Block;
 use crate::units::Bytes;
-
-/// A device pointer in the process that was recorded.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Address(pub u64);
-
-/// A block as an entry or a segment describes it.
-#[derive(Clone, Copy)]
-pub struct Request {
-    pub address: Address,
-    pub size: Bytes,
-    pub stream: StreamName,
-    pub stack: StackIndex,
-}
-
-impl From<Request> for Alloc {
-    fn from(request: Request) -> Self {
-        Self {
-            name: Name::Address(request.address.0),
-            size: request.size,
-            stream: request.stream,
-            stack: request.stack,
-        }
-    }
-}
 
 #[derive(Clone, Copy)]
 pub enum Entry {
@@ -50,16 +25,9 @@ pub enum Entry {
 }
 
 /// One [`Entry`] for each of `trace`, so that their positions agree.
-pub fn read(heap: &Heap, trace: &[Value], stacks: &mut StackReader) -> Result<Vec<Entry>> {
-    if trace.len() > limits::ENTRIES {
-        return Err(Limit::Entries.into());
-    }
-    let read_one = |(index, &value)| {
-        Record::new(heap, value, "the entry")
-            .and_then(|entry| read_entry(entry, stacks))
-            .map_err(|problem| problem.at(Origin::Entry(index)))
-    };
-    (0..).zip(trace).map(read_one).collect()
+pub fn read(heap: &Heap, trace: &[Value]) -> Result<Vec<Entry>> {
+    ensure!(trace.len() <= limits::ENTRIES, Limit::Entries);
+    (0..).zip(trace).map(|(index, &entry)| read_entry(heap, entry).context(Origin::Entry(index))).collect()
 }
 
 /// Whether `trace` allocates or frees a block. A bad entry counts, so that reading it will say what is wrong.
@@ -70,21 +38,18 @@ pub fn has_requests(heap: &Heap, trace: &[Value]) -> bool {
     })
 }
 
-fn read_entry(entry: Record, stacks: &mut StackReader) -> Result<Entry> {
+fn read_entry(heap: &Heap, entry: Value) -> Result<Entry> {
+    let entry = Record::new(heap, entry, "the entry")?;
     let size = || entry.require("size", Record::size);
-    let request = |stack| -> Result<_> {
-        Ok(Request {
-            address: Address(entry.require("addr", Record::word)?),
-            size: size()?,
-            stream: StreamName(entry.word("stream")?.unwrap_or(0)),
-            stack,
-        })
+    let request = |frames| -> Result<_> {
+        let name = Name::Address(entry.require("addr", Record::word)?);
+        Ok(Request { name, block: Block { size: size()?, frames }, stream: entry.word("stream")?.unwrap_or(0) })
     };
     Ok(match entry.require("action", Record::text)? {
-        "alloc" => Entry::Alloc(request(stacks.read(entry))?),
+        "alloc" => Entry::Alloc(request(entry.get("frames"))?),
         // A free's frames may be those of the free, which would mislead as a block's.
-        "free_requested" => Entry::FreeRequested(request(StackIndex::EMPTY)?),
-        "free_completed" | "free" => Entry::FreeCompleted(request(StackIndex::EMPTY)?),
+        "free_requested" => Entry::FreeRequested(request(None)?),
+        "free_completed" | "free" => Entry::FreeCompleted(request(None)?),
         "segment_alloc" | "segment_map" => Entry::Grow(size()?),
         "segment_free" | "segment_unmap" => Entry::Shrink(size()?),
         _ => Entry::Other,

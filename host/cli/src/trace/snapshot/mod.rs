@@ -10,59 +10,45 @@
 
 mod devices;
 mod entries;
-mod frames;
 mod history;
-mod record;
 mod segments;
 #[cfg(test)]
 mod tests;
 
-use self::frames::StackReader;
-use self::record::Record;
-use super::error::{Problem, Result};
-use super::pickle::{Heap, Pickle, Value};
-use super::types::{Trace, TraceDevice};
+use anyhow::{Result, anyhow, bail};
 
-/// The two lists of a snapshot, for all its GPUs.
-#[derive(Clone, Copy)]
-struct Parts<'a> {
-    segments: &'a [Value],
-    traces: &'a [Value],
+use super::pickle::{Heap, Pickle, Record, Value};
+use super::types::Trace;
+
+pub const HOW_TO_RECORD: &str = "call `torch.cuda.memory._record_memory_history()` before the work, \
+    and `torch.cuda.memory._dump_snapshot(FILE)` after it, while recording is still on";
+
+pub fn read(Pickle { heap, root }: Pickle, asked: Option<usize>) -> Result<Trace> {
+    let (segments, traces) = open(&heap, root)?;
+    let Some((device, trace)) = devices::choose(&heap, segments, traces, asked)? else {
+        bail!("the snapshot has no segments and no trace of allocations; to record one, {HOW_TO_RECORD}");
+    };
+    let end = segments::read(&heap, segments, device)?;
+    history::rebuild(device, entries::read(&heap, trace)?, end, heap)
 }
 
-pub fn read(pickle: Pickle, device: Option<TraceDevice>) -> Result<Trace> {
-    let Pickle { heap, root } = pickle;
-    let parts = open(&heap, root)?;
-    let (device, trace) = devices::choose(&heap, parts, device)?;
-
-    let mut stacks = StackReader::new(&heap);
-    let end = segments::read(&heap, parts.segments, device, &mut stacks)?;
-    let entries = entries::read(&heap, trace, &mut stacks)?;
-    let stacks = stacks.finish();
-    // The pickle is larger than all that is made from it; do not hold both.
-    drop(heap);
-    history::rebuild(device, entries, end, stacks)
-}
-
-/// The parts of `root`, if it is a snapshot.
-fn open(heap: &Heap, root: Value) -> Result<Parts<'_>> {
+/// The segments and the traces of all the GPUs, if `root` is a snapshot.
+fn open(heap: &Heap, root: Value) -> Result<(&[Value], &[Value])> {
     let has = |value, keys: [&str; 2]| {
         Record::new(heap, value, "the snapshot").ok().filter(|record| keys.iter().any(|key| record.get(key).is_some()))
     };
+    let holds =
+        |what| anyhow!("the pickle holds {what}, not a PyTorch memory snapshot; to record one, {HOW_TO_RECORD}");
     match root {
-        Value::Dict(_) => match has(root, ["segments", "device_traces"]) {
-            Some(snapshot) => {
-                Ok(Parts { segments: snapshot.list("segments")?, traces: snapshot.list("device_traces")? })
-            }
-            None => Err(Problem::NotSnapshot("a dict of something else")),
-        },
+        Value::Dict(_) => {
+            let snapshot = has(root, ["segments", "device_traces"]).ok_or_else(|| holds("a dict of something else"))?;
+            Ok((snapshot.list("segments")?, snapshot.list("device_traces")?))
+        }
         // `torch.cuda.memory_snapshot()` and old versions give the list of segments alone.
         Value::List(list) => match heap.items(list) {
-            &[first, ..] if has(first, ["blocks", "total_size"]).is_none() => {
-                Err(Problem::NotSnapshot("a list of something else"))
-            }
-            segments => Ok(Parts { segments, traces: &[] }),
+            &[first, ..] if has(first, ["blocks", "total_size"]).is_none() => Err(holds("a list of something else")),
+            segments => Ok((segments, &[])),
         },
-        _ => Err(Problem::NotSnapshot(root.kind())),
+        _ => Err(holds(root.kind())),
     }
 }

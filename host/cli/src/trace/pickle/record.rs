@@ -1,8 +1,9 @@
 //! Typed access to the dicts of a snapshot. A key that is `None` counts as missing.
 
-use crate::trace::error::{Problem, Result};
+use anyhow::{Error, Result, anyhow, bail, ensure};
+
+use super::heap::{Heap, Value};
 use crate::trace::limits::{self, Limit};
-use crate::trace::pickle::{Heap, Value};
 use crate::units::Bytes;
 
 /// A dict with strings for keys: an entry, a segment, a block, a frame or the snapshot itself.
@@ -15,13 +16,9 @@ pub struct Record<'a> {
 impl<'a> Record<'a> {
     /// `what` names the value if it turns out not to be a dict.
     pub fn new(heap: &'a Heap, value: Value, what: &str) -> Result<Self> {
-        let Value::Dict(dict) = value else {
-            return Err(unexpected(what, "a dict", Some(value)));
-        };
+        let Value::Dict(dict) = value else { bail!(unexpected(what, "a dict", value.kind())) };
         let (fields, _) = heap.items(dict).as_chunks();
-        if fields.len() > limits::KEYS {
-            return Err(Limit::Keys.into());
-        }
+        ensure!(fields.len() <= limits::KEYS, Limit::Keys);
         Ok(Self { heap, fields })
     }
 
@@ -59,24 +56,18 @@ impl<'a> Record<'a> {
 
     /// Reads `key` with one of the methods above, and insists that it is there.
     pub fn require<T>(self, key: &str, read: fn(Self, &str) -> Result<Option<T>>) -> Result<T> {
-        read(self, key)?.ok_or_else(|| unexpected(&format!("`{key}`"), "a value", None))
+        read(self, key)?.ok_or_else(|| unexpected(&format!("`{key}`"), "a value", "nothing"))
     }
 
-    fn optional<T>(
-        self,
-        key: &str,
-        expected: &'static str,
-        convert: impl FnOnce(Value) -> Option<T>,
-    ) -> Result<Option<T>> {
-        let wrong = |value| unexpected(&format!("`{key}`"), expected, Some(value));
-        let value = self.get(key);
-        value.map(|v| convert(v).ok_or_else(|| wrong(v))).transpose()
+    fn optional<T>(self, key: &str, expected: &str, convert: impl FnOnce(Value) -> Option<T>) -> Result<Option<T>> {
+        let Some(value) = self.get(key) else { return Ok(None) };
+        convert(value).map(Some).ok_or_else(|| unexpected(&format!("`{key}`"), expected, value.kind()))
     }
 }
 
 /// The items of `value`, which `what` names if it turns out not to be a list.
 pub fn list<'a>(heap: &'a Heap, value: Value, what: &str) -> Result<&'a [Value]> {
-    items(heap, value).ok_or_else(|| unexpected(what, "a list", Some(value)))
+    items(heap, value).ok_or_else(|| unexpected(what, "a list", value.kind()))
 }
 
 fn items(heap: &Heap, value: Value) -> Option<&[Value]> {
@@ -87,6 +78,6 @@ fn items(heap: &Heap, value: Value) -> Option<&[Value]> {
     }
 }
 
-fn unexpected(what: &str, expected: &'static str, found: Option<Value>) -> Problem {
-    Problem::Shape { what: what.to_owned(), expected, found: found.map_or("nothing", Value::kind) }
+fn unexpected(what: &str, expected: &str, found: &str) -> Error {
+    anyhow!("expected {expected} for {what}, as PyTorch writes it, but found {found}")
 }

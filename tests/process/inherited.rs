@@ -4,7 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
 
-use tidegate::{ContextProgress, CpuGpuEvent, Device, Error, HostAccessibleAllocator, Link, Result, Source};
+use tidegate::{
+    ContextProgress, CpuGpuEvent, Device, Error, HostAccessibleAllocator, Link, PageSet, Result, Role, Source, Stream,
+    WorkBeside,
+};
 
 use crate::support::futures::{begun, block_on};
 use crate::support::{LONG, MIB, alloc_from, on_device_in_child};
@@ -17,6 +20,15 @@ fn keep_busy(device: &Device) -> Result<()> {
     stream.replay(&graph)?;
     drop((alloc_from(&stream, Source::DriverPool, 100)?, device.alloc_pinned::<u8>(100)?, stream.record_event()?));
     block_on(device.thread_stream()?.download_async(&x)).map(drop)
+}
+
+/// A set whose page has been in a graph, and whose table has too.
+fn set_with_a_past(stream: &Stream) -> Result<PageSet<u32>> {
+    let (mut page, mut out) = (stream.alloc_zeroed(1)?, stream.alloc(1)?);
+    let mut set = PageSet::new(stream, &page, 1)?;
+    stream.capture(|stream| stream.fill(&mut page, 1))?;
+    stream.update_pages(&mut set, vec![page], &[])?;
+    stream.capture(|stream| stream.gather_from_set(&set, &[0], &mut out)).map(|_| set)
 }
 
 /// Makes one of each kind of handle, and forks. The child tries them all and drops them.
@@ -34,6 +46,8 @@ fn fork_with_handles(device: &Device) -> Result<()> {
     let mut lent = alloc_from(&stream, Source::Shareable, 100)?;
     let writer = stream.capture(|stream| stream.fill(&mut lent, 1))?;
     let loan = lender.lend(&stream, lent)?;
+    let (set, work) = (set_with_a_past(&stream)?, WorkBeside::new().declare(Role::Main));
+    let [to_lend, to_move] = [alloc_from(&stream, Source::Shareable, 1)?, alloc_from(&stream, Source::Shareable, 1)?];
     let (stall, download) = (stream.stall(LONG)?, begun(stream.download_async(&large), &Arc::default()));
 
     // SAFETY: the child calls only tidegate and the allocator, which glibc keeps usable, and never returns.
@@ -47,6 +61,7 @@ fn fork_with_handles(device: &Device) -> Result<()> {
             device.trim().map(drop),
             device.set_memory_limit(None),
             device.alloc_pinned::<u8>(1).map(drop),
+            block_on(device.alloc_pinned_async::<u8>(1, Some(&work))).map(drop),
             device.pinned_pool().set_limit(None),
             stream.alloc::<u8>(1).map(drop),
             stream.fill(&mut x, 1),
@@ -66,11 +81,13 @@ fn fork_with_handles(device: &Device) -> Result<()> {
             layers.record(0, &stream),
             progress.wait(0),
             loan.wait(),
+            lender.lend(&stream, to_lend).map(drop).map_err(Error::from),
+            lender.hand_over(&stream, to_move).map_err(Error::from),
             borrower.receive::<ContextProgress>().map(drop),
             block_on(download).map(drop),
         ];
         drop((x, pinned, others, graph, copy, heap, large, table, event, recorder, waiter, layers, progress));
-        drop((lender, borrower, loan, writer, stall, stream, other));
+        drop((lender, borrower, loan, writer, set, stall, stream, other));
         let first_wrong = outcomes.iter().position(|outcome| !matches!(outcome, Err(Error::Forked)));
         // SAFETY: it has no preconditions.
         unsafe { libc::_exit(first_wrong.map_or(0, |index| index as i32 + 1)) };

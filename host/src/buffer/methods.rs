@@ -190,11 +190,11 @@ async fn await_memory<T: Send + 'static, F: Future<Output = Result<T>> + Send + 
     work: Option<&WorkGuard>,
     request: impl Fn(Option<Waiter>) -> F,
 ) -> Result<T> {
-    let mut missed = 0;
+    let (reactor, mut missed) = (device.enter()?.reactor(), 0);
     loop {
         let waiter = work.map(Waiter::for_task);
         let awaited = waiter.as_ref().map(Waiter::awaited);
-        let granted = device.context().reactor().run_expiring(deadline, missed, request(waiter));
+        let granted = reactor.run_expiring(deadline, missed, request(waiter));
         match Awaited::during_async(awaited.as_ref(), work, granted).await? {
             Some(memory) => return Ok(memory),
             None => missed += 1,

@@ -45,6 +45,8 @@ impl Layer {
 
     pub async fn finished(&self, context: &Context, wait: Wait) -> Result<()> {
         match self {
+            // Many threads may wait for a finished layer, and this way they write nothing that they share.
+            Self::Local { mark, .. } if mark.point().is_finished() => Ok(()),
             Self::Local { mark, word } => {
                 let pause = if word.is_some() { spin_loop } else { pause };
                 let outcome = match mark.reached_by(wait, pause, watch(mark.clone(), *word)).await {

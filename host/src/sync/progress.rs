@@ -13,7 +13,7 @@ use crate::driver::ProcessLocal;
 use crate::error::{Error, Result};
 use crate::graph::{CapturedGraph, current};
 use crate::primitives::Ordering::SeqCst;
-use crate::primitives::{AtomicBool, Mutex};
+use crate::primitives::{AtomicBool, Mutex, Padded};
 use crate::stream::{Device, Stream};
 use crate::timeline::Queue;
 use crate::wait::{Deadline, Signal, Wait, block};
@@ -68,7 +68,9 @@ struct Shared {
     /// Why they stopped, unless their recorder was dropped.
     failure: OnceLock<Error>,
     is_abandoned: AtomicBool,
-    /// Wakes those who wait for a layer to be recorded. Futures come in thousands, so each layer has its own.
+    /// Wakes the threads that wait for any layer to be recorded. They touch it only when they go to sleep.
+    blocked: Padded<Signal>,
+    /// Wakes the futures that do. They come in thousands, so each layer has its own.
     awaited: Mutex<BTreeMap<usize, Arc<Signal>>>,
 }
 
@@ -83,6 +85,7 @@ impl ContextProgress {
             source: OnceLock::new(),
             failure: OnceLock::new(),
             is_abandoned: AtomicBool::new(false),
+            blocked: Padded::default(),
             awaited: Mutex::default(),
         }));
         (ProgressRecorder { shared: shared.clone(), next: 0, listeners: Vec::new() }, ContextProgress(shared))
@@ -153,15 +156,16 @@ impl ContextProgress {
     async fn recorded(&self, call: &'static str, layer: usize, wait: Wait) -> Result<&Layer> {
         let (device, look) = (self.0.device.uncaptured(call)?.reactor(), || self.0.record_of(layer));
         self.0.check(layer)?;
-        if let Some(record) = look() {
-            return record;
+        match (look(), wait) {
+            (Some(record), _) => record,
+            (None, Wait::Blocking(deadline)) => {
+                self.0.blocked.0.watch(deadline, AWAITED, || device.check_health(), look)?
+            }
+            (None, Wait::Awaited) => {
+                let signal = self.0.awaited.lock().entry(layer).or_default().clone();
+                signal.until(wait, AWAITED, Some(device), |()| look()).await?
+            }
         }
-        let signal = self.0.awaited.lock().entry(layer).or_default().clone();
-        match wait {
-            // Unlike `until`, this spins with no lock.
-            Wait::Blocking(deadline) => signal.watch(deadline, AWAITED, || device.check_health(), look),
-            Wait::Awaited => signal.until(wait, AWAITED, Some(device), |()| look()).await,
-        }?
     }
 }
 
@@ -277,6 +281,7 @@ impl Drop for ProgressRecorder {
 impl Shared {
     /// Wakes those who wait for the record of a layer below `end`.
     fn wake_below(&self, end: usize) {
+        self.blocked.0.notify();
         let next = || self.awaited.lock().first_entry().filter(|first| *first.key() < end).map(|first| first.remove());
         std::iter::from_fn(next).for_each(|signal| signal.notify());
     }

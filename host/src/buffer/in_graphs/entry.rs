@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::group::{BufferId, GraphId, LayerIndex, Usage};
 use super::lock_queue::LockQueue;
 use super::registry::{Kept, Registry, ReplayPoint, TemporaryId};
-use crate::driver::Access;
+use crate::driver::{Access, Process};
 use crate::error::Result;
 use crate::primitives::global;
 use crate::timeline::{Mark, Point, Points};
@@ -96,6 +96,7 @@ impl GraphUse {
 /// A buffer's entry in the registry. Parts share that of the buffer that they were cut from.
 pub struct BufferEntry {
     pub(super) id: BufferId,
+    process: Process,
 }
 
 impl BufferEntry {
@@ -111,7 +112,7 @@ impl BufferEntry {
             entry.as_ref().is_none_or(|old| old.id != id).then_some(id)
         });
         if let Some(id) = new {
-            *entry = Some(Arc::new(Self { id }));
+            *entry = Some(Arc::new(Self { id, process: Process::of_open_device() }));
         }
     }
 
@@ -143,7 +144,10 @@ impl BufferEntry {
 
 impl Drop for BufferEntry {
     fn drop(&mut self) {
-        with_registry(|registry| registry.remove_buffer(self.id));
+        // A forked child can get here without dropping a buffer, as when a page set hands its entries to its pages.
+        if self.process.is_current() {
+            with_registry(|registry| registry.remove_buffer(self.id));
+        }
     }
 }
 

@@ -117,8 +117,8 @@ impl HostAccessibleAllocator {
     }
 
     fn alloc_by<T: Pod>(&self, len: usize, deadline: Deadline) -> Result<HostAccessibleBuffer<T>> {
-        let (bytes, place) =
-            (bytes_of::<T>(len)?, Place { device: self.device.id(), on_host: !self.heap.is_device_memory() });
+        let bytes = bytes_of::<T>(len)?;
+        let place = Place { device: self.device.id(), on_host: !self.heap.is_device_memory() };
         if bytes == 0 {
             return Ok(Buffer::new(Span::empty(place), HostAccessible { view: None }));
         }
@@ -144,10 +144,9 @@ impl HostAccessibleAllocator {
     /// finished. A foreign, interior or repeated free is an error, and changes nothing.
     pub fn free_raw(&self, address: DeviceAddress) -> Result<()> {
         if address == DeviceAddress::NULL {
-            Ok(())
-        } else {
-            self.heap.get()?.free(address, Holder::Raw, Points::default())
+            return Ok(());
         }
+        self.heap.get()?.free(address, Holder::Raw, Points::default())
     }
 
     /// Where the CPU finds `address`, if that is within the requested size of a live block. It takes

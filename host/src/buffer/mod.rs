@@ -44,5 +44,5 @@ pub use pinned_vec::PinnedVec;
 pub use region::{Operand, Operands, Region};
 pub use shared::SharedSlice;
 pub use span::Span;
-pub use submit::{EarlyReads, as_one_operation, submit, submit_overlapping};
+pub use submit::{EarlyReads, as_one_operation, overlap_if_safe, submit};
 pub use view::{Readable, View, ViewMut, Writable};

@@ -72,8 +72,8 @@ impl ReadSource {
         let (queue, mut copies) = (stream.queue(), self.copies.lock());
         let copies = copies.as_mut().ok_or(Error::Abandoned)?;
         let from = Location { address: self.start.address.byte_add(offset), ..self.start };
-        // SAFETY: the source is not freed while the read is open, both ends are long enough, and the target has been ordered. The source can be
-        // written meanwhile only if the future has been forgotten, and then nobody reads the result.
+        // SAFETY: the source is not freed while the read is open, both ends are long enough, and the target has been ordered.
+        // The source can be written meanwhile only if the future has been forgotten, and then nobody reads the result.
         let copy = || unsafe { queue.context().driver().copy(queue.origin(), from, to.location(0), to.extent.bytes) };
         let outcome = submit(queue, &[to.write()], copy);
         copies.insert(queue.tail());

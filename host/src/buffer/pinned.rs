@@ -67,12 +67,10 @@ impl<T: Pod> PinnedBuffer<T> {
         let register = || unsafe { device.context().driver().register_host(address, bytes) };
         let attempt = || Ok(pool.hold(pages, register)?.map(|pinned| (pinned, pool.count_live(pages))));
         match device.enter().and_then(|_| pool.obtain(bytes, Deadline::Never, attempt)) {
-            Ok(((mapping, held), _live)) => Ok(Self::over(
-                device,
-                mapping,
-                bytes,
-                PinnedInPlace { device: device.clone(), address, elements, held, _live },
-            )),
+            Ok(((mapping, held), _live)) => {
+                let storage = PinnedInPlace { device: device.clone(), address, elements, held, _live };
+                Ok(Self::over(device, mapping, bytes, storage))
+            }
             Err(error) => Err(Refused::new(error, elements)),
         }
     }
@@ -104,11 +102,9 @@ impl<T: Pod> PinnedBuffer<T> {
     }
 
     fn over(device: &Device, mapping: HostMapping, bytes: usize, storage: impl Storage + 'static) -> Self {
-        let allocation = Allocation::idle(mapping.device, storage);
-        Buffer::new(
-            Span::new(allocation, bytes, Place { device: device.id(), on_host: true }, None),
-            Pinned { mapping: Some(mapping) },
-        )
+        let place = Place { device: device.id(), on_host: true };
+        let span = Span::new(Allocation::idle(mapping.device, storage), bytes, place, None);
+        Buffer::new(span, Pinned { mapping: Some(mapping) })
     }
 }
 

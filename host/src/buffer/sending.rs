@@ -28,8 +28,10 @@ impl<T: Pod> Buffer<T> {
         }
     }
 
+    /// Stops the graphs that write it from being replayed.
     pub(crate) fn ban_writing_graphs(&self) -> Vec<ReplayBan> {
-        self.span.tracker.ban_writing_graphs()
+        let entries = self.span.tracker.conflicts(Access::Read).into_iter();
+        entries.filter(|entry| entry.has_conflict(Access::Read)).map(ReplayBan::on).collect()
     }
 
     /// Orders `queue` after the work that another process's `access` must follow, and returns that work. No graph that

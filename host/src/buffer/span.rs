@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::in_graphs::{Entries, GraphUse, Kept, ReplayLock};
+use super::in_graphs::{Entries, GraphUse, Kept, ReplayLock, Usage};
 use super::region::{Region, Tracking};
 use super::temporary::{self, Temporary};
 use super::tracker::Tracker;
@@ -45,14 +45,13 @@ impl Span {
     #[inline(always)]
     pub fn new(allocation: Allocation, bytes: usize, place: Place, home: Option<Point>) -> Self {
         let Allocation { start, inherited, owner } = allocation;
-        Self {
-            extent: Extent { start, bytes },
-            place,
-            process: Process::of_open_device(),
-            tracker: Tracker::inheriting(inherited),
-            home,
-            backing: Backing::Whole(owner, Watch::default()),
-        }
+        let backing = Backing::Whole(owner, Watch::default());
+        Self::of(Extent { start, bytes }, place, Tracker::inheriting(inherited), home, backing)
+    }
+
+    #[inline(always)]
+    fn of(extent: Extent, place: Place, tracker: Tracker, home: Option<Point>, backing: Backing) -> Self {
+        Self { extent, place, process: Process::of_open_device(), tracker, home, backing }
     }
 
     /// Device memory that is ready on `stream`.
@@ -77,22 +76,17 @@ impl Span {
     /// As `allocate`, for the calling thread's capture.
     pub fn allocate_temporary(stream: &Stream, bytes: usize, deadline: Deadline) -> Result<Self> {
         let (temporary, tracker) = (temporary::allocate(stream, bytes, deadline)?, Tracker::default());
-        tracker.add_graph_use(GraphUse::allocating(temporary.graph, temporary.id));
+        tracker.add_graph_use(GraphUse {
+            graph: temporary.graph,
+            usage: Usage::default(),
+            temporary: Some(temporary.id),
+        });
         let (extent, place) = (Extent { start: temporary.start().0, bytes }, Place::on(stream.device().id()));
-        let (home, backing) = (Some(stream.queue().start()), Backing::Temporary(temporary));
-        Ok(Self { extent, place, process: Process::of_open_device(), tracker, home, backing })
+        Ok(Self::of(extent, place, tracker, Some(stream.queue().start()), Backing::Temporary(temporary)))
     }
 
     pub fn empty(place: Place) -> Self {
-        let extent = Extent { start: DeviceAddress::NULL, bytes: 0 };
-        Self {
-            extent,
-            place,
-            process: Process::of_open_device(),
-            tracker: Tracker::default(),
-            home: None,
-            backing: Backing::Nothing,
-        }
+        Self::of(Extent { start: DeviceAddress::NULL, bytes: 0 }, place, Tracker::default(), None, Backing::Nothing)
     }
 
     #[inline(always)]

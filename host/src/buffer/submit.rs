@@ -33,22 +33,12 @@ pub fn submit<S, K>(queue: &Queue, operands: &impl Operands<S>, work: impl FnOnc
 /// What a kernel that may overlap reads before it waits for earlier work.
 pub type EarlyReads<'a> = SmallVec<[Operand<'a>; 24]>;
 
-/// As `submit`, and `launch` is told whether its kernel may begin before the kernels ahead of it have ended.
+/// For the work of a `submit`: tells `launch` whether its kernel may begin before the kernels ahead of it have ended.
 ///
 /// Such a kernel reaches its other arguments only after it has waited, and waits before it ends. So tracking holds as it is,
-/// if nothing that may still be running has written what it reads `early`.
-pub fn submit_overlapping<S, K>(
-    queue: &Queue,
-    operands: &impl Operands<S>,
-    early: &[Operand<'_>],
-    launch: impl FnOnce(bool) -> Result<K>,
-) -> Result<()> {
-    submit(queue, operands, || overlap_if_safe(queue, early, launch))
-}
-
-/// Any number of overlapping kernels can be running at once, back to the last that was launched ordinarily. All that came
-/// before that one had ended when it began.
-fn overlap_if_safe<K>(queue: &Queue, early: &[Operand<'_>], launch: impl FnOnce(bool) -> Result<K>) -> Result<K> {
+/// if nothing that may still be running has written what it reads `early`. Any number of overlapping kernels can be running
+/// at once, back to the last that was launched ordinarily. All that came before that one had ended when it began.
+pub fn overlap_if_safe<K>(queue: &Queue, early: &[Operand<'_>], launch: impl FnOnce(bool) -> Result<K>) -> Result<K> {
     let (mut writes, tail) = (Points::default(), queue.tail());
     early.iter().for_each(|read| writes.merge(&read.region.tracker.before_host(Access::Read)));
     // Another library's kernel, or one that goes around the tracking, may have written anything.
@@ -71,7 +61,12 @@ fn overlap_if_safe<K>(queue: &Queue, early: &[Operand<'_>], launch: impl FnOnce(
 /// For a call that is several operations: no graph that conflicts with `operands` is replayed while the result lives.
 pub fn as_one_operation(stream: &Stream, operands: &[Operand<'_>]) -> Result<ReplayLocks> {
     stream.device().enter()?;
-    let (mut locks, is_queued) = (ReplayLocks::new(Hold::Long), !capturing::is_on());
-    let mut tracked = operands.iter().filter(|operand| is_queued && operand.region.is_tracked());
-    tracked.try_for_each(|operand| operand.region.tracker.lock_out_replays(operand.access, &mut locks)).map(|()| locks)
+    let mut locks = ReplayLocks::new(Hold::Long);
+    for Operand { region, access } in operands.iter().filter(|it| !capturing::is_on() && it.region.is_tracked()) {
+        let entries = region.tracker.conflicts(*access);
+        if !entries.is_empty() {
+            locks.add(entries, *access)?;
+        }
+    }
+    Ok(locks)
 }

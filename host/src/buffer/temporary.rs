@@ -1,12 +1,12 @@
-//! Where a buffer that a capture allocated is. Until the capture ends, that is as a rule a provisional address, with no
-//! memory behind it.
+//! Where a buffer that a capture allocated is. Until the capture ends, it usually has a provisional address, with no
+//! memory behind it. `graph::temporaries` gives it memory.
 
 use std::cell::RefCell;
 use std::fmt;
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, Weak};
 
-use super::in_graphs::{GraphEntry, TemporaryId};
+use super::in_graphs::{GraphId, TemporaryId};
 use crate::allocator::Storage;
 use crate::error::{Error, Result};
 use crate::id::DeviceAddress;
@@ -39,12 +39,12 @@ pub(super) fn allocate(stream: &Stream, bytes: usize, deadline: Deadline) -> Res
 
 pub struct Temporary {
     pub id: TemporaryId,
-    pub graph: GraphEntry,
+    pub graph: GraphId,
     pub capture: Weak<dyn Placer>,
     start: AtomicU64,
     /// Set last, after which nothing above changes.
     is_settled: AtomicBool,
-    home: Mutex<Option<Box<dyn Storage>>>,
+    storage: Mutex<Option<Box<dyn Storage>>>,
     /// Tells the capture when it has been dropped.
     drops: Sender<TemporaryId>,
 }
@@ -52,13 +52,13 @@ pub struct Temporary {
 impl Temporary {
     pub fn new(
         id: TemporaryId,
-        graph: GraphEntry,
+        graph: GraphId,
         capture: Weak<dyn Placer>,
         start: DeviceAddress,
         drops: Sender<TemporaryId>,
     ) -> Self {
-        let (is_settled, home) = Default::default();
-        Self { id, graph, capture, start: AtomicU64::new(start.get()), is_settled, home, drops }
+        let (is_settled, storage) = Default::default();
+        Self { id, graph, capture, start: AtomicU64::new(start.get()), is_settled, storage, drops }
     }
 
     /// Where it begins, and whether that is for good.
@@ -78,16 +78,16 @@ impl Temporary {
         self.capture.upgrade().inspect(|capture| capture.disclose(self));
     }
 
-    /// Makes it an ordinary buffer at `start`, whose memory `home` keeps.
-    pub fn settle(&self, start: DeviceAddress, home: Box<dyn Storage>) {
+    /// Makes it an ordinary buffer at `start`, whose memory `storage` keeps.
+    pub fn settle(&self, start: DeviceAddress, storage: Box<dyn Storage>) {
         self.move_to(start);
-        *self.home.lock() = Some(home);
+        *self.storage.lock() = Some(storage);
         self.is_settled.store(true, SeqCst);
     }
 
     pub fn release(&self, after: Points) {
-        let Some(home) = self.home.lock().take() else { return };
-        home.release(after);
+        let Some(storage) = self.storage.lock().take() else { return };
+        storage.release(after);
     }
 
     #[cold]

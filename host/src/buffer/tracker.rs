@@ -3,7 +3,7 @@
 use std::sync::{Arc, Weak};
 
 use super::in_graphs::{
-    Entries, EntryRuns, FIRST_DELAY, GraphUse, Hold, ReplayBan, ReplayLock, ReplayLocks, ReplayPoint, replays_before,
+    Entries, EntryRuns, FIRST_DELAY, GraphUse, Hold, ReplayLock, ReplayLocks, ReplayPoint, replays_before,
 };
 use crate::driver::Access;
 use crate::error::{Error, Result};
@@ -55,14 +55,11 @@ impl Uses {
     fn absorb(&mut self, other: &Self) {
         self.writes.merge(&other.writes);
         self.all.merge(&other.all);
-        if let Some(theirs) = other.others.as_ref().filter(|it| !it.recorded.is_empty() || !it.pending_reads.is_empty())
-        {
+        let Some(Others { recorded, pending_reads, .. }) = other.others.as_deref() else { return };
+        if !recorded.is_empty() || !pending_reads.is_empty() {
             let ours = self.others.get_or_insert_default();
-            ours.recorded.merge(&theirs.recorded);
-            let is_new =
-                |read: &&Weak<Copies>| read.strong_count() > 0 && !ours.pending_reads.iter().any(|it| it.ptr_eq(read));
-            let new = Vec::from_iter(theirs.pending_reads.iter().filter(is_new).cloned());
-            ours.pending_reads.extend(new);
+            ours.recorded.merge(recorded);
+            ours.pending_reads.extend(pending_reads.iter().filter(|read| read.strong_count() > 0).cloned());
         }
     }
 
@@ -82,14 +79,13 @@ impl Tracker {
         Self(QuickMutex::new(Uses { writes: work.clone(), all: work, others: None }))
     }
 
-    /// The tracker for the bytes from `at` on. Both go on from the uses so far.
+    /// The tracker for the bytes from `at` on. Both go on from the uses so far. Recorded streams and pending reads stay with
+    /// this one, since they matter only when the whole allocation is freed.
     pub fn split_off(&mut self, at: DeviceAddress) -> Self {
         let Uses { writes, all, others } = self.0.get_mut();
-        let split = |it: &mut Box<Others>| {
-            let (recorded, pending_reads) = (it.recorded.clone(), it.pending_reads.clone());
-            Box::new(Others { recorded, pending_reads, graphs: it.graphs.split_off(at) })
-        };
-        Self(QuickMutex::new(Uses { writes: writes.clone(), all: all.clone(), others: others.as_mut().map(split) }))
+        let others =
+            others.as_mut().map(|it| Box::new(Others { graphs: it.graphs.split_off(at), ..Others::default() }));
+        Self(QuickMutex::new(Uses { writes: writes.clone(), all: all.clone(), others }))
     }
 
     /// The work that an access must come after.
@@ -153,10 +149,18 @@ impl Tracker {
         }
     }
 
-    /// Fails if a graph could be replayed in conflict with an access that has no end that we would know of.
+    /// The entries whose graphs may conflict with an access.
+    pub fn conflicts(&self, access: Access) -> Entries {
+        self.0.lock().conflicts(access)
+    }
+
+    /// Fails if a graph could be replayed in conflict with an access. It is for accesses whose end we are not told of.
     pub fn check_lendable(&self, access: Access) -> Result<()> {
-        let entries = self.0.lock().conflicts(access);
-        if entries.iter().any(|entry| entry.has_conflict(access)) { Err(Error::HeldByGraph) } else { Ok(()) }
+        if self.conflicts(access).iter().any(|entry| entry.has_conflict(access)) {
+            Err(Error::HeldByGraph)
+        } else {
+            Ok(())
+        }
     }
 
     /// Notes what a graph that is being captured does.
@@ -164,12 +168,6 @@ impl Tracker {
         let mut uses = self.0.lock();
         let work = graph_use.usage.access().map(|access| uses.before(access).clone());
         uses.graphs_mut().add(graph_use, &work.unwrap_or_default());
-    }
-
-    /// Keeps the graphs that conflict with an access from being replayed, until `locks` are released.
-    pub fn lock_out_replays(&self, access: Access, locks: &mut ReplayLocks) -> Result<()> {
-        let entries = self.0.lock().conflicts(access);
-        if entries.is_empty() { Ok(()) } else { locks.add(entries, access) }
     }
 
     /// All the work on it, unless a graph may add more.
@@ -188,12 +186,6 @@ impl Tracker {
     pub fn restart(&mut self, point: Point) {
         let Uses { writes, all, .. } = self.0.get_mut();
         (*writes, *all) = (point.into(), point.into());
-    }
-
-    /// Stops the graphs that write it from being replayed.
-    pub fn ban_writing_graphs(&self) -> Vec<ReplayBan> {
-        let entries = self.0.lock().conflicts(Access::Read);
-        entries.into_iter().filter(|entry| entry.has_conflict(Access::Read)).map(ReplayBan::on).collect()
     }
 
     /// Whether any graph that may still run uses it.
@@ -277,7 +269,7 @@ impl Tracker {
         }
     }
 
-    /// Takes on all of a tracker that has stood for this one, and has followed its graphs' work.
+    /// Takes on all the uses of `proxy`, which has been tracking this memory in its place, and has followed its graphs' work.
     pub fn take_over(&mut self, proxy: &mut Self) {
         let (uses, proxy) = (self.0.get_mut(), proxy.0.get_mut());
         uses.absorb(proxy);

@@ -15,7 +15,7 @@ use crate::error::{Error, Result};
 use crate::size::MIB;
 use crate::stream::Stream;
 use crate::timeline::Points;
-use crate::wait::reactor::{Line, stepping};
+use crate::wait::reactor::{Sequence, stepping};
 use crate::wait::{Deadline, Wait};
 
 /// A future copies each chunk out within one poll, so these are smaller than a blocking download's.
@@ -161,5 +161,5 @@ async fn read_through_reserve(stream: &Stream, read: &PendingRead<'_>, offset: u
         })
         .await
     };
-    reactor.run(Some((Line::Reserve, (0, 0))), task)?.await
+    reactor.run(Some((Sequence::Reserve, (0, 0))), task)?.await
 }

@@ -1,4 +1,6 @@
 //! Copies between buffers, and to and from ordinary host memory.
+//!
+//! The `methods` check lengths and drop the element type, so the other modules deal only in bytes.
 
 mod buffers;
 mod download;

@@ -17,26 +17,21 @@ pub struct Copier<'a> {
     stream: &'a Stream,
     /// What the copies do to the buffer.
     access: Access,
-    elsewhere: Option<OnPoolStream>,
-}
-
-/// For a copy on the pool's stream. All the work that it must follow has finished.
-struct OnPoolStream {
-    stream: Stream,
-    /// Keeps a graph from adding to that work.
-    _locks: ReplayLocks,
+    /// The pool's stream, if they go on that. All the work that they must follow has then finished, and the locks keep a graph
+    /// from adding to it.
+    detour: Option<(Stream, ReplayLocks)>,
 }
 
 impl Copier<'_> {
     /// Copies between `chunk` and a `part` of the buffer that it was staged for.
     #[track_caller]
     pub fn copy(&self, part: Region<'_>, chunk: &mut PinnedBuffer<u8>) -> Result<()> {
-        let Some(elsewhere) = &self.elsewhere else { return self.copy_on(self.stream, part, chunk) };
+        let Some((pool_stream, _)) = &self.detour else { return self.copy_on(self.stream, part, chunk) };
         submit(self.stream.queue(), &[Operand { region: part, access: self.access }], || {
             // SAFETY: the earlier work on these bytes has finished. `submit` notes this use on the caller's stream, which
             // is made to follow it.
-            let copied = self.copy_on(&elsewhere.stream, unsafe { part.untracked() }, chunk);
-            self.stream.wait_stream(&elsewhere.stream).and(copied)
+            let copied = self.copy_on(pool_stream, unsafe { part.untracked() }, chunk);
+            self.stream.wait_stream(pool_stream).and(copied)
         })
     }
 
@@ -60,20 +55,21 @@ pub fn stage<'a>(
 ) -> Result<(PinnedBuffer<u8>, Copier<'a>)> {
     let (device, pool) = (stream.device(), stream.device().pinned_pool());
     let take = || pool.stage(bytes, stream.queue().timeline(), deadline);
-    let (mut found, mut elsewhere) = (take()?, None);
+    let (mut found, mut detour) = (take()?, None);
     if found.is_none() {
-        let (_locks, start) = (as_one_operation(stream, &[operand])?, prepare_for(stream, operand)?);
+        let (locks, start) = (as_one_operation(stream, &[operand])?, prepare_for(stream, operand)?);
         poll_until(deadline, "room for staging", || {
             let can_start = start.poll()?;
             pool.collect_staging();
             found = take()?;
             Ok(found.is_some() || can_start)
         })?;
-        elsewhere =
-            found.is_none().then(|| pool_stream(stream).map(|stream| OnPoolStream { stream, _locks })).transpose()?;
+        if found.is_none() {
+            detour = Some((pool_stream(stream)?, locks));
+        }
     }
     let piece = found.map_or_else(|| pool.reserve_for_thread(deadline), Ok)?;
-    Ok((PinnedBuffer::in_piece(device, piece, bytes), Copier { stream, access: operand.access, elsewhere }))
+    Ok((PinnedBuffer::in_piece(device, piece, bytes), Copier { stream, access: operand.access, detour }))
 }
 
 /// Orders the stream as for work on `operand`, and returns the point at which that work could start.

@@ -11,7 +11,7 @@ use super::edges::{Clock, Edges};
 use super::library::Scopes;
 use super::node::{Action, LibraryWork, Node, Relocate, Visibility};
 use super::temporaries::{GraphPool, Placement, Temporaries};
-use crate::buffer::in_graphs::{GraphUse, LayerIndex};
+use crate::buffer::in_graphs::{GraphUse, LayerIndex, Usage};
 use crate::buffer::temporary::{Placer, Temporary};
 use crate::buffer::{Operand, Operands, Region};
 use crate::driver::{EventKind, Launch, ProcessLocal, RawGraph, RawNode, RawStream, Work};
@@ -33,9 +33,9 @@ pub struct Capture {
 impl Capture {
     pub fn begin(stream: &Stream, pool: &GraphPool) -> Result<Self> {
         let graph = ProcessLocal::new(Graph::empty(stream.device().context())?);
-        let (temporaries, (recorded, scopes, spoiled)) =
-            (Temporaries::new(stream, graph.entry, pool), Default::default());
-        Ok(Self { stream: stream.clone(), graph, recorded, temporaries, scopes, spoiled })
+        let temporaries = Temporaries::new(stream, graph.id, pool);
+        let (recorded, scopes) = Default::default();
+        Ok(Self { stream: stream.clone(), graph, recorded, temporaries, scopes, spoiled: None })
     }
 
     pub fn placer(&self) -> Arc<dyn Placer> {
@@ -142,7 +142,7 @@ impl Capture {
         self.build(raw, &nodes, actions, &|address| placement.relocate(address))?;
         // SAFETY: the graph is alive.
         self.graph.handles.executable = Some(context.with_room(|| unsafe { context.driver().instantiate(raw) })?);
-        self.graph.memory = placement.settle(self.graph.entry);
+        self.graph.memory = placement.settle(self.graph.id);
         self.graph.nodes = nodes;
         Ok(CapturedGraph(self.graph))
     }
@@ -192,8 +192,8 @@ impl Capture {
 
     fn note_uses<S>(&self, operands: &(impl Operands<S> + ?Sized)) {
         operands.each(|Operand { region, access }| {
-            let access = region.is_tracked().then_some(access);
-            region.tracker.add_graph_use(GraphUse::new(self.graph.entry, access, LayerIndex(self.graph.layers.len())));
+            let usage = Usage::new(region.is_tracked().then_some(access), LayerIndex(self.graph.layers.len()));
+            region.tracker.add_graph_use(GraphUse { graph: self.graph.id, usage, temporary: None });
         });
     }
 

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::graphviz;
 use super::node::Node;
 use crate::buffer::Span;
-use crate::buffer::in_graphs::{GraphEntry, ReplayLock};
+use crate::buffer::in_graphs::{GraphId, ReplayLock, with_registry};
 use crate::driver::{Driver, EventKind, ProcessLocal, RawExecutable, RawGraph, RawNode};
 use crate::error::Result;
 use crate::id::DeviceAddress;
@@ -25,7 +25,7 @@ pub struct CapturedGraph(pub(super) ProcessLocal<Graph>);
 
 pub(super) struct Graph {
     pub context: Arc<Context>,
-    pub entry: GraphEntry,
+    pub id: GraphId,
     pub nodes: Vec<Node>,
     pub layers: Range<usize>,
     /// The node that records each of `layers`.
@@ -65,9 +65,10 @@ impl Handles {
 impl Graph {
     pub fn empty(context: &Arc<Context>) -> Result<Self> {
         let raw = context.with_room(|| context.driver().create_graph())?;
-        let (handles, entry) = (Handles { graph: Some(raw), ..Handles::default() }, GraphEntry::new());
+        let (handles, id) =
+            (Handles { graph: Some(raw), ..Handles::default() }, with_registry(|registry| registry.add_graph()));
         let (nodes, layers, records, memory, checks) = Default::default();
-        Ok(Self { context: context.clone(), entry, nodes, layers, records, memory, checks, handles })
+        Ok(Self { context: context.clone(), id, nodes, layers, records, memory, checks, handles })
     }
 }
 
@@ -94,9 +95,9 @@ impl CapturedGraph {
         let records: Vec<_> = graph.records.iter().zip(&events).map(|(&node, event)| (node, event.raw)).collect();
         let (origin, executable) = (queue.origin(), graph.handles.executable.expect("a finished graph has one"));
 
-        let _lock = ReplayLock::for_replay(graph.entry, deadline)?;
+        let _lock = ReplayLock::for_replay(graph.id, deadline)?;
         graph.checks.values().try_for_each(|check| check.check())?;
-        queue.follow_all(&graph.entry.before_next()?)?;
+        queue.follow_all(&with_registry(|registry| registry.before_replay(graph.id))?)?;
         let peers = queue.followed_peers();
         // SAFETY: the graph keeps all that its nodes use, it has been ordered, and the lock keeps other threads off it.
         let outcome = context.submit(|| unsafe { context.driver().launch_graph(origin, executable, &records) });
@@ -111,7 +112,8 @@ impl CapturedGraph {
         let mut in_use = graph.handles.marks.lock();
         outcome.iter().for_each(|()| in_use.clear());
         in_use.extend_from_slice(&marks);
-        graph.entry.note(end, if outcome.is_ok() { marks.clone() } else { Vec::new() });
+        let layers = if outcome.is_ok() { marks.clone() } else { Vec::new() };
+        with_registry(|registry| registry.note_replay(graph.id, end, layers));
         outcome.map(|()| marks)
     }
 }
@@ -119,9 +121,8 @@ impl CapturedGraph {
 impl Drop for Graph {
     fn drop(&mut self) {
         let (mut handles, driver) = (std::mem::take(&mut self.handles), self.context.driver().clone());
-        let end = self.entry.end();
-        self.entry.note_dropped();
-        self.context.janitor().soon_after(end, move || handles.destroy(&*driver));
+        let (end, ..) = with_registry(|registry| registry.remove_graph(self.id));
+        self.context.janitor().soon_after(end.into_iter().collect(), move || handles.destroy(&*driver));
     }
 }
 

@@ -4,7 +4,7 @@ use std::any::Any;
 
 use super::current;
 use super::node::{Action, Deferred, Visibility};
-use crate::buffer::{Operand, Operands, Region, submit, submit_overlapping};
+use crate::buffer::{Operand, Operands, Region, overlap_if_safe, submit};
 use crate::driver::Launch;
 use crate::error::Result;
 use crate::stream::{Stream, capturing};
@@ -86,7 +86,7 @@ impl<'a> Route<'a> {
         // SAFETY: the caller vouches for the kernel, it is ordered first, and it overlaps nothing that writes `early`.
         let launch =
             |overlaps| context.submit(|| unsafe { context.driver().launch(origin, &Launch { overlaps, ..launch }) });
-        submit_overlapping(queue, operands, early, launch)
+        submit(queue, operands, || overlap_if_safe(queue, early, launch))
     }
 
     /// Records a launch that is captured. The graph keeps `needed` alive.
@@ -118,8 +118,8 @@ impl<'a> Route<'a> {
     #[track_caller]
     pub unsafe fn copy(stream: &Stream, from: Region<'_>, to: Region<'_>) -> Result<()> {
         let route = Route::of(stream, &[from.read(), to.write()], Visibility::Clear, |_| Ok(()))?;
-        let (queue, context, from, to) =
-            (stream.queue(), stream.device().context(), from.up_to_date(), to.up_to_date());
+        let (queue, context) = (stream.queue(), stream.device().context());
+        let (from, to) = (from.up_to_date(), to.up_to_date());
         let (origin, operands) = (queue.origin(), [from.read(), to.write()]);
         let (from, to, bytes) = (from.location(0), to.location(0), from.extent.bytes);
         // SAFETY: the copy touches only its operands, and `of` has checked them.

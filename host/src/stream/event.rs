@@ -30,7 +30,7 @@ pub struct Event(pub(super) Arc<Mark>);
 impl Event {
     /// Whether the work has finished.
     pub fn query(&self) -> Result<bool> {
-        self.mark("Event::query")?.poll()
+        capturing::refuse("Event::query").and_then(|()| self.0.poll())
     }
 
     /// Blocks until the work has finished.
@@ -58,12 +58,8 @@ impl Event {
     }
 
     fn finished(&self, call: &'static str, wait: Wait) -> impl Future<Output = Result<()>> + use<> {
-        let mark = self.mark(call).cloned();
+        let mark = capturing::refuse(call).map(|()| self.0.clone());
         async move { mark?.reached(wait).await }
-    }
-
-    fn mark(&self, call: &'static str) -> Result<&Arc<Mark>> {
-        capturing::refuse(call).map(|()| &self.0)
     }
 }
 

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use crate::error::{Error, Result};
 use crate::primitives::spin_loop;
 use crate::timeline::{Context, Mark, Queue};
-use crate::wait::reactor::{Line, stepping};
+use crate::wait::reactor::{Sequence, stepping};
 use crate::wait::{Wait, poll_pausing};
 
 /// The words of one process, as either has mapped them.
@@ -84,9 +84,9 @@ impl Promise {
             }
             Wait::Awaited if self.poll()? => Ok(()),
             Wait::Awaited => {
-                let line = Line::Word(self.words.all()[self.ready.counter].as_ptr().addr());
-                let (place, promise) = ((line, (self.ready.value, 0)), self.clone());
-                context.reactor().run(Some(place), stepping(move || Ok(promise.poll()?.then_some(()))))?.await
+                let sequence = Sequence::Word(self.words.all()[self.ready.counter].as_ptr().addr());
+                let (position, promise) = (Some((sequence, (self.ready.value, 0))), self.clone());
+                context.reactor().run(position, stepping(move || Ok(promise.poll()?.then_some(()))))?.await
             }
         }
     }

@@ -4,14 +4,14 @@
 //! goes on only while that gains something. All of them are asked only before a request is refused, and now and then by
 //! the janitor.
 
-use std::cmp::Ordering;
-use std::collections::hash_map;
-use std::collections::{BinaryHeap, VecDeque};
+use std::cmp::Reverse;
+use std::collections::binary_heap::{BinaryHeap, PeekMut};
+use std::collections::{VecDeque, hash_map};
 use std::hash::Hash;
 
 use rustc_hash::FxHashMap;
 
-use super::point::{Point, TimelineIndex};
+use super::point::{Point, Tick, TimelineIndex};
 use super::points::Points;
 
 /// How many timelines in a row a sweep may ask about in vain.
@@ -37,27 +37,31 @@ pub struct Backlog<K> {
     filings: u64,
 }
 
-type Waiting<K> = FxHashMap<K, Wait>;
+type Waiting<K> = FxHashMap<K, Filing>;
 
-struct Wait {
-    filing: u64,
+/// A key's latest filing.
+struct Filing {
+    /// Its entries have this number, and older ones are stale.
+    number: u64,
     /// How many of its entries are still in their heaps.
     left: usize,
 }
 
 /// The waits on one timeline. A key that is withdrawn or filed anew leaves stale entries, which go when they are met.
 struct Heap<K> {
-    entries: BinaryHeap<Entry<K>>,
+    entries: BinaryHeap<Reverse<Entry<K>>>,
     /// No entry is for a later point.
     latest: Point,
     /// How many entries were left when the stale ones were last thrown out.
     after_pruning: usize,
 }
 
+/// The order of the fields is the order in which entries come out.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Entry<K> {
-    point: Point,
-    key: K,
+    tick: Tick,
     filing: u64,
+    key: K,
 }
 
 impl<K> Default for Backlog<K> {
@@ -66,7 +70,7 @@ impl<K> Default for Backlog<K> {
     }
 }
 
-impl<K: Copy + Eq + Hash> Backlog<K> {
+impl<K: Copy + Ord + Hash> Backlog<K> {
     pub fn is_empty(&self) -> bool {
         self.waiting.is_empty()
     }
@@ -74,18 +78,18 @@ impl<K: Copy + Eq + Hash> Backlog<K> {
     /// Makes `key` wait for `after`, and for nothing else. Returns false if that is over already.
     pub fn file(&mut self, key: K, after: &Points) -> bool {
         self.filings += 1;
-        let mut wait = Wait { filing: self.filings, left: 0 };
+        let mut filing = Filing { number: self.filings, left: 0 };
         for point in after.iter().filter(|point| !point.is_over()) {
             let heap = self.heaps.entry(point.timeline()).or_insert_with(|| {
                 // New work is likelier to end soon than work that has been found unfinished.
                 self.rotation.push_front(point.timeline());
                 Heap { entries: BinaryHeap::new(), latest: point, after_pruning: 0 }
             });
-            heap.add(Entry { point, key, filing: wait.filing }, &self.waiting);
-            wait.left += 1;
+            heap.add(Entry { tick: point.tick, filing: filing.number, key }, &self.waiting);
+            filing.left += 1;
         }
-        let is_waiting = wait.left > 0;
-        _ = if is_waiting { self.waiting.insert(key, wait) } else { self.waiting.remove(&key) };
+        let is_waiting = filing.left > 0;
+        _ = if is_waiting { self.waiting.insert(key, filing) } else { self.waiting.remove(&key) };
         is_waiting
     }
 
@@ -109,14 +113,14 @@ impl<K: Copy + Eq + Hash> Backlog<K> {
         let (mut ready, mut has_gained) = (Vec::new(), sweep.left.is_none());
         for asked in sweep.asking.drain(..) {
             let Some(heap) = self.heaps.get_mut(&asked.timeline()) else { continue };
-            while let Some(entry) = heap.take_first_if(|entry| entry.point.is_over()) {
-                if let hash_map::Entry::Occupied(mut wait) = self.waiting.entry(entry.key)
-                    && wait.get().filing == entry.filing
+            while let Some(entry) = heap.take_first_if(|entry| Point { tick: entry.tick, ..asked }.is_over()) {
+                if let hash_map::Entry::Occupied(mut filing) = self.waiting.entry(entry.key)
+                    && filing.get().number == entry.filing
                 {
                     has_gained = true;
-                    wait.get_mut().left -= 1;
-                    if wait.get().left == 0 {
-                        ready.push(wait.remove_entry().0);
+                    filing.get_mut().left -= 1;
+                    if filing.get().left == 0 {
+                        ready.push(filing.remove_entry().0);
                     }
                 }
             }
@@ -141,48 +145,27 @@ impl<K: Copy + Eq + Hash> Backlog<K> {
     }
 }
 
-impl<K: Eq + Hash> Heap<K> {
+impl<K: Ord + Hash> Heap<K> {
     fn add(&mut self, entry: Entry<K>, waiting: &Waiting<K>) {
         const FEW: usize = 128;
         if self.entries.len() > FEW.max(2 * self.after_pruning) {
-            self.entries.retain(|entry| entry.is_valid(waiting));
+            self.entries.retain(|Reverse(entry)| entry.is_valid(waiting));
             self.after_pruning = self.entries.len();
         }
-        self.latest.tick = self.latest.tick.max(entry.point.tick);
-        self.entries.push(entry);
+        self.latest.tick = self.latest.tick.max(entry.tick);
+        self.entries.push(Reverse(entry));
     }
 
     fn take_first_if(&mut self, is_taken: impl FnOnce(&Entry<K>) -> bool) -> Option<Entry<K>> {
-        self.entries.peek().is_some_and(is_taken).then(|| self.entries.pop())?
+        self.entries.peek_mut().filter(|first| is_taken(&first.0)).map(|first| PeekMut::pop(first).0)
     }
 }
 
 impl<K: Eq + Hash> Entry<K> {
     fn is_valid(&self, waiting: &Waiting<K>) -> bool {
-        waiting.get(&self.key).is_some_and(|wait| wait.filing == self.filing)
+        waiting.get(&self.key).is_some_and(|filing| filing.number == self.filing)
     }
 }
-
-/// The earliest is the greatest, and so the first in its heap.
-impl<K> Ord for Entry<K> {
-    fn cmp(&self, other: &Self) -> Ordering {
-        (other.point.tick, other.filing).cmp(&(self.point.tick, self.filing))
-    }
-}
-
-impl<K> PartialOrd for Entry<K> {
-    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
-        Some(self.cmp(other))
-    }
-}
-
-impl<K> PartialEq for Entry<K> {
-    fn eq(&self, other: &Self) -> bool {
-        self.cmp(other).is_eq()
-    }
-}
-
-impl<K> Eq for Entry<K> {}
 
 /// One look through a backlog.
 pub struct Sweep {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::janitor::Janitor;
 use super::recording::Timeline;
-use super::{EventPool, Point, Points, Streams, Submission};
+use super::{EventPool, Points, Streams, Submission};
 use crate::driver::{DeviceInfo, SharedDriver, TrimScope};
 use crate::error::{Error, Result};
 use crate::id::DeviceId;
@@ -15,7 +15,7 @@ pub struct Context {
     info: DeviceInfo,
     events: Arc<EventPool>,
     janitor: Janitor,
-    streams: Arc<Streams>,
+    pub(super) streams: Arc<Streams>,
 }
 
 impl Context {
@@ -80,10 +80,6 @@ impl Context {
     #[inline]
     pub fn check_peer(&self, found: DeviceId) -> Result<()> {
         if found.is_peer_of(self.info.id) { Ok(()) } else { self.check_same(found) }
-    }
-
-    pub fn note_stream(&self, start: Point) {
-        self.streams.note(start);
     }
 
     /// Everything queued so far, on every stream.

@@ -1,6 +1,7 @@
 //! An event, together with the points that have finished once it has.
 
 use super::events::PooledEvent;
+use super::mirror::WHOLE_TICK;
 use super::point::Point;
 use super::points::Points;
 use crate::driver::RawEvent;
@@ -43,6 +44,6 @@ impl Mark {
 
     /// The marks of one timeline are reached in this order.
     pub fn rank(&self) -> Rank {
-        (self.point.count(), self.part.unwrap_or(usize::MAX))
+        (self.point.count(), self.part.unwrap_or(WHOLE_TICK))
     }
 }

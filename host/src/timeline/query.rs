@@ -13,7 +13,7 @@ use super::recording::Timeline;
 use crate::driver::EventKind;
 use crate::error::{Error, Result};
 use crate::primitives::pause;
-use crate::wait::reactor::{Line, Pending, stepping};
+use crate::wait::reactor::{Pending, Sequence, stepping};
 use crate::wait::{Deadline, Wait, poll_pausing, poll_until};
 
 const AWAITED: &str = "GPU work to finish";
@@ -61,7 +61,7 @@ impl Mark {
 
     /// Has the reactor step `task` once the earlier marks of its timeline that are awaited have been reached.
     pub fn in_order(&self, task: impl Future<Output = Result<()>> + Send + 'static) -> Result<Pending<()>> {
-        self.event.pool.reactor.run(Some((Line::Timeline(self.point.timeline().get()), self.rank())), task)
+        self.event.pool.reactor.run(Some((Sequence::Timeline(self.point.timeline().get()), self.rank())), task)
     }
 
     /// A timed event must itself have been reached before its time can be read.

@@ -56,7 +56,7 @@ impl Queue {
         if kind != StreamKind::Owned {
             timeline.counters.expose();
         }
-        context.note_stream(timeline.counters.start());
+        context.streams.note(timeline.counters.start());
         let (is_vouched, device_wide) = (AtomicBool::new(false), OnceCell::new());
         Self {
             context: context.clone(),

@@ -1,17 +1,16 @@
-//! The handles by which a graph and a buffer reach the registry.
+//! The one registry, and a buffer's entry in it.
 
 use std::fmt;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::group::{BufferId, GraphId, LayerIndex, Usage};
+use super::group::{BufferId, GraphId, Usage};
 use super::lock_queue::LockQueue;
 use super::registry::{Kept, Registry, ReplayPoint, TemporaryId};
 use crate::driver::{Access, Process};
-use crate::error::Result;
 use crate::primitives::global;
-use crate::timeline::{Mark, Point, Points};
+use crate::timeline::Points;
 use crate::wait::Signal;
 
 // There is one for all devices, since a graph may use a peer's buffers.
@@ -27,70 +26,18 @@ pub fn shared() -> &'static Signal<Shared> {
     &SHARED
 }
 
-fn with_registry<R>(change: impl FnOnce(&mut Registry) -> R) -> R {
+/// Whatever `change` takes out of the registry must be returned, so that it is dropped after the lock.
+pub fn with_registry<R>(change: impl FnOnce(&mut Registry) -> R) -> R {
     SHARED.change(|shared| change(&mut shared.registry))
-}
-
-/// A graph's entry in the registry.
-#[derive(Clone, Copy)]
-pub struct GraphEntry {
-    pub(super) id: GraphId,
-}
-
-impl GraphEntry {
-    pub fn new() -> Self {
-        Self { id: with_registry(Registry::add_graph) }
-    }
-
-    /// `settle` gives, for a buffer that outlives this graph's capture, what the graph does to it besides its nodes'
-    /// work, and the unfinished work that its memory came with.
-    pub fn settle(&self, settle: impl Fn(TemporaryId) -> Option<(Usage, Points)>) {
-        with_registry(|registry| registry.settle(self.id, settle));
-    }
-
-    /// Says that it will use no more buffers.
-    pub fn commit(&self) {
-        with_registry(|registry| registry.commit(self.id));
-    }
-
-    /// Where the latest replay ends.
-    pub fn end(&self) -> Points {
-        SHARED.read(|shared| shared.registry.end_of(self.id)).into_iter().collect()
-    }
-
-    /// All that the next replay must follow. The caller has the lock.
-    pub fn before_next(&self) -> Result<Points> {
-        with_registry(|registry| registry.before_replay(self.id))
-    }
-
-    /// Notes a replay that followed `before_next`, under the same lock.
-    pub fn note(&self, end: Point, layers: Vec<Arc<Mark>>) {
-        drop(with_registry(|registry| registry.note_replay(self.id, end, layers)));
-    }
-
-    pub fn note_dropped(&self) {
-        drop(with_registry(|registry| registry.remove_graph(self.id)));
-    }
 }
 
 /// Something that a graph does to a buffer.
 #[derive(Clone, Copy)]
 pub struct GraphUse {
-    graph: GraphEntry,
+    pub graph: GraphId,
     pub usage: Usage,
     /// Set if the graph's capture is allocating the buffer.
     pub temporary: Option<TemporaryId>,
-}
-
-impl GraphUse {
-    /// `access` is none for untracked work.
-    pub fn new(graph: GraphEntry, access: Option<Access>, layer: LayerIndex) -> Self {
-        Self { graph, usage: Usage::new(access, layer), temporary: None }
-    }
-
-    pub fn allocating(graph: GraphEntry, temporary: TemporaryId) -> Self {
-        Self { graph, usage: Usage::default(), temporary: Some(temporary) }
-    }
 }
 
 /// A buffer's entry in the registry. Parts share that of the buffer that they were cut from.
@@ -108,7 +55,7 @@ impl BufferEntry {
                 Some(shared) if Arc::strong_count(shared) > 1 => registry.duplicate(shared.id),
                 Some(own) => own.id,
             };
-            registry.add_use(graph_use.graph.id, id, graph_use.usage, work);
+            registry.add_use(graph_use.graph, id, graph_use.usage, work);
             entry.as_ref().is_none_or(|old| old.id != id).then_some(id)
         });
         if let Some(id) = new {
@@ -162,9 +109,9 @@ pub type Entries = SmallVec<[Arc<BufferEntry>; 1]>;
 /// All that an access to `buffers`, from outside their graphs, must come after.
 pub fn replays_before(buffers: &Entries, access: Access) -> SmallVec<[ReplayPoint; 2]> {
     let mut all = SmallVec::new();
-    buffers
-        .iter()
-        .for_each(|buffer| with_registry(|registry| registry.add_replays_before(buffer.id, access, &mut all)));
+    for buffer in buffers {
+        with_registry(|registry| registry.add_replays_before(buffer.id, access, &mut all));
+    }
     all
 }
 

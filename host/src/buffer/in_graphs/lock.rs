@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::entry::{Entries, GraphEntry, Shared, shared};
+use super::entry::{Entries, Shared, shared};
+use super::group::GraphId;
 use super::lock_queue::{Hold, Purpose, RequestId};
 use crate::driver::Access;
 use crate::error::{Error, Result};
@@ -17,7 +18,7 @@ use crate::wait::Deadline;
 
 /// How long a replay waits for one `borrow_raw` scope. A scope that is waiting for the thread that replays cannot be told
 /// from one that is only slow, so this is far longer than a library takes to compile or tune a kernel.
-const PATIENCE: Duration = if cfg!(test) { Duration::from_millis(100) } else { Duration::from_secs(10 * 60) };
+const SCOPE_TIMEOUT: Duration = if cfg!(test) { Duration::from_millis(100) } else { Duration::from_secs(10 * 60) };
 
 pub struct ReplayLock {
     id: RequestId,
@@ -26,8 +27,8 @@ pub struct ReplayLock {
 }
 
 impl ReplayLock {
-    pub fn for_replay(graph: GraphEntry, deadline: Deadline) -> Result<Self> {
-        let (lock, is_granted) = Self::request(Purpose::Replay(graph.id), thread_number(), Entries::new());
+    pub fn for_replay(graph: GraphId, deadline: Deadline) -> Result<Self> {
+        let (lock, is_granted) = Self::request(Purpose::Replay(graph), thread_number(), Entries::new());
         if is_granted { Ok(lock) } else { lock.wait_to_replay(deadline).map(|()| lock) }
     }
 
@@ -55,9 +56,9 @@ impl ReplayLock {
             refusal.map_or(Ok(()), Err).inspect_err(|_| queue.remove(self.id))
         })?;
         let awaited = "the end of a `borrow_raw` scope, or of another call, that has one of the graph's buffers";
-        while deadline.remaining(awaited)? > PATIENCE {
+        while deadline.remaining(awaited)? > SCOPE_TIMEOUT {
             let latest = shared().read(|shared| shared.queue.latest());
-            let outcome = self.wait(Deadline::after(PATIENCE), awaited);
+            let outcome = self.wait(Deadline::after(SCOPE_TIMEOUT), awaited);
             let is_stuck = |Shared { registry, queue }: &Shared| {
                 let mut holders = queue.holders(self.id, registry);
                 holders.any(|(holder, hold, _)| holder <= latest && hold == Hold::Unbounded)
@@ -148,7 +149,7 @@ mod tests {
         let (graph, ()) = stream.capture(|stream| stream.fill(&mut word, 1))?;
         let elsewhere = || thread::scope(|threads| threads.spawn(|| stream.replay(&graph)).join().unwrap());
         let refusal = stream.borrow_raw(|scope| scope.read(&word).map(|_| elsewhere()))?;
-        assert!(matches!(refusal, Err(Error::Timeout { timeout: super::PATIENCE, .. })), "{refusal:?}");
+        assert!(matches!(refusal, Err(Error::Timeout { timeout: super::SCOPE_TIMEOUT, .. })), "{refusal:?}");
         elsewhere()
     }
 }

@@ -1,4 +1,4 @@
-//! The requests for replay uses, and the rule for which is granted next.
+//! The requests for replay locks, and the rule for which is granted next.
 //!
 //! Requests that conflict are granted in the order that they were made, with two exceptions, without which threads could wait
 //! in a circle. A thread that has a lock already goes first, since those in the queue may be waiting for it. And a replay that a

@@ -129,6 +129,7 @@ impl Registry {
         }
     }
 
+    /// Says that `graph` will use no more buffers.
     pub fn commit(&mut self, graph: GraphId) {
         let Some(user) = self.graphs.get_mut(&graph).filter(|user| !user.pending.is_empty()) else { return };
         let mut alike: BTreeMap<_, Vec<_>> = BTreeMap::new();
@@ -166,7 +167,7 @@ impl Registry {
         id
     }
 
-    /// All that the next replay must follow.
+    /// All that the next replay must follow. The caller has the replay's lock.
     pub fn before_replay(&mut self, graph: GraphId) -> Result<Points> {
         let user = self.graphs.get_mut(&graph).ok_or(Error::Abandoned)?;
         let (mut work, mut is_on_loan, mut may_merge, mut most_graphs) = (user.awaited.clone(), false, false, 0);
@@ -203,7 +204,7 @@ impl Registry {
         }
     }
 
-    /// Returns the layers of the replay before.
+    /// Notes a replay that followed `before_replay`, under the same lock. Returns the layers of the one before.
     pub fn note_replay(&mut self, graph: GraphId, end: Point, layers: Vec<Arc<Mark>>) -> Vec<Arc<Mark>> {
         let Some(user) = self.graphs.get_mut(&graph) else { return layers };
         for (id, usage) in &user.groups {
@@ -215,12 +216,9 @@ impl Registry {
         std::mem::replace(&mut user.layers, layers)
     }
 
-    pub fn end_of(&self, graph: GraphId) -> Option<Point> {
-        self.graphs.get(&graph)?.end
-    }
-
-    /// Returns the memory that no graph needs any more, and the latest replay's layers.
-    pub fn remove_graph(&mut self, graph: GraphId) -> (Vec<Kept>, Vec<Arc<Mark>>) {
+    /// Returns where its last replay ends, and what the caller is to drop: the memory that no graph needs any more, and that
+    /// replay's layers.
+    pub fn remove_graph(&mut self, graph: GraphId) -> (Option<Point>, Vec<Kept>, Vec<Arc<Mark>>) {
         let Graph { groups, pending: mut left, end, layers, .. } = self.graphs.remove(&graph).unwrap_or_default();
         for id in &left {
             self.buffers.entry(*id).and_modify(|buffer| _ = buffer.pending.remove(&graph));
@@ -233,7 +231,7 @@ impl Registry {
             }
         }
         left.retain(|id| self.buffers.contains_key(id) && !self.is_used(*id));
-        (left.into_iter().flat_map(|id| std::mem::take(&mut self.buffer_mut(id).kept)).collect(), layers)
+        (end, left.into_iter().flat_map(|id| std::mem::take(&mut self.buffer_mut(id).kept)).collect(), layers)
     }
 
     /// Whether one of two graphs writes a buffer that the other uses.

@@ -92,7 +92,7 @@ impl Conflicts {
     }
 }
 
-/// ReplayLocks the segments that overlap `cells`, from `segment` down to those that `cells` cover.
+/// Visits the segments that overlap `cells`, from `segment` down to those that `cells` cover.
 fn descend(segment: Range<usize>, cells: &Range<usize>, visit: &mut impl FnMut(usize, bool)) {
     if segment.end <= cells.start || cells.end <= segment.start {
         return;

@@ -1,4 +1,4 @@
-//! Stretches of memory that have no address yet, so that each can grow to suit its next temporary.
+//! A bin is memory that temporaries use one after another. It has no address yet, so it can grow to suit the next.
 //!
 //! A bin is a stack: a temporary goes above another only if it will leave first. So a bin has no holes, and a small
 //! temporary that lasts can never keep a chain from growing into the room below it.
@@ -19,7 +19,7 @@ pub struct Layout {
     /// The size of each.
     pub bins: Vec<usize>,
     /// Each temporary's bin and its offset there, unless no node uses it.
-    pub sites: Vec<Option<(usize, usize)>>,
+    pub offsets: Vec<Option<(usize, usize)>>,
     /// Whether sharing may make a node follow one that it otherwise would not.
     pub adds_edges: bool,
 }
@@ -39,26 +39,26 @@ pub struct Choice {
     pub growth: usize,
 }
 
-/// Some temporaries, such as those that have left a bin.
+/// The uses of one temporary, or of all those that have left a bin.
 #[derive(Clone, Default)]
 pub struct History {
-    /// The nodes that used them.
+    /// The nodes that made them. The next temporary in the same memory must follow these.
     pub users: Clock,
-    /// The first node of each lane to use the latest of them.
-    pub firsts: Vec<(Lane, NodeId)>,
+    /// The first node of each lane that used the latest temporary.
+    pub first_users: Vec<(Lane, NodeId)>,
 }
 
 impl History {
     pub fn note_use(&mut self, lane: Lane, node: NodeId) {
         if !self.users.contains(lane, 0) {
-            self.firsts.push((lane, node));
+            self.first_users.push((lane, node));
         }
         self.users.insert(lane, node);
     }
 
-    /// Whether `past` has any use of the latest.
-    pub fn is_touched_by(&self, past: &Clock) -> bool {
-        self.firsts.iter().any(|&(lane, node)| past.contains(lane, node))
+    /// Whether any node in `past` used the latest temporary.
+    pub fn is_used_in(&self, past: &Clock) -> bool {
+        self.first_users.iter().any(|&(lane, node)| past.contains(lane, node))
     }
 }
 
@@ -70,25 +70,25 @@ struct Bin {
     history: History,
 }
 
-/// A bin's room, its last user and its number.
-type Listing = (usize, NodeId, usize);
+/// What bins are sorted by: the free bytes, the last node to use it, and its number.
+type Key = (usize, NodeId, usize);
 
 pub struct Bins {
     all: Vec<Bin>,
-    /// Those that have room, by their last user's lane and whether they are empty. A chain's own bins are then never hidden
-    /// behind those of the other chains.
-    lists: BTreeMap<(Lane, bool), BTreeSet<Listing>>,
-    sites: Vec<Option<(usize, usize)>>,
+    /// Those that have free bytes, in a list for each lane that last used them, and the empty ones apart. Only a few of each
+    /// list are tried, so in one list, other chains' bins could hide a chain's own.
+    lists: BTreeMap<(Lane, bool), BTreeSet<Key>>,
+    offsets: Vec<Option<(usize, usize)>>,
 }
 
 impl Bins {
     pub fn for_temporaries(count: usize) -> Self {
-        Self { all: Vec::new(), lists: BTreeMap::new(), sites: vec![None; count] }
+        Self { all: Vec::new(), lists: BTreeMap::new(), offsets: vec![None; count] }
     }
 
     /// Of the bins that are `usable`, the one that `occupant` fits best, or else that must grow least.
     pub fn choose(&self, occupant: Occupant, is_usable: impl Fn(&History) -> bool) -> Choice {
-        let suits = |&&(.., bin): &&Listing| {
+        let suits = |&&(.., bin): &&Key| {
             let Bin { occupants, history, .. } = &self.all[bin];
             occupants.last().is_none_or(|below| occupant.last_use <= below.last_use) && is_usable(history)
         };
@@ -106,7 +106,7 @@ impl Bins {
     pub fn enter(&mut self, temporary: usize, occupant: Occupant, choice: Choice) -> Clock {
         let number = choice.bin.unwrap_or(self.all.len());
         self.all.resize_with(self.all.len().max(number + 1), Bin::default);
-        self.sites[temporary] = Some((number, self.all[number].taken));
+        self.offsets[temporary] = Some((number, self.all[number].taken));
         self.change(number, |bin| {
             (bin.bytes, bin.taken) = (bin.bytes + choice.growth, bin.taken + occupant.bytes);
             bin.occupants.push(occupant);
@@ -116,31 +116,32 @@ impl Bins {
 
     /// Those that have the same last use may leave in any order.
     pub fn leave(&mut self, temporary: usize, own: History) {
-        let (number, _) = self.sites[temporary].expect("it has entered");
+        let (number, _) = self.offsets[temporary].expect("it has entered");
         self.change(number, |bin| {
             bin.taken -= bin.occupants.pop().expect("it has entered").bytes;
             bin.history.users.merge(&own.users);
-            bin.history.firsts = own.firsts;
+            bin.history.first_users = own.first_users;
         });
     }
 
     pub fn into_layout(self) -> Layout {
-        Layout { bins: self.all.iter().map(|bin| bin.bytes).collect(), sites: self.sites, adds_edges: true }
+        Layout { bins: self.all.iter().map(|bin| bin.bytes).collect(), offsets: self.offsets, adds_edges: true }
     }
 
+    /// Changes a bin, and moves it to the list where it now belongs.
     fn change(&mut self, number: usize, change: impl FnOnce(&mut Bin)) {
-        let listing = |bin: &Bin| {
+        let key = |bin: &Bin| {
             let (lane, user) = bin.history.users.latest().max_by_key(|&(_, node)| node).unwrap_or_default();
             ((lane, bin.occupants.is_empty()), (bin.bytes - bin.taken, user, number))
         };
         let bin = &mut self.all[number];
-        let (list, entry) = listing(bin);
+        let (list, entry) = key(bin);
         if self.lists.get_mut(&list).is_some_and(|list| list.remove(&entry) && list.is_empty()) {
             self.lists.remove(&list);
         }
         change(bin);
         if bin.taken < bin.bytes {
-            let (list, entry) = listing(bin);
+            let (list, entry) = key(bin);
             self.lists.entry(list).or_default().insert(entry);
         }
     }

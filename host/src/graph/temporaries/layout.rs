@@ -13,8 +13,7 @@ use rangemap::RangeSet;
 use super::bins::{Bins, History, Layout, Occupant};
 use crate::allocator::{ALIGNMENT, FreeRuns};
 use crate::driver::Extent;
-use crate::graph::edges::Clock;
-use crate::graph::edges::Edges;
+use crate::graph::edges::{Clock, Edges};
 use crate::graph::node::{Node, NodeId};
 use crate::id::DeviceAddress;
 
@@ -31,14 +30,14 @@ pub struct Occupied {
 pub struct Lifetimes<'a> {
     nodes: &'a [Node],
     temporaries: Vec<Lifetime>,
-    /// By node.
+    /// The temporaries that each node uses.
     used: Vec<Vec<usize>>,
 }
 
 struct Lifetime {
     bytes: usize,
     users: Vec<NodeId>,
-    /// Whether the first user has all of it, so that the others follow that one.
+    /// Whether the first node to use it uses all of it. Its other users are then sure to follow that one.
     begins_whole: bool,
 }
 
@@ -59,11 +58,8 @@ impl Lifetime {
 impl<'a> Lifetimes<'a> {
     /// `temporaries` are provisional extents, in rising order.
     pub fn of(temporaries: &[Extent], nodes: &'a [Node]) -> Self {
-        let lifetime = |extent: &Extent| Lifetime {
-            bytes: extent.aligned_out(ALIGNMENT).bytes,
-            users: Vec::new(),
-            begins_whole: false,
-        };
+        let bytes_of = |extent: &Extent| extent.aligned_out(ALIGNMENT).bytes;
+        let lifetime = |extent| Lifetime { bytes: bytes_of(extent), users: Vec::new(), begins_whole: false };
         let (mut lifetimes, mut used): (Vec<_>, _) = (temporaries.iter().map(lifetime).collect(), Vec::new());
         for (id, node) in nodes.iter().enumerate() {
             let used: &mut Vec<_> = used.push_mut(Vec::new());
@@ -85,19 +81,20 @@ impl<'a> Lifetimes<'a> {
 
     /// Puts no edge between independent chains, until the bins have `budget` bytes.
     ///
-    /// A temporary takes memory whose uses its first node follows already. That is not enough for a chain whose buffers are
-    /// zeroed first, written in parts or also read by other work, since nothing keeps all of them from being in use at once. So a
-    /// temporary may also take the memory of an earlier buffer of the chain that it is for, at the price of an edge.
+    /// A temporary prefers memory whose earlier users its first node follows anyway, since that needs no new edge. There may be
+    /// none for a chain whose buffers are zeroed first, written in parts or also read by other work: nothing stops all of those
+    /// from being in use at once. So a temporary may also take the memory of an earlier buffer of its own chain, with a new edge.
     pub fn parallel(&self, budget: usize) -> Layout {
-        let (mut edges, mut bins, mut adds_edges) = (Edges::for_nodes(self.nodes), self.bins(), false);
+        let (mut edges, mut bins, mut adds_edges) =
+            (Edges::for_nodes(self.nodes), Bins::for_temporaries(self.temporaries.len()), false);
         // For each temporary, the uses of its memory before it, and its own.
         let mut earlier = vec![Clock::default(); self.temporaries.len()];
         let mut own = vec![History::default(); earlier.len()];
-        // Up to as much again as is ever live is spent on sparing such edges.
-        let (mut live, mut peak, mut spent, mut taken) = (0, 0, 0, 0);
+        // In bytes. `extra` is the growth that was chosen to avoid an edge, and is kept within `peak`.
+        let (mut live, mut peak, mut extra, mut in_bins) = (0, 0, 0, 0);
         for (id, node) in self.nodes.iter().enumerate() {
             let (mut ancestry, mut needed) = (edges.ancestry(node, &Clock::default()), Clock::default());
-            for (number, lifetime) in self.used_by(id).filter(|(_, lifetime)| lifetime.begins_at(id)) {
+            for (number, lifetime) in self.beginning_at(id) {
                 live += lifetime.bytes;
                 peak = live.max(peak);
                 let past = if lifetime.begins_whole { &ancestry.past } else { edges.floor() };
@@ -106,16 +103,16 @@ impl<'a> Lifetimes<'a> {
                     let operands = |&user: &NodeId| self.nodes[user].accesses.iter().take(OPERANDS);
                     let mut chain = edges.past_for(lifetime.users.iter().flat_map(operands));
                     chain.merge(&ancestry.past);
-                    let smaller = bins.choose(lifetime.as_occupant(), |history| history.is_touched_by(&chain));
-                    match spent + choice.growth.saturating_sub(smaller.growth) {
-                        total if total <= peak => spent = total,
-                        _ => choice = smaller,
+                    let with_edge = bins.choose(lifetime.as_occupant(), |history| history.is_used_in(&chain));
+                    match extra + choice.growth.saturating_sub(with_edge.growth) {
+                        total if total <= peak => extra = total,
+                        _ => choice = with_edge,
                     }
                 }
-                if choice.growth > 0 && taken + choice.growth > budget {
+                if choice.growth > 0 && in_bins + choice.growth > budget {
                     choice = bins.choose(lifetime.as_occupant(), |_| true);
                 }
-                taken += choice.growth;
+                in_bins += choice.growth;
                 earlier[number] = bins.enter(number, lifetime.as_occupant(), choice);
             }
             self.used_by(id).for_each(|(number, _)| needed.merge(&earlier[number]));
@@ -134,15 +131,14 @@ impl<'a> Lifetimes<'a> {
         Layout { adds_edges, ..bins.into_layout() }
     }
 
-    /// Shares whatever it can, in bins that are each about the size of a temporary.
+    /// Shares whatever it can, however many edges that adds, in bins that are each about the size of a temporary.
     pub fn stacked(&self) -> Layout {
-        let mut bins = self.bins();
+        let mut bins = Bins::for_temporaries(self.temporaries.len());
         for id in 0..self.nodes.len() {
-            for (number, lifetime) in self.used_by(id).filter(|(_, lifetime)| lifetime.begins_at(id)) {
+            for (number, lifetime) in self.beginning_at(id) {
                 bins.enter(number, lifetime.as_occupant(), bins.choose(lifetime.as_occupant(), |_| true));
             }
-            let ended = self.used_by(id).filter(|(_, lifetime)| lifetime.ends_at(id));
-            ended.for_each(|(number, _)| bins.leave(number, History::default()));
+            self.ending_at(id).for_each(|(number, _)| bins.leave(number, History::default()));
         }
         bins.into_layout()
     }
@@ -150,45 +146,50 @@ impl<'a> Lifetimes<'a> {
     /// Shares whatever it can, by best fit in one bin. There a large temporary can follow many small ones, but holes can be
     /// left that nothing fits.
     pub fn packed(&self) -> Layout {
-        let (mut free, mut sites, mut size) = (FreeRuns::default(), vec![None; self.temporaries.len()], 0);
+        let (mut free, mut offsets, mut size) = (FreeRuns::default(), vec![None; self.temporaries.len()], 0);
         let at = |offset: usize, bytes| Extent { start: DeviceAddress::NULL.byte_add(offset), bytes };
         free.insert(at(0, isize::MAX as usize), ());
         for id in 0..self.nodes.len() {
-            for (number, lifetime) in self.used_by(id).filter(|(_, lifetime)| lifetime.begins_at(id)) {
+            for (number, lifetime) in self.beginning_at(id) {
                 let (run, ()) = free.rising_from(lifetime.bytes).next().expect("the bin has no end");
                 let offset = run.start.bytes_from(DeviceAddress::NULL);
                 free.remove(at(offset, lifetime.bytes));
-                (sites[number], size) = (Some((0, offset)), size.max(offset + lifetime.bytes));
+                (offsets[number], size) = (Some((0, offset)), size.max(offset + lifetime.bytes));
             }
-            for (number, lifetime) in self.used_by(id).filter(|(_, lifetime)| lifetime.ends_at(id)) {
-                sites[number].into_iter().for_each(|(_, offset)| free.insert(at(offset, lifetime.bytes), ()));
+            for (number, lifetime) in self.ending_at(id) {
+                offsets[number].into_iter().for_each(|(_, offset)| free.insert(at(offset, lifetime.bytes), ()));
             }
         }
-        Layout { bins: Vec::from_iter((size > 0).then_some(size)), sites, adds_edges: true }
+        Layout { bins: Vec::from_iter((size > 0).then_some(size)), offsets, adds_edges: true }
     }
 
-    /// Puts each temporary in the `runs` of real memory if they have room for it between `occupied`, for nodes that run one by one.
+    /// Finds each temporary a place in the `runs` of real memory that nothing `occupied` has during its life, if there is one.
+    /// The nodes must then run one by one.
     pub fn between(&self, runs: &[Extent], mut occupied: Vec<Occupied>) -> Vec<Option<Extent>> {
-        let (mut places, mut near) = (vec![None; self.temporaries.len()], Vec::new());
+        let (mut places, mut current) = (vec![None; self.temporaries.len()], Vec::new());
         occupied.sort_unstable_by_key(|it| Reverse(it.nodes.start));
         for id in 0..self.nodes.len() {
-            for (number, lifetime) in self.used_by(id).filter(|(_, lifetime)| lifetime.begins_at(id)) {
+            for (number, lifetime) in self.beginning_at(id) {
                 let Occupant { bytes, last_use } = lifetime.as_occupant();
-                near.extend(std::iter::from_fn(|| occupied.pop_if(|it| it.nodes.start <= last_use)));
-                near.retain(|it| it.nodes.end > id);
-                let clashing = near.iter().filter(|it| it.nodes.start <= last_use);
+                current.extend(std::iter::from_fn(|| occupied.pop_if(|it| it.nodes.start <= last_use)));
+                current.retain(|it| it.nodes.end > id);
+                let clashing = current.iter().filter(|it| it.nodes.start <= last_use);
                 let taken: RangeSet<_> = clashing.map(|it| it.extent.addresses()).collect();
                 let gaps = runs.iter().flat_map(|run| Vec::from_iter(taken.gaps(&run.addresses())));
                 let fitting = gaps.map(|gap| Extent::between(gap.start, gap.end)).filter(|gap| gap.bytes >= bytes);
                 places[number] = fitting.min_by_key(|gap| gap.bytes).map(|gap| Extent { bytes, ..gap });
-                near.extend(places[number].map(|extent| Occupied { extent, nodes: id..last_use + 1 }));
+                current.extend(places[number].map(|extent| Occupied { extent, nodes: id..last_use + 1 }));
             }
         }
         places
     }
 
-    fn bins(&self) -> Bins {
-        Bins::for_temporaries(self.temporaries.len())
+    fn beginning_at(&self, node: NodeId) -> impl Iterator<Item = (usize, &Lifetime)> {
+        self.used_by(node).filter(move |(_, lifetime)| lifetime.begins_at(node))
+    }
+
+    fn ending_at(&self, node: NodeId) -> impl Iterator<Item = (usize, &Lifetime)> {
+        self.used_by(node).filter(move |(_, lifetime)| lifetime.ends_at(node))
     }
 
     fn used_by(&self, node: NodeId) -> impl Iterator<Item = (usize, &Lifetime)> {

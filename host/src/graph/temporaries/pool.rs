@@ -22,12 +22,12 @@ use crate::primitives::Mutex;
 #[derive(Clone, Default)]
 pub struct GraphPool(Arc<Mutex<Shared>>);
 
-/// A piece's size and address.
+/// A slab's size and address.
 type Key = (usize, DeviceAddress);
 
 #[derive(Default)]
 struct Shared {
-    pieces: BTreeMap<Key, Weak<Span>>,
+    slabs: BTreeMap<Key, Weak<Span>>,
     /// How many were left when those that had been freed were last taken out.
     swept: usize,
 }
@@ -38,37 +38,37 @@ impl GraphPool {
         Self::default()
     }
 
-    /// Its pieces on `device`, largest first. A capture takes only as many as it needs, since there may be many.
-    pub(super) fn pieces(&self, device: DeviceId) -> impl Iterator<Item = Arc<Span>> + Send + use<> {
+    /// Its slabs on `device`, largest first. A capture takes only as many as it needs, since there may be many.
+    pub(super) fn slabs(&self, device: DeviceId) -> impl Iterator<Item = Arc<Span>> + Send + use<> {
         let (pool, mut below) = (self.clone(), (usize::MAX, DeviceAddress::NULL));
         let all = std::iter::from_fn(move || {
-            let pieces = &mut pool.0.lock().pieces;
+            let slabs = &mut pool.0.lock().slabs;
             loop {
-                let (&key, piece) = pieces.range(..below).next_back()?;
+                let (&key, slab) = slabs.range(..below).next_back()?;
                 below = key;
-                match piece.upgrade() {
-                    Some(piece) => return Some(piece),
-                    None => _ = pieces.remove(&key),
+                match slab.upgrade() {
+                    Some(slab) => return Some(slab),
+                    None => _ = slabs.remove(&key),
                 }
             }
         });
-        all.filter(move |piece| piece.place.device == device).fuse()
+        all.filter(move |slab| slab.place.device == device).fuse()
     }
 
-    /// Its smallest pieces on `device` that have at least `bytes`, of the first `tries`.
+    /// Its smallest slabs on `device` that have at least `bytes`, of the first `tries`.
     pub(super) fn fitting(&self, device: DeviceId, bytes: usize, tries: usize) -> Vec<Arc<Span>> {
         let shared = self.0.lock();
-        let pieces = shared.pieces.range((bytes, DeviceAddress::NULL)..).take(tries);
-        pieces.filter_map(|(_, piece)| piece.upgrade()).filter(|piece| piece.place.device == device).collect()
+        let slabs = shared.slabs.range((bytes, DeviceAddress::NULL)..).take(tries);
+        slabs.filter_map(|(_, slab)| slab.upgrade()).filter(|slab| slab.place.device == device).collect()
     }
 
-    pub(super) fn add(&self, piece: &Arc<Span>) {
-        let Shared { pieces, swept } = &mut *self.0.lock();
-        if pieces.len() > 2 * *swept {
-            pieces.retain(|_, piece| piece.strong_count() > 0);
-            *swept = pieces.len();
+    pub(super) fn add(&self, slab: &Arc<Span>) {
+        let Shared { slabs, swept } = &mut *self.0.lock();
+        if slabs.len() > 2 * *swept {
+            slabs.retain(|_, slab| slab.strong_count() > 0);
+            *swept = slabs.len();
         }
-        pieces.insert((piece.extent.bytes, piece.extent.start), Arc::downgrade(piece));
+        slabs.insert((slab.extent.bytes, slab.extent.start), Arc::downgrade(slab));
     }
 }
 

@@ -1,18 +1,17 @@
-//! The buffers that a capture allocates, while it is under way.
+//! What a capture knows of its temporaries while it is under way.
 //!
-//! Each begins at a provisional address, and is placed when the capture ends and its whole life is known. The exception
-//! is one whose address is given out, to another library or by `address`. That is *fixed* in real memory at once, and
-//! since anything may then reach it, the memory passes from one to the next only across an opaque node.
+//! A node that does not name a fixed temporary may still reach it by its address. So its memory passes to the next one only
+//! across an opaque node, which orders everything before it against everything after.
 
 use std::collections::BTreeSet;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Weak};
 
-use super::pieces::{Pieces, if_room};
 use super::pool::GraphPool;
+use super::slabs::{Slabs, if_room};
 use crate::allocator::ALIGNMENT;
 use crate::buffer::Region;
-use crate::buffer::in_graphs::{GraphEntry, TemporaryId};
+use crate::buffer::in_graphs::{GraphId, TemporaryId};
 use crate::buffer::temporary::{Placer, Temporary};
 use crate::driver::Extent;
 use crate::error::{Error, Result};
@@ -27,16 +26,17 @@ const PROVISIONAL: DeviceAddress = DeviceAddress::new(1 << 62);
 
 pub struct Temporaries {
     this: Weak<dyn Placer>,
-    graph: GraphEntry,
-    pub pieces: Pieces,
+    graph: GraphId,
+    pub slabs: Slabs,
     /// By id, which is by rising provisional address too.
     pub all: Vec<Record>,
+    /// Any thread may drop a temporary, even one that holds this lock, so drops are queued for `collect`.
     drops: (Sender<TemporaryId>, Receiver<TemporaryId>),
     live_bytes: usize,
     /// The most that the same code has live when it runs eagerly.
     pub peak_bytes: usize,
     /// The node that work goes to next.
-    pub node: NodeId,
+    node: NodeId,
     /// The nodes that are opaque, or that are to be made so.
     pub opaque: BTreeSet<NodeId>,
     /// Why nothing more can be fixed.
@@ -57,6 +57,7 @@ impl Record {
     }
 }
 
+/// The real memory that a temporary was given before its capture ended.
 #[derive(Clone, Copy)]
 pub struct Fixed {
     pub extent: Extent,
@@ -67,31 +68,31 @@ pub struct Fixed {
     /// Whether an earlier temporary had some of the memory.
     pub is_reused: bool,
     /// Whether `address` has given it out, so that nodes which do not name it may use it.
-    pub is_disclosed: bool,
-    /// Whether that was before its first use, so that the user may keep the address.
-    pub is_final: bool,
+    pub has_public_address: bool,
+    /// Whether that was before its first use. The user may then rely on it, so it must not move.
+    pub keeps_address: bool,
 }
 
 impl Temporaries {
     /// They are shared, since any thread may ask for a buffer's address.
-    pub fn new(stream: &Stream, graph: GraphEntry, pool: &GraphPool) -> Arc<Mutex<Self>> {
+    pub fn new(stream: &Stream, graph: GraphId, pool: &GraphPool) -> Arc<Mutex<Self>> {
         Arc::new_cyclic(|this: &Weak<Mutex<Self>>| {
-            let (this, pieces, drops) = (this.clone(), Pieces::new(stream, pool), mpsc::channel());
+            let (this, slabs, drops) = (this.clone(), Slabs::new(stream, pool), mpsc::channel());
             let (all, live_bytes, peak_bytes, node, opaque, failure) = Default::default();
-            Mutex::new(Self { this, graph, pieces, all, drops, live_bytes, peak_bytes, node, opaque, failure })
+            Mutex::new(Self { this, graph, slabs, all, drops, live_bytes, peak_bytes, node, opaque, failure })
         })
     }
 
     /// Fails unless `stream` can add to the capture.
     pub fn check_stream(&self, stream: &Stream) -> Result<()> {
-        self.pieces.stream.device().enter()?.check_same(stream.device().id())?;
+        self.slabs.stream.device().enter()?.check_same(stream.device().id())?;
         self.failure.clone().map_or(Ok(()), Err)
     }
 
     fn allocate(&mut self, bytes: usize, deadline: Deadline) -> Result<Arc<Temporary>> {
         self.collect();
         let live_bytes = self.live_bytes.saturating_add(bytes.next_multiple_of(ALIGNMENT));
-        self.pieces.reserve(live_bytes, deadline)?;
+        self.slabs.reserve(live_bytes, deadline)?;
         (self.live_bytes, self.peak_bytes) = (live_bytes, self.peak_bytes.max(live_bytes));
         // With a gap, an empty view at the end of one is not taken for the start of the next.
         let start =
@@ -108,7 +109,7 @@ impl Temporaries {
         temporary.capture.ptr_eq(&self.this).then_some(()).ok_or_else(Temporary::refusal)
     }
 
-    /// Notes that the next node uses `region`, which has passed `check`. Returns its bytes as the node knows them.
+    /// Notes that the next node uses `region`, which has passed `check`. Returns its extent, at the provisional address if it is a temporary.
     pub fn note_use(&mut self, region: Region<'_>) -> Extent {
         let Some(temporary) = region.temporary else { return region.extent };
         let record = &mut self.all[temporary.id.0];
@@ -129,36 +130,43 @@ impl Temporaries {
     }
 
     /// Moves a temporary to real memory, unless it is there already.
-    pub fn fix(&mut self, temporary: &Temporary, is_disclosed: bool) -> Result<()> {
+    pub fn fix(&mut self, temporary: &Temporary, has_public_address: bool) -> Result<()> {
         self.collect();
-        let (bytes, Record { first_use, fixed, .. }) =
-            (self.all[temporary.id.0].bytes(), &mut self.all[temporary.id.0]);
-        if let Some(fixed) = fixed {
-            fixed.is_disclosed |= is_disclosed;
+        let record = &mut self.all[temporary.id.0];
+        if let Some(fixed) = &mut record.fixed {
+            fixed.has_public_address |= has_public_address;
             return Ok(());
         }
-        let (since, is_final) = (first_use.unwrap_or(self.node), is_disclosed && first_use.is_none());
-        // All the nodes before this one come before every use of the temporary.
-        let behind = self.opaque.range(..=since).next_back().map_or(0, |&opaque| since.min(opaque + 1));
-        let extent = self.find_room(bytes, [behind, since], is_final)?;
-        let vacated = self.pieces.occupy(extent);
-        self.opaque.extend(vacated.is_some_and(|vacated| vacated > behind).then_some(since));
+        let (bytes, since) = (record.bytes(), record.first_use.unwrap_or(self.node));
+        let keeps_address = has_public_address && record.first_use.is_none();
+        // Every use of the temporary already follows all the nodes before this one.
+        let ordered = self.opaque.range(..=since).next_back().map_or(0, |&opaque| since.min(opaque + 1));
+        let extent = self.find_room(bytes, ordered, since, keeps_address)?;
+        let vacated = self.slabs.occupy(extent);
+        if vacated.is_some_and(|vacated| vacated > ordered) {
+            self.opaque.insert(since);
+        }
         self.all[temporary.id.0].fixed =
-            Some(Fixed { extent, since, until: None, is_reused: vacated.is_some(), is_disclosed, is_final });
+            Some(Fixed { extent, since, until: None, is_reused: vacated.is_some(), has_public_address, keeps_address });
         temporary.move_to(extent.start);
         Ok(())
     }
 
-    /// Memory that is free from `behind` on costs nothing, and from `since` on, one more opaque node. A final address
-    /// had better be of new memory, and if it is of another graph's, it cannot be kept.
-    fn find_room(&mut self, bytes: usize, [behind, since]: [NodeId; 2], is_final: bool) -> Result<Extent> {
-        let (is_wasteful, pieces) = (self.pieces.own_bytes() > 2 * self.peak_bytes, &mut self.pieces);
-        let cheap = (is_wasteful || !is_final).then(|| pieces.find(bytes, behind, is_final)).flatten();
-        if let Some(found) = cheap.or_else(|| is_wasteful.then(|| pieces.find(bytes, since, is_final))?) {
-            return Ok(found);
+    /// Memory that is free by the node `ordered` can be reused as it is. Memory that is free only by `since` makes that node
+    /// opaque, so growing is better until the graph has too much. A temporary that must keep its address prefers to grow too,
+    /// since if it survives, it can stay only in a slab of this graph's, and needs copies if others have used that.
+    fn find_room(&mut self, bytes: usize, ordered: NodeId, since: NodeId, keeps_address: bool) -> Result<Extent> {
+        let (has_too_much, slabs) = (self.slabs.own_bytes > 2 * self.peak_bytes, &mut self.slabs);
+        let reused = if has_too_much {
+            slabs.find(bytes, ordered, keeps_address).or_else(|| slabs.find(bytes, since, keeps_address))
+        } else {
+            (!keeps_address).then(|| slabs.find(bytes, ordered, false)).flatten()
+        };
+        if let Some(reused) = reused {
+            return Ok(reused);
         }
-        let found = if_room(pieces.grow(bytes, bytes, Deadline::now()))?.or_else(|| pieces.find(bytes, since, false));
-        found.map_or_else(|| pieces.grow(bytes, bytes, Deadline::Never), Ok)
+        let found = if_room(slabs.grow(bytes, bytes, Deadline::now()))?.or_else(|| slabs.find(bytes, since, false));
+        found.map_or_else(|| slabs.grow(bytes, bytes, Deadline::Never), Ok)
     }
 
     /// Takes note of those that have been dropped.
@@ -168,7 +176,7 @@ impl Temporaries {
             self.live_bytes -= self.all[id].bytes();
             if let Some(fixed) = &mut self.all[id].fixed {
                 fixed.until = Some(vacated);
-                self.pieces.vacate(fixed.extent, vacated);
+                self.slabs.vacate(fixed.extent, vacated);
             }
         }
     }

@@ -1,11 +1,12 @@
 //! Tasks whose result others may need, such as memory. A future may never be polled again, so such a result expires.
 
 use std::future::poll_fn;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::task::Poll;
 use std::time::Duration;
 
-use super::task::{Outcome, Pending};
+use super::task::Outcome;
 use super::thread::Reactor;
 use crate::error::Result;
 use crate::wait::Deadline;
@@ -25,23 +26,22 @@ impl Reactor {
         missed: u32,
         task: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Result<Option<T>> {
-        let outcome = Outcome::new();
-        let (reactor, report) = (self.clone(), outcome.clone());
-        let task = async move {
+        let reactor = self.clone();
+        let task = |outcome: Arc<Outcome<_>>| async move {
             let result = task.await;
             let can_expire = result.is_ok();
-            report.set(result.map(Some));
+            outcome.set(result.map(Some));
             if can_expire {
                 reactor.note_news();
                 // A future that takes the result cancels this.
                 let end = Deadline::after(reactor.lifetime(missed));
                 poll_fn(|_| if end.has_passed() { Poll::Ready(()) } else { reactor.park(end) }).await;
-                if report.replace(Ok(None)).is_some() {
+                if outcome.replace(Ok(None)).is_some() {
                     reactor.0.expired.fetch_add(1, SeqCst);
                 }
             }
         };
-        let result = Pending::new(self, self.start(None, deadline, task)?, outcome).await?;
+        let result = self.run_with(None, deadline, task)?.await?;
         self.0.expired.store(0, SeqCst);
         Ok(result)
     }

@@ -1,17 +1,17 @@
 //! The reactor's tasks, and which to step next.
 //!
-//! - Tasks that are sure to end in order form one line, of which only the first is stepped, in every round.
-//! - Any other is stepped when it is new, when it has been woken, and at its alarm. In between it is in a rotation, of which
-//!   each round steps a few, unless it has parked.
+//! - Tasks that are sure to end in order form a sequence. The first of each sequence is stepped in every round.
+//! - Any other task is stepped when it is new, when it has been woken, and at its alarm. In between, unless it has parked, it
+//!   is in the rotation, from which each round steps a few.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::pin::Pin;
 use std::task::Waker;
 use std::time::Duration;
 
-/// Tasks that end in the order of their ranks, and then of their coming.
+/// Tasks that end in the order of their ranks. Of two with the same rank, the older is first.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Line {
+pub enum Sequence {
     /// Waits for the timeline with this index.
     Timeline(usize),
     /// Waits for the word at this address, which another process raises.
@@ -25,6 +25,9 @@ pub enum Line {
 /// A tick, and how far into that tick's work.
 pub type Rank = (u64, usize);
 
+/// A task's sequence and its rank there, if it is in one.
+pub type Position = Option<(Sequence, Rank)>;
+
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct TaskId(u64);
 
@@ -34,10 +37,11 @@ pub struct Task {
     pub waker: Waker,
 }
 
+#[derive(Default)]
 struct Entry {
     /// None while it is being stepped.
     task: Option<Task>,
-    place: Option<(Line, Rank)>,
+    position: Position,
     alarm: Option<Duration>,
     is_woken: bool,
     is_parked: bool,
@@ -49,7 +53,7 @@ struct Entry {
 pub struct Schedule {
     latest: TaskId,
     entries: BTreeMap<TaskId, Entry>,
-    lines: HashMap<Line, BTreeSet<(Rank, TaskId)>>,
+    sequences: HashMap<Sequence, BTreeSet<(Rank, TaskId)>>,
     alarms: BTreeSet<(Duration, TaskId)>,
     woken: VecDeque<TaskId>,
     /// Those that were woken during their own step. They wait for the next round, or one could keep the thread spinning.
@@ -58,13 +62,12 @@ pub struct Schedule {
 }
 
 impl Schedule {
-    pub fn add(&mut self, place: Option<(Line, Rank)>, task: impl FnOnce(TaskId) -> Task) -> TaskId {
+    pub fn add(&mut self, position: Position, task: impl FnOnce(TaskId) -> Task) -> TaskId {
         self.latest.0 += 1;
-        let (id, task) = (self.latest, Some(task(self.latest)));
-        let entry = Entry { task, place, alarm: None, is_woken: false, is_parked: false, is_in_rotation: false };
-        self.entries.insert(id, entry);
-        match place {
-            Some((line, rank)) => _ = self.lines.entry(line).or_default().insert((rank, id)),
+        let id = self.latest;
+        self.entries.insert(id, Entry { task: Some(task(id)), position, ..Entry::default() });
+        match position {
+            Some((sequence, rank)) => _ = self.sequences.entry(sequence).or_default().insert((rank, id)),
             None => self.wake(id),
         }
         id
@@ -73,13 +76,13 @@ impl Schedule {
     /// Forgets a task, and returns it unless it is being stepped.
     pub fn remove(&mut self, id: TaskId) -> Option<Task> {
         self.set_alarm(id, None);
-        let Entry { task, place, .. } = self.entries.remove(&id)?;
-        if let Some((line, rank)) = place
-            && let Some(tasks) = self.lines.get_mut(&line)
+        let Entry { task, position, .. } = self.entries.remove(&id)?;
+        if let Some((sequence, rank)) = position
+            && let Some(tasks) = self.sequences.get_mut(&sequence)
             && tasks.remove(&(rank, id))
             && tasks.is_empty()
         {
-            self.lines.remove(&line);
+            self.sequences.remove(&sequence);
         }
         task
     }
@@ -128,14 +131,14 @@ impl Schedule {
         }
     }
 
-    /// Returns each line, with its length.
-    pub fn begin_round(&mut self) -> Vec<(Line, usize)> {
+    /// Returns each sequence, with its length.
+    pub fn begin_round(&mut self) -> Vec<(Sequence, usize)> {
         self.woken.extend(self.deferred.drain(..));
-        self.lines.iter().map(|(&line, tasks)| (line, tasks.len())).collect()
+        self.sequences.iter().map(|(&sequence, tasks)| (sequence, tasks.len())).collect()
     }
 
-    pub fn first_in(&self, line: Line) -> Option<TaskId> {
-        self.lines.get(&line)?.first().map(|&(_, id)| id)
+    pub fn first_in(&self, sequence: Sequence) -> Option<TaskId> {
+        self.sequences.get(&sequence)?.first().map(|&(_, id)| id)
     }
 
     /// A task whose alarm has come, or else the one that was woken first.
@@ -166,12 +169,12 @@ impl Schedule {
 
     /// Whether a round may have anything to step that is not due.
     pub fn needs_rounds(&self) -> bool {
-        !self.lines.is_empty() || !self.deferred.is_empty() || !self.rotation.is_empty()
+        !self.sequences.is_empty() || !self.deferred.is_empty() || !self.rotation.is_empty()
     }
 }
 
 impl Entry {
     fn belongs_in_rotation(&self) -> bool {
-        self.place.is_none() && !self.is_woken && !self.is_parked
+        self.position.is_none() && !self.is_woken && !self.is_parked
     }
 }

@@ -1,15 +1,20 @@
 //! Starting a task, and getting its result back to the future that awaits it.
 
+use std::convert::Infallible;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 
-use super::schedule::{Line, Rank, TaskId};
+use super::schedule::{Position, Sequence, TaskId};
 use super::thread::Reactor;
-use crate::error::Result;
-use crate::primitives::Mutex;
+use crate::error::{Error, Result};
+use crate::primitives::{Instant, Mutex};
 use crate::wait::Deadline;
+
+/// How often a wait that makes no driver call of its own checks that the device still works.
+pub const HEALTH_PERIOD: Duration = Duration::from_millis(20);
 
 /// A task that calls `step` until it gives something.
 pub fn stepping<T>(mut step: impl FnMut() -> Result<Option<T>>) -> impl Future<Output = Result<T>> {
@@ -17,17 +22,44 @@ pub fn stepping<T>(mut step: impl FnMut() -> Result<Option<T>>) -> impl Future<O
 }
 
 impl Reactor {
-    /// Starts `task`. Without a place in a line, it is stepped in rotation, or sooner if it is woken. If it wakes itself,
-    /// that is the next round.
+    /// Starts `task`. If it is in no sequence, it is stepped in rotation, or sooner if it is woken. If it wakes itself, it is
+    /// stepped in the next round.
     pub fn run<T: Send + 'static>(
         &self,
-        place: Option<(Line, Rank)>,
+        position: Position,
         task: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Result<Pending<T>> {
-        let outcome = Outcome::new();
-        let report = outcome.clone();
-        let id = self.start(place, Deadline::Never, async move { report.set(task.await) })?;
-        Ok(Pending::new(self, id, outcome))
+        self.run_with(position, Deadline::Never, |outcome| async move { outcome.set(task.await) })
+    }
+
+    /// As `run`, for a task that sets its own outcome. It is also stepped at `deadline`.
+    pub(super) fn run_with<T, F: Future<Output = ()> + Send + 'static>(
+        &self,
+        position: Position,
+        deadline: Deadline,
+        task: impl FnOnce(Arc<Outcome<T>>) -> F,
+    ) -> Result<Pending<T>> {
+        let outcome = Arc::new(Outcome(Mutex::new(Slot { result: None, waker: None })));
+        let id = self.start(position, deadline, task(outcome.clone()))?;
+        Ok(Pending { reactor: self.clone(), id: Some(id), outcome })
+    }
+
+    pub fn check_health(&self) -> Result<()> {
+        self.0.driver.check_health()
+    }
+
+    /// Ends, with the error, only if the device faults.
+    pub async fn fault(&self) -> Error {
+        let (driver, mut checked_at) = (self.0.driver.clone(), Instant::now());
+        let watch = stepping(move || {
+            if checked_at.elapsed() >= HEALTH_PERIOD {
+                driver.check_health()?;
+                checked_at = Instant::now();
+            }
+            Ok(None::<Infallible>)
+        });
+        let Err(error) = async { self.run(Some((Sequence::Health, (0, 0))), watch)?.await }.await;
+        error
     }
 }
 
@@ -40,10 +72,6 @@ struct Slot<T> {
 }
 
 impl<T> Outcome<T> {
-    pub fn new() -> Arc<Self> {
-        Arc::new(Self(Mutex::new(Slot { result: None, waker: None })))
-    }
-
     pub fn set(&self, result: Result<T>) {
         let waker = std::mem::replace(&mut *self.0.lock(), Slot { result: Some(result), waker: None }).waker;
         waker.into_iter().for_each(Waker::wake);
@@ -64,10 +92,6 @@ pub struct Pending<T> {
 }
 
 impl<T> Pending<T> {
-    pub(super) fn new(reactor: &Reactor, id: TaskId, outcome: Arc<Outcome<T>>) -> Self {
-        Self { reactor: reactor.clone(), id: Some(id), outcome }
-    }
-
     /// Lets the task go on, with nobody to see its result.
     pub fn detach(mut self) {
         self.id = None;

@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
-use super::schedule::{Line, Rank, Schedule, Task, TaskId};
+use super::schedule::{Position, Schedule, Task, TaskId};
 use crate::driver::{ProcessLocal, SharedDriver};
 use crate::error::{Error, Result};
 use crate::primitives::{Condvar, Instant, Mutex, sleep, spawn, tighten_sleeps};
@@ -28,7 +28,7 @@ const LINGER: Duration = Duration::from_millis(10);
 /// How many tasks of the rotation are stepped in a round.
 const ROTATED_PER_ROUND: usize = 8;
 
-/// The thread alternates between the tasks that are due and those in lines, so that many of one kind cannot delay the other.
+/// The thread alternates between tasks that are due and tasks in sequences, so that many of one kind cannot delay the other.
 const TIME_SLICE: Duration = Duration::from_millis(1);
 
 /// Each device has one.
@@ -62,7 +62,7 @@ impl Reactor {
         Self(Arc::new(ProcessLocal::new(Shared { driver, epoch: Instant::now(), state, wakes_thread, expired })))
     }
 
-    /// For the step of a task that has no place: it is to have no other until it is woken, or until `deadline`.
+    /// Called by a task that is in no sequence, so that it is not stepped again until it is woken, or until `deadline`.
     pub fn park<T>(&self, deadline: Deadline) -> Poll<T> {
         let (alarm, mut state) = (self.alarm_for(deadline), self.0.state.lock());
         let id = state.stepping.expect("only a task parks");
@@ -79,7 +79,7 @@ impl Reactor {
 
     pub(super) fn start(
         &self,
-        place: Option<(Line, Rank)>,
+        position: Position,
         deadline: Deadline,
         future: impl Future<Output = ()> + Send + 'static,
     ) -> Result<TaskId> {
@@ -93,18 +93,18 @@ impl Reactor {
                 return Err(Error::unavailable("a thread for awaiting", "the process can have no more"));
             }
         }
-        let waker = |id| match place {
+        let waker = |id| match position {
             Some(_) => Waker::noop().clone(),
             None => Arc::new(TaskWaker { reactor: Arc::downgrade(&self.0), id }).into(),
         };
-        let id = state.schedule.add(place, |id| Task { future, waker: waker(id) });
+        let id = state.schedule.add(position, |id| Task { future, waker: waker(id) });
         state.schedule.set_alarm(id, alarm);
         state.has_news = true;
         self.0.wake_thread(&mut state);
         Ok(id)
     }
 
-    /// Has the next rounds come soon.
+    /// Makes the next rounds come soon.
     pub(super) fn note_news(&self) {
         self.0.state.lock().has_news = true;
     }
@@ -121,7 +121,7 @@ impl Reactor {
 
     fn alarm_for(&self, deadline: Deadline) -> Option<Duration> {
         let left = deadline.left();
-        (left < Duration::MAX).then(|| self.0.epoch.elapsed().saturating_add(left))
+        (left < Duration::MAX).then(|| self.now().saturating_add(left))
     }
 
     fn serve(&self) {
@@ -158,15 +158,15 @@ impl Reactor {
     }
 
     fn round(&self) {
-        let lines = self.0.state.lock().schedule.begin_round();
+        let sequences = self.0.state.lock().schedule.begin_round();
         let mut slice_start = self.step_due();
-        for (line, length) in lines {
-            // Those who join meanwhile wait for the next round, or a busy line would never let it end.
+        for (sequence, length) in sequences {
+            // Those who join meanwhile wait for the next round, or a busy sequence would never let it end.
             for _ in 0..length {
                 if slice_start.elapsed() >= TIME_SLICE {
                     slice_start = self.step_due();
                 }
-                if !self.step(|schedule| schedule.first_in(line)).is_some_and(|polled| polled.is_ready()) {
+                if !self.step(|schedule| schedule.first_in(sequence)).is_some_and(|polled| polled.is_ready()) {
                     break;
                 }
             }

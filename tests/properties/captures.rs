@@ -51,19 +51,18 @@ enum Room {
     Quarters(usize),
 }
 
+type Slot = usize;
 /// A slot, and a cell of its buffer.
-type Cell = (usize, usize);
+type Cell = (Slot, usize);
 
 /// Any may come anywhere: one that does not apply, or that would read stale memory, does nothing.
 #[derive(Clone, Copy, Debug)]
 enum Operation {
     Allocate {
-        slot: usize,
+        slot: Slot,
         cell_words: usize,
     },
-    Drop {
-        slot: usize,
-    },
+    Drop(Slot),
     Fill(Cell),
     AddOne(Cell),
     Copy {
@@ -73,18 +72,14 @@ enum Operation {
     },
     /// Replaces the slot's buffer with a chain of others, whose cells each grow by `growth` words.
     Chain {
-        slot: usize,
+        slot: Slot,
         links: usize,
         growth: isize,
         by: Copier,
     },
     /// Lends a whole buffer for writing, to a library that leaves it as it was.
-    Lend {
-        slot: usize,
-    },
-    AskAddress {
-        slot: usize,
-    },
+    Lend(Slot),
+    AskAddress(Slot),
     SplitAndJoin(Cell),
     Sleep,
     Layer,
@@ -97,16 +92,11 @@ enum Copier {
     Library,
 }
 
+/// A step runs one of the codes, or writes to a buffer that the user holds.
 #[derive(Clone, Copy, Debug)]
 enum Step {
-    Run {
-        code: usize,
-    },
-    /// To a buffer that the user holds.
-    Write {
-        buffer: usize,
-        cell: usize,
-    },
+    Run { code: usize },
+    Write { buffer: usize, cell: usize },
 }
 
 pub fn program() -> impl Strategy<Value = Program> {
@@ -116,13 +106,13 @@ pub fn program() -> impl Strategy<Value = Program> {
     let chain = (slot(), 1..25usize, select(&[0, 0, 64, 2048, -64, -2048][..]), by());
     let operation = prop_oneof![
         6 => (slot(), cell_words).prop_map(|(slot, cell_words)| Operation::Allocate { slot, cell_words }),
-        2 => slot().prop_map(|slot| Operation::Drop { slot }),
+        2 => slot().prop_map(Operation::Drop),
         5 => cell().prop_map(Operation::Fill),
         3 => cell().prop_map(Operation::AddOne),
         8 => (cell(), cell(), by()).prop_map(|(from, to, by)| Operation::Copy { from, to, by }),
         2 => chain.prop_map(|(slot, links, growth, by)| Operation::Chain { slot, links, growth, by }),
-        2 => slot().prop_map(|slot| Operation::Lend { slot }),
-        2 => slot().prop_map(|slot| Operation::AskAddress { slot }),
+        2 => slot().prop_map(Operation::Lend),
+        2 => slot().prop_map(Operation::AskAddress),
         1 => cell().prop_map(Operation::SplitAndJoin),
         1 => select(&[Operation::Sleep, Operation::Layer][..]),
     ];
@@ -141,10 +131,8 @@ pub fn program() -> impl Strategy<Value = Program> {
 pub fn check(device: &Device, program: &Program) -> Result<()> {
     let (streams, pool) = ([device.stream()?, device.stream()?], GraphPool::new());
     let add_one = device.load_kernels(features::KERNELS)?.get(parameters::add_one)?;
-    let [mut eager, mut captured] = [(); 2].map(|()| Vec::new());
-    [&mut eager, &mut captured]
-        .into_iter()
-        .try_for_each(|held| streams[0].alloc(CELLS * WORDS).map(|it| held.push(it)))?;
+    let mut eager = vec![streams[0].alloc(CELLS * WORDS)?];
+    let mut captured = vec![streams[0].alloc(CELLS * WORDS)?];
 
     let mut graphs = Vec::new();
     for code in &program.codes {
@@ -258,7 +246,7 @@ impl Run<'_> {
                 self.slots[slot] = None;
                 self.slots[slot] = Some(self.allocate(cell_words)?);
             }
-            Operation::Drop { slot } => self.slots[slot] = None,
+            Operation::Drop(slot) => self.slots[slot] = None,
             Operation::Fill((slot, cell)) => {
                 let Some(Local { buffer, is_defined, .. }) = &mut self.slots[slot] else { return Ok(()) };
                 stream.fill(&mut buffer.view_mut(words(buffer.len(), cell))?, value)?;
@@ -284,11 +272,11 @@ impl Run<'_> {
                     self.slots[slot] = Some(next);
                 }
             }
-            Operation::Lend { slot } => {
+            Operation::Lend(slot) => {
                 let lend = |local: &mut Local| stream.borrow_raw(|scope| scope.write(&mut local.buffer).map(drop));
                 self.slots[slot].iter_mut().try_for_each(lend)?;
             }
-            Operation::AskAddress { slot } => self.slots[slot].iter().for_each(|local| _ = local.buffer.address()),
+            Operation::AskAddress(slot) => self.slots[slot].iter().for_each(|local| _ = local.buffer.address()),
             Operation::SplitAndJoin((slot, cell)) => {
                 let Some(Local { buffer, is_defined, .. }) = &mut self.slots[slot] else { return Ok(()) };
                 let mut rest = buffer.split_off(words(buffer.len(), cell).start)?;

@@ -11,6 +11,8 @@ pub struct CheckedGraph {
     graph: CapturedGraph,
 }
 
+type Slots<'a> = [&'a mut Option<CheckedBuffer>];
+
 enum Effect {
     Set(CellValue, u32),
     Copy { from: CellValue, to: CellValue },
@@ -21,11 +23,11 @@ impl CheckedGraph {
         stream: &Stream,
         pool: &GraphPool,
         nodes: &[Node],
-        slots: &mut [&mut Option<CheckedBuffer>],
+        slots: &mut Slots<'_>,
         live: &LiveBlocks,
     ) -> Result<Self> {
         let (mut recorder, mut layers) = (ContextProgress::pair(stream.device(), NODES).0, 0..);
-        let (graph, (mut effects, results)) = stream.capture_in(pool, |stream| -> Result<_> {
+        let (graph, (mut effects, results)) = stream.capture_in(pool, |stream| {
             let (mut effects, mut results) = (Vec::new(), Vec::new());
             for &node in nodes {
                 match node {
@@ -62,24 +64,13 @@ impl CheckedGraph {
     }
 }
 
-fn write(
-    stream: &Stream,
-    slots: &mut [&mut Option<CheckedBuffer>],
-    cell: Cell,
-    writer: Writer,
-) -> Result<Option<Effect>> {
+fn write(stream: &Stream, slots: &mut Slots<'_>, cell: Cell, writer: Writer) -> Result<Option<Effect>> {
     let (Some(buffer), value) = (&mut slots[cell.slot], fresh_value()) else { return Ok(None) };
     let is_written = buffer.queue_write(stream, cell.index, value, writer)?;
     Ok(is_written.then(|| Effect::Set(buffer.value(cell.index), value)))
 }
 
-fn copy(
-    stream: &Stream,
-    slots: &mut [&mut Option<CheckedBuffer>],
-    from: Cell,
-    to: Cell,
-    relays: usize,
-) -> Result<Option<Effect>> {
+fn copy(stream: &Stream, slots: &mut Slots<'_>, from: Cell, to: Cell, relays: usize) -> Result<Option<Effect>> {
     let Ok([Some(source), Some(target)]) = slots.get_disjoint_mut([from.slot, to.slot]) else { return Ok(None) };
     let Some(mut view) = target.view_mut(to.index)? else { return Ok(None) };
     let (first, mut relay) = (source.view(from.index)?, None);

@@ -4,6 +4,7 @@
 //! and alone for a write, and updates the oracle under them. So the oracle has the order that the threads
 //! really took.
 
+use std::panic::resume_unwind;
 use std::sync::{Mutex, RwLock, RwLockWriteGuard};
 use std::thread;
 use std::time::Duration;
@@ -77,9 +78,7 @@ impl<'a> Player<'a> {
         thread::scope(|scope| {
             let others: Vec<_> = others.iter().map(|steps| scope.spawn(|| self.run(steps))).collect();
             self.run(first)?;
-            others
-                .into_iter()
-                .try_for_each(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            others.into_iter().try_for_each(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)))
         })?;
         let last_reads = (0..SLOTS).map(|slot| (slot % STREAMS, Step::Check(Cell { slot, index: 0 }, Reader::Kernel)));
         self.run(&last_reads.collect::<Vec<_>>())?;
@@ -110,20 +109,20 @@ impl<'a> Player<'a> {
         let stream = &self.stream(number);
         let device = stream.device();
         match step {
-            Step::Allocate { slot, kind, shape } => {
+            Step::Allocate(slot, kind, shape) => {
                 drop(self.slots[slot].write().unwrap().take());
                 let mut buffer = CheckedBuffer::new(self.allocate(stream, kind, shape)?, shape, &self.live)?;
                 self.write(stream, &mut buffer, 0, Writer::Fill)?;
                 *self.slots[slot].write().unwrap() = Some(buffer);
             }
-            Step::Drop { slot } => *self.slots[slot].write().unwrap() = None,
+            Step::Drop(slot) => *self.slots[slot].write().unwrap() = None,
             Step::Split(Cell { slot, index }) => {
                 let (mut lower, mut upper) = self.with_next(slot);
                 if let Some(rest) = lower.as_mut().map(|buffer| buffer.split_off(index)).transpose()?.flatten() {
                     *upper = Some(rest);
                 }
             }
-            Step::Join { slot } => {
+            Step::Join(slot) => {
                 let (mut lower, mut upper) = self.with_next(slot);
                 if let (Some(lower), Some(next)) = (&mut *lower, &*upper)
                     && lower.is_followed_by(next)?
@@ -131,13 +130,13 @@ impl<'a> Player<'a> {
                     lower.join(upper.take().unwrap())?;
                 }
             }
-            Step::Share { slot } => {
+            Step::Share(slot) => {
                 let (mut first, mut second) = self.with_next(slot);
                 if let Some(buffer) = first.take() {
                     [*first, *second] = buffer.into_two_owners().map(Some);
                 }
             }
-            Step::RecordStream { slot } => {
+            Step::RecordStream(slot) => {
                 self.slots[slot].read().unwrap().iter().try_for_each(|buffer| buffer.record_stream(stream))?;
             }
             Step::Write(Cell { slot, index }, writer) => {
@@ -145,12 +144,12 @@ impl<'a> Player<'a> {
                     self.write(stream, buffer, index, writer)?;
                 }
             }
-            Step::Copy { from, to } => self.copy(stream, from, to)?,
+            Step::Copy(from, to) => self.copy(stream, from, to)?,
             Step::Check(cell, reader) => self.check(stream, cell, reader)?,
             Step::Sleep(duration) => stream.sleep(duration)?,
             Step::Stall => stream.stall(STALL_BOUND).map(|stall| self.stalls.lock().unwrap().push(stall))?,
             Step::ReleaseStalls => self.release_stalls(),
-            Step::WaitStream { other } => stream.wait_stream(&self.stream(other))?,
+            Step::WaitStream(other) => stream.wait_stream(&self.stream(other))?,
             Step::RecordEvent => *self.event.lock().unwrap() = Some(stream.record_event()?),
             Step::WaitEvent => self.event.lock().unwrap().iter().try_for_each(|event| stream.wait_event(event))?,
             Step::Query => _ = stream.query()?,
@@ -169,13 +168,13 @@ impl<'a> Player<'a> {
             Step::Trim => _ = device.trim()?,
             Step::Capture { graph, is_pooled, nodes } => {
                 self.release_stalls();
-                let (mut slots, pool) =
-                    (self.all_slots(), if is_pooled { self.pool.clone() } else { GraphPool::new() });
+                let pool = if is_pooled { self.pool.clone() } else { GraphPool::new() };
+                let mut slots = self.all_slots();
                 let mut slots = slots.each_mut().map(|slot| &mut **slot);
                 *self.graphs[graph].lock().unwrap() =
                     Some(CheckedGraph::capture(stream, &pool, &nodes, &mut slots, &self.live)?);
             }
-            Step::Replay { graph } => {
+            Step::Replay(graph) => {
                 // The library needs no such locks. The oracle does, to know the order.
                 let _slots = self.all_slots();
                 self.graphs[graph].lock().unwrap().iter().try_for_each(|graph| graph.replay(stream))?;

@@ -22,45 +22,34 @@ pub struct Program {
     /// The most device memory that it may hold.
     pub limit: Option<usize>,
     /// The steps of each thread, each with the stream that it is on.
-    pub threads: Vec<Vec<(usize, Step)>>,
+    pub threads: Vec<Vec<(StreamIndex, Step)>>,
 }
+
+/// Each is an index into the player's table of them.
+type SlotIndex = usize;
+type StreamIndex = usize;
+type GraphIndex = usize;
 
 #[derive(Clone, Debug)]
 pub enum Step {
     /// Replaces the slot's buffer with a new one, and writes its first cell.
-    Allocate {
-        slot: usize,
-        kind: Kind,
-        shape: Shape,
-    },
-    Drop {
-        slot: usize,
-    },
+    Allocate(SlotIndex, Kind, Shape),
+    Drop(SlotIndex),
     /// Moves the buffer's upper part to the next slot.
     Split(Cell),
     /// Takes back the next slot's buffer, if it is the part that follows.
-    Join {
-        slot: usize,
-    },
+    Join(SlotIndex),
     /// Makes the buffer read-only, with a second owner in the next slot.
-    Share {
-        slot: usize,
-    },
-    RecordStream {
-        slot: usize,
-    },
+    Share(SlotIndex),
+    RecordStream(SlotIndex),
     Write(Cell, Writer),
-    Copy {
-        from: Cell,
-        to: Cell,
-    },
+    /// From the first to the second.
+    Copy(Cell, Cell),
     Check(Cell, Reader),
     Sleep(Duration),
     Stall,
     ReleaseStalls,
-    WaitStream {
-        other: usize,
-    },
+    WaitStream(StreamIndex),
     RecordEvent,
     WaitEvent,
     Query,
@@ -69,13 +58,11 @@ pub enum Step {
     Trim,
     /// Replaces a graph with a new one.
     Capture {
-        graph: usize,
+        graph: GraphIndex,
         is_pooled: bool,
         nodes: Vec<Node>,
     },
-    Replay {
-        graph: usize,
-    },
+    Replay(GraphIndex),
 }
 
 /// What a graph does.
@@ -191,20 +178,20 @@ fn step() -> impl Strategy<Value = Step> {
     let reader = prop_oneof![4 => Just(Reader::Kernel), 1 => Just(Reader::Host)];
     let stream_kind = select(&[StreamKind::New, StreamKind::Exposed, StreamKind::Adopted, StreamKind::Default][..]);
     prop_oneof![
-        20 => (slot(), kind_and_shape()).prop_map(|(slot, (kind, shape))| Step::Allocate { slot, kind, shape }),
-        4 => slot().prop_map(|slot| Step::Drop { slot }),
+        20 => (slot(), kind_and_shape()).prop_map(|(slot, (kind, shape))| Step::Allocate(slot, kind, shape)),
+        4 => slot().prop_map(Step::Drop),
         5 => (slot(), 0..MOST_CELLS).prop_map(|(slot, index)| Step::Split(Cell { slot, index })),
-        5 => slot().prop_map(|slot| Step::Join { slot }),
-        1 => slot().prop_map(|slot| Step::Share { slot }),
-        1 => slot().prop_map(|slot| Step::RecordStream { slot }),
+        5 => slot().prop_map(Step::Join),
+        1 => slot().prop_map(Step::Share),
+        1 => slot().prop_map(Step::RecordStream),
         14 => (cell(), writer).prop_map(|(cell, writer)| Step::Write(cell, writer)),
-        12 => (cell(), cell()).prop_map(|(from, to)| Step::Copy { from, to }),
+        12 => (cell(), cell()).prop_map(|(from, to)| Step::Copy(from, to)),
         16 => (cell(), reader).prop_map(|(cell, reader)| Step::Check(cell, reader)),
         2 => delay().prop_map(Step::Sleep),
         4 => Just(Step::Stall),
         5 => capture.prop_map(|(graph, is_pooled, nodes)| Step::Capture { graph, is_pooled, nodes }),
-        12 => (0..GRAPHS).prop_map(|graph| Step::Replay { graph }),
-        2 => (0..STREAMS).prop_map(|other| Step::WaitStream { other }),
+        12 => (0..GRAPHS).prop_map(Step::Replay),
+        2 => (0..STREAMS).prop_map(Step::WaitStream),
         2 => stream_kind.prop_map(Step::ReplaceStream),
         3 => select(vec![Step::RecordEvent, Step::WaitEvent]),
         6 => select(vec![Step::ReleaseStalls, Step::Query, Step::Synchronize, Step::Trim]),

@@ -13,8 +13,9 @@ use tidegate::{
 };
 use tokio::time::timeout;
 
+use crate::helpers::{on_simulated_streams, on_streams};
 use crate::support::futures::block_on;
-use crate::support::{LONG, MIB, MOMENT, eventually, on_device, on_device_in_child, on_simulation};
+use crate::support::{LONG, MIB, MOMENT, eventually, on_device, on_device_in_child};
 
 type Wait<'a> = Pin<Box<dyn Future<Output = Result<()>> + Send + 'a>>;
 
@@ -31,18 +32,15 @@ fn with_each_wait(
     let (device, other) = (stream.device(), stream.device().stream()?);
     let (mut small, large) = (stream.alloc::<u8>(1)?, stream.alloc::<u8>(9 * MIB)?);
     let [mut read, mut written] = [device.alloc_pinned(1)?, device.alloc_pinned(1)?];
-    stream
-        .fill(&mut small, 1)
-        .and_then(|()| stream.copy(&small, &mut read))
-        .and_then(|()| stream.copy(&small, &mut written))?;
-    let ((mut layers, progress), (mut recorder, mut event)) =
-        (ContextProgress::pair(device, 2), CpuGpuEvent::pair(device));
+    stream.fill(&mut small, 1)?;
+    stream.copy(&small, &mut read)?;
+    stream.copy(&small, &mut written)?;
+    let (mut layers, progress) = ContextProgress::pair(device, 2);
+    let (mut recorder, mut event) = CpuGpuEvent::pair(device);
     layers.record(0, stream)?;
     let (recorded, check) = (stream.record_timed_event()?, stream.verify_fill(&small, 1)?);
-    let (pool, (go, gone)) = (
-        WorkerPool::new(std::slice::from_ref(device), WorkerPoolOptions::new(), |_| Ok(()))?,
-        std::sync::mpsc::channel::<()>(),
-    );
+    let pool = WorkerPool::new(std::slice::from_ref(device), WorkerPoolOptions::new(), |_| Ok(()))?;
+    let (go, gone) = std::sync::mpsc::channel::<()>();
 
     // Only side work has the memory for another.
     device.set_memory_limit(Some(32 * MIB))?;
@@ -72,8 +70,7 @@ fn with_each_wait(
 
 #[test]
 fn every_wait_is_pending_until_its_time_and_then_wakes_its_task() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_streams(|_, [stream]| {
         // Pinning can wait for a running kernel.
         drop([stream.download(&stream.alloc::<u8>(4 * MIB)?)?, stream.download(&stream.alloc::<u8>(1)?)?]);
         let stall = stream.stall(LONG)?;
@@ -124,8 +121,8 @@ fn a_future_can_be_dropped_after_any_number_of_polls_and_leaves_nothing_behind()
 
 #[test]
 fn a_poll_makes_no_driver_call() {
-    on_simulation(SimulationOptions::new(), |simulation| {
-        let (stream, jam) = (simulation.devices()[0].stream()?, Arc::new(Barrier::new(2)));
+    on_simulated_streams(SimulationOptions::new(), |_, [stream]| {
+        let jam = Arc::new(Barrier::new(2));
         let (stall, jammer, in_body) = (stream.stall(LONG)?, stream.device().stream()?, jam.clone());
         with_each_wait(&stream, |mut waits, release| {
             // While a body runs, the simulation has no time for any driver call.
@@ -144,8 +141,7 @@ fn a_poll_makes_no_driver_call() {
 
 #[test]
 fn a_fault_ends_every_wait_for_the_device() {
-    on_simulation(SimulationOptions::new(), |simulation| {
-        let stream = simulation.devices()[0].stream()?;
+    on_simulated_streams(SimulationOptions::new(), |simulation, [stream]| {
         let _stall = stream.stall(LONG)?;
         with_each_wait(&stream, |mut waits, release| {
             let job = waits.pop().unwrap();
@@ -160,10 +156,10 @@ fn a_fault_ends_every_wait_for_the_device() {
 
 #[test]
 fn futures_fail_as_the_blocking_forms_do() {
-    on_device(|device| {
+    on_streams(|device, [stream]| {
         block_on(async {
-            let (stream, (layers, progress), (recorder, mut event)) =
-                (device.stream()?, ContextProgress::pair(&device, 1), CpuGpuEvent::pair(&device));
+            let (layers, progress) = ContextProgress::pair(&device, 1);
+            let (recorder, mut event) = CpuGpuEvent::pair(&device);
             assert!(matches!(progress.wait_async(1).await, Err(Error::NoSuchLayer { .. })));
             let outcomes =
                 tokio::join!(progress.wait_async(0), event.wait_async(&stream), async { drop((layers, recorder)) });
@@ -174,10 +170,8 @@ fn futures_fail_as_the_blocking_forms_do() {
             let (main_pass, side_work) = (beside.declare(Role::Main), beside.declare(Role::Side));
             let alloc = |options, work| stream.alloc_async::<u8>(4 * MIB, options, work);
             assert!(matches!(alloc(AllocOptions::new(), None).await, Err(Error::OutOfMemory { .. })));
-            assert!(matches!(
-                alloc(AllocOptions::new().timeout(MOMENT), Some(&main_pass)).await,
-                Err(Error::OutOfMemory { .. })
-            ));
+            let timed = alloc(AllocOptions::new().timeout(MOMENT), Some(&main_pass));
+            assert!(matches!(timed.await, Err(Error::OutOfMemory { .. })));
             // Each waits for the other, so side work gives way.
             let mut main = pin!(alloc(AllocOptions::new(), Some(&main_pass)));
             tokio::select! {
@@ -186,10 +180,8 @@ fn futures_fail_as_the_blocking_forms_do() {
             }
 
             device.pinned_pool().set_limit(Some(MIB))?;
-            assert!(matches!(
-                device.alloc_pinned_async::<u8>(2 * MIB, None).await,
-                Err(Error::OutOfPinnedMemory { .. })
-            ));
+            let pinned = device.alloc_pinned_async::<u8>(2 * MIB, None);
+            assert!(matches!(pinned.await, Err(Error::OutOfPinnedMemory { .. })));
             let pool = WorkerPool::new(std::slice::from_ref(&device), WorkerPoolOptions::new(), Device::stream)?;
             let job = pool.submit::<()>(|_| panic!("on purpose"));
             assert!(matches!(job.wait_async().await, Err(Error::JobPanicked { .. })));
@@ -200,8 +192,8 @@ fn futures_fail_as_the_blocking_forms_do() {
 
 #[test]
 fn a_cancelled_wait_does_not_use_up_a_record() {
-    on_device(|device| {
-        let (stream, (mut recorder, mut event)) = (device.stream()?, CpuGpuEvent::pair(&device));
+    on_streams(|device, [stream]| {
+        let (mut recorder, mut event) = CpuGpuEvent::pair(&device);
         for _ in 0..100 {
             recorder.record(&stream)?;
             let outcome = pin!(event.wait_async(&stream)).poll(&mut Context::from_waker(Waker::noop()))?;
@@ -216,8 +208,8 @@ fn a_cancelled_wait_does_not_use_up_a_record() {
 
 #[test]
 fn a_graphs_layer_is_awaited_exactly() {
-    on_device(|device| {
-        let (stream, (mut recorder, progress)) = (device.stream()?, ContextProgress::pair(&device, 2));
+    on_streams(|device, [stream]| {
+        let (mut recorder, progress) = ContextProgress::pair(&device, 2);
         let (graph, stall) = stream.capture(|stream| {
             recorder.record(0, stream)?;
             let stall = stream.stall(LONG)?;

@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use tidegate::{CpuGpuEvent, Device, DriverCall, Error, Result, SimulationOptions};
 
-use crate::support::{LONG, MOMENT, await_waiter, on_device, on_simulation};
+use crate::helpers::{is_held, on_simulated_streams, on_streams};
+use crate::support::{LONG, await_waiter, on_simulation};
 
 #[test]
 fn event_wait_blocks_until_record() {
-    on_device(|device| {
+    on_streams(|device, [consumer]| {
         let (mut recorder, mut event) = CpuGpuEvent::pair(&device);
-        let consumer = device.stream()?;
         let waiter = thread::spawn(move || event.wait(&consumer).map(|()| event));
 
         await_waiter(&device);
@@ -25,9 +25,8 @@ fn event_wait_blocks_until_record() {
 
 #[test]
 fn event_is_reusable_across_cycles() {
-    on_device(|device| {
+    on_streams(|device, [producer, consumer]| {
         let (mut recorder, mut event) = CpuGpuEvent::pair(&device);
-        let (producer, consumer) = (device.stream()?, device.stream()?);
         let (done, rounds) = mpsc::channel();
         let waiter = thread::spawn(move || {
             (0..8).try_for_each(|round| event.wait(&consumer).map(|()| done.send(round).unwrap()))
@@ -44,10 +43,9 @@ fn event_is_reusable_across_cycles() {
 
 #[test]
 fn event_orders_producer_and_consumer() {
-    on_device(|device| {
+    on_streams(|device, [main, side]| {
         const ROUNDS: i32 = 5;
         let (mut recorder, mut event) = CpuGpuEvent::pair(&device);
-        let (main, side) = (device.stream()?, device.stream()?);
         let cell = side.alloc::<i32>(1)?;
         cell.record_stream(&main)?;
         let (filled, fills) = mpsc::channel();
@@ -84,15 +82,15 @@ fn event_orders_producer_and_consumer() {
 }
 
 #[test]
-fn a_wait_holds_the_stream_but_not_the_thread() {
-    on_device(|device| {
+fn a_wait_can_be_tried_again_after_a_timeout_and_holds_the_stream_but_not_the_thread() {
+    on_streams(|device, [producer, consumer]| {
         let (mut recorder, mut event) = CpuGpuEvent::pair(&device);
-        let (producer, consumer) = (device.stream()?, device.stream()?);
+        assert!(matches!(event.wait_timeout(&consumer, Duration::ZERO), Err(Error::Timeout { .. })));
         let stall = producer.stall(LONG)?;
         recorder.record(&producer)?;
 
-        event.wait(&consumer)?;
-        assert!(matches!(consumer.synchronize_timeout(MOMENT), Err(Error::Timeout { .. })));
+        event.wait_timeout(&consumer, Duration::ZERO)?;
+        assert!(is_held(&consumer));
         stall.release();
         consumer.synchronize()
     });
@@ -100,9 +98,8 @@ fn a_wait_holds_the_stream_but_not_the_thread() {
 
 #[test]
 fn a_second_record_is_refused_and_changes_nothing() {
-    on_device(|device| {
+    on_streams(|device, [producer, consumer]| {
         let (mut recorder, mut event) = CpuGpuEvent::pair(&device);
-        let (producer, consumer) = (device.stream()?, device.stream()?);
         recorder.record(&producer)?;
         let _stall = producer.stall(LONG)?;
         assert!(matches!(recorder.record(&producer), Err(Error::AlreadyRecorded)));
@@ -116,9 +113,8 @@ fn a_second_record_is_refused_and_changes_nothing() {
 
 #[test]
 fn a_record_survives_its_recorder_and_then_the_waiter_is_told_even_if_it_is_blocked() {
-    on_device(|device| {
+    on_streams(|device, [stream]| {
         let (mut recorder, mut event) = CpuGpuEvent::pair(&device);
-        let stream = device.stream()?;
         recorder.record(&device.stream()?)?;
         drop(recorder);
         event.wait(&stream)?;
@@ -135,9 +131,8 @@ fn a_record_survives_its_recorder_and_then_the_waiter_is_told_even_if_it_is_bloc
 
 #[test]
 fn recording_with_nobody_left_to_wait_is_fine() {
-    on_device(|device| {
+    on_streams(|device, [stream]| {
         let (mut recorder, event) = CpuGpuEvent::pair(&device);
-        let stream = device.stream()?;
         recorder.record(&stream)?;
         drop(event);
         recorder.record(&stream)?;
@@ -146,27 +141,14 @@ fn recording_with_nobody_left_to_wait_is_fine() {
 }
 
 #[test]
-fn a_wait_that_timed_out_can_be_tried_again() {
-    on_device(|device| {
-        let (mut recorder, mut event) = CpuGpuEvent::pair(&device);
-        let stream = device.stream()?;
-        assert!(matches!(event.wait_timeout(&stream, Duration::ZERO), Err(Error::Timeout { .. })));
-        recorder.record(&stream)?;
-        event.wait_timeout(&stream, Duration::ZERO)
-    });
-}
-
-#[test]
 fn a_wait_that_fails_keeps_the_record() {
-    on_simulation(SimulationOptions::new(), |simulation| {
-        let device = &simulation.devices()[0];
-        let (mut recorder, mut event) = CpuGpuEvent::pair(device);
-        let (producer, consumer) = (device.stream()?, device.stream()?);
+    on_simulated_streams(SimulationOptions::new(), |simulation, [producer, consumer]| {
+        let (mut recorder, mut event) = CpuGpuEvent::pair(producer.device());
         let _stall = producer.stall(LONG)?;
         recorder.record(&producer)?;
 
         assert!(matches!(event.wait(&Device::simulated()?.stream()?), Err(Error::WrongDevice { .. })));
-        simulation.fail_call(device, DriverCall::WaitEvent, 1)?;
+        simulation.fail_call(consumer.device(), DriverCall::WaitEvent, 1)?;
         assert!(matches!(event.wait(&consumer), Err(Error::Driver { .. })));
         event.wait_timeout(&consumer, Duration::ZERO)
     });

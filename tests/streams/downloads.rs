@@ -5,18 +5,13 @@ use std::thread;
 
 use tidegate::{Buffer, CapturedGraph, Device, DriverCall, Result, SimulationOptions, Stream};
 
+use crate::helpers::{on_simulated_streams, on_streams};
 use crate::support::futures::{Wakes, begun, block_on, poll};
 use crate::support::{KIB, LONG, MIB, MOMENT, eventually, on_device, on_simulation};
 
 /// Awaits one after another.
 fn all<T>(downloads: impl IntoIterator<Item = impl Future<Output = Result<T>>>) -> Result<Vec<T>> {
-    block_on(async {
-        let mut results = Vec::new();
-        for download in downloads {
-            results.push(download.await?);
-        }
-        Ok(results)
-    })
+    downloads.into_iter().map(block_on).collect()
 }
 
 /// A buffer that counts up from 0, and a graph that overwrites it.
@@ -32,8 +27,8 @@ fn counts_up(numbers: Vec<u32>, len: usize) -> bool {
 
 #[test]
 fn pending_downloads_of_one_token_pin_no_more_under_a_limit_than_without() {
-    on_device(|device| {
-        let (stream, pool) = (device.stream()?, device.pinned_pool());
+    on_streams(|device, [stream]| {
+        let pool = device.pinned_pool();
         let (token, own) = (stream.upload(&[7u32])?, pool.stats().own_bytes);
         let pinned = |limit| -> Result<usize> {
             pool.release();
@@ -50,8 +45,8 @@ fn pending_downloads_of_one_token_pin_no_more_under_a_limit_than_without() {
 
 #[test]
 fn with_nothing_set_pending_and_cancelled_downloads_pin_a_share_of_the_hosts_memory() {
-    on_simulation(SimulationOptions::new().host_memory(256 * MIB), |simulation| {
-        let (stream, pool) = (simulation.devices()[0].stream()?, simulation.devices()[0].pinned_pool());
+    on_simulated_streams(SimulationOptions::new().host_memory(256 * MIB), |simulation, [stream]| {
+        let pool = simulation.devices()[0].pinned_pool();
         let (numbers, stall) = (stream.upload(&Vec::from_iter(0..MIB as u32 / 4))?, stream.stall(LONG)?);
         (0..100).for_each(|_| drop(stream.download_async(&numbers)));
         let downloads: Vec<_> = (0..100).map(|_| stream.download_async(&numbers)).collect();
@@ -65,11 +60,9 @@ fn with_nothing_set_pending_and_cancelled_downloads_pin_a_share_of_the_hosts_mem
 #[test]
 fn a_replay_changes_no_download_that_was_called_before_it_whatever_room_there_is() {
     const LEN: usize = 3 * MIB;
-    for (pinned_limit, device_limit) in
-        [(None, None), (None, Some(4 * LEN)), (Some(MIB), None), (Some(0), Some(4 * LEN))]
-    {
-        on_device(move |device| {
-            let (stream, other) = (device.stream()?, device.stream()?);
+    let limits = [(None, None), (None, Some(4 * LEN)), (Some(MIB), None), (Some(0), Some(4 * LEN))];
+    for (pinned_limit, device_limit) in limits {
+        on_streams(move |device, [stream, other]| {
             let (numbers, graph) = numbers_and_graph(&stream, LEN)?;
             device.pinned_pool().set_limit(pinned_limit).and_then(|()| device.set_memory_limit(device_limit))?;
             device.synchronize().map(|()| device.reset_peaks())?;
@@ -87,8 +80,7 @@ fn a_replay_changes_no_download_that_was_called_before_it_whatever_room_there_is
 fn the_call_does_not_wait_if_either_memory_can_keep_a_copy_or_no_graph_writes_the_buffer() {
     const LEN: usize = 3 * MIB;
     for (has_pinned, has_device) in [(true, false), (false, true), (false, false)] {
-        on_device(move |device| {
-            let stream = device.stream()?;
+        on_streams(move |device, [stream]| {
             let (numbers, graph) = numbers_and_graph(&stream, LEN)?;
             let graph = (has_pinned || has_device).then_some(graph);
             let stall = stream.stall(LONG)?;
@@ -107,8 +99,8 @@ fn the_call_does_not_wait_if_either_memory_can_keep_a_copy_or_no_graph_writes_th
 
 #[test]
 fn later_work_on_its_stream_delays_no_part_of_a_download() {
-    on_device(|device| {
-        let (stream, len) = (device.stream()?, 3 * MIB);
+    on_streams(|device, [stream]| {
+        let len = 3 * MIB;
         let mut numbers = stream.upload(&Vec::from_iter(0..len as u32 + 1))?;
         let (front, mut back) = numbers.view_mut(..)?.split_at(len)?;
         for limit in [None, Some(64 * KIB)] {
@@ -124,8 +116,8 @@ fn later_work_on_its_stream_delays_no_part_of_a_download() {
 
 #[test]
 fn downloads_that_are_stalled_or_never_polled_again_hold_up_no_other() {
-    on_device(|device| {
-        let (stalled, other, len) = (device.stream()?, device.stream()?, MIB / 4);
+    on_streams(|device, [stalled, other]| {
+        let len = MIB / 4;
         let (numbers, wakes) = (other.upload(&Vec::from_iter(0..len as u32))?, Arc::default());
         let _stall = stalled.stall(LONG)?;
         device.pinned_pool().set_limit(Some(device.pinned_pool().stats().in_use_bytes))?;
@@ -141,8 +133,8 @@ fn downloads_that_are_stalled_or_never_polled_again_hold_up_no_other() {
 
 #[test]
 fn downloads_of_one_token_between_replays_each_keep_their_own_value() {
-    on_device(|device| {
-        let (stream, pool) = (device.stream()?, device.pinned_pool());
+    on_streams(|device, [stream]| {
+        let pool = device.pinned_pool();
         let (mut token, mut next) = (stream.upload(&[0u32])?, stream.alloc(1)?);
         let (step, ()) = stream.capture(|stream| stream.copy(&next, &mut token))?;
         for limit in [None, Some(0)] {
@@ -153,7 +145,7 @@ fn downloads_of_one_token_between_replays_each_keep_their_own_value() {
                 stream.upload_into(&[value], &mut next).and_then(|()| stream.replay(&step))?;
                 downloads.push(stream.download_async(&token));
             }
-            assert_eq!(downloads.into_iter().rev().map(block_on).collect::<Result<Vec<_>>>()?, [[3], [2], [1]]);
+            assert_eq!(all(downloads.into_iter().rev())?, [[3], [2], [1]]);
         }
         Ok(())
     });
@@ -180,7 +172,9 @@ fn a_buffer_can_be_written_and_freed_after_its_download_is_dropped_or_forgotten_
             drop(download);
             stream.fill(&mut numbers, 1)?;
         }
-        drop(numbers);
+        // A read that is still open must be found through whichever part had it.
+        let back = (polls % 2 == 0).then(|| numbers.split_off(MIB)).transpose()?;
+        drop((numbers, back));
         let freed = device.driver_calls();
         thread::sleep(MOMENT / 10);
         device.synchronize().and_then(|()| device.trim())?;

@@ -7,6 +7,7 @@ mod awaiting;
 mod capture;
 mod cpu_gpu_event;
 mod downloads;
+mod helpers;
 mod interop;
 mod peers;
 mod progress;

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use tidegate::{ContextProgress, DriverCall, Error, Result, SimulationOptions, WaitMode};
 
-use crate::support::{LONG, MOMENT, await_calls, await_waiter, eventually, on_device, on_simulation};
+use crate::helpers::on_streams;
+use crate::support::{LONG, MOMENT, await_calls, await_waiter, eventually, on_simulation};
 
 const LAYERS: usize = 10;
 
@@ -20,8 +21,7 @@ enum Party {
 /// One thread computes each layer of a cache, and another copies it out. Only the progress orders them.
 fn export_layers(slow: Option<Party>) {
     let compute_time = Duration::from_millis(slow.map_or(0, |slow| if slow == Party::Compute { 10 } else { 1 }));
-    on_device(move |device| {
-        let (compute, transfer) = (device.stream()?, device.stream()?);
+    on_streams(move |device, [compute, transfer]| {
         let cache = compute.upload(&[-1i32; LAYERS])?;
         compute.synchronize()?;
         let (mut recorder, progress) = ContextProgress::pair(&device, LAYERS);
@@ -75,8 +75,7 @@ fn progress_with_slow_transfer() {
 
 #[test]
 fn exporting_a_layer_does_not_wait_for_later_ones() {
-    on_device(|device| {
-        let (compute, transfer) = (device.stream()?, device.stream()?);
+    on_streams(|device, [compute, transfer]| {
         let (mut recorder, progress) = ContextProgress::pair(&device, 40);
         let mut layers = compute.alloc::<u32>(40)?.into_chunks(1)?;
         let mut stalls = Vec::new();
@@ -103,8 +102,8 @@ fn exporting_a_layer_does_not_wait_for_later_ones() {
 
 #[test]
 fn threads_in_every_mode_wait_for_any_layer_repeatedly() {
-    on_device(|device| {
-        let (stream, (mut recorder, progress)) = (device.stream()?, ContextProgress::pair(&device, 2));
+    on_streams(|device, [stream]| {
+        let (mut recorder, progress) = ContextProgress::pair(&device, 2);
         let (report, first_waits) = mpsc::channel();
         let waiters = [WaitMode::Spin, WaitMode::Sleep, WaitMode::SpinThenSleep].map(|mode| {
             let (progress, report) = (progress.clone(), report.clone());
@@ -128,8 +127,8 @@ fn threads_in_every_mode_wait_for_any_layer_repeatedly() {
 
 #[test]
 fn layers_are_recorded_in_order_and_once_each() {
-    on_device(|device| {
-        let (stream, (mut recorder, progress)) = (device.stream()?, ContextProgress::pair(&device, 2));
+    on_streams(|device, [stream]| {
+        let (mut recorder, progress) = ContextProgress::pair(&device, 2);
         assert!(matches!(recorder.record(1, &stream), Err(Error::LayerOutOfOrder { layer: 1, expected: 0, .. })));
         recorder.record(0, &stream)?;
         assert!(matches!(recorder.record(0, &stream), Err(Error::LayerOutOfOrder { layer: 0, expected: 1, .. })));
@@ -142,8 +141,8 @@ fn layers_are_recorded_in_order_and_once_each() {
 
 #[test]
 fn waits_time_out_before_the_record_and_before_the_work() {
-    on_device(|device| {
-        let (stream, (mut recorder, progress)) = (device.stream()?, ContextProgress::pair(&device, 1));
+    on_streams(|device, [stream]| {
+        let (mut recorder, progress) = ContextProgress::pair(&device, 1);
         assert!(matches!(progress.wait_timeout(0, MOMENT), Err(Error::Timeout { .. })));
         assert!(matches!(progress.wait_on_timeout(0, &stream, Duration::ZERO), Err(Error::Timeout { .. })));
         let stall = stream.stall(LONG)?;
@@ -156,8 +155,7 @@ fn waits_time_out_before_the_record_and_before_the_work() {
 
 #[test]
 fn a_warm_pass_creates_no_driver_object() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_streams(|device, [stream]| {
         let pass = |layers| {
             let (mut recorder, progress) = ContextProgress::pair(&device, layers);
             for layer in 0..layers {

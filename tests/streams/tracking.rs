@@ -1,18 +1,12 @@
 //! Streams, events, and the order that tracking gives their work.
 
-use std::sync::Barrier;
-use std::thread;
-
 use tidegate::{
     Buffer, Device, DeviceSpec, DriverCall, Error, PinnedBuffer, Priority, Result, SharedSlice, SimulationOptions,
     Stream,
 };
 
-use crate::support::{LONG, MIB, MOMENT, on_device, on_simulation};
-
-fn is_held(stream: &Stream) -> bool {
-    matches!(stream.synchronize_timeout(MOMENT), Err(Error::Timeout { .. }))
-}
+use crate::helpers::{elsewhere, is_held, on_simulated_streams, on_streams};
+use crate::support::{LONG, MIB, on_device};
 
 fn waits_in(device: &Device, work: impl FnOnce() -> Result<()>) -> Result<u64> {
     let before = device.driver_calls();
@@ -24,34 +18,15 @@ fn handles_and_buffers_cross_threads() {
     fn shareable<T: Send + Sync>() {}
     shareable::<(Device, Stream, Buffer<f32>, PinnedBuffer<u8>, SharedSlice<u8>, tidegate::Event, Error)>();
     on_device(|device| {
-        let buffer = thread::spawn(move || {
-            device.stream_with_priority(Priority::Highest)?.upload(&[5u8]).map(|buffer| (device, buffer))
-        });
-        let (device, buffer) = buffer.join().unwrap()?;
+        let buffer = elsewhere(|| device.stream_with_priority(Priority::Highest)?.upload(&[5u8]))?;
         assert_eq!(device.stream_with_priority(Priority::High)?.download(&buffer)?, [5]);
         Ok(())
     });
 }
 
 #[test]
-fn a_read_waits_for_a_write_on_another_stream() {
-    on_device(|device| {
-        let (writer, reader) = (device.stream()?, device.stream()?);
-        let mut x = writer.alloc_zeroed::<u32>(100)?;
-        let stall = writer.stall(LONG)?;
-        writer.fill(&mut x, 1)?;
-        let check = reader.verify_fill(&x, 1)?;
-        assert!(is_held(&reader));
-        stall.release();
-        assert_eq!(check.wait()?, None);
-        Ok(())
-    });
-}
-
-#[test]
 fn a_write_waits_for_the_reads_on_every_stream_and_reads_not_for_each_other() {
-    on_device(|device| {
-        let (writer, slow, quick) = (device.stream()?, device.stream()?, device.stream()?);
+    on_streams(|_, [writer, slow, quick]| {
         let mut x = writer.upload(&[1u32; 100])?;
         let stall = slow.stall(LONG)?;
         let slow_check = slow.verify_fill(&x, 1)?;
@@ -67,8 +42,7 @@ fn a_write_waits_for_the_reads_on_every_stream_and_reads_not_for_each_other() {
 
 #[test]
 fn no_wait_is_added_where_the_order_is_known() {
-    on_device(|device| {
-        let [a, b, c, d] = [device.stream()?, device.stream()?, device.stream()?, device.stream()?];
+    on_streams(|device, [a, b, c, d]| {
         let (mut x, mut y) = (a.alloc::<u32>(8)?, a.alloc::<u32>(8)?);
         let stall = a.stall(LONG)?;
         a.fill(&mut x, 1)?;
@@ -88,8 +62,7 @@ fn no_wait_is_added_where_the_order_is_known() {
 
 #[test]
 fn an_event_covers_the_work_before_it_and_none_after() {
-    on_device(|device| {
-        let (a, b) = (device.stream()?, device.stream()?);
+    on_streams(|_, [a, b]| {
         let first = a.stall(LONG)?;
         let event = a.record_event()?;
         let _second = a.stall(LONG)?;
@@ -105,8 +78,7 @@ fn an_event_covers_the_work_before_it_and_none_after() {
 
 #[test]
 fn only_finished_timed_events_have_a_time() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_streams(|_, [stream]| {
         let (plain, start, stall) = (stream.record_event()?, stream.record_timed_event()?, stream.stall(LONG)?);
         let end = stream.record_timed_event()?;
         assert!(matches!(end.elapsed_since(&start), Err(Error::NotReady)));
@@ -120,8 +92,7 @@ fn only_finished_timed_events_have_a_time() {
 
 #[test]
 fn parts_are_tracked_apart_and_a_join_keeps_the_work_of_each() {
-    on_device(|device| {
-        let (a, b, c) = (device.stream()?, device.stream()?, device.stream()?);
+    on_streams(|_, [a, b, c]| {
         let mut front = a.alloc::<u32>(8)?;
         let mut back = front.split_off(4)?;
         let stall = b.stall(LONG)?;
@@ -129,8 +100,7 @@ fn parts_are_tracked_apart_and_a_join_keeps_the_work_of_each() {
         a.fill(&mut front, 1)?;
         assert_eq!(a.download(&front)?, [1; 4]);
 
-        let front = back.join(front).unwrap_err().into_inner();
-        let mut whole = front;
+        let mut whole = back.join(front).unwrap_err().into_inner();
         whole.join(back)?;
         let copy = c.alloc_copy(&whole)?;
         assert!(is_held(&c));
@@ -142,8 +112,7 @@ fn parts_are_tracked_apart_and_a_join_keeps_the_work_of_each() {
 
 #[test]
 fn memory_is_freed_with_its_last_part_or_slice() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_streams(|device, [stream]| {
         let mut parts = stream.upload(&[1u8, 2, 3, 4, 5])?.into_chunks(2)?;
         assert_eq!(parts.iter().map(Buffer::len).collect::<Vec<_>>(), [2, 2, 1]);
         let slice = parts.remove(1).into_shared().cast::<u16>()?;
@@ -158,8 +127,7 @@ fn memory_is_freed_with_its_last_part_or_slice() {
 
 #[test]
 fn bad_ranges_lengths_and_casts_are_errors() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_streams(|_, [stream]| {
         let (mut x, y) = (stream.alloc::<u8>(8)?, stream.alloc::<u8>(9)?);
         assert!(matches!(x.view(4..9), Err(Error::OutOfBounds { start: 4, end: 9, len: 8, .. })));
         assert!(matches!(x.view(..=usize::MAX), Err(Error::OutOfBounds { .. })));
@@ -174,8 +142,7 @@ fn bad_ranges_lengths_and_casts_are_errors() {
 
 #[test]
 fn data_survives_a_copy_in_every_direction() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_streams(|device, [stream]| {
         // More than one staging buffer holds.
         let numbers: Vec<u32> = (0..5 * MIB as u32).collect();
         let second = stream.alloc_copy(&stream.upload(&numbers)?)?;
@@ -190,33 +157,8 @@ fn data_survives_a_copy_in_every_direction() {
 }
 
 #[test]
-fn threads_that_share_streams_keep_their_buffers_in_order() {
-    on_device(|device| {
-        let streams = [device.stream()?, device.stream()?, device.stream()?];
-        let start = Barrier::new(4);
-        let work = |thread: usize| {
-            start.wait();
-            let mut x = streams[0].alloc::<u32>(1000)?;
-            let round = |round: usize| {
-                streams[(thread + round) % 3].fill(&mut x, round as u32)?;
-                streams[(thread + round + 1) % 3].verify_fill(&x, round as u32)
-            };
-            let checks = (0..50).map(round).collect::<Result<Vec<_>>>()?;
-            checks.iter().try_for_each(|check| check.wait().map(|found| assert_eq!(found, None)))
-        };
-        thread::scope(|scope| {
-            [0, 1, 2, 3]
-                .map(|thread| scope.spawn(move || work(thread)))
-                .into_iter()
-                .try_for_each(|thread| thread.join().unwrap())
-        })
-    });
-}
-
-#[test]
 fn copies_and_waits_cross_devices_but_kernels_do_not() {
-    on_simulation(SimulationOptions::new().devices(2), |simulation| {
-        let (here, there) = (simulation.devices()[0].stream()?, simulation.devices()[1].stream()?);
+    on_simulated_streams(SimulationOptions::new().devices(2), |_, [here, there]| {
         let mut x = here.alloc::<u32>(4)?;
         let stall = here.stall(LONG)?;
         here.fill(&mut x, 6)?;
@@ -247,13 +189,12 @@ fn a_name_opens_one_shared_device_and_never_another_kind() {
 
 #[test]
 fn a_foreign_stream_is_known_again_and_not_confused_with_its_successor() {
-    on_device(|device| {
+    on_streams(|device, [first]| {
         // SAFETY: each stream is alive during the call, and nothing is kept but its identity.
         let identify =
             |stream: &Stream| unsafe { device.with_foreign_stream(stream.expose_raw(), |seen| Ok(seen.id())) };
-        let first = device.stream()?;
         let id = identify(&first)?;
-        assert_eq!(thread::scope(|scope| scope.spawn(|| identify(&first)).join().unwrap())?, id);
+        assert_eq!(elsewhere(|| identify(&first))?, id);
 
         // SAFETY: as above, and the buffer is from the caching allocator.
         let buffer = unsafe { device.with_foreign_stream(first.expose_raw(), |seen| seen.upload(&[4u8])) }?;
@@ -272,9 +213,8 @@ fn a_foreign_stream_is_known_again_and_not_confused_with_its_successor() {
 
 #[test]
 fn an_adopted_stream_that_cannot_be_marked_at_its_drop_is_still_waited_for() {
-    on_simulation(SimulationOptions::new(), |simulation| {
-        let device = &simulation.devices()[0];
-        let (owner, reader) = (device.stream()?, device.stream()?);
+    on_simulated_streams(SimulationOptions::new(), |simulation, [owner, reader]| {
+        let device = owner.device();
         // SAFETY: the owner outlives the adopted stream.
         let adopted = unsafe { device.adopt_stream(owner.expose_raw()) }?;
         let (stall, x) = (adopted.stall(LONG)?, adopted.upload(&[3u8])?);
@@ -291,8 +231,7 @@ fn an_adopted_stream_that_cannot_be_marked_at_its_drop_is_still_waited_for() {
 
 #[test]
 fn a_wait_inside_a_raw_scope_covers_the_raw_work() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_streams(|device, [stream]| {
         stream.borrow_raw(|scope| {
             // SAFETY: the handle is used only inside the scope.
             let _stall = unsafe { device.adopt_stream(scope.stream()) }?.stall(LONG)?;

@@ -4,15 +4,15 @@ use std::thread;
 
 use tidegate::{Error, Readable, Result, SimulationOptions, Stream, Writable};
 
-use crate::support::{MIB, MOMENT, on_device, on_simulation};
+use crate::helpers::{on_simulated_streams, on_streams};
+use crate::support::{MIB, MOMENT};
 
 #[test]
 fn generic_code_can_view_whatever_it_is_given() {
     fn copy_tail(stream: &Stream, from: &impl Readable<u8>, to: &mut impl Writable<u8>) -> Result<()> {
         stream.copy(&from.view(1..)?, &mut to.view_mut(1..)?)
     }
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_streams(|_, [stream]| {
         let (from, mut to) = (stream.upload(&[1, 2, 3])?.into_shared(), stream.upload(&[9; 3])?);
         copy_tail(&stream, &from, &mut to)?;
         assert_eq!(stream.download(&to)?, [9, 2, 3]);
@@ -22,8 +22,7 @@ fn generic_code_can_view_whatever_it_is_given() {
 
 #[test]
 fn a_view_through_a_mutable_reference_outlives_the_reference() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_streams(|_, [stream]| {
         let mut parts = stream.upload(&[1u8, 2, 3, 4])?.into_chunks(2)?;
         let views = parts.iter_mut().map(|part| part.view(1..)).collect::<Result<Vec<_>>>()?;
         assert_eq!([stream.download(&views[0])?, stream.download(&views[1])?], [[2], [4]]);
@@ -33,8 +32,8 @@ fn a_view_through_a_mutable_reference_outlives_the_reference() {
 
 #[test]
 fn threads_that_write_disjoint_views_at_once_are_all_waited_for() {
-    on_device(|device| {
-        let (reader, streams) = (device.stream()?, (0..4).map(|_| device.stream()).collect::<Result<Vec<_>>>()?);
+    on_streams(|device, [reader]| {
+        let streams = (0..4).map(|_| device.stream()).collect::<Result<Vec<_>>>()?;
         let mut numbers = reader.alloc::<u32>(7)?;
         for round in 0..200 {
             let views = numbers.view_mut(..)?.into_chunks(2)?;
@@ -52,8 +51,8 @@ fn threads_that_write_disjoint_views_at_once_are_all_waited_for() {
 
 #[test]
 fn a_download_fills_a_slice_of_the_same_length() {
-    on_device(|device| {
-        let (stream, mut elements) = (device.stream()?, vec![0u32; 5 * MIB]);
+    on_streams(|_, [stream]| {
+        let mut elements = vec![0u32; 5 * MIB];
         let mut numbers = stream.alloc(elements.len())?;
         stream.sleep(MOMENT).and_then(|()| stream.write_sequence(&mut numbers, 1, 1))?;
         stream.download_into(&numbers, &mut elements)?;
@@ -74,8 +73,7 @@ fn double(stream: &Stream, x: &impl Readable<u32>, y: &mut impl Writable<u32>) -
 
 #[test]
 fn a_raw_scopes_body_runs_in_stream_order_and_in_a_graph() {
-    on_simulation(SimulationOptions::new().strict(true), |simulation| {
-        let (stream, other) = (simulation.devices()[0].stream()?, simulation.devices()[0].stream()?);
+    on_simulated_streams(SimulationOptions::new().strict(true), |_, [stream, other]| {
         let (mut x, mut y) = (other.upload(&[1, 2])?, stream.device().alloc_pinned(2)?);
         double(&stream, &x, &mut y)?;
         assert_eq!(y.read()?, [2, 4]);
@@ -94,8 +92,7 @@ fn a_raw_scopes_body_runs_in_stream_order_and_in_a_graph() {
 #[test]
 fn a_body_that_writes_what_was_borrowed_for_reading_or_takes_it_twice_faults_the_device() {
     for (is_written, cause) in [(false, "borrowed nothing"), (true, "given out already")] {
-        on_simulation(SimulationOptions::new(), move |simulation| {
-            let stream = simulation.devices()[0].stream()?;
+        on_simulated_streams(SimulationOptions::new(), move |_, [stream]| {
             let mut x = stream.upload(&[1u32])?;
             stream.borrow_raw(|scope| {
                 let x = if is_written { scope.write(&mut x) } else { scope.read(&x) }?;

@@ -6,15 +6,15 @@ use std::time::{Duration, Instant};
 
 use tidegate::{ContextProgress, CpuGpuEvent, Device, Error, Result, WaitMode};
 
-use crate::support::{LONG, MOMENT, eventually, on_device, on_device_in_child};
+use crate::helpers::on_streams;
+use crate::support::{LONG, MOMENT, eventually, on_device_in_child};
 
 #[test]
 fn ping_pong_with_random_delays_delivers_each_value_once_and_in_order() {
-    on_device(|device| {
+    on_streams(|device, [producer, consumer]| {
         const ROUNDS: u32 = 10_000;
         let ((mut announce, mut written), (mut acknowledge, mut read)) =
             (CpuGpuEvent::pair(&device), CpuGpuEvent::pair(&device));
-        let (producer, consumer) = (device.stream()?, device.stream()?);
         let (cell, mut log) = (producer.alloc::<u32>(1)?, consumer.alloc::<u32>(ROUNDS as usize)?);
         cell.record_stream(&consumer)?;
         let delay_at_random = |random: &mut fastrand::Rng, stream: &tidegate::Stream| {
@@ -56,8 +56,8 @@ fn ping_pong_with_random_delays_delivers_each_value_once_and_in_order() {
 
 #[test]
 fn a_producer_that_panics_fails_only_the_layers_that_it_never_reached() {
-    on_device(|device| {
-        let (stream, (mut recorder, progress)) = (device.stream()?, ContextProgress::pair(&device, 10));
+    on_streams(|device, [stream]| {
+        let (mut recorder, progress) = ContextProgress::pair(&device, 10);
         let [early, late] = [2, 7].map(|layer| {
             let progress = progress.clone();
             thread::spawn(move || progress.wait(layer))
@@ -78,9 +78,9 @@ fn a_producer_that_panics_fails_only_the_layers_that_it_never_reached() {
 
 #[test]
 fn a_wait_ends_although_another_thread_keeps_recording_events_far_ahead_of_the_gpu() {
-    on_device(|device| {
+    on_streams(|device, [gatekeeper, stream]| {
         const AHEAD: usize = 20;
-        let (gatekeeper, stream, mut pinned) = (device.stream()?, device.stream()?, device.alloc_pinned::<u8>(1)?);
+        let mut pinned = device.alloc_pinned::<u8>(1)?;
         let gate = |_| Ok((gatekeeper.stall(LONG)?, gatekeeper.record_event()?));
         let (mut stalls, gates): (VecDeque<_>, Vec<_>) = (0..3 * AHEAD).map(gate).collect::<Result<_>>()?;
         // Nobody asks about this event, so it is never known to have finished.
@@ -109,8 +109,7 @@ fn polls_are_frequent(device: &Device) -> impl Fn() -> bool {
 
 #[test]
 fn a_long_wait_sleeps_between_its_polls_unless_it_is_told_to_spin() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_streams(|device, [stream]| {
         let (stall, are_frequent) = (stream.stall(LONG)?, polls_are_frequent(&device));
         assert!(matches!(stream.synchronize_timeout(10 * MOMENT), Err(Error::Timeout { .. })));
         assert!(!are_frequent(), "{:?}", device.driver_calls());

@@ -3,25 +3,27 @@
 use std::sync::Arc;
 
 use super::{finish, interleave, spawn, word};
-use crate::{Buffer, ContextProgress, CpuGpuEvent, Error, Result, Stream};
+use crate::{Buffer, ContextProgress, CpuGpuEvent, Device, Error, Result, Stream};
 
 fn read_untracked(stream: &Stream, word: &Buffer<u32>) -> Result<u32> {
     // SAFETY: the test's wait is to order this read, and the checker refuses it if that does not.
     stream.download(&unsafe { word.untracked() }).map(|words| words[0])
 }
 
+/// Another thread records behind a write, while this one calls `wait` and then reads.
+fn read_after(device: &Device, wait: fn(&mut CpuGpuEvent, &Stream) -> Result<()>) -> Result<()> {
+    let (producer, consumer) = (device.stream()?, device.stream()?);
+    let (x, (mut recorder, mut event)) = (word(&producer, 7)?, CpuGpuEvent::pair(device));
+    let stream = producer.clone();
+    let thread = spawn(move || recorder.record(&stream).map(|()| recorder));
+    wait(&mut event, &consumer)?;
+    let _recorder = finish(thread);
+    read_untracked(&consumer, &x).map(|seen| assert_eq!(seen, 7))
+}
+
 #[test]
 fn a_record_reaches_the_waiter_and_orders_its_stream() {
-    interleave(|device| {
-        let (producer, consumer) = (device.stream()?, device.stream()?);
-        let (x, (mut recorder, mut event)) = (word(&producer, 7)?, CpuGpuEvent::pair(device));
-        let stream = producer.clone();
-        let thread = spawn(move || recorder.record(&stream).map(|()| recorder));
-        event.wait(&consumer)?;
-        let _recorder = finish(thread);
-        assert_eq!(read_untracked(&consumer, &x)?, 7);
-        Ok(())
-    });
+    interleave(|device| read_after(device, CpuGpuEvent::wait));
 }
 
 /// The twin of the test above, in which the waiter only looks whether there is a record. That goes wrong
@@ -29,18 +31,11 @@ fn a_record_reaches_the_waiter_and_orders_its_stream() {
 #[test]
 #[should_panic(expected = "nothing orders these two accesses")]
 fn a_waiter_that_only_peeks_is_caught() {
-    interleave(|device| {
-        let (producer, consumer) = (device.stream()?, device.stream()?);
-        let (x, (mut recorder, mut event)) = (word(&producer, 7)?, CpuGpuEvent::pair(device));
-        let stream = producer.clone();
-        let thread = spawn(move || recorder.record(&stream).map(|()| recorder));
+    fn peek(event: &mut CpuGpuEvent, consumer: &Stream) -> Result<()> {
         loom::thread::yield_now();
-        if event.is_recorded() {
-            event.wait(&consumer)?;
-        }
-        let _recorder = finish(thread);
-        read_untracked(&consumer, &x).map(drop)
-    });
+        if event.is_recorded() { event.wait(consumer) } else { Ok(()) }
+    }
+    interleave(|device| read_after(device, peek));
 }
 
 #[test]

@@ -4,26 +4,22 @@ use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use tidegate::{DriverCall, Error, Simulation, SimulationOptions};
+use tidegate::{DriverCall, Simulation, SimulationOptions};
 
-use super::{LEN, counter, edges, filled};
-use crate::support::on_device;
+use super::{LEN, edges, filled, total_and_counter};
+use crate::helpers::on_streams;
 
 #[test]
 fn nothing_runs_until_a_replay_and_each_replay_is_one_driver_call() {
-    on_device(|device| {
-        let stream = device.stream()?;
-        let mut total = filled(&stream, 0)?;
-        let graph = counter(&stream, &mut total)?;
+    on_streams(|device, [stream]| {
+        let (total, graph) = total_and_counter(&stream)?;
         assert_eq!(stream.download(&total)?, [0; LEN]);
 
         let before = device.driver_calls();
         (0..100).try_for_each(|_| stream.replay(&graph))?;
         let calls = device.driver_calls().since(&before);
-        assert_eq!(
-            [DriverCall::LaunchGraph, DriverCall::Launch, DriverCall::WaitEvent].map(|it| calls.of(it)),
-            [100, 0, 0]
-        );
+        let kinds = [DriverCall::LaunchGraph, DriverCall::Launch, DriverCall::WaitEvent];
+        assert_eq!(kinds.map(|kind| calls.of(kind)), [100, 0, 0]);
         assert_eq!(stream.download(&total)?, [100; LEN]);
         Ok(())
     });
@@ -31,8 +27,7 @@ fn nothing_runs_until_a_replay_and_each_replay_is_one_driver_call() {
 
 #[test]
 fn reads_go_side_by_side_and_a_write_follows_them_all() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_streams(|_, [stream]| {
         let [mut x, mut y, mut z] = [filled(&stream, 0)?, filled(&stream, 0)?, filled(&stream, 0)?];
         let (graph, ()) = stream.capture(|stream| {
             stream.fill(&mut x, 1)?;
@@ -49,8 +44,7 @@ fn reads_go_side_by_side_and_a_write_follows_them_all() {
 
 #[test]
 fn views_that_do_not_overlap_are_independent() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_streams(|_, [stream]| {
         let mut x = filled(&stream, 0)?;
         let (graph, ()) = stream.capture(|stream| {
             [0..10, 10..20, 5..15].into_iter().try_for_each(|range| stream.fill(&mut x.view_mut(range)?, 1))
@@ -62,8 +56,7 @@ fn views_that_do_not_overlap_are_independent() {
 
 #[test]
 fn what_cannot_be_seen_into_keeps_stream_order() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_streams(|device, [stream]| {
         let (mut parts, hidden) = (stream.alloc::<u32>(4)?.into_chunks(1)?, filled(&stream, 0)?);
         let (mut recorder, _) = tidegate::ContextProgress::pair(&device, 1);
         let opaque: [&mut dyn FnMut() -> tidegate::Result<()>; 4] = [
@@ -89,8 +82,7 @@ fn what_cannot_be_seen_into_keeps_stream_order() {
 
 #[test]
 fn code_for_several_streams_is_captured_unchanged() {
-    on_device(|device| {
-        let (first, second) = (device.stream()?, device.stream()?);
+    on_streams(|device, [first, second]| {
         let (graph, y) = first.capture(|_| {
             let x = filled(&second, 7)?;
             first.wait_stream(&second)?;
@@ -105,8 +97,7 @@ fn code_for_several_streams_is_captured_unchanged() {
 
 #[test]
 fn the_graphviz_text_has_each_nodes_name_and_line() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_streams(|_, [stream]| {
         let ((graph, _), line) = (stream.capture(|stream| stream.alloc_zeroed::<u8>(1))?, line!());
         let expected = format!("digraph {{\n  node [shape=box];\n  n0 [label=\"fill\\n{}:{line}\"];\n}}\n", file!());
         assert_eq!(graph.to_graphviz(), expected);
@@ -115,20 +106,9 @@ fn the_graphviz_text_has_each_nodes_name_and_line() {
 }
 
 #[test]
-fn an_empty_graph_replays() {
-    on_device(|device| {
-        let stream = device.stream()?;
-        let (graph, answer) = stream.capture(|_| Ok(42))?;
-        stream.replay(&graph)?;
-        assert_eq!((answer, edges(&graph)), (42, Vec::new()));
-        stream.synchronize()
-    });
-}
-
-#[test]
 fn twenty_thousand_nodes_in_eight_chains_keep_to_their_chains() {
-    on_device(|device| {
-        let (stream, nodes) = (device.stream()?, 20_000);
+    on_streams(|device, [stream]| {
+        let nodes = 20_000;
         let mut ends: Vec<_> = (0..8).map(|chain| stream.upload(&[chain])).collect::<Result<_, _>>()?;
         let (graph, ()) = stream.capture(|stream| {
             (0..nodes).try_for_each(|node| stream.alloc_copy(&ends[node % 8]).map(|next| ends[node % 8] = next))

@@ -5,7 +5,8 @@ use std::time::Duration;
 use tidegate::{Buffer, CapturedGraph, Device, Error, GraphPool, Result, SimulationOptions, Stream};
 
 use super::{edges, library_copy};
-use crate::support::{KIB, MIB, on_device, on_simulation};
+use crate::helpers::{on_simulated_streams, on_streams};
+use crate::support::{KIB, MIB};
 
 const STEPS: usize = 100;
 /// In elements, so a link is of about 1 MiB.
@@ -74,8 +75,7 @@ fn captured_bytes(stream: &Stream, work: impl FnOnce(&Stream) -> Result<()>) -> 
 
 #[test]
 fn a_chain_takes_the_memory_of_a_few_links_whatever_their_sizes_and_however_they_are_written() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_streams(|device, [stream]| {
         let mut result = stream.alloc(1)?;
         for ((kind, step), (shape, len)) in STEP_KINDS.into_iter().flat_map(|kind| SHAPES.map(|shape| (kind, shape))) {
             let eager = eager_bytes(&device, || chain(&stream, 1, len, step, &mut result))?;
@@ -90,8 +90,7 @@ fn a_chain_takes_the_memory_of_a_few_links_whatever_their_sizes_and_however_they
 
 #[test]
 fn small_temporaries_that_last_do_not_keep_a_growing_chain_from_its_memory() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_streams(|device, [stream]| {
         let work = |stream: &Stream| {
             let (mut link, mut kept) = (stream.alloc_zeroed::<u32>(256)?, Vec::new());
             for step in 0..STEPS {
@@ -110,18 +109,14 @@ fn small_temporaries_that_last_do_not_keep_a_growing_chain_from_its_memory() {
 
 #[test]
 fn independent_chains_have_no_edge_between_them_while_there_is_room_and_share_memory_when_there_is_not() {
-    on_device(|device| {
-        let (stream, chains) = (device.stream()?, 6);
+    on_streams(|device, [stream]| {
+        let chains = 6;
         let mut results = stream.alloc::<u32>(chains)?.into_chunks(1)?;
         for (kind, step) in [0, 1, 4].map(|kind| STEP_KINDS[kind]) {
             for limit in [None, Some(8 * MIB)] {
                 device.set_memory_limit(limit)?;
-                let (graph, ()) = stream.capture(|stream| {
-                    results
-                        .iter_mut()
-                        .zip(0..)
-                        .try_for_each(|(result, value)| chain(stream, value, SHAPES[1].1, step, result))
-                })?;
+                let run = |(result, value)| chain(&stream, value, SHAPES[1].1, step, result);
+                let (graph, ()) = stream.capture(|_| results.iter_mut().zip(0..).try_for_each(run))?;
                 let nodes = graph.to_graphviz().matches("label").count() / chains;
                 let are_apart = edges(&graph).iter().all(|(from, to)| from / nodes == to / nodes);
                 assert_eq!(are_apart, limit.is_none(), "{kind}");
@@ -135,8 +130,7 @@ fn independent_chains_have_no_edge_between_them_while_there_is_room_and_share_me
 
 #[test]
 fn many_large_independent_chains_leave_room_for_the_graphs_that_come_later() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_streams(|device, [stream]| {
         let mut results = stream.alloc::<u32>(16)?.into_chunks(1)?;
         for (links, limit) in [(8, None), (1, Some(64 * MIB))] {
             device.trim().and_then(|_| device.set_memory_limit(limit))?;
@@ -159,8 +153,7 @@ fn many_large_independent_chains_leave_room_for_the_graphs_that_come_later() {
 
 #[test]
 fn branches_that_part_and_meet_again_have_no_edge_between_them() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_streams(|_, [stream]| {
         let (graph, ()) = stream.capture(|stream| {
             let (source, mut joined) = (stream.alloc_zeroed::<u32>(LINK)?, stream.alloc::<u32>(8)?);
             for branch in 0..8 {
@@ -177,8 +170,7 @@ fn branches_that_part_and_meet_again_have_no_edge_between_them() {
 
 #[test]
 fn chains_beyond_those_that_run_side_by_side_share_their_memory() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_streams(|_, [stream]| {
         let job = |stream: &Stream| stream.alloc_copy(&stream.alloc_zeroed::<u8>(KIB)?).map(drop);
         let (graph, bytes) = captured_bytes(&stream, |stream| (0..1000).try_for_each(|_| job(stream)))?;
         assert_eq!((bytes, edges(&graph).len()), (32 * 2 * KIB, 1000));
@@ -188,8 +180,7 @@ fn chains_beyond_those_that_run_side_by_side_share_their_memory() {
 
 #[test]
 fn phases_of_many_small_temporaries_and_of_one_large_fit_where_they_do_eagerly() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_streams(|device, [stream]| {
         device.set_memory_limit(Some(16 * MIB))?;
         let phase = |count| (0..count).map(|_| stream.alloc::<u8>(16 * MIB / count)).collect::<Result<Vec<_>>>();
         let (graph, ()) = stream.capture(|stream| {
@@ -204,8 +195,7 @@ fn phases_of_many_small_temporaries_and_of_one_large_fit_where_they_do_eagerly()
 
 #[test]
 fn an_allocation_that_would_be_refused_eagerly_is_refused_where_it_is_made() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_streams(|device, [stream]| {
         device.set_memory_limit(Some(8 * MIB))?;
         let capture = stream.capture(|stream| {
             let _first = stream.alloc_zeroed::<u8>(6 * MIB)?;
@@ -218,8 +208,7 @@ fn an_allocation_that_would_be_refused_eagerly_is_refused_where_it_is_made() {
 
 #[test]
 fn a_pool_takes_a_small_multiple_of_its_largest_graph_even_if_that_comes_last() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_streams(|device, [stream]| {
         let input = stream.alloc_zeroed::<u32>(1)?;
         for step in [carry, STEP_KINDS[5].1] {
             let (pool, before) = (GraphPool::new(), device.memory_stats().live_bytes);
@@ -240,8 +229,7 @@ fn a_pool_takes_a_small_multiple_of_its_largest_graph_even_if_that_comes_last() 
 #[test]
 fn a_capture_that_keeps_many_temporaries_never_holds_much_more_than_they_take() {
     for virtual_memory in [true, false] {
-        on_simulation(SimulationOptions::new().virtual_memory(virtual_memory), |simulation| {
-            let (device, stream) = (&simulation.devices()[0], simulation.devices()[0].stream()?);
+        on_simulated_streams(SimulationOptions::new().virtual_memory(virtual_memory), |_, [stream]| {
             let _graph = stream.capture(|stream| {
                 let keep = |step| {
                     let mut activation = stream.alloc::<u32>(2 * LINK)?;
@@ -252,7 +240,7 @@ fn a_capture_that_keeps_many_temporaries_never_holds_much_more_than_they_take() 
                 let mut kept = (0..STEPS).map(keep).collect::<Result<Vec<_>>>()?;
                 kept.iter_mut().try_for_each(|it| stream.fill(&mut it.view_mut(..1)?, 1))
             })?;
-            let held = device.memory_stats().peak_held_bytes;
+            let held = stream.device().memory_stats().peak_held_bytes;
             assert!(held <= 2 * STEPS * 2 * MIB, "{} MiB", held / MIB);
             Ok(())
         });
@@ -261,8 +249,8 @@ fn a_capture_that_keeps_many_temporaries_never_holds_much_more_than_they_take() 
 
 #[test]
 fn a_librarys_temporaries_and_ours_share_memory_when_there_is_no_room_for_both() {
-    on_device(|device| {
-        let (stream, by_library) = (device.stream()?, STEP_KINDS[5].1);
+    on_streams(|device, [stream]| {
+        let by_library = STEP_KINDS[5].1;
         let mut results = stream.alloc::<u32>(3)?.into_chunks(1)?;
         device.set_memory_limit(Some(12 * MIB))?;
         for steps in [[carry, by_library, carry], [by_library, carry, STEP_KINDS[6].1]] {
@@ -280,8 +268,8 @@ fn a_librarys_temporaries_and_ours_share_memory_when_there_is_no_room_for_both()
 
 #[test]
 fn a_pool_takes_no_more_for_later_graphs_that_lend_a_library_the_same_temporaries() {
-    on_device(|device| {
-        let (stream, pool) = (device.stream()?, GraphPool::new());
+    on_streams(|device, [stream]| {
+        let pool = GraphPool::new();
         let input = stream.alloc_zeroed::<u32>(1)?;
         let work = |stream: &Stream| {
             let lend = |len| stream.alloc(len).and_then(|mut it| library_copy(stream, &input, &mut it).map(|()| it));

@@ -2,15 +2,15 @@
 
 use std::thread;
 
-use tidegate::{ContextProgress, Error, Result, SimulationOptions};
+use tidegate::{ContextProgress, Error, SimulationOptions};
 
 use super::{LEN, filled};
-use crate::support::{LONG, MOMENT, on_device, on_simulation};
+use crate::helpers::{on_simulated_streams, on_streams};
+use crate::support::{LONG, MOMENT};
 
 #[test]
 fn another_thread_exports_one_layer_tracked_while_the_next_runs() {
-    on_device(|device| {
-        let (compute, export) = (device.stream()?, device.stream()?);
+    on_streams(|device, [compute, export]| {
         let (mut recorder, progress) = ContextProgress::pair(&device, 5);
         let (mut cache, mut stall) = (compute.alloc::<u32>(5 * LEN)?.into_chunks(LEN)?, None);
         let (graph, ()) = compute.capture(|stream| {
@@ -39,8 +39,7 @@ fn another_thread_exports_one_layer_tracked_while_the_next_runs() {
 
 #[test]
 fn each_replay_is_a_pass_of_its_own() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_streams(|device, [stream]| {
         let [(mut first, early), (mut second, late)] = [(); 2].map(|()| ContextProgress::pair(&device, 1));
         let (graph, ()) = stream.capture(|stream| first.record(0, stream))?;
         for _ in 0..3 {
@@ -60,8 +59,8 @@ fn each_replay_is_a_pass_of_its_own() {
 
 #[test]
 fn a_pass_can_be_made_of_graphs_and_eager_layers_but_only_in_order() {
-    on_device(|device| {
-        let (stream, (mut recorder, progress)) = (device.stream()?, ContextProgress::pair(&device, 4));
+    on_streams(|device, [stream]| {
+        let (mut recorder, progress) = ContextProgress::pair(&device, 4);
         let (middle, ()) = stream.capture(|stream| {
             recorder.record(1, stream)?;
             assert!(matches!(recorder.record(3, stream), Err(Error::LayerOutOfOrder { layer: 3, expected: 2, .. })));
@@ -81,10 +80,9 @@ fn a_pass_can_be_made_of_graphs_and_eager_layers_but_only_in_order() {
 
 #[test]
 fn a_write_follows_the_graphs_last_read_and_not_only_the_layer_that_wrote() {
-    on_device(|device| {
-        let (compute, other, (mut recorder, _)) =
-            (device.stream()?, device.stream()?, ContextProgress::pair(&device, 1));
-        let (graph, (mut x, y)) = compute.capture(|stream| -> Result<_> {
+    on_streams(|device, [compute, other]| {
+        let (mut recorder, _) = ContextProgress::pair(&device, 1);
+        let (graph, (mut x, y)) = compute.capture(|stream| {
             let x = filled(stream, 1)?;
             recorder.record(0, stream)?;
             stream.sleep(MOMENT)?;
@@ -100,36 +98,31 @@ fn a_write_follows_the_graphs_last_read_and_not_only_the_layer_that_wrote() {
 
 #[test]
 fn a_fault_ends_the_waits_for_a_graphs_layer_on_a_peer_too() {
-    on_simulation(SimulationOptions::new().devices(2), |simulation| {
-        let [doomed, peer] = simulation.devices() else { unreachable!() };
-        let (stream, follower, (mut recorder, progress)) =
-            (doomed.stream()?, peer.stream()?, ContextProgress::pair(doomed, 1));
+    on_simulated_streams(SimulationOptions::new().devices(2), |simulation, [stream, follower]| {
+        let (mut recorder, progress) = ContextProgress::pair(stream.device(), 1);
         let (graph, ()) = stream.capture(|stream| stream.sleep(LONG).and_then(|()| recorder.record(0, stream)))?;
         stream.replay_pass(&graph, &mut recorder)?;
         progress.wait_on(0, &follower)?;
-        simulation.raise_fault(doomed)?;
-        assert!(matches!(
-            (progress.wait(0), follower.synchronize()),
-            (Err(Error::Fault { .. }), Err(Error::Fault { .. }))
-        ));
+        simulation.raise_fault(stream.device())?;
+        assert!(matches!(progress.wait(0), Err(Error::Fault { .. })));
+        assert!(matches!(follower.synchronize(), Err(Error::Fault { .. })));
         Ok(())
     });
 }
 
 #[test]
 fn a_part_of_a_temporary_is_not_ready_before_the_layer_in_which_the_whole_found_its_place() {
-    on_device(|device| {
-        let (compute, other, (mut recorder, _)) =
-            (device.stream()?, device.stream()?, ContextProgress::pair(&device, 2));
+    on_streams(|device, [compute, other]| {
+        let (mut recorder, _) = ContextProgress::pair(&device, 2);
         let mut result = filled(&compute, 0)?;
-        let (graph, mut back) = compute.capture(|stream| -> Result<_> {
+        let (graph, mut back) = compute.capture(|stream| {
             let mut front = stream.alloc::<u32>(LEN)?;
             let back = front.split_off(LEN / 2)?;
             recorder.record(0, stream)?;
-            let earlier_tenant = filled(stream, 1)?;
+            let earlier = filled(stream, 1)?;
             stream.sleep(MOMENT)?;
-            stream.copy(&earlier_tenant, &mut result)?;
-            drop(earlier_tenant);
+            stream.copy(&earlier, &mut result)?;
+            drop(earlier);
             recorder.record(1, stream)?;
             stream.fill(&mut front, 2).map(|()| back)
         })?;

@@ -5,8 +5,9 @@ use std::thread;
 use cudarc::driver::result;
 use tidegate::{Error, RawStream, Result, Stream};
 
-use super::{LEN, counter, edges, filled};
-use crate::support::{MOMENT, on_device, on_gpu};
+use super::{LEN, edges, filled, total_and_counter};
+use crate::helpers::{elsewhere, on_streams};
+use crate::support::{MOMENT, on_gpu};
 
 /// Records an event behind the whole device, as a wait for a stream that nobody vouched for does.
 fn wait_for_a_foreign_stream(stream: &Stream, raw: RawStream) -> Result<()> {
@@ -63,8 +64,7 @@ fn a_library_that_spoils_its_capture_fails_ours_and_nothing_else() {
 
 #[test]
 fn an_event_behind_the_whole_device_waits_for_a_scope_and_does_not_spoil_it() {
-    on_device(|device| {
-        let (stream, lender) = (device.stream()?, device.stream()?);
+    on_streams(|_, [stream, lender]| {
         let raw = lender.expose_raw();
         thread::scope(|threads| {
             let (graph, waiter) = stream.capture(|inside| {
@@ -81,21 +81,18 @@ fn an_event_behind_the_whole_device_waits_for_a_scope_and_does_not_spoil_it() {
 
 #[test]
 fn a_scope_that_waits_for_such_an_event_is_not_left_to_hang() {
-    on_device(|device| {
-        let (stream, lender) = (device.stream()?, device.stream()?);
+    on_streams(|_, [stream, lender]| {
         let raw = lender.expose_raw();
-        let elsewhere =
-            || thread::scope(|scope| scope.spawn(|| wait_for_a_foreign_stream(&stream, raw)).join().unwrap());
-        let (graph, refusal) = stream.capture(|stream| stream.borrow_raw(|_| Ok::<_, Error>(elsewhere())))?;
+        let wait = || elsewhere(|| wait_for_a_foreign_stream(&stream, raw));
+        let (graph, refusal) = stream.capture(|stream| stream.borrow_raw(|_| Ok::<_, Error>(wait())))?;
         assert!(matches!(refusal, Err(Error::Capturing { .. })), "{refusal:?}");
-        stream.replay(&graph).and_then(|()| elsewhere())
+        stream.replay(&graph).and_then(|()| wait())
     });
 }
 
 #[test]
 fn a_captured_scopes_stream_is_refused_to_whoever_adopts_it() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_streams(|device, [stream]| {
         // SAFETY: the stream is alive during the call.
         let adopt = |raw| unsafe { device.with_foreign_stream(raw, |foreign| foreign.alloc::<u8>(1)) };
         let (graph, refusal) =
@@ -107,10 +104,8 @@ fn a_captured_scopes_stream_is_refused_to_whoever_adopts_it() {
 
 #[test]
 fn a_replay_waits_for_a_scope_that_has_its_buffer_and_is_refused_inside_one() {
-    on_device(|device| {
-        let (stream, other) = (device.stream()?, device.stream()?);
-        let mut total = filled(&stream, 0)?;
-        let graph = counter(&stream, &mut total)?;
+    on_streams(|_, [stream, other]| {
+        let (total, graph) = total_and_counter(&stream)?;
         thread::scope(|threads| {
             let replayer = stream.borrow_raw(|scope| -> Result<_> {
                 scope.read(&total)?;
@@ -119,8 +114,7 @@ fn a_replay_waits_for_a_scope_that_has_its_buffer_and_is_refused_inside_one() {
                 thread::sleep(MOMENT);
                 assert!(!replayer.is_finished());
                 assert_eq!(stream.download(&total)?, [0; LEN]);
-                let bystander = thread::scope(|inner| inner.spawn(|| other.download(&total)).join().unwrap());
-                assert_eq!(bystander?, [0; LEN]);
+                assert_eq!(elsewhere(|| other.download(&total))?, [0; LEN]);
                 Ok(replayer)
             })?;
             replayer.join().unwrap()

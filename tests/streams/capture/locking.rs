@@ -7,22 +7,21 @@ use std::time::Duration;
 
 use tidegate::{Error, Result};
 
-use super::{LEN, counter, filled};
-use crate::support::{LONG, MOMENT, on_device};
+use super::{LEN, counter, filled, total_and_counter};
+use crate::helpers::{elsewhere, on_streams};
+use crate::support::{LONG, MOMENT};
 
 #[test]
 fn a_replay_that_a_scope_holds_up_keeps_to_its_timeout_and_can_be_tried_again() {
-    on_device(|device| {
-        let (stream, other) = (device.stream()?, device.stream()?);
-        let mut total = filled(&stream, 0)?;
-        let graph = counter(&stream, &mut total)?;
-        let elsewhere = || thread::scope(|it| it.spawn(|| other.replay_timeout(&graph, MOMENT)).join().unwrap());
-        let refusal = stream.borrow_raw(|scope| scope.read(&total).map(|_| elsewhere()))?;
+    on_streams(|_, [stream, other]| {
+        let (total, graph) = total_and_counter(&stream)?;
+        let replay = || elsewhere(|| other.replay_timeout(&graph, MOMENT));
+        let refusal = stream.borrow_raw(|scope| scope.read(&total).map(|_| replay()))?;
         assert!(
             matches!(refusal, Err(Error::Timeout { awaited, timeout: MOMENT, .. }) if awaited.contains("borrow_raw")),
             "{refusal:?}"
         );
-        elsewhere()?;
+        replay()?;
         assert_eq!(stream.download(&total)?, [1; LEN]);
         Ok(())
     });
@@ -30,10 +29,8 @@ fn a_replay_that_a_scope_holds_up_keeps_to_its_timeout_and_can_be_tried_again() 
 
 #[test]
 fn a_scope_may_replay_a_graph_that_has_none_of_its_buffers() {
-    on_device(|device| {
-        let stream = device.stream()?;
-        let [mut lent, mut other] = [filled(&stream, 0)?, filled(&stream, 0)?];
-        let (_first, second) = (counter(&stream, &mut lent)?, counter(&stream, &mut other)?);
+    on_streams(|_, [stream]| {
+        let [(lent, _first), (other, second)] = [total_and_counter(&stream)?, total_and_counter(&stream)?];
         stream.borrow_raw(|scope| scope.read(&lent).and_then(|_| stream.replay(&second)))?;
         assert_eq!(stream.download(&other)?, [1; LEN]);
         Ok(())
@@ -42,10 +39,8 @@ fn a_scope_may_replay_a_graph_that_has_none_of_its_buffers() {
 
 #[test]
 fn scopes_that_always_overlap_do_not_keep_a_replay_out() {
-    on_device(|device| {
-        let stream = device.stream()?;
-        let mut total = filled(&stream, 0)?;
-        let (graph, has_replayed) = (counter(&stream, &mut total)?, AtomicBool::new(false));
+    on_streams(|_, [stream]| {
+        let ((total, graph), has_replayed) = (total_and_counter(&stream)?, AtomicBool::new(false));
         let ((to_first, first), (to_second, second), (began, begun)) =
             (mpsc::channel(), mpsc::channel(), mpsc::channel());
         // Each scope stays open until the other thread has opened one, or has been kept from that for a while.
@@ -72,8 +67,8 @@ fn scopes_that_always_overlap_do_not_keep_a_replay_out() {
 
 #[test]
 fn the_host_reads_a_graphs_memory_although_another_thread_always_has_a_replay_in_flight() {
-    on_device(|device| {
-        let (stream, has_read) = (device.stream()?, AtomicBool::new(false));
+    on_streams(|device, [stream]| {
+        let has_read = AtomicBool::new(false);
         let mut output = device.alloc_pinned::<u32>(1)?;
         let (graph, ()) = stream.capture(|stream| stream.fake_attention(&mut output, 7, MOMENT / 5))?;
         stream.replay(&graph)?;
@@ -95,17 +90,15 @@ fn the_host_reads_a_graphs_memory_although_another_thread_always_has_a_replay_in
 
 #[test]
 fn a_replay_waits_out_a_slow_scope_and_does_not_slow_the_scopes_that_it_is_waiting_for() {
-    on_device(|device| {
-        let (stream, other) = (device.stream()?, device.stream()?);
-        let mut total = filled(&stream, 0)?;
-        let graph = counter(&stream, &mut total)?;
+    on_streams(|_, [stream, other]| {
+        let (total, graph) = total_and_counter(&stream)?;
         let helper = || (0..100).try_for_each(|_| other.borrow_raw(|scope| scope.read(&total).map(drop)));
         thread::scope(|threads| {
             let replayer = stream.borrow_raw(|scope| -> Result<_> {
                 scope.read(&total)?;
                 let replayer = threads.spawn(|| other.replay(&graph));
                 thread::sleep(Duration::from_secs(3));
-                threads.spawn(helper).join().unwrap().map(|()| replayer)
+                elsewhere(helper).map(|()| replayer)
             })?;
             replayer.join().unwrap()
         })?;
@@ -116,17 +109,15 @@ fn a_replay_waits_out_a_slow_scope_and_does_not_slow_the_scopes_that_it_is_waiti
 
 #[test]
 fn a_scope_that_has_passed_a_replay_can_wait_for_other_scopes() {
-    on_device(|device| {
-        let stream = device.stream()?;
-        let mut total = filled(&stream, 0)?;
-        let (graph, both) = (counter(&stream, &mut total)?, Barrier::new(2));
+    on_streams(|_, [stream]| {
+        let ((total, graph), both) = (total_and_counter(&stream)?, Barrier::new(2));
         let helper = || (0..100).try_for_each(|_| stream.borrow_raw(|scope| scope.read(&total).map(drop)));
         thread::scope(|threads| {
             let second = || {
                 stream.borrow_raw(|scope| {
                     scope.read(&total)?;
                     _ = (both.wait(), both.wait());
-                    thread::scope(|inner| inner.spawn(helper).join().unwrap())
+                    elsewhere(helper)
                 })
             };
             let others = stream.borrow_raw(|scope| -> Result<_> {
@@ -143,8 +134,7 @@ fn a_scope_that_has_passed_a_replay_can_wait_for_other_scopes() {
 
 #[test]
 fn of_two_scopes_that_replay_each_others_graphs_one_is_refused_at_once() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_streams(|_, [stream]| {
         let mut totals = [filled(&stream, 0)?, filled(&stream, 0)?];
         let (graphs, both) = ([counter(&stream, &mut totals[0])?, counter(&stream, &mut totals[1])?], Barrier::new(2));
         let cross = |own: usize| {
@@ -164,8 +154,8 @@ fn of_two_scopes_that_replay_each_others_graphs_one_is_refused_at_once() {
 
 #[test]
 fn the_hosts_wait_for_a_replay_does_not_keep_out_the_thread_that_this_replay_waits_for() {
-    on_device(|device| {
-        let (stream, mut output) = (device.stream()?, device.alloc_pinned::<u32>(1)?);
+    on_streams(|device, [stream]| {
+        let mut output = device.alloc_pinned::<u32>(1)?;
         let (graph, ()) = stream.capture(|stream| stream.fill(&mut output, 7))?;
         let first = stream.stall(LONG)?;
         stream.replay(&graph)?;

@@ -43,6 +43,12 @@ fn counter(stream: &Stream, total: &mut Buffer<u32>) -> Result<CapturedGraph> {
     Ok(graph)
 }
 
+/// A buffer of zeros, and a graph that adds one to each.
+fn total_and_counter(stream: &Stream) -> Result<(Buffer<u32>, CapturedGraph)> {
+    let mut total = filled(stream, 0)?;
+    counter(stream, &mut total).map(|graph| (total, graph))
+}
+
 fn add_one(stream: &Stream) -> Result<Kernel<(Out<u32>,)>> {
     stream.device().load_kernels(features::KERNELS)?.get(features::parameters::add_one)
 }

@@ -1,17 +1,16 @@
 //! What a graph cannot hold, captures that fail, and what other threads do meanwhile.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::thread;
 
 use tidegate::{ContextProgress, CpuGpuEvent, Device, DriverCall, Error, Result, SimulationOptions, Source, Stream};
 
 use super::{LEN, counter, filled};
-use crate::support::{LONG, MIB, alloc_from, on_device, on_device_in_child, on_simulation};
+use crate::helpers::{elsewhere, on_simulated_streams, on_streams};
+use crate::support::{LONG, MIB, alloc_from, on_device_in_child, on_simulation};
 
 #[test]
 fn a_call_that_cannot_be_captured_is_refused_by_name_and_the_capture_goes_on() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_streams(|device, [stream]| {
         let (mut x, mut pinned, event) =
             (filled(&stream, 0)?, device.alloc_pinned::<u32>(LEN)?, stream.record_event()?);
         let (earlier, (mut layers, progress)) = (counter(&stream, &mut x)?, ContextProgress::pair(&device, 1));
@@ -42,10 +41,8 @@ fn a_call_that_cannot_be_captured_is_refused_by_name_and_the_capture_goes_on() {
                 ("capture", stream.capture(|_| Ok(())).map(drop)),
             ];
             for (name, outcome) in outcomes {
-                assert!(
-                    matches!(outcome, Err(Error::NotCapturable { call, .. }) if call == name),
-                    "{name}: {outcome:?}"
-                );
+                let is_named = matches!(outcome, Err(Error::NotCapturable { call, .. }) if call == name);
+                assert!(is_named, "{name}: {outcome:?}");
             }
             stream.fill(&mut x, 5)
         })?;
@@ -57,8 +54,7 @@ fn a_call_that_cannot_be_captured_is_refused_by_name_and_the_capture_goes_on() {
 
 #[test]
 fn an_error_or_a_panic_leaves_the_stream_usable_and_leaks_nothing() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_streams(|device, [stream]| {
         let (mut x, mut escaped) = (filled(&stream, 1)?, Vec::new());
         for panics in [false, true] {
             let before = device.driver_calls();
@@ -86,11 +82,8 @@ fn an_error_or_a_panic_leaves_the_stream_usable_and_leaks_nothing() {
 fn do_everything(device: &Device, shared: &Stream) -> Result<()> {
     let x = filled(shared, 4)?;
     assert_eq!(device.stream()?.download(&x)?, [4; LEN]);
-    drop((
-        alloc_from(shared, Source::Plain, MIB)?,
-        alloc_from(shared, Source::DriverPool, MIB)?,
-        device.pin(vec![0u8; MIB])?,
-    ));
+    drop([alloc_from(shared, Source::Plain, MIB)?, alloc_from(shared, Source::DriverPool, MIB)?]);
+    drop(device.pin(vec![0u8; MIB])?);
     let mut total = filled(shared, 0)?;
     shared.replay(&counter(shared, &mut total)?)?;
     assert_eq!(shared.download(&total)?, [1; LEN]);
@@ -100,13 +93,11 @@ fn do_everything(device: &Device, shared: &Stream) -> Result<()> {
 
 #[test]
 fn other_threads_go_on_as_usual_even_on_the_same_stream() {
-    on_device(|device| {
-        let stream = device.stream()?;
-        let elsewhere = || thread::scope(|scope| scope.spawn(|| do_everything(&device, &stream)).join().unwrap());
+    on_streams(|device, [stream]| {
         let (graph, y) = stream.capture(|stream| {
             let x = filled(stream, 9)?;
-            elsewhere()?;
-            let early = thread::scope(|scope| scope.spawn(|| stream.download(&x)).join().unwrap());
+            elsewhere(|| do_everything(&device, stream))?;
+            let early = elsewhere(|| stream.download(&x));
             assert!(matches!(early, Err(Error::InvalidArgument { .. })), "{early:?}");
             stream.alloc_copy(&x)
         })?;
@@ -122,16 +113,15 @@ fn other_threads_do_not_spoil_the_drivers_own_capture() {
     // In a process that has met no foreign stream, since waiting for one must wait for the scope.
     on_device_in_child(|device| {
         let stream = device.stream()?;
-        let elsewhere = || thread::scope(|scope| scope.spawn(|| do_everything(&device, &stream)).join().unwrap());
-        let (graph, ()) = stream.capture(|stream| stream.borrow_raw(|_| elsewhere()))?;
+        let (graph, ()) =
+            stream.capture(|stream| stream.borrow_raw(|_| elsewhere(|| do_everything(&device, stream))))?;
         stream.replay(&graph).and_then(|()| stream.synchronize())
     });
 }
 
 #[test]
 fn a_graph_belongs_to_one_device() {
-    on_simulation(SimulationOptions::new().devices(2), |simulation| {
-        let (ours, theirs) = (simulation.devices()[0].stream()?, simulation.devices()[1].stream()?);
+    on_simulated_streams(SimulationOptions::new().devices(2), |_, [ours, theirs]| {
         let remote = filled(&theirs, 6)?;
         let (graph, copy) = ours.capture(|ours| {
             assert!(matches!(theirs.alloc::<u8>(1), Err(Error::WrongDevice { .. })));

@@ -1,16 +1,14 @@
 //! Graphs that share buffers are ordered where they conflict, and nowhere else.
 
-use std::thread;
+use tidegate::{CapturedGraph, Result, Stream};
 
-use tidegate::{CapturedGraph, Error, Result, Stream};
-
-use super::{LEN, counter, filled};
-use crate::support::{LONG, MOMENT, on_device};
+use super::{LEN, counter, filled, total_and_counter};
+use crate::helpers::{elsewhere, is_held, on_streams};
+use crate::support::LONG;
 
 #[test]
 fn a_graph_does_not_wait_for_work_on_a_buffer_that_only_another_graph_uses() {
-    on_device(|device| {
-        let (slow, quick) = (device.stream()?, device.stream()?);
+    on_streams(|_, [slow, quick]| {
         let [mut x, mut y] = [filled(&quick, 0)?, filled(&quick, 0)?];
         let (both, ()) = quick.capture(|stream| stream.fill(&mut x, 1).and_then(|()| stream.fill(&mut y, 1)))?;
         let (one, stall) = (counter(&quick, &mut x)?, slow.stall(LONG)?);
@@ -27,8 +25,7 @@ fn a_graph_does_not_wait_for_work_on_a_buffer_that_only_another_graph_uses() {
 
 #[test]
 fn graphs_on_parts_that_are_cut_and_joined_again_and_again_wait_only_for_those_that_overlap() {
-    on_device(|device| {
-        let (slow, quick) = (device.stream()?, device.stream()?);
+    on_streams(|device, [slow, quick]| {
         let (mut whole, mut halves) = (filled(&quick, 0)?, Vec::<[CapturedGraph; 2]>::new());
         let all = counter(&quick, &mut whole)?;
         for _ in 0..40 {
@@ -50,8 +47,7 @@ fn graphs_on_parts_that_are_cut_and_joined_again_and_again_wait_only_for_those_t
 
 #[test]
 fn a_dropped_buffer_goes_with_its_own_graphs_and_not_with_those_that_came_later() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_streams(|device, [stream]| {
         let (weights, other) = (filled(&stream, 1)?, filled(&stream, 2)?);
         let read = |stream: &Stream, buffer| stream.alloc_copy(buffer).map(drop);
         let (first, ()) = stream.capture(|stream| read(stream, &weights).and_then(|()| read(stream, &other)))?;
@@ -65,8 +61,8 @@ fn a_dropped_buffer_goes_with_its_own_graphs_and_not_with_those_that_came_later(
 
 #[test]
 fn a_write_follows_the_replays_of_every_graph_that_reads_on_every_stream() {
-    on_device(|device| {
-        let (streams, writer) = ([device.stream()?, device.stream()?, device.stream()?], device.stream()?);
+    on_streams(|device, [writer]| {
+        let streams = [device.stream()?, device.stream()?, device.stream()?];
         let mut input = filled(&writer, 0)?;
         let graphs = (0..30).map(|_| writer.capture(|it| it.alloc_copy(&input))).collect::<Result<Vec<_>>>()?;
         for round in 1..4 {
@@ -83,16 +79,14 @@ fn a_write_follows_the_replays_of_every_graph_that_reads_on_every_stream() {
 
 #[test]
 fn a_replay_follows_a_read_during_which_another_graph_was_captured_on_the_buffer() {
-    on_device(|device| {
-        let (slow, quick) = (device.stream()?, device.stream()?);
-        let mut total = filled(&quick, 0)?;
-        let (graph, stall) = (counter(&quick, &mut total)?, slow.stall(LONG)?);
+    on_streams(|_, [slow, quick]| {
+        let ((total, graph), stall) = (total_and_counter(&quick)?, slow.stall(LONG)?);
         let _reader = slow.borrow_raw(|scope| {
             scope.read(&total)?;
-            thread::scope(|threads| threads.spawn(|| quick.capture(|it| it.alloc_copy(&total))).join().unwrap())
+            elsewhere(|| quick.capture(|it| it.alloc_copy(&total)))
         })?;
         quick.replay(&graph)?;
-        assert!(matches!(quick.synchronize_timeout(MOMENT), Err(Error::Timeout { .. })));
+        assert!(is_held(&quick));
         stall.release();
         quick.synchronize()
     });

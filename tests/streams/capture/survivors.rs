@@ -7,7 +7,8 @@ use test_kernels::features::{self, parameters};
 use tidegate::{Buffer, Error, GraphPool, LaunchConfig, Pages, Result, SimulationOptions, Stream};
 
 use super::{LEN, add_one, edges, filled, library_copy};
-use crate::support::{LONG, MIB, on_device, on_simulation};
+use crate::helpers::{on_simulated_streams, on_streams};
+use crate::support::{LONG, MIB, on_device};
 
 /// `from`, through temporaries that leave it behind in their memory.
 fn chain(stream: &Stream, from: &Buffer<u32>) -> Result<Buffer<u32>> {
@@ -44,21 +45,29 @@ const USES: [Use; 5] = [
     |stream, from, to| stream.scatter(&from.view(..1)?, &mut to.view_mut(..1)?.into_chunks(1)?),
 ];
 
+/// Captures `chain`, and then a partial write of its result to a new buffer, which is returned.
+fn workspace_after(stream: &Stream, input: &Buffer<u32>, chain: Chain, partial_write: Use) -> Result<Buffer<u32>> {
+    let (activation, mut workspace) = (chain(stream, input)?, stream.alloc(LEN)?);
+    partial_write(stream, &activation, &mut workspace).map(|()| workspace)
+}
+
 #[test]
-fn a_workspace_made_in_a_capture_keeps_what_is_put_in_it_between_replays() {
-    on_device(|device| {
-        let stream = device.stream()?;
+fn a_workspace_made_in_a_capture_keeps_what_is_put_in_it_whichever_graphs_of_its_pool_are_replayed() {
+    on_streams(|device, [stream]| {
         let input = filled(&stream, 3)?;
-        for (chain, partial_write) in CHAINS.into_iter().flat_map(|chain| USES.map(|it| (chain, it))) {
-            let (graph, mut workspace) = stream.capture(|stream| {
-                let (activation, mut workspace) = (chain(stream, &input)?, stream.alloc(LEN)?);
-                partial_write(stream, &activation, &mut workspace).map(|()| workspace)
-            })?;
-            for value in [77, 78] {
-                stream.fill(&mut workspace, value)?;
-                stream.replay(&graph)?;
-                let seen = stream.download(&workspace)?;
-                assert_eq!((seen[0], &seen[1..]), (3, &[value; LEN - 1][..]));
+        for shared_pool in [None, Some(GraphPool::new())] {
+            let mut graphs = Vec::new();
+            for (chain, write) in CHAINS.into_iter().flat_map(|chain| USES.map(|it| (chain, it))) {
+                let pool = shared_pool.clone().unwrap_or_default();
+                graphs.push(stream.capture_in(&pool, |stream| workspace_after(stream, &input, chain, write))?);
+            }
+            for first in [100, 200] {
+                graphs.iter_mut().zip(first..).try_for_each(|((_, workspace), value)| stream.fill(workspace, value))?;
+                graphs.iter().chain(graphs.iter().rev()).try_for_each(|(graph, _)| device.stream()?.replay(graph))?;
+                for ((_, workspace), value) in graphs.iter().zip(first..) {
+                    let seen = stream.download(workspace)?;
+                    assert_eq!((seen[0], &seen[1..]), (3, &[value; LEN - 1][..]));
+                }
             }
         }
         Ok(())
@@ -67,8 +76,7 @@ fn a_workspace_made_in_a_capture_keeps_what_is_put_in_it_between_replays() {
 
 #[test]
 fn state_that_is_made_in_a_capture_lasts_from_one_replay_to_the_next() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_streams(|_, [stream]| {
         let (input, add_one) = (filled(&stream, 3)?, add_one(&stream)?);
         let (graph, mut count) = stream.capture(|stream| {
             drop(chain(stream, &input)?);
@@ -85,8 +93,8 @@ fn state_that_is_made_in_a_capture_lasts_from_one_replay_to_the_next() {
 
 #[test]
 fn under_any_limit_a_survivor_keeps_its_contents_or_the_capture_is_refused() {
-    on_device(|device| {
-        let (stream, mut outcomes) = (device.stream()?, Vec::new());
+    on_streams(|device, [stream]| {
+        let mut outcomes = Vec::new();
         let input = stream.alloc_zeroed::<u32>(MIB)?;
         for (chain, limit) in CHAINS.into_iter().flat_map(|chain| [8, 12, 14, 16, 20].map(|it| (chain, it))) {
             device.set_memory_limit(Some(limit * MIB))?;
@@ -107,38 +115,15 @@ fn under_any_limit_a_survivor_keeps_its_contents_or_the_capture_is_refused() {
 }
 
 #[test]
-fn no_other_graph_of_the_pool_writes_a_survivor() {
-    on_device(|device| {
-        let (stream, pool) = (device.stream()?, GraphPool::new());
-        let (input, mut graphs) = (filled(&stream, 3)?, Vec::new());
-        for (chain, partial_write) in CHAINS.into_iter().flat_map(|chain| USES.map(|it| (chain, it))) {
-            graphs.push(stream.capture_in(&pool, |stream| {
-                let (activation, mut workspace) = (chain(stream, &input)?, stream.alloc(LEN)?);
-                partial_write(stream, &activation, &mut workspace).map(|()| workspace)
-            })?);
-        }
-        graphs.iter_mut().zip(100..).try_for_each(|((_, workspace), value)| stream.fill(workspace, value))?;
-        graphs.iter().chain(graphs.iter().rev()).try_for_each(|(graph, _)| device.stream()?.replay(graph))?;
-        for ((_, workspace), value) in graphs.iter().zip(100..) {
-            assert_eq!(stream.download(workspace)?[..2], [3, value]);
-        }
-        Ok(())
-    });
-}
-
-#[test]
 fn threads_that_capture_in_one_pool_and_replay_at_once_keep_their_survivors_and_leak_nothing() {
     on_device(|device| {
         let pool = GraphPool::new();
         let work = |first: u32| -> Result<()> {
             let (stream, mut graphs) = (device.stream()?, VecDeque::new());
-            for (value, partial_write) in (first..).zip(USES) {
+            for (value, write) in (first..).zip(USES) {
                 let input = filled(&stream, value)?;
-                let (graph, mut workspace) = stream.capture_in(&pool, |stream| {
-                    let (activation, mut workspace) =
-                        (library_chain(stream, &chain(stream, &input)?)?, stream.alloc(LEN)?);
-                    partial_write(stream, &activation, &mut workspace).map(|()| workspace)
-                })?;
+                let both: Chain = |stream, from| library_chain(stream, &chain(stream, from)?);
+                let (graph, mut workspace) = stream.capture_in(&pool, |it| workspace_after(it, &input, both, write))?;
                 stream.fill(&mut workspace, !value)?;
                 graphs.push_back((graph, workspace, value));
                 for (graph, workspace, value) in &graphs {
@@ -159,10 +144,9 @@ fn threads_that_capture_in_one_pool_and_replay_at_once_keep_their_survivors_and_
 
 #[test]
 fn the_last_of_a_long_chain_keeps_its_contents_and_the_address_that_it_gave_out() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_streams(|device, [stream]| {
         let input = filled(&stream, 3)?;
-        let (graph, (mut last, address)) = stream.capture(|stream| -> Result<_> {
+        let (graph, (mut last, address)) = stream.capture(|stream| {
             let mut link = stream.alloc_copy(&input)?;
             for step in (0..50).rev() {
                 let mut next = stream.alloc::<u32>(LEN)?;
@@ -185,8 +169,8 @@ fn the_last_of_a_long_chain_keeps_its_contents_and_the_address_that_it_gave_out(
 
 #[test]
 fn a_paged_cache_that_is_made_in_a_capture_keeps_the_pages_that_no_kernel_writes() {
-    on_device(|device| {
-        let (stream, bump) = (device.stream()?, device.load_kernels(features::KERNELS)?.get(parameters::bump_each)?);
+    on_streams(|device, [stream]| {
+        let bump = device.load_kernels(features::KERNELS)?.get(parameters::bump_each)?;
         let (input, number) = (filled(&stream, 3)?, stream.upload(&[1])?);
         let (graph, mut pages) = stream.capture(|stream| {
             let (activation, mut cache) = (chain(stream, &input)?, stream.alloc::<u32>(LEN)?);
@@ -204,8 +188,7 @@ fn a_paged_cache_that_is_made_in_a_capture_keeps_the_pages_that_no_kernel_writes
 
 #[test]
 fn a_temporary_that_is_reached_only_by_its_address_is_kept_for_the_graph() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_streams(|_, [stream]| {
         let (_graph, address) = stream.capture(|stream| stream.alloc::<u32>(LEN).map(|it| it.address()))?;
         assert_ne!(stream.alloc::<u32>(LEN)?.address(), address);
         Ok(())
@@ -214,8 +197,7 @@ fn a_temporary_that_is_reached_only_by_its_address_is_kept_for_the_graph() {
 
 #[test]
 fn a_result_needs_no_copy_and_one_that_no_node_uses_waits_for_no_replay() {
-    on_device(|device| {
-        let (stream, other) = (device.stream()?, device.stream()?);
+    on_streams(|device, [stream, other]| {
         let input = filled(&stream, 3)?;
         let (graph, (_result, mut unused)) = stream.capture(|stream| {
             let last = chain(stream, &input)?;
@@ -233,8 +215,7 @@ fn a_result_needs_no_copy_and_one_that_no_node_uses_waits_for_no_replay() {
 
 #[test]
 fn a_survivor_follows_the_work_that_its_memory_came_with() {
-    on_device(|device| {
-        let (stream, other) = (device.stream()?, device.stream()?);
+    on_streams(|_, [stream, other]| {
         let (mut earlier_owner, stall) = (stream.alloc::<u32>(1024)?, stream.stall(LONG)?);
         stream.fill(&mut earlier_owner, 1)?;
         drop(earlier_owner);
@@ -249,8 +230,7 @@ fn a_survivor_follows_the_work_that_its_memory_came_with() {
 
 #[test]
 fn a_strict_simulation_takes_it_that_a_library_has_written_a_survivor() {
-    on_simulation(SimulationOptions::new().strict(true), |simulation| {
-        let stream = simulation.devices()[0].stream()?;
+    on_simulated_streams(SimulationOptions::new().strict(true), |_, [stream]| {
         let input = filled(&stream, 3)?;
         let (graph, result) = stream.capture(|stream| {
             let (activation, mut result) = (library_chain(stream, &input)?, stream.alloc::<u32>(LEN)?);
@@ -262,8 +242,7 @@ fn a_strict_simulation_takes_it_that_a_library_has_written_a_survivor() {
 
 #[test]
 fn an_address_for_which_there_is_no_memory_fails_the_capture() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_streams(|device, [stream]| {
         device.set_memory_limit(Some(8 * MIB))?;
         let outcome = stream.capture(|stream| {
             let small = stream.alloc::<u8>(4 * MIB)?.address();

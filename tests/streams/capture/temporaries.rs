@@ -3,6 +3,7 @@
 use tidegate::{Buffer, Error, GraphPool, Result, Source, Stream};
 
 use super::{LEN, edges, filled};
+use crate::helpers::on_streams;
 use crate::support::{MIB, MOMENT, alloc_from, on_device};
 
 /// Passes `value` through `steps` temporaries of `bytes`, one after another, and returns its first copy.
@@ -17,8 +18,7 @@ fn chain(stream: &Stream, value: u8, bytes: usize, steps: usize) -> Result<Buffe
 
 #[test]
 fn a_chain_takes_the_memory_of_two_links_which_goes_with_the_graph() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_streams(|device, [stream]| {
         let (graph, result) = stream.capture(|stream| chain(stream, 7, 4 * MIB, 50))?;
         assert_eq!(device.memory_stats().live_bytes, 8 * MIB + 256);
         stream.replay(&graph)?;
@@ -32,8 +32,7 @@ fn a_chain_takes_the_memory_of_two_links_which_goes_with_the_graph() {
 
 #[test]
 fn reuse_puts_no_edge_between_independent_chains() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_streams(|device, [stream]| {
         let (graph, ()) =
             stream.capture(|stream| (0..4).try_for_each(|value| chain(stream, value, 256, 48).map(drop)))?;
         let within_chains = (1..200).filter(|node| node % 50 != 0).map(|node| (node - 1, node));
@@ -45,8 +44,7 @@ fn reuse_puts_no_edge_between_independent_chains() {
 
 #[test]
 fn temporaries_count_towards_the_limit_and_a_chain_that_just_fits_is_captured() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_streams(|device, [stream]| {
         device.set_memory_limit(Some(18 * MIB))?;
         let refusal = stream.capture(|stream| chain(stream, 7, 10 * MIB, 1)).unwrap_err();
         assert!(matches!(refusal, Error::OutOfMemory { .. }), "{refusal}");
@@ -83,9 +81,9 @@ fn graphs_in_a_pool_share_temporaries_never_overlap_and_keep_their_results() {
 
 #[test]
 fn a_view_that_was_made_before_its_buffer_moved_follows_it() {
-    on_device(|device| {
-        let (stream, mut kept) = (device.stream()?, None);
-        let (graph, view) = stream.capture(|stream| -> Result<_> {
+    on_streams(|_, [stream]| {
+        let mut kept = None;
+        let (graph, view) = stream.capture(|stream| {
             let x = stream.alloc_copy(&filled(stream, 3)?)?;
             let mut half = kept.insert(stream.alloc::<u32>(LEN / 2)?).view_mut(..)?;
             stream.copy(&x.view(..LEN / 2)?, &mut half).map(|()| half)
@@ -98,40 +96,8 @@ fn a_view_that_was_made_before_its_buffer_moved_follows_it() {
 }
 
 #[test]
-fn a_buffer_whose_address_is_asked_before_its_first_use_never_moves() {
-    on_device(|device| {
-        let stream = device.stream()?;
-        let (_graph, (y, address)) = stream.capture(|stream| -> Result<_> {
-            let (x, mut y) = (stream.alloc_copy(&filled(stream, 3)?)?, stream.alloc(LEN)?);
-            let address = y.address();
-            stream.copy(&x, &mut y).map(|()| (y, address))
-        })?;
-        assert_eq!(y.address(), address);
-        Ok(())
-    });
-}
-
-#[test]
-fn an_input_can_be_allocated_in_the_capture() {
-    on_device(|device| {
-        let stream = device.stream()?;
-        let (graph, (mut input, output)) = stream.capture(|stream| -> Result<_> {
-            drop(filled(stream, 1)?);
-            stream.sleep(MOMENT / 50)?;
-            let input = stream.alloc::<u32>(LEN)?;
-            stream.alloc_copy(&input).map(|output| (input, output))
-        })?;
-        device.stream()?.fill(&mut input, 8)?;
-        stream.replay(&graph)?;
-        assert_eq!(stream.download(&output)?, [8; LEN]);
-        Ok(())
-    });
-}
-
-#[test]
 fn memory_from_other_sources_is_kept_as_it_is() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_streams(|device, [stream]| {
         for source in [Source::Plain, Source::DriverPool] {
             let (graph, result) = stream.capture(|stream| {
                 let mut x = alloc_from(stream, source, LEN)?;

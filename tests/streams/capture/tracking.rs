@@ -7,30 +7,13 @@ use std::thread;
 use tidegate::{Error, HostAccessibleAllocator, LaunchConfig, Result};
 
 use super::{LEN, add_one, counter, filled};
+use crate::helpers::on_streams;
 use crate::support::{LONG, MIB, MOMENT, on_device};
 
 #[test]
-fn inputs_are_written_and_outputs_read_on_other_streams_with_no_wait_by_hand() {
-    on_device(|device| {
-        let [writer, replayer, reader] = [device.stream()?, device.stream()?, device.stream()?];
-        let mut input = filled(&writer, 0)?;
-        let (graph, output) = replayer.capture(|stream| stream.alloc_copy(&input))?;
-        let mut seen = Vec::new();
-        for step in 1..=50 {
-            [&writer, &replayer, &reader][step as usize % 3].sleep(MOMENT / 100)?;
-            writer.fill(&mut input, step)?;
-            replayer.replay(&graph)?;
-            seen.push(reader.alloc_copy(&output)?);
-        }
-        assert!(seen.iter().zip(1..).all(|(copy, step)| reader.download(copy).unwrap() == [step; LEN]));
-        Ok(())
-    });
-}
-
-#[test]
 fn threads_that_replay_write_and_read_at_once_lose_no_update_and_see_none_half_done() {
-    on_device(|device| {
-        let (stream, start) = (device.stream()?, Barrier::new(4));
+    on_streams(|device, [stream]| {
+        let start = Barrier::new(4);
         let mut total = filled(&stream, 0)?;
         let (graphs, add_one) = ([counter(&stream, &mut total)?, counter(&stream, &mut total)?], add_one(&stream)?);
         thread::scope(|scope| {
@@ -55,8 +38,7 @@ fn threads_that_replay_write_and_read_at_once_lose_no_update_and_see_none_half_d
 
 #[test]
 fn graphs_that_share_only_what_they_read_do_not_wait_for_each_other() {
-    on_device(|device| {
-        let (slow, quick) = (device.stream()?, device.stream()?);
+    on_streams(|_, [slow, quick]| {
         let weights = filled(&quick, 3)?;
         let [(first, _), (second, copy)] =
             [(); 2].map(|()| slow.capture(|stream| stream.alloc_copy(&weights)).unwrap());
@@ -71,8 +53,7 @@ fn graphs_that_share_only_what_they_read_do_not_wait_for_each_other() {
 
 #[test]
 fn a_dropped_buffer_lives_until_its_graphs_have_gone_and_their_replays_have_run() {
-    on_device(|device| {
-        let (stream, other) = (device.stream()?, device.stream()?);
+    on_streams(|device, [stream, other]| {
         let (mut input, mut output) = (other.alloc::<u8>(MIB)?, stream.alloc::<u8>(1)?);
         other.fill(&mut input, 7)?;
         let mut capture =
@@ -107,8 +88,7 @@ fn a_graph_keeps_its_module_and_its_stream_may_go() {
 
 #[test]
 fn parts_joins_and_shared_slices_of_a_graphs_buffer_stay_tracked() {
-    on_device(|device| {
-        let (replayer, reader) = (device.stream()?, device.stream()?);
+    on_streams(|_, [replayer, reader]| {
         let mut front = filled(&reader, 0)?;
         let mut back = front.split_off(LEN / 2)?;
         let graph = counter(&replayer, &mut back)?;
@@ -130,8 +110,7 @@ fn parts_joins_and_shared_slices_of_a_graphs_buffer_stay_tracked() {
 
 #[test]
 fn the_host_copies_to_and_from_a_graphs_memory_and_is_lent_no_slice_that_a_replay_could_touch() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_streams(|device, [stream]| {
         let (mut input, mut output) = (device.alloc_pinned::<u32>(1)?, device.alloc_pinned::<u32>(1)?);
         let mut table = HostAccessibleAllocator::new(&device)?.alloc::<u32>(1)?;
         let (graph, ()) = stream.capture(|stream| {
@@ -163,9 +142,9 @@ fn the_host_copies_to_and_from_a_graphs_memory_and_is_lent_no_slice_that_a_repla
 
 #[test]
 fn an_upload_is_captured_with_the_values_that_it_had() {
-    on_device(|device| {
+    on_streams(|device, [stream]| {
         device.pinned_pool().set_total_cap(MIB);
-        let (stream, mut values) = (device.stream()?, vec![5u8; 9 * MIB]);
+        let mut values = vec![5u8; 9 * MIB];
         let (graph, mut x) = stream.capture(|stream| stream.upload(&values))?;
         for _ in 0..2 {
             values.fill(6);
@@ -179,10 +158,9 @@ fn an_upload_is_captured_with_the_values_that_it_had() {
 
 #[test]
 fn a_sparse_graph_made_in_a_capture_is_whole_before_any_replay() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_streams(|_, [stream]| {
         let (_current, ones) = (stream.make_current(), stream.upload(&[1.0; 50])?);
-        let (graph, (sparse, sums)) = stream.capture(|stream| -> Result<_> {
+        let (graph, (sparse, sums)) = stream.capture(|stream| {
             let sparse = stream.random_graph(50, 9000, 1)?;
             sparse.copy_u_sum(&ones, 1).map(|sums| (sparse, sums))
         })?;
@@ -195,8 +173,7 @@ fn a_sparse_graph_made_in_a_capture_is_whole_before_any_replay() {
 
 #[test]
 fn a_part_that_is_joined_during_the_capture_brings_its_work_along() {
-    on_device(|device| {
-        let (stream, other) = (device.stream()?, device.stream()?);
+    on_streams(|_, [stream, other]| {
         let mut front = filled(&stream, 0)?;
         let mut back = front.split_off(1)?;
         other.sleep(MOMENT).and_then(|()| other.fill(&mut back, 7))?;
@@ -213,14 +190,13 @@ fn a_part_that_is_joined_during_the_capture_brings_its_work_along() {
 
 #[test]
 fn no_replay_lands_inside_an_upload_or_a_download_of_several_chunks() {
-    on_device(|device| {
-        let (stream, other, len) = (device.stream()?, device.stream()?, 17 * MIB);
+    on_streams(|_, [stream, other]| {
+        let len = 17 * MIB;
         let mut input = stream.alloc_zeroed::<u8>(len)?;
         let mut output = stream.alloc_zeroed::<u8>(len)?;
         let (graph, ()) = stream.capture(|stream| {
-            [0, len - 1]
-                .into_iter()
-                .try_for_each(|at| stream.copy(&input.view(at..=at)?, &mut output.view_mut(at..=at)?))
+            let copy = |at| stream.copy(&input.view(at..=at)?, &mut output.view_mut(at..=at)?);
+            [0, len - 1].into_iter().try_for_each(copy)
         })?;
         let has_ended = AtomicBool::new(false);
         thread::scope(|scope| {
@@ -242,8 +218,8 @@ fn no_replay_lands_inside_an_upload_or_a_download_of_several_chunks() {
 
 #[test]
 fn a_pinned_vector_cannot_grow_out_of_its_graph() {
-    on_device(|device| {
-        let (stream, mut vector) = (device.stream()?, tidegate::PinnedVec::new(&device));
+    on_streams(|device, [stream]| {
+        let mut vector = tidegate::PinnedVec::new(&device);
         vector.push(1u32)?;
         let _graph = stream.capture(|stream| stream.alloc_copy(&vector))?;
         assert!(matches!(vector.reserve(MIB), Err(Error::HeldByGraph)));

@@ -138,7 +138,7 @@ impl Capture {
         let (mut temporaries, recorded) = (temporaries.lock(), std::mem::take(&mut self.recorded));
         // Another thread may ask for an address at any moment.
         temporaries.failure.replace(Temporary::refusal()).map_or(Ok(()), Err)?;
-        let (placement, nodes, actions) = Placement::of(&mut temporaries, self.stream.clone(), recorded, caller)?;
+        let (placement, nodes, actions) = Placement::of(&mut temporaries, recorded, caller)?;
         self.build(raw, &nodes, actions, &|address| placement.relocate(address))?;
         // SAFETY: the graph is alive.
         self.graph.handles.executable = Some(context.with_room(|| unsafe { context.driver().instantiate(raw) })?);

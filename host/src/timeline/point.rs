@@ -36,7 +36,7 @@ pub(super) struct Counters {
     /// While this is not zero the raw handle is known outside, so there may be work that was never counted.
     exposures: AtomicUsize,
     /// Every tick up to this one has finished or was lost to a fault, and so has all that it followed. It is a count
-    /// and not a flag, so that news of one stream that comes late says nothing of the next.
+    /// and not a flag, so that a fault which is noted late cannot be taken for one of the next stream.
     ended: AtomicU64,
     mirrors: Mirrors,
 }

@@ -132,7 +132,7 @@ impl Drop for Submission<'_> {
 }
 
 impl Quiescence<'_> {
-    /// Whether it has lasted for as long as it took to bring about, so that the work which is held back should go on.
+    /// Whether the streams have been idle for as long as they took to become so, and so the work which is held back should go on.
     pub fn is_spent(&self) -> bool {
         self.shut_at.elapsed() >= SHORTEST_HOLD.max(2 * self.took)
     }

@@ -23,7 +23,6 @@ use crate::error::{Error, Result};
 use crate::graph::node::{Action, Node, NodeId, Visibility};
 use crate::id::DeviceAddress;
 use crate::size::MIB;
-use crate::stream::Stream;
 use crate::timeline::Points;
 use crate::wait::Deadline;
 
@@ -34,7 +33,6 @@ const SMALL: usize = 32 * MIB;
 
 pub struct Placement<'a> {
     temporaries: &'a mut Temporaries,
-    stream: Stream,
     /// Where the nodes find each temporary, unless none uses it.
     starts: Vec<Option<DeviceAddress>>,
     survivors: FxHashMap<usize, Survivor>,
@@ -65,14 +63,13 @@ impl<'a> Placement<'a> {
     /// Places them all, and returns the nodes and their actions as they now are.
     pub fn of(
         temporaries: &'a mut Temporaries,
-        stream: Stream,
         mut recorded: Vec<(Node, Action)>,
         caller: &'static Caller<'static>,
     ) -> Result<(Self, Vec<Node>, Vec<Action>)> {
         temporaries.collect();
         temporaries.opaque.range(..recorded.len()).for_each(|&node| recorded[node].0.visibility = Visibility::Opaque);
         let starts = temporaries.all.iter().map(|record| record.fixed.map(|fixed| fixed.extent.start)).collect();
-        let mut placement = Self { temporaries, stream, starts, survivors: FxHashMap::default(), private: Vec::new() };
+        let mut placement = Self { temporaries, starts, survivors: FxHashMap::default(), private: Vec::new() };
 
         let mut copies: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for id in 0..placement.starts.len() {
@@ -150,7 +147,7 @@ impl<'a> Placement<'a> {
             None => (memory.extent, NodeId::MAX),
         };
         // A library may write it, and a simulation would not see that.
-        self.stream.device().context().driver().lend_for_writing(aside);
+        self.temporaries.slabs.stream.device().context().driver().lend_for_writing(aside);
         let is_opaque = has_public_address || self.temporaries.opaque.contains(&since);
         Ok(Some([
             ExtraCopy { before, from: provisional, to: aside, is_opaque: has_public_address },
@@ -165,8 +162,9 @@ impl<'a> Placement<'a> {
 
     fn copy(&self, copy: ExtraCopy, caller: &'static Caller<'static>) -> (Node, Action) {
         let ExtraCopy { from, to, is_opaque, .. } = copy;
-        let at = |extent: Extent| Location { place: Place::on(self.stream.device().id()), address: extent.start };
-        let action = Action::copy(Origin { caller, ..self.stream.queue().origin() }, at(from), at(to), from.bytes);
+        let stream = &self.temporaries.slabs.stream;
+        let at = |extent: Extent| Location { place: Place::on(stream.device().id()), address: extent.start };
+        let action = Action::copy(Origin { caller, ..stream.queue().origin() }, at(from), at(to), from.bytes);
         let accesses = vec![(from, Access::Read), (to, Access::Write)];
         let visibility = if is_opaque { Visibility::Opaque } else { Visibility::Clear };
         let name = "copy a buffer that outlives the capture".into();
@@ -203,7 +201,7 @@ impl<'a> Placement<'a> {
 
     /// The bytes that the bins may take. Chains of much more than `SMALL` gain little side by side, since each fills the card.
     fn budget(&self) -> usize {
-        let limit = self.stream.device().memory_stats().limit_bytes;
+        let limit = self.temporaries.slabs.stream.device().memory_stats().limit_bytes;
         let small = limit.map_or(SMALL, |limit| SMALL.min(limit / 16));
         small.max(MULTIPLE * self.temporaries.peak_bytes)
     }

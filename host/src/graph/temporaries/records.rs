@@ -39,7 +39,7 @@ pub struct Temporaries {
     node: NodeId,
     /// The nodes that are opaque, or that are to be made so.
     pub opaque: BTreeSet<NodeId>,
-    /// Why nothing more can be fixed.
+    /// Set once fixing one has failed, or the capture has ended. Nothing more is fixed then.
     pub failure: Option<Error>,
 }
 

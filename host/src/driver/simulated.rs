@@ -21,7 +21,7 @@ pub type SimCode = Arc<SpinMutex<dyn Fn() + Send>>;
 pub struct SimLaunch {
     pub hold: Hold,
     pub operands: Vec<SimOperand>,
-    pub outline: Arc<SimKernel>,
+    pub sim_kernel: Arc<SimKernel>,
     /// It may be called only while the operands are its own.
     pub code: SimCode,
 }
@@ -35,7 +35,7 @@ impl SimLaunch {
         Self {
             hold: Hold::None,
             operands: operands.iter().enumerate().map(operand).collect(),
-            outline: Arc::new(SimKernel { code: Code::Body, stack_bytes: 0, parameters }),
+            sim_kernel: Arc::new(SimKernel { code: Code::Body, stack_bytes: 0, parameters }),
             code: Arc::new(SpinMutex::new(body)),
         }
     }
@@ -101,6 +101,3 @@ pub struct SimParameter {
     pub element_bytes: usize,
     pub reach: Reach,
 }
-
-pub type Formal = SimParameter;
-pub type Outline = SimKernel;

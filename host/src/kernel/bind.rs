@@ -142,7 +142,7 @@ impl Module {
             self.notes().is_none_or(|notes| notes[kernel.name()].can_overlap) && P::LAYOUTS.iter().any(|it| it.is_late);
         kernel.late = (waits && kernel.function.can_overlap).then_some(P::LAYOUTS);
         kernel.simulated = Some(Simulated {
-            outline: Arc::new(SimKernel {
+            sim_kernel: Arc::new(SimKernel {
                 code: if self.is_builtin { Code::Builtin } else { code },
                 stack_bytes: description.stack_bytes,
                 parameters,

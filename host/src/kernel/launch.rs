@@ -69,7 +69,7 @@ pub struct Kernel<S: Signature> {
 /// What the simulated device runs.
 #[derive(Clone)]
 pub(super) struct Simulated<Raw> {
-    pub outline: Arc<SimKernel>,
+    pub sim_kernel: Arc<SimKernel>,
     /// It is given located arguments, which are its own while it runs.
     pub code: Arc<Run<Raw>>,
 }
@@ -98,10 +98,10 @@ impl<S: Signature> Kernel<S> {
         self,
         body: impl for<'a> Fn(LaunchConfig, S::Simulated<'a>) + Send + Sync + 'static,
     ) -> Self {
-        let outline = Arc::new(SimKernel { code: Code::Body, stack_bytes: 0, parameters: S::sim_parameters() });
+        let sim_kernel = Arc::new(SimKernel { code: Code::Body, stack_bytes: 0, parameters: S::sim_parameters() });
         // SAFETY: the arguments are the body's while it runs, and the launch's borrows keep them apart.
         let code = Arc::new(move |config, raw: &S::Raw| body(config, unsafe { S::simulate(*raw) }));
-        Self { simulated: Some(Simulated { outline, code }), ..self }
+        Self { simulated: Some(Simulated { sim_kernel, code }), ..self }
     }
 
     /// Lets a launch begin while the kernel ahead of it, in its stream or its graph, is still running. That is programmatic
@@ -229,10 +229,10 @@ impl<S: Signature> Kernel<S> {
         operands: Vec<SimOperand>,
         locate: Locate,
     ) -> Option<SimLaunch> {
-        let Simulated { outline, code } = self.simulated.clone()?;
+        let Simulated { sim_kernel, code } = self.simulated.clone()?;
         let located = |address| locate(DeviceAddress::new(address)).as_ptr::<u8>().expose_provenance() as u64;
         let raw = S::map_addresses(raw, &located);
-        Some(SimLaunch { hold, operands, outline, code: Arc::new(SpinMutex::new(move || code(config, &raw))) })
+        Some(SimLaunch { hold, operands, sim_kernel, code: Arc::new(SpinMutex::new(move || code(config, &raw))) })
     }
 
     /// The launch as a capture keeps it, until the addresses of its temporaries are known.

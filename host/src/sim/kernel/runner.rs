@@ -62,7 +62,8 @@ impl KernelLaunch {
         let Some(mut simulated) = (launch.simulated)(host_address) else {
             return Err(Error::NoSimulatedBody { kernel: name });
         };
-        if simulated.outline.code != Code::Body && config.grid().into_iter().try_fold(1u32, u32::checked_mul).is_none()
+        if simulated.sim_kernel.code != Code::Body
+            && config.grid().into_iter().try_fold(1u32, u32::checked_mul).is_none()
         {
             let reason = "the simulated device would take hours over 2³² blocks or more";
             return Err(Error::unavailable(format!("a grid of {:?}", config.grid()), reason));
@@ -96,10 +97,10 @@ impl<'a> Runner<'a> {
         options: &'a SimulationOptions,
         space: &AddressSpace,
     ) -> Self {
-        let SimLaunch { operands, outline, .. } = &launch.simulated;
+        let SimLaunch { operands, sim_kernel, .. } = &launch.simulated;
         let operands = operands.iter().zip(buffers);
         let operands =
-            Vec::from_iter(operands.map(|(it, buffer)| Operand::new(it, &outline.parameters, buffer.as_ref())));
+            Vec::from_iter(operands.map(|(it, buffer)| Operand::new(it, &sim_kernel.parameters, buffer.as_ref())));
         let mut unwritten = Vec::from_iter(operands.iter().flat_map(|operand| {
             let runs = operand.contents().map(|contents| contents.unwritten(operand.extent));
             runs.into_iter().flatten().map(|run| (run, operand.position))
@@ -108,7 +109,7 @@ impl<'a> Runner<'a> {
         // SAFETY: the contract is the same.
         let guards = unsafe {
             unwritten.iter().for_each(|&(run, _)| bytes(run).fill(POISON));
-            Guards::around(&operands, outline.code, options, space)
+            Guards::around(&operands, sim_kernel.code, options, space)
         };
         Self { launch, operands, seed, options, guards, unwritten, absent_lanes: RefCell::default() }
     }
@@ -123,7 +124,7 @@ impl<'a> Runner<'a> {
 
     /// Runs the code, with each part of the poisoned memory full of the byte that `poison` gives it.
     pub(super) fn attempt(&self, poison: impl Fn(Poisoned) -> u8, watchpoint: Option<&Watchpoint>) -> Finding {
-        let KernelLaunch { name, config, simulated: SimLaunch { outline, code, .. }, .. } = self.launch;
+        let KernelLaunch { name, config, simulated: SimLaunch { sim_kernel, code, .. }, .. } = self.launch;
         let options = self.options;
         self.guards.reset(poison(Poisoned::Guards));
         for &(run, position) in &self.unwritten {
@@ -131,12 +132,12 @@ impl<'a> Runner<'a> {
             unsafe { bytes(run) }.fill(poison(Poisoned::Argument(position)));
         }
         let code = &*code.lock();
-        if outline.code == Code::Body {
+        if sim_kernel.code == Code::Body {
             code();
             return Ok(());
         }
 
-        let is_users = outline.code != Code::Builtin;
+        let is_users = sim_kernel.code != Code::Builtin;
         let checked = (is_users && options.kernel_checker).then(|| self.seen_arguments());
         let runs = self.unwritten.iter().filter(|&&(_, position)| poison(Poisoned::Argument(position)) == POISON);
         let unwritten: Vec<_> = runs.map(|&(run, _)| on_host(run.start)..on_host(run.end())).collect();
@@ -154,7 +155,7 @@ impl<'a> Runner<'a> {
             grid: config.grid(),
             block: config.block(),
             dynamic_shared_bytes: config.shared_memory(),
-            stack_bytes: outline.stack_bytes,
+            stack_bytes: sim_kernel.stack_bytes,
             multiprocessors: options.multiprocessors,
             seed: self.seed,
             step_limit: if is_users { options.step_limit } else { u64::MAX },

@@ -35,7 +35,7 @@ impl Runner<'_> {
         self.run_once()?;
         let shuffles = self.absent_lanes.borrow().len();
         let mut suspects: Vec<_> = self.unwritten.iter().map(|&(_, position)| Poisoned::Argument(position)).collect();
-        suspects.extend((self.launch.simulated.outline.code == Code::Unsafe).then_some(Poisoned::Shared));
+        suspects.extend((self.launch.simulated.sim_kernel.code == Code::Unsafe).then_some(Poisoned::Shared));
         suspects.extend((!self.guards.is_empty()).then_some(Poisoned::Guards));
         suspects.extend((0..shuffles).map(Poisoned::AbsentLanes));
         suspects.dedup();

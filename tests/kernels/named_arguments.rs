@@ -96,7 +96,7 @@ fn a_named_launch_makes_one_driver_call_and_no_heap_allocation_that_a_tuple_does
         let (module, stream) = open(&device)?;
         let (kernel, config) = (module.get(saxpy)?, LaunchConfig::new(1, 1));
         let (x, mut y) = (stream.upload(&[1.0])?, stream.alloc_zeroed(1)?);
-        let mut cost = |is_named: bool| {
+        let mut cost = |is_named: bool| -> Result<usize> {
             stream.synchronize()?;
             let (_stall, before) = (stream.stall(LONG)?, device.driver_calls());
             let allocations = allocations::in_warm_rounds(|| match is_named {

@@ -148,9 +148,12 @@ impl sealed::Passes<Bool> for bool {
     }
 }
 
-/// Defines a parameter for memory. The driver is given the first `$words` of its address and length.
-macro_rules! memory_parameter {
-    ($(#[$doc:meta])* $name:ident, $words:literal, $argument:ty: $bound:ident, $access:ident, $reach:ident, $simulated:ty, $simulate:expr) => {
+/// Defines the parameters for memory.
+///
+/// A launch keeps each argument as pairs of an address and a length. The driver is given the first address, and then the
+/// rest as one value of the type `$Rest`, if there is one.
+macro_rules! memory_parameters {
+    ($a:lifetime, $raw:ident; $($(#[$doc:meta])* $name:ident $(and $Rest:ty)?: $reach:ident, $simulated:ty = $simulate:expr;)*) => {$(
         $(#[$doc])*
         #[derive(Debug)]
         pub struct $name<T>(PhantomData<T>);
@@ -160,31 +163,55 @@ macro_rules! memory_parameter {
         }
 
         impl<T: Pod> sealed::Passed for $name<T> {
-            type Raw = [u64; 2];
-            const SIZES: &[usize] = &[size_of::<u64>(); $words];
+            type Raw = <form::$name<T> as Form>::Raw;
+            const SIZES: &[usize] = &[size_of::<u64>(), $(size_of::<$Rest>())?];
             const SIMULATED: SimParameter = SimParameter { name: None, element_bytes: size_of::<T>(), reach: Reach::$reach };
 
-            fn map_addresses([address, len]: [u64; 2], map: &dyn Fn(u64) -> u64) -> [u64; 2] {
-                [map(address), len]
+            #[inline(always)]
+            fn point_at([address, _rest @ ..]: &Self::Raw, pointers: &mut Pointers) {
+                pointers.push(ptr::from_ref(address).cast());
+                $(pointers.push(_rest.as_ptr().cast::<$Rest>().cast());)?
             }
 
-            #[inline(always)]
-            fn point_at(raw: &[u64; 2], pointers: &mut Pointers) {
-                for word in &raw[..$words] {
-                    pointers.push(ptr::from_ref(word).cast());
-                }
+            fn map_addresses(mut raw: Self::Raw, map: &dyn Fn(u64) -> u64) -> Self::Raw {
+                raw.iter_mut().step_by(2).for_each(|address| *address = map(*address));
+                raw
             }
         }
 
         impl<T: Pod> Parameter for $name<T> {
-            type Simulated<'a> = $simulated;
+            type Simulated<$a> = $simulated;
 
-            unsafe fn simulate<'a>(raw: [u64; 2]) -> Self::Simulated<'a> {
-                $simulate(elements::<T>(raw))
+            #[allow(unused_unsafe, reason = "raw pointers need none")]
+            unsafe fn simulate<$a>($raw: Self::Raw) -> Self::Simulated<$a> {
+                // SAFETY: the caller lends the elements, or a table and the pages that it lists.
+                unsafe { $simulate }
             }
         }
+    )*};
+}
 
-        impl<T: Pod, M: $bound<T>> sealed::Passes<$name<T>> for $argument {
+memory_parameters! {
+    'a, raw;
+    /// Elements that the kernel reads, passed as their address and then their number.
+    In and u64: Borrowed, &'a [T] = &*elements(raw);
+    /// Elements that the kernel may read and write, passed as their address and then their number.
+    Out and u64: Borrowed, &'a mut [T] = &mut *elements(raw);
+    /// Elements that the kernel reads, passed as their address alone.
+    InPtr: Raw, *const T = elements::<T>(raw).cast_const().cast();
+    /// Elements that the kernel may read and write, passed as their address alone.
+    OutPtr: Raw, *mut T = elements::<T>(raw).cast();
+    /// The parameter for a kernel's `ReadPaged<T>`, which is passed [`ReadPages`](crate::ReadPages) or
+    /// [`&PageSet`](crate::PageSet).
+    InPages and RawPages: Borrowed, ReadPaged<'a, T> = ReadPaged::<T>::from_raw(raw);
+    /// The parameter for a kernel's `Paged<T>`, which is passed [`Pages`](crate::Pages) or [`&mut PageSet`](crate::PageSet).
+    OutPages and RawPages: Seen, Paged<'a, T> = Paged::<T>::from_raw(raw);
+}
+
+/// Lets a borrow of any buffer be passed for these parameters.
+macro_rules! buffer_arguments {
+    ($($argument:ty: $bound:ident, $access:ident, $($parameter:ident)*;)*) => {$($(
+        impl<T: Pod, M: $bound<T>> sealed::Passes<$parameter<T>> for $argument {
             #[inline]
             fn raw(&self, _: &Stream) -> Result<[u64; 2]> {
                 Ok([Region::of(self).extent.start.get(), self.len() as u64])
@@ -195,78 +222,12 @@ macro_rules! memory_parameter {
                 iter::once(Region::of(self).$access())
             }
         }
-    };
+    )*)*};
 }
 
-memory_parameter! {
-    /// Elements that the kernel reads, passed as their address and then their number.
-    // SAFETY: the caller of `simulate` lends the elements.
-    In, 2, &M: Readable, read, Borrowed, &'a [T], |all: *mut [T]| unsafe { &*all }
-}
-
-memory_parameter! {
-    /// Elements that the kernel may read and write, passed as their address and then their number.
-    // SAFETY: the caller of `simulate` lends the elements.
-    Out, 2, &mut M: Writable, write, Borrowed, &'a mut [T], |all: *mut [T]| unsafe { &mut *all }
-}
-
-memory_parameter! {
-    /// Elements that the kernel reads, passed as their address alone.
-    InPtr, 1, &M: Readable, read, Raw, *const T, |all: *mut [T]| all.cast_const().cast()
-}
-
-memory_parameter! {
-    /// Elements that the kernel may read and write, passed as their address alone.
-    OutPtr, 1, &mut M: Writable, write, Raw, *mut T, |all: *mut [T]| all.cast()
-}
-
-/// Defines a parameter for a paged cache. The driver is given the cache's address, and the words of a [`RawPages`].
-macro_rules! paged_parameter {
-    ($(#[$doc:meta])* $name:ident, $reach:ident, $simulated:ident) => {
-        $(#[$doc])*
-        #[derive(Debug)]
-        pub struct $name<T>(PhantomData<T>);
-
-        impl<T: Pod> OnHost for form::$name<T> {
-            type Parameter = $name<T>;
-        }
-
-        impl<T: Pod> sealed::Passed for $name<T> {
-            type Raw = [u64; 4];
-            const SIZES: &[usize] = &[size_of::<u64>(), size_of::<RawPages>()];
-            const SIMULATED: SimParameter = SimParameter { name: None, element_bytes: size_of::<T>(), reach: Reach::$reach };
-
-            #[inline(always)]
-            fn point_at([base, pages @ ..]: &[u64; 4], pointers: &mut Pointers) {
-                pointers.extend([ptr::from_ref(base).cast(), ptr::from_ref(pages).cast()]);
-            }
-
-            fn map_addresses([base, page_len, table, pages]: [u64; 4], map: &dyn Fn(u64) -> u64) -> [u64; 4] {
-                [map(base), page_len, map(table), pages]
-            }
-        }
-
-        impl<T: Pod> Parameter for $name<T> {
-            type Simulated<'a> = $simulated<'a, T>;
-
-            #[inline(always)]
-            unsafe fn simulate<'a>(raw: [u64; 4]) -> Self::Simulated<'a> {
-                // SAFETY: the caller lends the table, and the pages that it lists.
-                unsafe { $simulated::<T>::from_raw(raw) }
-            }
-        }
-    };
-}
-
-paged_parameter! {
-    /// The parameter for a kernel's `ReadPaged<T>`, which is passed [`ReadPages`](crate::ReadPages) or
-    /// [`&PageSet`](crate::PageSet).
-    InPages, Borrowed, ReadPaged
-}
-
-paged_parameter! {
-    /// The parameter for a kernel's `Paged<T>`, which is passed [`Pages`](crate::Pages) or [`&mut PageSet`](crate::PageSet).
-    OutPages, Seen, Paged
+buffer_arguments! {
+    &M: Readable, read, In InPtr;
+    &mut M: Writable, write, Out OutPtr;
 }
 
 /// Gives the parameter for a form in `tidegate-device`'s table of the types that a `#[kernel]` can take.
@@ -280,4 +241,28 @@ impl<T: Pod + Send> OnHost for form::Value<T> {
 
 impl OnHost for form::Bool<bool> {
     type Parameter = Bool;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The simulated device never reads these, so nothing else would tell without a GPU.
+    #[test]
+    fn the_driver_is_pointed_at_each_value_of_an_argument_with_its_addresses_mapped() {
+        fn values<P: Parameter>(raw: P::Raw) -> Vec<Vec<u64>> {
+            let (raw, mut pointers) = (P::map_addresses(raw, &|address| address + 100), Pointers::new());
+            P::point_at(&raw, &mut pointers);
+            assert_eq!(pointers.len(), P::SIZES.len());
+            // SAFETY: each points at that many bytes of `raw`, which are whole words.
+            let read = |(&start, &bytes): (&*const c_void, &usize)| {
+                unsafe { std::slice::from_raw_parts(start.cast(), bytes / 8) }.to_vec()
+            };
+            pointers.iter().zip(P::SIZES).map(read).collect()
+        }
+        assert_eq!(values::<u64>(1), [[1]]);
+        assert_eq!(values::<InPtr<u8>>([1, 2]), [[101]]);
+        assert_eq!(values::<Out<u8>>([1, 2]), [[101], [2]]);
+        assert_eq!(values::<OutPages<u8>>([1, 2, 3, 4]), [vec![101], vec![2, 103, 4]]);
+    }
 }

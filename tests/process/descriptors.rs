@@ -6,9 +6,10 @@ use std::{process, thread};
 
 use tidegate::{Buffer, ContextProgress, Result, SharedSlice};
 
-use crate::links::{End, assert_holds, block_on, filled};
-use crate::peers::{become_ordinary_user, insist, limit_descriptors, with_peers, with_peers_in_child};
+use crate::ends::{End, assert_holds, filled};
+use crate::peers::{become_ordinary_user, insist, limit_descriptors, with_peer, with_peer_in_child};
 use crate::support::MOMENT;
+use crate::support::futures::block_on;
 
 /// Several times the limits that are set here.
 const BUFFERS: u32 = 400;
@@ -34,7 +35,7 @@ fn receive_both_kinds(End { link, stream }: &End, count: u32) -> Result<BothKind
 
 #[test]
 fn a_receiver_with_few_descriptors_keeps_hundreds_of_buffers_takes_them_in_any_order_and_sends_them_on() {
-    with_peers(
+    with_peer(
         |mut parent| {
             let end = parent.open_link()?;
             limit_descriptors(24);
@@ -50,15 +51,14 @@ fn a_receiver_with_few_descriptors_keeps_hundreds_of_buffers_takes_them_in_any_o
             }
             Ok(())
         },
-        |device, peers| {
-            let mut peer = peers.start();
+        |device, mut peer| {
             let end = peer.link(&device)?;
             peer.await_cue();
             send_both_kinds(&end, BUFFERS)?;
-            end.link.send_progress(&mut ContextProgress::pair(&device, 0).0)?;
+            end.send_pass(0)?;
             for value in (0..BUFFERS).step_by(2) {
-                assert_holds(&end.stream, &end.link.receive::<Buffer<u32>>()?, value)?;
-                assert_holds(&end.stream, &end.link.receive::<SharedSlice<u32>>()?, value + 1)?;
+                end.expect_buffer(value)?;
+                end.expect_loan(value + 1)?;
             }
             peer.join();
             Ok(())
@@ -68,17 +68,15 @@ fn a_receiver_with_few_descriptors_keeps_hundreds_of_buffers_takes_them_in_any_o
 
 #[test]
 fn a_receiver_with_no_descriptor_left_is_told_so_gets_layers_meanwhile_and_loses_nothing() {
-    with_peers_in_child(
+    with_peer_in_child(
         |mut parent| {
             let end = parent.open_link()?;
-            let (mut recorder, _) = ContextProgress::pair(end.stream.device(), 1);
-            end.link.send_progress(&mut recorder)?;
+            let mut recorder = end.send_pass(1)?;
             parent.await_cue();
             send_both_kinds(&end, 10)?;
             recorder.record(0, &end.stream)
         },
-        |device, peers| {
-            let mut peer = peers.start();
+        |device, mut peer| {
             let end = peer.link(&device)?;
             let progress: ContextProgress = end.link.receive()?;
             // The driver sets up what a wait needs on first use.
@@ -106,10 +104,9 @@ fn a_receiver_with_no_descriptor_left_is_told_so_gets_layers_meanwhile_and_loses
 
 #[test]
 fn one_free_descriptor_is_enough_to_make_a_link_and_receive() {
-    with_peers_in_child(
+    with_peer_in_child(
         |mut parent| send_both_kinds(&parent.open_link()?, 20),
-        |device, peers| {
-            let mut peer = peers.start();
+        |device, mut peer| {
             peer.join();
             // The driver sets up what these need on first use.
             device.stream().and_then(|stream| assert_holds(&stream, &filled(&stream, 0)?, 0))?;
@@ -126,7 +123,7 @@ fn one_free_descriptor_is_enough_to_make_a_link_and_receive() {
 
 #[test]
 fn an_ordinary_user_with_few_descriptors_in_flight_sends_hundreds_of_buffers() {
-    with_peers(
+    with_peer(
         |mut parent| {
             let end = parent.open_link()?;
             become_ordinary_user(process::id());
@@ -135,8 +132,7 @@ fn an_ordinary_user_with_few_descriptors_in_flight_sends_hundreds_of_buffers() {
             parent.await_cue();
             send_both_kinds(&end, BUFFERS)
         },
-        |device, peers| {
-            let mut peer = peers.start();
+        |device, mut peer| {
             peer.await_cue();
             let end = peer.link(&device)?;
             receive_both_kinds(&end, 2).map(|_| peer.cue())?;
@@ -147,15 +143,14 @@ fn an_ordinary_user_with_few_descriptors_in_flight_sends_hundreds_of_buffers() {
 
 #[test]
 fn a_link_can_be_made_while_more_is_in_flight_to_it_than_its_own_limit() {
-    with_peers_in_child(
+    with_peer_in_child(
         |mut parent| {
             let end = parent.open_link()?;
             become_ordinary_user(parent_id());
             send_both_kinds(&end, 100).map(|()| parent.cue())?;
-            assert_holds(&end.stream, &end.link.receive::<Buffer<u32>>()?, 7)
+            end.expect_buffer(7)
         },
-        |device, peers| {
-            let mut peer = peers.start();
+        |device, mut peer| {
             peer.await_cue();
             become_ordinary_user(process::id());
             assert!(limit_descriptors(24) < 200);

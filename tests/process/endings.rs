@@ -6,24 +6,28 @@ use std::thread;
 
 use tidegate::{
     Buffer, ContextProgress, CpuGpuEvent, Device, DeviceAddress, DriverCall, Error, HostAccessibleAllocator, Result,
-    Role, Stream, WorkBeside,
+    Role, Simulation, SimulationOptions, Stream, WorkBeside,
 };
 
 use crate::support::{LONG, MIB, await_calls, await_waiter, on_device_in_child, rerun_in_child};
 
-/// Queues a kernel that writes to memory which is not there.
-fn queue_a_fault(stream: &Stream) -> Result<()> {
+/// The race checker would refuse a kernel that faults rather than let it run.
+fn without_race_checker(chosen: Device) -> Result<Device> {
+    let simulation = Simulation::new(SimulationOptions::new().race_checker(false))?;
+    Ok(if chosen.id().is_simulated() { simulation.devices()[0].clone() } else { chosen })
+}
+
+/// Queues a kernel that writes to memory which is not there. Dropping the buffer polls the stream.
+fn queue_a_fault(stream: &Stream) -> Result<Buffer<u8>> {
     // SAFETY: none. The address is never mapped, so the device faults and nothing is overwritten.
     let mut nowhere = unsafe { stream.adopt_memory::<u8>(DeviceAddress::new(1 << 12), 256, ()) }?;
-    stream.fill(&mut nowhere, 1)
+    stream.fill(&mut nowhere, 1).map(|()| nowhere)
 }
 
 #[test]
 fn a_deliberate_fault_reaches_every_waiter_and_no_drop_panics() {
     on_device_in_child(|chosen| {
-        // The race checker would refuse the kernel rather than let it run.
-        let simulation = tidegate::Simulation::new(tidegate::SimulationOptions::new().race_checker(false))?;
-        let device = if chosen.id().is_simulated() { simulation.devices()[0].clone() } else { chosen };
+        let device = without_race_checker(chosen)?;
         let (stream, other, beside) = (device.stream()?, device.stream()?, WorkBeside::new());
         let ((_recorder, mut event), (mut layers, progress)) =
             (CpuGpuEvent::pair(&device), ContextProgress::pair(&device, 2));
@@ -59,12 +63,9 @@ fn a_deliberate_fault_reaches_every_waiter_and_no_drop_panics() {
 #[test]
 fn a_deliberate_fault_reaches_a_waiter_although_nobody_polls_the_stream() {
     on_device_in_child(|chosen| {
-        let simulation = tidegate::Simulation::new(tidegate::SimulationOptions::new().race_checker(false))?;
-        let device = if chosen.id().is_simulated() { simulation.devices()[0].clone() } else { chosen };
+        let device = without_race_checker(chosen)?;
         let (stream, (_recorder, progress)) = (device.stream()?, ContextProgress::pair(&device, 1));
-        // SAFETY: as in `queue_a_fault`. The buffer is kept, since its drop would poll the stream.
-        let mut nowhere = unsafe { stream.adopt_memory::<u8>(DeviceAddress::new(1 << 12), 256, ()) }?;
-        stream.fill(&mut nowhere, 1)?;
+        let _kept = queue_a_fault(&stream)?;
         assert!(matches!(progress.wait_timeout(0, LONG), Err(Error::Fault { .. })));
         Ok(())
     });

@@ -8,15 +8,11 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::{env, fs, process};
 
-use tidegate::{Buffer, ContextProgress, Device, Error, Link, LinkListener, Result, SharedSlice};
+use tidegate::{Buffer, ContextProgress, Device, Link, LinkListener, Result, SharedSlice};
 
-use crate::links::{End, assert_holds, filled, is_timeout};
-use crate::peers::{Other, Peers, refuse_pidfds, with_peers};
+use crate::ends::{End, assert_holds, filled, is_gone, is_timeout};
+use crate::peers::{Other, refuse_pidfds, with_peer};
 use crate::support::{LONG, MOMENT, eventually, on_device};
-
-fn is_gone<T>(outcome: Result<T>) -> bool {
-    matches!(outcome, Err(Error::PeerGone { .. }))
-}
 
 /// Where a peer of that process listens. Each test has its own `name`.
 fn socket_path(test_process: u32, name: &str) -> PathBuf {
@@ -25,30 +21,27 @@ fn socket_path(test_process: u32, name: &str) -> PathBuf {
 
 /// Sends a pass and a buffer, borrows one, and waits to be killed beside a child.
 fn borrow_and_fork(mut parent: Other) -> Result<()> {
-    let End { link, stream } = parent.open_link()?;
-    let (mut recorder, _) = ContextProgress::pair(stream.device(), 1);
-    link.send_progress(&mut recorder)?;
-    link.hand_over(&stream, filled(&stream, 2)?)?;
-    let _lent: SharedSlice<u32> = link.receive()?;
-    stream.synchronize()?;
+    let end = parent.open_link()?;
+    let _recorder = end.send_pass(1)?;
+    end.hand_over(2)?;
+    let _lent: SharedSlice<u32> = end.link.receive()?;
+    end.stream.synchronize()?;
     parent.fork_idle_child();
-    parent.cue();
-    parent.await_cue();
+    parent.exchange_cues();
     unreachable!()
 }
 
 /// The other side of `borrow_and_fork`.
-fn lend_and_kill(device: Device, peers: Peers) -> Result<()> {
-    let mut peer = peers.start();
-    let End { link, stream } = peer.link(&device)?;
-    let (loan, progress) = (link.lend(&stream, filled(&stream, 1)?)?, link.receive::<ContextProgress>()?);
+fn lend_and_kill(device: Device, mut peer: Other) -> Result<()> {
+    let end = peer.link(&device)?;
+    let (loan, progress) = (end.lend(1)?, end.link.receive::<ContextProgress>()?);
     peer.await_cue();
     let loan = loan.reclaim().unwrap_err().into_inner();
     peer.kill();
-    assert!(is_gone(link.send_progress(&mut ContextProgress::pair(&device, 1).0)));
-    assert!(is_gone(progress.wait(0)) && is_gone(loan.wait()) && is_gone(link.receive::<SharedSlice<u32>>()));
-    assert_holds(&stream, &loan.reclaim()?, 1)?;
-    assert_holds(&stream, &link.receive::<Buffer<u32>>()?, 2)
+    assert!(is_gone(end.send_pass(1)));
+    assert!(is_gone(progress.wait(0)) && is_gone(loan.wait()) && is_gone(end.link.receive::<SharedSlice<u32>>()));
+    assert_holds(&end.stream, &loan.reclaim()?, 1)?;
+    end.expect_buffer(2)
 }
 
 /// gVisor may give the caller's own credentials for those of any socket.
@@ -63,51 +56,47 @@ fn names_another_process(socket: &UnixStream) -> bool {
 
 #[test]
 fn a_forked_child_does_not_hide_the_deliberate_kill_of_a_borrower_or_a_producer() {
-    with_peers(borrow_and_fork, lend_and_kill);
+    with_peer(borrow_and_fork, lend_and_kill);
 }
 
 #[test]
 fn a_forked_child_does_not_hide_a_deliberate_kill_on_a_system_with_no_pidfds() {
     refuse_pidfds();
-    with_peers(borrow_and_fork, lend_and_kill);
+    with_peer(borrow_and_fork, lend_and_kill);
 }
 
 #[test]
 fn with_no_pidfds_a_forked_child_does_not_hide_the_deliberate_kill_of_a_sender_that_has_dropped_its_link() {
     refuse_pidfds();
-    with_peers(
+    with_peer(
         |mut parent| {
             let End { link, stream } = parent.open_link()?;
             let _stall = stream.stall(LONG)?;
             link.hand_over(&stream, filled(&stream, 1)?)?;
             parent.fork_idle_child();
             drop(link);
-            parent.cue();
-            parent.await_cue();
+            parent.exchange_cues();
             unreachable!()
         },
-        |device, peers| {
-            let mut peer = peers.start();
+        |device, mut peer| {
             let end = peer.link(&device)?;
             peer.await_cue();
             assert!(is_timeout(end.link.receive_timeout::<Buffer<u32>>(6 * MOMENT)));
             peer.kill();
-            assert!(is_gone(end.link.receive::<Buffer<u32>>()));
-            Ok(())
+            end.expect_gone()
         },
     );
 }
 
 #[test]
 fn a_loan_can_be_reclaimed_after_the_borrowers_deliberate_exec() {
-    with_peers(
+    with_peer(
         |mut parent| {
             let end = parent.open_link()?;
             let _lent: SharedSlice<u32> = end.link.receive()?;
             panic!("{}", Command::new("sleep").arg("600").stdin(Stdio::null()).exec())
         },
-        |device, peers| {
-            let mut peer = peers.start();
+        |device, mut peer| {
             let End { link, stream } = peer.link(&device)?;
             let loan = link.lend(&stream, filled(&stream, 1)?)?;
             assert!(is_gone(loan.wait()));
@@ -118,16 +107,15 @@ fn a_loan_can_be_reclaimed_after_the_borrowers_deliberate_exec() {
 
 #[test]
 fn a_forked_child_does_not_hide_the_deliberate_kill_of_a_listener() {
-    with_peers(
+    with_peer(
         |parent| {
             let _listener = LinkListener::bind(socket_path(parent_id(), "killed"))?;
             parent.fork_idle_child();
-            parent.cue();
-            parent.await_cue();
+            parent.exchange_cues();
             unreachable!()
         },
-        |device, peers| {
-            let (mut server, path, stream) = (peers.start(), socket_path(process::id(), "killed"), device.stream()?);
+        |device, mut server| {
+            let (path, stream) = (socket_path(process::id(), "killed"), device.stream()?);
             server.await_cue();
             if !names_another_process(&UnixStream::connect(&path).unwrap()) {
                 _ = fs::remove_file(path);
@@ -147,18 +135,16 @@ fn a_forked_child_does_not_hide_the_deliberate_kill_of_a_listener() {
 
 #[test]
 fn a_forked_child_keeps_nobody_waiting_on_a_listener_that_has_been_dropped() {
-    with_peers(
+    with_peer(
         |parent| {
             let listener = LinkListener::bind(socket_path(parent_id(), "dropped"))?;
             parent.fork_idle_child();
-            parent.cue();
-            parent.await_cue();
+            parent.exchange_cues();
             drop(listener);
             parent.await_cue();
             Ok(())
         },
-        |device, peers| {
-            let mut server = peers.start();
+        |device, mut server| {
             server.await_cue();
             let link = Link::connect(&device, socket_path(process::id(), "dropped"))?;
             server.cue();
@@ -172,22 +158,20 @@ fn a_forked_child_keeps_nobody_waiting_on_a_listener_that_has_been_dropped() {
 
 #[test]
 fn a_child_that_outlives_its_parent_can_serve_on_the_listener_that_it_inherited() {
-    with_peers(
+    with_peer(
         |parent| {
             let listener = LinkListener::bind(socket_path(parent_id(), "inherited"))?;
             // SAFETY: the harness's other threads only wait, so they hold no lock. The parent leaves the file in place.
             unsafe { (libc::fork() != 0).then(|| libc::_exit(0)) };
             let device = Device::from_env()?;
-            parent.cue();
-            parent.await_cue();
+            parent.exchange_cues();
             let link = listener.accept_timeout(&device, LONG)?;
             let _lent: SharedSlice<u32> = link.receive()?;
-            parent.cue();
-            parent.await_cue();
+            parent.exchange_cues();
             process::exit(0)
         },
-        |device, peers| {
-            let (mut server, path, stream) = (peers.start(), socket_path(process::id(), "inherited"), device.stream()?);
+        |device, mut server| {
+            let (path, stream) = (socket_path(process::id(), "inherited"), device.stream()?);
             server.join();
             server.await_cue();
             server.cue();

@@ -11,7 +11,7 @@ use std::{env, fs, io, thread};
 
 use tidegate::{Buffer, ContextProgress, Device, Error, Link, Result, SharedSlice, Stream};
 
-use crate::links::shareable;
+use crate::ends::shareable;
 use crate::support::{eventually, on_device_in_child};
 
 const ROLE_VARIABLE: &str = "TIDEGATE_TEST_VICTIM";

@@ -4,14 +4,14 @@ use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::task::{Context, Poll, Wake, Waker};
+use std::task::{Context, Wake};
 use std::time::Duration;
 use std::{ptr, thread};
 
-use tidegate::{Buffer, ContextProgress, DriverCall, Error, Link, Result, SharedSlice, SimulationOptions};
+use tidegate::{Buffer, ContextProgress, DriverCall, Error, Result, SharedSlice, SimulationOptions};
 
-use crate::links::{LEN, assert_holds, block_on, ends, filled, other_device, shareable};
+use crate::ends::{End, LEN, assert_holds, ends, is_gone, other_device, shareable};
+use crate::support::futures::{Wakes, begun, block_on, poll};
 use crate::support::{GRANULE, LONG, MOMENT, await_waiter, eventually, on_device, on_simulation};
 
 const WAITERS: usize = 10_000;
@@ -19,35 +19,22 @@ const WAITERS: usize = 10_000;
 /// Futures that are polled by hand, and how often they have been woken in all.
 struct Tasks<F>(Vec<Pin<Box<F>>>, Arc<Wakes>);
 
-#[derive(Default)]
-struct Wakes(AtomicUsize);
-
-impl Wake for Wakes {
-    fn wake(self: Arc<Self>) {
-        self.0.fetch_add(1, SeqCst);
-    }
-}
-
-impl<F: Future> Tasks<F> {
+/// `Send` is required so that these tests show that a runtime with several threads can take the futures.
+impl<F: Future + Send> Tasks<F> {
     /// Each is polled once, and must then be waiting.
     fn pending(futures: impl IntoIterator<Item = F>) -> Self {
-        let mut tasks = Self(futures.into_iter().map(Box::pin).collect(), Arc::default());
-        assert!((0..tasks.0.len()).all(|index| tasks.poll(index).is_pending()));
-        tasks
-    }
-
-    fn poll(&mut self, index: usize) -> Poll<F::Output> {
-        self.0[index].as_mut().poll(&mut Context::from_waker(&Waker::from(self.1.clone())))
+        let wakes = Arc::default();
+        Self(futures.into_iter().map(|future| begun(future, &wakes)).collect(), wakes)
     }
 
     fn finish(&mut self, index: usize) -> F::Output {
         let mut output = None;
-        eventually(|| self.poll(index).map(|ready| output = Some(ready)).is_ready());
+        eventually(|| poll(&mut self.0[index], &self.1).map(|ready| output = Some(ready)).is_ready());
         output.unwrap()
     }
 
     fn wakes(&self) -> usize {
-        self.1.0.load(SeqCst)
+        self.1.count()
     }
 }
 
@@ -55,12 +42,7 @@ impl<F: Future> Tasks<F> {
 fn the_return_of_one_loan_wakes_only_the_task_that_awaits_it() {
     on_device(|device| {
         let [lender, borrower] = ends(&device)?;
-        let lend = |part| Ok(lender.link.lend(&lender.stream, part)?);
-        let loans = shareable(&lender.stream, WAITERS + 1)?
-            .into_chunks(1)?
-            .into_iter()
-            .map(lend)
-            .collect::<Result<Vec<_>>>()?;
+        let loans = lender.lend_parts(shareable(&lender.stream, WAITERS + 1)?, 1)?;
         let mut slices = loans.iter().map(|_| borrower.link.receive()).collect::<Result<Vec<SharedSlice<u32>>>>()?;
         let mut tasks = Tasks::pending(loans[..WAITERS].iter().map(|loan| loan.wait_async()));
 
@@ -75,13 +57,13 @@ fn the_return_of_one_loan_wakes_only_the_task_that_awaits_it() {
 #[test]
 fn one_layer_wakes_only_the_task_that_awaits_it() {
     on_device(|device| {
-        let ([producer, consumer], (mut recorder, _)) = (ends(&device)?, ContextProgress::pair(&device, WAITERS));
-        producer.link.send_progress(&mut recorder)?;
+        let [producer, consumer] = ends(&device)?;
+        let mut recorder = producer.send_pass(WAITERS)?;
         let progress: ContextProgress = consumer.link.receive()?;
         let mut tasks = Tasks::pending((0..WAITERS).map(|layer| progress.wait_async(layer)));
 
         recorder.record(0, &producer.stream)?;
-        producer.link.send_progress(&mut ContextProgress::pair(&device, 0).0)?;
+        producer.send_pass(0)?;
         consumer.link.receive::<ContextProgress>()?;
         assert_eq!(tasks.wakes(), 1);
         drop(recorder);
@@ -95,15 +77,15 @@ fn one_buffer_wakes_only_the_oldest_of_the_tasks_that_await_one_and_the_links_en
     on_device(|device| {
         let [sender, receiver] = ends(&device)?;
         let mut tasks = Tasks::pending((0..WAITERS).map(|_| receiver.link.receive_async::<Buffer<u32>>()));
-        let _loan = sender.link.lend(&sender.stream, filled(&sender.stream, 0)?)?;
+        let _loan = sender.lend(0)?;
         receiver.link.receive::<SharedSlice<u32>>()?;
         assert_eq!(tasks.wakes(), 0);
 
-        sender.link.hand_over(&sender.stream, filled(&sender.stream, 1)?)?;
+        sender.hand_over(1)?;
         assert_holds(&receiver.stream, &tasks.finish(0)?, 1)?;
         assert!(tasks.wakes() < 100, "{}", tasks.wakes());
         drop(sender);
-        assert!((1..WAITERS).rev().all(|index| matches!(tasks.finish(index), Err(Error::PeerGone { .. }))));
+        assert!((1..WAITERS).rev().all(|index| is_gone(tasks.finish(index))));
         Ok(())
     });
 }
@@ -114,7 +96,7 @@ fn receives_that_are_no_longer_polled_hold_up_no_other() {
         let [sender, receiver] = ends(&device)?;
         let _forgotten = Tasks::pending((0..WAITERS).map(|_| receiver.link.receive_async::<Buffer<u32>>()));
         for value in 0..3 {
-            sender.link.hand_over(&sender.stream, filled(&sender.stream, value)?)?;
+            sender.hand_over(value)?;
             assert_holds(&receiver.stream, &block_on(receiver.link.receive_async::<Buffer<u32>>())?, value)?;
         }
         Ok(())
@@ -125,9 +107,7 @@ fn receives_that_are_no_longer_polled_hold_up_no_other() {
 fn a_buffer_that_is_handed_over_waits_for_the_room_that_is_being_freed_blocking_or_awaited() {
     on_device(|device| {
         let [receiver, sender] = ends(&device)?;
-        (0..3).try_for_each(|value| {
-            Ok::<_, Error>(sender.link.hand_over(&sender.stream, filled(&sender.stream, value)?)?)
-        })?;
+        (0..3).try_for_each(|value| sender.hand_over(value))?;
         // On a card, the sender's memory counts towards the same limit.
         sender.stream.device().synchronize()?;
         let (mut buffer, other) = (receiver.link.receive::<Buffer<u32>>()?, device.stream()?);
@@ -188,17 +168,17 @@ impl Wake for SlowWaker {
 #[test]
 fn a_sender_waits_for_a_receiver_that_is_running_but_reads_nothing_for_seconds() {
     on_device(|device| {
-        let ((near, far), stream, other) = (UnixStream::pair().unwrap(), device.stream()?, other_device(&device)?);
+        let (near, far) = UnixStream::pair().unwrap();
         // The least that a socket can hold is a few messages.
         // SAFETY: the pointer is to an integer.
         unsafe { libc::setsockopt(near.as_raw_fd(), libc::SOL_SOCKET, libc::SO_SNDBUF, ptr::from_ref(&0).cast(), 4) };
-        let (sender, receiver) = (Link::new(&device, near)?, Link::new(&other, far)?);
-        let mut pass = Box::pin(receiver.receive_async::<ContextProgress>());
+        let (sender, receiver) = (End::new(&device, near)?, End::new(&other_device(&device)?, far)?);
+        let mut pass = Box::pin(receiver.link.receive_async::<ContextProgress>());
         assert!(pass.as_mut().poll(&mut Context::from_waker(&Arc::new(SlowWaker).into())).is_pending());
-        sender.send_progress(&mut ContextProgress::pair(&device, 0).0)?;
+        sender.send_pass(0)?;
 
-        (0..100).try_for_each(|value| Ok::<_, Error>(sender.hand_over(&stream, filled(&stream, value)?)?))?;
-        (0..100).try_for_each(|value| assert_holds(&other.stream()?, &receiver.receive::<Buffer<u32>>()?, value))
+        (0..100).try_for_each(|value| sender.hand_over(value))?;
+        (0..100).try_for_each(|value| receiver.expect_buffer(value))
     });
 }
 
@@ -213,8 +193,8 @@ fn one_failed_query_in_the_background_does_not_end_a_link() {
         producer.stream.replay_pass(&graph, &mut recorder)?;
         consumer.link.receive::<ContextProgress>()?.wait(0)?;
 
-        producer.link.hand_over(&producer.stream, filled(&producer.stream, 1)?)?;
-        assert_holds(&consumer.stream, &consumer.link.receive::<Buffer<u32>>()?, 1)
+        producer.hand_over(1)?;
+        consumer.expect_buffer(1)
     });
 }
 
@@ -232,7 +212,7 @@ fn a_send_whose_driver_call_fails_leaves_the_buffer_with_the_caller_and_the_link
 
         sender.stream.replay(&graph)?;
         let _loan = sender.link.lend(&sender.stream, refused.into_inner())?;
-        assert_holds(&receiver.stream, &receiver.link.receive::<SharedSlice<u32>>()?, 1)
+        receiver.expect_loan(1)
     });
 }
 
@@ -241,17 +221,16 @@ fn a_wait_for_a_layer_that_was_never_recorded_sees_the_producers_fault() {
     for is_recorder_kept in [true, false] {
         on_simulation(SimulationOptions::new(), move |simulation| {
             let device = &simulation.devices()[0];
-            let ([producer, consumer], (mut recorder, _)) = (ends(device)?, ContextProgress::pair(device, 1));
-            producer.link.send_progress(&mut recorder)?;
+            let [producer, consumer] = ends(device)?;
+            let recorder = producer.send_pass(1)?;
             let progress: ContextProgress = consumer.link.receive()?;
             simulation.raise_fault(device)?;
             let _recorder = is_recorder_kept.then_some(recorder);
             let outcomes =
                 [progress.wait(0), block_on(progress.wait_async(0)), consumer.link.receive::<Buffer<u8>>().map(drop)];
-            assert!(
-                outcomes.iter().all(|it| it.as_ref().is_err_and(|error| error.to_string().contains("faulted"))),
-                "{outcomes:?}"
-            );
+            for error in outcomes.map(Result::unwrap_err) {
+                assert!(error.to_string().contains("faulted"), "{error}");
+            }
             Ok(())
         });
     }

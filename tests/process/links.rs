@@ -6,58 +6,13 @@ use std::os::unix::net::{SocketAddr, UnixStream};
 
 use tidegate::__private::{Extent, PageServer};
 use tidegate::{
-    AllocOptions, Buffer, ContextProgress, Device, DeviceAddress, DriverCall, Error, Link, Readable, Result,
-    SharedSlice, SimulationOptions, Source, Stream,
+    Buffer, ContextProgress, Device, DeviceAddress, DriverCall, Error, Link, Result, SharedSlice, SimulationOptions,
+    Stream,
 };
 
+use crate::ends::{End, LEN, assert_bad_message, assert_holds, ends, ends_on, filled, is_gone, is_timeout, shareable};
+use crate::support::futures::block_on;
 use crate::support::{GIB, GRANULE, LONG, MIB, MOMENT, eventually, on_device, on_simulation};
-
-pub const LEN: usize = 1000;
-
-pub fn shareable(stream: &Stream, len: usize) -> Result<Buffer<u32>> {
-    stream.alloc_with(len, AllocOptions::new().source(Source::Shareable))
-}
-
-pub fn filled(stream: &Stream, value: u32) -> Result<Buffer<u32>> {
-    let mut buffer = shareable(stream, LEN)?;
-    stream.fill(&mut buffer, value).map(|()| buffer)
-}
-
-/// Requires that it is as `filled` leaves it.
-#[track_caller]
-pub fn assert_holds(stream: &Stream, memory: &impl Readable<u32>, value: u32) -> Result<()> {
-    assert!(stream.download(memory)? == [value; LEN], "it does not hold {value}");
-    Ok(())
-}
-
-pub fn block_on<R>(future: impl Future<Output = R>) -> R {
-    tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(future)
-}
-
-pub struct End {
-    pub link: Link,
-    pub stream: Stream,
-}
-
-fn ends_on(devices: [&Device; 2]) -> Result<[End; 2]> {
-    let (near, far) = UnixStream::pair().unwrap();
-    let end =
-        |device: &Device, socket| Ok::<_, Error>(End { link: Link::new(device, socket)?, stream: device.stream()? });
-    Ok([end(devices[0], near)?, end(devices[1], far)?])
-}
-
-/// Two simulations share nothing, as two processes would. A card is the same for both.
-pub fn other_device(device: &Device) -> Result<Device> {
-    if device.id().is_simulated() { Device::simulated() } else { Ok(device.clone()) }
-}
-
-pub fn ends(device: &Device) -> Result<[End; 2]> {
-    ends_on([device, &other_device(device)?])
-}
-
-pub fn is_timeout<T>(outcome: Result<T>) -> bool {
-    matches!(outcome, Err(Error::Timeout { .. }))
-}
 
 #[test]
 fn a_loan_arrives_after_its_writes_and_comes_back_after_its_reads() {
@@ -97,10 +52,8 @@ fn a_gibibyte_that_is_handed_over_moves_with_its_accounts_and_can_come_back() {
         let before = device.driver_calls();
         near.link.hand_over(&near.stream, buffer)?;
         let mut buffer: Buffer<u32> = far.link.receive()?;
-        assert_eq!(
-            (far.stream.device().memory_stats().live_bytes, device.driver_calls().since(&before).of(DriverCall::Copy)),
-            (GIB, 0)
-        );
+        assert_eq!(far.stream.device().memory_stats().live_bytes, GIB);
+        assert_eq!(device.driver_calls().since(&before).of(DriverCall::Copy), 0);
         assert_eq!(far.stream.download(&buffer.view(last.clone())?)?, [1]);
 
         far.stream.fill(&mut buffer.view_mut(last.clone())?, 2)?;
@@ -119,8 +72,7 @@ fn the_consumer_reads_layer_three_while_layer_four_is_computed_eagerly_or_in_a_g
         for is_graph in [false, true] {
             let [producer, consumer] = ends(&device)?;
             let (mut cache, export) = (shareable(&producer.stream, 5 * LEN)?.into_chunks(LEN)?, device.stream()?);
-            let ((mut recorder, _), mut stall) = (ContextProgress::pair(&device, 5), None);
-            producer.link.send_progress(&mut recorder)?;
+            let (mut recorder, mut stall) = (producer.send_pass(5)?, None);
             let mut compute = |stream: &Stream| {
                 cache.iter_mut().enumerate().try_for_each(|(layer, part)| {
                     stall = (layer == 4).then(|| stream.stall(LONG)).transpose()?;
@@ -137,16 +89,13 @@ fn the_consumer_reads_layer_three_while_layer_four_is_computed_eagerly_or_in_a_g
 
             let progress: ContextProgress = consumer.link.receive()?;
             progress.wait(3)?;
-            assert_eq!(consumer.stream.download(&consumer.link.receive::<SharedSlice<u32>>()?)?, [3; LEN]);
+            consumer.expect_loan(3)?;
             assert!(!progress.query(4)? && is_timeout(progress.wait_on_timeout(4, &consumer.stream, MOMENT)));
             assert!(graph.iter().all(|(graph, ())| matches!(producer.stream.replay(graph), Err(Error::OnLoan))));
             drop(stall);
             block_on(async {
                 progress.wait_async(4).await?;
-                assert_eq!(
-                    consumer.stream.download(&consumer.link.receive_async::<SharedSlice<u32>>().await?)?,
-                    [4; LEN]
-                );
+                assert_holds(&consumer.stream, &consumer.link.receive_async::<SharedSlice<u32>>().await?, 4)?;
                 loans[0].wait_async().await.and(loans[1].wait_async().await)
             })?;
             graph.iter().try_for_each(|(graph, ())| producer.stream.replay(graph))?;
@@ -176,12 +125,11 @@ fn a_pass_that_is_sent_midway_has_its_earlier_layers_and_can_be_abandoned() {
 fn dropping_a_link_gives_back_what_was_not_received_and_keeps_what_was() {
     on_device(|device| {
         let [producer, consumer] = ends(&device)?;
-        let [first, second] =
-            [1, 2].map(|value| producer.link.lend(&producer.stream, filled(&producer.stream, value).unwrap()).unwrap());
+        let (first, second) = (producer.lend(1)?, producer.lend(2)?);
         let lent: SharedSlice<u32> = consumer.link.receive()?;
         drop(consumer.link);
         second.wait()?;
-        assert!(matches!(producer.link.receive::<Buffer<u32>>(), Err(Error::PeerGone { .. })));
+        producer.expect_gone()?;
         let refused = producer.link.lend(&producer.stream, second.reclaim()?).unwrap_err();
         assert!(matches!(refused.error(), Error::PeerGone { .. }) && is_timeout(first.wait_timeout(MOMENT)));
 
@@ -189,12 +137,9 @@ fn dropping_a_link_gives_back_what_was_not_received_and_keeps_what_was() {
         device.synchronize()?;
         assert_eq!((device.memory_stats().live_bytes, consumer.stream.download(&lent)?), (0, vec![1; LEN]));
         drop(lent);
-        eventually(|| {
-            [&device, consumer.stream.device()]
-                .map(|it| it.pinned_pool().stats())
-                .iter()
-                .all(|it| it.held_bytes == it.kept_bytes)
-        });
+        for device in [&device, consumer.stream.device()] {
+            eventually(|| matches!(device.pinned_pool().stats(), stats if stats.held_bytes == stats.kept_bytes));
+        }
         Ok(())
     });
 }
@@ -205,13 +150,10 @@ fn a_thousand_parts_are_lent_with_one_mapping() {
         let [producer, consumer] = ends(&device)?;
         let mut cache = shareable(&producer.stream, 1000 * LEN)?;
         producer.stream.write_sequence(&mut cache, 0, 1)?;
-        let lend = |part| Ok(producer.link.lend(&producer.stream, part)?);
-        let loans = cache.into_chunks(LEN)?.into_iter().map(lend).collect::<Result<Vec<_>>>()?;
+        let loans = producer.lend_parts(cache, LEN)?;
         let lent = loans.iter().map(|_| consumer.link.receive()).collect::<Result<Vec<SharedSlice<u32>>>>()?;
-        assert_eq!(
-            (lent[0].address().byte_add(999 * 4 * LEN), consumer.stream.download(&lent[999])?[1]),
-            (lent[999].address(), 999_001)
-        );
+        assert_eq!(lent[0].address().byte_add(999 * 4 * LEN), lent[999].address());
+        assert_eq!(consumer.stream.download(&lent[999])?[1], 999_001);
         drop(lent);
         loans.iter().try_for_each(|loan| loan.wait())
     });
@@ -238,25 +180,22 @@ fn what_cannot_be_sent_is_refused_with_the_cause_and_given_back() {
 fn a_buffer_of_another_type_or_that_does_not_fit_is_an_error_and_is_not_lost() {
     on_simulation(SimulationOptions::new().strict(true), |simulation| {
         let (device, other) = (&simulation.devices()[0], Device::simulated()?);
-        let [receiver, sender] = ends_on([device, &other])?;
-        sender.link.hand_over(&sender.stream, filled(&sender.stream, 5)?)?;
-        let error = receiver.link.receive::<Buffer<u16>>().unwrap_err();
-        assert!(matches!(error, Error::BadMessage { .. }) && error.to_string().contains("have 4 bytes"), "{error}");
+        let [receiver, sender] = ends_on(device, &other)?;
+        sender.hand_over(5)?;
+        assert_bad_message(receiver.link.receive::<Buffer<u16>>().unwrap_err(), "have 4 bytes");
         device.set_memory_limit(Some(MIB))?;
         assert!(matches!(receiver.link.receive::<Buffer<u32>>(), Err(Error::OutOfMemory { .. })));
         device.set_memory_limit(Some(GRANULE))?;
-        assert_eq!(receiver.stream.download(&receiver.link.receive::<Buffer<u32>>()?)?, [5; LEN]);
-        Ok(())
+        receiver.expect_buffer(5)
     });
 }
 
 #[test]
 fn a_buffer_on_another_device_is_an_error() {
     on_simulation(SimulationOptions::new().devices(2), |simulation| {
-        let [sender, receiver] = ends_on([&simulation.devices()[0], &simulation.devices()[1]])?;
-        let _loan = sender.link.lend(&sender.stream, filled(&sender.stream, 5)?)?;
-        let error = receiver.link.receive::<SharedSlice<u32>>().unwrap_err();
-        assert!(matches!(error, Error::BadMessage { .. }) && error.to_string().contains("another device"), "{error}");
+        let [sender, receiver] = ends_on(&simulation.devices()[0], &simulation.devices()[1])?;
+        let _loan = sender.lend(5)?;
+        assert_bad_message(receiver.link.receive::<SharedSlice<u32>>().unwrap_err(), "another device");
         Ok(())
     });
 }
@@ -281,8 +220,7 @@ fn a_message_that_is_cut_short_or_of_another_version_or_program_is_named() {
             let link = Link::new(&device, near)?;
             far.write_all(bytes).unwrap();
             let _open = (!is_closed).then_some(far);
-            let error = link.receive::<Buffer<u8>>().unwrap_err();
-            assert!(matches!(error, Error::BadMessage { .. }) && error.to_string().contains(cause), "{error}");
+            assert_bad_message(link.receive::<Buffer<u8>>().unwrap_err(), cause);
         }
         Ok(())
     });
@@ -314,16 +252,13 @@ fn a_process_of_another_version_is_told_this_one_by_a_link_and_by_a_page_server(
 fn a_fault_of_the_producers_device_ends_the_consumers_waits() {
     on_simulation(SimulationOptions::new(), |simulation| {
         let device = &simulation.devices()[0];
-        let ([producer, consumer], (mut recorder, _)) = (ends(device)?, ContextProgress::pair(device, 2));
-        producer.link.send_progress(&mut recorder)?;
+        let [producer, consumer] = ends(device)?;
+        let mut recorder = producer.send_pass(2)?;
         producer.stream.sleep(LONG).and_then(|()| recorder.record(0, &producer.stream))?;
-        let (_loan, progress) = (
-            producer.link.lend(&producer.stream, filled(&producer.stream, 1)?)?,
-            consumer.link.receive::<ContextProgress>()?,
-        );
+        let (_loan, progress) = (producer.lend(1)?, consumer.link.receive::<ContextProgress>()?);
         simulation.raise_fault(device)?;
         let outcomes = [progress.wait(0), progress.wait(1), consumer.link.receive::<SharedSlice<u32>>().map(drop)];
-        assert!(outcomes.iter().all(|outcome| matches!(outcome, Err(Error::PeerGone { .. }))), "{outcomes:?}");
+        assert!(outcomes.iter().cloned().all(is_gone), "{outcomes:?}");
         Ok(())
     });
 }
@@ -337,7 +272,7 @@ fn a_graph_cannot_write_what_is_borrowed_even_when_the_lender_has_dropped_the_lo
         drop((link.lend(&stream, buffer)?, link));
         let lent: SharedSlice<u32> = consumer.link.receive()?;
         device.synchronize()?;
-        assert!(matches!(consumer.link.receive::<Buffer<u32>>(), Err(Error::PeerGone { .. })));
+        consumer.expect_gone()?;
         std::thread::sleep(MOMENT);
         assert!(matches!(stream.replay(&graph), Err(Error::OnLoan)));
         drop(lent);

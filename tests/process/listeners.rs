@@ -3,20 +3,27 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::time::Duration;
 
+use tempfile::TempDir;
 use tidegate::{Buffer, Link, LinkListener, Result, SharedSlice};
 
+use crate::ends::{assert_holds, ends, filled, is_timeout, other_device};
 use crate::heap;
-use crate::links::{assert_holds, ends, filled, is_timeout, other_device};
 use crate::support::{LONG, MIB, eventually, on_device, on_device_in_child};
+
+/// A listener at a path in a folder of its own.
+fn listen() -> Result<(TempDir, PathBuf, LinkListener)> {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("socket");
+    LinkListener::bind(&path).map(|listener| (folder, path, listener))
+}
 
 #[test]
 fn a_listener_is_for_its_owner_alone_and_leaves_no_file() {
     on_device(|device| {
-        let (folder, stream) = (tempfile::tempdir().unwrap(), device.stream()?);
-        let path = folder.path().join("socket");
-        let listener = LinkListener::bind(&path)?;
+        let ((_folder, path, listener), stream) = (listen()?, device.stream()?);
         assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o600);
         assert!(LinkListener::bind(&path).is_err() && is_timeout(listener.accept_timeout(&device, Duration::ZERO)));
 
@@ -32,9 +39,7 @@ fn a_listener_is_for_its_owner_alone_and_leaves_no_file() {
 #[test]
 fn a_listener_that_is_dropped_leaves_its_successors_socket_alone() {
     on_device(|device| {
-        let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("socket");
-        let old = LinkListener::bind(&path)?;
+        let (_folder, path, old) = listen()?;
         fs::remove_file(&path).unwrap();
         let _new = LinkListener::bind(&path)?;
         drop(old);
@@ -45,9 +50,7 @@ fn a_listener_that_is_dropped_leaves_its_successors_socket_alone() {
 #[test]
 fn connecting_to_a_listener_that_never_accepts_ends() {
     on_device(|device| {
-        let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("socket");
-        let _listener = LinkListener::bind(&path)?;
+        let (_folder, path, _listener) = listen()?;
         // A connection waits to be accepted even when it has been closed.
         (0..128).for_each(|_| drop(UnixStream::connect(&path).unwrap()));
         assert!(is_timeout((0..10).try_for_each(|_| Link::connect(&device, &path).map(drop))));
@@ -59,9 +62,9 @@ fn connecting_to_a_listener_that_never_accepts_ends() {
 #[test]
 fn links_are_accepted_and_work_while_a_busy_stream_keeps_the_pinned_limit_full() {
     on_device(|device| {
-        let (folder, other, stream) = (tempfile::tempdir().unwrap(), other_device(&device)?, device.stream()?);
-        let (path, busy) = (folder.path().join("socket"), device.stream()?);
-        let (listener, stall) = (LinkListener::bind(&path)?, busy.stall(LONG)?);
+        let (_folder, path, listener) = listen()?;
+        let (other, stream, busy) = (other_device(&device)?, device.stream()?, device.stream()?);
+        let stall = busy.stall(LONG)?;
         device.pinned_pool().set_limit(Some(MIB))?;
         let connect = || Ok((Link::connect(&other, &path)?, listener.accept_timeout(&device, LONG)?));
         (0..16).try_for_each(|_| connect().map(drop) as Result<()>)?;

@@ -10,6 +10,7 @@ mod heap;
 mod addresses;
 mod descriptors;
 mod endings;
+mod ends;
 mod forks;
 mod inherited;
 mod killing;

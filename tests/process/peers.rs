@@ -6,9 +6,9 @@ use std::os::unix::net::UnixStream;
 use std::process::{self, Child, Command, ExitStatus};
 use std::{env, fs, thread};
 
-use tidegate::{Buffer, Device, Error, Link, Refused, Result};
+use tidegate::{Buffer, Device, Error, Refused, Result};
 
-use crate::links::End;
+use crate::ends::End;
 use crate::support::{on_device, on_device_in_child, with_deadline};
 
 const PEER_VARIABLE: &str = "TIDEGATE_TEST_PEER";
@@ -18,6 +18,7 @@ const CUE: u8 = 1;
 
 /// The other process, as either sees it.
 pub struct Other {
+    pub test: String,
     /// For the link. It is the peer's standard input.
     socket: Option<UnixStream>,
     /// For ordering the two. It is the peer's standard output.
@@ -26,48 +27,47 @@ pub struct Other {
     child: Option<Child>,
 }
 
-/// Starts peers.
-pub struct Peers {
-    test: String,
-}
-
-/// Runs `ours` on the chosen device. Each peer that it starts runs `theirs`, and exits.
-pub fn with_peers(theirs: fn(Other) -> Result<()>, ours: impl FnOnce(Device, Peers) -> Result<()> + Send + 'static) {
-    let peers = Peers::unless_this_is_one(theirs);
-    on_device(|device| ours(device, peers));
-}
-
-/// As `with_peers`, for a test that limits or measures its own process.
-pub fn with_peers_in_child(
-    theirs: fn(Other) -> Result<()>,
-    ours: impl FnOnce(Device, Peers) -> Result<()> + Send + 'static,
+/// Runs `ours` on the chosen device, beside a peer that runs `theirs` and exits.
+pub fn with_peer(
+    theirs: impl FnOnce(Other) -> Result<()> + Send + 'static,
+    ours: impl FnOnce(Device, Other) -> Result<()> + Send + 'static,
 ) {
-    let peers = Peers::unless_this_is_one(theirs);
-    on_device_in_child(|device| ours(device, peers));
+    let test = run_if_peer(theirs);
+    on_device(|device| ours(device, Other::start(test)));
 }
 
-impl Peers {
-    fn unless_this_is_one(theirs: fn(Other) -> Result<()>) -> Self {
-        if env::var_os(PEER_VARIABLE).is_some() {
-            let [socket, cues] = [io::stdin().as_fd(), io::stdout().as_fd()].map(|it| it.try_clone_to_owned().unwrap());
-            with_deadline(move || theirs(Other { socket: Some(socket.into()), cues: cues.into(), child: None }));
-            process::exit(0);
-        }
-        Self { test: thread::current().name().unwrap().to_owned() }
-    }
+/// As `with_peer`, for a test that limits or measures its own process.
+pub fn with_peer_in_child(
+    theirs: impl FnOnce(Other) -> Result<()> + Send + 'static,
+    ours: impl FnOnce(Device, Other) -> Result<()> + Send + 'static,
+) {
+    let test = run_if_peer(theirs);
+    on_device_in_child(|device| ours(device, Other::start(test)));
+}
 
-    pub fn start(&self) -> Other {
-        let ((socket, input), (cues, output)) = (UnixStream::pair().unwrap(), UnixStream::pair().unwrap());
-        let mut command = Command::new(env::current_exe().unwrap());
-        command.args([&self.test, "--exact", "--nocapture"]).env(PEER_VARIABLE, "1");
-        let child = command.stdin(OwnedFd::from(input)).stdout(OwnedFd::from(output)).spawn().unwrap();
-        Other { socket: Some(socket), cues, child: Some(child) }
+/// In a peer, this runs `theirs` and exits. Otherwise it returns the test's name.
+fn run_if_peer(theirs: impl FnOnce(Other) -> Result<()> + Send + 'static) -> String {
+    let test = thread::current().name().unwrap().to_owned();
+    if env::var_os(PEER_VARIABLE).is_some() {
+        let [socket, cues] = [io::stdin().as_fd(), io::stdout().as_fd()].map(|it| it.try_clone_to_owned().unwrap());
+        with_deadline(move || theirs(Other { test, socket: Some(socket.into()), cues: cues.into(), child: None }));
+        process::exit(0);
     }
+    test
 }
 
 impl Other {
+    /// Starts a peer for the test of this name.
+    pub fn start(test: String) -> Self {
+        let ((socket, input), (cues, output)) = (UnixStream::pair().unwrap(), UnixStream::pair().unwrap());
+        let mut command = Command::new(env::current_exe().unwrap());
+        command.args([&test, "--exact", "--nocapture"]).env(PEER_VARIABLE, "1");
+        let child = command.stdin(OwnedFd::from(input)).stdout(OwnedFd::from(output)).spawn().unwrap();
+        Self { test, socket: Some(socket), cues, child: Some(child) }
+    }
+
     pub fn link(&mut self, device: &Device) -> Result<End> {
-        Ok(End { link: Link::new(device, self.socket.take().unwrap())?, stream: device.stream()? })
+        End::new(device, self.socket.take().unwrap())
     }
 
     /// As `link`, for a peer, which has yet to open its device.
@@ -85,6 +85,13 @@ impl Other {
         while byte != [CUE] {
             (&self.cues).read_exact(&mut byte).expect("the other process has ended");
         }
+    }
+
+    /// Gives a cue, and waits for one.
+    #[track_caller]
+    pub fn exchange_cues(&self) {
+        self.cue();
+        self.await_cue();
     }
 
     /// Returns once the peer has stopped, as under a debugger or in a frozen container.

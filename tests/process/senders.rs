@@ -1,19 +1,32 @@
 //! What a sender had finished arrives after it has ended. The receiver here makes its link only then.
 
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::ExitStatusExt;
 use std::process;
 
-use tidegate::{Buffer, ContextProgress, Error, Link, Result, SharedSlice};
+use tidegate::{Buffer, ContextProgress, Result};
 
-use crate::links::{End, LEN, assert_holds, filled, is_timeout, other_device, shareable};
-use crate::peers::{die, with_peers};
+use crate::ends::{End, LEN, filled, is_gone, is_timeout, other_device, shareable};
+use crate::peers::{die, with_peer};
 use crate::support::{LONG, MOMENT, on_device};
+
+/// Runs `send` in a peer, which must end with `signal`, or with success if there is none. Then runs `receive`.
+fn after_the_sender(signal: Option<i32>, send: fn(End) -> Result<()>, receive: fn(End) -> Result<()>) {
+    with_peer(
+        move |mut parent| send(parent.open_link()?),
+        move |device, mut sender| {
+            let status = sender.await_end();
+            assert!(status.signal() == signal && (signal.is_some() || status.success()), "it ended with {status}");
+            receive(sender.link(&device)?)
+        },
+    );
+}
 
 #[test]
 fn what_a_producer_sent_can_be_received_after_it_has_exited() {
-    with_peers(
-        |mut parent| {
-            let End { link, stream } = parent.open_link()?;
+    after_the_sender(
+        None,
+        |End { link, stream }| {
             // It does not even wait for the work.
             stream.sleep(MOMENT)?;
             for value in 0..5 {
@@ -22,44 +35,35 @@ fn what_a_producer_sent_can_be_received_after_it_has_exited() {
             }
             process::exit(0)
         },
-        |device, peers| {
-            let mut producer = peers.start();
-            producer.join();
-            let End { link, stream } = producer.link(&device)?;
+        |end| {
             for value in 0..5 {
-                assert_holds(&stream, &link.receive::<Buffer<u32>>()?, value)?;
-                assert_holds(&stream, &link.receive::<SharedSlice<u32>>()?, 100 + value)?;
+                end.expect_buffer(value)?;
+                end.expect_loan(100 + value)?;
             }
-            assert!(matches!(link.receive::<Buffer<u32>>(), Err(Error::PeerGone { .. })));
-            Ok(())
+            end.expect_gone()
         },
     );
 }
 
 #[test]
 fn an_exit_waits_for_a_kernel_that_takes_seconds() {
-    with_peers(
-        |mut parent| {
-            let End { link, stream } = parent.open_link()?;
+    after_the_sender(
+        None,
+        |End { link, stream }| {
             let mut buffer = shareable(&stream, LEN)?;
             stream.sleep(60 * MOMENT).and_then(|()| stream.fill(&mut buffer, 7))?;
             link.hand_over(&stream, buffer)?;
             process::exit(0)
         },
-        |device, peers| {
-            let mut producer = peers.start();
-            producer.join();
-            let End { link, stream } = producer.link(&device)?;
-            assert_holds(&stream, &link.receive::<Buffer<u32>>()?, 7)
-        },
+        |end| end.expect_buffer(7),
     );
 }
 
 #[test]
 fn an_exit_waits_for_promised_work_while_that_gets_done_and_what_is_stuck_is_an_error() {
-    with_peers(
-        |mut parent| {
-            let End { link, stream } = parent.open_link()?;
+    after_the_sender(
+        None,
+        |End { link, stream }| {
             let mut buffers = (0..7).map(|_| shareable(&stream, LEN)).collect::<Result<Vec<_>>>()?;
             let mut stuck = buffers.pop().unwrap();
             // Together they take longer than an exit with a stall waits for any one.
@@ -72,13 +76,9 @@ fn an_exit_waits_for_promised_work_while_that_gets_done_and_what_is_stuck_is_an_
             link.hand_over(&stream, stuck)?;
             process::exit(0)
         },
-        |device, peers| {
-            let mut producer = peers.start();
-            producer.join();
-            let End { link, stream } = producer.link(&device)?;
-            (0..6).try_for_each(|value| assert_holds(&stream, &link.receive::<Buffer<u32>>()?, value))?;
-            assert!(matches!(link.receive::<Buffer<u32>>(), Err(Error::PeerGone { .. })));
-            Ok(())
+        |end| {
+            (0..6).try_for_each(|value| end.expect_buffer(value))?;
+            end.expect_gone()
         },
     );
 }
@@ -86,23 +86,24 @@ fn an_exit_waits_for_promised_work_while_that_gets_done_and_what_is_stuck_is_an_
 #[test]
 fn what_was_sent_over_a_link_that_has_been_dropped_arrives_when_its_work_has_finished() {
     on_device(|device| {
-        let ((near, far), stream, other) = (UnixStream::pair().unwrap(), device.stream()?, other_device(&device)?);
-        let (sender, stall) = (Link::new(&device, near)?, stream.stall(LONG)?);
-        (0..20).try_for_each(|value| Ok::<_, Error>(sender.hand_over(&stream, filled(&stream, value)?)?))?;
-        drop(sender);
+        let (near, far) = UnixStream::pair().unwrap();
+        let sender = End::new(&device, near)?;
+        let stall = sender.stream.stall(LONG)?;
+        (0..20).try_for_each(|value| sender.hand_over(value))?;
+        drop(sender.link);
 
-        let (receiver, stream) = (Link::new(&other, far)?, other.stream()?);
-        assert!(is_timeout(receiver.receive_timeout::<Buffer<u32>>(MOMENT)));
+        let receiver = End::new(&other_device(&device)?, far)?;
+        assert!(is_timeout(receiver.link.receive_timeout::<Buffer<u32>>(MOMENT)));
         stall.release();
-        (0..20).try_for_each(|value| assert_holds(&stream, &receiver.receive::<Buffer<u32>>()?, value))
+        (0..20).try_for_each(|value| receiver.expect_buffer(value))
     });
 }
 
 #[test]
 fn a_deliberate_kill_loses_only_the_buffers_whose_own_work_had_not_finished() {
-    with_peers(
-        |mut parent| {
-            let End { link, stream } = parent.open_link()?;
+    after_the_sender(
+        Some(libc::SIGKILL),
+        |End { link, stream }| {
             let (busy, early) = (stream.device().stream()?, filled(&stream, 1)?);
             let [mut late, mut never] = [shareable(&stream, LEN)?, shareable(&stream, LEN)?];
             stream.synchronize()?;
@@ -112,14 +113,10 @@ fn a_deliberate_kill_loses_only_the_buffers_whose_own_work_had_not_finished() {
             stream.synchronize()?;
             die()
         },
-        |device, peers| {
-            let mut producer = peers.start();
-            producer.await_end();
-            let End { link, stream } = producer.link(&device)?;
+        |end| {
             (1..3).try_for_each(|value| {
-                assert_holds(&stream, &link.receive::<Buffer<u32>>()?, value)?;
-                assert!(matches!(link.receive::<Buffer<u32>>(), Err(Error::PeerGone { .. })));
-                Ok(())
+                end.expect_buffer(value)?;
+                end.expect_gone()
             })
         },
     );
@@ -128,21 +125,19 @@ fn a_deliberate_kill_loses_only_the_buffers_whose_own_work_had_not_finished() {
 #[test]
 fn a_deliberate_kill_loses_none_of_ten_thousand_layers_that_had_finished() {
     const LAYERS: usize = 10_000;
-    with_peers(
-        |mut parent| {
-            let End { link, stream } = parent.open_link()?;
+    after_the_sender(
+        Some(libc::SIGKILL),
+        |End { link, stream }| {
             let (mut recorder, progress) = ContextProgress::pair(stream.device(), LAYERS + 1);
             link.send_progress(&mut recorder)?;
             (0..LAYERS).try_for_each(|layer| recorder.record(layer, &stream))?;
             progress.wait(LAYERS - 1)?;
             die()
         },
-        |device, peers| {
-            let mut producer = peers.start();
-            producer.await_end();
-            let progress: ContextProgress = producer.link(&device)?.link.receive()?;
+        |end| {
+            let progress: ContextProgress = end.link.receive()?;
             (0..LAYERS).try_for_each(|layer| progress.wait(layer))?;
-            assert!(matches!(progress.wait(LAYERS), Err(Error::PeerGone { .. })));
+            assert!(is_gone(progress.wait(LAYERS)));
             Ok(())
         },
     );
@@ -150,9 +145,9 @@ fn a_deliberate_kill_loses_none_of_ten_thousand_layers_that_had_finished() {
 
 #[test]
 fn a_deliberate_kill_inside_a_graph_loses_no_layer_that_had_been_seen_to_finish() {
-    with_peers(
-        |mut parent| {
-            let End { link, stream } = parent.open_link()?;
+    after_the_sender(
+        Some(libc::SIGKILL),
+        |End { link, stream }| {
             let (mut recorder, progress) = ContextProgress::pair(stream.device(), 2);
             let (graph, _stall) = stream.capture(|stream| {
                 recorder.record(0, stream)?;
@@ -162,12 +157,10 @@ fn a_deliberate_kill_inside_a_graph_loses_no_layer_that_had_been_seen_to_finish(
             stream.replay_pass(&graph, &mut recorder).and_then(|()| progress.wait(0))?;
             die()
         },
-        |device, peers| {
-            let mut producer = peers.start();
-            producer.await_end();
-            let progress: ContextProgress = producer.link(&device)?.link.receive()?;
+        |end| {
+            let progress: ContextProgress = end.link.receive()?;
             progress.wait(0)?;
-            assert!(matches!(progress.wait(1), Err(Error::PeerGone { .. })));
+            assert!(is_gone(progress.wait(1)));
             Ok(())
         },
     );

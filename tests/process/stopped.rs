@@ -3,17 +3,17 @@
 use std::os::unix::process::parent_id;
 use std::{fs, process};
 
-use tidegate::{Buffer, ContextProgress, Error, Result, SharedSlice};
+use tidegate::{Buffer, ContextProgress, Device, Error, Result, SharedSlice};
 
-use crate::links::{End, LEN, assert_holds, ends, filled, is_timeout, shareable};
-use crate::peers::{Other, become_ordinary_user, insist, limit_descriptors, with_peers, with_peers_in_child};
+use crate::ends::{End, assert_holds, ends, filled, is_timeout, shareable};
+use crate::peers::{Other, become_ordinary_user, insist, limit_descriptors, with_peer, with_peer_in_child};
 use crate::support::MIB;
 
 /// Far more messages than a socket holds.
 const MANY: usize = 10_000;
 
 /// A link to a peer that has answered on it, and has then been stopped.
-fn link_and_stop(peer: &mut Other, device: &tidegate::Device) -> Result<End> {
+fn link_and_stop(peer: &mut Other, device: &Device) -> Result<End> {
     let end = peer.link(device)?;
     end.link.receive::<ContextProgress>()?;
     peer.stop();
@@ -23,7 +23,7 @@ fn link_and_stop(peer: &mut Other, device: &tidegate::Device) -> Result<End> {
 /// The peer's side of `link_and_stop`.
 fn answer(parent: &mut Other) -> Result<End> {
     let end = parent.open_link()?;
-    end.link.send_progress(&mut ContextProgress::pair(end.stream.device(), 0).0).map(|()| end)
+    end.send_pass(0).map(|_| end)
 }
 
 /// Hands over buffers of 0, 1, 2 and so on, and returns how many were accepted and the one that was not.
@@ -51,7 +51,7 @@ fn receive_all(End { link, stream }: &End) -> Result<u32> {
 
 #[test]
 fn loans_and_layers_for_a_stopped_process_do_not_wait_for_it_and_all_arrive() {
-    with_peers(
+    with_peer(
         |mut parent| {
             let End { link, stream } = answer(&mut parent)?;
             let progress: ContextProgress = link.receive()?;
@@ -62,8 +62,7 @@ fn loans_and_layers_for_a_stopped_process_do_not_wait_for_it_and_all_arrive() {
             }
             stream.device().synchronize()
         },
-        |device, peers| {
-            let mut peer = peers.start();
+        |device, mut peer| {
             let End { link, stream } = link_and_stop(&mut peer, &device)?;
             let ((mut recorder, _), mut cache) = (ContextProgress::pair(&device, MANY), shareable(&stream, MANY)?);
             stream.write_sequence(&mut cache, 0, 1).and_then(|()| link.send_progress(&mut recorder))?;
@@ -79,14 +78,13 @@ fn loans_and_layers_for_a_stopped_process_do_not_wait_for_it_and_all_arrive() {
 
 #[test]
 fn a_buffer_that_a_stopped_process_has_no_room_for_is_given_back_and_can_be_sent_later() {
-    with_peers(
+    with_peer(
         |mut parent| {
             let count = receive_all(&answer(&mut parent)?)?;
             (0..count).for_each(|_| parent.cue());
             Ok(())
         },
-        |device, peers| {
-            let mut peer = peers.start();
+        |device, mut peer| {
             let end = link_and_stop(&mut peer, &device)?;
             let (accepted, refused) = hand_over_until_refused(&end)?;
             // Were each to wait as the first did, these would outlast the test's deadline.
@@ -103,19 +101,17 @@ fn a_buffer_that_a_stopped_process_has_no_room_for_is_given_back_and_can_be_sent
 
 #[test]
 fn what_waits_for_a_stopped_process_has_a_bound() {
-    with_peers(
+    with_peer(
         |mut parent| {
             let end = answer(&mut parent)?;
             while end.link.receive::<ContextProgress>()?.layer_count() == 0 {}
             Ok(())
         },
-        |device, peers| {
-            let mut peer = peers.start();
+        |device, mut peer| {
             let end = link_and_stop(&mut peer, &device)?;
-            let send = |layers| end.link.send_progress(&mut ContextProgress::pair(&device, layers).0);
-            assert!(is_timeout((0..10 * MANY).try_for_each(|_| send(0))));
+            assert!(is_timeout((0..10 * MANY).try_for_each(|_| end.send_pass(0).map(drop))));
             peer.resume();
-            send(1)?;
+            end.send_pass(1)?;
             peer.join();
             Ok(())
         },
@@ -124,15 +120,13 @@ fn what_waits_for_a_stopped_process_has_a_bound() {
 
 #[test]
 fn returns_to_a_stopped_lender_take_no_thread_and_hold_up_no_allocation() {
-    with_peers_in_child(
+    with_peer_in_child(
         |mut parent| {
-            let End { link, stream } = parent.open_link()?;
-            let lend = |part| Ok(link.lend(&stream, part)?);
-            let loans = shareable(&stream, MANY)?.into_chunks(1)?.into_iter().map(lend).collect::<Result<Vec<_>>>()?;
-            loans.iter().try_for_each(|loan| loan.wait())
+            let end = parent.open_link()?;
+            end.lend_parts(shareable(&end.stream, MANY)?, 1)?.iter().try_for_each(|loan| loan.wait())
         },
-        |device, peers| {
-            let (mut peer, threads) = (peers.start(), || fs::read_dir("/proc/self/task").unwrap().count());
+        |device, mut peer| {
+            let threads = || fs::read_dir("/proc/self/task").unwrap().count();
             let End { link, stream } = peer.link(&device)?;
             let slices = (0..MANY).map(|_| link.receive()).collect::<Result<Vec<SharedSlice<u32>>>>()?;
             let before = threads();
@@ -151,15 +145,16 @@ fn returns_to_a_stopped_lender_take_no_thread_and_hold_up_no_allocation() {
 
 #[test]
 fn stopped_processes_leave_an_ordinary_users_other_links_descriptors_to_send() {
-    with_peers_in_child(
+    with_peer_in_child(
         |mut parent| {
             let end = answer(&mut parent)?;
             become_ordinary_user(parent_id());
             parent.cue();
             receive_all(&end).map(drop)
         },
-        |device, peers| {
-            let (mut peers, [near, far]) = ([(); 4].map(|()| peers.start()), ends(&device)?);
+        |device, first| {
+            let [second, third, fourth] = [(); 3].map(|()| Other::start(first.test.clone()));
+            let (mut peers, [near, far]) = ([first, second, third, fourth], ends(&device)?);
             let link = |peer: &mut Other| {
                 let end = peer.link(&device)?;
                 peer.await_cue();
@@ -171,7 +166,7 @@ fn stopped_processes_leave_an_ordinary_users_other_links_descriptors_to_send() {
             stopped.iter().try_for_each(|end| hand_over_until_refused(end).map(drop))?;
 
             insist(filled(&near.stream, 7)?, |buffer| near.link.hand_over(&near.stream, buffer))?;
-            assert_eq!(far.stream.download(&far.link.receive::<Buffer<u32>>()?)?, [7; LEN]);
+            far.expect_buffer(7)?;
             drop(stopped);
             peers.iter_mut().for_each(|peer| _ = (peer.resume(), peer.join()));
             Ok(())

@@ -129,7 +129,7 @@ impl ItemQueue {
                 (Ok(()), _) if self.state.change(pop).is_some() => return Ok(item),
                 // It is passed over, since those behind it may be whole.
                 (Err(_), Err(loss)) if self.state.change(pop).is_some() => return Err(loss),
-                // What took the room was this very buffer.
+                // Another thread has prepared this same buffer, and that is what took the room.
                 (Err(Error::OutOfMemory { .. }), _) if item.buffer().is_some_and(|it| it.is_prepared()) => {}
                 (Err(error), Ok(_)) => return Err(error),
                 _ => {}

@@ -1,7 +1,7 @@
 //! The receiving side of a link.
 //!
-//! The link's thread, in `reader`, gives each message to `peer`, which fills the `inbox`. A buffer waits there as a `buffer`,
-//! in an allocation that is an `import`. Futures that receive queue in a `wait_list`.
+//! The link's thread, in `reader`, gives each message to `peer`, which fills the `inbox`. `buffer` makes what has come ready
+//! for use, and `import` maps the allocation that it lies in. Futures that wait to receive queue in a `wait_list`.
 
 mod buffer;
 mod import;

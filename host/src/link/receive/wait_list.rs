@@ -50,7 +50,7 @@ impl WaitList {
         (0..count.max(1)).for_each(|_| self.admit_next_if(|_| true));
     }
 
-    /// For news that is everyone's, from now on.
+    /// Admits every future, now and later. It is for the end of a queue, which they all must see.
     pub fn admit_all(&self) {
         let mut state = self.0.lock();
         state.admits_all = true;

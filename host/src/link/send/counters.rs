@@ -59,8 +59,8 @@ impl Counters {
         let Some((mapping, held)) = self.pinned.take() else { return };
         // Memory that is still registered must stay mapped, so a failure leaks it.
         let mut words = ManuallyDrop::new(Some(self.words.clone()));
-        // SAFETY: the janitor has waited for every write to the words.
         held.free_after(context, writes, move |driver| {
+            // SAFETY: the janitor has waited for every write to the words.
             unsafe { driver.unregister_host(mapping.host) }.map(|()| *words = None)
         });
     }

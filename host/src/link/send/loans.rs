@@ -32,7 +32,8 @@ struct Table {
 
 struct OpenLoan {
     status: Arc<Signal<Status>>,
-    /// Each keeps the link open, so that only the peer lifts it.
+    /// The graphs that write the buffer may not replay. Each ban keeps the link open, so that dropping the `Link` and the
+    /// `Loan` does not lift it while the peer still reads.
     bans: Vec<(ReplayBan, Arc<Outbox>)>,
 }
 

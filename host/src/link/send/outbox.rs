@@ -43,7 +43,7 @@ pub struct Outbox {
     /// Nothing that blocks, and no driver call, happens under this lock.
     state: Mutex<State>,
     serials: AtomicU64,
-    /// Why sends are refused.
+    /// Why sends are refused: a failure, or the peer has dropped its link.
     refusal: OnceLock<Error>,
     /// Why the counters may never rise again.
     failure: OnceLock<Error>,
@@ -70,7 +70,7 @@ struct PeerProgress {
 }
 
 impl Outbox {
-    /// It neither waits nor says hello.
+    /// It does not wait, and does not send the `Hello` yet.
     pub fn open(device: &Device, socket: UnixStream, (memory, file): (SharedMemory, File)) -> Result<Arc<Self>> {
         let (words, in_flight) = (memory.words.clone(), InFlight::default());
         let counters = Counters::new(device, &words)?;
@@ -114,7 +114,7 @@ impl Outbox {
         self.when_there_is_room(|state| self.append(state, [message]))
     }
 
-    /// Sends `allocation`, unless the peer has it already, and then the messages that are made from its number.
+    /// Sends `allocation`, unless the peer has it already, and then the messages that `messages` makes from its serial.
     pub fn send_allocation<M: Iterator<Item = BufferMessage>>(
         &self,
         allocation: &Shareable,
@@ -156,8 +156,9 @@ impl Outbox {
 
     /// Makes sure that the counter of `point`'s stream reaches `rank`, and returns where the peer will see that.
     ///
-    /// The stream writes it if `point` is the tail of `queue`. Otherwise the reactor watches `mark`, and keeps the link open
-    /// meanwhile. So it does too after work that followed another device and may have been lost, and on a driver with no such write.
+    /// `queue` is given if `point` is its tail, and its stream then writes the counter. Otherwise the reactor watches `mark`,
+    /// and keeps the link open meanwhile. The reactor also stands in after work that followed another device and may have been
+    /// lost, and on a driver whose streams cannot write a word.
     pub fn promise(
         self: &Arc<Self>,
         (point, rank): (Point, Rank),
@@ -190,7 +191,7 @@ impl Outbox {
         _ = self.refusal.set(error);
     }
 
-    /// Tells the peer that it waits in vain.
+    /// Refuses all later sends, and tells the peer that the counters may never rise again.
     pub fn fail(&self, error: Error) {
         self.fail_with(&mut self.state.lock(), error);
     }
@@ -208,7 +209,8 @@ impl Outbox {
         }
     }
 
-    /// Does what a send would, since none may come. Returns whether the `Hello` has gone.
+    /// Counts the descriptors that the peer has taken, and tries the `Hello` again. A send does both too, but the program may
+    /// make none. Returns whether the `Hello` has gone.
     pub fn catch_up(&self) -> bool {
         let state = &mut *self.state.lock();
         state.in_flight.note_taken(self.header().descriptors_taken.load(SeqCst));

@@ -1,8 +1,8 @@
 //! A link's socket, and the process at its other end.
 //!
 //! A socket's end is no proof that a process has ended, nor the reverse: a forked child keeps the socket open, and any holder of
-//! a copy can shut it. So each end sends the other a pidfd of its own process, and where there are none its robust mutex serves. The
-//! socket's credentials would not do, since they are of whoever made the socket.
+//! a copy can shut it. So each end sends the other a pidfd of its own process, and where there are none its robust mutex
+//! serves. The socket's credentials would not do, since they are of whoever made the socket.
 
 use std::fmt::Display;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
@@ -27,7 +27,7 @@ pub struct Connection {
     pub peer: OnceLock<PeerProcess>,
 }
 
-/// What the peer is watched by.
+/// The three ways to see what has become of the peer.
 pub struct PeerProcess {
     /// It is only a hint, since it may be of another namespace.
     pub pid: u32,

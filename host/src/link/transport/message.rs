@@ -58,7 +58,8 @@ pub enum LogMessage {
 /// These keep their order among themselves, but other messages pass them while one waits for its descriptor.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum BufferMessage {
-    /// Work on the next buffer. That is whole once each of these has been reached, even if its `ready` never is.
+    /// Some work on the next buffer. If the sender dies before that buffer is `ready`, it is whole all the same once each of
+    /// these has been reached.
     Needs(#[serde(with = "ThresholdFields")] Threshold),
     Sent(SentBuffer),
     /// There will be no more loans from this allocation.

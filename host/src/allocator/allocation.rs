@@ -27,6 +27,13 @@ pub trait Storage: Any + Send + Sync {
     fn release(self: Box<Self>, after: Points);
 }
 
+/// A closure that gives the memory back will do.
+impl<F: FnOnce(Points) + Send + Sync + 'static> Storage for F {
+    fn release(self: Box<Self>, after: Points) {
+        self(after);
+    }
+}
+
 impl Allocation {
     /// Memory that no work uses.
     pub fn idle(start: DeviceAddress, storage: impl Storage) -> Self {

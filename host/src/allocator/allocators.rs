@@ -6,15 +6,16 @@ use std::time::Duration;
 
 use super::allocation::Allocation;
 use super::caching::Caching;
+use super::deferred_free::free_plain;
 use super::driver_pool::DriverPools;
 use super::host_accessible::{Backend, HeapSlot, Holder, HostAccessibleBackend, HostAccessibleHeap, HostView};
 use super::ledger::{Held, Ledger, MemoryStats};
 use super::observer::Observer;
 use super::out_of_memory::{Demand, Kind, MemorySpace, Waitlist, obtain, obtain_async};
 use super::pinned::PinnedPool;
+use super::shareable::{self, Origin};
 use super::source::Source;
 use super::work_beside::Waiter;
-use super::{plain, shareable};
 use crate::driver::{Extent, GRANULE, RawShareable, Trim, TrimScope};
 use crate::error::{Error, Result};
 use crate::timeline::{Breadth, Context, Points, Queue};
@@ -29,7 +30,7 @@ pub struct Allocators {
     context: Arc<Context>,
     ledger: Arc<Ledger>,
     waitlist: Waitlist,
-    caching: Caching,
+    pub caching: Caching,
     pools: DriverPools,
     host_accessible: HeapSlot,
     pub pinned: PinnedPool,
@@ -74,11 +75,8 @@ impl Allocators {
         waiter: Option<Waiter>,
     ) -> Result<Allocation> {
         let attempt = || self.attempt(queue, bytes, source, Deadline::now());
-        follow_inherited(
-            queue,
-            bytes,
-            obtain_async(self, demand(queue, bytes, source), deadline, waiter, attempt).await?,
-        )
+        let allocation = obtain_async(self, demand(queue, bytes, source), deadline, waiter, attempt).await?;
+        follow_inherited(queue, bytes, allocation)
     }
 
     fn attempt(
@@ -92,12 +90,26 @@ impl Allocators {
             _ if !self.enforce_limit(bytes)? => Ok(None),
             Source::Caching => Ok(self.caching.try_allocate(queue, bytes, deadline)?.map(Allocation::from)),
             Source::DriverPool => match self.pools.try_allocate(self, queue, bytes)? {
-                None => plain::try_allocate(self, bytes),
+                None => self.try_allocate_plain(bytes),
                 found => Ok(found),
             },
-            Source::Plain => plain::try_allocate(self, bytes),
+            Source::Plain => self.try_allocate_plain(bytes),
             Source::Shareable => shareable::try_allocate(self, bytes),
         }
+    }
+
+    fn try_allocate_plain(&self, bytes: usize) -> Result<Option<Allocation>> {
+        // The driver packs small allocations together, and gives larger ones whole pages.
+        let footprint = bytes.next_multiple_of(if bytes > GRANULE / 2 { GRANULE } else { 512 });
+        let Some((start, held)) = self.hold(footprint, || self.context.driver().allocate(bytes))? else {
+            return Ok(None);
+        };
+        let (context, live) = (self.context.clone(), self.ledger.count_live(bytes));
+        Ok(Some(Allocation::idle(start, move |after| {
+            // SAFETY: `after` is all the work on the allocation, which has no other owner.
+            unsafe { free_plain(&context, start, held, after) };
+            drop(live);
+        })))
     }
 
     /// If the limit allows `raw`, which was imported for writing, makes it the allocation of a buffer of `bytes`. That then
@@ -108,11 +120,9 @@ impl Allocators {
         descriptor: &mut Option<OwnedFd>,
         bytes: usize,
     ) -> Result<Option<Allocation>> {
-        if self.enforce_limit(raw.extent.bytes)? {
-            shareable::try_take_over(self, raw, descriptor, bytes)
-        } else {
-            Ok(None)
-        }
+        let found =
+            if self.enforce_limit(raw.extent.bytes)? { self.hold(raw.extent.bytes, || Ok(Some(())))? } else { None };
+        Ok(found.map(|((), held)| shareable::allocation(self, raw, Origin::TakenOver(descriptor.take()), held, bytes)))
     }
 
     /// Repeats `attempt`, which calls [`try_take_over`](Self::try_take_over), for as long as an allocation would wait.
@@ -204,12 +214,7 @@ impl Allocators {
 
     /// Gives back all the device memory that is idle, and returns its bytes.
     pub fn trim(&self) -> Result<usize> {
-        Ok(self.trim_up_to(usize::MAX)? + self.trim_caches()?)
-    }
-
-    /// As `trim`, for `bytes` of the caching allocator's.
-    pub fn trim_up_to(&self, bytes: usize) -> Result<usize> {
-        self.caching.trim(bytes)
+        Ok(self.caching.trim(usize::MAX)? + self.trim_caches()?)
     }
 
     pub fn stats(&self) -> MemoryStats {
@@ -217,9 +222,15 @@ impl Allocators {
         self.ledger.stats(live, pending)
     }
 
+    /// The most that one request could get, once the pending frees have gone through.
+    pub fn room(&self) -> Result<usize> {
+        let within_reach = self.context.driver().free_memory()? + self.ledger.held();
+        Ok(within_reach.saturating_sub(self.ledger.headroom()).min(self.budget()).saturating_sub(self.in_use()))
+    }
+
     pub fn reset_peaks(&self) {
         self.ledger.reset_peaks();
-        self.pinned.space().ledger().reset_peaks();
+        self.pinned.space().ledger.reset_peaks();
     }
 
     /// The bytes that count against the limit for as long as the live buffers live.
@@ -232,27 +243,21 @@ impl Allocators {
     }
 }
 
-/// # For the PyTorch plug-in
 impl Allocators {
-    /// Tells `observer` of the memory that the caching allocator has, and of every change. Only the first is kept.
     pub fn observe(&self, observer: &'static dyn Observer) -> Result<()> {
-        self.ledger.observer.set(observer).map_or(Ok(()), |()| self.caching.report_all())
+        self.caching.observe(observer)
     }
 
-    /// Aligns the caching allocator's pieces to `bytes`. Returns false if it is too late.
     pub fn align_to(&self, bytes: usize) -> bool {
         self.caching.align_to(bytes)
     }
 
-    /// The work on free memory that is not known to have finished.
-    pub fn pending_work(&self) -> Points {
-        self.unfinished()
+    pub fn trim_up_to(&self, bytes: usize) -> Result<usize> {
+        self.caching.trim(bytes)
     }
 
-    /// The most that one request could get, once the pending frees have gone through.
-    pub fn room(&self) -> Result<usize> {
-        let within_reach = self.context.driver().free_memory()? + self.ledger.held();
-        Ok(within_reach.saturating_sub(self.ledger.headroom()).min(self.budget()).saturating_sub(self.in_use()))
+    pub fn pending_work(&self) -> Points {
+        self.unfinished()
     }
 
     pub fn refusal_of(&self, bytes: usize) -> Error {

@@ -59,7 +59,7 @@ pub struct Ledger {
     headroom: AtomicUsize,
     held: AtomicUsize,
     peak_held: AtomicUsize,
-    /// The highest that a reset has taken out of the statistics.
+    /// The peak of live bytes before the last reset, for `remembered_peak`.
     earlier_peak_live: AtomicUsize,
     /// The bytes of all the deferred frees that have ever begun, and of those that have ended or been called off.
     frees_begun: AtomicU64,

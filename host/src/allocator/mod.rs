@@ -8,8 +8,8 @@
 //!
 //! | Layer | Modules | Job |
 //! |---|---|---|
-//! | Front | `allocators` | Picks a source for a request, and applies the limit and the headroom |
-//! | Sources | `plain`, `driver_pool`, `shareable`, `pinned`, `host_accessible` | The rarer ways to get memory |
+//! | Front | `allocators` | Picks a source for a request, or makes a plain allocation, and applies the limit and the headroom |
+//! | Sources | `driver_pool`, `shareable`, `pinned`, `host_accessible` | The rarer ways to get memory |
 //! | | `allocation` | What every source gives |
 //! | | `caching` | The default source. **A freed piece is reused in `caching/reuse.rs`** |
 //! | Waiting | `out_of_memory` | **What a request does when it does not fit**, for every source |
@@ -33,7 +33,6 @@ mod observer;
 mod out_of_memory;
 mod pinned;
 mod placement;
-mod plain;
 mod shareable;
 mod source;
 mod work_beside;

@@ -32,7 +32,7 @@ pub struct Shareable {
 /// It is called in the background, and must not block.
 type OnFree = dyn Fn(ShareableId) + Send + Sync;
 
-enum Origin {
+pub enum Origin {
     Created,
     /// The driver cannot export what it has imported, so only the descriptor that it came by can pass it on.
     TakenOver(Option<OwnedFd>),
@@ -50,17 +50,8 @@ pub fn try_allocate(space: &impl MemorySpace, bytes: usize) -> Result<Option<All
     }
 }
 
-pub fn try_take_over(
-    space: &impl MemorySpace,
-    raw: RawShareable,
-    descriptor: &mut Option<OwnedFd>,
-    bytes: usize,
-) -> Result<Option<Allocation>> {
-    let found = space.hold(raw.extent.bytes, || Ok(Some(())))?;
-    Ok(found.map(|((), held)| allocation(space, raw, Origin::TakenOver(descriptor.take()), held, bytes)))
-}
-
-fn allocation(space: &impl MemorySpace, raw: RawShareable, origin: Origin, held: Held, bytes: usize) -> Allocation {
+/// The allocation of a buffer of `bytes` that owns `raw`.
+pub fn allocation(space: &impl MemorySpace, raw: RawShareable, origin: Origin, held: Held, bytes: usize) -> Allocation {
     static MADE: AtomicU64 = AtomicU64::new(0);
     let (id, context) = (ShareableId(MADE.fetch_add(1, Ordering::SeqCst)), space.context().clone());
     let (_live, on_free) = (space.ledger().count_live(bytes), Mutex::default());

@@ -23,7 +23,7 @@ pub const PAGE: usize = 64 << 10;
 const USING_DMA_BUF: c_int = 3;
 
 /// `gdr_t`, a pointer that only the library looks behind.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 #[repr(transparent)]
 struct Connection(usize);
 
@@ -46,23 +46,19 @@ struct Api {
 /// `gdr_get_attribute`, which versions before 2.5 lack.
 type GetAttribute = unsafe extern "C" fn(Connection, c_int, *mut c_int) -> c_int;
 
-/// How a connection reaches device memory.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Channel {
-    KernelModule,
-    DmaBuf,
-}
-
 /// An open connection to GDRCopy.
+#[derive(Debug)]
 pub struct GdrCopy {
     api: Api,
     /// Used only under [`lock`].
     connection: Connection,
-    channel: Channel,
+    /// Whether it reaches device memory by a dma-buf, rather than by the kernel module.
+    uses_dma_buf: bool,
     _library: Library,
 }
 
 /// Device memory that is mapped for the CPU until this is dropped.
+#[derive(Debug)]
 pub struct GdrWindow {
     gdr: Arc<GdrCopy>,
     pin: Pin,
@@ -83,22 +79,19 @@ fn lock() -> MutexGuard<'static, ()> {
 
 /// For a call that returns an `errno`.
 fn check(call: &str, status: c_int) -> Result<()> {
-    if status == 0 {
-        Ok(())
-    } else {
-        Err(unavailable(format!("{call} failed: {}", io::Error::from_raw_os_error(status))))
-    }
+    let cause = io::Error::from_raw_os_error(status);
+    if status == 0 { Ok(()) } else { Err(unavailable(format!("{call} failed: {cause}"))) }
 }
 
 /// For `gdr_pin_buffer`. With a dma-buf it passes on the driver's `CUresult`, and has three `errno`s of its
 /// own, which are no `CUresult`'s numbers.
-fn check_pin(channel: Channel, status: c_int) -> Result<()> {
+fn check_pin(uses_dma_buf: bool, status: c_int) -> Result<()> {
     const CALL: &str = "gdr_pin_buffer";
     const ENOMEM: c_int = 12;
     const EINVAL: c_int = 22;
     const ENOTSUP: c_int = 95;
 
-    if channel == Channel::KernelModule {
+    if !uses_dma_buf {
         return check(CALL, status);
     }
     // A build without the `cuda` feature has no driver to ask for the words.
@@ -175,12 +168,11 @@ impl GdrCopy {
         }
         let mut dma_buf = 0;
         // SAFETY: the symbol has the type that its header gives it, and the connection is open.
-        let known = unsafe {
+        let uses_dma_buf = unsafe {
             let get = library.get::<GetAttribute>("gdr_get_attribute");
-            get.is_ok_and(|get| get(connection, USING_DMA_BUF, &mut dma_buf) == 0)
+            get.is_ok_and(|get| get(connection, USING_DMA_BUF, &mut dma_buf) == 0) && dma_buf != 0
         };
-        let channel = if known && dma_buf != 0 { Channel::DmaBuf } else { Channel::KernelModule };
-        Ok(Arc::new(Self { api, connection, channel, _library: library }))
+        Ok(Arc::new(Self { api, connection, uses_dma_buf, _library: library }))
     }
 
     /// # Safety
@@ -190,7 +182,7 @@ impl GdrCopy {
         let (mut pin, mut host) = (Pin(0), ptr::null_mut());
         // SAFETY: the connection is open and locked, and the caller vouches for the pages.
         unsafe {
-            check_pin(self.channel, (api.pin_buffer)(connection, pages.start.get(), pages.bytes, 0, 0, &mut pin))?;
+            check_pin(self.uses_dma_buf, (api.pin_buffer)(connection, pages.start.get(), pages.bytes, 0, 0, &mut pin))?;
             check("gdr_map", (api.map)(connection, pin, &mut host, pages.bytes))
                 .inspect_err(|_| _ = (api.unpin_buffer)(connection, pin))?;
         }
@@ -227,12 +219,6 @@ impl GdrWindow {
         fenced("gdr_copy_from_mapping", || unsafe {
             (self.gdr.api.copy_from_mapping)(self.pin, to.as_mut_ptr(), from.as_ptr(), to.len())
         })
-    }
-}
-
-impl std::fmt::Debug for GdrWindow {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_tuple("GdrWindow").field(&self.mapping).finish()
     }
 }
 

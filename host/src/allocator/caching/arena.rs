@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::page_table::PageTable;
 use super::reuse::{Cache, is_only_on};
 use crate::allocator::ledger::{EXACT_ARENAS, Ledger};
-use crate::allocator::placement::{FreeList, PieceId, Placed, Window};
+use crate::allocator::placement::{Among, FreeList, PieceId, Placed, Window};
 use crate::driver::Extent;
 use crate::id::DeviceAddress;
 use crate::primitives::Ordering::Relaxed;
@@ -121,19 +121,21 @@ impl OwnedArena {
         if state.cache.must_collect || !self.ledger.is_fast_path_open() {
             return None;
         }
-        let free_list = FreeList::from(queue.timeline());
+        let free_list = FreeList::of_stream(queue.timeline());
         let placed = state.cache.take(self.size_for(bytes), free_list)?;
         Some(self.account(&mut state, placed, free_list, bytes))
     }
 
     /// The slow path: any run of pieces whose work is `usable`.
     pub fn search(&self, queue: &Queue, bytes: usize, is_thorough: bool, usable: impl Fn(&Points) -> bool) -> Search {
-        let (followed, mut state) = (queue.some_followed(), self.state.lock());
-        let streams = followed.iter().map(Point::timeline).chain([queue.timeline()]);
-        match state.cache.find_window(self.size_for(bytes), streams, is_thorough, usable) {
+        let mut near = queue.some_followed();
+        near.insert(queue.start());
+        let among = if is_thorough { Among::All } else { Among::Nearest(&near) };
+        let mut state = self.state.lock();
+        match state.cache.heap().find_window(self.size_for(bytes), among, usable) {
             Some(window) if window.gaps.is_empty() => {
                 let placed = state.cache.heap().take_window(&window);
-                Search::Found(self.account(&mut state, placed, FreeList::from(queue.timeline()), bytes))
+                Search::Found(self.account(&mut state, placed, FreeList::of_stream(queue.timeline()), bytes))
             }
             Some(window) => Search::Grow(window),
             None => Search::NoAddresses,
@@ -141,7 +143,7 @@ impl OwnedArena {
     }
 
     #[inline(always)]
-    fn account(&self, state: &mut State, placed: Placed<Points>, free_list: FreeList, requested: usize) -> Taken {
+    fn account(&self, state: &mut State, placed: Placed, free_list: FreeList, requested: usize) -> Taken {
         self.set_live(state, state.live + requested);
         let piece = CachedPiece { arena: NonNull::from(&*self.0), id: placed.piece, free_list };
         Taken { piece, start: placed.start, inherited: placed.pending }
@@ -185,11 +187,8 @@ impl CachedPiece {
         let arena = unsafe { arena.as_ref() };
         let free_list = if is_only_on(&mut after, free_list) { free_list } else { FreeList::UNASSIGNED };
         let mut state = arena.state.lock();
-        state.cache.give_back(
-            Placed { piece: id, start: memory.start, pending: after },
-            arena.size_for(memory.bytes),
-            free_list,
-        );
+        let freed = Placed { piece: id, start: memory.start, pending: after };
+        state.cache.give_back(freed, arena.size_for(memory.bytes), free_list);
         let live = state.live - memory.bytes;
         arena.set_live(&mut state, live);
         if free_list == FreeList::UNASSIGNED {

@@ -14,7 +14,7 @@ use super::arena::{OwnedArena, State, Taken};
 use super::page_moves::PageMoves;
 use super::page_table::PageTable;
 use crate::allocator::ledger::Ledger;
-use crate::allocator::observer::{SMALL, SizeClass};
+use crate::allocator::observer::{Observer, SMALL, SizeClass};
 use crate::allocator::placement::ALIGNMENT;
 use crate::error::Result;
 use crate::primitives::{Mutex, QuickGuard, thread_number};
@@ -93,9 +93,10 @@ impl Caching {
         all
     }
 
-    /// Tells a new observer of the memory so far.
-    pub fn report_all(&self) -> Result<()> {
-        self.arenas().try_for_each(|arena| arena.pages.lock().report_all())
+    /// Tells `observer` of the memory so far, and of every change. Only the first is kept.
+    pub fn observe(&self, observer: &'static dyn Observer) -> Result<()> {
+        let report_all = || self.arenas().try_for_each(|arena| arena.pages.lock().report_all());
+        self.ledger.observer.set(observer).map_or(Ok(()), |()| report_all())
     }
 
     /// The live bytes and the pending bytes.

@@ -72,32 +72,31 @@ impl Caching {
         let (mut remapping, mut is_thorough, mut has_grown) = (None, false, false);
         // Other threads go on allocating meanwhile, and may take what was grown for this one.
         loop {
-            let search = arena.search(queue, bytes, is_thorough, &usable);
-            let can_go_on = match search {
+            match arena.search(queue, bytes, is_thorough, &usable) {
                 Search::Found(taken) => return Ok(Some(taken)),
-                _ if remapping.is_none() => {
+                search if remapping.is_none() => {
                     let growth = if let Search::Grow(window) = &search { missing(window) } else { bytes };
-                    if self.ledger.headroom() > 0
-                        || self.ledger.shortfall(growth) + self.miss(bytes, growth).excess() > 0
-                    {
+                    let excess = || self.ledger.shortfall(growth) + self.miss(bytes, growth).excess();
+                    if self.ledger.headroom() > 0 || excess() > 0 {
                         let blocks = self.context.driver().blocks_to_record_on_device();
                         self.collect(Breadth::to_save(growth), |point| !(blocks && point.is_whole_device()));
                     }
-                    remapping.replace(self.remapping.lock()).is_none()
+                    remapping = Some(self.remapping.lock());
                 }
                 // A quick search may miss the window that was just filled, and would then take its pages for another.
                 Search::Grow(window) if is_thorough || !has_grown => {
                     has_grown = true;
-                    self.fill_gaps(arena, bytes, &window)?
+                    if !self.fill_gaps(arena, bytes, &window)? {
+                        return Ok(None);
+                    }
                 }
                 Search::NoAddresses if !self.context.info().virtual_memory => {
-                    self.add_segment(arena, bytes, deadline)?
+                    if !self.add_segment(arena, bytes, deadline)? {
+                        return Ok(None);
+                    }
                 }
-                _ if !is_thorough => !std::mem::replace(&mut is_thorough, true),
-                _ => self.add_range(arena, bytes).map(|()| true)?,
-            };
-            if !can_go_on {
-                return Ok(None);
+                _ if !is_thorough => is_thorough = true,
+                _ => self.add_range(arena, bytes)?,
             }
         }
     }

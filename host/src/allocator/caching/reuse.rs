@@ -9,8 +9,8 @@
 //! A request that finds no piece here goes on to `grow`.
 
 use crate::allocator::observer::SMALL;
-use crate::allocator::placement::{Among, FreeList, Heap, PieceId, Placed, RecentFrees, Window};
-use crate::timeline::{Backlog, Points, Sweep, TimelineIndex};
+use crate::allocator::placement::{FreeList, Heap, Placed, RecentFrees};
+use crate::timeline::{Points, Sweep};
 
 /// How often the work on unassigned pieces is asked about, in the time that they take to use up the free memory.
 const COLLECTIONS_PER_CACHE: usize = 4;
@@ -18,11 +18,9 @@ const COLLECTIONS_PER_CACHE: usize = 4;
 /// One arena's memory.
 #[derive(Default)]
 pub struct Cache {
-    heap: Heap<Points>,
-    /// The free pieces that have work on them, by that work.
-    backlog: Backlog<PieceId>,
+    heap: Heap,
     /// Large pieces skip this, because straying from best fit costs them several percent of memory.
-    recent: RecentFrees<Placed<Points>>,
+    recent: RecentFrees<Placed>,
     /// The bytes that have been freed as unassigned since the last `harvest`.
     uncollected: usize,
     /// Whether the next allocation is to ask the driver about their work first.
@@ -32,7 +30,7 @@ pub struct Cache {
 impl Cache {
     /// A piece of `bytes` that serves the stream of `free_list` at once: a recent free of that size, or else the best fit.
     #[inline(always)]
-    pub fn take(&mut self, bytes: usize, free_list: FreeList) -> Option<Placed<Points>> {
+    pub fn take(&mut self, bytes: usize, free_list: FreeList) -> Option<Placed> {
         if let Some(placed) = self.recent.reuse(bytes, free_list) {
             return Some(placed);
         }
@@ -49,7 +47,7 @@ impl Cache {
     }
 
     #[inline(always)]
-    pub fn give_back(&mut self, freed: Placed<Points>, bytes: usize, free_list: FreeList) {
+    pub fn give_back(&mut self, freed: Placed, bytes: usize, free_list: FreeList) {
         if bytes <= SMALL && free_list != FreeList::UNASSIGNED && !self.recent.is_full() {
             self.recent.keep(freed, bytes, free_list);
         } else {
@@ -70,23 +68,7 @@ impl Cache {
     pub fn harvest(&mut self, sweep: &mut Sweep) {
         (self.uncollected, self.must_collect) = (0, false);
         self.flush_recent();
-        self.heap.harvest(&mut self.backlog, sweep);
-    }
-
-    /// The best window of `bytes` over `usable` pieces. Unless the search `is_thorough`, it starts only from the free lists of
-    /// `streams` and a few others.
-    pub fn find_window(
-        &mut self,
-        bytes: usize,
-        streams: impl Iterator<Item = TimelineIndex>,
-        is_thorough: bool,
-        usable: impl Fn(&Points) -> bool,
-    ) -> Option<Window> {
-        let streams = streams.chain(self.backlog.some_timelines()).map(FreeList::from);
-        let mut lists: Vec<_> = streams.chain([FreeList::IDLE, FreeList::UNASSIGNED]).collect();
-        lists.sort_unstable();
-        lists.dedup();
-        self.heap().find_window(bytes, if is_thorough { Among::All } else { Among::Nearest(&lists) }, usable)
+        self.heap.harvest(sweep);
     }
 
     /// The free bytes with unfinished work on them. It flushes nothing, so that reading statistics changes no placement.
@@ -97,7 +79,7 @@ impl Cache {
     }
 
     /// The heap, with every free piece in it.
-    pub fn heap(&mut self) -> &mut Heap<Points> {
+    pub fn heap(&mut self) -> &mut Heap {
         self.flush_recent();
         &mut self.heap
     }
@@ -114,5 +96,5 @@ impl Cache {
 #[inline(always)]
 pub fn is_only_on(pending: &mut Points, free_list: FreeList) -> bool {
     pending.forget_finished();
-    pending.iter().all(|point| FreeList::from(point.timeline()) == free_list)
+    pending.iter().all(|point| FreeList::of_stream(point.timeline()) == free_list)
 }

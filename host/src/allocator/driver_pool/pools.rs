@@ -3,8 +3,8 @@
 use std::sync::{Arc, Weak};
 
 use super::frees::Frees;
-use crate::allocator::allocation::{Allocation, Storage};
-use crate::allocator::ledger::{Held, LiveBytes};
+use crate::allocator::allocation::Allocation;
+use crate::allocator::ledger::Held;
 use crate::allocator::out_of_memory::MemorySpace;
 use crate::driver::{EventKind, RawPool};
 use crate::error::{Error, Result};
@@ -37,14 +37,6 @@ struct Usage {
     in_buffers: usize,
     held: Held,
     frees: Frees,
-}
-
-struct Pooled {
-    pool: Arc<Pool>,
-    queue: Arc<Queue>,
-    start: DeviceAddress,
-    bytes: usize,
-    live: LiveBytes,
 }
 
 impl Known {
@@ -137,9 +129,13 @@ impl Pool {
         usage.held.absorb(held);
         usage.frees.reuse(queue, bytes);
         drop(usage);
-        let pooled = Pooled { pool: self, queue: queue.clone(), start, bytes, live: space.ledger().count_live(bytes) };
+        let (own_queue, live) = (queue.clone(), space.ledger().count_live(bytes));
+        let release = move |after| {
+            self.free(own_queue, start, bytes, after);
+            drop(live);
+        };
         // The memory exists only from this point of the stream on.
-        Ok(Some(Allocation { inherited: queue.tick().into(), ..Allocation::idle(start, pooled) }))
+        Ok(Some(Allocation { inherited: queue.tick().into(), ..Allocation::idle(start, release) }))
     }
 
     /// Counts `bytes` as out of the pool, if its cap allows, and returns how many of them are new.
@@ -149,6 +145,37 @@ impl Pool {
         let cached = usage.cached().saturating_sub(usage.frees.unavailable_to(queue));
         usage.in_buffers = Some(usage.in_buffers + bytes).filter(|&total| self.cap.is_none_or(|cap| total <= cap))?;
         Some(bytes.saturating_sub(cached))
+    }
+
+    /// Frees on `queue`, the allocating stream: at once if that follows every use, so that it can have the
+    /// memory again, and otherwise when the uses have finished, so that it is not held up.
+    fn free(self: Arc<Self>, queue: Arc<Queue>, start: DeviceAddress, bytes: usize, mut after: Points) {
+        let context = self.context.clone();
+        after.retain(|point| !queue.follows(point));
+        let mut leaving = (!after.is_empty()).then(|| self.begin_leaving(bytes));
+        let mut is_freed = false;
+        context.janitor().soon_after(after, move || {
+            let mut free_and_mark = || {
+                queue.refuse_capture()?;
+                if !is_freed {
+                    // SAFETY: every use has finished, or the stream follows it.
+                    unsafe { self.context.driver().free_to_pool(start, queue.raw()) }?;
+                    is_freed = true;
+                    queue.tick();
+                }
+                queue.mark(EventKind::Plain)
+            };
+            // The janitor will try again, so a request that is short of memory should wait for it.
+            let free = free_and_mark().inspect_err(|_| _ = leaving.get_or_insert_with(|| self.begin_leaving(bytes)))?;
+            _ = self.forget_dropped_streams();
+            let mut usage = self.usage.lock();
+            usage.frees.note(free, bytes);
+            match leaving.take() {
+                Some(returned) => usage.held.absorb(returned),
+                None => usage.in_buffers -= bytes,
+            }
+            Ok(())
+        });
     }
 
     /// Counts a buffer's bytes as being with the janitor.
@@ -207,39 +234,5 @@ impl Drop for Pool {
             // SAFETY: the pool is ours. The driver lets frees that are still queued finish.
             _ = unsafe { self.context.driver().destroy_pool(self.raw) };
         }
-    }
-}
-
-impl Storage for Pooled {
-    /// Frees on the allocating stream: at once if that follows every use, so that it can have the
-    /// memory again, and otherwise when the uses have finished, so that it is not held up.
-    fn release(self: Box<Self>, mut after: Points) {
-        let Self { pool, queue, start, bytes, live: _until_it_has_left } = *self;
-        let context = pool.context.clone();
-        after.retain(|point| !queue.follows(point));
-        let mut leaving = (!after.is_empty()).then(|| pool.begin_leaving(bytes));
-        let mut is_freed = false;
-        context.janitor().soon_after(after, move || {
-            let mut free_and_mark = || {
-                queue.refuse_capture()?;
-                if !is_freed {
-                    // SAFETY: every use has finished, or the stream follows it.
-                    unsafe { pool.context.driver().free_to_pool(start, queue.raw()) }?;
-                    is_freed = true;
-                    queue.tick();
-                }
-                queue.mark(EventKind::Plain)
-            };
-            // The janitor will try again, so a request that is short of memory should wait for it.
-            let free = free_and_mark().inspect_err(|_| _ = leaving.get_or_insert_with(|| pool.begin_leaving(bytes)))?;
-            _ = pool.forget_dropped_streams();
-            let mut usage = pool.usage.lock();
-            usage.frees.note(free, bytes);
-            match leaving.take() {
-                Some(returned) => usage.held.absorb(returned),
-                None => usage.in_buffers -= bytes,
-            }
-            Ok(())
-        });
     }
 }

@@ -159,7 +159,7 @@ pub struct HostAccessiblePiece {
 
 impl Storage for HostAccessiblePiece {
     fn release(self: Box<Self>, after: Points) {
-        // It can only fail in a forked child, which leaks it.
+        // It cannot be refused, since nothing else can free a buffer's piece.
         _ = self.heap.free(self.address, Holder::Buffer, after);
     }
 }

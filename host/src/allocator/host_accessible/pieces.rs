@@ -7,12 +7,11 @@ use crate::allocator::ledger::LiveBytes;
 use crate::allocator::placement::{ALIGNMENT, FreeList, Heap, PieceId, RecentFrees};
 use crate::driver::{Extent, HostMapping, Watch};
 use crate::id::{DeviceAddress, HostAddress};
-use crate::timeline::{Backlog, Points, Sweep};
+use crate::timeline::{Points, Sweep};
 
 #[derive(Default)]
 pub struct Pieces {
-    heap: Heap<Points>,
-    backlog: Backlog<PieceId>,
+    heap: Heap,
     slabs: BTreeMap<DeviceAddress, Slab>,
     taken: BTreeMap<DeviceAddress, SlabPiece>,
     /// Only pieces with no work on them. They are still in `taken`, though not in use, so reuse changes no map.
@@ -41,17 +40,6 @@ pub struct InUse {
     pub _watch: Watch,
 }
 
-/// Why an address cannot be freed.
-#[derive(Debug, thiserror::Error)]
-pub enum Refusal {
-    #[error("it is {offset} bytes into the block at {start}")]
-    Inside { start: DeviceAddress, offset: usize },
-    #[error("it belongs to a buffer, which frees it when dropped")]
-    Held,
-    #[error("it has been freed already, or is not from this allocator")]
-    Unknown,
-}
-
 impl Pieces {
     pub fn add_slab(&mut self, slab: Slab) {
         self.heap.add_range(slab.extent());
@@ -69,22 +57,20 @@ impl Pieces {
         };
         let piece = self.taken.get_mut(&start)?;
         piece.in_use = Some(in_use(start));
-        Some(HostView {
-            mapping: HostMapping { host: piece.host, device: start },
-            window: self.slab_at(start).view.window.clone(),
-        })
+        let mapping = HostMapping { host: piece.host, device: start };
+        Some(HostView { mapping, window: self.slab_at(start).view.window.clone() })
     }
 
-    /// Frees the piece that begins at `address`, whose memory is in use until `after`.
+    /// Frees the piece that begins at `address`, whose memory is in use until `after`. The error says why it cannot.
     #[inline]
-    pub fn free(&mut self, address: DeviceAddress, holder: Holder, after: Points) -> Result<(), Refusal> {
+    pub fn free(&mut self, address: DeviceAddress, holder: Holder, after: Points) -> Result<(), String> {
         let freed =
             self.taken.get_mut(&address).and_then(|piece| piece.in_use.take_if(|in_use| in_use.holder == holder));
         let Some(InUse { requested, .. }) = freed else {
             return Err(match self.in_use_at(address) {
-                Some((start, _)) if start == address => Refusal::Held,
-                Some((start, _)) => Refusal::Inside { start, offset: address.bytes_from(start) },
-                None => Refusal::Unknown,
+                Some((start, _)) if start == address => "it belongs to a buffer, which frees it when dropped".into(),
+                Some((start, _)) => format!("it is {} bytes into the block at {start}", address.bytes_from(start)),
+                None => "it has been freed already, or is not from this allocator".into(),
             });
         };
         if !after.is_empty() {
@@ -109,7 +95,7 @@ impl Pieces {
     /// Lists as idle the free pieces whose work `sweep` has found to be over.
     pub fn harvest(&mut self, sweep: &mut Sweep) {
         self.flush_recent();
-        self.heap.harvest(&mut self.backlog, sweep);
+        self.heap.harvest(sweep);
     }
 
     pub fn is_any_in_use(&self) -> bool {

@@ -51,11 +51,8 @@ impl fmt::Display for HostAccessibleBackend {
     }
 }
 
-/// A back end that works.
-pub enum Backend {
-    GdrCopy(Arc<GdrCopy>),
-    MappedPinned,
-}
+/// A back end that works: GDRCopy if it has a connection to that, and otherwise mapped pinned memory.
+pub struct Backend(Option<Arc<GdrCopy>>);
 
 /// How the host reaches a slab, or a piece of one.
 #[derive(Clone)]
@@ -76,26 +73,23 @@ pub struct Slab {
 impl Backend {
     pub fn open(name: HostAccessibleBackend, device: &impl MemorySpace) -> Result<Self> {
         if name == HostAccessibleBackend::MappedPinned {
-            return Ok(Self::MappedPinned);
+            return Ok(Self(None));
         }
         // The library can be there and still not serve this card, which only trying shows.
-        let backend = Self::GdrCopy(GdrCopy::open()?);
+        let backend = Self(Some(GdrCopy::open()?));
         let trial = backend.slab(device, 1)?.ok_or_else(|| Error::unavailable(name, "the device has no room"))?;
         trial.release(device.context(), Points::default());
         Ok(backend)
     }
 
     pub fn name(&self) -> HostAccessibleBackend {
-        match self {
-            Self::GdrCopy(_) => HostAccessibleBackend::GdrCopy,
-            Self::MappedPinned => HostAccessibleBackend::MappedPinned,
-        }
+        if self.0.is_some() { HostAccessibleBackend::GdrCopy } else { HostAccessibleBackend::MappedPinned }
     }
 
     /// A slab of at least `bytes`, if `space` has room.
     pub fn slab(&self, space: &impl MemorySpace, bytes: usize) -> Result<Option<Slab>> {
         let driver = space.context().driver();
-        let Self::GdrCopy(gdr) = self else {
+        let Some(gdr) = &self.0 else {
             let bytes = bytes.next_multiple_of(GRANULE);
             let slab =
                 |(mapping, held)| Slab { view: HostView { mapping, window: None }, bytes, held, allocation: None };

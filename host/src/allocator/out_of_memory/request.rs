@@ -40,7 +40,10 @@ pub fn obtain<T>(
         let (signal, health) = (Arc::<Signal>::default(), || space.context().driver().check_health());
         let mut request = Request::new(space, demand, Waiter::for_this_thread(), signal.clone().into());
         let is_first = signal.watch(deadline, "memory", health, || request.entry.is_first().then_some(()));
-        let step = || request.step(&mut attempt).map(|it| found = it).map(|()| found.is_some());
+        let step = || {
+            found = request.step(&mut attempt)?;
+            Ok(found.is_some())
+        };
         match is_first.and_then(|()| poll_until(deadline, "memory", step)) {
             // The figures of a refusal say more than a timeout would.
             Ok(()) | Err(Error::Timeout { .. }) => {}

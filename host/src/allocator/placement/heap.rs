@@ -4,23 +4,25 @@ use std::collections::BTreeMap;
 
 use super::idle::IdleStretches;
 use super::index::{Entry, SizeIndex};
-use super::piece::{FreeList, Pending, Piece, PieceId, PieceQueue, Pieces, State};
+use super::piece::{FreeList, Piece, PieceId, PieceQueue, Pieces, State};
 use crate::driver::{Extent, GRANULE};
 use crate::id::DeviceAddress;
+use crate::timeline::{Backlog, Point, Points, Sweep};
 
 /// More than one, so that the allocations, which each review this many, keep up with the frees.
 const REVIEWED_AT_ONCE: usize = 2;
 
 /// A piece that has just been taken, and the unfinished work that its memory comes with.
 #[derive(Debug)]
-pub struct Placed<P> {
+pub struct Placed {
     pub piece: PieceId,
     pub start: DeviceAddress,
-    pub pending: P,
+    pub pending: Points,
 }
 
-pub struct Heap<P> {
-    pub(super) pieces: Pieces<P>,
+#[derive(Default)]
+pub struct Heap {
+    pub(super) pieces: Pieces,
     /// The free pieces of each free list: unassigned, idle, and then each stream's.
     free: Vec<SizeIndex>,
     vacant: BTreeMap<DeviceAddress, PieceId>,
@@ -30,24 +32,19 @@ pub struct Heap<P> {
     pub(super) tails: Vec<PieceId>,
     /// The unassigned pieces, in the order that they are to be reviewed.
     unassigned: PieceQueue,
-    /// Pieces that have been listed with work on them since `next_changed` last gave them.
+    /// Pieces that have been listed with work on them since the last `harvest`.
     changed: PieceQueue,
+    /// The other free pieces that have work on them, by that work.
+    pub(super) backlog: Backlog<PieceId>,
     idle: IdleStretches,
     /// The bytes that are not vacant.
     filled: usize,
 }
 
-impl<P> Default for Heap<P> {
-    fn default() -> Self {
-        let (free, vacant, vacant_by_size, tails, unassigned, changed, idle) = Default::default();
-        Self { pieces: Pieces::new(), free, vacant, vacant_by_size, tails, unassigned, changed, idle, filled: 0 }
-    }
-}
-
-impl<P: Pending> Heap<P> {
+impl Heap {
     /// Adds addresses with no memory behind them. Pieces never span two ranges.
     pub fn add_range(&mut self, extent: Extent) {
-        let (state, pending) = (State::Vacant, P::default());
+        let (state, pending) = (State::Vacant, Points::default());
         let id = self.pieces.add(Piece { extent, below: None, above: None, state, pending, has_idle_stretches: false });
         self.list(id);
     }
@@ -81,7 +78,7 @@ impl<P: Pending> Heap<P> {
 
     /// Takes `bytes` from the best fit among the idle pieces and those of `free_list`.
     #[inline(always)]
-    pub fn take(&mut self, bytes: usize, free_list: FreeList) -> Option<Placed<P>> {
+    pub fn take(&mut self, bytes: usize, free_list: FreeList) -> Option<Placed> {
         let piece = match (self.best_fit(bytes, free_list), self.best_fit(bytes, FreeList::IDLE)) {
             (Some(own), Some(idle)) => own.min(idle).piece,
             (Some(only), None) | (None, Some(only)) => only.piece,
@@ -107,7 +104,7 @@ impl<P: Pending> Heap<P> {
 
     /// Frees a piece for `free_list`. One with no work is idle at once, unless it can merge into that free list.
     #[inline(always)]
-    pub fn give_back(&mut self, id: PieceId, pending: P, free_list: FreeList) {
+    pub fn give_back(&mut self, id: PieceId, pending: Points, free_list: FreeList) {
         let Piece { below, above, .. } = self.pieces[id];
         let is_in_list =
             |side: Option<PieceId>| side.is_some_and(|side| self.pieces[side].state == State::Free(free_list));
@@ -118,7 +115,7 @@ impl<P: Pending> Heap<P> {
     }
 
     /// The free pieces that are not known to be idle.
-    pub fn busy(&self) -> impl Iterator<Item = (Extent, &P)> {
+    pub fn busy(&self) -> impl Iterator<Item = (Extent, &Points)> {
         let lists = self.free.iter().enumerate().filter(|&(slot, _)| slot != FreeList::IDLE.slot());
         let listed = lists.flat_map(|(_, index)| index.rising_from(0)).map(|entry| entry.piece);
         let pieces = listed.chain(self.tails.iter().copied()).map(|id| &self.pieces[id]);
@@ -156,29 +153,38 @@ impl<P: Pending> Heap<P> {
         self.filled - runs.map(|run| run.bytes).sum::<usize>()
     }
 
-    /// A piece that has gained work, or changed with work on it, since this last gave it. Its idle stretches are cut out first.
-    pub fn next_changed(&mut self) -> Option<(PieceId, &P)> {
-        loop {
-            let id = self.changed.pop()?;
+    /// The work on free pieces that is not known to have finished.
+    pub fn unfinished(&self) -> Points {
+        self.busy().flat_map(|(_, pending)| pending.iter()).filter(|point| !point.is_over()).collect()
+    }
+
+    /// Cuts out the idle stretches, and lists as idle the pieces whose work `sweep` has found to be over. Pieces enter the
+    /// backlog only here, to keep that cost out of a drop.
+    pub fn harvest(&mut self, sweep: &mut Sweep) {
+        while let Some(id) = self.changed.pop() {
             let piece = &mut self.pieces[id];
             if !matches!(piece.state, State::Free(free_list) if free_list != FreeList::IDLE) {
                 continue;
             }
-            let Some(idle) = piece.has_idle_stretches.then(|| self.idle.last_in(piece.extent)).flatten() else {
+            if let Some(idle) = piece.has_idle_stretches.then(|| self.idle.last_in(piece.extent)).flatten() {
+                // What is left on each side is listed anew, and so comes round again.
+                let id = self.carve(id, idle);
+                self.pieces[id].pending = Points::default();
+                self.settle(id, State::Free(FreeList::IDLE));
+            } else {
                 piece.has_idle_stretches = false;
-                return Some((id, &self.pieces[id].pending));
-            };
-            // What is left on each side is listed anew, and so comes round again.
-            let id = self.carve(id, idle);
-            self.pieces[id].pending = P::default();
-            self.settle(id, State::Free(FreeList::IDLE));
+                if !self.backlog.file(id, &piece.pending) {
+                    self.mark_idle_if_over(id);
+                }
+            }
         }
+        self.backlog.harvest(sweep).into_iter().for_each(|id| self.mark_idle_if_over(id));
     }
 
     /// Lists as idle the piece that now has this identity, if it is free and its work is over.
-    pub fn mark_idle_if_over(&mut self, id: PieceId) {
-        if matches!(self.pieces[id].state, State::Free(_)) && self.pieces[id].pending.is_over() {
-            self.pieces[id].pending = P::default();
+    fn mark_idle_if_over(&mut self, id: PieceId) {
+        if matches!(self.pieces[id].state, State::Free(_)) && self.pieces[id].pending.iter().all(Point::is_over) {
+            self.pieces[id].pending = Points::default();
             self.move_to(id, FreeList::IDLE);
         }
     }
@@ -186,7 +192,7 @@ impl<P: Pending> Heap<P> {
     /// Shows `assign` the work on the next few unassigned pieces, and moves each to the free list that it names, if any. Each
     /// allocation can afford this.
     #[inline(always)]
-    pub fn review_unassigned(&mut self, mut assign: impl FnMut(&mut P) -> Option<FreeList>) {
+    pub fn review_unassigned(&mut self, mut assign: impl FnMut(&mut Points) -> Option<FreeList>) {
         for _ in 0..REVIEWED_AT_ONCE.min(self.unassigned.len()) {
             if let Some(id) =
                 self.unassigned.pop().filter(|&id| self.pieces[id].state == State::Free(FreeList::UNASSIGNED))
@@ -199,6 +205,7 @@ impl<P: Pending> Heap<P> {
         }
     }
 
+    #[inline]
     fn move_to(&mut self, id: PieceId, free_list: FreeList) {
         self.unlist(id);
         self.settle(id, State::Free(free_list));
@@ -258,15 +265,9 @@ impl<P: Pending> Heap<P> {
     #[inline(always)]
     fn split(&mut self, id: PieceId, at: DeviceAddress) -> PieceId {
         let Piece { extent, above, state, ref pending, has_idle_stretches, .. } = self.pieces[id];
-        let upper = Piece {
-            extent: Extent::between(at, extent.end()),
-            below: Some(id),
-            above,
-            state,
-            pending: pending.clone(),
-            has_idle_stretches,
-        };
-        let upper = self.pieces.add(upper);
+        let (upper, pending) = (Extent::between(at, extent.end()), pending.clone());
+        let upper =
+            self.pieces.add(Piece { extent: upper, below: Some(id), above, state, pending, has_idle_stretches });
         self.pieces[id].extent = Extent::between(extent.start, at);
         self.pieces[id].above = Some(upper);
         if let Some(above) = above {
@@ -281,7 +282,7 @@ impl<P: Pending> Heap<P> {
         if !self.pieces[lower].pending.is_empty() || !self.pieces[upper].pending.is_empty() {
             for id in [lower, upper] {
                 let piece = &mut self.pieces[id];
-                if piece.extent.bytes >= GRANULE && piece.pending.is_over() {
+                if piece.extent.bytes >= GRANULE && piece.pending.iter().all(Point::is_over) {
                     self.idle.note(piece.extent);
                     piece.has_idle_stretches = true;
                 }
@@ -299,7 +300,7 @@ impl<P: Pending> Heap<P> {
         piece.extent.bytes += extent.bytes;
         piece.above = above;
         piece.has_idle_stretches |= has_idle_stretches;
-        piece.pending.absorb(&pending);
+        piece.pending.merge(&pending);
         if let Some(above) = above {
             self.pieces[above].below = Some(lower);
         }

@@ -1,8 +1,7 @@
 //! Which address serves which request: best fit, with coalescing.
 //!
-//! This is plain arithmetic, with no `unsafe` and no driver. Each free piece carries its unfinished work, of a type `P` that
-//! can be merged, and a merged piece or a new buffer inherits that. `heap` has the main idea, and `window` the search for when
-//! no single piece fits.
+//! This is plain arithmetic, with no `unsafe` and no driver. Each free piece carries its unfinished work, and a merged piece
+//! or a new buffer inherits that. `heap` has the main idea, and `window` the search for when no single piece fits.
 
 #![forbid(unsafe_code)]
 
@@ -14,7 +13,6 @@ mod piece;
 mod recent;
 #[cfg(test)]
 mod tests;
-mod timelines;
 mod window;
 
 pub use free_runs::FreeRuns;

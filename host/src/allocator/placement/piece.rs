@@ -5,14 +5,7 @@ use std::num::NonZeroU32;
 use std::ops::{Index, IndexMut};
 
 use crate::driver::Extent;
-
-/// The unfinished work on a free piece's memory.
-pub trait Pending: Clone + Default + PartialEq {
-    fn is_empty(&self) -> bool;
-    /// Whether it is already known to have ended.
-    fn is_over(&self) -> bool;
-    fn absorb(&mut self, other: &Self);
-}
+use crate::timeline::{Points, TimelineIndex};
 
 /// Where a free piece is listed, which says which streams it serves with no wait. Pieces of different streams never
 /// merge, or a stalled stream would hold up memory that it never touched.
@@ -28,8 +21,8 @@ impl FreeList {
 
     /// The one stream that has all of its unfinished work.
     #[inline(always)]
-    pub fn of_stream(stream: usize) -> Self {
-        Self(2 + stream as u32)
+    pub fn of_stream(stream: TimelineIndex) -> Self {
+        Self(2 + stream.get() as u32)
     }
 
     #[inline(always)]
@@ -57,33 +50,28 @@ pub(super) enum State {
     Vacant,
 }
 
-pub(super) struct Piece<P> {
+pub(super) struct Piece {
     pub extent: Extent,
     /// The neighbours within its range.
     pub below: Option<PieceId>,
     pub above: Option<PieceId>,
     pub state: State,
     /// Empty unless it is free.
-    pub pending: P,
+    pub pending: Points,
     /// Whether any of the heap's idle stretches may lie in it.
     pub has_idle_stretches: bool,
 }
 
 /// Pieces by identity. A slot that is not in use is `Taken`.
-pub(super) struct Pieces<P> {
-    slots: Vec<Piece<P>>,
+#[derive(Default)]
+pub(super) struct Pieces {
+    slots: Vec<Piece>,
     unused: Vec<PieceId>,
 }
 
-impl<P> Pieces<P> {
-    pub fn new() -> Self {
-        Self { slots: Vec::new(), unused: Vec::new() }
-    }
-}
-
-impl<P: Pending> Pieces<P> {
+impl Pieces {
     #[inline(always)]
-    pub fn add(&mut self, piece: Piece<P>) -> PieceId {
+    pub fn add(&mut self, piece: Piece) -> PieceId {
         if let Some(id) = self.unused.pop() {
             self[id] = piece;
             return id;
@@ -94,25 +82,25 @@ impl<P: Pending> Pieces<P> {
 
     /// Returns the piece's unfinished work.
     #[inline(always)]
-    pub fn remove(&mut self, id: PieceId) -> P {
+    pub fn remove(&mut self, id: PieceId) -> Points {
         self.unused.push(id);
         self[id].state = State::Taken;
         std::mem::take(&mut self[id].pending)
     }
 }
 
-impl<P> Index<PieceId> for Pieces<P> {
-    type Output = Piece<P>;
+impl Index<PieceId> for Pieces {
+    type Output = Piece;
 
     #[inline(always)]
-    fn index(&self, id: PieceId) -> &Piece<P> {
+    fn index(&self, id: PieceId) -> &Piece {
         &self.slots[id.slot()]
     }
 }
 
-impl<P> IndexMut<PieceId> for Pieces<P> {
+impl IndexMut<PieceId> for Pieces {
     #[inline(always)]
-    fn index_mut(&mut self, id: PieceId) -> &mut Piece<P> {
+    fn index_mut(&mut self, id: PieceId) -> &mut Piece {
         &mut self.slots[id.slot()]
     }
 }

@@ -1,12 +1,14 @@
 //! The search for when no single piece fits: a window over neighbouring free and vacant
 //! pieces, placed so that it needs the least new memory.
 
+use std::collections::BTreeSet;
 use std::iter::successors;
 
 use super::heap::{Heap, Placed};
-use super::piece::{FreeList, Pending, PieceId, State};
+use super::piece::{FreeList, PieceId, State};
 use crate::driver::Extent;
 use crate::id::DeviceAddress;
+use crate::timeline::{Point, Points};
 
 pub struct Window {
     pub extent: Extent,
@@ -22,39 +24,38 @@ const SEEDS: usize = 8;
 /// Which pieces a search starts from.
 #[derive(Clone, Copy)]
 pub enum Among<'a> {
-    /// Those nearest in size in these lists and among the vacant, and the ends of ranges. It costs the same in any heap.
-    Nearest(&'a [FreeList]),
+    /// The ends of ranges, and the pieces nearest in size among the vacant, the idle, the unassigned, those of the streams of
+    /// these points, and those of a few other streams. It costs the same in any heap.
+    Nearest(&'a Points),
     All,
 }
 
-impl<P: Pending> Heap<P> {
+impl Heap {
     /// The best window of `bytes` over vacant pieces and the free ones that are `usable`.
-    pub fn find_window(&self, bytes: usize, among: Among<'_>, usable: impl Fn(&P) -> bool) -> Option<Window> {
+    pub fn find_window(&self, bytes: usize, among: Among<'_>, usable: impl Fn(&Points) -> bool) -> Option<Window> {
         let counts = |id: &PieceId| match self.pieces[*id].state {
             State::Taken => false,
             State::Free(_) => usable(&self.pieces[*id].pending),
             State::Vacant => true,
         };
         let (seeds, reach): (Vec<_>, _) = match among {
-            Among::Nearest(lists) => (self.nearest(bytes, lists).collect(), bytes),
+            Among::Nearest(points) => (self.nearest(bytes, points), bytes),
             Among::All => {
                 (self.untaken().filter(|&id| self.pieces[id].below.filter(counts).is_none()).collect(), usize::MAX)
             }
         };
         let (mut best, mut run) = (None::<(_, Vec<PieceId>)>, Vec::new());
         for seed in seeds.into_iter().filter(counts) {
+            let below = successors(self.pieces[seed].below, |&id| self.pieces[id].below);
+            let above = successors(self.pieces[seed].above, |&id| self.pieces[id].above);
             run.clear();
-            run.extend(
-                self.within(reach, successors(self.pieces[seed].below, |&id| self.pieces[id].below)).take_while(counts),
-            );
+            run.extend(self.within(reach, below).take_while(counts));
             run.reverse();
             run.push(seed);
-            run.extend(
-                self.within(reach, successors(self.pieces[seed].above, |&id| self.pieces[id].above)).take_while(counts),
-            );
+            run.extend(self.within(reach, above).take_while(counts));
             let length: usize = run.iter().map(|&id| self.pieces[id].extent.bytes).sum();
             if length >= bytes
-                && let Some((vacant, start)) = self.best_in_run(run.iter().copied(), bytes)
+                && let Some((vacant, start)) = self.best_in_run(&run, bytes)
                 && best.as_ref().is_none_or(|(score, _)| (vacant, length, start) < *score)
             {
                 best = Some(((vacant, length, start), run.clone()));
@@ -68,11 +69,14 @@ impl<P: Pending> Heap<P> {
         Some(Window { extent, gaps: vacant.filter_map(|piece| piece.extent.overlap(extent)).collect(), pieces })
     }
 
-    fn nearest(&self, bytes: usize, lists: &[FreeList]) -> impl Iterator<Item = PieceId> {
-        let indexes = lists.iter().filter_map(|&list| self.index_of(list)).chain([&self.vacant_by_size]);
+    fn nearest(&self, bytes: usize, points: &Points) -> Vec<PieceId> {
+        let streams = points.iter().map(Point::timeline).chain(self.backlog.some_timelines());
+        let lists: BTreeSet<_> =
+            streams.map(FreeList::of_stream).chain([FreeList::IDLE, FreeList::UNASSIGNED]).collect();
+        let indexes = lists.into_iter().filter_map(|list| self.index_of(list)).chain([&self.vacant_by_size]);
         let near = indexes
-            .flat_map(move |index| index.rising_from(bytes).take(SEEDS).chain(index.falling_below(bytes).take(SEEDS)));
-        near.map(|entry| entry.piece).chain(self.tails.iter().copied())
+            .flat_map(|index| index.rising_from(bytes).take(SEEDS).chain(index.falling_below(bytes).take(SEEDS)));
+        near.map(|entry| entry.piece).chain(self.tails.iter().copied()).collect()
     }
 
     /// The first of `pieces`, until they come to `reach` bytes.
@@ -84,7 +88,7 @@ impl<P: Pending> Heap<P> {
     }
 
     /// Takes a window that has no gaps, and was found since the heap last changed.
-    pub fn take_window(&mut self, window: &Window) -> Placed<P> {
+    pub fn take_window(&mut self, window: &Window) -> Placed {
         let carve = |id: &PieceId| {
             let part = self.pieces[*id].extent.overlap(window.extent).expect("the window overlaps its pieces");
             self.carve(*id, part)
@@ -97,11 +101,12 @@ impl<P: Pending> Heap<P> {
 
     /// The fewest vacant bytes that a window in this run can have, and where that window starts.
     /// Sliding a window changes its cost evenly until an end meets an edge, so edges are enough to try.
-    fn best_in_run(&self, run: impl Iterator<Item = PieceId>, bytes: usize) -> Option<(usize, DeviceAddress)> {
+    fn best_in_run(&self, run: &[PieceId], bytes: usize) -> Option<(usize, DeviceAddress)> {
         // Each piece, and the vacant bytes below it.
         let mut vacant = 0;
         let run: Vec<_> = run
-            .map(|id| {
+            .iter()
+            .map(|&id| {
                 let (piece, below) = (&self.pieces[id], vacant);
                 vacant += if piece.state == State::Vacant { piece.extent.bytes } else { 0 };
                 (piece, below)

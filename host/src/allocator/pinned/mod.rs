@@ -5,7 +5,7 @@
 //! |---|---|
 //! | `staging` | Finds a chunk for a copy to or from ordinary memory, within the bound or from the reserves |
 //! | `pool` | The public handle, and taking and giving back a piece |
-//! | `space` | The limit: what is pending, and what to evict when a request does not fit |
+//! | `space` | What the handles share, and the limit: what is pending, and what to evict when a request does not fit |
 //! | `cache` | The kept pieces: which can serve, and which must go |
 //! | `in_flight` | Counts the chunks that copies have |
 //! | `class` | Which pieces can stand in for one another |

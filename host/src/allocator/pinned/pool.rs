@@ -3,24 +3,19 @@
 use std::fmt;
 use std::sync::Arc;
 
-use once_cell::sync::OnceCell;
-
 use super::cache::{Cache, PinnedMemory, Serial};
-use super::class::{Class, Reserve, rounded};
+use super::class::{Class, rounded};
 use super::in_flight::Staged;
 use super::space::PinnedSpace;
 use crate::allocator::allocation::Storage;
 use crate::allocator::host_accessible::HeapSlot;
-use crate::allocator::ledger::{Held, Ledger, LiveBytes};
-use crate::allocator::out_of_memory::{Demand, Kind, MemorySpace, Waitlist, obtain, obtain_async};
+use crate::allocator::ledger::{Held, LiveBytes};
+use crate::allocator::out_of_memory::{Demand, Kind, MemorySpace, obtain, obtain_async};
 use crate::allocator::work_beside::Waiter;
 use crate::driver::{HostCaching, HostMapping, ProcessLocal};
 use crate::error::Result;
-use crate::timeline::{Breadth, Context, Points, Queue};
+use crate::timeline::{Breadth, Context, Points};
 use crate::wait::Deadline;
-
-/// With no cap set, the bound on staging is this fraction of the device's share of the host's memory.
-const HOST_FRACTION: usize = 8;
 
 /// A device's pool of pinned host memory, from [`Device::pinned_pool`](crate::Device::pinned_pool).
 ///
@@ -33,6 +28,8 @@ const HOST_FRACTION: usize = 8;
 /// 256 KiB, and 256 for copies of up to 4 KiB. If all are taken, a copy waits until it could start, and then goes through one
 /// of a few more, on a stream of the pool's own.
 ///
+/// In a forked child the methods that cannot fail do nothing, and every figure is zero.
+///
 /// ```
 /// let device = tidegate::Device::simulated()?;
 /// drop(device.alloc_pinned::<f32>(1000)?);
@@ -40,7 +37,7 @@ const HOST_FRACTION: usize = 8;
 /// # Ok::<(), tidegate::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct PinnedPool(pub(super) ProcessLocal<Arc<Shared>>);
+pub struct PinnedPool(pub(super) ProcessLocal<Arc<PinnedSpace>>);
 
 /// The host memory that is pinned for a device, and the bounds on it. All of it is in `held_bytes` or `own_bytes`.
 ///
@@ -50,7 +47,7 @@ pub struct PinnedPool(pub(super) ProcessLocal<Arc<Shared>>);
 /// assert_eq!(device.pinned_pool().stats().in_use_bytes, 8192);
 /// # Ok::<(), tidegate::Error>(())
 /// ```
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PinnedStats {
     /// Pinned for buffers that have not been dropped, those from [`Device::pin`](crate::Device::pin) included.
@@ -77,17 +74,6 @@ pub struct PinnedStats {
     /// Pinned outside the limit: a GPU's words for progress and panics, and at most 4 MiB of reserves for the staging
     /// that the limit has no room for.
     pub own_bytes: usize,
-}
-
-pub(super) struct Shared {
-    pub space: PinnedSpace,
-    /// The bound on staging while no cap is set.
-    pub default_bound: usize,
-    /// A ledger for each kind of reserve.
-    pub reserves: [Arc<Ledger>; Reserve::ALL.len()],
-    /// The threads that wait for a `Reserve::Blocking`.
-    pub reserve_waitlist: Waitlist,
-    pub own_queue: OnceCell<Arc<Queue>>,
 }
 
 /// Memory out of the pool.
@@ -122,9 +108,10 @@ pub(super) enum Purpose {
 impl PinnedPool {
     /// The pinned bytes, and the bounds on them. This calls no driver.
     pub fn stats(&self) -> PinnedStats {
-        self.space().collect(Breadth::NARROW, false);
-        let (cache, all) = (self.space().cache.lock(), self.space().ledger.stats(0, 0));
-        let in_reserves: usize = self.0.reserves.iter().map(|ledger| ledger.held()).sum();
+        let Ok(space) = self.0.get() else { return PinnedStats::default() };
+        space.collect(Breadth::NARROW, false);
+        let (cache, all) = (space.cache.lock(), space.ledger.stats(0, 0));
+        let in_reserves: usize = space.reserves.iter().map(|ledger| ledger.held()).sum();
         PinnedStats {
             in_use_bytes: all.live_bytes + cache.in_flight.in_copies.values().sum::<usize>(),
             kept_bytes: cache.kept_bytes,
@@ -134,16 +121,17 @@ impl PinnedPool {
             held_bytes: all.held_bytes,
             peak_held_bytes: all.peak_held_bytes,
             staging_bytes: cache.in_flight.bytes,
-            staging_bound_bytes: cache.total_cap.unwrap_or(self.0.default_bound),
+            staging_bound_bytes: cache.total_cap.unwrap_or(space.default_bound),
             limit_bytes: all.limit_bytes,
-            own_bytes: self.space().context.driver().own_pinned_bytes() + in_reserves,
+            own_bytes: space.context.driver().own_pinned_bytes() + in_reserves,
         }
     }
 
     /// Sets the largest buffer that is kept. A larger one is pinned to the page, and unpinned when dropped.
     pub fn set_buffer_cap(&self, bytes: usize) {
-        self.space().cache.lock().buffer_cap = Some(bytes);
-        self.space().evict(Cache::evict_past_caps);
+        let Ok(space) = self.0.get() else { return };
+        space.cache.lock().buffer_cap = Some(bytes);
+        space.evict(Cache::evict_past_caps);
     }
 
     /// Sets the most that is kept in all. It does not limit the buffers in use. A full pool makes room for a size that is
@@ -151,8 +139,9 @@ impl PinnedPool {
     ///
     /// From now on it is also the bound on the staging in flight, at which an [upload](crate::Stream::upload_into) waits.
     pub fn set_total_cap(&self, bytes: usize) {
-        self.space().cache.lock().total_cap = Some(bytes);
-        self.space().evict(Cache::evict_past_caps);
+        let Ok(space) = self.0.get() else { return };
+        space.cache.lock().total_cap = Some(bytes);
+        space.evict(Cache::evict_past_caps);
     }
 
     /// Limits the host memory that is pinned for this device, or with `None` lifts the limit.
@@ -170,7 +159,7 @@ impl PinnedPool {
     /// # Ok::<(), tidegate::Error>(())
     /// ```
     pub fn set_limit(&self, bytes: Option<usize>) -> Result<()> {
-        let space = &self.0.get()?.space;
+        let space = self.0.get()?;
         if space.ledger.set_limit(bytes) {
             space.trim_caches()?;
             space.evict(|cache| cache.evict_oldest(space.ledger.excess()));
@@ -181,8 +170,9 @@ impl PinnedPool {
     /// Frees everything that is kept, and returns its bytes. The reserves go too. This does not wait: the memory is
     /// unpinned in the background, and [`Device::synchronize`](crate::Device::synchronize) waits for that.
     pub fn release(&self) -> usize {
+        let Ok(space) = self.0.get() else { return 0 };
         let mut bytes = 0;
-        self.space().evict(|cache| {
+        space.evict(|cache| {
             bytes = cache.kept_bytes;
             cache.evict_all()
         });
@@ -192,19 +182,12 @@ impl PinnedPool {
 
 impl PinnedPool {
     pub(in crate::allocator) fn new(context: &Arc<Context>, host_accessible: &HeapSlot) -> Self {
-        let reserves = Reserve::ALL.map(|reserve| Ledger::new(Some(reserve.count() * reserve.bytes())));
-        Self(ProcessLocal::new(Arc::new(Shared {
-            space: PinnedSpace::new(context, host_accessible),
-            default_bound: context.driver().share_of_host() / HOST_FRACTION,
-            reserve_waitlist: Waitlist::new(&reserves[Reserve::Blocking as usize]),
-            reserves,
-            own_queue: OnceCell::new(),
-        })))
+        Self(ProcessLocal::new(Arc::new(PinnedSpace::new(context, host_accessible))))
     }
 
     #[inline]
     pub(in crate::allocator) fn space(&self) -> &PinnedSpace {
-        &self.0.space
+        &self.0
     }
 
     /// For memory that is pinned outside the pool: repeats `attempt`, which calls `hold`, as for any request.
@@ -219,12 +202,12 @@ impl PinnedPool {
 
     /// Calls `pin` for `bytes`, if the limit allows. If they cannot be had, this evicts pieces for a later attempt.
     pub(crate) fn hold<T>(&self, bytes: usize, pin: impl FnMut() -> Result<Option<T>>) -> Result<Option<(T, Held)>> {
-        self.space().hold(bytes, pin)
+        self.0.hold(bytes, pin)
     }
 
     /// Counts pinned memory as in use, until the result is dropped.
     pub(crate) fn count_live(&self, bytes: usize) -> LiveBytes {
-        self.space().ledger.count_live(bytes)
+        self.0.ledger.count_live(bytes)
     }
 
     /// At least `bytes`, which is not zero, of memory that no work uses.
@@ -256,10 +239,10 @@ impl PinnedPool {
     /// The fast path: a piece that is known to be idle, or else the request to make attempts for.
     #[inline]
     fn take_cached(&self, purpose: Purpose, bytes: usize, caching: HostCaching) -> Result<PinnedPiece, Request> {
-        let mut cache = self.space().cache.lock();
+        let mut cache = self.0.cache.lock();
         let class = self.class_for(bytes, caching, &cache);
         let request = Request { bytes, caching, purpose, last_asked: cache.note_request(class) };
-        self.space().ledger.is_fast_path_open().then(|| self.reuse(&mut cache, class, request)).flatten().ok_or(request)
+        self.0.ledger.is_fast_path_open().then(|| self.reuse(&mut cache, class, request)).flatten().ok_or(request)
     }
 
     fn attempt(&self, request: Request) -> Result<Option<PinnedPiece>> {
@@ -286,7 +269,7 @@ impl PinnedPool {
     /// It is rounded up no further than the limit allows, so it can change while a request waits.
     #[inline]
     fn class_for(&self, bytes: usize, caching: HostCaching, cache: &Cache) -> Class {
-        let cap = cache.buffer_cap().min(self.space().available().unwrap_or(usize::MAX));
+        let cap = cache.buffer_cap().min(self.0.available().unwrap_or(usize::MAX));
         Class { bytes: rounded(bytes, cap), caching, reserve: None }
     }
 
@@ -319,14 +302,8 @@ impl fmt::Debug for PinnedPool {
 
 impl PinnedPiece {
     pub(super) fn uncounted(pool: &PinnedPool, memory: PinnedMemory) -> Self {
-        Self {
-            pool: pool.clone(),
-            memory,
-            live: None,
-            number_in_copies: None,
-            staged: None,
-            last_asked: Serial::default(),
-        }
+        let (pool, last_asked) = (pool.clone(), Serial::default());
+        Self { pool, memory, live: None, number_in_copies: None, staged: None, last_asked }
     }
 
     pub fn bytes(&self) -> usize {
@@ -345,7 +322,8 @@ impl Storage for PinnedPiece {
         space.evict(|cache| {
             let mut evictions = cache.put(memory, after, staged, last_asked);
             evictions.extend(cache.evict_oldest(space.ledger.excess()));
-            drop((live, number_in_copies.map(|number| cache.in_flight.in_copies.remove(&number))));
+            drop(live);
+            number_in_copies.inspect(|number| _ = cache.in_flight.in_copies.remove(number));
             evictions
         });
     }

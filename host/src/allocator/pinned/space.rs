@@ -3,7 +3,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use once_cell::sync::OnceCell;
+
 use super::cache::{Cache, Eviction};
+use super::class::Reserve;
 use crate::allocator::host_accessible::{HeapSlot, HostAccessibleBackend, HostAccessibleHeap};
 use crate::allocator::ledger::{Held, Ledger};
 use crate::allocator::out_of_memory::{MemorySpace, Waitlist};
@@ -11,10 +14,13 @@ use crate::driver::TrimScope;
 use crate::error::{Error, Result};
 use crate::primitives::Mutex;
 use crate::size::MIB;
-use crate::timeline::{Breadth, Context, Points, Sweep};
+use crate::timeline::{Breadth, Context, Points, Queue, Sweep};
 
 /// With less than this free on the device, a refusal to pin may be for want of page tables there.
 const ROOM_FOR_TABLES: usize = 64 * MIB;
+
+/// With no cap set, the bound on staging is this fraction of the device's share of the host's memory.
+const HOST_FRACTION: usize = 8;
 
 pub struct PinnedSpace {
     pub context: Arc<Context>,
@@ -23,17 +29,29 @@ pub struct PinnedSpace {
     pub cache: Arc<Mutex<Cache>>,
     waitlist: Waitlist,
     host_accessible: HeapSlot,
+    /// The bound on staging while no cap is set.
+    pub default_bound: usize,
+    /// A ledger for each kind of reserve.
+    pub reserves: [Arc<Ledger>; Reserve::ALL.len()],
+    /// The threads that wait for a `Reserve::Blocking`.
+    pub reserve_waitlist: Waitlist,
+    pub own_queue: OnceCell<Arc<Queue>>,
 }
 
 impl PinnedSpace {
     pub fn new(context: &Arc<Context>, host_accessible: &HeapSlot) -> Self {
-        let (ledger, host_accessible) = (Ledger::new(None), host_accessible.clone());
+        let ledger = Ledger::new(None);
+        let reserves = Reserve::ALL.map(|reserve| Ledger::new(Some(reserve.count() * reserve.bytes())));
         Self {
             context: context.clone(),
             cache: Arc::default(),
             waitlist: Waitlist::new(&ledger),
             ledger,
-            host_accessible,
+            host_accessible: host_accessible.clone(),
+            default_bound: context.driver().share_of_host() / HOST_FRACTION,
+            reserve_waitlist: Waitlist::new(&reserves[Reserve::Blocking as usize]),
+            reserves,
+            own_queue: OnceCell::new(),
         }
     }
 

@@ -26,7 +26,7 @@ impl PinnedPool {
         timeline: TimelineIndex,
         deadline: Deadline,
     ) -> Result<Option<PinnedPiece>> {
-        let (available, mut cache) = (self.space().available(), self.space().cache.lock());
+        let (available, mut cache) = (self.0.available(), self.0.cache.lock());
         let bound = cache.total_cap.unwrap_or(self.0.default_bound).min(available.unwrap_or(usize::MAX));
         let (bytes, is_first) = (chunk_size(bytes, bound, &cache), cache.in_flight.has_none_on(timeline));
         // Other streams may have filled the bound and then stalled, so a stream's first chunk can go past it.
@@ -47,7 +47,7 @@ impl PinnedPool {
         match taken {
             Ok(None) if is_first => {
                 // A reserve lies outside the bound.
-                self.space().cache.lock().in_flight.bytes -= std::mem::take(&mut staged.bytes);
+                self.0.cache.lock().in_flight.bytes -= std::mem::take(&mut staged.bytes);
                 self.attach(staged, self.reserve_for_stream(bytes))
             }
             taken => self.attach(staged, taken),
@@ -56,15 +56,15 @@ impl PinnedPool {
 
     /// As `stage`, for a future, and it never waits. Futures have half of the limit, or of the default bound.
     pub(crate) fn stage_for_future(&self, bytes: usize) -> Result<Option<PinnedPiece>> {
-        let share = self.0.default_bound.min(self.space().ledger.limit().unwrap_or(usize::MAX)) / 2;
-        let available = self.space().available().unwrap_or(usize::MAX);
+        let share = self.0.default_bound.min(self.0.ledger.limit().unwrap_or(usize::MAX)) / 2;
+        let available = self.0.available().unwrap_or(usize::MAX);
         let begin = || {
-            let mut cache = self.space().cache.lock();
+            let mut cache = self.0.cache.lock();
             let bytes = chunk_size(bytes, share.min(available), &cache);
             (cache.in_flight.futures_bytes + bytes <= share).then(|| cache.in_flight.begin(Account::Futures, bytes))
         };
         let begin_again = || {
-            self.space().collect(Breadth::NARROW, true);
+            self.0.collect(Breadth::NARROW, true);
             begin()
         };
         let Some(staged) = begin().or_else(begin_again) else { return Ok(None) };
@@ -74,7 +74,7 @@ impl PinnedPool {
 
     /// Learns which of the chunks in flight have been copied.
     pub(crate) fn collect_staging(&self) {
-        self.space().collect(Breadth::ALL, true);
+        self.0.collect(Breadth::ALL, true);
     }
 
     fn take_at_once(&self, bytes: usize, purpose: Purpose) -> Result<Option<PinnedPiece>> {
@@ -87,7 +87,7 @@ impl PinnedPool {
     /// Gives the share to the piece, or back if there is none.
     fn attach(&self, staged: Staged, taken: Result<Option<PinnedPiece>>) -> Result<Option<PinnedPiece>> {
         let Ok(Some(mut piece)) = taken else {
-            self.space().cache.lock().in_flight.end(staged);
+            self.0.cache.lock().in_flight.end(staged);
             return taken;
         };
         piece.staged = Some(staged);
@@ -99,10 +99,8 @@ impl PinnedPool {
 impl PinnedPool {
     /// The pool's own stream. A copy may be queued there only once all the work that it must follow has finished.
     pub(crate) fn own_queue(&self) -> Result<Arc<Queue>> {
-        self.0
-            .own_queue
-            .get_or_try_init(|| Queue::create(&self.space().context, Priority::Normal).map(Arc::new))
-            .cloned()
+        let create = || Queue::create(&self.0.context, Priority::Normal).map(Arc::new);
+        self.0.own_queue.get_or_try_init(create).cloned()
     }
 
     /// A reserve for a thread's copy on the pool's stream. Threads get them in the order that they came.
@@ -134,11 +132,11 @@ impl PinnedPool {
     fn take_reserve(&self, reserve: Reserve) -> Result<Option<PinnedPiece>> {
         let class = Class { bytes: reserve.bytes(), caching: HostCaching::Ordinary, reserve: Some(reserve) };
         let take_idle = |breadth| {
-            self.space().collect(breadth, true);
-            self.space().cache.lock().take(class, true)
+            self.0.collect(breadth, true);
+            self.0.cache.lock().take(class, true)
         };
-        let pin = || match self.space().context.driver().allocate_host(class.bytes, class.caching)? {
-            None => Err(self.space().refusal(class.bytes)),
+        let pin = || match self.0.context.driver().allocate_host(class.bytes, class.caching)? {
+            None => Err(self.0.refusal(class.bytes)),
             mapping => Ok(mapping),
         };
         let memory = match take_idle(Breadth::NARROW) {

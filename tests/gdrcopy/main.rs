@@ -19,14 +19,8 @@ use tidegate::{Device, Error, HostAccessibleAllocator, Result};
 static STAND_IN: LazyLock<Library> = LazyLock::new(|| {
     let path = concat!(env!("CARGO_TARGET_TMPDIR"), "/libgdrapi.so.2");
     let mut rustc = Command::new("rustc");
-    rustc.args([
-        "--edition=2024",
-        "--crate-type=cdylib",
-        "-Clink-arg=-Wl,-soname,libgdrapi.so.2",
-        "tests/gdrcopy/stand_in.rs",
-        "-o",
-        path,
-    ]);
+    rustc.args(["--edition=2024", "--crate-type=cdylib", "-Clink-arg=-Wl,-soname,libgdrapi.so.2"]);
+    rustc.args(["tests/gdrcopy/stand_in.rs", "-o", path]);
     assert!(rustc.status().unwrap().success());
     // SAFETY: it runs nothing when it is loaded.
     unsafe { Library::new(path) }.unwrap()
@@ -68,8 +62,8 @@ fn counts() -> [usize; 3] {
 
 /// Runs `test`, and then requires that everything has been given back.
 fn with_stand_in(test: fn(&Device) -> Result<()>) {
-    static TURN: Mutex<()> = Mutex::new(());
-    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let _one_at_a_time = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
     fail_step(Kind::Old, Step::None, 0);
     with_deadline(move || {
         let device = Device::simulated()?;

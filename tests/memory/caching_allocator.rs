@@ -9,21 +9,19 @@ use tidegate::{
     Source, Stream,
 };
 
-use crate::support::{GRANULE, KIB, LONG, MIB, MOMENT, alloc_from, await_waiter, eventually, on_device, on_simulation};
-
-fn many(stream: &Stream, count: usize, bytes: usize) -> Result<Vec<Buffer<u8>>> {
-    (0..count).map(|_| stream.alloc(bytes)).collect()
-}
+use crate::helpers::{
+    SOURCES, drop_behind_stall, in_parallel, is_refused, many, simulated, touch, with_limit, with_streams,
+};
+use crate::support::{
+    GRANULE, KIB, LONG, MIB, MOMENT, alloc_from, await_waiter, eventually, on_device, on_simulation, with_deadline,
+};
 
 #[test]
 fn statistics_follow_the_buffers_and_trim_gives_everything_back() {
-    on_device(|device| {
-        let stream = device.stream()?;
-        let (small, mut large) = (stream.alloc::<u8>(1000)?, stream.alloc::<u8>(40 * MIB)?);
+    with_streams(|device, [stream]| {
+        let (small, large) = (stream.alloc::<u8>(1000)?, stream.alloc::<u8>(40 * MIB)?);
         assert!(small.address().get() % 256 == 0 && large.address().get() % 256 == 0);
-        let stall = stream.stall(LONG)?;
-        stream.fill(&mut large, 1)?;
-        drop(large);
+        let stall = drop_behind_stall(&stream, [large])?;
 
         device.trim()?;
         let stats = device.memory_stats();
@@ -63,9 +61,7 @@ fn a_warm_loop_on_one_stream_makes_no_call_but_its_launches() {
 
 #[test]
 fn a_write_on_a_new_stream_survives_the_unfinished_write_of_a_dropped_one() {
-    on_device(|device| {
-        device.set_memory_limit(Some(4 * MIB))?;
-        let old = device.stream()?;
+    with_limit(4 * MIB, |device, [old]| {
         let (mut x, stall) = (old.alloc::<u8>(4 * MIB)?, old.stall(LONG)?);
         old.fill(&mut x, 1)?;
         let address = x.address();
@@ -85,8 +81,7 @@ fn a_write_on_a_new_stream_survives_the_unfinished_write_of_a_dropped_one() {
 
 #[test]
 fn a_dropped_buffer_is_not_overwritten_while_another_stream_reads_it() {
-    on_device(|device| {
-        let (a, b) = (device.stream()?, device.stream()?);
+    with_streams(|device, [a, b]| {
         for (bytes, limit) in [(1000, None), (8 * MIB, None), (8 * MIB, Some(8 * MIB))] {
             device.synchronize()?;
             device.trim()?;
@@ -108,8 +103,7 @@ fn a_dropped_buffer_is_not_overwritten_while_another_stream_reads_it() {
 
 #[test]
 fn record_stream_through_a_part_withholds_the_whole_block() {
-    on_device(|device| {
-        let (a, b) = (device.stream()?, device.stream()?);
+    with_streams(|_, [a, b]| {
         let reuses_the_front = |is_recorded: bool| -> Result<bool> {
             let mut front = a.alloc::<u8>(4096)?;
             let (address, back) = (front.address(), front.split_off(2048)?);
@@ -119,8 +113,7 @@ fn record_stream_through_a_part_withholds_the_whole_block() {
             // The work that it protects comes after the call.
             let _stall = b.stall(LONG)?;
             drop((front, back));
-            let a_page_full = (0..GRANULE / 256).map(|_| a.alloc::<u8>(256)).collect::<Result<Vec<_>>>()?;
-            Ok(a_page_full.iter().any(|buffer| buffer.address() == address))
+            Ok(many(&a, GRANULE / 256, 256)?.iter().any(|buffer| buffer.address() == address))
         };
         assert!(reuses_the_front(false)?);
         assert!(!reuses_the_front(true)?);
@@ -130,8 +123,7 @@ fn record_stream_through_a_part_withholds_the_whole_block() {
 
 #[test]
 fn one_stalled_block_does_not_make_other_streams_hoard() {
-    on_device(|device| {
-        let (stalled, a, b) = (device.stream()?, device.stream()?, device.stream()?);
+    with_streams(|device, [stalled, a, b]| {
         let (bytes, _stall) = (2 * MIB, stalled.stall(LONG)?);
         let round = |reader: &Stream| {
             let mut x = a.alloc::<u8>(bytes)?;
@@ -154,9 +146,7 @@ fn one_stalled_block_does_not_make_other_streams_hoard() {
 
 #[test]
 fn a_host_that_never_waits_stays_within_the_limit() {
-    on_device(|device| {
-        let (a, b) = (device.stream()?, device.stream()?);
-        device.set_memory_limit(Some(256 * MIB))?;
+    with_limit(256 * MIB, |device, [a, b]| {
         let round = |round: u8| {
             let mut x = a.alloc::<u8>(64 * MIB)?;
             let mut used = x.view_mut(..16 * KIB)?;
@@ -174,15 +164,10 @@ fn a_host_that_never_waits_stays_within_the_limit() {
 
 #[test]
 fn a_limit_full_of_pending_frees_still_serves_every_source() {
-    on_device(|device| {
-        let (a, b) = (device.stream()?, device.stream()?);
-        device.set_memory_limit(Some(64 * MIB))?;
-        let sources = [Source::Caching, Source::Plain, Source::DriverPool];
-        for (freed, wanted) in sources.into_iter().flat_map(|freed| sources.map(|wanted| (freed, wanted))) {
-            let mut blocks = (0..8).map(|_| alloc_from(&a, freed, 8 * MIB)).collect::<Result<Vec<_>>>()?;
-            let stall = a.stall(LONG)?;
-            blocks.iter_mut().try_for_each(|block| a.fill(&mut block.view_mut(..8)?, 1))?;
-            drop(blocks);
+    with_limit(64 * MIB, |device, [a, b]| {
+        for (freed, wanted) in SOURCES.into_iter().flat_map(|freed| SOURCES.map(|wanted| (freed, wanted))) {
+            let blocks = (0..8).map(|_| alloc_from(&a, freed, 8 * MIB)).collect::<Result<Vec<_>>>()?;
+            let stall = drop_behind_stall(&a, blocks)?;
 
             // The frees stay pending until the request has been served, or has gone on waiting for them.
             let (b, before) = (b.clone(), device.driver_calls());
@@ -198,10 +183,9 @@ fn a_limit_full_of_pending_frees_still_serves_every_source() {
 
 #[test]
 fn streams_that_run_one_after_another_share_one_buffer() {
-    on_device(|device| {
-        let streams = (0..40).map(|_| device.stream()).collect::<Result<Vec<_>>>()?;
+    with_streams(|device, streams: [Stream; 40]| {
         for stream in &streams {
-            stream.fill(&mut stream.alloc::<u8>(256 * MIB)?.view_mut(..8)?, 1)?;
+            touch(stream, &mut stream.alloc(256 * MIB)?)?;
             stream.synchronize()?;
         }
         assert_eq!(device.memory_stats().peak_held_bytes, 256 * MIB);
@@ -211,9 +195,7 @@ fn streams_that_run_one_after_another_share_one_buffer() {
 
 #[test]
 fn pages_move_out_of_holes_and_live_blocks_stay_intact() {
-    on_device(|device| {
-        let stream = device.stream()?;
-        device.set_memory_limit(Some(128 * MIB))?;
+    with_limit(128 * MIB, |device, [stream]| {
         drop(stream.alloc::<u8>(88 * MIB)?);
         // Each has a page to itself, and shares another with a hole.
         let mut kept: Vec<_> = many(&stream, 40, 3 * MIB)?.into_iter().step_by(4).collect();
@@ -233,22 +215,19 @@ fn pages_move_out_of_holes_and_live_blocks_stay_intact() {
 
 #[test]
 fn small_and_large_blocks_take_each_others_room() {
-    on_device(|device| {
-        let stream = device.stream()?;
-        device.set_memory_limit(Some(32 * MIB))?;
+    with_limit(32 * MIB, |_, [stream]| {
         drop(many(&stream, 32, MIB)?);
         let _large = stream.alloc::<u8>(31 * MIB)?;
         // No page is free now, only the last half of one.
         let _small = many(&stream, 4, MIB / 4)?;
-        assert!(matches!(stream.alloc::<u8>(1), Err(Error::OutOfMemory { .. })));
+        assert!(is_refused(stream.alloc::<u8>(1)));
         Ok(())
     });
 }
 
 #[test]
 fn with_room_to_spare_a_stalled_stream_holds_up_no_other() {
-    on_device(|device| {
-        let (a, b) = (device.stream()?, device.stream()?);
+    with_streams(|device, [a, b]| {
         let _stall = a.stall(LONG)?;
         for bytes in [1000, 8 * MIB] {
             a.fill(&mut a.alloc::<u8>(bytes)?, 1)?;
@@ -265,12 +244,9 @@ fn with_room_to_spare_a_stalled_stream_holds_up_no_other() {
 
 #[test]
 fn a_block_serves_at_once_a_stream_that_follows_its_work() {
-    on_device(|device| {
-        let (a, b) = (device.stream()?, device.stream()?);
-        let (mut x, _stall) = (a.alloc::<u8>(32 * MIB)?, a.stall(LONG)?);
-        a.fill(&mut x.view_mut(..8)?, 1)?;
-        let address = x.address();
-        drop(x);
+    with_streams(|_, [a, b]| {
+        let x = a.alloc::<u8>(32 * MIB)?;
+        let (address, _stall) = (x.address(), drop_behind_stall(&a, [x])?);
         b.wait_stream(&a)?;
         assert_eq!(b.alloc::<u8>(32 * MIB)?.address(), address);
         Ok(())
@@ -279,14 +255,10 @@ fn a_block_serves_at_once_a_stream_that_follows_its_work() {
 
 #[test]
 fn try_alloc_fails_where_alloc_would_wait() {
-    on_device(|device| {
-        let stream = device.stream()?;
-        device.set_memory_limit(Some(32 * MIB))?;
+    with_limit(32 * MIB, |device, [stream]| {
         let mut blocks = many(&stream, 4, 8 * MIB)?;
-        let stall = stream.stall(LONG)?;
-        blocks.iter_mut().try_for_each(|block| stream.fill(&mut block.view_mut(..8)?, 1))?;
         let _apart = [blocks.remove(3), blocks.remove(1)];
-        drop(blocks);
+        let stall = drop_behind_stall(&stream, blocks)?;
 
         let error = stream.try_alloc::<u8>(16 * MIB).unwrap_err().to_string();
         let figures = "asked for 16.0 MiB; 16.0 MiB live, 16.0 MiB waiting on streams, 32.0 MiB held, limit 32.0 MiB";
@@ -301,8 +273,9 @@ fn try_alloc_fails_where_alloc_would_wait() {
 
 #[test]
 fn nothing_works_and_absurd_sizes_are_prompt_errors_from_every_allocator() {
-    on_device(|device| {
-        let (stream, host_accessible) = (device.stream()?, HostAccessibleAllocator::new(&device)?);
+    use Error::{OutOfMemory, OutOfPinnedMemory, TooLarge};
+    with_streams(|device, [stream]| {
+        let host_accessible = HostAccessibleAllocator::new(&device)?;
         let from = |source, len| stream.alloc_with::<u16>(len, AllocOptions::new().source(source)).map(drop);
         let allocators: [&dyn Fn(usize) -> Result<()>; 7] = [
             &|len| from(Source::Caching, len),
@@ -318,13 +291,7 @@ fn nothing_works_and_absurd_sizes_are_prompt_errors_from_every_allocator() {
             allocate(0)?;
             for len in [usize::MAX, usize::MAX - 255, usize::MAX / 2 + 1, usize::MAX / 2, usize::MAX / 4, 1 << 50] {
                 let error = allocate(len).unwrap_err();
-                assert!(
-                    matches!(
-                        error,
-                        Error::TooLarge { .. } | Error::OutOfMemory { .. } | Error::OutOfPinnedMemory { .. }
-                    ),
-                    "{error}"
-                );
+                assert!(matches!(error, TooLarge { .. } | OutOfMemory { .. } | OutOfPinnedMemory { .. }), "{error}");
             }
         }
         assert_eq!((device.memory_stats(), device.pinned_pool().stats()), before);
@@ -353,7 +320,7 @@ fn churn_with_retries(device: &Device, stream: &Stream) -> Result<u32> {
 #[test]
 fn whichever_driver_call_of_a_growth_fails_a_retry_works_and_nothing_leaks() {
     for kind in [DriverCall::ReserveAddresses, DriverCall::MapPage, DriverCall::UnmapPage] {
-        crate::support::with_deadline(move || {
+        with_deadline(move || {
             for k in 1.. {
                 let simulation = tidegate::Simulation::new(SimulationOptions::new().memory(12 * MIB))?;
                 let device = &simulation.devices()[0];
@@ -375,9 +342,7 @@ fn whichever_driver_call_of_a_growth_fails_a_retry_works_and_nothing_leaks() {
 
 #[test]
 fn a_device_without_virtual_memory_gets_plain_segments() {
-    on_simulation(SimulationOptions::new().memory(64 * MIB).virtual_memory(false), |simulation| {
-        let device = &simulation.devices()[0];
-        let stream = device.stream()?;
+    simulated(SimulationOptions::new().memory(64 * MIB).virtual_memory(false), |device, [stream]| {
         let mut blocks = many(&stream, 8, 8 * MIB)?;
         stream.sleep(MOMENT)?;
         blocks.iter_mut().try_for_each(|block| stream.fill(block, 1))?;
@@ -405,15 +370,7 @@ fn threads_that_allocate_together_never_share_bytes() {
             }
             Ok(live)
         };
-        let threads = thread::scope(|scope| {
-            (0..8)
-                .map(|seed| scope.spawn(move || churn(seed)))
-                .collect::<Vec<_>>()
-                .into_iter()
-                .map(|thread| thread.join().unwrap())
-                .collect::<Result<Vec<_>>>()
-        })?;
-        let mut live: Vec<_> = threads.into_iter().flatten().collect();
+        let mut live: Vec<_> = in_parallel(0..8, churn)?.into_iter().flatten().collect();
         live.sort_by_key(Buffer::address);
         assert!(live.windows(2).all(|pair| pair[0].address().byte_add(pair[0].len()) <= pair[1].address()));
         assert_eq!(device.memory_stats().live_bytes, live.iter().map(Buffer::len).sum());

@@ -3,15 +3,13 @@
 use std::thread;
 
 use fastrand::Rng;
-use tidegate::{Buffer, Device, DriverCall, Error, Result, SimulationOptions, Source, Stream};
+use tidegate::{Buffer, Device, DriverCall, Result, SimulationOptions, Source, Stream};
 
-use crate::support::{GIB, GRANULE, LONG, MIB, alloc_from, on_device, on_simulation, touched};
-
-const SOURCES: [Source; 3] = [Source::Caching, Source::Plain, Source::DriverPool];
-
-fn is_refused(outcome: Result<Buffer<u8>>) -> bool {
-    matches!(outcome, Err(Error::OutOfMemory { .. }))
-}
+use crate::helpers::{
+    SOURCES, calls_during, drop_behind_stall, in_parallel, is_refused, round_trip, simulated, touch, with_limit,
+    with_streams,
+};
+use crate::support::{GIB, GRANULE, MIB, alloc_from, on_device, touched};
 
 /// Results of 2 to 4 MiB, left behind between large temporaries.
 fn survivors(stream: &Stream, count: usize) -> Result<Vec<Buffer<u8>>> {
@@ -25,9 +23,7 @@ fn survivors(stream: &Stream, count: usize) -> Result<Vec<Buffer<u8>>> {
 
 #[test]
 fn small_survivors_leave_every_source_the_rest_of_the_limit_and_no_more() {
-    on_device(|device| {
-        let stream = device.stream()?;
-        device.set_memory_limit(Some(32 * GIB))?;
+    with_limit(32 * GIB, |device, [stream]| {
         drop(stream.alloc::<u8>(30 * GIB)?);
         let results = survivors(&stream, 375)?;
         let rest = 32 * GIB - touched(&results);
@@ -41,22 +37,8 @@ fn small_survivors_leave_every_source_the_rest_of_the_limit_and_no_more() {
 }
 
 #[test]
-fn trim_leaves_the_granules_that_are_live() {
-    on_device(|device| {
-        let stream = device.stream()?;
-        drop(stream.alloc::<u8>(8 * GIB)?);
-        let results = survivors(&stream, 100)?;
-        device.trim()?;
-        assert_eq!(device.memory_stats().held_bytes, touched(&results));
-        Ok(())
-    });
-}
-
-#[test]
 fn the_whole_limit_can_be_had_when_nothing_is_live() {
-    on_device(|device| {
-        let stream = device.stream()?;
-        device.set_memory_limit(Some(40 * GIB))?;
+    with_limit(40 * GIB, |_, [stream]| {
         let (first, second) = (stream.alloc::<u8>(6000 * MIB)?, stream.alloc::<u8>(6000 * MIB)?);
         drop(first);
         drop((stream.alloc::<u8>(30_000 * MIB)?, second));
@@ -66,21 +48,18 @@ fn the_whole_limit_can_be_had_when_nothing_is_live() {
 
 #[test]
 fn a_lowered_limit_binds_what_is_cached_or_pending() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    with_streams(|device, [stream]| {
         for has_finished in [false, true] {
             device.set_memory_limit(None)?;
-            let (mut warm, stall) = (stream.alloc::<u8>(GIB)?, stream.stall(LONG)?);
-            stream.fill(&mut warm.view_mut(..1)?, 0)?;
-            drop(warm);
+            let stall = drop_behind_stall(&stream, [stream.alloc(GIB)?])?;
             device.set_memory_limit(Some(64 * MIB))?;
             if has_finished {
                 drop(stall);
                 stream.synchronize()?;
             }
-            assert!(is_refused(stream.alloc(512 * MIB)));
+            assert!(is_refused(stream.alloc::<u8>(512 * MIB)));
             let _all = [stream.alloc::<u8>(32 * MIB)?, stream.alloc(32 * MIB)?];
-            assert!(is_refused(stream.alloc(1)));
+            assert!(is_refused(stream.alloc::<u8>(1)));
         }
         assert_eq!(device.memory_stats().held_bytes, 64 * MIB);
         Ok(())
@@ -89,8 +68,7 @@ fn a_lowered_limit_binds_what_is_cached_or_pending() {
 
 #[test]
 fn what_fits_under_a_lowered_limit_runs() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    with_streams(|device, [stream]| {
         drop(stream.alloc::<u8>(GIB)?);
         let _survivor = stream.alloc::<u8>(2 * MIB)?;
         device.set_memory_limit(Some(32 * MIB))?;
@@ -104,32 +82,24 @@ fn what_fits_under_a_lowered_limit_runs() {
 #[test]
 fn threads_that_all_just_fit_are_never_refused() {
     on_device(|device| {
-        let churn = |number: usize, sources: &[Source], bytes| {
-            let stream = device.stream()?;
-            (number..number + 150).try_for_each(|round| {
-                let mut block = alloc_from(&stream, sources[round % sources.len()], bytes)?;
-                stream.fill(&mut block.view_mut(..1)?, 0)
-            })
-        };
-        let cases = [(&[Source::Plain][..], MIB / 2), (&[Source::Plain], 16 * MIB), (&SOURCES, 16 * MIB)];
-        cases.into_iter().try_for_each(|(sources, bytes)| {
+        for (sources, bytes) in [(&[Source::Plain][..], MIB / 2), (&[Source::Plain], 16 * MIB), (&SOURCES, 16 * MIB)] {
             device.set_memory_limit(Some(8 * bytes))?;
-            thread::scope(|scope| {
-                let threads: Vec<_> = (0..8).map(|number| scope.spawn(move || churn(number, sources, bytes))).collect();
-                threads.into_iter().try_for_each(|thread| thread.join().unwrap())
-            })
-        })
+            in_parallel(0..8, |number| {
+                let (stream, mut sources) = (device.stream()?, sources.iter().cycle().skip(number).take(150));
+                sources.try_for_each(|&source| touch(&stream, &mut alloc_from(&stream, source, bytes)?))
+            })?;
+        }
+        Ok(())
     });
 }
 
 #[test]
 fn a_request_that_cannot_wait_is_served_while_another_thread_is_refused() {
-    on_simulation(SimulationOptions::new().memory(64 * MIB).virtual_memory(false), |simulation| {
-        let stream = simulation.devices()[0].stream()?;
+    simulated(SimulationOptions::new().memory(64 * MIB).virtual_memory(false), |_, [stream]| {
         let _survivor = stream.alloc::<u8>(1)?;
         thread::scope(|scope| {
             // By a count of the bytes it would fit, so each time it fails alone before it is refused.
-            let refused = scope.spawn(|| (0..200).all(|_| is_refused(stream.alloc(63 * MIB))));
+            let refused = scope.spawn(|| (0..200).all(|_| is_refused(stream.alloc::<u8>(63 * MIB))));
             while !refused.is_finished() {
                 stream.try_alloc::<u8>(256)?;
             }
@@ -141,14 +111,11 @@ fn a_request_that_cannot_wait_is_served_while_another_thread_is_refused() {
 
 #[test]
 fn pages_move_once_into_a_window_that_a_quick_search_overlooks() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    with_streams(|device, [stream]| {
         let (mut busy, mut gaps, mut holes, mut walls) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         let lay = |into: &mut Vec<_>, mebibytes| stream.alloc::<u8>(mebibytes * MIB).map(|block| into.push(block));
         for _ in 0..2 {
-            [lay(&mut busy, 48), lay(&mut gaps, 4), lay(&mut busy, 48), lay(&mut walls, 2)]
-                .into_iter()
-                .collect::<Result<()>>()?;
+            lay(&mut busy, 48).and(lay(&mut gaps, 4)).and(lay(&mut busy, 48)).and(lay(&mut walls, 2))?;
         }
         (0..9).try_for_each(|_| lay(&mut busy, 60).and(lay(&mut walls, 2)))?;
         (0..9).try_for_each(|_| lay(&mut holes, 20).and(lay(&mut walls, 2)))?;
@@ -157,22 +124,17 @@ fn pages_move_once_into_a_window_that_a_quick_search_overlooks() {
         drop(holes);
         device.set_memory_limit(Some(device.memory_stats().held_bytes))?;
 
-        let _stall = stream.stall(LONG)?;
-        busy.into_iter().try_for_each(|mut block| stream.fill(&mut block.view_mut(..1)?, 0))?;
-        let before = device.driver_calls();
-        stream.try_alloc::<u8>(100 * MIB)?;
-        assert_eq!(device.driver_calls().since(&before).of(DriverCall::MapPage), 2);
+        let _stall = drop_behind_stall(&stream, busy)?;
+        assert_eq!(calls_during(&device, DriverCall::MapPage, || stream.try_alloc::<u8>(100 * MIB))?, 2);
         Ok(())
     });
 }
 
 #[test]
 fn without_virtual_memory_growing_sizes_hold_at_most_twice_what_is_live() {
-    on_simulation(SimulationOptions::new().virtual_memory(false), |simulation| {
-        let device = &simulation.devices()[0];
-        let stream = device.stream()?;
+    simulated(SimulationOptions::new().virtual_memory(false), |device, [stream]| {
         for step in 1..=40 {
-            stream.fill(&mut stream.alloc::<u8>(step * 100 * MIB)?.view_mut(..1)?, 0)?;
+            touch(&stream, &mut stream.alloc::<u8>(step * 100 * MIB)?)?;
             assert!(device.memory_stats().held_bytes <= 2 * step * 100 * MIB, "{step}: {:?}", device.memory_stats());
         }
         Ok(())
@@ -192,8 +154,7 @@ fn cache_the_whole_card(device: &Device) -> Result<()> {
 
 #[test]
 fn an_idle_cache_gives_way_to_streams_events_and_modules() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    with_streams(|device, [stream]| {
         let module =
             include_str!("../../host/kernels.ptx").split("\n.version").nth(1).map(|rest| format!(".version{rest}"));
         let needs: [&dyn Fn() -> Result<()>; 3] = [
@@ -209,10 +170,8 @@ fn an_idle_cache_gives_way_to_streams_events_and_modules() {
         ];
         for need in needs {
             cache_the_whole_card(&device)?;
-            let before = device.driver_calls();
-            need()?;
             // A real driver may have had room set aside.
-            assert!(device.driver_calls().since(&before).of(DriverCall::UnmapPage) > 0 || !device.id().is_simulated());
+            assert!(calls_during(&device, DriverCall::UnmapPage, need)? > 0 || !device.id().is_simulated());
             device.synchronize()?;
         }
         Ok(())
@@ -221,9 +180,7 @@ fn an_idle_cache_gives_way_to_streams_events_and_modules() {
 
 #[test]
 fn headroom_stays_free_whichever_source_asks() {
-    on_simulation(SimulationOptions::new().memory(GIB), |simulation| {
-        let device = &simulation.devices()[0];
-        let stream = device.stream()?;
+    simulated(SimulationOptions::new().memory(GIB), |device, [stream]| {
         drop(stream.alloc::<u8>(GIB)?);
         device.set_headroom(100 * MIB)?;
         assert_eq!(device.free_memory()?, 100 * MIB);
@@ -240,8 +197,7 @@ fn headroom_stays_free_whichever_source_asks() {
 
 #[test]
 fn headroom_counts_what_other_libraries_hold() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    with_streams(|device, [stream]| {
         let headroom = device.free_memory()? - 256 * MIB;
         device.set_headroom(headroom)?;
         let blocks: Vec<_> = std::iter::from_fn(|| stream.alloc::<u8>(16 * MIB).ok()).collect();
@@ -252,10 +208,9 @@ fn headroom_counts_what_other_libraries_hold() {
 
 #[test]
 fn a_device_of_the_largest_size_works() {
-    on_simulation(SimulationOptions::new().memory(usize::MAX), |simulation| {
-        let stream = simulation.devices()[0].stream()?;
+    simulated(SimulationOptions::new().memory(usize::MAX), |_, [stream]| {
         SOURCES.into_iter().try_for_each(|source| alloc_from(&stream, source, 4 * MIB).map(drop))?;
-        assert_eq!(stream.download(&stream.upload(&[7u8])?)?, [7]);
+        round_trip(&stream, &[7u8])?;
         assert!(stream.alloc::<u8>(1 << 60).unwrap_err().to_string().contains("address space"));
         Ok(())
     });

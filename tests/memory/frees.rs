@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use tidegate::{Device, DriverCall, Result, Source, Stream};
 
+use crate::helpers::with_streams;
 use crate::support::{LONG, MIB, MOMENT, alloc_from, eventually, on_device};
 
 /// Leaves a free of each kind to be made in the background, and returns how many there are.
@@ -22,8 +23,7 @@ fn frees(device: &Device) -> u64 {
 
 #[test]
 fn a_free_behind_a_stalled_stream_holds_up_no_other_stream() {
-    on_device(|device| {
-        let (stalled, other) = (device.stream()?, device.stream()?);
+    with_streams(|device, [stalled, other]| {
         let (stall, before) = (stalled.stall(LONG)?, frees(&device));
         let dropped = drop_one_of_each(&other)?;
         thread::sleep(MOMENT);
@@ -37,8 +37,7 @@ fn a_free_behind_a_stalled_stream_holds_up_no_other_stream() {
 
 #[test]
 fn a_stall_that_begins_as_a_free_does_holds_up_no_other_stream() {
-    on_device(|device| {
-        let (stalled, other) = (device.stream()?, device.stream()?);
+    with_streams(|device, [stalled, other]| {
         let mut target = other.alloc::<u8>(1)?;
         for delay in (0..200).map(Duration::from_micros) {
             drop(alloc_from(&other, Source::Plain, MIB)?);
@@ -73,8 +72,8 @@ fn stalls_that_overlap_and_each_need_a_launch_to_end_go_on_beside_a_free() {
 
 #[test]
 fn frees_go_through_on_a_device_that_is_never_left_idle() {
-    on_device(|device| {
-        let (busy, is_done) = (device.stream()?, AtomicBool::new(false));
+    with_streams(|device, [busy]| {
+        let is_done = AtomicBool::new(false);
         let step = || busy.sleep(MOMENT / 5).and_then(|()| busy.record_event());
         let mut earlier = step()?;
         thread::scope(|scope| {

@@ -1,14 +1,20 @@
 //! Memory that kernels and the CPU both address.
 
-use tidegate::{Device, DeviceAddress, DriverCall, Error, HostAccessibleAllocator, HostAccessibleBackend, Result};
+use tidegate::{
+    Device, DeviceAddress, DriverCall, Error, HostAccessibleAllocator, HostAccessibleBackend, Result, Stream,
+};
 
+use crate::helpers::with_streams;
 use crate::support::{KIB, LONG, MIB, MOMENT, on_device};
+
+fn with_allocator(test: fn(HostAccessibleAllocator, Stream) -> Result<()>) {
+    with_streams(move |device, [stream]| test(HostAccessibleAllocator::new(&device)?, stream));
+}
 
 #[test]
 fn host_accessible_allocates_and_frees() {
-    on_device(|device| {
-        let allocator = HostAccessibleAllocator::new(&device)?;
-        let (block, stream) = (allocator.alloc_raw(KIB)?, device.stream()?);
+    with_allocator(|allocator, stream| {
+        let block = allocator.alloc_raw(KIB)?;
         let elsewhere = stream.upload(&[3u8; 16])?;
 
         assert!(allocator.free_raw(elsewhere.address()).unwrap_err().to_string().contains("not from this allocator"));
@@ -22,8 +28,8 @@ fn host_accessible_allocates_and_frees() {
 
 #[test]
 fn host_accessible_is_seen_by_both_sides() {
-    on_device(|device| {
-        let (stream, before) = (device.stream()?, device.driver_calls());
+    with_streams(|device, [stream]| {
+        let before = device.driver_calls();
         let mut shared = HostAccessibleAllocator::new(&device)?.alloc::<i32>(256)?;
         shared.write_at(0, &Vec::from_iter(0..256))?;
         assert_eq!(stream.verify_sequence(&shared, 0, 1)?.wait()?, None);
@@ -39,8 +45,7 @@ fn host_accessible_is_seen_by_both_sides() {
 
 #[test]
 fn host_pointer_follows_offsets() {
-    on_device(|device| {
-        let allocator = HostAccessibleAllocator::new(&device)?;
+    with_allocator(|allocator, _| {
         let block = allocator.alloc::<u8>(KIB)?;
         let host = |offset| allocator.host_ptr(block.address().byte_add(offset)).map(|pointer| pointer.addr().get());
         let start = host(0).unwrap();
@@ -51,8 +56,7 @@ fn host_pointer_follows_offsets() {
 
 #[test]
 fn host_accessible_blocks_are_independent() {
-    on_device(|device| {
-        let allocator = HostAccessibleAllocator::new(&device)?;
+    with_allocator(|allocator, _| {
         let mut blocks = (1..=10).map(|number| allocator.alloc::<u8>(64 * number)).collect::<Result<Vec<_>>>()?;
         for (number, block) in blocks.iter_mut().enumerate() {
             block.write_at(0, &vec![number as u8; block.len()])?;
@@ -68,25 +72,17 @@ fn host_accessible_blocks_are_independent() {
 
 #[test]
 fn host_pointer_of_unknown_address_is_none() {
-    on_device(|device| {
-        let allocator = HostAccessibleAllocator::new(&device)?;
+    with_allocator(|allocator, _| {
         let block = allocator.alloc::<u8>(100)?;
-        for address in [
-            DeviceAddress::new(0xdead_beef),
-            DeviceAddress::NULL,
-            DeviceAddress::new(u64::MAX),
-            block.address().byte_add(100),
-        ] {
-            assert_eq!(allocator.host_ptr(address), None);
-        }
+        let unknown = [0xdead_beef, 0, u64::MAX, block.address().get() + 100].map(DeviceAddress::new);
+        assert_eq!(unknown.map(|address| allocator.host_ptr(address)), [None; 4]);
         Ok(())
     });
 }
 
 #[test]
 fn interior_repeated_and_buffers_frees_are_reported_and_harmless() {
-    on_device(|device| {
-        let allocator = HostAccessibleAllocator::new(&device)?;
+    with_allocator(|allocator, _| {
         let (raw, buffer) = (allocator.alloc_raw(KIB)?, allocator.alloc::<u8>(KIB)?);
         let refusal = |address| allocator.free_raw(address).unwrap_err().to_string();
         assert!(refusal(raw.byte_add(256)).contains("256 bytes into the block"));
@@ -103,21 +99,20 @@ fn interior_repeated_and_buffers_frees_are_reported_and_harmless() {
 
 #[test]
 fn the_forms_that_never_wait_and_small_blocks_call_no_driver() {
-    on_device(|device| {
-        let (allocator, stream) = (HostAccessibleAllocator::new(&device)?, device.stream()?);
+    with_allocator(|allocator, stream| {
         let mut busy = allocator.alloc::<u32>(8)?;
         let mut idle = busy.split_off(4)?;
         let stall = stream.stall(LONG)?;
         stream.fill(&mut busy, 7)?;
 
-        let (before, mut seen) = (device.driver_calls(), [0; 4]);
+        let (before, mut seen) = (stream.device().driver_calls(), [0; 4]);
         assert!(matches!(busy.try_read_at(0, &mut seen), Err(Error::NotReady)));
         assert!(matches!(busy.try_write_at(0, &[1]), Err(Error::NotReady)));
         idle.try_write_at(0, &[1, 2, 3, 4])?;
         assert!(matches!(idle.try_write_at(3, &[1, 2]), Err(Error::OutOfBounds { .. })));
         assert!(allocator.host_ptr(busy.address()).is_some());
         (0..100).try_for_each(|_| allocator.alloc::<u8>(KIB).map(drop))?;
-        assert_eq!(device.driver_calls().since(&before).total(), 0);
+        assert_eq!(stream.device().driver_calls().since(&before).total(), 0);
 
         assert!(matches!(busy.read_at_timeout(0, &mut seen, MOMENT), Err(Error::Timeout { .. })));
         stall.release();
@@ -130,8 +125,7 @@ fn the_forms_that_never_wait_and_small_blocks_call_no_driver() {
 
 #[test]
 fn a_block_is_not_reused_while_a_kernel_may_write_it() {
-    on_device(|device| {
-        let (allocator, stream) = (HostAccessibleAllocator::new(&device)?, device.stream()?);
+    with_allocator(|allocator, stream| {
         let (mut first, stall) = (allocator.alloc::<u8>(KIB)?, stream.stall(LONG)?);
         stream.fill(&mut first, 1)?;
         let address = first.address();
@@ -149,11 +143,7 @@ fn a_block_is_not_reused_while_a_kernel_may_write_it() {
 fn the_one_allocator_ends_with_its_last_handle_or_buffer() {
     on_device(|device| {
         let before = device.driver_calls();
-        let freed = || {
-            device.synchronize()?;
-            let calls = device.driver_calls().since(&before);
-            Ok::<_, Error>(calls.of(DriverCall::Unpin))
-        };
+        let freed = || device.synchronize().map(|()| device.driver_calls().since(&before).of(DriverCall::Unpin));
         let open = || HostAccessibleAllocator::with_backend(&device, HostAccessibleBackend::MappedPinned);
         let buffer = open()?.alloc::<u8>(5 * MIB)?;
         assert!(open()?.host_ptr(buffer.address()).is_some());

@@ -7,6 +7,7 @@ mod caching_allocator;
 mod fitting;
 mod footprint;
 mod frees;
+mod helpers;
 mod histories;
 mod host_accessible;
 mod pinned;

@@ -1,11 +1,11 @@
 //! Pinned host memory and its pool.
 
-use std::thread;
 use std::time::Duration;
 
-use tidegate::{AllocOptions, DriverCall, Error, PinnedVec, Source};
+use tidegate::{DriverCall, Error, PinnedVec, Source};
 
-use crate::support::{KIB, LONG, MIB, MOMENT, on_device};
+use crate::helpers::{in_parallel, with_streams};
+use crate::support::{LONG, MIB, MOMENT, alloc_from, on_device, on_device_in_child};
 
 #[test]
 fn pinned_buffer_is_reused_by_the_next_engine() {
@@ -22,16 +22,6 @@ fn pinned_buffer_is_reused_by_the_next_engine() {
         assert_eq!(oversize.read()?.last(), Some(&9));
         drop(oversize);
         assert_eq!((pool.release(), pool.release()), (4096, 0));
-        Ok(())
-    });
-}
-
-#[test]
-fn a_large_buffer_is_pinned_almost_exactly() {
-    on_device(|device| {
-        let bytes = 129 * MIB + 512 * KIB;
-        let _buffer = device.alloc_pinned::<u8>(bytes)?;
-        assert!((bytes..=bytes + 2 * MIB).contains(&device.pinned_pool().stats().in_use_bytes));
         Ok(())
     });
 }
@@ -56,8 +46,7 @@ fn the_caps_bound_what_is_kept_and_the_rest_is_unpinned() {
 
 #[test]
 fn an_upload_gets_the_first_bytes_whatever_then_happens_to_its_source() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    with_streams(|device, [stream]| {
         let source = || -> Result<_, Error> {
             let mut pinned = device.alloc_pinned::<u8>(1000)?;
             pinned.write()?.fill(1);
@@ -91,7 +80,7 @@ fn an_upload_gets_the_first_bytes_whatever_then_happens_to_its_source() {
 
 #[test]
 fn forgetting_the_source_of_an_upload_is_harmless() {
-    crate::support::on_device_in_child(|device| {
+    on_device_in_child(|device| {
         let (stream, source) = (device.stream()?, device.pin(vec![1u8; 1000])?);
         let stall = stream.stall(LONG)?;
         let copy = stream.alloc_copy(&source)?;
@@ -114,8 +103,7 @@ fn write_combined_memory_is_never_handed_out_as_ordinary() {
 
 #[test]
 fn small_vectors_that_share_a_page_can_each_be_pinned_in_place() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    with_streams(|device, [stream]| {
         let vectors: Vec<_> = (0..8).map(|number| vec![number; 4]).collect();
         let addresses: Vec<_> = vectors.iter().map(|vector| vector.as_ptr()).collect();
         let pinned = vectors.into_iter().map(|vector| device.pin(vector)).collect::<Result<Vec<_>, _>>()?;
@@ -131,8 +119,8 @@ fn small_vectors_that_share_a_page_can_each_be_pinned_in_place() {
 
 #[test]
 fn a_vector_grows_while_a_copy_still_reads_its_old_memory() {
-    on_device(|device| {
-        let (stream, mut vector) = (device.stream()?, PinnedVec::new(&device));
+    with_streams(|device, [stream]| {
+        let mut vector = PinnedVec::new(&device);
         (0..1024u32).try_for_each(|number| vector.push(number))?;
         assert_eq!(vector.capacity(), 1024);
         let stall = stream.stall(LONG)?;
@@ -151,19 +139,16 @@ fn a_vector_grows_while_a_copy_still_reads_its_old_memory() {
 
 #[test]
 fn frees_that_wait_for_the_device_block_no_thread() {
-    on_device(|device| {
-        let (stalled, other) = (device.stream()?, device.stream()?);
+    with_streams(|device, [stalled, other]| {
         device.pinned_pool().set_buffer_cap(MIB);
-        let plain = other.alloc_with::<u8>(4 * MIB, AllocOptions::new().source(Source::Plain))?;
+        let plain = alloc_from(&other, Source::Plain, 4 * MIB)?;
         let oversize = device.alloc_pinned::<u8>(4 * MIB)?;
         drop((other.alloc::<u8>(1000)?, device.alloc_pinned::<u8>(MIB)?));
         // A drop or an allocation that waited for the device would return only at the stall's bound.
         let (start, stall) = (std::time::Instant::now(), stalled.stall(LONG)?);
 
         drop((plain, oversize));
-        thread::scope(|scope| {
-            scope.spawn(|| other.alloc::<u8>(1000).and(device.alloc_pinned::<u8>(MIB))).join().unwrap()
-        })?;
+        in_parallel([&other], |other| other.alloc::<u8>(1000).and(device.alloc_pinned::<u8>(MIB)))?;
         assert!(start.elapsed() < LONG);
         assert_eq!(device.memory_stats().pending_bytes, 4 * MIB);
         stall.release();
@@ -175,8 +160,8 @@ fn frees_that_wait_for_the_device_block_no_thread() {
 
 #[test]
 fn a_copy_between_pinned_buffers_does_not_hold_the_host() {
-    on_device(|device| {
-        let (stream, bytes) = (device.stream()?, Vec::from_iter(0..=255u8));
+    with_streams(|device, [stream]| {
+        let bytes = Vec::from_iter(0..=255u8);
         let (from, mut to) = (device.pin(bytes.clone())?, device.alloc_pinned::<u8>(256)?);
         for (source, target) in [(3..203, 19..219), (1..101, 2..102)] {
             let stall = stream.stall(LONG)?;

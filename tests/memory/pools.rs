@@ -1,32 +1,27 @@
 //! A stream for each thread, and the driver's own pools.
 
 use std::collections::HashSet;
-use std::sync::{Arc, Barrier};
+use std::sync::Barrier;
 use std::thread;
 
-use tidegate::{AllocOptions, Buffer, Device, DriverCall, Error, Result, SimulationOptions, Source, Stream, StreamId};
+use tidegate::{AllocOptions, Buffer, Device, DriverCall, Result, SimulationOptions, Source, Stream, StreamId};
 
-use crate::support::{LONG, MIB, on_device, on_simulation};
+use crate::helpers::{SOURCES, calls_during, in_parallel, is_refused, touch, with_limit, with_streams};
+use crate::support::{LONG, MIB, alloc_from, on_device, on_simulation};
 
 fn from_pool(stream: &Stream, bytes: usize) -> Result<Buffer<u8>> {
-    stream.alloc_with(bytes, AllocOptions::new().source(Source::DriverPool))
+    alloc_from(stream, Source::DriverPool, bytes)
 }
 
-fn on_a_new_thread<R: Send + 'static>(
-    device: &Device,
-    work: impl FnOnce(Stream) -> Result<R> + Send + 'static,
-) -> Result<R> {
-    let device = device.clone();
-    thread::spawn(move || work(device.thread_stream()?)).join().unwrap()
+/// The thread has ended, and so returned its stream, when this returns.
+fn on_a_new_thread<R: Send>(device: &Device, work: impl FnOnce(Stream) -> Result<R> + Send) -> Result<R> {
+    thread::scope(|scope| scope.spawn(|| work(device.thread_stream()?)).join().unwrap())
 }
 
 fn streams_of_threads_alive_together(device: &Device, count: usize) -> Result<HashSet<StreamId>> {
-    let together = Arc::new(Barrier::new(count));
-    let spawn = |_| {
-        let (device, together) = (device.clone(), together.clone());
-        thread::spawn(move || (device.thread_stream().map(|stream| stream.id()), together.wait()).0)
-    };
-    (0..count).map(spawn).collect::<Vec<_>>().into_iter().map(|thread| thread.join().unwrap()).collect()
+    let together = Barrier::new(count);
+    let stream = |_| (device.thread_stream().map(|stream| stream.id()), together.wait()).0;
+    in_parallel(0..count, stream).map(HashSet::from_iter)
 }
 
 #[test]
@@ -54,11 +49,8 @@ fn a_service_holds_only_as_many_streams_as_it_had_threads_at_once() {
     on_device(|device| {
         let streams = streams_of_threads_alive_together(&device, 64)?;
         assert_eq!(streams.len(), 64);
-        let before = device.driver_calls();
-        for _ in 0..1000 {
-            assert!(streams.contains(&on_a_new_thread(&device, |stream| Ok(stream.id()))?));
-        }
-        assert_eq!(device.driver_calls().since(&before).of(DriverCall::CreateStream), 0);
+        let use_one = |_| on_a_new_thread(&device, |stream| Ok(stream.id())).map(|id| assert!(streams.contains(&id)));
+        assert_eq!(calls_during(&device, DriverCall::CreateStream, || (0..1000).try_for_each(use_one))?, 0);
         Ok(())
     });
 }
@@ -94,8 +86,7 @@ fn buffer_outlives_its_allocating_thread() {
 
 #[test]
 fn handled_pool_failure_leaves_no_error() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    with_streams(|device, [stream]| {
         device.set_driver_pool_cap(Some(4 * MIB))?;
         let before = device.driver_calls();
         let (mut large, _small) = (from_pool(&stream, 6 * MIB)?, from_pool(&stream, 3 * MIB)?);
@@ -125,11 +116,10 @@ fn a_pool_call_that_fails_falls_back_too() {
 
 #[test]
 fn a_pool_frees_in_stream_order_and_trim_empties_it() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    with_streams(|device, [stream]| {
         let (free_before, stall) = (device.free_memory()?, stream.stall(LONG)?);
         for _ in 0..10 {
-            stream.fill(&mut from_pool(&stream, 256 * MIB)?.view_mut(..8)?, 1)?;
+            touch(&stream, &mut from_pool(&stream, 256 * MIB)?)?;
         }
         assert_eq!(device.memory_stats().held_bytes, 256 * MIB);
         assert_eq!(device.trim()?, 0, "the frees have not happened yet");
@@ -174,8 +164,7 @@ fn a_pool_free_after_a_stream_has_gone_does_not_wait_for_running_work() {
 
 #[test]
 fn a_pool_buffer_in_use_elsewhere_does_not_hold_up_its_own_stream() {
-    on_device(|device| {
-        let (own, other) = (device.stream()?, device.stream()?);
+    with_streams(|_, [own, other]| {
         let mut buffer = from_pool(&own, MIB)?;
         own.fill(&mut buffer, 1)?;
         let stall = other.stall(LONG)?;
@@ -192,30 +181,21 @@ fn a_pool_buffer_in_use_elsewhere_does_not_hold_up_its_own_stream() {
 
 #[test]
 fn the_limit_covers_every_source_together() {
-    on_device(|device| {
-        let stream = device.stream()?;
-        device.set_memory_limit(Some(30 * MIB))?;
-        let sources =
-            [Source::Caching, Source::DriverPool, Source::Plain].map(|source| AllocOptions::new().source(source));
-        let _held =
-            sources.iter().map(|&options| stream.alloc_with::<u8>(10 * MIB, options)).collect::<Result<Vec<_>>>()?;
+    with_limit(30 * MIB, |device, [stream]| {
+        let _held = SOURCES.iter().map(|&source| alloc_from(&stream, source, 10 * MIB)).collect::<Result<Vec<_>>>()?;
         assert_eq!(device.memory_stats().live_bytes, 30 * MIB);
-        for options in sources {
-            assert!(matches!(stream.alloc_with::<u8>(1, options), Err(Error::OutOfMemory { .. })));
-        }
+        assert!(SOURCES.iter().all(|&source| is_refused(alloc_from(&stream, source, 1))));
         Ok(())
     });
 }
 
 #[test]
 fn a_free_that_is_only_queued_makes_no_room_for_other_streams() {
-    on_device(|device| {
-        let (stalled, other) = (device.stream()?, device.stream()?);
-        device.set_memory_limit(Some(64 * MIB))?;
+    with_limit(64 * MIB, |_, [stalled, other]| {
         let stall = stalled.stall(LONG)?;
         drop(from_pool(&stalled, 64 * MIB)?);
         let at_once = AllocOptions::new().source(Source::DriverPool).timeout(std::time::Duration::ZERO);
-        assert!(matches!(other.alloc_with::<u8>(64 * MIB, at_once), Err(Error::OutOfMemory { .. })));
+        assert!(is_refused(other.alloc_with::<u8>(64 * MIB, at_once)));
         stall.release();
         from_pool(&other, 64 * MIB).map(drop)
     });

@@ -5,6 +5,7 @@ use std::thread;
 
 use tidegate::{Device, DriverCall, Error, Result, SimulationOptions, Stall, Stream};
 
+use crate::helpers::{in_parallel, round_trip, simulated, with_streams};
 use crate::support::{KIB, LONG, MIB, MOMENT, await_calls, await_waiter, eventually, on_device, on_simulation};
 
 /// All the reserves.
@@ -13,8 +14,8 @@ const OUTSIDE: usize = 4 * MIB;
 /// The default bound on a host of 128 MiB.
 const BOUND: usize = 16 * MIB;
 
-fn on_small_host(test: fn(&Device) -> Result<()>) {
-    on_simulation(SimulationOptions::new().host_memory(8 * BOUND), move |simulation| test(&simulation.devices()[0]));
+fn small_host() -> SimulationOptions {
+    SimulationOptions::new().host_memory(8 * BOUND)
 }
 
 /// Streams that all wait for one stall. A card runs only so many kernels at once.
@@ -33,7 +34,7 @@ fn fill_the_limit(device: &Device) -> Result<usize> {
 
 #[test]
 fn the_default_bound_is_an_eighth_of_the_hosts_memory_until_a_cap_is_set() {
-    on_small_host(|device| {
+    simulated(small_host(), |device, []| {
         assert_eq!(device.pinned_pool().stats().staging_bound_bytes, BOUND);
         device.pinned_pool().set_total_cap(10 * BOUND);
         assert_eq!(device.pinned_pool().stats().staging_bound_bytes, 10 * BOUND);
@@ -47,7 +48,7 @@ fn the_default_bound_is_an_eighth_of_the_hosts_memory_until_a_cap_is_set() {
 
 #[test]
 fn the_devices_of_a_host_divide_the_default_bound() {
-    on_simulation(SimulationOptions::new().host_memory(8 * BOUND).devices(4), |simulation| {
+    on_simulation(small_host().devices(4), |simulation| {
         let bounds = simulation.devices().iter().map(|device| device.pinned_pool().stats().staging_bound_bytes);
         assert!(bounds.eq([BOUND / 4; 4]));
         Ok(())
@@ -56,8 +57,8 @@ fn the_devices_of_a_host_divide_the_default_bound() {
 
 #[test]
 fn with_nothing_set_uploads_behind_a_stall_wait_only_at_the_bound_and_hold_up_no_other_stream() {
-    on_small_host(|device| {
-        let (pool, stalled, other) = (device.pinned_pool(), device.stream()?, device.stream()?);
+    simulated(small_host(), |device, [stalled, other]| {
+        let pool = device.pinned_pool();
         let stall = stalled.stall(LONG)?;
         let upload = |number| stalled.upload(&vec![number; MIB]);
         let mut buffers = (0..(BOUND / MIB) as u8).map(upload).collect::<Result<Vec<_>>>()?;
@@ -65,7 +66,7 @@ fn with_nothing_set_uploads_behind_a_stall_wait_only_at_the_bound_and_hold_up_no
 
         thread::scope(|scope| {
             let uploader = scope.spawn(|| ((BOUND / MIB) as u8..50).map(upload).collect::<Result<Vec<_>>>());
-            assert!(other.download(&other.upload(&vec![7u8; 9 * MIB])?)? == vec![7; 9 * MIB]);
+            round_trip(&other, &vec![7u8; 9 * MIB])?;
             assert!(matches!(stalled.download_timeout(&buffers[0], MOMENT), Err(Error::Timeout { .. })));
             assert!(!uploader.is_finished() && pool.stats().staging_bytes == BOUND);
             stall.release();
@@ -81,26 +82,25 @@ fn with_nothing_set_uploads_behind_a_stall_wait_only_at_the_bound_and_hold_up_no
 
 #[test]
 fn the_first_chunks_of_many_stalled_streams_have_a_bound_too() {
-    on_small_host(|device| {
-        let (pool, (stall, streams)) = (device.pinned_pool(), stalled_streams(device, 50)?);
+    simulated(small_host(), |device, []| {
+        let (pool, (stall, streams)) = (device.pinned_pool(), stalled_streams(&device, 50)?);
         thread::scope(|scope| {
-            let uploads = Vec::from_iter(streams.iter().map(|it| scope.spawn(|| it.upload(&vec![1u8; 2 * MIB]))));
+            let uploads = scope.spawn(|| in_parallel(&streams, |stream| stream.upload(&vec![1u8; 2 * MIB])));
             eventually(|| pool.stats().staging_bytes >= 2 * BOUND);
-            let other = device.stream()?;
-            assert!(other.download(&other.upload(&vec![7u8; MIB])?)? == vec![7; MIB]);
+            round_trip(&device.stream()?, &vec![7u8; MIB])?;
             let stats = pool.stats();
             assert!(stats.staging_bytes == 2 * BOUND && stats.own_bytes <= OUTSIDE, "{stats:?}");
             assert!(stats.peak_held_bytes <= 2 * BOUND + stats.in_use_bytes, "{stats:?}");
             stall.release();
-            uploads.into_iter().try_for_each(|upload| upload.join().unwrap().map(drop))
+            uploads.join().unwrap().map(drop)
         })
     });
 }
 
 #[test]
 fn a_capture_keeps_more_uploads_than_the_bound_and_waits_for_no_staging() {
-    on_small_host(|device| {
-        let (stream, elements) = (device.stream()?, vec![3u8; BOUND]);
+    simulated(small_host(), |_, [stream]| {
+        let elements = vec![3u8; BOUND];
         let (mut target, stall) = (stream.alloc::<u8>(BOUND)?, stream.stall(LONG)?);
         stream.upload_into(&vec![1; BOUND], &mut target)?;
         let (graph, ()) =
@@ -144,21 +144,17 @@ fn a_token_goes_to_each_of_hundreds_of_stalled_streams_with_no_wait_and_little_p
 // On a card, this many streams share its few hardware queues, and so a stall holds up the others there.
 #[test]
 fn stalled_streams_that_have_taken_every_reserve_hold_up_no_other_stream() {
-    on_simulation(SimulationOptions::new(), |simulation| {
-        let device = &simulation.devices()[0];
-        let ((stall, streams), other) = (stalled_streams(device, 40)?, device.stream()?);
-        let (own, pool) = (fill_the_limit(device)?, device.pinned_pool());
-        let round_trip = |stream: &Stream, value: u32| {
-            let elements = Vec::from_iter(value..value + 200_000);
-            stream.download(&stream.upload(&elements)?).map(|back| assert!(back == elements))
-        };
+    simulated(SimulationOptions::new(), |device, [other]| {
+        let (stall, streams) = stalled_streams(&device, 40)?;
+        let (own, pool) = (fill_the_limit(&device)?, device.pinned_pool());
+        let copy = |(stream, value): (&Stream, u32)| round_trip(stream, &Vec::from_iter(value..value + 200_000));
         thread::scope(|scope| {
-            let threads = Vec::from_iter(streams.iter().zip(0..).map(|(it, n)| scope.spawn(move || round_trip(it, n))));
+            let copies = scope.spawn(|| in_parallel(streams.iter().zip(0..), copy));
             eventually(|| pool.stats().own_bytes == own + 2 * MIB);
-            round_trip(&other, 1000)?;
+            copy((&other, 1000))?;
             assert!(!streams[0].query()?);
             stall.release();
-            threads.into_iter().try_for_each(|thread| thread.join().unwrap())
+            copies.join().unwrap()
         })?;
         assert!(pool.stats().own_bytes <= own + OUTSIDE, "{pool:?}");
         Ok(())
@@ -167,17 +163,13 @@ fn stalled_streams_that_have_taken_every_reserve_hold_up_no_other_stream() {
 
 #[test]
 fn a_hundred_threads_copy_under_a_full_limit_through_a_few_reserves() {
-    on_device(|device| {
-        let (own, shared) = (fill_the_limit(&device)?, device.stream()?);
-        let round_trip = |value: u32| {
+    with_streams(|device, [shared]| {
+        let own = fill_the_limit(&device)?;
+        in_parallel(0..100u32, |value| {
             let stream = if value.is_multiple_of(2) { shared.clone() } else { device.stream()? };
             let elements = Vec::from_iter(value..value + 200_000);
             stream.sleep(MOMENT / 10)?;
             shared.download(&stream.upload(&elements)?).map(|back| assert!(back == elements))
-        };
-        thread::scope(|scope| {
-            let threads = Vec::from_iter((0..100).map(|value| scope.spawn(move || round_trip(value))));
-            threads.into_iter().try_for_each(|thread| thread.join().unwrap())
         })?;
         let stats = device.pinned_pool().stats();
         assert!(stats.peak_held_bytes == 0 && stats.own_bytes <= own + OUTSIDE, "{stats:?}");
@@ -187,8 +179,8 @@ fn a_hundred_threads_copy_under_a_full_limit_through_a_few_reserves() {
 
 #[test]
 fn a_pinned_buffer_that_fits_waits_for_the_chunk_of_a_download_and_is_not_refused() {
-    on_device(|device| {
-        let (stream, pool) = (device.stream()?, device.pinned_pool());
+    with_streams(|device, [stream]| {
+        let pool = device.pinned_pool();
         let (source, stall) = (stream.alloc_zeroed::<u8>(MIB)?, stream.stall(LONG)?);
         let before = pool.stats().in_use_bytes;
         pool.set_limit(Some(before + 4 * MIB))?;
@@ -208,21 +200,21 @@ fn a_pinned_buffer_that_fits_is_never_refused_beside_threads_that_keep_copying()
     on_device(|device| {
         let (pool, is_done) = (device.pinned_pool(), AtomicBool::new(false));
         pool.set_limit(Some(pool.stats().in_use_bytes + 2 * MIB))?;
-        let copy = || {
+        let copy = |_| {
             let (stream, elements) = (device.stream()?, vec![1u8; 2 * MIB]);
             while !is_done.load(SeqCst) {
-                assert!(stream.download(&stream.upload(&elements)?)? == elements);
+                round_trip(&stream, &elements)?;
             }
-            Ok::<_, Error>(())
+            Ok(())
         };
         thread::scope(|scope| {
-            let copiers = [scope.spawn(copy), scope.spawn(copy)];
+            let copiers = scope.spawn(|| in_parallel(0..2, copy));
             let outcome = (0..30).try_for_each(|_| {
                 await_calls(&device, DriverCall::Copy, 4);
                 device.alloc_pinned::<u8>(2 * MIB).map(drop)
             });
             is_done.store(true, SeqCst);
-            copiers.into_iter().try_for_each(|copier| copier.join().unwrap()).and(outcome)
+            copiers.join().unwrap().and(outcome)
         })
     });
 }

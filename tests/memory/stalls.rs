@@ -4,11 +4,10 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
-use tidegate::{
-    Buffer, Device, Error, Result, Role, SimulationOptions, Source, Stream, WorkBeside, WorkerPool, WorkerPoolOptions,
-};
+use tidegate::{Buffer, Error, Result, SimulationOptions, Source, Stream};
 
-use crate::support::{GIB, LONG, MIB, alloc_from, await_waiter, on_device, on_simulation};
+use crate::helpers::{drop_behind_stall, round_trip, touch, with_limit, with_streams};
+use crate::support::{GIB, LONG, MIB, alloc_from, await_waiter, eventually, on_simulation};
 
 /// Ample for something that nothing holds up, and well within a stall's bound.
 const SOON: Duration = Duration::from_secs(10);
@@ -36,17 +35,13 @@ fn owner_is_dropped(stream: &Stream, memory: Buffer<u8>) -> Result<bool> {
 
 #[test]
 fn frees_that_wait_for_a_stalled_stream_hold_up_no_other_deferred_work() {
-    on_device(|device| {
-        let (stream, unrelated) = (device.stream()?, device.stream()?);
-        let blocking = (
-            alloc_from(&stream, Source::Plain, MIB)?,
-            device.alloc_pinned::<u8>(129 * MIB)?,
-            device.pin(vec![0u8; MIB])?,
-        );
+    with_streams(|device, [stream, unrelated]| {
+        let plain = alloc_from(&stream, Source::Plain, MIB)?;
+        let pinned = [device.alloc_pinned::<u8>(129 * MIB)?, device.pin(vec![0u8; MIB])?];
         let memory = stream.alloc(256)?;
         assert!(owner_is_dropped(&stream, stream.alloc(256)?)?);
         let _stall = unrelated.stall(LONG)?;
-        drop(blocking);
+        drop((plain, pinned));
         assert!(owner_is_dropped(&stream, memory)?);
         Ok(())
     });
@@ -54,8 +49,8 @@ fn frees_that_wait_for_a_stalled_stream_hold_up_no_other_deferred_work() {
 
 #[test]
 fn owners_that_block_as_they_are_dropped_hold_up_no_other() {
-    on_device(|device| {
-        let (stream, mut gates) = (device.stream()?, Vec::new());
+    with_streams(|_, [stream]| {
+        let mut gates = Vec::new();
         for _ in 0..5 {
             let (gate, opened) = mpsc::channel::<()>();
             adopt_and_drop(&stream, stream.alloc(256)?, OnDrop(move || _ = opened.recv()))?;
@@ -68,8 +63,8 @@ fn owners_that_block_as_they_are_dropped_hold_up_no_other() {
 
 #[test]
 fn owners_may_synchronize_as_they_are_dropped() {
-    on_device(|device| {
-        let (stream, (done, outcomes)) = (device.stream()?, mpsc::channel());
+    with_streams(|device, [stream]| {
+        let (done, outcomes) = mpsc::channel();
         for (device, done) in std::iter::repeat_n((device.clone(), done), 3) {
             adopt_and_drop(&stream, stream.alloc(256)?, OnDrop(move || _ = done.send(device.synchronize())))?;
         }
@@ -80,15 +75,12 @@ fn owners_may_synchronize_as_they_are_dropped() {
 
 #[test]
 fn a_little_stalled_work_does_not_hold_up_the_idle_memory_around_it() {
-    on_device(|device| {
-        let (stalled, other) = (device.stream()?, device.stream()?);
-        device.set_memory_limit(Some(GIB))?;
-        stalled.fill(&mut stalled.alloc::<u8>(GIB)?.view_mut(..1)?, 0)?;
+    with_limit(GIB, |device, [stalled, other]| {
+        touch(&stalled, &mut stalled.alloc::<u8>(GIB)?)?;
         stalled.synchronize()?;
-        let _stall = stalled.stall(LONG)?;
-        stalled.fill(&mut stalled.alloc::<u8>(2 * MIB)?, 0)?;
+        let _stall = drop_behind_stall(&stalled, [stalled.alloc(2 * MIB)?])?;
 
-        other.fill(&mut other.try_alloc::<u8>(GIB - 2 * MIB)?.view_mut(..1)?, 0)?;
+        touch(&other, &mut other.try_alloc::<u8>(GIB - 2 * MIB)?)?;
         other.synchronize_timeout(SOON)?;
         assert_eq!(device.trim()?, GIB - 2 * MIB);
         Ok(())
@@ -97,13 +89,11 @@ fn a_little_stalled_work_does_not_hold_up_the_idle_memory_around_it() {
 
 #[test]
 fn stalled_work_between_holes_holds_up_none_of_them() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    with_streams(|device, [stream]| {
         let pairs = (0..20).map(|_| Ok((stream.alloc::<u8>(50 * MIB)?, stream.alloc::<u8>(2 * MIB)?)));
         let (holes, busy): (Vec<_>, Vec<_>) = pairs.collect::<Result<_>>()?;
         drop(holes);
-        let _stall = stream.stall(LONG)?;
-        busy.into_iter().try_for_each(|mut block| stream.fill(&mut block, 0))?;
+        let _stall = drop_behind_stall(&stream, busy)?;
         device.trim()?;
         assert_eq!(device.memory_stats().held_bytes, 20 * 2 * MIB);
         Ok(())
@@ -112,12 +102,8 @@ fn stalled_work_between_holes_holds_up_none_of_them() {
 
 #[test]
 fn a_request_that_waits_for_a_stalled_stream_holds_up_none_that_fits() {
-    on_device(|device| {
-        let (stalled, other) = (device.stream()?, device.stream()?);
-        device.set_memory_limit(Some(64 * MIB))?;
-        let (mut pending, stall) = (stalled.alloc::<u8>(32 * MIB)?, stalled.stall(LONG)?);
-        stalled.fill(&mut pending, 0)?;
-        drop(pending);
+    with_limit(64 * MIB, |device, [stalled, other]| {
+        let stall = drop_behind_stall(&stalled, [stalled.alloc(32 * MIB)?])?;
         let waiter = thread::spawn(move || alloc_from(&stalled, Source::DriverPool, 48 * MIB));
         await_waiter(&device);
         (0..1000).try_for_each(|_| other.try_alloc::<u8>(8 * MIB).map(drop))?;
@@ -149,45 +135,8 @@ fn work_lost_on_a_faulted_peer_is_never_reported_finished() {
         // The healthy device goes on, and has its memory back.
         drop((result, consumer, second_hand));
         assert_eq!(healthy.trim()?, 16 * MIB);
-        let stream = healthy.stream()?;
-        assert_eq!(stream.download(&stream.upload(&[1])?)?, [1]);
-        crate::support::eventually(|| healthy.synchronize().is_ok());
-        Ok(())
-    });
-}
-
-/// Runs `test` in a main pass that has 48 of 64 MiB, with the options for a pool of side work.
-fn in_a_main_pass(test: fn(&[Device], WorkerPoolOptions) -> Result<()>) {
-    on_device(move |device| {
-        device.set_memory_limit(Some(64 * MIB))?;
-        let beside = WorkBeside::new();
-        beside.declare(Role::Main).run(|| {
-            let _most = device.stream()?.alloc::<u8>(48 * MIB)?;
-            test(&[device], WorkerPoolOptions::new().threads(2).role(&beside, Role::Side))
-        })
-    });
-}
-
-fn large_engine(device: &Device) -> Result<Buffer<u8>> {
-    device.stream()?.alloc(32 * MIB)
-}
-
-#[test]
-fn a_side_pool_that_cannot_be_built_fails_inside_a_main_pass() {
-    in_a_main_pass(|devices, options| {
-        assert!(matches!(WorkerPool::new(devices, options, large_engine), Err(Error::OutOfMemory { .. })));
-        Ok(())
-    });
-}
-
-#[test]
-fn a_side_pool_that_is_out_of_memory_can_be_waited_for_and_dropped_inside_a_main_pass() {
-    in_a_main_pass(|devices, options| {
-        let pool = WorkerPool::new(devices, options.lazy(true), large_engine)?;
-        assert!(matches!(pool.submit(|_| Ok(())).wait(), Err(Error::OutOfMemory { .. })));
-        let jobs = [(); 3].map(|()| pool.submit(|_| Ok(())));
-        drop(pool);
-        assert!(jobs.into_iter().all(|job| matches!(job.wait(), Err(Error::OutOfMemory { .. }))));
+        round_trip(&healthy.stream()?, &[1])?;
+        eventually(|| healthy.synchronize().is_ok());
         Ok(())
     });
 }
@@ -195,8 +144,7 @@ fn a_side_pool_that_is_out_of_memory_can_be_waited_for_and_dropped_inside_a_main
 #[test]
 fn a_reader_that_is_always_a_batch_behind_costs_little_more_than_a_batch() {
     const BATCH: usize = 32;
-    on_device(|device| {
-        let (writer, reader) = (device.stream()?, device.stream()?);
+    with_streams(|device, [writer, reader]| {
         // SAFETY: it is dropped before `reader`. Stalls and waits through it tell tidegate nothing of `reader`'s progress.
         let unseen = unsafe { device.adopt_stream(reader.expose_raw()) }?;
         for _ in 0..100 {

@@ -9,12 +9,13 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use tidegate::{
-    AllocOptions, Buffer, Device, DriverCall, Error, Result, Role, SimulationOptions, Source, Stream, WorkBeside,
+    AllocOptions, Buffer, Device, DriverCall, Memory, Result, Role, SimulationOptions, Source, Stream, WorkBeside,
     WorkGuard,
 };
 
+use crate::helpers::{calls_during, drop_behind_stall, is_refused, simulated, touch, with_limit, with_streams};
 use crate::support::futures::{Wakes, begun, block_on};
-use crate::support::{KIB, LONG, MIB, MOMENT, await_waiter, eventually, on_device, on_simulation};
+use crate::support::{KIB, LONG, MIB, MOMENT, await_waiter, eventually};
 
 const CROWD: usize = 10_000;
 
@@ -29,22 +30,25 @@ struct Scene {
     side: WorkGuard,
 }
 
-type Memory = Box<dyn Send>;
-type Request<'a> = Pin<Box<dyn Future<Output = Result<Memory>> + 'a>>;
+const PINNED: bool = true;
+const ON_DEVICE: bool = false;
+
+type Held = Box<dyn Send>;
+type Request<'a> = Pin<Box<dyn Future<Output = Result<Held>> + 'a>>;
 
 impl Scene {
-    fn alloc(&self, bytes: usize) -> Result<Memory> {
+    fn alloc(&self, bytes: usize) -> Result<Held> {
         self.alloc_timeout(bytes, Duration::MAX)
     }
 
-    fn alloc_timeout(&self, bytes: usize, timeout: Duration) -> Result<Memory> {
+    fn alloc_timeout(&self, bytes: usize, timeout: Duration) -> Result<Held> {
         Ok(match self.is_pinned {
             true => Box::new(self.device().alloc_pinned_timeout::<u8>(bytes, timeout)?),
             false => Box::new(self.stream.alloc_with::<u8>(bytes, AllocOptions::new().timeout(timeout))?),
         })
     }
 
-    async fn alloc_async(&self, bytes: usize) -> Result<Memory> {
+    async fn alloc_async(&self, bytes: usize) -> Result<Held> {
         Ok(match self.is_pinned {
             true => Box::new(self.device().alloc_pinned_async::<u8>(bytes, Some(&self.main)).await?),
             false => Box::new(self.stream.alloc_async::<u8>(bytes, AllocOptions::new(), Some(&self.main)).await?),
@@ -64,19 +68,19 @@ impl Scene {
     }
 }
 
+fn in_scene(is_pinned: bool, test: fn(&Scene) -> Result<()>) {
+    with_limit(8 * MIB, move |device, [stream]| {
+        device.pinned_pool().set_limit(Some(8 * MIB))?;
+        let beside = WorkBeside::new();
+        test(&Scene { stream, is_pinned, main: beside.declare(Role::Main), side: beside.declare(Role::Side) })
+    });
+}
+
 /// On simulated devices the two run side by side, since these tests spend most of their time waiting.
 fn in_both_memories(test: fn(&Scene) -> Result<()>) {
-    let run = |is_pinned| {
-        on_device(move |device| {
-            device.set_memory_limit(Some(8 * MIB))?;
-            device.pinned_pool().set_limit(Some(8 * MIB))?;
-            let (stream, beside) = (device.stream()?, WorkBeside::new());
-            test(&Scene { stream, is_pinned, main: beside.declare(Role::Main), side: beside.declare(Role::Side) })
-        });
-    };
     thread::scope(|scope| {
-        scope.spawn(|| run(true));
-        run(false);
+        scope.spawn(|| in_scene(PINNED, test));
+        in_scene(ON_DEVICE, test);
     });
 }
 
@@ -93,15 +97,12 @@ impl Wake for Busy {
 #[test]
 fn a_future_that_waits_for_memory_is_not_starved_by_newer_ones() {
     const MOST: usize = 20_000;
-    on_device(|device| {
-        device.set_memory_limit(Some(8 * MIB))?;
-        let (stream, beside) = (device.stream()?, WorkBeside::new());
-        let (held, main, _side) =
-            (stream.alloc::<u8>(6 * MIB)?, beside.declare(Role::Main), beside.declare(Role::Side));
-        let waiting = begun(stream.alloc_async::<u8>(6 * MIB, AllocOptions::new(), Some(&main)), &Arc::default());
+    in_scene(ON_DEVICE, |scene| {
+        let held = scene.alloc(6 * MIB)?;
+        let waiting = begun(scene.alloc_async(6 * MIB), &Arc::default());
         let served = Arc::new(AtomicUsize::new(0));
         for _ in 0..16 {
-            let (device, served) = (device.clone(), served.clone());
+            let (device, served) = (scene.device().clone(), served.clone());
             let task = async move {
                 while device.alloc_pinned_async::<u8>(64, None).await.is_ok() && served.fetch_add(1, SeqCst) < MOST {}
             };
@@ -157,46 +158,24 @@ fn futures_are_served_in_the_order_that_they_came_and_each_free_wakes_only_one()
     });
 }
 
-#[test]
-fn futures_that_wait_for_a_pending_free_are_served_in_order_too() {
-    on_device(|device| {
-        let (stream, beside, wakes) = (device.stream()?, WorkBeside::new(), Arc::default());
-        let (main, _side) = (beside.declare(Role::Main), beside.declare(Role::Side));
-        device.pinned_pool().set_limit(Some(MIB))?;
-        let mut held = device.alloc_pinned::<u8>(MIB)?;
-        let futures: Vec<_> =
-            (0..100).map(|_| begun(device.alloc_pinned_async::<u8>(MIB, Some(&main)), &wakes)).collect();
-        for (served, future) in futures.into_iter().enumerate() {
-            stream.sleep(MOMENT / 50).and_then(|()| stream.fill(&mut held.view_mut(..1)?, 0))?;
-            drop(held);
-            eventually(|| wakes.count() > served);
-            held = block_on(future)?;
-            assert_eq!(wakes.count(), served + 1);
-        }
-        Ok(())
-    });
-}
-
-/// How often the waiting requests have polled during `work`. Each poll checks the device's health.
-fn polls_during(device: &Device, work: impl FnOnce()) -> u64 {
-    let before = device.driver_calls();
-    work();
-    device.driver_calls().since(&before).of(DriverCall::Other)
-}
+/// Each poll of a waiting request checks the device's health.
+const POLL: DriverCall = DriverCall::Other;
 
 #[test]
 fn freed_memory_reaches_its_waiter_without_polling_the_thousands_before_it() {
     in_both_memories(|scene| {
         for step in [0, 1] {
-            let (_most, rest) = (scene.alloc(6 * MIB)?, scene.alloc(2 * MIB)?);
+            let (_most, mut held) = (scene.alloc(6 * MIB)?, Some(scene.alloc(2 * MIB)?));
             let sizes = (0..CROWD).map(|number| 4 * MIB + number * step).chain([2 * MIB]);
             let mut crowd = scene.waiting(sizes, &Arc::default());
             // One lucky moment would prove nothing.
-            let mut held = Some(rest);
             for _ in 0..5 {
                 let future = crowd.pop().unwrap();
-                let polls = polls_during(scene.device(), || held = (drop(held.take()), block_on(future).ok()).1);
-                assert!(held.is_some() && polls < CROWD as u64 / 10, "{polls} polls");
+                let polls = calls_during(scene.device(), POLL, || {
+                    held = None;
+                    block_on(future).map(|memory| held = Some(memory))
+                })?;
+                assert!(polls < CROWD / 10, "{polls} polls");
                 crowd.extend(scene.waiting([2 * MIB], &Arc::default()));
             }
         }
@@ -206,21 +185,17 @@ fn freed_memory_reaches_its_waiter_without_polling_the_thousands_before_it() {
 
 #[test]
 fn a_timeout_ends_a_request_without_polling_the_thousands_before_it() {
-    on_device(|device| {
-        device.set_memory_limit(Some(8 * MIB))?;
-        let (stream, beside, wakes) = (device.stream()?, WorkBeside::new(), Arc::default());
-        let (_held, main, _side) =
-            (stream.alloc::<u8>(6 * MIB)?, beside.declare(Role::Main), beside.declare(Role::Side));
-        let alloc = |bytes, options| stream.alloc_async::<u8>(bytes, options, Some(&main));
+    in_scene(ON_DEVICE, |scene| {
+        let (_held, wakes) = (scene.alloc(6 * MIB)?, Arc::default());
         for step in [0, 1] {
-            let wait = |number| begun(alloc(4 * MIB + number * step, AllocOptions::new()), &wakes);
-            let _crowd: Vec<_> = (0..CROWD).map(wait).collect();
-            assert!(block_on(alloc(9 * MIB, AllocOptions::new())).is_err());
-            let polls = polls_during(&device, || {
-                let outcome: Result<Buffer<u8>> = block_on(alloc(4 * MIB, AllocOptions::new().timeout(MOMENT / 10)));
-                assert!(matches!(outcome, Err(Error::OutOfMemory { .. })));
-            });
-            assert!(polls < CROWD as u64 / 2 && wakes.count() == 0, "{polls} polls");
+            let _crowd = scene.waiting((0..CROWD).map(|number| 4 * MIB + number * step), &wakes);
+            let late =
+                scene.stream.alloc_async::<u8>(4 * MIB, AllocOptions::new().timeout(MOMENT / 10), Some(&scene.main));
+            let polls = calls_during(scene.device(), POLL, || {
+                assert!(is_refused(block_on(late)));
+                Ok(())
+            })?;
+            assert!(polls < CROWD / 2 && wakes.count() == 0, "{polls} polls");
         }
         Ok(())
     });
@@ -228,11 +203,10 @@ fn a_timeout_ends_a_request_without_polling_the_thousands_before_it() {
 
 #[test]
 fn a_future_that_a_count_shows_cannot_fit_makes_no_attempt() {
-    on_simulation(SimulationOptions::new().memory(8 * MIB), |simulation| {
-        let (device, stream) = (&simulation.devices()[0], simulation.devices()[0].stream()?);
+    simulated(SimulationOptions::new().memory(8 * MIB), |device, [stream]| {
         let late = AllocOptions::new().source(Source::Plain).timeout(Duration::ZERO);
         let (_held, before) = (block_on(stream.alloc_async::<u8>(6 * MIB, late, None))?, device.driver_calls());
-        assert!(matches!(block_on(stream.alloc_async::<u8>(4 * MIB, late, None)), Err(Error::OutOfMemory { .. })));
+        assert!(is_refused(block_on(stream.alloc_async::<u8>(4 * MIB, late, None))));
         assert_eq!(device.driver_calls().since(&before).of(DriverCall::Allocate), 0);
         Ok(())
     });
@@ -309,46 +283,44 @@ fn a_large_request_is_not_starved_behind_an_older_one_that_can_never_fit() {
     });
 }
 
+/// Each of the futures for `sizes` gets its memory when the one before drops its own, with work of about `delay` still on it.
+fn are_served_in_order<M: Memory, F: Future<Output = Result<Buffer<u8, M>>>>(
+    stream: &Stream,
+    delay: Duration,
+    mut sizes: impl Iterator<Item = usize>,
+    alloc: impl Fn(usize) -> F,
+) -> Result<()> {
+    let (mut held, wakes) = (block_on(alloc(sizes.next().unwrap()))?, Arc::default());
+    let futures: Vec<_> = sizes.map(|bytes| begun(alloc(bytes), &wakes)).collect();
+    for (served, future) in futures.into_iter().enumerate() {
+        stream.sleep(delay).and_then(|()| touch(stream, &mut held))?;
+        drop(held);
+        eventually(|| wakes.count() > served);
+        held = block_on(future)?;
+        assert_eq!(wakes.count(), served + 1);
+    }
+    Ok(())
+}
+
 #[test]
 fn a_free_that_was_pending_goes_to_the_oldest_request_whatever_their_sizes() {
-    on_device(|device| {
-        let (stream, beside, wakes) = (device.stream()?, WorkBeside::new(), Arc::<Wakes>::default());
-        let (main, _side) = (beside.declare(Role::Main), beside.declare(Role::Side));
-        device.pinned_pool().set_limit(Some(MIB)).and_then(|()| device.set_memory_limit(Some(8 * MIB)))?;
-        let use_for_a_while =
-            |buffer: &mut tidegate::ViewMut<'_, u8>| stream.sleep(MOMENT / 10).and_then(|()| stream.fill(buffer, 0));
-
-        let mut held = device.alloc_pinned::<u8>(MIB)?;
-        let wait = |number: usize| begun(device.alloc_pinned_async::<u8>(MIB - number * 10 * KIB, Some(&main)), &wakes);
-        for (served, future) in Vec::from_iter((0..40).map(wait)).into_iter().enumerate() {
-            use_for_a_while(&mut held.view_mut(..1)?).map(|()| drop(held))?;
-            eventually(|| wakes.count() > served);
-            held = block_on(future)?;
-            assert_eq!(wakes.count(), served + 1);
-        }
-
-        let (plain, wakes) = (AllocOptions::new().source(Source::Plain), Arc::<Wakes>::default());
-        let mut held = stream.alloc_with::<u8>(6 * MIB, plain)?;
-        let wait = |number| begun(stream.alloc_async::<u8>(6 * MIB - number * KIB, plain, Some(&main)), &wakes);
-        for (served, future) in Vec::from_iter((0..40).map(wait)).into_iter().enumerate() {
-            use_for_a_while(&mut held.view_mut(..1)?).map(|()| drop(held))?;
-            eventually(|| wakes.count() > served);
-            held = block_on(future)?;
-            assert_eq!(wakes.count(), served + 1);
-        }
-        Ok(())
+    in_scene(PINNED, |Scene { stream, main, .. }| {
+        stream.device().pinned_pool().set_limit(Some(MIB))?;
+        let pinned = |bytes| stream.device().alloc_pinned_async(bytes, Some(main));
+        are_served_in_order(stream, MOMENT / 50, (0..=100).map(|_| MIB), pinned)?;
+        are_served_in_order(stream, MOMENT / 10, (0..=40).map(|number| MIB - number * 10 * KIB), pinned)?;
+        let plain = |bytes| stream.alloc_async(bytes, AllocOptions::new().source(Source::Plain), Some(main));
+        are_served_in_order(stream, MOMENT / 10, (0..=40).map(|number| 6 * MIB - number * KIB), plain)
     });
 }
 
 #[test]
 fn a_free_that_was_pending_is_not_taken_by_a_newer_request_as_its_work_ends() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    with_streams(|device, [stream]| {
         device.pinned_pool().set_limit(Some(MIB + FOR_STALLS))?;
         let mut held = device.alloc_pinned::<u8>(MIB)?;
         for _ in 0..10 {
-            let stall = stream.stall(LONG)?;
-            stream.fill(&mut held.view_mut(..1)?, 0).map(|()| drop(held))?;
+            let stall = drop_behind_stall(&stream, [held])?;
             let older = begun(device.alloc_pinned_async::<u8>(MIB, None), &Arc::default());
             (0..3).for_each(|_| await_waiter(&device));
             stall.release();
@@ -362,14 +334,10 @@ fn a_free_that_was_pending_is_not_taken_by_a_newer_request_as_its_work_ends() {
 
 #[test]
 fn a_request_that_waits_for_a_stalled_free_holds_up_none_that_waits_for_another() {
-    on_device(|device| {
-        let (stalled, other) = (device.stream()?, device.stream()?);
+    with_streams(|device, [stalled, other]| {
         device.pinned_pool().set_limit(Some(8 * MIB + FOR_STALLS))?;
-        let pending_on = |stream: &Stream, bytes| {
-            let (mut buffer, stall) = (device.alloc_pinned::<u8>(bytes)?, stream.stall(LONG)?);
-            stream.fill(&mut buffer.view_mut(..1)?, 0).map(|()| stall)
-        };
-        let (_long, brief) = (pending_on(&stalled, 6 * MIB)?, pending_on(&other, 2 * MIB)?);
+        let _long = drop_behind_stall(&stalled, [device.alloc_pinned(6 * MIB)?])?;
+        let brief = drop_behind_stall(&other, [device.alloc_pinned(2 * MIB)?])?;
         let [_older, newer] =
             [6 * MIB, 2 * MIB].map(|it| begun(device.alloc_pinned_async::<u8>(it, None), &Arc::default()));
         (0..10).for_each(|_| await_waiter(&device));
@@ -380,15 +348,13 @@ fn a_request_that_waits_for_a_stalled_free_holds_up_none_that_waits_for_another(
 
 #[test]
 fn a_waiter_gets_a_pinned_buffer_of_its_size_as_it_is_while_another_stream_is_stalled() {
-    on_device(|device| {
-        let (stalled, beside, bytes) = (device.stream()?, WorkBeside::new(), MIB + 5 * KIB);
-        let (main, _side) = (beside.declare(Role::Main), beside.declare(Role::Side));
-        device.pinned_pool().set_limit(Some(2 * MIB))?;
-        let (held, _stall) = (device.alloc_pinned::<u8>(bytes)?, stalled.stall(LONG)?);
-        let waiting = begun(device.alloc_pinned_async::<u8>(bytes, Some(&main)), &Arc::default());
-        await_waiter(&device);
+    in_scene(PINNED, |scene| {
+        scene.device().pinned_pool().set_limit(Some(2 * MIB))?;
+        let (held, _stall) = (scene.alloc(MIB + 5 * KIB)?, scene.stream.stall(LONG)?);
+        let waiting = begun(scene.alloc_async(MIB + 5 * KIB), &Arc::default());
+        await_waiter(scene.device());
         drop(held);
-        block_on(waiting).map(|_| assert!(!stalled.query().unwrap()))
+        block_on(waiting).map(|_| assert!(!scene.stream.query().unwrap()))
     });
 }
 
@@ -405,8 +371,7 @@ fn a_request_that_can_never_fit_holds_up_none_that_does() {
 fn cancelled_and_forgotten_futures_hold_up_no_later_request() {
     in_both_memories(|scene| {
         let held = scene.alloc(6 * MIB)?;
-        let (forgotten, cancelled) =
-            (scene.waiting([6 * MIB; 1000], &Arc::default()), scene.waiting([6 * MIB; 1000], &Arc::default()));
+        let [forgotten, cancelled] = [(); 2].map(|()| scene.waiting([6 * MIB; 1000], &Arc::default()));
         std::mem::forget(forgotten);
         drop((cancelled, held));
         block_on(scene.alloc_async(6 * MIB)).map(drop)
@@ -425,9 +390,8 @@ fn futures_can_be_awaited_in_another_order_than_they_are_served_in() {
 
 #[test]
 fn thousands_of_requests_fail_when_the_work_that_they_wait_for_ends() {
-    on_device(|device| {
-        device.set_memory_limit(Some(8 * MIB))?;
-        let (stream, beside, wakes) = (device.stream()?, WorkBeside::new(), Arc::default());
+    with_limit(8 * MIB, |_, [stream]| {
+        let (beside, wakes) = (WorkBeside::new(), Arc::default());
         let (_held, side) = (stream.alloc::<u8>(6 * MIB)?, beside.declare(Role::Side));
         let passes: Vec<_> = (0..CROWD).map(|_| beside.declare(Role::Main)).collect();
         let wait = |pass| begun(stream.alloc_async::<u8>(4 * MIB, AllocOptions::new(), Some(pass)), &wakes);
@@ -435,7 +399,7 @@ fn thousands_of_requests_fail_when_the_work_that_they_wait_for_ends() {
         drop(side);
         block_on(async {
             for future in crowd {
-                assert!(matches!(future.await, Err(Error::OutOfMemory { .. })));
+                assert!(is_refused(future.await));
             }
         });
         Ok(())

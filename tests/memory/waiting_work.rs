@@ -9,8 +9,9 @@ use tidegate::{
     WorkerPoolOptions,
 };
 
+use crate::helpers::{is_refused, with_limit};
 use crate::support::futures::{begun, block_on, poll};
-use crate::support::{MIB, await_waiter, on_device};
+use crate::support::{MIB, await_waiter};
 
 /// A main pass that has 6 of 8 MiB, and a pool of side work.
 struct Scene {
@@ -28,9 +29,8 @@ impl Scene {
 }
 
 fn in_scene(test: impl FnOnce(Scene) -> Result<()> + Send + 'static) {
-    on_device(move |device| {
-        device.set_memory_limit(Some(8 * MIB))?;
-        let (stream, beside) = (device.stream()?, WorkBeside::new());
+    with_limit(8 * MIB, |device, [stream]| {
+        let beside = WorkBeside::new();
         let options = WorkerPoolOptions::new().threads(2).role(&beside, Role::Side);
         let pool = WorkerPool::new(&[device], options, Device::stream)?;
         test(Scene { main: beside.declare(Role::Main), held: Some(stream.alloc(6 * MIB)?), pool, beside, stream })
@@ -39,11 +39,8 @@ fn in_scene(test: impl FnOnce(Scene) -> Result<()> + Send + 'static) {
 
 #[track_caller]
 fn assert_refused<T>(outcome: Result<T>) {
-    assert!(
-        matches!(outcome, Err(Error::OutOfMemory { .. } | Error::OutOfPinnedMemory { .. })),
-        "{:?}",
-        outcome.map(drop)
-    );
+    let outcome = outcome.map(drop);
+    assert!(matches!(outcome, Err(Error::OutOfMemory { .. } | Error::OutOfPinnedMemory { .. })), "{outcome:?}");
 }
 
 /// Polls `future` inside `work`, as a wrapper does that makes a task part of it.
@@ -78,13 +75,21 @@ fn a_main_pass_that_awaits_many_side_jobs_in_any_order_gets_all_their_errors() {
 }
 
 #[test]
-fn a_main_pass_that_awaits_a_lazy_pool_whose_engine_has_no_room_gets_its_error() {
+fn a_side_pool_whose_engine_has_no_room_can_be_made_waited_for_and_dropped_inside_a_main_pass() {
     in_scene(|scene| {
-        let options = WorkerPoolOptions::new().lazy(true).role(&scene.beside, Role::Side);
+        let options = WorkerPoolOptions::new().threads(2).role(&scene.beside, Role::Side);
         let engine = |device: &Device| device.stream()?.alloc::<u8>(6 * MIB);
-        let pool = WorkerPool::new(std::slice::from_ref(scene.stream.device()), options, engine)?;
-        assert_refused(scene.main.run(|| block_on(pool.submit(|_| Ok(())).wait_async())));
-        Ok(())
+        let pool = |is_lazy| WorkerPool::new(&[scene.stream.device().clone()], options.clone().lazy(is_lazy), engine);
+        scene.main.run(|| {
+            assert!(is_refused(pool(false)));
+            let pool = pool(true)?;
+            assert!(is_refused(pool.submit(|_| Ok(())).wait()));
+            assert!(is_refused(block_on(pool.submit(|_| Ok(())).wait_async())));
+            let jobs = [(); 3].map(|()| pool.submit(|_| Ok(())));
+            drop(pool);
+            assert!(jobs.into_iter().all(|job| is_refused(job.wait())));
+            Ok(())
+        })
     });
 }
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use tidegate::{Buffer, Device, Error, Result, Role, SimulationOptions, WorkBeside, WorkerPool, WorkerPoolOptions};
 
+use crate::helpers::{in_parallel, is_refused, many, with_limit};
 use crate::support::{LONG, MIB, MOMENT, await_waiter, on_device, on_simulation, with_deadline};
 
 const ENGINE_BYTES: usize = 48 * MIB;
@@ -32,7 +33,7 @@ fn workers_wait_for_work_beside(devices: &[Device]) -> Result<()> {
     let job = |engine: &mut Buffer<u8>| Ok(engine.len());
 
     let (memory, other_side_work) = (fill(devices)?, beside.declare(Role::Side));
-    assert!(matches!(side.submit(job).wait(), Err(Error::OutOfMemory { .. })));
+    assert!(is_refused(side.submit(job).wait()));
 
     let main_pass = beside.declare(Role::Main);
     let refused = side.submit(job).wait_timeout(Duration::from_millis(500)).unwrap_err();
@@ -51,10 +52,7 @@ fn workers_wait_for_work_beside(devices: &[Device]) -> Result<()> {
 
 #[test]
 fn worker_waits_for_gpu_work_beside() {
-    on_device(|device| {
-        device.set_memory_limit(Some(4 * ENGINE_BYTES))?;
-        workers_wait_for_work_beside(&[device])
-    });
+    with_limit(4 * ENGINE_BYTES, |device, []| workers_wait_for_work_beside(&[device]));
 }
 
 #[test]
@@ -93,11 +91,10 @@ fn wait_for_work_beside_ends_with_the_work() {
 
 #[test]
 fn only_a_role_with_work_of_the_other_role_beside_it_waits() {
-    on_device(|device| {
-        let (stream, beside) = (device.stream()?, WorkBeside::new());
-        device.set_memory_limit(Some(8 * MIB))?;
+    with_limit(8 * MIB, |_, [stream]| {
+        let beside = WorkBeside::new();
         let _memory = stream.alloc::<u8>(8 * MIB)?;
-        let fails = || matches!(stream.alloc::<u8>(MIB), Err(Error::OutOfMemory { .. }));
+        let fails = || is_refused(stream.alloc::<u8>(MIB));
 
         let main_pass = beside.declare(Role::Main);
         assert!(fails(), "this thread has no role");
@@ -112,56 +109,46 @@ fn only_a_role_with_work_of_the_other_role_beside_it_waits() {
 
 #[test]
 fn a_waiter_resumes_as_soon_as_enough_is_free() {
-    on_device(|device| {
-        let (stream, beside) = (device.stream()?, WorkBeside::new());
-        device.set_memory_limit(Some(12 * MIB))?;
-        let (first, second, _third) =
-            (stream.alloc::<u8>(4 * MIB)?, stream.alloc::<u8>(4 * MIB)?, stream.alloc::<u8>(4 * MIB)?);
+    with_limit(12 * MIB, |device, [stream]| {
+        let beside = WorkBeside::new();
+        let mut thirds = many(&stream, 3, 4 * MIB)?;
         let (_main_pass, side_work) = (beside.declare(Role::Main), beside.declare(Role::Side));
         let waiter = thread::spawn(move || side_work.run(|| stream.alloc::<u8>(8 * MIB)));
 
-        drop(first);
+        drop(thirds.remove(0));
         await_waiter(&device);
         assert!(!waiter.is_finished());
-        drop(second);
+        drop(thirds.remove(0));
         waiter.join().unwrap().map(drop)
     });
 }
 
 #[test]
 fn when_main_and_side_work_wait_for_each_other_the_side_work_fails() {
-    on_device(|device| {
-        device.set_memory_limit(Some(100 * MIB))?;
+    with_limit(100 * MIB, |device, []| {
         let (beside, both_hold) = (WorkBeside::new(), Barrier::new(2));
-        let task = |role| {
-            let (guard, device, both_hold) = (beside.declare(role), &device, &both_hold);
-            move || {
-                guard.run(|| {
-                    let stream = device.stream()?;
-                    let _first = stream.alloc::<u8>(40 * MIB)?;
-                    both_hold.wait();
-                    stream.alloc::<u8>(40 * MIB).map(drop)
-                })
-            }
-        };
-        let outcomes = thread::scope(|scope| {
-            [Role::Main, Role::Side].map(task).map(|task| scope.spawn(task)).map(|thread| thread.join().unwrap())
-        });
-        assert!(matches!(outcomes, [Ok(()), Err(Error::OutOfMemory { .. })]), "{outcomes:?}");
+        let outcomes = in_parallel([Role::Main, Role::Side].map(|role| beside.declare(role)), |work| {
+            work.run(|| {
+                let stream = device.stream()?;
+                let _first = stream.alloc::<u8>(40 * MIB)?;
+                both_hold.wait();
+                Ok(stream.alloc::<u8>(40 * MIB).map(drop))
+            })
+        })?;
+        assert!(matches!(outcomes[..], [Ok(()), Err(Error::OutOfMemory { .. })]), "{outcomes:?}");
         Ok(())
     });
 }
 
 #[test]
 fn queued_jobs_do_not_hide_a_deadlock() {
-    on_device(|device| {
-        let (stream, beside) = (device.stream()?, WorkBeside::new());
-        device.set_memory_limit(Some(8 * MIB))?;
+    with_limit(8 * MIB, |device, [stream]| {
+        let beside = WorkBeside::new();
         let (_memory, main_pass) = (stream.alloc::<u8>(8 * MIB)?, beside.declare(Role::Main));
         let pool = WorkerPool::new(&[device], WorkerPoolOptions::new().role(&beside, Role::Side), Device::stream)?;
         let jobs = [(); 3].map(|()| pool.submit(|stream| stream.alloc::<u8>(MIB)));
         assert!(main_pass.run(|| stream.alloc::<u8>(MIB)).is_err());
-        assert!(jobs.into_iter().all(|job| matches!(job.wait(), Err(Error::OutOfMemory { .. }))));
+        assert!(jobs.into_iter().all(|job| is_refused(job.wait())));
         Ok(())
     });
 }
@@ -221,12 +208,10 @@ fn dropping_a_pool_runs_its_jobs_and_drops_its_engines() {
 
 #[test]
 fn frees_that_side_work_leaves_pending_are_waited_for_however_many_came_before() {
-    on_device(|device| {
-        let (side, main, beside) = (device.stream()?, device.stream()?, WorkBeside::new());
-        device.set_memory_limit(Some(32 * MIB))?;
+    with_limit(32 * MIB, |device, [side, main]| {
+        let beside = WorkBeside::new();
         // Half of every page is free, so the request fits by its bytes but not by its pages.
-        let halves = (0..30).map(|_| side.alloc::<u8>(MIB)).collect::<Result<Vec<_>>>()?;
-        let mut halves: Vec<_> = halves.into_iter().step_by(2).collect();
+        let mut halves: Vec<_> = many(&side, 30, MIB)?.into_iter().step_by(2).collect();
         let (side_work, main_pass) = (beside.declare(Role::Side), beside.declare(Role::Main));
         let waiter = thread::spawn(move || main_pass.run(|| main.alloc::<u8>(12 * MIB)));
 

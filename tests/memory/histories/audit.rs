@@ -13,8 +13,9 @@ use tidegate::{Buffer, Device, Result, Source, Stream};
 
 use crate::support::{GRANULE, MIB, alloc_from};
 
+/// What a block counts for. The log must be told it again when the block is dropped.
 #[derive(Clone)]
-enum Footprint {
+pub enum Footprint {
     Granules(Range<usize>),
     Elsewhere(usize),
 }
@@ -34,9 +35,6 @@ enum Event {
     Limited,
 }
 
-/// What the log must be told when a block is dropped.
-pub struct Entry(Footprint);
-
 #[derive(Default)]
 pub struct Log(Mutex<Vec<Event>>);
 
@@ -49,7 +47,7 @@ pub struct Counts {
 }
 
 impl Log {
-    pub fn allocate(&self, stream: &Stream, source: Source, bytes: usize) -> Result<(Buffer<u8>, Entry)> {
+    pub fn allocate(&self, stream: &Stream, source: Source, bytes: usize) -> Result<(Buffer<u8>, Footprint)> {
         let place = self.note(Event::Asking);
         let outcome = alloc_from(stream, source, bytes).map(|buffer| {
             let start = buffer.address().get() as usize;
@@ -57,10 +55,10 @@ impl Log {
                 Source::Caching => Footprint::Granules(start / GRANULE..(start + bytes).div_ceil(GRANULE)),
                 _ => Footprint::Elsewhere(bytes.next_multiple_of(if bytes > MIB { GRANULE } else { 512 })),
             };
-            (buffer, Entry(footprint))
+            (buffer, footprint)
         });
         let (begin, end) = match &outcome {
-            Ok((_, Entry(footprint))) => (Event::Taking(footprint.clone()), Event::Granted(bytes)),
+            Ok((_, footprint)) => (Event::Taking(footprint.clone()), Event::Granted(bytes)),
             Err(_) => (Event::Refusing(bytes), Event::Refused(place)),
         };
         let mut events = self.0.lock().unwrap();
@@ -69,7 +67,7 @@ impl Log {
         outcome
     }
 
-    pub fn drop(&self, buffer: Buffer<u8>, Entry(footprint): Entry) {
+    pub fn drop(&self, buffer: Buffer<u8>, footprint: Footprint) {
         let bytes = buffer.len();
         drop(buffer);
         self.note(Event::Dropped(footprint, bytes));
@@ -104,10 +102,8 @@ impl Log {
                     (counts.requests, counts.refusals) = (counts.requests + 1, counts.refusals + 1);
                 }
                 Event::Granted(bytes) if is_one_thread && tally.live > tally.limit => {
-                    return Err(format!(
-                        "at event {place}, {bytes} bytes made {} live, past {}",
-                        tally.live, tally.limit
-                    ));
+                    let Tally { live, limit, .. } = tally;
+                    return Err(format!("at event {place}, {bytes} bytes made {live} live, past {limit}"));
                 }
                 Event::Granted(_) => counts.requests += 1,
                 Event::Limited => counts.limits += 1,

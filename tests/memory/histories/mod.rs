@@ -5,14 +5,15 @@
 mod audit;
 mod player;
 
+use std::env;
 use std::time::{Duration, Instant};
-use std::{env, thread};
 
 use fastrand::Rng;
 use tidegate::{Device, Result};
 
 use self::audit::{Counts, Log};
 use self::player::{Player, Shape};
+use crate::helpers::in_parallel;
 use crate::support::{GIB, GRANULE, MIB, extend_deadline, on_device, touched};
 
 /// Each number of threads comes up once in this many seeds, and that many are always played.
@@ -49,12 +50,8 @@ fn play(device: &Device, seed: u64, counts: &mut Counts) -> Result<()> {
 
     let log = Log::default();
     log.set_limit(device, shape.limit)?;
-    let survivors = thread::scope(|scope| {
-        let players: Vec<_> =
-            (0..threads).map(|number| Player::new(device, &log, shape, number, random.fork())).collect();
-        let running: Vec<_> = players.into_iter().map(|player| scope.spawn(|| player?.play())).collect();
-        running.into_iter().map(|thread| thread.join().unwrap()).collect::<Result<Vec<_>>>()
-    })?;
+    let players = (0..threads).map(|number| Player::new(device, &log, shape, number, random.fork()));
+    let survivors = in_parallel(players.collect::<Result<Vec<_>>>()?, Player::play)?;
     log.audit(threads == 1, counts).unwrap_or_else(|fault| panic!("seed {seed}: {fault}"));
 
     // What the survivors leave of the limit is all there to be had, and trimming leaves only them.

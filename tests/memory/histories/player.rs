@@ -5,7 +5,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use tidegate::{Buffer, Device, Error, Result, Source, Stream};
 
-use super::audit::{Entry, Log};
+use super::audit::{Footprint, Log};
 use crate::support::MIB;
 
 #[derive(Clone, Copy)]
@@ -18,7 +18,7 @@ pub struct Shape {
 
 struct Kept {
     buffer: Buffer<u8>,
-    entry: Entry,
+    footprint: Footprint,
     /// What its first byte was set to.
     tag: u8,
 }
@@ -94,10 +94,10 @@ impl<'a> Player<'a> {
 
     fn allocate(&mut self, stream: &Stream, source: Source, bytes: usize) -> Result<Option<Kept>> {
         match self.log.allocate(stream, source, bytes) {
-            Ok((mut buffer, entry)) => {
+            Ok((mut buffer, footprint)) => {
                 let tag = self.random.u8(..);
                 stream.fill(&mut buffer.view_mut(..1)?, tag)?;
-                Ok(Some(Kept { buffer, entry, tag }))
+                Ok(Some(Kept { buffer, footprint, tag }))
             }
             Err(Error::OutOfMemory { .. }) => Ok(None),
             Err(error) => Err(error),
@@ -105,14 +105,14 @@ impl<'a> Player<'a> {
     }
 
     /// Some blocks go with work still on them, and the others show that their memory stayed theirs.
-    fn discard(&mut self, Kept { mut buffer, entry, tag }: Kept) -> Result<()> {
+    fn discard(&mut self, Kept { mut buffer, footprint, tag }: Kept) -> Result<()> {
         let stream = &self.streams[self.random.usize(..2)];
         match self.random.u32(..4) {
             0 => assert_eq!(stream.download(&buffer.view(..1)?)?, [tag]),
             1 => {}
             _ => stream.fill(&mut buffer.view_mut(..1)?, !tag)?,
         }
-        self.log.drop(buffer, entry);
+        self.log.drop(buffer, footprint);
         Ok(())
     }
 }

@@ -5,7 +5,7 @@ use tidegate_device::prelude::*;
 /// Adds `a * x` to `y`.
 #[kernel]
 pub fn saxpy(a: f32, x: &[f32], y: PerThread<f32>) {
-    for (i, y) in y {
-        *y += a * x[i];
+    for (i, element) in y {
+        *element += a * x[i];
     }
 }

@@ -1,6 +1,7 @@
 //! Recording events on a timeline's stream, and remembering what that stream has been made to wait for.
 
 use std::collections::VecDeque;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use super::events::EventPool;
@@ -15,8 +16,9 @@ use crate::primitives::{Mutex, QuickMutex, RwLock, global};
 /// How many of its marks a timeline keeps for later waiters to share.
 const KEPT_MARKS: usize = 8;
 
-// Every timeline, by its index, and those that have no stream now.
-global!(static ALL: boxcar::Vec<&'static Timeline>);
+// Every timeline, by its index. loom drops a failed test's statics outside its model, where dropping this would abort.
+global!(static ALL: ManuallyDrop<boxcar::Vec<&'static Timeline>>);
+// Those that have no stream now.
 global!(static IDLE: Mutex<Vec<&'static Timeline>>);
 
 #[derive(Default)]

@@ -55,10 +55,10 @@ fn run_block(cell: &RefCell<Run<'_>>) -> Finding<Pause> {
     let mut run = cell.borrow_mut();
     let stack_bytes = run.launch.stack_bytes;
     loop {
-        if let Some(pause) = run.block.threads.take_pause() {
+        if let Some(pause) = run.block.threads.pause.take() {
             return Ok(pause);
         }
-        let Some(thread) = run.block.threads.next() else {
+        let Some(thread) = run.block.threads.ready.pop() else {
             match run.unblock()? {
                 Some(pause) => return Ok(pause),
                 None => continue,
@@ -131,7 +131,7 @@ impl Run<'_> {
         if is_new {
             self.block.threads.begin(&mut self.schedule);
         }
-        position::set_block(shape.block_position(next));
+        position::BLOCK.set(shape.block_position(next));
         self.progress.enter_block(mem::take(&mut self.block.saved_steps));
         self.checker.enter_block(next, &mut self.block.saved_regions);
         self.statics.restore(&mut self.block.saved_statics, self.launch.shared_poison);
@@ -153,7 +153,7 @@ impl Run<'_> {
     #[inline(always)]
     fn switch_thread(&mut self, thread: Thread) {
         self.thread = thread;
-        position::set_thread(self.block.threads.state(thread).position);
+        position::THREAD.set(self.block.threads.state(thread).position);
     }
 
     /// Looks for what a thread may have done unseen, before another runs.

@@ -84,8 +84,8 @@ fn unfold(number: u32, [width, height, _]: [u32; 3]) -> [u32; 3] {
 
 thread_local! {
     static SHAPE: Cell<Shape> = const { Cell::new(Shape { grid: [1; 3], block: [1; 3] }) };
-    static BLOCK: Cell<[u32; 3]> = const { Cell::new([0; 3]) };
-    static THREAD: Cell<[u32; 3]> = const { Cell::new([0; 3]) };
+    pub static BLOCK: Cell<[u32; 3]> = const { Cell::new([0; 3]) };
+    pub static THREAD: Cell<[u32; 3]> = const { Cell::new([0; 3]) };
 }
 
 #[inline]
@@ -115,15 +115,6 @@ pub fn lane() -> u32 {
 
 pub fn running() -> KernelThread {
     KernelThread { block: block_idx(), thread: thread_idx() }
-}
-
-pub fn set_block(position: [u32; 3]) {
-    BLOCK.set(position);
-}
-
-#[inline]
-pub fn set_thread(position: [u32; 3]) {
-    THREAD.set(position);
 }
 
 /// Runs `launch` with `shape` as this real thread's, and then puts back what was there.

@@ -114,13 +114,8 @@ impl KernelBug {
 impl KernelReport {
     #[doc(hidden)]
     pub fn new(bug: KernelBug, kernel: &str, problem: impl Into<String>, advice: impl Into<String>) -> Box<Self> {
-        Box::new(Self {
-            bug,
-            kernel: kernel.into(),
-            problem: problem.into(),
-            threads: Vec::new(),
-            advice: advice.into(),
-        })
+        let (problem, advice) = (problem.into(), advice.into());
+        Box::new(Self { bug, kernel: kernel.into(), problem, threads: Vec::new(), advice })
     }
 
     #[doc(hidden)]

@@ -8,7 +8,7 @@ use std::{panic, ptr};
 
 use rustc_hash::FxHashMap;
 
-use super::checker::{Checker, SharedRegions};
+use super::checker::{Checker, Region};
 use super::collective::{Barrier, Matrices, Waits, Warps};
 use super::config::Launch;
 use super::position::{self, BlockNumber, Shape, Thread};
@@ -37,6 +37,7 @@ pub struct Run<'a> {
 }
 
 /// All that one block has of its own.
+#[derive(Default)]
 pub struct Block {
     pub threads: Threads,
     pub waits: Waits,
@@ -47,16 +48,15 @@ pub struct Block {
     pub shared: SharedMemory,
     /// While it is paused, its part of what `progress`, `checker` and `statics` hold for the running block.
     pub saved_steps: SinceProgress,
-    pub saved_regions: SharedRegions,
+    pub saved_regions: Vec<Region>,
     pub saved_statics: Vec<u8>,
 }
 
 impl Block {
     pub fn new(shape: Shape) -> Self {
         let count = shape.block_threads();
-        let (threads, waits, warps) = (Threads::new(shape), Waits::new(count), Warps::new(count));
-        let (barrier, matrices, shared, saved_steps, saved_regions, saved_statics) = Default::default();
-        Self { threads, waits, barrier, warps, matrices, shared, saved_steps, saved_regions, saved_statics }
+        let waits = Waits(vec![None; count]);
+        Self { threads: Threads::new(shape), waits, warps: Warps::new(count), ..Self::default() }
     }
 }
 
@@ -72,7 +72,7 @@ impl<'a> Run<'a> {
             kernel,
             schedule: Schedule::new(launch.seed),
             progress: Progress::new(launch),
-            stacks: Stacks::new(grid.capacity() * launch.shape().block_threads(), launch.stack_bytes),
+            stacks: Stacks::new(grid.capacity * launch.shape().block_threads(), launch.stack_bytes),
             grid,
             checker: Checker::new(launch),
             static_bytes: StaticBytes::default(),
@@ -99,7 +99,7 @@ impl<'a> Run<'a> {
         self.step(site)?;
         let is_spinning = self.progress.idle(sign);
         if is_spinning {
-            self.block.threads.set_spinning(self.thread);
+            self.block.threads.spinning.push(self.thread);
         }
         Ok(is_spinning)
     }

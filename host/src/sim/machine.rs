@@ -7,7 +7,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::checker::{Checker, SimStreamId};
-use super::executor::{Executor, Fault, Record};
+use super::executor::{Executor, Record};
 use super::graph::Graphs;
 use super::options::SimulationOptions;
 use crate::driver::{DriverCall, Process, RawEvent, RawModule, RawPool, RawStream};
@@ -98,12 +98,6 @@ impl Machine {
         let checker = Checker::new(id, &options);
         let (process, state) = (Process::current(), Mutex::new(state));
         Arc::new(Self { id, options, process, state, checker, work_is_ready: Condvar::default() })
-    }
-
-    pub(super) fn raise_fault(self: &Arc<Self>, device: usize, cause: &str) {
-        let mut state = self.state.lock();
-        state.executor.fault(device, Fault { cause: cause.into(), report: None });
-        self.wake_background(&mut state);
     }
 
     /// Has the background thread watch work that may have become ready.

@@ -12,7 +12,7 @@
 //! | `checker` | Finds races between streams, as work is queued |
 //! | `kernel` | Runs one launch, and finds bugs inside it |
 //! | `executor` | The streams' queues, and which operation runs next |
-//! | `graph`, `graph_streams` | Graphs' nodes, and the streams that they run on |
+//! | `graph` | Graphs' nodes, and the streams that they run on |
 //! | `machine` | All that the devices of one simulation share, behind one lock |
 //! | `driver` | The driver's calls |
 //! | `simulation`, `explore` | The public API |
@@ -23,7 +23,6 @@ mod driver;
 mod executor;
 mod explore;
 mod graph;
-mod graph_streams;
 mod kernel;
 mod machine;
 mod options;

@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::driver::Simulated;
+use super::executor::Fault;
 use super::machine::Machine;
 use super::options::SimulationOptions;
 use crate::driver::DriverCall;
@@ -58,7 +59,11 @@ impl Simulation {
     /// Makes `device` fault, as a kernel that traps would: its queued work is lost, and every later
     /// driver call gives [`Error::Fault`].
     pub fn raise_fault(&self, device: &Device) -> Result<()> {
-        self.ordinal_of(device).map(|ordinal| self.machine.raise_fault(ordinal, "the simulation raised a fault"))
+        let ordinal = self.ordinal_of(device)?;
+        let mut state = self.machine.state.lock();
+        state.executor.fault(ordinal, Fault { cause: "the simulation raised a fault".into(), report: None });
+        self.machine.wake_background(&mut state);
+        Ok(())
     }
 
     fn ordinal_of(&self, device: &Device) -> Result<usize> {

@@ -27,11 +27,7 @@ pub struct Checker<'a> {
     unwritten_read: Option<(Box<KernelReport>, Option<BlockNumber>)>,
 }
 
-/// The shared memory of a block that is paused.
-#[derive(Default)]
-pub struct SharedRegions(Vec<Region>);
-
-struct Region {
+pub struct Region {
     addresses: Range<usize>,
     base: usize,
     element_bytes: usize,
@@ -76,20 +72,19 @@ impl<'a> Checker<'a> {
 
     /// Notes that the shared memory at `start` may be written unseen.
     pub fn assume_written(&mut self, start: *const u8) {
-        if let Some(Owner::Block { is_all_seen, .. }) =
-            self.find(start.addr()).map(|found| &mut self.regions[found].owner)
-        {
+        let Some(found) = self.find(start.addr()) else { return };
+        if let Owner::Block { is_all_seen, .. } = &mut self.regions[found].owner {
             *is_all_seen = false;
         }
     }
 
-    pub fn enter_block(&mut self, block: BlockNumber, saved: &mut SharedRegions) {
+    pub fn enter_block(&mut self, block: BlockNumber, saved: &mut Vec<Region>) {
         self.order.enter_block(block);
-        self.regions.append(&mut saved.0);
+        self.regions.append(saved);
     }
 
-    pub fn pause_block(&mut self, saved: &mut SharedRegions) {
-        saved.0.extend(self.regions.drain(self.arguments..));
+    pub fn pause_block(&mut self, saved: &mut Vec<Region>) {
+        saved.extend(self.regions.drain(self.arguments..));
         self.order.pause_block();
     }
 

@@ -4,13 +4,11 @@
 //! and its caller wakes them all. If a block runs out of threads that are ready, the kind that is stuck makes the report.
 
 mod barrier;
-mod mma;
 mod operation;
 mod waits;
 mod warp;
 
 pub use barrier::Barrier;
-pub use mma::Matrices;
-pub use operation::{Call, Lane, Operation};
+pub use operation::{Call, Lane, Matrices, Operation};
 pub use waits::{Wait, Waits};
 pub use warp::Warps;

@@ -13,13 +13,10 @@ pub enum Wait {
 }
 
 /// By thread.
+#[derive(Default)]
 pub struct Waits(pub Vec<Option<(Wait, Site)>>);
 
 impl Waits {
-    pub fn new(threads: usize) -> Self {
-        Self(vec![None; threads])
-    }
-
     #[inline]
     pub fn set(&mut self, thread: Thread, wait: Option<(Wait, Site)>) {
         self.0[thread.index()] = wait;

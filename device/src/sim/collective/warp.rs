@@ -7,6 +7,7 @@ use crate::backend::position::Thread;
 use crate::backend::report::{Finding, KernelBug, KernelReport, Site, ThreadAction};
 
 /// The warps of one block.
+#[derive(Default)]
 pub struct Warps {
     /// By thread.
     pub lanes: Vec<Lane>,
@@ -36,11 +37,8 @@ impl Warps {
             return Err(wrong_mask(waits, format!("leaves out lane {}, which makes the call", me.lane()), &[me]));
         }
         if (call.mask & !expected) >> source & 1 == 1 {
-            return Err(wrong_mask(
-                waits,
-                format!("names lane {source}, which this warp lacks, and it is read"),
-                &[me],
-            ));
+            let fault = format!("names lane {source}, which this warp lacks, and it is read");
+            return Err(wrong_mask(waits, fault, &[me]));
         }
 
         let begun = &mut self.begun[me.warp()];

@@ -51,12 +51,8 @@ pub fn match_any(mask: u32, key: u64) -> u32 {
 #[track_caller]
 pub fn shuffle(shuffle: Shuffle, mask: u32, value: u32, operand: u32, width: u32) -> u32 {
     let lane = lane();
-    warp_operation(
-        Operation::Shuffle(shuffle),
-        mask,
-        value.into(),
-        shuffle.source(lane, operand, width).unwrap_or(lane),
-    )
+    let source = shuffle.source(lane, operand, width).unwrap_or(lane);
+    warp_operation(Operation::Shuffle(shuffle), mask, value.into(), source)
 }
 
 #[inline(always)]

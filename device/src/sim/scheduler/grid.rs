@@ -31,7 +31,7 @@ pub struct Grid {
     per_multiprocessor: usize,
     /// How many can be resident, and how many may be for now. Each may need a stack for every thread, so another
     /// multiprocessor is used only when the blocks so far get nowhere.
-    capacity: usize,
+    pub capacity: usize,
     in_use: usize,
 }
 
@@ -56,10 +56,6 @@ impl Grid {
         let capacity = (per_multiprocessor * multiprocessors as usize).min(shape.blocks() as usize).max(1);
         let in_use = per_multiprocessor.min(capacity);
         Self { pending: 0..shape.blocks(), per_multiprocessor, capacity, in_use, ..Self::default() }
-    }
-
-    pub fn capacity(&self) -> usize {
-        self.capacity
     }
 
     pub fn resident_and_pending(&self) -> (usize, usize) {

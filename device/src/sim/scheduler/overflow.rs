@@ -128,12 +128,9 @@ unsafe fn step_within_c_library(context: *mut c_void) -> bool {
             found.dli_fbase
         };
         let registers = &mut (*context.cast::<libc::ucontext_t>()).uc_mcontext.gregs;
-        let code = [
-            registers[libc::REG_RIP as usize] as usize,
-            libc::malloc as *const () as usize,
-            prepare as *const () as usize,
-        ];
-        let [running, c_library, ours] = code.map(library_of);
+        let running = library_of(registers[libc::REG_RIP as usize] as usize);
+        let c_library = library_of(libc::malloc as *const () as usize);
+        let ours = library_of(prepare as *const () as usize);
         let (is_within, flags) = (running == c_library && running != ours, &mut registers[libc::REG_EFL as usize]);
         *flags = if is_within { *flags | TRAP_FLAG } else { *flags & !TRAP_FLAG };
         is_within

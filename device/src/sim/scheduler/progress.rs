@@ -33,7 +33,7 @@ const MOST_STEPS_IN_ALL: u64 = 100_000_000;
 pub struct Progress {
     step_limit: u64,
     unhurried_steps: u64,
-    /// How often there has been any.
+    /// How often there has been progress.
     advances: u64,
     /// The running block's steps since then, and how many it may take.
     steps: u64,
@@ -44,7 +44,7 @@ pub struct Progress {
     idling: u32,
     /// The clock.
     pub nanos: u64,
-    /// The nanoseconds that passed last.
+    /// How many nanoseconds the last round took.
     round: SinceProgress,
     /// The least that any thread which has spun since then asked to sleep for.
     slept: Option<u32>,

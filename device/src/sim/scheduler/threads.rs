@@ -10,15 +10,16 @@ use super::progress::Polls;
 use super::schedule::Schedule;
 use crate::backend::position::{Shape, Thread};
 
+#[derive(Default)]
 pub struct Threads {
     states: Vec<ThreadState>,
     /// The next is last.
-    ready: Vec<Thread>,
+    pub ready: Vec<Thread>,
     /// Those that seem to spin. They run when no other can.
-    spinning: Vec<Thread>,
+    pub spinning: Vec<Thread>,
     unfinished: usize,
     /// Set when another block may go next.
-    pause: Option<Pause>,
+    pub pause: Option<Pause>,
 }
 
 pub struct ThreadState {
@@ -64,20 +65,6 @@ impl Threads {
     pub fn requeue(&mut self, thread: Thread, schedule: &mut Schedule) {
         self.ready.insert(schedule.place(self.ready.len()), thread);
         self.pause = Some(Pause::Yielded);
-    }
-
-    pub fn set_spinning(&mut self, thread: Thread) {
-        self.spinning.push(thread);
-    }
-
-    #[inline]
-    pub fn take_pause(&mut self) -> Option<Pause> {
-        self.pause.take()
-    }
-
-    #[inline]
-    pub fn next(&mut self) -> Option<Thread> {
-        self.ready.pop()
     }
 
     /// Notes that a thread has ended. Returns the next if that has not begun, and so can take over the coroutine.

@@ -51,10 +51,8 @@ impl History {
     /// The lowest bytes of `extent` with a use that `conflicts`, and the latest such use.
     pub fn find(&self, extent: Extent, conflicts: impl Fn(&Use) -> bool) -> Option<(Extent, &Use)> {
         let first = self.runs.range(..=extent.start).next_back().map_or(extent.start, |(&start, _)| start);
-        let mut runs = self
-            .runs
-            .range(first..extent.end())
-            .filter_map(|(&start, run)| Some((Extent::between(start, run.end).overlap(extent)?, &run.uses)));
+        let runs = self.runs.range(first..extent.end());
+        let mut runs = runs.filter_map(|(&at, run)| Some((Extent::between(at, run.end).overlap(extent)?, &run.uses)));
         let (mut bytes, found) =
             runs.find_map(|(bytes, uses)| Some((bytes, uses.iter().rfind(|old| conflicts(old))?)))?;
         // Other accesses may have cut the use's bytes into several runs.

@@ -7,13 +7,11 @@
 //! Lock order: the machine's, then the checker's. No kernel runs under the checker's.
 
 mod buffers;
-mod contents;
 mod history;
 mod order;
 mod races;
 
-pub use buffers::Buffer;
-pub use contents::Contents;
+pub use buffers::{Buffer, Contents};
 pub use history::Actor;
 pub use order::{Clock, SimStreamId};
 pub use races::Checker;

@@ -53,11 +53,8 @@ impl Order {
     /// Whether `step` comes before what `stream` does next, or with no stream, what the host does next.
     pub fn precedes(&self, step: Step, stream: Option<SimStreamId>) -> bool {
         let covers = |known: &Step| known.stream == step.stream && known.count >= step.count;
-        stream == Some(step.stream)
-            || self.is_seen(step)
-            || stream
-                .and_then(|stream| self.streams.get(&stream))
-                .is_some_and(|progress| progress.after.iter().any(covers))
+        let has_waited = |stream| self.streams.get(&stream).is_some_and(|progress| progress.after.iter().any(covers));
+        stream == Some(step.stream) || self.is_seen(step) || stream.is_some_and(has_waited)
     }
 
     /// What a record behind all the work of `streams` comes after.

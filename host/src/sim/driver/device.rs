@@ -32,7 +32,7 @@ pub struct Simulated {
 
 /// A driver call in progress. It has the machine's lock, and derefs to its state.
 pub(super) struct Call<'a> {
-    device: &'a Simulated,
+    pub device: &'a Simulated,
     kind: DriverCall,
     state: MutexGuard<'a, State>,
 }
@@ -64,6 +64,12 @@ impl Simulated {
     /// Begins a driver call. It fails if the device has faulted, or if this call was chosen to fail.
     pub(super) fn enter(&self, kind: DriverCall) -> Result<Call<'_>> {
         self.enter_many(kind, 1)
+    }
+
+    /// Makes a whole driver call, whose arguments are invalid if `work` gives nothing.
+    pub(super) fn call<T>(&self, kind: DriverCall, work: impl FnOnce(&mut Call<'_>) -> Option<T>) -> Result<T> {
+        let mut call = self.enter(kind)?;
+        work(&mut call).ok_or_else(|| call.invalid())
     }
 
     /// As `enter`, for what a real driver would take `count` calls over.

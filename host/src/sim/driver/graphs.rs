@@ -7,8 +7,7 @@ use super::device::Simulated;
 use crate::driver::{DriverCall, GraphCalls, Origin, RawEvent, RawExecutable, RawGraph, RawNode, RawStream, Work};
 use crate::error::Result;
 use crate::sim::executor::Request;
-use crate::sim::graph::{Capture, Executable, Graph, Node};
-use crate::sim::graph_streams::Step;
+use crate::sim::graph::{Capture, Executable, Graph, Node, Step};
 use crate::sim::machine::Object;
 
 const CAPTURE_INVALIDATED: u32 = 901;
@@ -16,8 +15,7 @@ const CAPTURE_INVALIDATED: u32 = 901;
 impl Simulated {
     /// A call on one graph, which is invalid if `work` gives nothing.
     fn on_graph<T>(&self, graph: RawGraph, work: impl FnOnce(&mut Graph) -> Option<T>) -> Result<T> {
-        let mut call = self.enter(DriverCall::BuildGraph)?;
-        call.graphs.built.get_mut(&graph).and_then(work).ok_or_else(|| call.invalid())
+        self.call(DriverCall::BuildGraph, |call| call.graphs.built.get_mut(&graph).and_then(work))
     }
 }
 
@@ -30,8 +28,7 @@ impl GraphCalls for Simulated {
     }
 
     unsafe fn destroy_graph(&self, graph: RawGraph) -> Result<()> {
-        let mut call = self.enter(DriverCall::DestroyGraph)?;
-        call.graphs.built.remove(&graph).map(|_| call.refund(Object::Graph)).ok_or_else(|| call.invalid())
+        self.call(DriverCall::DestroyGraph, |call| call.graphs.built.remove(&graph).map(|_| call.refund(Object::Graph)))
     }
 
     unsafe fn add_work(&self, graph: RawGraph, after: &[RawNode], origin: Origin, work: Work<'_>) -> Result<RawNode> {

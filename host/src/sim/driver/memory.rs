@@ -1,6 +1,6 @@
 //! The simulated device's virtual, plain, pinned and pooled memory.
 
-use super::device::{Call, Simulated};
+use super::device::Simulated;
 use crate::driver::{
     DriverCall, Extent, GRANULE, HostCaching, HostMapping, MemoryCalls, RawEvent, RawPool, RawStream, host,
 };
@@ -39,10 +39,6 @@ impl Simulated {
     }
 }
 
-fn check_pool(call: &Call<'_>, pool: RawPool) -> Result<()> {
-    call.pools.get(&pool).map(drop).ok_or_else(|| call.invalid())
-}
-
 impl MemoryCalls for Simulated {
     fn free_memory(&self) -> Result<usize> {
         Ok(self.enter(DriverCall::Other)?.room())
@@ -53,8 +49,7 @@ impl MemoryCalls for Simulated {
     }
 
     unsafe fn release_addresses(&self, range: Extent) -> Result<()> {
-        let mut call = self.enter(DriverCall::Other)?;
-        call.space().release(range.start).ok_or_else(|| call.invalid())
+        self.call(DriverCall::Other, |call| call.space().release(range.start))
     }
 
     unsafe fn map(&self, pages: Extent) -> Result<Option<()>> {
@@ -96,10 +91,9 @@ impl MemoryCalls for Simulated {
     }
 
     unsafe fn register_host(&self, address: HostAddress, bytes: usize) -> Result<Option<HostMapping>> {
-        let (mut call, mapping) = (self.enter(DriverCall::Pin)?, pinned_mapping(address));
-        call.space()
-            .register(Extent { start: mapping.device, bytes }, Mapping::PINNED)
-            .ok_or_else(|| call.invalid())?;
+        let mapping = pinned_mapping(address);
+        let extent = Extent { start: mapping.device, bytes };
+        self.call(DriverCall::Pin, |call| call.space().register(extent, Mapping::PINNED))?;
         Ok(Some(mapping))
     }
 
@@ -130,7 +124,7 @@ impl MemoryCalls for Simulated {
     unsafe fn set_current_pool(&self, pool: Option<RawPool>) -> Result<()> {
         let mut call = self.enter(DriverCall::Other)?;
         let pool = pool.unwrap_or(call.card().default_pool);
-        check_pool(&call, pool).map(|()| call.card().current_pool = pool)
+        call.pools.contains_key(&pool).then(|| call.card().current_pool = pool).ok_or_else(|| call.invalid())
     }
 
     unsafe fn acknowledge_frees(&self, _: RawEvent) -> Result<()> {
@@ -139,7 +133,7 @@ impl MemoryCalls for Simulated {
 
     /// A simulated pool keeps nothing.
     unsafe fn trim_pool(&self, pool: RawPool) -> Result<()> {
-        check_pool(&self.enter(DriverCall::Other)?, pool)
+        self.call(DriverCall::Other, |call| call.pools.get(&pool).map(drop))
     }
 
     unsafe fn allocate_from_pool(

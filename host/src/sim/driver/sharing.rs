@@ -8,21 +8,16 @@ use crate::error::{Error, Result};
 use crate::id::{DeviceAddress, DeviceId};
 use crate::sim::address_space::{Mapping, host_address};
 
-impl Simulated {
+impl Call<'_> {
     /// Memory that is only borrowed uses up none of this simulation's.
-    fn map_file(
-        &self,
-        call: &mut Call<'_>,
-        file: BorrowedFd<'_>,
-        bytes: usize,
-        access: Access,
-    ) -> Result<RawShareable> {
-        let extent = Extent { start: call.space().reserve(bytes).ok_or_else(|| Error::no_addresses(bytes))?, bytes };
+    fn map_file(&mut self, file: BorrowedFd<'_>, bytes: usize, access: Access) -> Result<RawShareable> {
+        let extent = Extent { start: self.space().reserve(bytes).ok_or_else(|| Error::no_addresses(bytes))?, bytes };
         // SAFETY: the addresses have just been reserved.
         unsafe { shared_file::map_over(file, host_address(extent.start), bytes, access) }
-            .inspect_err(|_| _ = call.space().release(extent.start))?;
-        let is_charged = access == Access::Write && bytes <= call.room();
-        call.space().map(extent, Mapping { device: Some(self.index), is_charged, shared: Some(access) });
+            .inspect_err(|_| _ = self.space().release(extent.start))?;
+        let is_charged = access == Access::Write && bytes <= self.room();
+        let mapping = Mapping { device: Some(self.device.index), is_charged, shared: Some(access) };
+        self.space().map(extent, mapping);
         Ok(RawShareable { handle: extent.start.get(), extent })
     }
 }
@@ -33,7 +28,7 @@ impl SharingCalls for Simulated {
         let Some(file) = (bytes <= call.room()).then(|| shared_file::create(bytes)).transpose()? else {
             return Ok(None);
         };
-        let memory = self.map_file(&mut call, file.as_fd(), bytes, Access::Write)?;
+        let memory = call.map_file(file.as_fd(), bytes, Access::Write)?;
         call.files.insert(memory.extent.start, file);
         Ok(Some(memory))
     }
@@ -44,19 +39,17 @@ impl SharingCalls for Simulated {
     }
 
     fn import(&self, exported: BorrowedFd<'_>, bytes: usize, access: Access) -> Result<RawShareable> {
-        self.map_file(&mut self.enter(DriverCall::Other)?, exported, bytes, access)
+        self.enter(DriverCall::Other)?.map_file(exported, bytes, access)
     }
 
     unsafe fn release_shareable(&self, RawShareable { extent, .. }: RawShareable) -> Result<()> {
-        let mut call = self.enter(DriverCall::Free)?;
-        self.checker().free(None, extent);
-        call.files.remove(&extent.start);
-        let space = call.space();
-        let shared = space.mapping(extent).and_then(|mapping| mapping.shared);
-        shared
-            .and_then(|_| space.unmap(extent))
-            .and_then(|()| space.release(extent.start))
-            .ok_or_else(|| call.invalid())
+        self.call(DriverCall::Free, |call| {
+            self.checker().free(None, extent);
+            call.files.remove(&extent.start);
+            call.space().mapping(extent).filter(|mapping| mapping.shared.is_some())?;
+            call.space().unmap(extent)?;
+            call.space().release(extent.start)
+        })
     }
 
     unsafe fn open_peer_memory(&self, _: DeviceId, memory: Extent) -> Result<bool> {

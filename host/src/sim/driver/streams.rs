@@ -60,8 +60,7 @@ impl StreamCalls for Simulated {
     }
 
     unsafe fn destroy_event(&self, event: RawEvent) -> Result<()> {
-        let mut call = self.enter(DriverCall::DestroyEvent)?;
-        call.events.remove(&event).map(|_| call.refund(Object::Event)).ok_or_else(|| call.invalid())
+        self.call(DriverCall::DestroyEvent, |call| call.events.remove(&event).map(|_| call.refund(Object::Event)))
     }
 
     unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<()> {

@@ -38,8 +38,7 @@ impl WorkCalls for Simulated {
     }
 
     unsafe fn unload_module(&self, module: RawModule) -> Result<()> {
-        let mut call = self.enter(DriverCall::Other)?;
-        call.modules.remove(&module).map(|_| call.refund(Object::Module)).ok_or_else(|| call.invalid())
+        self.call(DriverCall::Other, |call| call.modules.remove(&module).map(|_| call.refund(Object::Module)))
     }
 
     unsafe fn load_function(&self, module: RawModule, name: &str, _: Option<usize>) -> Result<Option<Function>> {

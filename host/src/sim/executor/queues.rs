@@ -111,31 +111,18 @@ impl Executor {
 
     /// Runs ready work until `record` is reached. Returns false if all the remaining work is held first.
     pub fn run_until(&mut self, record: &Record) -> bool {
-        while record.time().is_none()
-            && let Some(index) = self.pick()
-        {
-            self.run_for_host(index);
-        }
+        while record.time().is_none() && self.run_for_host(|_| false) {}
         record.time().is_some()
     }
 
     /// Runs what a query of `record` does: as `run_until`, unless the schedule gives up first.
     pub fn run_for_query(&mut self, record: &Record) {
-        while record.time().is_none()
-            && let Some(index) = self.pick()
-            && !self.schedule.query_gives_up()
-        {
-            self.run_for_host(index);
-        }
+        while record.time().is_none() && self.run_for_host(Schedule::query_gives_up) {}
     }
 
-    /// Runs what the schedule picks to, when work has been queued.
+    /// Runs as much as the schedule picks, when work has been queued.
     pub fn run_early(&mut self) {
-        while self.schedule.runs_early()
-            && let Some(index) = self.pick()
-        {
-            self.run_for_host(index);
-        }
+        while self.schedule.runs_early() && self.run_for_host(|_| false) {}
     }
 
     /// Returns whether an operation ran. None is overdue while the host runs any: it may be leaving some behind on purpose.
@@ -158,15 +145,14 @@ impl Executor {
         index.map(|index| self.run_head(index)).is_some()
     }
 
-    /// The index among the ready streams of the one that goes next.
-    fn pick(&mut self) -> Option<usize> {
+    /// Runs the next operation, unless none is ready or the schedule `gives_up`. Returns whether one ran.
+    fn run_for_host(&mut self, gives_up: fn(&mut Schedule) -> bool) -> bool {
         self.queue.release_expired();
-        self.schedule.pick(&self.queue.ready)
-    }
-
-    fn run_for_host(&mut self, index: usize) {
+        let picked = self.schedule.pick(&self.queue.ready).filter(|_| !gives_up(&mut self.schedule));
+        let Some(index) = picked else { return false };
         self.run_head(index);
         self.host_ran_at = Some(Instant::now());
+        true
     }
 
     fn run_head(&mut self, index: usize) {

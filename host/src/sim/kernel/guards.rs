@@ -17,7 +17,6 @@ use crate::size::MIB;
 const CACHE_BYTES: usize = 256 * MIB;
 
 /// Each part is kept with what it held, which is put back.
-#[derive(Default)]
 pub struct Guards {
     around: Vec<(Extent, Vec<u8>)>,
     /// The operands that may only be read.
@@ -27,12 +26,7 @@ pub struct Guards {
 impl Guards {
     /// # Safety
     /// Nothing but the launch may use device memory while the result lives.
-    pub unsafe fn around(
-        operands: &[Operand<'_>],
-        code: Code,
-        options: &SimulationOptions,
-        space: &AddressSpace,
-    ) -> Self {
+    pub unsafe fn new(operands: &[Operand<'_>], code: Code, options: &SimulationOptions, space: &AddressSpace) -> Self {
         // The host, or another process, would see poison anywhere else.
         let is_private = |extent| space.mapping(extent).is_some_and(|it| it.device.is_some() && it.shared.is_none());
         let is_guarded = |operand: &&Operand<'_>| match (code, operand.parameter.reach) {

@@ -109,7 +109,7 @@ impl<'a> Runner<'a> {
         // SAFETY: the contract is the same.
         let guards = unsafe {
             unwritten.iter().for_each(|&(run, _)| bytes(run).fill(POISON));
-            Guards::around(&operands, sim_kernel.code, options, space)
+            Guards::new(&operands, sim_kernel.code, options, space)
         };
         Self { launch, operands, seed, options, guards, unwritten, absent_lanes: RefCell::default() }
     }

@@ -6,18 +6,18 @@ use std::sync::atomic::AtomicUsize;
 use test_kernels::corpus::THREADS;
 use test_kernels::corpus::blocks::{AGGREGATE, PREFIX, grid_barrier, look_back};
 use test_kernels::features::threads::relay;
-use tidegate::{KernelBug, LaunchConfig, SimulationOptions};
+use tidegate::{KernelBug, LaunchConfig};
 use tidegate_device::__private::Launch;
 use tidegate_device::prelude::*;
 use tidegate_device::{address_space, misc, shared};
 
-use crate::launching::{launch_on_zeros, report_of, run, strict};
+use crate::launching::{launch_on_zeros, passes, plain, report_of, run, strict};
 use crate::support::with_deadline;
 
 #[test]
 fn blocks_can_wait_for_as_many_as_are_resident_and_more_is_a_deadlock() {
     let meet = |multiprocessors, blocks: u32, threads: u32| {
-        run(SimulationOptions::new().multiprocessors(multiprocessors).step_limit(20_000), |module, stream| {
+        run(plain().multiprocessors(multiprocessors).step_limit(20_000), |module, stream| {
             assert_eq!(stream.device().info().multiprocessors, multiprocessors);
             let (x, mut out) = (stream.upload(&vec![1; (blocks * threads) as usize])?, stream.alloc_zeroed(3)?);
             stream.launch(&module.get(grid_barrier::<true>)?, LaunchConfig::new(blocks, threads), (&x, &mut out))?;
@@ -46,7 +46,7 @@ fn watch_the_one_before(states: &[Atomic<u32>], seen: &[Atomic<u32>]) {
 #[test]
 fn a_long_look_back_meets_unfinished_tiles_and_is_right() {
     const BLOCKS: usize = 3000;
-    run(strict(), |module, stream| {
+    passes(strict(), |module, stream| {
         let (config, mut seen) = (LaunchConfig::new(BLOCKS as u32, THREADS as u32), stream.alloc_zeroed(3)?);
         stream.launch(&module.get(watch_the_one_before)?, config, (&mut stream.alloc_zeroed(BLOCKS)?, &mut seen))?;
         let seen = stream.download(&seen)?;
@@ -56,19 +56,17 @@ fn a_long_look_back_meets_unfinished_tiles_and_is_right() {
         stream.launch(&module.get(look_back::<false>)?, config, (&x, &mut out))?;
         assert!(stream.download(&out)?.into_iter().eq((1..=BLOCKS).map(|blocks| PREFIX | (blocks * THREADS) as u32)));
         Ok(())
-    })
-    .unwrap();
+    });
 }
 
 #[test]
 fn a_long_chain_of_blocks_outlasts_no_timeout_and_raises_no_alarm() {
     const BLOCKS: u32 = 20_000;
-    run(SimulationOptions::new(), |module, stream| {
+    passes(plain(), |module, stream| {
         let mut out = stream.alloc_zeroed(2 * BLOCKS as usize)?;
         stream.launch(&module.get(relay)?, LaunchConfig::new(BLOCKS, 2), (&mut out, false))?;
         stream.download(&out).map(|out| assert!(out.into_iter().step_by(2).eq(1..=BLOCKS)))
-    })
-    .unwrap();
+    });
 }
 
 #[address_space(shared)]
@@ -94,17 +92,13 @@ unsafe fn hand_over(flags: &[Atomic<u32>], out: &[Cell<[u32; 3]>]) {
 
 #[test]
 fn each_resident_block_has_its_own_shared_memory_and_its_own_order() {
-    run(strict(), |module, stream| {
+    passes(strict(), |module, stream| {
         // SAFETY: it has no contract.
         let (kernel, mut out) = (unsafe { module.get_unchecked(hand_over) }?, stream.alloc(500)?);
-        stream.launch(
-            &kernel,
-            LaunchConfig::new(500, 2).with_shared_memory(4),
-            (&mut stream.alloc_zeroed(500)?, &mut out),
-        )?;
+        let config = LaunchConfig::new(500, 2).with_shared_memory(4);
+        stream.launch(&kernel, config, (&mut stream.alloc_zeroed(500)?, &mut out))?;
         stream.download(&out).map(|out| assert!(out.into_iter().eq((0..500).map(|block| [block; 3]))))
-    })
-    .unwrap();
+    });
 }
 
 /// Lane 0 combines its number with that of lane 1, which is outside the mask.
@@ -126,7 +120,7 @@ fn any_use_of_an_absent_lane_is_reported_when_strict_at_the_shuffle_that_read_it
     };
     launch(strict(), 0).unwrap();
     for how in 1..5 {
-        launch(SimulationOptions::new(), how).unwrap();
+        launch(plain(), how).unwrap();
         report_of(launch(strict(), how), KernelBug::AbsentLane, "thread 0 of block 0 reads lane 1, at ");
     }
 }
@@ -142,7 +136,7 @@ fn split_increment(count: &Atomic<u32>) {
 
 #[test]
 fn an_update_that_only_two_threads_split_is_lost_in_every_twenty_seeds() {
-    let is_lost = |seed| launch_on_zeros!(split_increment, 2, 64, SimulationOptions::new().seed(seed)).unwrap()[0] == 1;
+    let is_lost = |seed| launch_on_zeros!(split_increment, 2, 64, plain().seed(seed)).unwrap()[0] == 1;
     assert!(Vec::from_iter((0..200).map(is_lost)).windows(20).all(|seeds| seeds.contains(&true)));
 }
 
@@ -163,10 +157,9 @@ fn watchdog(words: &[Atomic<u32>]) {
 
 #[test]
 fn a_timeout_does_not_fire_while_another_block_is_at_work() {
-    run(SimulationOptions::new(), |module, stream| {
+    passes(plain(), |module, stream| {
         stream.launch(&module.get(watchdog)?, LaunchConfig::new(2, 1), (&mut stream.alloc_zeroed(7000)?,))
-    })
-    .unwrap();
+    });
 }
 
 /// It launches with no device, because this program has a shared static, so its devices' launches run one at a time.

@@ -3,13 +3,12 @@
 use test_kernels::features::threads::relay;
 use test_kernels::rust_cuda::copy_page;
 use tidegate::{
-    Device, Error, In, KernelBug, Kernels, LaunchConfig, Module, Out, OutPtr, Pages, RaceKind, Result, Simulation,
-    SimulationOptions, Stream,
+    Device, Error, In, KernelBug, LaunchConfig, Module, Out, OutPtr, Pages, RaceKind, Result, SimulationOptions, Stream,
 };
 use tidegate_device::prelude::*;
 
-use crate::launching::{launch_on_zeros, report_of, run, strict};
-use crate::support::{KIB, MIB, with_deadline};
+use crate::launching::{launch_on_zeros, passes, plain, report_of, run, strict};
+use crate::support::{KIB, MIB};
 
 const SCATTER_LINE: u32 = line!() + 3;
 #[kernel]
@@ -19,7 +18,7 @@ fn scatter(places: &[u32], out: &[Cell<u32>]) {
 
 #[test]
 fn two_blocks_that_write_one_element_race_even_with_one_value_and_a_million_threads_between() {
-    let outcome = run(SimulationOptions::new(), |module, stream| {
+    let outcome = run(plain(), |module, stream| {
         let (mut places, mut out) = (stream.alloc(MIB)?, stream.alloc(MIB)?);
         stream.write_sequence(&mut places, 0, 1)?;
         stream.fill(&mut places.view_mut(MIB - 1..)?, 7)?;
@@ -33,7 +32,7 @@ fn two_blocks_that_write_one_element_race_even_with_one_value_and_a_million_thre
 
 #[test]
 fn a_fence_in_too_narrow_a_scope_orders_nothing() {
-    let outcome = run(SimulationOptions::new(), |module, stream| {
+    let outcome = run(plain(), |module, stream| {
         stream.launch(&module.get(relay)?, LaunchConfig::new(2, 2), (&mut stream.alloc_zeroed(4)?, true))
     });
     report_of(outcome, KernelBug::Race, "no barrier spans blocks");
@@ -49,12 +48,13 @@ fn wait_apart(_: &[Cell<u32>]) {
 
 #[test]
 fn threads_at_two_barriers_are_reported_with_both_lines() {
-    let outcome = launch_on_zeros!(wait_apart, 1, 64, SimulationOptions::new());
+    let outcome = launch_on_zeros!(wait_apart, 1, 64, plain());
     let report = report_of(outcome, KernelBug::DivergentBarrier, "two barriers");
     assert_ne!(report.threads[0].at, report.threads[1].at);
 }
 
-#[kernel(instances(<{ 12 * 1024 }>, <{ 12 * 1024 + 1 }>))]
+/// 12,288 floats are 48 KiB.
+#[kernel(instances(<12288>, <12289>))]
 fn take_shared<const FLOATS: usize>() {
     shared![f32; FLOATS][0].set(0.0);
 }
@@ -62,12 +62,8 @@ fn take_shared<const FLOATS: usize>() {
 #[test]
 fn more_shared_memory_than_a_card_has_is_reported() {
     let launch = |is_over: bool, dynamic: usize| {
-        run(SimulationOptions::new(), |module, stream| {
-            let kernel = if is_over {
-                module.get(take_shared::<{ 12 * KIB + 1 }>)
-            } else {
-                module.get(take_shared::<{ 12 * KIB }>)
-            };
+        run(plain(), |module, stream| {
+            let kernel = if is_over { module.get(take_shared::<12289>) } else { module.get(take_shared::<12288>) };
             stream.launch(&kernel?, LaunchConfig::new(1, 1).with_shared_memory(dynamic), ())
         })
     };
@@ -84,7 +80,7 @@ fn poll(flag: &Atomic<u32>, times: u32) {
 #[test]
 fn the_limit_on_steps_without_progress_can_be_set() {
     let launch = |times| {
-        run(SimulationOptions::new().step_limit(5000), |module, stream| {
+        run(plain().step_limit(5000), |module, stream| {
             stream.launch(&module.get(poll)?, LaunchConfig::new(3, 1), (&mut stream.alloc_zeroed(1)?, times))
         })
     };
@@ -100,17 +96,12 @@ fn take_number(next: &Atomic<u32>, numbers: PerThread<u32>) {
 #[test]
 fn the_seed_picks_the_order_of_threads_and_of_resident_blocks_which_come_in_rising_order() {
     let order = |seed| {
-        let mut order = Vec::new();
-        let test = |simulation: &Simulation| {
-            let stream = simulation.devices()[0].stream()?;
-            let (kernel, mut numbers) =
-                (stream.device().load_kernels(Kernels::SIMULATED_ONLY)?.get(take_number)?, stream.alloc(100 * 256)?);
-            stream.launch(&kernel, LaunchConfig::new(100, 256), (&mut stream.alloc_zeroed(1)?, &mut numbers))?;
-            order = stream.download(&numbers)?;
-            Ok(())
-        };
-        Simulation::explore(SimulationOptions::new(), [seed], test).unwrap();
-        order
+        let numbers = run(plain().seed(seed), |module, stream| {
+            let (mut next, mut numbers) = (stream.alloc_zeroed(1)?, stream.alloc(100 * 256)?);
+            stream.launch(&module.get(take_number)?, LaunchConfig::new(100, 256), (&mut next, &mut numbers))?;
+            stream.download(&numbers)
+        });
+        numbers.unwrap()
     };
     assert_eq!(order(1), order(1));
     assert_ne!(order(1), order(2));
@@ -145,7 +136,7 @@ fn a_read_of_unwritten_device_memory_is_reported_when_strict_even_in_reused_memo
         })
     };
     for is_seen in [true, false] {
-        launch(strict(), is_seen, 100).and_then(|()| launch(SimulationOptions::new(), is_seen, 99)).unwrap();
+        launch(strict(), is_seen, 100).and_then(|()| launch(plain(), is_seen, 99)).unwrap();
         let report = report_of(launch(strict(), is_seen, 99), KernelBug::UnwrittenRead, "element 99 of `");
         assert!(report.problem.contains("`x`") && report.threads[0].id.thread == [35, 0, 0], "{report}");
         assert_eq!(report.threads[0].at.is_some(), is_seen);
@@ -167,18 +158,17 @@ fn a_download_of_unwritten_memory_is_an_error_when_strict_and_the_device_goes_on
         }
         outcome
     };
-    run(SimulationOptions::new(), download).unwrap();
+    passes(plain(), download);
     assert!(matches!(run(strict(), download), Err(Error::Race { .. })));
 }
 
 #[test]
 fn what_another_library_was_lent_for_writing_counts_as_written() {
-    let lend = |_: &Module, stream: &Stream| {
+    passes(strict(), |_, stream| {
         let mut x = stream.alloc::<u32>(4)?;
         stream.borrow_raw(|scope| scope.write(&mut x))?;
         stream.download(&x).map(drop)
-    };
-    run(strict(), lend).unwrap();
+    });
 }
 
 /// Copies between two of 1,000 pages, with 400 listed as read and 401 as written.
@@ -198,11 +188,8 @@ fn copy_raw_page(options: SimulationOptions, from: usize, to: usize) -> Result<(
 fn a_raw_pointer_that_strays_to_another_page_is_reported() {
     copy_raw_page(strict(), 400, 401).unwrap();
     for (from, to) in [(400, 0), (400, 402), (400, 999), (401, 400)] {
-        let report = report_of(
-            copy_raw_page(SimulationOptions::new(), from, to),
-            KernelBug::UnlistedPage,
-            &format!("element {} ", 256 * to),
-        );
+        let words = format!("element {} ", 256 * to);
+        let report = report_of(copy_raw_page(plain(), from, to), KernelBug::UnlistedPage, &words);
         assert_eq!(report.threads[0].id.thread, [0; 3]);
     }
     report_of(copy_raw_page(strict(), 7, 401), KernelBug::OutOfBounds, "depends on memory outside the arguments");
@@ -221,35 +208,27 @@ fn a_simulated_body_that_writes_past_its_pointer_is_reported_when_strict() {
             stream.launch(&kernel, LaunchConfig::new(1, 1), (&mut stream.alloc(10)?, index))
         })
     };
-    mark(strict(), 9).and_then(|()| mark(SimulationOptions::new(), 10)).unwrap();
+    mark(strict(), 9).and_then(|()| mark(plain(), 10)).unwrap();
     report_of(mark(strict(), 10), KernelBug::OutOfBounds, "element 10 of argument 0 is written, but it has 10");
 }
 
 #[test]
 fn a_binding_or_a_launch_that_the_ptx_forbids_is_refused_when_strict() {
-    with_deadline(|| {
-        // SAFETY: nothing is launched.
-        let bind_wrongly = |device: &Device| unsafe { device.load_module(OTHER_PTX)?.kernel::<(In<u32>, u32)>("mark") };
-        bind_wrongly(&Device::simulated()?)?;
-        run(strict(), |_, stream| {
-            let refusal = bind_wrongly(stream.device()).unwrap_err().to_string();
-            assert!(
-                refusal.contains("`mark` has parameters of [8, 8] bytes, but the signature gives [8, 8, 4]"),
-                "{refusal}"
-            );
-            // SAFETY: the body does nothing.
-            let kernel = unsafe { stream.device().load_module(OTHER_PTX)?.kernel::<(Out<u32>,)>("mark") }?
-                .with_simulated_body(|_, _| ());
-            let launch = |threads: u32, bytes| {
-                stream.launch(
-                    &kernel,
-                    LaunchConfig::new(1, threads).with_shared_memory(bytes),
-                    (&mut stream.alloc(1)?,),
-                )
-            };
-            assert!(launch(65, 0).is_err() && launch(64, 226 * KIB + 1).is_err());
-            launch(64, 226 * KIB)
-        })
+    // SAFETY: nothing is launched.
+    let bind_wrongly = |device: &Device| unsafe { device.load_module(OTHER_PTX)?.kernel::<(In<u32>, u32)>("mark") };
+    passes(plain(), move |_, stream| bind_wrongly(stream.device()).map(drop));
+    passes(strict(), move |_, stream| {
+        let refusal = bind_wrongly(stream.device()).unwrap_err().to_string();
+        let expected = "`mark` has parameters of [8, 8] bytes, but the signature gives [8, 8, 4]";
+        assert!(refusal.contains(expected), "{refusal}");
+        // SAFETY: the body does nothing.
+        let kernel = unsafe { stream.device().load_module(OTHER_PTX)?.kernel::<(Out<u32>,)>("mark") }?;
+        let (kernel, mut out) = (kernel.with_simulated_body(|_, _| ()), stream.alloc(1)?);
+        let mut launch = |threads: u32, bytes| {
+            stream.launch(&kernel, LaunchConfig::new(1, threads).with_shared_memory(bytes), (&mut out,))
+        };
+        assert!(launch(65, 0).is_err() && launch(64, 226 * KIB + 1).is_err());
+        launch(64, 226 * KIB)
     });
 }
 
@@ -257,7 +236,7 @@ fn a_binding_or_a_launch_that_the_ptx_forbids_is_refused_when_strict() {
 #[test]
 fn the_built_in_kernels_pass_every_check_in_a_launch_like_a_gpus() {
     use tidegate_kernels::{copy, fill, sequence};
-    let test = |module: &Module, stream: &Stream| {
+    passes(strict(), |module, stream| {
         let (config, mut bytes, mut copied) = (LaunchConfig::new(3, 80), stream.alloc(5001)?, stream.alloc(5001)?);
         stream.launch(&module.get(fill::fill)?, config, (&mut bytes, [0; 2]))?;
         stream.launch(&module.get(sequence::write_sequence::<u8>)?, config, (&mut bytes.view_mut(3..4000)?, 1, 2))?;
@@ -265,6 +244,5 @@ fn the_built_in_kernels_pass_every_check_in_a_launch_like_a_gpus() {
         let mut tally = stream.alloc_zeroed(2)?;
         stream.launch(&module.get(sequence::verify::<u8>)?, config, (&copied.view(3..)?, 1, 2, &mut tally))?;
         stream.download(&tally).map(|tally| assert_eq!(tally, [1001, !3997]))
-    };
-    run(strict(), test).unwrap();
+    });
 }

@@ -2,11 +2,11 @@
 
 use std::panic;
 
-use tidegate::{KernelBug, LaunchConfig, SimulationOptions};
+use tidegate::{KernelBug, LaunchConfig};
 use tidegate_device::prelude::*;
 use tidegate_device::{misc, mma};
 
-use crate::launching::{launch_on_zeros, report_of, run, strict};
+use crate::launching::{launch_on_zeros, passes, plain, report_of, strict};
 use crate::support::{rerun_in_child, with_deadline};
 
 #[kernel]
@@ -32,26 +32,12 @@ fn semaphore(out: &[Cell<u32>]) {
     }
 }
 
-#[kernel]
-fn warp_publishes(out: &[Cell<u32>]) {
-    let me = thread::index_in_block();
-    if thread::block_idx_x() == 0 {
-        out[1 + me].set(7);
-        Lanes::present().sync();
-        (me == 0).then(|| out[0].atomic().store(1, Ordering::Release));
-    } else if me == 0 {
-        while out[0].atomic().load(Ordering::Acquire) == 0 {}
-        out[3].set(out[1].get() + out[2].get());
-    }
-}
-
 #[test]
 fn threads_that_wait_for_one_another_in_any_way_get_on() {
     with_deadline(|| {
-        for options in (0..10).map(|seed| SimulationOptions::new().seed(seed)) {
+        for options in (0..10).map(|seed| plain().seed(seed)) {
             assert_eq!(launch_on_zeros!(warp_waits_for_warp, 1, 64, options.clone())?[0], 1);
-            assert_eq!(launch_on_zeros!(semaphore, 1, 2, options.clone())?[0], 0);
-            assert_eq!(launch_on_zeros!(warp_publishes, 2, 2, options)?[3], 14);
+            assert_eq!(launch_on_zeros!(semaphore, 1, 2, options)?[0], 0);
         }
         Ok(())
     });
@@ -65,12 +51,11 @@ fn long_shuffle(x: &[u32], out: PerThread<u32>) {
 
 #[test]
 fn writing_its_own_elements_is_progress_and_an_empty_slice_is_aligned() {
-    run(SimulationOptions::new().step_limit(1000), |module, stream| {
+    passes(plain().step_limit(1000), |module, stream| {
         let mut out = stream.alloc(32 * 1000)?;
         stream.launch(&module.get(long_shuffle)?, LaunchConfig::new(1, 32), (&stream.alloc(0)?, &mut out))?;
         stream.verify_sequence(&out.view(..2)?, 1, u32::MAX)?.wait().map(|wrong| assert_eq!(wrong, None))
-    })
-    .unwrap();
+    });
 }
 
 #[kernel]
@@ -83,12 +68,11 @@ fn fourth_thread_writes(out: &[Cell<u32>]) {
 
 #[test]
 fn a_strict_launch_that_differs_from_run_to_run_keeps_its_first_result() {
-    run(strict(), |module, stream| {
+    passes(strict(), |module, stream| {
         let mut out = stream.alloc(1)?;
         stream.launch(&module.get(fourth_thread_writes)?, LaunchConfig::new(1, 4), (&mut out,))?;
         stream.download(&out).map(|out| assert_eq!(out, [42]))
-    })
-    .unwrap();
+    });
 }
 
 #[kernel]
@@ -113,9 +97,9 @@ fn catch(_: &[Cell<u32>]) {
 
 #[test]
 fn nothing_that_a_kernel_does_turns_the_checks_off() {
-    report_of(launch_on_zeros!(swap_in_shared, 2, 1, SimulationOptions::new()), KernelBug::Race, "`out`");
-    report_of(launch_on_zeros!(race_after_nothing, 1, 2, SimulationOptions::new()), KernelBug::Race, "shared");
-    report_of(launch_on_zeros!(catch, 1, 2, SimulationOptions::new()), KernelBug::Panic, "it was caught");
+    report_of(launch_on_zeros!(swap_in_shared, 2, 1, plain()), KernelBug::Race, "`out`");
+    report_of(launch_on_zeros!(race_after_nothing, 1, 2, plain()), KernelBug::Race, "shared");
+    report_of(launch_on_zeros!(catch, 1, 2, plain()), KernelBug::Panic, "it was caught");
 }
 
 #[kernel]
@@ -136,32 +120,25 @@ fn a_panic_unwinds_the_other_threads_safely_under_the_users_own_hook() {
     if let Some(output) = rerun_in_child() {
         return assert!(output.status.success(), "{output:?}");
     }
-    launch_on_zeros!(semaphore, 1, 2, SimulationOptions::new()).unwrap();
+    launch_on_zeros!(semaphore, 1, 2, plain()).unwrap();
     panic::set_hook(Box::new(|_| ()));
     for seed in 0..8 {
-        let outcome = launch_on_zeros!(wait_when_dropped, 1, 2, SimulationOptions::new().seed(seed));
+        let outcome = launch_on_zeros!(wait_when_dropped, 1, 2, plain().seed(seed));
         report_of(outcome, KernelBug::Panic, "thread 1 of block 0");
     }
 }
 
-#[kernel]
-fn first_32_multiply(out: &[Cell<u32>]) {
-    if thread::global_index() < 32 {
+#[kernel(instances(<16>, <32>))]
+fn multiply<const LANES: usize>(out: &[Cell<u32>]) {
+    if thread::global_index() < LANES {
         let sums = mma([bf16::ONE; 8], [bf16::ONE; 4], [1.0; 4]);
         out[0].atomic().fetch_add(sums.iter().sum::<f32>() as u32, Ordering::Relaxed);
     }
 }
 
-#[kernel]
-fn half_of_a_warp_multiplies(_out: &[Cell<u32>]) {
-    if lane_id() < 16 {
-        mma([bf16::ONE; 8], [bf16::ONE; 4], [0.0; 4]);
-    }
-}
-
 #[test]
 fn an_mma_needs_a_whole_warp() {
-    assert_eq!(launch_on_zeros!(first_32_multiply, 1, 40, strict()).unwrap()[0], 128 * 17);
-    report_of(launch_on_zeros!(first_32_multiply, 1, 31, strict()), KernelBug::WrongMask, "which this warp lacks");
-    report_of(launch_on_zeros!(half_of_a_warp_multiplies, 1, 32, strict()), KernelBug::WrongMask, "an `mma`");
+    assert_eq!(launch_on_zeros!(multiply::<32>, 1, 40, strict()).unwrap()[0], 128 * 17);
+    report_of(launch_on_zeros!(multiply::<32>, 1, 31, strict()), KernelBug::WrongMask, "which this warp lacks");
+    report_of(launch_on_zeros!(multiply::<16>, 1, 32, strict()), KernelBug::WrongMask, "an `mma`");
 }

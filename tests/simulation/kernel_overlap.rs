@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use tidegate::{Buffer, In, Kernel, LaunchConfig, Out, Result, SimulationOptions, Stream};
+use tidegate::{Buffer, In, Kernel, LaunchConfig, Out, Result, Stream};
 use tidegate_device::overlap;
 use tidegate_device::prelude::*;
 
-use crate::launching::run;
+use crate::launching::{passes, plain, time_of};
 
 #[kernel]
 fn add(early: &[u32], late: Late<&[u32]>, out: Late<PerThread<u32>>) {
@@ -32,20 +32,15 @@ fn queue(stream: &Stream, kernel: &Add, buffers: &mut [Buffer<u32>], steps: &[[u
 
 /// How many launches of `work` are ordinary.
 fn ordinary(stream: &Stream, work: impl FnOnce() -> Result<()>) -> Result<u128> {
-    let start = stream.record_timed_event()?;
-    work()?;
-    let end = stream.record_timed_event()?;
-    end.synchronize()?;
-    end.elapsed_since(&start).map(|time| (time + Duration::from_nanos(500)).as_micros() / 2)
+    time_of(stream, work).map(|time| (time + Duration::from_nanos(500)).as_micros() / 2)
 }
 
-fn with_buffers(test: impl FnOnce(&Stream, [Add; 2], &mut [Buffer<u32>]) -> Result<()>) {
-    run(SimulationOptions::new(), |module, stream| {
+fn with_buffers(test: impl FnOnce(&Stream, [Add; 2], &mut [Buffer<u32>]) -> Result<()> + Send + 'static) {
+    passes(plain(), |module, stream| {
         let mut buffers = (0..6).map(|_| stream.upload(&[1])).collect::<Result<Vec<_>>>()?;
         stream.synchronize()?;
         test(stream, [module.get(add)?, module.get(add_without_waiting)?], &mut buffers)
-    })
-    .unwrap();
+    });
 }
 
 #[test]
@@ -61,7 +56,7 @@ fn a_launch_overlaps_unless_a_kernel_since_the_last_ordinary_one_wrote_what_it_r
         (&[[0, 1, 2], [2, 1, 3], [3, 1, 4]], 2),
     ];
     for (steps, expected) in chains {
-        with_buffers(|stream, [kernel, _], buffers| {
+        with_buffers(move |stream, [kernel, _], buffers| {
             assert_eq!(ordinary(stream, || queue(stream, &kernel, buffers, steps))?, steps.len() as u128);
             let kernel = kernel.overlapping();
             // The simulated device might otherwise be seen to finish some.
@@ -102,7 +97,7 @@ fn a_launch_is_ordinary_if_it_writes_early_or_if_the_writers_of_its_inputs_are_u
 #[test]
 fn a_write_by_a_graph_or_on_another_stream_makes_one_launch_ordinary() {
     for is_graph in [false, true] {
-        with_buffers(|stream, [kernel, _], buffers| {
+        with_buffers(move |stream, [kernel, _], buffers| {
             let (kernel, other, write) = (kernel.overlapping(), stream.device().stream()?, [[3, 4, 0]]);
             let graph = stream.capture(|stream| queue(stream, &kernel, buffers, &write))?.0;
             let stall = stream.stall(Duration::from_secs(60))?;

@@ -4,10 +4,10 @@
 use std::hint::black_box;
 use std::os::unix::process::ExitStatusExt;
 
-use tidegate::{In, Kernel, KernelBug, LaunchConfig, Module, Out, Result, SimulationOptions};
+use tidegate::{In, Kernel, KernelBug, LaunchConfig, Module, Out, Result};
 use tidegate_device::prelude::*;
 
-use crate::launching::{report_of, run};
+use crate::launching::{plain, report_of, run};
 use crate::support::{KIB, rerun_in_child};
 
 thread_local! {
@@ -39,8 +39,8 @@ fn shared_memory_that_is_kept_past_its_block_is_reported_and_is_never_another_bl
                 stream.download(&out).map(|out| assert_eq!(out, [5; BLOCKS]))
             })
         };
-        report_of(launch(SimulationOptions::new()), KernelBug::OutOfBounds, "but not in this block's");
-        launch(SimulationOptions::new().kernel_checker(false)).unwrap();
+        report_of(launch(plain()), KernelBug::OutOfBounds, "but not in this block's");
+        launch(plain().kernel_checker(false)).unwrap();
     }
 }
 
@@ -80,7 +80,7 @@ fn large_array(waits: &[u32], out: &[Cell<u32>]) {
 type Bind = fn(&Module) -> Result<Kernel<(In<u32>, Out<u32>)>>;
 
 fn launch(bind: Bind, arguments: &[u32]) -> Result<()> {
-    run(SimulationOptions::new(), |module, stream| {
+    run(plain(), |module, stream| {
         stream.launch(&bind(module)?, LaunchConfig::new(1, 3), (&stream.upload(arguments)?, &mut stream.alloc(3)?))
     })
 }
@@ -105,11 +105,8 @@ fn a_stack_overflow_is_reported_whatever_the_thread_does_and_later_launches_run(
 #[test]
 fn an_overflow_of_the_hosts_own_stack_still_ends_the_process_as_rust_does() {
     if let Some(output) = rerun_in_child() {
-        let said = String::from_utf8_lossy(&output.stderr);
-        return assert!(
-            output.status.signal() == Some(libc::SIGABRT) && said.contains("has overflowed its stack"),
-            "{output:?}"
-        );
+        assert_eq!(output.status.signal(), Some(libc::SIGABRT), "{output:?}");
+        return assert!(String::from_utf8_lossy(&output.stderr).contains("has overflowed its stack"), "{output:?}");
     }
     launch(|module| module.get(recurse), &[100, 0]).unwrap();
     descend(u32::MAX, 0, &[]);
@@ -132,10 +129,7 @@ fn panic_with_destructors(len: &[u32], out: &[Cell<u32>]) {
 
 #[test]
 fn a_bug_is_still_reported_when_destructors_overflow_the_stack_or_use_shared_memory() {
-    report_of(
-        launch(|module| module.get(panic_with_destructors), &[300_000]),
-        KernelBug::OutOfBounds,
-        "index out of bounds",
-    );
+    let outcome = launch(|module| module.get(panic_with_destructors), &[300_000]);
+    report_of(outcome, KernelBug::OutOfBounds, "index out of bounds");
     assert!(!std::thread::panicking());
 }

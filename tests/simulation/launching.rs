@@ -1,8 +1,15 @@
-//! What the tests of kernels share.
+//! What these tests share.
 
 use std::fmt::Debug;
+use std::time::Duration;
 
 use tidegate::{KernelBug, KernelReport, Kernels, Module, Result, Simulation, SimulationOptions, Stream};
+
+use crate::support::with_deadline;
+
+pub fn plain() -> SimulationOptions {
+    SimulationOptions::new()
+}
 
 pub fn strict() -> SimulationOptions {
     SimulationOptions::new().strict(true)
@@ -14,6 +21,20 @@ pub fn run<T>(options: SimulationOptions, test: impl FnOnce(&Module, &Stream) ->
     let stream = device.stream()?;
     let result = test(&device.load_kernels(Kernels::SIMULATED_ONLY)?, &stream)?;
     stream.synchronize().map(|()| result)
+}
+
+/// As [`run`], for a test that must succeed before the deadline.
+pub fn passes(options: SimulationOptions, test: impl FnOnce(&Module, &Stream) -> Result<()> + Send + 'static) {
+    with_deadline(|| run(options, test));
+}
+
+/// The simulated time that `work` takes.
+pub fn time_of(stream: &Stream, work: impl FnOnce() -> Result<()>) -> Result<Duration> {
+    let start = stream.record_timed_event()?;
+    work()?;
+    let end = stream.record_timed_event()?;
+    end.synchronize()?;
+    end.elapsed_since(&start)
 }
 
 #[track_caller]

@@ -8,8 +8,8 @@ use std::thread;
 use std::time::Duration;
 
 use tidegate::{
-    AllocOptions, Buffer, CsrGraph, Device, Error, HostAccessibleAllocator, Kernel, LaunchConfig, Memory, Out,
-    PinnedVec, RaceKind, RaceReport, Result, SimulationOptions, Source, Stream, ViewMut,
+    AllocOptions, Buffer, CsrGraph, Device, DeviceAddress, Error, HostAccessibleAllocator, Kernel, LaunchConfig,
+    Memory, Out, PinnedVec, RaceKind, RaceReport, Result, SimulationOptions, Source, Stream, ViewMut,
 };
 
 use crate::support::{LONG, MIB, eventually, on_simulation};
@@ -74,11 +74,8 @@ fn accesses_conflict_only_if_they_overlap_and_one_writes() {
                 access(&a, &x, 8..16, first_writes)?;
                 let outcome = access(&b, &x, start..start + 8, second_writes);
                 let conflicts = (first_writes || second_writes) && (1..16).contains(&start);
-                assert_eq!(
-                    matches!(outcome, Err(Error::Race { .. })),
-                    conflicts,
-                    "{first_writes} {second_writes} {start}"
-                );
+                let is_race = matches!(outcome, Err(Error::Race { .. }));
+                assert_eq!(is_race, conflicts, "{first_writes} {second_writes} {start}");
                 a.device().synchronize()?;
             }
         }
@@ -253,33 +250,24 @@ fn pool_memory_cannot_be_used_before_its_stream_has_allocated_it() {
 }
 
 #[test]
-fn work_on_a_dropped_buffer_is_a_use_after_free() {
-    for source in [Source::Caching, Source::Plain, Source::DriverPool] {
-        on_two_streams(move |_, a, _| {
-            let x = a.alloc_with::<u32>(4, AllocOptions::new().source(source))?;
-            // SAFETY: nothing keeps the memory allocated, and the checker refuses the work.
-            let mut alias = unsafe { a.adopt_memory::<u32>(x.address(), 4, ()) }?;
-            a.fill(&mut alias, 1)?;
-            a.synchronize()?;
-            drop(x);
-            assert_eq!(report_of(a.fill(&mut alias, 2)).kind, RaceKind::UseAfterFree);
-            Ok(())
-        });
+fn work_on_a_dropped_buffer_or_a_freed_raw_block_is_a_use_after_free() {
+    fn use_around_free(stream: &Stream, address: DeviceAddress, free: impl FnOnce()) -> Result<()> {
+        // SAFETY: nothing keeps the memory allocated, and the checker refuses the work once it has been freed.
+        let mut alias = unsafe { stream.adopt_memory::<u32>(address, 4, ()) }?;
+        stream.fill(&mut alias, 1)?;
+        stream.synchronize()?;
+        free();
+        assert_eq!(report_of(stream.fill(&mut alias, 2)).kind, RaceKind::UseAfterFree);
+        Ok(())
     }
-}
-
-#[test]
-fn a_raw_block_is_live_until_it_is_freed() {
     on_two_streams(|device, a, _| {
+        for source in [Source::Caching, Source::Plain, Source::DriverPool] {
+            let x = a.alloc_with::<u32>(4, AllocOptions::new().source(source))?;
+            use_around_free(&a, x.address(), || drop(x))?;
+        }
         let allocator = HostAccessibleAllocator::new(device)?;
         let address = allocator.alloc_raw(16)?;
-        // SAFETY: the block is freed too soon, and the checker refuses the work after that.
-        let mut alias = unsafe { a.adopt_memory::<u32>(address, 4, ()) }?;
-        a.fill(&mut alias, 1)?;
-        a.synchronize()?;
-        allocator.free_raw(address)?;
-        assert_eq!(report_of(a.fill(&mut alias, 2)).kind, RaceKind::UseAfterFree);
-        Ok(())
+        use_around_free(&a, address, || allocator.free_raw(address).unwrap())
     });
 }
 
@@ -290,10 +278,8 @@ fn work_past_the_end_of_a_buffer_is_out_of_bounds() {
         // SAFETY: the length is one too many, and the checker refuses the work.
         let mut alias = unsafe { a.adopt_memory::<u32>(x.address().byte_add(4), 4, ()) }?;
         let report = report_of(a.fill(&mut alias, 1));
-        assert_eq!(
-            (report.kind, report.bytes),
-            (RaceKind::OutOfBounds, x.address().byte_add(16)..x.address().byte_add(20))
-        );
+        assert_eq!(report.kind, RaceKind::OutOfBounds);
+        assert_eq!(report.bytes, x.address().byte_add(16)..x.address().byte_add(20));
         Ok(())
     });
 }

@@ -313,7 +313,8 @@ impl Kernel {
             }
 
             #[cfg(not(target_arch = "nvptx64"))]
-            #[allow(dead_code, unused_imports, mismatched_lifetime_syntaxes, clippy::multiple_bound_locations)]
+            #[allow(dead_code, unused_braces, unused_imports, mismatched_lifetime_syntaxes)]
+            #[allow(clippy::multiple_bound_locations, clippy::unused_unit)]
             const _: () = {
                 const __IS_POD: &[bool] = {
                     use #runtime::Unknown as _;

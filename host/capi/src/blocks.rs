@@ -8,7 +8,7 @@ use std::ffi::{c_int, c_void};
 use std::ptr;
 
 use tidegate::__private::{Extent, QueuedWork, RawAllocation, Reuse, StreamSet};
-use tidegate::{Device, DeviceAddress, Error, RawStream, Stream};
+use tidegate::{Device, DeviceAddress, RawStream, Stream};
 
 use crate::devices;
 use crate::failure::{Failure, Result, Status};
@@ -169,9 +169,7 @@ pub unsafe fn record_stream(pointer: *mut c_void, stream: *mut c_void) -> Result
     if pointer.is_null() {
         return Ok(());
     }
-    if devices::are_inherited() {
-        return Err(Error::Forked.into());
-    }
+    devices::refuse_child()?;
     let address = address_of(pointer);
     let unknown = || Failure::unknown_pointer(address, "inside");
     let (home, anchor) = LIVE

@@ -155,6 +155,8 @@ pub unsafe extern "C" fn tidegate_get_stats(device: c_int, stats: *mut Stats, si
         if stats.is_null() {
             return Err(Failure::invalid("the place for the statistics is null"));
         }
+        // Counting takes the allocator's locks.
+        devices::refuse_child()?;
         let known = Stats::from(devices::get(device)?.memory_stats());
         // SAFETY: the caller gives `size` writable bytes, and no more than its own size is read of `known`.
         unsafe {

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::sync::{Mutex, OnceLock};
 
 use tidegate::__private::{Process, set_alignment};
-use tidegate::{Device, DeviceSpec};
+use tidegate::{Device, DeviceSpec, Error};
 
 use crate::failure::{Failure, Result, lock};
 
@@ -26,6 +26,12 @@ pub fn are_inherited() -> bool {
     FIRST_OPENED_IN.get().is_some_and(|process| !process.is_current())
 }
 
+/// A forked child must take no lock that it inherited, since a thread that it lacks may hold it.
+#[inline]
+pub fn refuse_child() -> Result<()> {
+    if are_inherited() { Err(Error::Forked.into()) } else { Ok(()) }
+}
+
 #[inline]
 pub fn get(number: c_int) -> Result<&'static Device> {
     let Some(slot) = usize::try_from(number).ok().and_then(|index| DEVICES.get(index)) else {
@@ -41,6 +47,7 @@ pub fn opened() -> impl Iterator<Item = &'static Device> {
 
 /// Limits each device, whether it is open already or opens later.
 pub fn limit_all(bytes: Option<usize>) -> Result<()> {
+    refuse_child()?;
     let mut initial = lock(&INITIAL_LIMIT);
     *initial = bytes;
     Ok(opened().try_for_each(|device| device.set_memory_limit(bytes))?)
@@ -57,6 +64,7 @@ pub fn limit_to_fraction(number: c_int, fraction: f64) -> Result<()> {
 
 #[cold]
 fn open(ordinal: u32, slot: &'static OnceLock<Device>) -> Result<&'static Device> {
+    refuse_child()?;
     let limit = lock(&INITIAL_LIMIT);
     if let Some(device) = slot.get() {
         return Ok(device);

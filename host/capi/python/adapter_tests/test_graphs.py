@@ -176,3 +176,26 @@ def test_the_trees_of_reduce_overhead_branch_from_a_checkpoint() -> None:
         del kept, results
     assert cudagraph_trees.get_container(0).tree_manager.debug_checkpointing_counter > 0
     assert sorted(calls) == [2, 2, 3, 3, 4, 4], "each is warmed up once, recorded once, and then replayed"
+
+
+def test_a_checkpoint_put_back_on_memory_that_now_serves_large_blocks_leaves_the_figures_right() -> None:
+    torch.cuda.init()
+    pool, calls = torch.cuda.graph_pool_handle(), torch._C
+
+    def block_in_pool(size: int) -> torch.Tensor:
+        calls._cuda_beginAllocateCurrentThreadToPool(0, pool)
+        tensor = block(size)
+        calls._cuda_endAllocateToPool(0, pool)
+        return tensor
+
+    small = block_in_pool(512)
+    start, checkpoint = small.data_ptr(), calls._cuda_getCheckpointState(0, pool)
+    del small
+    calls._cuda_releasePool(0, pool)
+    torch.cuda.empty_cache()
+    assert block_in_pool(2 * MIB).data_ptr() == start
+
+    calls._cuda_setCheckpointPoolState(0, checkpoint, [], [])
+    torch.cuda.caching_allocator_delete(start)
+    figures = torch.cuda.memory_stats()
+    assert [figures[f"allocated_bytes.{size}_pool.current"] for size in ("small", "large")] == [0, 0]

@@ -5,10 +5,10 @@ use std::ffi::c_int;
 
 use once_cell::sync::OnceCell;
 use tidegate::__private::{
-    Extent, ForeignCapture, Observer, QuickGuard, QuickMutex, RawAllocation, Reuse, SizeClass, captured_stream,
-    is_capturing, observe_pages, open_peer_memory, permanent_stream, whole_device_stream,
+    Extent, ForeignCapture, Observer, PageServer, QuickGuard, QuickMutex, RawAllocation, Reuse, SizeClass,
+    captured_stream, is_capturing, observe_pages, open_peer_memory, permanent_stream, whole_device_stream,
 };
-use tidegate::{Device, Error, Stream};
+use tidegate::{Device, DeviceAddress, Error, Stream};
 
 use super::routes::{Capture, Filter};
 use super::segments::Label;
@@ -28,6 +28,8 @@ pub struct Allocator {
     pub idle_stream: Stream,
     /// Stands for the work of all the device's streams.
     pub whole_device: Stream,
+    /// It starts when a tensor is first sent.
+    pub page_server: OnceCell<PageServer>,
 }
 
 impl Allocator {
@@ -47,6 +49,14 @@ impl Allocator {
         Self::slots().iter().filter_map(|slot| slot.get().copied())
     }
 
+    /// The segment of any device that `address` lies in.
+    pub fn find_segment(address: DeviceAddress) -> Option<(&'static Self, Extent, Label)> {
+        Self::opened().find_map(|allocator| {
+            let (segment, label) = allocator.state().segments.around(address)?;
+            Some((allocator, segment, label))
+        })
+    }
+
     /// A forked child has none, since a thread that it lacks may hold their locks.
     #[inline]
     fn slots() -> &'static [OnceCell<&'static Self>] {
@@ -55,9 +65,7 @@ impl Allocator {
 
     #[cold]
     fn open(number: c_int) -> Result<&'static Self> {
-        if devices::are_inherited() {
-            return Err(Error::Forked.into());
-        }
+        devices::refuse_child()?;
         let device = devices::get(number)?;
         let create = || {
             let present_fraction = budget(device) as f64 / device.info().total_bytes as f64;
@@ -67,7 +75,8 @@ impl Allocator {
             let (mut state, idle_stream) = (State::new(number), device.stream()?);
             state.streams.insert(default_stream(), Box::leak(Box::new(device.default_stream())));
             let (state, whole_device) = (QuickMutex::new(state), whole_device_stream(device));
-            let allocator = &*Box::leak(Box::new(Self { device, state, idle_stream, whole_device }));
+            let allocator =
+                &*Box::leak(Box::new(Self { device, state, idle_stream, whole_device, page_server: OnceCell::new() }));
             Ok(observe_pages(device, allocator).map(|()| allocator)?)
         };
         ALLOCATORS[number as usize].get_or_try_init(create).copied()

@@ -4,6 +4,7 @@
 
 use tidegate::{Device, DeviceAddress};
 
+use super::pool::Kind;
 use super::state::{BlockInfo, State};
 use super::types::PoolId;
 use crate::failure::{Failure, Result};
@@ -48,7 +49,9 @@ impl State {
         }
         for block in &checkpoint.blocks {
             self.pool(checkpoint.pool)?.free.remove(block.memory);
-            self.insert(BlockInfo { context: Context::current(), ..block.clone() }, None, device);
+            // The pool may have given this memory back and taken it again for other sizes, and a free goes by the label.
+            let kind = Kind { stream: block.kind.stream, ..self.pool_label(block.memory).kind };
+            self.insert(BlockInfo { kind, context: Context::current(), ..block.clone() }, None, device);
         }
         Ok(before)
     }

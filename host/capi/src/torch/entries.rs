@@ -76,12 +76,7 @@ extern "C" fn tidegate_torch_allocate(
 
 #[unsafe(no_mangle)]
 extern "C" fn tidegate_torch_free(block: DeviceAddress, context: Object, usage: Out<'_, Usage>) -> Status {
-    let free = || match Allocator::free(block) {
-        Some(usage) => Ok(usage),
-        None if devices::are_inherited() => Err(tidegate::Error::Forked.into()),
-        None => Err(Failure::unknown_pointer(block, "the start of")),
-    };
-    Context::during(context, || store(usage, free))
+    Context::during(context, || store(usage, || Allocator::free(block)))
 }
 
 #[unsafe(no_mangle)]
@@ -101,8 +96,8 @@ extern "C" fn tidegate_torch_segment_of(
     bytes: Out<'_, usize>,
 ) -> Status {
     store(start, || {
-        let found = Allocator::opened().find_map(|allocator| allocator.state().segments.around(address));
-        let (segment, _) = found.ok_or_else(|| Failure::unknown_pointer(address, "inside"))?;
+        let (_, segment, _) =
+            Allocator::find_segment(address).ok_or_else(|| Failure::unknown_pointer(address, "inside"))?;
         bytes.write(segment.bytes);
         Ok(segment.start)
     })
@@ -249,8 +244,8 @@ extern "C" fn tidegate_torch_snapshot(pool: PoolId, with_history: bool, sink: &S
     status_of(|| {
         for allocator in Allocator::opened() {
             allocator.complete_all();
-            let snapshot = allocator.state().snapshot(pool, with_history, allocator.device);
-            sink.take(&snapshot);
+            let events = allocator.state().snapshot(pool, with_history, allocator.device, sink);
+            sink.take_events(&events);
         }
         if with_history {
             sink.take_annotations();

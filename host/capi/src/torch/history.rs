@@ -6,13 +6,14 @@ use std::ffi::{c_int, c_void};
 use std::ptr;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::UNIX_EPOCH;
 
 use tidegate::__private::Extent;
 use tidegate::{DeviceAddress, RawStream};
 
 use super::types::PoolId;
+use crate::devices;
 use crate::failure::lock;
 use crate::tensor::{Context, Object};
 
@@ -92,10 +93,13 @@ pub struct HistorySettings {
     pub skipped: u32,
 }
 
+/// One device's, the oldest first.
+pub type Events = VecDeque<(Event, Context)>;
+
 struct History {
     settings: HistorySettings,
     tracker: Option<Tracker>,
-    events: BTreeMap<c_int, VecDeque<(Event, Context)>>,
+    events: BTreeMap<c_int, Events>,
     annotations: VecDeque<Arc<Object>>,
 }
 
@@ -109,8 +113,13 @@ static HISTORY: Mutex<History> = Mutex::new(History {
 /// Whether the history is on, or there is a tracker. It changes under the history's lock.
 static IS_WANTED: AtomicBool = AtomicBool::new(false);
 
+/// A forked child has none, since a thread that it lacks may hold the lock.
+fn history() -> Option<MutexGuard<'static, History>> {
+    (!devices::are_inherited()).then(|| lock(&HISTORY))
+}
+
 pub fn configure(settings: HistorySettings, clear: bool) {
-    let mut history = lock(&HISTORY);
+    let Some(mut history) = history() else { return };
     history.settings = HistorySettings { most_entries: settings.most_entries.max(1), ..settings };
     if clear || !settings.is_enabled {
         history.events.clear();
@@ -120,7 +129,7 @@ pub fn configure(settings: HistorySettings, clear: bool) {
 }
 
 pub fn set_tracker(tracker: Tracker) {
-    let mut history = lock(&HISTORY);
+    let Some(mut history) = history() else { return };
     history.tracker = Some(tracker);
     IS_WANTED.store(true, SeqCst);
 }
@@ -135,7 +144,7 @@ pub fn record(action: Action, device: c_int, memory: Extent, stream: RawStream, 
 }
 
 fn keep(event: Event, context: &Context) {
-    let mut history = lock(&HISTORY);
+    let Some(mut history) = history() else { return };
     let History { settings, tracker, .. } = *history;
     if settings.is_enabled && settings.skipped & 1 << event.action as u32 == 0 {
         push_within(settings.most_entries, history.events.entry(event.device).or_default(), (event, context.clone()));
@@ -145,9 +154,8 @@ fn keep(event: Event, context: &Context) {
 }
 
 pub fn annotate(annotation: Object) {
-    let History { settings, annotations, .. } = &mut *lock(&HISTORY);
-    if settings.is_enabled {
-        push_within(settings.most_entries, annotations, Arc::new(annotation));
+    if let Some(mut history) = history().filter(|history| history.settings.is_enabled) {
+        push_within(history.settings.most_entries, &mut history.annotations, Arc::new(annotation));
     }
 }
 
@@ -156,10 +164,33 @@ fn push_within<T>(most: usize, ring: &mut VecDeque<T>, item: T) {
     ring.push_back(item);
 }
 
-pub fn events_of(device: c_int) -> VecDeque<(Event, Context)> {
-    lock(&HISTORY).events.get(&device).cloned().unwrap_or_default()
+pub fn events_of(device: c_int) -> Events {
+    history().and_then(|history| history.events.get(&device).cloned()).unwrap_or_default()
 }
 
 pub fn annotations() -> VecDeque<Arc<Object>> {
-    lock(&HISTORY).annotations.clone()
+    history().map(|history| history.annotations.clone()).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_forked_child_does_not_wait_for_a_lock_that_its_parent_held() {
+        devices::get(0).unwrap();
+        let _held = history();
+        let mut status = -1;
+        // SAFETY: the child calls only what is being tested, and `status` is writable.
+        unsafe {
+            let child = libc::fork();
+            if child == 0 {
+                libc::alarm(60);
+                configure(HistorySettings { is_enabled: true, most_entries: 1, skipped: 0 }, true);
+                libc::_exit(annotations().len() as c_int);
+            }
+            libc::waitpid(child, &mut status, 0);
+        }
+        assert_eq!(status, 0);
+    }
 }

@@ -3,12 +3,13 @@
 //! The C++ adapter in `python/tidegate` only translates: it turns each of PyTorch's virtual calls into one of `entries`.
 //! Those are not part of the API, and any release may change them.
 //!
-//! The library's cache decides where an ordinary block lies and when it is used again, by PyTorch's rule. The crate's one table
-//! has the live blocks. What this adds is statistics, history and pools, in one `State` for each device. The library reports each page that it maps or unmaps, so segments,
-//! the history and a peer GPU's access all follow from that one report.
+//! The library's cache decides where an ordinary block lies and when it is used again, by PyTorch's rule. The crate's one
+//! table has the live blocks. What this adds is statistics, history and pools, in one `State` for each device. The library
+//! reports each page that it maps or unmaps, so segments, the history and a peer GPU's access all follow from that report.
 //!
-//! Lock order: the library's page tables, a device's state, then the history or a shard of the table. The library holds the first while it reports
-//! pages, so nothing under a state's lock maps, trims or asks the driver about work. It may take an arena's lock.
+//! Lock order: the library's page tables, a device's state, then the history or a shard of the table. The library holds the
+//! first while it reports pages, so nothing under a state's lock maps, trims or asks the driver about work. It may take an
+//! arena's lock.
 
 // Imports run one way: each module uses only those above it.
 
@@ -37,3 +38,6 @@ mod sharing;
 mod tensors;
 
 mod entries;
+
+#[cfg(test)]
+mod tests;

@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::capture_reuse::GraphCalls;
-use crate::devices::ALIGNMENT;
+use crate::devices::{self, ALIGNMENT};
 use crate::failure::lock;
 
 /// The powers of two that a size can reach.
@@ -32,7 +32,11 @@ static SETTINGS: Mutex<Option<Settings>> = Mutex::new(None);
 /// Every request reads these, so they are also kept where that takes no lock.
 static DIVISIONS: [AtomicUsize; POWERS] = [const { AtomicUsize::new(0) }; POWERS];
 
+/// A forked child has no use for them, and may have inherited their lock held.
 pub fn set(settings: Settings) {
+    if devices::are_inherited() {
+        return;
+    }
     let mut kept = lock(&SETTINGS);
     DIVISIONS.iter().zip(settings.divisions).for_each(|(place, divisions)| place.store(divisions, SeqCst));
     *kept = Some(Settings { memory_fraction: kept.unwrap_or(settings).memory_fraction, ..settings });

@@ -3,29 +3,18 @@
 //! A tensor is shared by its pages. PyTorch passes only a string, so the string names a socket of the sender's that gives
 //! out their descriptors. PyTorch itself counts the receivers of a block, and does not free it until they have all finished.
 
-use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::ffi::c_int;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
 use tidegate::__private::{Extent, ImportedPages, PageServer, PagesHandle, QueuedWork, open_peer_memory};
 use tidegate::{Device, DeviceAddress};
 
 use super::allocator::Allocator;
 use crate::blocks::{Block, LIVE};
-use crate::failure::{Failure, Result, lock};
-
-/// Each device's, from the first time that it sends.
-static SERVERS: Mutex<BTreeMap<c_int, PageServer>> = Mutex::new(BTreeMap::new());
-
-/// A device, and an encoded handle.
-type ImportKey = (c_int, Vec<u8>);
-
-/// While a mapping is in use, so is a block of the sender's that touches each of its pages, and
-/// so the same handle still names the same pages.
-static IMPORTS: Mutex<BTreeMap<ImportKey, Weak<ImportedPages>>> = Mutex::new(BTreeMap::new());
+use crate::failure::{Failure, Result};
 
 static HAS_SENT: AtomicBool = AtomicBool::new(false);
 
@@ -37,48 +26,36 @@ pub fn has_sent() -> bool {
 /// The handle for the block at `start`, and how far into its pages the block begins. A block from a pool's custom allocator
 /// has no handle, and is that far into what the allocator gave.
 pub fn share(start: DeviceAddress) -> Result<(Option<PagesHandle>, usize)> {
-    let found = Allocator::opened().find_map(|allocator| {
-        let state = allocator.state();
-        let segment = state.segments.around(start)?;
-        Some((
-            allocator,
-            state.device,
-            LIVE.with_covering(start.get(), Block::is_tensor, |block| block.extent())?,
-            segment,
-        ))
-    });
-    let (allocator, device, memory, (segment, label)) =
-        found.ok_or_else(|| Failure::unknown_pointer(start, "the start of"))?;
+    let unknown = || Failure::unknown_pointer(start, "the start of");
+    // This comes first, so that a forked child does not reach the table.
+    let (allocator, segment, label) = Allocator::find_segment(start).ok_or_else(unknown)?;
+    let memory = LIVE.with_covering(start.get(), Block::is_tensor, |block| block.extent()).ok_or_else(unknown)?;
     HAS_SENT.store(true, SeqCst);
     if label.custom.is_some() {
         return Ok((None, Extent::between(segment.start, start).bytes));
     }
-    let mut servers = lock(&SERVERS);
-    let server = match servers.entry(device) {
-        Entry::Occupied(entry) => entry.into_mut(),
-        Entry::Vacant(entry) => entry.insert(PageServer::start(allocator.device)?),
-    };
-    let handle = server.handle(memory);
+    let handle = allocator.page_server.get_or_try_init(|| PageServer::start(allocator.device))?.handle(memory);
     Ok((Some(handle), Extent::between(handle.pages.start, start).bytes))
 }
 
 /// Another process's pages, for as long as a storage here has them.
 pub struct Import {
     pages: Arc<ImportedPages>,
-    key: ImportKey,
+    device: c_int,
+    handle: Vec<u8>,
 }
 
 impl Import {
     pub fn open(device: c_int, handle: &[u8]) -> Result<Self> {
-        let (allocator, key) = (Allocator::of(device)?, (device, handle.to_vec()));
-        if let Some(pages) = lock(&IMPORTS).get(&key).and_then(Weak::upgrade) {
-            return Ok(Self { pages, key });
+        let (allocator, handle) = (Allocator::of(device)?, handle.to_vec());
+        if let Some(pages) = allocator.state().imports.get(&handle).and_then(Weak::upgrade) {
+            return Ok(Self { pages, device, handle });
         }
-        let pages = Arc::new(ImportedPages::open(allocator.device, PagesHandle::decode(handle)?)?);
-        lock(&IMPORTS).insert(key.clone(), Arc::downgrade(&pages));
+        let pages = Arc::new(ImportedPages::open(allocator.device, PagesHandle::decode(&handle)?)?);
+        allocator.state().imports.insert(handle.clone(), Arc::downgrade(&pages));
         let peers = allocator.state().peers.clone();
         peers.into_iter().try_for_each(|peer| open_to(peer, allocator, &pages))?;
-        Ok(Self { pages, key })
+        Ok(Self { pages, device, handle })
     }
 
     pub fn start(&self) -> DeviceAddress {
@@ -88,13 +65,13 @@ impl Import {
     /// Waits for the whole device, as PyTorch does: any stream may be using the pages, and the sender is about to be told
     /// that it can use them again.
     pub fn close(self) {
-        let Self { pages, key } = self;
-        let Some(allocator) = Allocator::if_open(key.0) else { return };
+        let Self { pages, device, handle } = self;
+        let Some(allocator) = Allocator::if_open(device) else { return };
         if QueuedWork::of(&allocator.whole_device).wait().is_err() {
             pages.withhold(&allocator.whole_device);
         }
         drop(pages);
-        if let Entry::Occupied(entry) = lock(&IMPORTS).entry(key)
+        if let Entry::Occupied(entry) = allocator.state().imports.entry(handle)
             && entry.get().strong_count() == 0
         {
             entry.remove();
@@ -106,11 +83,7 @@ impl Import {
 pub fn enable_peer(reader: c_int, owner: c_int) -> Result<()> {
     let (allocator, peer) = (Allocator::of(owner)?, Allocator::of(reader)?.device);
     allocator.open_to(peer)?;
-    let imports: Vec<_> = lock(&IMPORTS)
-        .iter()
-        .filter(|((device, _), _)| *device == owner)
-        .filter_map(|(_, pages)| pages.upgrade())
-        .collect();
+    let imports: Vec<_> = allocator.state().imports.values().filter_map(Weak::upgrade).collect();
     imports.iter().try_for_each(|pages| open_to(peer, allocator, pages))
 }
 

@@ -2,13 +2,13 @@
 
 #![forbid(unsafe_code)]
 
-use std::collections::VecDeque;
 use std::ffi::{c_int, c_void};
+use std::ptr;
 
 use tidegate::__private::{Extent, SizeClass};
 use tidegate::{Device, DeviceAddress, RawStream};
 
-use super::history::{self, Action, Event};
+use super::history::{self, Action, Event, Events};
 use super::state::{BlockInfo, State};
 use super::types::{PoolId, default_stream};
 use crate::tensor::Context;
@@ -46,22 +46,16 @@ pub struct Sink {
     annotation: extern "C" fn(*mut c_void, *const c_void),
 }
 
-#[derive(Default)]
-pub struct Snapshot {
-    segments: Vec<(Segment, Vec<(Part, Context)>)>,
-    events: VecDeque<(Event, Context)>,
-}
-
 impl State {
-    pub fn snapshot(&self, pool: PoolId, with_history: bool, device: &Device) -> Snapshot {
+    /// Gives `sink` the segments. Returns the history up to the same moment, which is too long to give it under the lock.
+    pub fn snapshot(&self, pool: PoolId, with_history: bool, device: &Device, sink: &Sink) -> Events {
         let live = self.live(device);
         let pending = self.pending.values().map(|pending| (&pending.block, false));
         let mut blocks: Vec<_> = live.iter().map(|block| (block, true)).chain(pending).collect();
         blocks.sort_unstable_by_key(|(block, _)| block.memory.start);
+        let count_below = |address| blocks.partition_point(|(block, _)| block.memory.start < address);
 
-        let segments = self.segments.iter().filter(|(_, label)| pool.selects(label.pool)).map(|(memory, label)| {
-            let [first, end] =
-                [memory.start, memory.end()].map(|at| blocks.partition_point(|(block, _)| block.memory.start < at));
+        for (memory, label) in self.segments.iter().filter(|(_, label)| pool.selects(label.pool)) {
             let segment = Segment {
                 device: self.device,
                 address: memory.start,
@@ -71,38 +65,36 @@ impl State {
                 is_large: label.kind.class == SizeClass::Large,
                 custom: label.custom.unwrap_or(-1),
             };
-            (segment, parts_of(memory, &blocks[first..end]))
-        });
-        let events = if with_history { history::events_of(self.device) } else { VecDeque::new() };
+            (sink.segment)(sink.target, &segment);
+            sink.take_parts(memory, &blocks[count_below(memory.start)..count_below(memory.end())]);
+        }
+        let events = if with_history { history::events_of(self.device) } else { Events::new() };
         let active = Extent { start: DeviceAddress::NULL, bytes: self.stats.active.bytes.all.current as usize };
         history::record(Action::Snapshot, self.device, active, default_stream(), pool, &Context::current());
-        Snapshot { segments: segments.collect(), events }
+        events
     }
-}
-
-fn parts_of(segment: Extent, blocks: &[(&BlockInfo, bool)]) -> Vec<(Part, Context)> {
-    let hole = |start, end| {
-        (start < end)
-            .then(|| (Part { bytes: Extent::between(start, end).bytes, ..Part::default() }, Context::default()))
-    };
-    let (mut parts, mut reached) = (Vec::new(), segment.start);
-    for &(&BlockInfo { memory, requested, ref context, .. }, is_allocated) in blocks {
-        parts.extend(hole(reached, memory.start));
-        let part = Part { bytes: memory.bytes, requested: requested.get(), is_allocated, is_active: true };
-        parts.push((part, context.clone()));
-        reached = memory.end();
-    }
-    parts.extend(hole(reached, segment.end()));
-    parts
 }
 
 impl Sink {
-    pub fn take(&self, snapshot: &Snapshot) {
-        for (segment, parts) in &snapshot.segments {
-            (self.segment)(self.target, segment);
-            parts.iter().for_each(|(part, context)| (self.part)(self.target, part, context.as_ptr()));
+    fn take_parts(&self, segment: Extent, blocks: &[(&BlockInfo, bool)]) {
+        let take_hole = |start, end| {
+            if start < end {
+                let hole = Part { bytes: Extent::between(start, end).bytes, ..Part::default() };
+                (self.part)(self.target, &hole, ptr::null());
+            }
+        };
+        let mut reached = segment.start;
+        for &(BlockInfo { memory, requested, context, .. }, is_allocated) in blocks {
+            take_hole(reached, memory.start);
+            let part = Part { bytes: memory.bytes, requested: requested.get(), is_allocated, is_active: true };
+            (self.part)(self.target, &part, context.as_ptr());
+            reached = memory.end();
         }
-        snapshot.events.iter().for_each(|(event, context)| (self.event)(self.target, event, context.as_ptr()));
+        take_hole(reached, segment.end());
+    }
+
+    pub fn take_events(&self, events: &Events) {
+        events.iter().for_each(|(event, context)| (self.event)(self.target, event, context.as_ptr()));
     }
 
     pub fn take_annotations(&self) {

@@ -8,9 +8,10 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::c_int;
 use std::num::NonZeroUsize;
+use std::sync::Weak;
 
 use rustc_hash::FxBuildHasher;
-use tidegate::__private::{Extent, QueuedWork, RawAllocation, SizeClass};
+use tidegate::__private::{Extent, ImportedPages, QueuedWork, RawAllocation, SizeClass};
 use tidegate::{Device, DeviceAddress, RawStream, Stream};
 
 use super::capture_reuse::{AncestorCache, CapturedWork};
@@ -64,6 +65,9 @@ pub struct State {
     pub collected_at: usize,
     /// The devices that all of the cache's memory is open to.
     pub peers: Vec<&'static Device>,
+    /// Other processes' pages, by their encoded handles. While a mapping is in use, so is a block of the sender's that
+    /// touches each of its pages, and so the same handle still names the same pages.
+    pub imports: BTreeMap<Vec<u8>, Weak<ImportedPages>>,
 }
 
 impl State {
@@ -122,12 +126,14 @@ impl State {
     fn describe(&self, block: &Block) -> Option<BlockInfo> {
         let Owner::Torch(Tensor { requested, stream, ref extras }) = block.owner else { return None };
         let (memory, context) = (block.extent(), extras.as_ref().map(|extras| extras.context.clone()));
-        let Label { pool, kind, .. } = if block.is_pooled() {
-            self.segments.around(memory.start).expect("a pool keeps the pieces that are in use").1
-        } else {
-            Label::shared(SizeClass::of(memory.bytes))
-        };
+        let Label { pool, kind, .. } =
+            if block.is_pooled() { self.pool_label(memory) } else { Label::shared(SizeClass::of(memory.bytes)) };
         Some(BlockInfo { memory, requested, pool, kind: Kind { stream, ..kind }, context: context.unwrap_or_default() })
+    }
+
+    /// The label of memory that a pool has.
+    pub fn pool_label(&self, memory: Extent) -> Label {
+        self.segments.around(memory.start).expect("a pool's pieces are among the segments").1
     }
 
     #[inline]

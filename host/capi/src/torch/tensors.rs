@@ -15,6 +15,7 @@ use super::state::{BlockInfo, State};
 use super::types::PoolId;
 use super::{settings, sharing};
 use crate::blocks::{Block, LIVE};
+use crate::devices;
 use crate::failure::{Failure, Result, Status};
 use crate::tensor::{Context, TorchStream};
 
@@ -22,7 +23,7 @@ use crate::tensor::{Context, TorchStream};
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Usage {
-    block: DeviceAddress,
+    pub block: DeviceAddress,
     bytes: usize,
     allocated: i64,
     reserved: i64,
@@ -195,19 +196,20 @@ impl Allocator {
 
     /// Frees a block of any device.
     #[inline]
-    pub fn free(start: DeviceAddress) -> Option<Usage> {
+    pub fn free(start: DeviceAddress) -> Result<Usage> {
         for allocator in Self::opened() {
             let mut state = allocator.state();
             let Some((memory, extras)) = state.free(start, allocator.device) else { continue };
             let usage = Usage::new(&state, memory);
             drop(state);
-            // Each recorded stream gets its event now. A later one would cover later work too, and for another library's stream, which may be gone
-            // by then, all the device's.
+            // Each recorded stream gets its event now. A later one would cover later work too. And another library's stream
+            // may be gone by then, so that the event would have to cover the whole device.
             for &user in extras.iter().flat_map(|extras| &extras.users) {
                 Self::if_open(user.device).map(|allocator| allocator.with_stream(user, Stream::record_event));
             }
-            return Some(usage);
+            return Ok(usage);
         }
-        None
+        devices::refuse_child()?;
+        Err(Failure::unknown_pointer(start, "the start of"))
     }
 }

@@ -4,6 +4,7 @@ use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
 use std::{ptr, thread};
 
 use cudarc::driver::{CudaContext, CudaStream, result, sys};
@@ -53,26 +54,9 @@ fn copy_in_scope(stream: &Stream, from: &Buffer<u32>, to: &mut Buffer<u32>, fini
     })
 }
 
-/// Whether a download of `buffer` on a stream of its own has to wait.
-fn is_held_up(device: &Device, buffer: &Buffer<u32>) -> Result<bool> {
-    Ok(matches!(device.stream()?.download_timeout(buffer, MOMENT), Err(Error::Timeout { .. })))
-}
-
-#[test]
-fn current_stream_follows_the_caller() {
-    on_device(|device| {
-        let (handle, _owner) = foreign_stream(&device)?;
-        let earlier = device.current_stream().expose_raw();
-        assert_ne!(earlier, handle);
-
-        // SAFETY: its owner is dropped last.
-        let adopted = unsafe { device.adopt_stream(handle) }?;
-        let guard = adopted.make_current();
-        assert_eq!(device.current_stream().expose_raw(), handle);
-        drop(guard);
-        assert_eq!(device.current_stream().expose_raw(), earlier);
-        Ok(())
-    });
+/// Whether a download of `buffer` on a stream of its own has to wait longer than `timeout`.
+fn is_held_up(device: &Device, buffer: &Buffer<u32>, timeout: Duration) -> Result<bool> {
+    Ok(matches!(device.stream()?.download_timeout(buffer, timeout), Err(Error::Timeout { .. })))
 }
 
 #[test]
@@ -89,12 +73,15 @@ fn each_thread_and_each_device_has_its_own_current_stream() {
 }
 
 #[test]
-fn guards_nest_and_can_be_dropped_out_of_order() {
+fn the_current_stream_follows_its_guards_which_nest_and_can_be_dropped_out_of_order() {
     on_device(|device| {
-        let streams = [device.stream()?, device.stream()?, device.stream()?];
+        let (handle, _owner) = foreign_stream(&device)?;
+        // SAFETY: its owner is dropped last.
+        let streams = [device.stream()?, device.stream()?, unsafe { device.adopt_stream(handle) }?];
         let [outer, middle, inner] = streams.each_ref().map(Stream::make_current);
         drop(middle);
         assert_eq!(device.current_stream(), streams[2]);
+        assert_eq!(device.current_stream().expose_raw(), handle);
         drop(inner);
         assert_eq!(device.current_stream(), streams[0]);
         drop(outer);
@@ -113,7 +100,7 @@ fn work_on_an_adopted_stream_is_tracked_and_the_stream_is_left_alive() {
             let (mut buffer, stall) = (adopted.alloc(LEN)?, adopted.stall(LONG)?);
             adopted.fill(&mut buffer, round)?;
             drop(adopted);
-            assert!(is_held_up(&device, &buffer)?);
+            assert!(is_held_up(&device, &buffer, MOMENT)?);
             stall.release();
             assert_eq!(device.stream()?.download(&buffer)?, [round; LEN]);
             device.synchronize()?;
@@ -178,7 +165,7 @@ fn a_raw_scope_follows_earlier_writes_and_is_followed_by_later_ones() {
         before.fill(&mut from, 7)?;
         copy_in_scope(&borrower, &from, &mut to, || ())?;
         after.fill(&mut from, 9)?;
-        assert!(is_held_up(&device, &to)?);
+        assert!(is_held_up(&device, &to, MOMENT)?);
         stall.release();
         assert_eq!(after.download(&to)?, [7; LEN]);
         Ok(())
@@ -196,7 +183,7 @@ fn work_queued_before_a_panic_in_a_raw_scope_is_tracked() {
         let scope = || copy_in_scope(&borrower, &from, &mut to, || panic!("the other library gave up"));
         assert!(catch_unwind(AssertUnwindSafe(scope)).is_err());
         after.fill(&mut from, 9)?;
-        assert!(is_held_up(&device, &to)?);
+        assert!(is_held_up(&device, &to, MOMENT)?);
         stall.release();
         assert_eq!(after.download(&to)?, [7; LEN]);
         Ok(())
@@ -240,18 +227,15 @@ fn a_stream_that_is_vouched_for_waits_for_no_other() {
         let ((handle, _owner), stalled) = (foreign_stream(&device)?, device.stream()?);
         // SAFETY: its owner is dropped last, and the promise ends before that.
         let written = || unsafe { device.with_foreign_stream(handle, |stream| stream.alloc_zeroed::<u32>(LEN)) };
-        let is_held_up = |buffer: Buffer<u32>, patience| -> Result<bool> {
-            Ok(matches!(device.stream()?.download_timeout(&buffer, patience), Err(Error::Timeout { .. })))
-        };
-        assert!(!is_held_up(written()?, LONG)?);
+        assert!(!is_held_up(&device, &written()?, LONG)?);
         let _stall = stalled.stall(LONG)?;
 
         // SAFETY: as above.
         unsafe { device.vouch_for_stream(handle) }?;
-        assert!(!is_held_up(written()?, LONG / 3)?);
+        assert!(!is_held_up(&device, &written()?, LONG / 3)?);
         // SAFETY: as above.
         unsafe { device.withdraw_stream(handle) }?;
-        assert!(is_held_up(written()?, MOMENT)?);
+        assert!(is_held_up(&device, &written()?, MOMENT)?);
         // SAFETY: it is refused.
         assert!(unsafe { device.vouch_for_stream(RawStream::from_ptr(2 as _)) }.is_err());
         Ok(())

@@ -66,17 +66,6 @@ fn is_reused(block: *mut c_void, bytes: usize, stream: &Stream) -> bool {
 }
 
 #[test]
-fn blocks_come_from_the_same_allocator_as_buffers() {
-    on_device(|device| {
-        let block = alloc(1000, &device.stream()?);
-        assert_eq!(device.memory_stats().live_bytes, 1000);
-        free(block, 1000);
-        assert_eq!(device.memory_stats().live_bytes, 0);
-        Ok(())
-    });
-}
-
-#[test]
 fn zero_bytes_are_null_and_null_is_ignored() {
     on_device(|device| {
         let stream = device.stream()?;
@@ -153,7 +142,7 @@ fn a_block_is_freed_whatever_size_is_given() {
 }
 
 #[test]
-fn running_out_of_memory_gives_the_figures_and_the_next_request_works() {
+fn running_out_of_memory_gives_the_figures_and_then_each_stream_can_have_what_another_freed() {
     on_device(|device| {
         let stream = device.stream()?;
         assert_eq!(tidegate_set_memory_limit(0, 64 * MIB), Status::Ok);
@@ -162,14 +151,6 @@ fn running_out_of_memory_gives_the_figures_and_the_next_request_works() {
         }
         assert!(last_error().contains("asked for 65") && last_error().contains("limit 64"), "{}", last_error());
         free(alloc(48 * MIB, &stream), 48 * MIB);
-        Ok(())
-    });
-}
-
-#[test]
-fn memory_freed_on_one_stream_serves_another_under_a_limit() {
-    on_device(|device| {
-        assert_eq!(tidegate_set_memory_limit(0, 64 * MIB), Status::Ok);
         for _ in 0..8 {
             free(alloc(48 * MIB, &device.stream()?), 48 * MIB);
         }

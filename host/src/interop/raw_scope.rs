@@ -60,7 +60,7 @@ impl<'a> RawScope<'a> {
             return Ok(current::add(stream, |_| Ok(())).map(|_| done)?);
         }
         stream.queue().refuse_capture()?;
-        // As a launch does, it waits for a free that needs an idle device. But it may last too long to hold the next one back.
+        // As a launch does, it waits for a free that needs an idle device. It may last long, so it holds back no later one.
         drop(stream.device().context().submit(|| Ok(()))?);
         // So that a wait made inside the scope covers the raw work too.
         stream.queue().expose();

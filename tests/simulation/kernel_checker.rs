@@ -53,17 +53,18 @@ fn threads_at_two_barriers_are_reported_with_both_lines() {
     assert_ne!(report.threads[0].at, report.threads[1].at);
 }
 
-/// 12,288 floats are 48 KiB.
-#[kernel(instances(<12288>, <12289>))]
+#[kernel(instances(<{ 12 * 1024 }>, <{ 12 * 1024 + 1 }>))]
 fn take_shared<const FLOATS: usize>() {
     shared![f32; FLOATS][0].set(0.0);
 }
 
 #[test]
 fn more_shared_memory_than_a_card_has_is_reported() {
+    const MOST: usize = 12 * KIB;
     let launch = |is_over: bool, dynamic: usize| {
         run(plain(), |module, stream| {
-            let kernel = if is_over { module.get(take_shared::<12289>) } else { module.get(take_shared::<12288>) };
+            let kernel =
+                if is_over { module.get(take_shared::<{ MOST + 1 }>) } else { module.get(take_shared::<MOST>) };
             stream.launch(&kernel?, LaunchConfig::new(1, 1).with_shared_memory(dynamic), ())
         })
     };

@@ -2,8 +2,7 @@
 //! is harmless on a device that refuses the work.
 
 use std::fmt::Debug;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Barrier};
+use std::sync::{Arc, Barrier, mpsc};
 use std::thread;
 use std::time::Duration;
 
@@ -137,11 +136,10 @@ fn an_event_orders_nothing_that_was_queued_after_it() {
 #[test]
 fn work_that_merely_happened_to_run_is_not_ordered() {
     on_two_streams(|device, a, b| {
-        let has_run = Arc::new(AtomicBool::new(false));
-        let flag = has_run.clone();
-        let (touch, mut x) = (kernel(device, move || flag.store(true, Ordering::SeqCst))?, a.alloc(4)?);
+        let (ran, runs) = mpsc::channel();
+        let (touch, mut x) = (kernel(device, move || _ = ran.send(()))?, a.alloc(4)?);
         a.launch(&touch, LaunchConfig::new(1, 1), (&mut x,))?;
-        eventually(|| has_run.load(Ordering::SeqCst));
+        runs.recv().unwrap();
         assert_eq!(report_of(b.fill(&mut untracked(&x), 1)).earlier.unwrap().operation, "kernel `touch`");
         Ok(())
     });

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tidegate::{AllocOptions, Device, DriverCall, Error, Kernel, LaunchConfig, RaceKind, Result, Simulation, Source};
 
-use crate::launching::{plain, time_of};
+use crate::launching::{passes, plain, time_of};
 use crate::support::{LONG, MIB, on_simulation, with_deadline};
 
 /// A kernel that gives its number to `body`.
@@ -67,8 +67,7 @@ fn explored_work_runs_early_or_late_and_queries_may_find_it_unfinished() {
 #[test]
 fn a_plain_simulation_answers_every_query_promptly() {
     for seed in 0..20 {
-        on_simulation(plain().seed(seed), |simulation| {
-            let stream = simulation.devices()[0].stream()?;
+        passes(plain().seed(seed), |_, stream| {
             let _zeros = stream.alloc_zeroed::<u8>(1)?;
             assert!(stream.query()?);
             Ok(())

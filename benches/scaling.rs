@@ -172,8 +172,8 @@ fn new_stream_beside_busy_ones(device: &Device, count: usize) -> Result<Duration
 /// An allocation from the driver's pool and its free, on each of `count` streams in turn.
 fn pool_on_many_streams(device: &Device, count: usize) -> Result<Duration> {
     let streams = streams(device, count)?;
-    let (mut turns, options) = (streams.iter().cycle(), AllocOptions::new().source(Source::DriverPool));
-    time_each(2000, || turns.next().expect("it is a cycle").alloc_with::<u8>(KIB, options).map(drop))
+    let (mut cycle, options) = (streams.iter().cycle(), AllocOptions::new().source(Source::DriverPool));
+    time_each(2000, || cycle.next().expect("it is a cycle").alloc_with::<u8>(KIB, options).map(drop))
 }
 
 /// One of `count` small uploads to a stalled stream.

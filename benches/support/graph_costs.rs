@@ -130,9 +130,9 @@ fn capture_on_a_part(stream: &Stream, count: usize) -> Result<Cost> {
 
 fn replay_among_graphs(stream: &Stream, count: usize) -> Result<Cost> {
     let (graphs, other) = (Model::new(stream)?.graphs(stream, count)?, stream.device().stream()?);
-    let (mut turns, _stall) =
+    let (mut cycle, _stall) =
         (graphs.iter().cycle().zip([stream, &other].into_iter().cycle()).take(2000), stream.stall(LONG)?);
-    share(2000, || turns.try_for_each(|((graph, _), stream)| stream.replay(graph)))
+    share(2000, || cycle.try_for_each(|((graph, _), stream)| stream.replay(graph)))
 }
 
 /// A write to what all the graphs read, or a read of what they write.
@@ -184,7 +184,7 @@ fn chain_among_chains(stream: &Stream, count: usize) -> Result<Cost> {
     capture(stream, count, |stream| {
         let mut links = (0..count).map(|_| stream.alloc_zeroed::<u8>(1)).collect::<Result<Vec<_>>>()?;
         (0..4 * count)
-            .try_for_each(|turn| stream.alloc_copy(&links[turn % count]).map(|next| links[turn % count] = next))
+            .try_for_each(|step| stream.alloc_copy(&links[step % count]).map(|next| links[step % count] = next))
     })
 }
 

@@ -90,9 +90,13 @@ fn fork_with_handles(device: &Device) -> Result<()> {
             borrower.receive::<ContextProgress>().map(drop),
             block_on(download).map(drop),
         ];
+        let pool = device.pinned_pool();
+        pool.set_total_cap(0);
+        let is_empty = pool.release() == 0 && (pool.stats(), device.memory_stats()) == Default::default();
         drop((x, pinned, others, graph, copy, heap, large, table, event, recorder, waiter, layers, progress));
         drop((lender, borrower, loan, writer, set, stall, stream, other));
-        let first_wrong = outcomes.iter().position(|outcome| !matches!(outcome, Err(Error::Forked)));
+        let are_refused = outcomes.iter().map(|outcome| matches!(outcome, Err(Error::Forked)));
+        let first_wrong = are_refused.chain([is_empty]).position(|is_right| !is_right);
         // SAFETY: it has no preconditions.
         unsafe { libc::_exit(first_wrong.map_or(0, |index| index as i32 + 1)) };
     }

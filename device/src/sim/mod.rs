@@ -13,7 +13,7 @@
 //! | state | `run` | All of the above for one launch, and how a thread reaches it |
 //! | top | `launch`, `intrinsics` | The loop that runs a launch, and the functions that its threads call, which mirror `gpu/` |
 //!
-//! To add a warp intrinsic, start at `collective/operation.rs`, which lists the steps.
+//! `CONTRIBUTING.md` has the steps for adding a warp intrinsic.
 
 mod checker;
 mod collective;

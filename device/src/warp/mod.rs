@@ -2,8 +2,8 @@
 //!
 //! [`Lanes`] is the safe way. The `unsafe` functions are rust-cuda's.
 
-// A new warp intrinsic is a method of `Lanes` over a function of the same name in each back end. The steps for
-// adding one are at the head of `sim/collective/operation.rs`.
+// A new warp intrinsic is a method of `Lanes` over a function of the same name in each back end. `CONTRIBUTING.md`
+// has the steps for adding one.
 
 mod rust_cuda;
 

@@ -332,7 +332,7 @@ impl Trim for Allocators {
         _ = poll_until(Deadline::after(TRIM_WAIT), "memory", || {
             self.caching.collect(Breadth::ALL, |_| may_ask);
             let released = self.caching.release_up_to(bytes)? + if may_ask { self.trim_caches()? } else { 0 };
-            // What goes by way of the janitor is no help until it has gone.
+            // What goes by way of the reclaimer is no help until it has gone.
             let is_leaving = self.ledger.leaving() > 0;
             has_given = released > 0 && !is_leaving || self.ledger.held() < held;
             Ok(has_given || !is_leaving && (!may_ask || self.unfinished().is_empty()))

@@ -1,6 +1,6 @@
 //! Giving memory back to the driver from a `Drop`, which must not wait.
 //!
-//! Freeing a plain allocation and unpinning both wait for the whole device, so the janitor does them. The bytes count as
+//! Freeing a plain allocation and unpinning both wait for the whole device, so the reclaimer does them. The bytes count as
 //! leaving meanwhile, so that a request which is short of memory waits for them.
 
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use crate::primitives::Mutex;
 use crate::timeline::{Context, Points};
 
 impl Held {
-    /// Has the janitor call `free`, which may wait for the whole device, once `after` has finished.
+    /// Has the reclaimer call `free`, which may wait for the whole device, once `after` has finished.
     pub fn free_after(
         self,
         context: &Context,
@@ -21,7 +21,7 @@ impl Held {
         mut free: impl FnMut(&SharedDriver) -> Result<()> + Send + 'static,
     ) {
         let (driver, held) = (context.driver().clone(), self.leaving());
-        context.janitor().block_after(after, move || {
+        context.reclaimer().block_after(after, move || {
             let _until_freed = &held;
             free(&driver)
         });
@@ -37,13 +37,13 @@ pub unsafe fn free_plain(context: &Context, start: DeviceAddress, held: Held, af
     // driver is also told when the free could first have been made.
     let (driver, unfreed) = (context.driver().clone(), Arc::new(Mutex::new(Some(start))));
     let to_report = unfreed.clone();
-    context.janitor().soon_after(after.clone(), move || {
+    context.reclaimer().soon_after(after.clone(), move || {
         to_report.lock().inspect(|&start| driver.note_free_due(start));
         Ok(())
     });
     held.free_after(context, after, move |driver| {
         *unfreed.lock() = None;
-        // SAFETY: the janitor has waited for `after`.
+        // SAFETY: the reclaimer has waited for `after`.
         unsafe { driver.free(start) }
     });
 }

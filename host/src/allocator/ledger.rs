@@ -267,7 +267,7 @@ impl Held {
         self.bytes
     }
 
-    /// Notes that the memory has been handed to the janitor, so that it is worth waiting for, or that it has been taken back.
+    /// Notes that the memory has been handed to the reclaimer, so that it is worth waiting for, or that it has been taken back.
     pub fn set_leaving(&mut self, is_leaving: bool) {
         if std::mem::replace(&mut self.is_leaving, is_leaving) != is_leaving {
             let Ledger { frees_begun, frees_ended, .. } = &*self.ledger;

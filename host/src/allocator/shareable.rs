@@ -90,10 +90,10 @@ impl Storage for Shareable {
     fn release(self: Box<Self>, after: Points) {
         let Self { id, raw, context, held, mut on_free, .. } = *self;
         let (driver, held) = (context.driver().clone(), held.leaving());
-        context.janitor().after(after, move || {
+        context.reclaimer().after(after, move || {
             let _until_freed = &held;
             on_free.get_mut().drain(..).filter_map(|on_free| on_free.upgrade()).for_each(|on_free| on_free(id));
-            // SAFETY: the janitor has waited for `after`, which is all of this process's work on it.
+            // SAFETY: the reclaimer has waited for `after`, which is all of this process's work on it.
             unsafe { driver.release_shareable(raw) }
         });
     }

@@ -122,7 +122,7 @@ impl<T: Send + Sync + 'static> Storage for PinnedInPlace<T> {
         // Memory that is still registered must not go back to the heap, so a failure leaks it.
         let mut elements = ManuallyDrop::new(elements);
         held.free_after(device.context(), after, move |driver| {
-            // SAFETY: the buffer is gone, and the janitor has waited for its work.
+            // SAFETY: the buffer is gone, and the reclaimer has waited for its work.
             unsafe { driver.unregister_host(address) }.map(|()| drop(std::mem::take(&mut *elements)))
         });
     }

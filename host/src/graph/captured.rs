@@ -122,7 +122,7 @@ impl Drop for Graph {
     fn drop(&mut self) {
         let (mut handles, driver) = (std::mem::take(&mut self.handles), self.context.driver().clone());
         let (end, ..) = with_registry(|registry| registry.remove_graph(self.id));
-        self.context.janitor().soon_after(end.into_iter().collect(), move || handles.destroy(&*driver));
+        self.context.reclaimer().soon_after(end.into_iter().collect(), move || handles.destroy(&*driver));
     }
 }
 

@@ -1,6 +1,6 @@
 //! A graph in Graphviz's DOT language.
 //!
-//! It shows the true dependencies, without the edges that keep the driver's graph to a few lanes. There can be far more
+//! It shows the true dependencies, without the edges that keep the driver's graph to a few branches. There can be far more
 //! of those than nodes, so they are worked out only here.
 
 #![forbid(unsafe_code)]

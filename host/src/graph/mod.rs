@@ -11,6 +11,7 @@
 //! | sending work to a stream or to the capture | `route`, which asks `current` |
 //! | recording nodes | `builder`, `node`; `library` for another library's |
 //! | making the edges | `edges` |
+//! | giving the nodes and edges to the driver | `Capture::build`, in `builder` |
 //! | memory that the capture allocates | `temporaries` |
 //! | the result, and its replay | `captured`, `graphviz` |
 //!

@@ -20,9 +20,9 @@ pub enum Visibility {
 pub struct Node {
     pub name: String,
     pub caller: &'static Caller<'static>,
-    /// None is empty. A temporary's are at its provisional addresses, so no two temporaries conflict.
+    /// No extent is empty. Until placement, a temporary's are at its provisional addresses, so no two temporaries conflict.
     pub accesses: Vec<(Extent, Access)>,
-    /// For a kernel that may overlap its parents, how many of the last of those it makes before it waits.
+    /// For a kernel that may overlap its parents: the last so many `accesses` are the reads before `wait_for_earlier`.
     pub early_reads: Option<usize>,
     pub visibility: Visibility,
 }

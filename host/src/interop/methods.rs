@@ -160,7 +160,7 @@ struct Foreign<O> {
 impl<O: Send + 'static> Storage for Foreign<O> {
     fn release(self: Box<Self>, after: Points) {
         let mut owner = Some(self.owner);
-        self.context.janitor().after(after, move || {
+        self.context.reclaimer().after(after, move || {
             drop(owner.take());
             Ok(())
         });

@@ -90,6 +90,6 @@ impl Drop for Loaded {
     fn drop(&mut self) {
         let (driver, raw) = (self.context.driver().clone(), self.raw);
         // SAFETY: no kernel of it is left to launch, and every launch so far is among the tails.
-        self.context.janitor().block_after(self.context.tails(), move || unsafe { driver.unload_module(raw) });
+        self.context.reclaimer().block_after(self.context.tails(), move || unsafe { driver.unload_module(raw) });
     }
 }

@@ -109,14 +109,14 @@ impl Device {
         self.uncaptured("Device::synchronize_timeout")?.synchronize(Deadline::after(timeout))
     }
 
-    /// What tidegate holds of the device's memory. This calls no driver.
+    /// What tidegate holds of the device's memory. This calls no driver. In a forked child, it is all zero.
     pub fn memory_stats(&self) -> MemoryStats {
-        self.0.allocators.stats()
+        self.allocators().map(Allocators::stats).unwrap_or_default()
     }
 
     /// Starts the peaks in [`memory_stats`](Self::memory_stats) and [`PinnedPool::stats`] again from the present figures.
     pub fn reset_peaks(&self) {
-        self.0.allocators.reset_peaks();
+        _ = self.allocators().map(Allocators::reset_peaks);
     }
 
     /// The bytes of the device that no program holds, as the driver reports them.

@@ -20,13 +20,13 @@ use crate::wait::{Wait, block};
 ///
 /// | To | Call |
 /// |---|---|
-/// | [allocate](#allocating) | [`alloc`](Self::alloc), [`alloc_zeroed`](Self::alloc_zeroed), [`alloc_async`](Self::alloc_async) |
-/// | [copy](#copying) | [`upload`](Self::upload), [`copy`](Self::copy), [`download`](Self::download) |
-/// | [launch your kernel](#launching-kernels) | [`launch`](Self::launch) |
-/// | [run a built-in kernel](#built-in-kernels) | [`fill`](Self::fill), [`verify_fill`](Self::verify_fill), [`sleep`](Self::sleep) |
-/// | [order and wait](#ordering-and-waiting) | [`synchronize`](Self::synchronize), [`record_event`](Self::record_event), [`wait_stream`](Self::wait_stream) |
-/// | [capture a graph](#graphs) | [`capture`](Self::capture), [`replay`](Self::replay) |
-/// | [call another library](#working-with-other-libraries) | [`borrow_raw`](Self::borrow_raw) |
+/// | [allocate](#allocating) | `alloc`, `try_alloc`, `alloc_with`, `alloc_async` |
+/// | [copy](#copying) | `copy`, `alloc_copy`, `upload`, `upload_into`, `download`, `download_into`, `download_async` |
+/// | [launch your kernel](#launching-kernels) | `launch`, `update_pages` |
+/// | [run a built-in kernel](#built-in-kernels) | `fill`, `alloc_zeroed`, `gather`, `scatter`, `verify_fill`, `sleep`, and more |
+/// | [order and wait](#ordering-and-waiting) | `synchronize`, `query`, `record_event`, `wait_event`, `wait_stream` |
+/// | [use a CUDA graph](#graphs) | `capture`, `capture_in`, `capture_with`, `replay`, [`replay_pass`](Self::replay_pass) |
+/// | [call another library](#working-with-other-libraries) | `borrow_raw`, `adopt_memory` |
 ///
 /// ```
 /// let device = tidegate::Device::simulated()?;

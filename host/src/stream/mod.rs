@@ -1,6 +1,10 @@
 //! The handles that users hold: devices, streams and events, and which stream a thread is on.
 //!
-//! The layers above add their own methods to [`Stream`] and [`Device`], each in its folder's `methods.rs`.
+//! [`Device`] is in `device`, and its methods that give streams in `create`. [`Stream`] is in `handle`. `current` and `capturing`
+//! are the calling thread's state.
+//!
+//! The layers above add the rest of their methods, in the `methods.rs` of `buffer`, `copy`, `kernel`, `builtin`, `graph`, `sync` and
+//! `interop`.
 
 pub mod capturing;
 mod create;

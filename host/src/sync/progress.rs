@@ -186,6 +186,16 @@ impl ProgressRecorder {
         Layer::record(stream.queue()).map(|record| self.publish([record], Some(stream.queue())))
     }
 
+    #[track_caller]
+    pub(super) fn replay(&mut self, graph: &CapturedGraph, stream: &Stream) -> Result<()> {
+        if !graph.layers().is_empty() {
+            self.check_next(graph.layers(), stream)?;
+        }
+        let marks = graph.launch_on(stream, Deadline::Never)?;
+        self.publish(marks.into_iter().map(|mark| Layer::Local { mark, word: None }), None);
+        Ok(())
+    }
+
     fn check_next(&self, layers: Range<usize>, stream: &Stream) -> Result<()> {
         self.shared.check(layers.start.max(layers.end - 1))?;
         if layers.start != self.next {
@@ -234,38 +244,6 @@ impl ProgressRecorder {
 
     pub(crate) fn fail(self, failure: Error) {
         _ = self.shared.failure.set(failure);
-    }
-}
-
-/// # Graphs with layers
-impl Stream {
-    /// As [`replay`](Self::replay), and records in `recorder` the layers that were recorded in the graph. They must be
-    /// the ones that its pass is due next.
-    ///
-    /// ```
-    /// # use tidegate::{ContextProgress, Device, Error};
-    /// let stream = Device::simulated()?.stream()?;
-    /// let mut cache = stream.alloc::<f32>(4 * 100)?.into_chunks(100)?;
-    /// let (mut recorder, progress) = ContextProgress::pair(stream.device(), 4);
-    /// let (graph, ()) = stream.capture(|stream| {
-    ///     cache.iter_mut().enumerate().try_for_each(|(layer, part)| {
-    ///         stream.fill(part, layer as f32)?;
-    ///         recorder.record(layer, stream)
-    ///     })
-    /// })?;
-    ///
-    /// stream.replay_pass(&graph, &mut recorder)?;
-    /// progress.wait(2)?;
-    /// # Ok::<(), Error>(())
-    /// ```
-    #[track_caller]
-    pub fn replay_pass(&self, graph: &CapturedGraph, recorder: &mut ProgressRecorder) -> Result<()> {
-        if !graph.layers().is_empty() {
-            recorder.check_next(graph.layers(), self)?;
-        }
-        let marks = graph.launch_on(self, Deadline::Never)?;
-        recorder.publish(marks.into_iter().map(|mark| Layer::Local { mark, word: None }), None);
-        Ok(())
     }
 }
 

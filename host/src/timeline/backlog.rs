@@ -2,7 +2,7 @@
 //!
 //! The cost follows the work that finishes, not the work that is waiting. A sweep asks about a few timelines, in rotation, and
 //! goes on only while that gains something. All of them are asked only before a request is refused, and now and then by
-//! the janitor.
+//! the reclaimer.
 
 use std::cmp::Reverse;
 use std::collections::binary_heap::{BinaryHeap, PeekMut};

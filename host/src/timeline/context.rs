@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::janitor::Janitor;
+use super::reclaimer::Reclaimer;
 use super::recording::Timeline;
 use super::{EventPool, Points, Streams, Submission};
 use crate::driver::{DeviceInfo, SharedDriver, TrimScope};
@@ -14,7 +14,7 @@ use crate::wait::{Deadline, poll_until};
 pub struct Context {
     info: DeviceInfo,
     events: Arc<EventPool>,
-    janitor: Janitor,
+    reclaimer: Reclaimer,
     pub(super) streams: Arc<Streams>,
 }
 
@@ -24,7 +24,7 @@ impl Context {
         Arc::new(Self {
             info: driver.info().clone(),
             events: EventPool::new(driver),
-            janitor: Janitor::new(streams.clone()),
+            reclaimer: Reclaimer::new(streams.clone()),
             streams,
         })
     }
@@ -39,8 +39,8 @@ impl Context {
         &self.info
     }
 
-    pub fn janitor(&self) -> &Janitor {
-        &self.janitor
+    pub fn reclaimer(&self) -> &Reclaimer {
+        &self.reclaimer
     }
 
     pub fn events(&self) -> &Arc<EventPool> {
@@ -95,8 +95,8 @@ impl Context {
         // A job can queue a free on a stream, or drop something that leaves a job of its own.
         for _ in 0..2 {
             self.tails().wait(deadline)?;
-            let receipt = self.janitor.receipt();
-            poll_until(deadline, "dropped memory to be freed", || Ok(self.janitor.has_finished(receipt)))?;
+            let receipt = self.reclaimer.receipt();
+            poll_until(deadline, "dropped memory to be freed", || Ok(self.reclaimer.has_finished(receipt)))?;
         }
         self.driver().check_frees()
     }

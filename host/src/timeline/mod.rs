@@ -22,19 +22,19 @@
 //! | counting | `point`, `points`; `mirror` copies a count for other processes |
 //! | events | `events`, `mark`, `recording`; `gate` keeps them out of the driver's captures |
 //! | learning what has finished | `query`, and `backlog` for many waiters at once |
-//! | a stream, and a device | `queue`; `context`, with all its `streams` and its `janitor` |
+//! | a stream, and a device | `queue`; `context`, with all its `streams` and its `reclaimer` |
 
 mod backlog;
 mod context;
 mod events;
 mod gate;
-pub mod janitor;
 mod mark;
 mod mirror;
 mod point;
 mod points;
 mod query;
 mod queue;
+pub mod reclaimer;
 mod recording;
 mod streams;
 

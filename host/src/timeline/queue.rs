@@ -246,9 +246,9 @@ impl Drop for Queue {
         }
         let end = self.tail();
         let mut is_open = true;
-        self.context.janitor().soon_after(end.into(), move || {
+        self.context.reclaimer().soon_after(end.into(), move || {
             if std::mem::take(&mut is_open) {
-                // The janitor also runs a job whose work was lost.
+                // The reclaimer also runs a job whose work was lost.
                 end.poll().map_or_else(|fault| timeline.abandon(fault), |_| timeline.recycle());
             }
             // SAFETY: the stream is ours, and its timeline has let go of the handle.

@@ -4,7 +4,7 @@
 //! stalled stream that would stop the process, for good if the stall's end needs one of those calls. So such a free is made only on
 //! a quiescent device. To get one, new work is held back for a while, and is let through again if the old does not finish by then.
 
-// No loom test runs the janitor beside a launch, so these would only add to its interleavings.
+// No loom test runs the reclaimer beside a launch, so these would only add to its interleavings.
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 

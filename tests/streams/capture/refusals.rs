@@ -78,7 +78,7 @@ fn an_error_or_a_panic_leaves_the_stream_usable_and_leaks_nothing() {
     });
 }
 
-/// All that another thread can do to a device, with frees that the janitor must make.
+/// All that another thread can do to a device, with frees that the reclaimer must make.
 fn do_everything(device: &Device, shared: &Stream) -> Result<()> {
     let x = filled(shared, 4)?;
     assert_eq!(device.stream()?.download(&x)?, [4; LEN]);

@@ -1,10 +1,6 @@
 //! The warp operations, and what each computes.
 //!
-//! To add one:
-//!
-//! 1. Give it a variant of [`Operation`], with a name and a result. Masks and divergence are then checked for it.
-//! 2. Give it a function in `sim/intrinsics/collective.rs`, and one of the same name in `gpu/collective.rs`.
-//! 3. Call that from a method of [`Lanes`](crate::Lanes).
+//! `CONTRIBUTING.md` has the steps for adding one.
 
 use crate::backend::position::Thread;
 use crate::float::Half;

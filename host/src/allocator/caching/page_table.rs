@@ -91,7 +91,7 @@ impl PageTable {
         }
     }
 
-    /// Gives back pages or a segment. A segment goes by way of the janitor, since freeing one blocks.
+    /// Gives back pages or a segment. A segment goes by way of the reclaimer, since freeing one blocks.
     ///
     /// # Safety
     /// No buffer or unfinished work may use the memory.
@@ -115,7 +115,7 @@ impl PageTable {
             return;
         }
         let mut rest = std::mem::replace(self, Self::new(&self.context, &self.ledger, self.class));
-        self.context.janitor().after(after, move || {
+        self.context.reclaimer().after(after, move || {
             while let Some(memory) = rest.any_memory() {
                 // SAFETY: the arena is gone, so it has no buffers, and their work has finished.
                 unsafe { rest.release(memory) }?;

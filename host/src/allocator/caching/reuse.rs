@@ -3,16 +3,17 @@
 //! A freed piece keeps the work that is unfinished on it, which decides whom it serves:
 //!
 //! - With work only on the stream that it was allocated for, it serves that stream at once, since a stream runs in order.
-//! - With work on another stream, it is *unassigned*, and serves none here until that work is known to have finished.
+//! - With work on another stream, it is *unassigned*, and is not found by this search until that work is known to have finished.
 //! - With no work left, it is *idle*, and serves any stream.
 //!
-//! A request that finds no piece here goes on to `grow`.
+//! A request that finds no piece goes on to `Caching::try_allocate`, in `grow`. That also takes a piece whose work the asking
+//! stream already follows. If the cache cannot grow, it takes any piece, and the stream then waits for that work on the device.
 
 use crate::allocator::observer::SMALL;
 use crate::allocator::placement::{FreeList, Heap, Placed, RecentFrees};
 use crate::timeline::{Points, Sweep};
 
-/// How often the work on unassigned pieces is asked about, in the time that they take to use up the free memory.
+/// The driver is asked about the work on unassigned pieces each time that they reach this fraction of the cached bytes.
 const COLLECTIONS_PER_CACHE: usize = 4;
 
 /// One arena's memory.

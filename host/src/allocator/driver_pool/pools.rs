@@ -154,7 +154,7 @@ impl Pool {
         after.retain(|point| !queue.follows(point));
         let mut leaving = (!after.is_empty()).then(|| self.begin_leaving(bytes));
         let mut is_freed = false;
-        context.janitor().soon_after(after, move || {
+        context.reclaimer().soon_after(after, move || {
             let mut free_and_mark = || {
                 queue.refuse_capture()?;
                 if !is_freed {
@@ -165,7 +165,7 @@ impl Pool {
                 }
                 queue.mark(EventKind::Plain)
             };
-            // The janitor will try again, so a request that is short of memory should wait for it.
+            // The reclaimer will try again, so a request that is short of memory should wait for it.
             let free = free_and_mark().inspect_err(|_| _ = leaving.get_or_insert_with(|| self.begin_leaving(bytes)))?;
             _ = self.forget_dropped_streams();
             let mut usage = self.usage.lock();
@@ -178,7 +178,7 @@ impl Pool {
         });
     }
 
-    /// Counts a buffer's bytes as being with the janitor.
+    /// Counts a buffer's bytes as being with the reclaimer.
     fn begin_leaving(&self, bytes: usize) -> Held {
         let mut usage = self.usage.lock();
         usage.in_buffers -= bytes;

@@ -125,7 +125,7 @@ impl Slab {
         let Self { view: HostView { mapping, mut window }, held, allocation, .. } = self;
         held.free_after(context, after, move |driver| {
             drop(window.take());
-            // SAFETY: the slab has no pieces, and the janitor has waited for their work.
+            // SAFETY: the slab has no pieces, and the reclaimer has waited for their work.
             unsafe { allocation.map_or_else(|| driver.free_host(mapping.host), |allocation| driver.free(allocation)) }
         });
     }

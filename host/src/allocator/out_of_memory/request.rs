@@ -141,11 +141,11 @@ fn available(space: &impl MemorySpace) -> Available {
     Available { total, idle: total.saturating_sub(space.pending()) }
 }
 
-/// Fails if the device has faulted, and hurries the janitor's frees.
+/// Fails if the device has faulted, and hurries the reclaimer's frees.
 fn check_and_hurry(space: &impl MemorySpace) -> Result<()> {
     space.context().driver().check_health()?;
     if space.ledger().leaving() > 0 {
-        space.context().janitor().hurry();
+        space.context().reclaimer().hurry();
     }
     Ok(())
 }
@@ -226,7 +226,7 @@ impl<'a, S: MemorySpace> Request<'a, S> {
                 Outcome::FailedAlone if self.waiter.is_none() => return Err(space.refusal(bytes)),
                 Outcome::Failed | Outcome::FailedAlone => {}
             }
-            // Another request may have been served since the count, and the attempt may have sent idle memory to the janitor.
+            // Another request may have been served since the count, and the attempt may have sent idle memory to the reclaimer.
             seen.total = seen.total.min(total_available(space));
             seen.idle = if space.ledger().frees_begun() == frees_begun { seen.idle.min(seen.total) } else { 0 };
         }
@@ -316,7 +316,7 @@ struct PendingFrees {
 
 impl PendingFrees {
     fn now(space: &impl MemorySpace) -> Self {
-        // They are read in the order that memory moves, so that none is missed on its way: a chunk may go to the janitor,
+        // They are read in the order that memory moves, so that none is missed on its way: a chunk may go to the reclaimer,
         // and a driver pool's memory goes from there to a free in stream order.
         let (next_chunk, with_janitor) = (space.chunks_in_copies().end, space.ledger().frees_begun());
         Self { work: space.unfinished(), with_janitor, next_chunk }

@@ -25,7 +25,7 @@ const HOST_FRACTION: usize = 8;
 pub struct PinnedSpace {
     pub context: Arc<Context>,
     pub ledger: Arc<Ledger>,
-    /// The janitor has it too.
+    /// The reclaimer has it too.
     pub cache: Arc<Mutex<Cache>>,
     waitlist: Waitlist,
     host_accessible: HeapSlot,
@@ -80,14 +80,14 @@ impl PinnedSpace {
         }
     }
 
-    /// Has the janitor unpin what `choose` evicts.
+    /// Has the reclaimer unpin what `choose` evicts.
     pub fn evict(&self, choose: impl FnOnce(&mut Cache) -> Vec<Eviction>) {
         let evictions = choose(&mut self.cache.lock());
         for Eviction(serial, after) in evictions {
             let (driver, cache, mut memory) = (self.context.driver().clone(), self.cache.clone(), None);
-            self.context.janitor().block_after(after, move || {
+            self.context.reclaimer().block_after(after, move || {
                 memory = memory.take().or_else(|| cache.lock().remove(serial));
-                // SAFETY: the piece has left the pool, has no buffer, and the janitor has waited for its work.
+                // SAFETY: the piece has left the pool, has no buffer, and the reclaimer has waited for its work.
                 memory.as_ref().map_or(Ok(()), |memory| unsafe { driver.free_host(memory.mapping.host) })
             });
         }

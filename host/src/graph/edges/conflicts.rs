@@ -1,13 +1,13 @@
 //! Finds the earlier nodes that an access conflicts with.
 //!
 //! A read of a buffer whose thousand views were written apart must not cost a thousand steps, so the accesses are kept
-//! in segment trees. Nothing is ever taken out of one: a later node of the same lane stands for the earlier ones.
+//! in segment trees. Nothing is ever taken out of one: a later node of the same branch stands for the earlier ones.
 
 #![forbid(unsafe_code)]
 
 use std::ops::Range;
 
-use super::clock::{Clock, Lane};
+use super::clock::{Branch, Clock};
 use crate::driver::{Access, Extent};
 use crate::graph::node::{Node, NodeId};
 use crate::id::DeviceAddress;
@@ -72,14 +72,14 @@ impl Conflicts {
         });
     }
 
-    pub fn add(&mut self, extent: Extent, access: Access, lane: Lane, node: NodeId) {
+    pub fn add(&mut self, extent: Extent, access: Access, branch: Branch, node: NodeId) {
         let (tree, cells) = self.locate(extent);
         descend(tree, &cells, &mut |segment, is_covered| {
             let Segment { throughout, anywhere } = &mut self.segments[segment];
             for later in [Access::Read, Access::Write].into_iter().filter(|&later| later.max(access) == Access::Write) {
-                anywhere[later as usize].insert(lane, node);
+                anywhere[later as usize].insert(branch, node);
                 if is_covered {
-                    throughout[later as usize].insert(lane, node);
+                    throughout[later as usize].insert(branch, node);
                 }
             }
         });

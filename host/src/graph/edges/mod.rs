@@ -1,6 +1,8 @@
 //! A graph's edges: which nodes must follow which, from the bytes that each reads and writes. It is plain arithmetic.
+//! `Capture::build` then gives them to the driver.
 //!
-//! Nodes are assigned to at most [`WIDTH`] lanes, each a sequence like a stream. What a node follows is then a vector clock, so
+//! Nodes are assigned to at most [`WIDTH`] branches, each a sequence like a stream. A *chain* is a run of nodes that
+//! truly depend on one another, and several chains may share a branch. What a node follows is then a vector clock, so
 //! a node costs the same however many it follows, and an edge that others imply is left out.
 
 #![forbid(unsafe_code)]
@@ -12,7 +14,7 @@ use std::cmp::Reverse;
 
 use smallvec::SmallVec;
 
-pub use self::clock::{Clock, Lane};
+pub use self::clock::{Branch, Clock};
 pub use self::conflicts::Cells;
 use self::conflicts::Conflicts;
 use super::node::{Node, NodeId, Visibility};
@@ -29,13 +31,13 @@ pub struct Ancestry {
     pub parents: SmallVec<[NodeId; 4]>,
     /// The parents, and all that they follow.
     pub past: Clock,
-    pub lane: Lane,
+    pub branch: Branch,
     /// The node whose chain it continues, unless it begins one.
     continued: Option<NodeId>,
 }
 
 struct Added {
-    lane: Lane,
+    branch: Branch,
     /// Including itself.
     past: Clock,
     /// What has ended before it begins. Unless it overlaps its parents, that is all that it follows.
@@ -46,7 +48,7 @@ struct Added {
 pub struct Edges {
     conflicts: Conflicts,
     added: Vec<Added>,
-    /// The latest node of each lane.
+    /// The latest node of each branch.
     tails: Clock,
     /// The past of the latest opaque node.
     floor: Clock,
@@ -70,7 +72,8 @@ impl Edges {
         self.following(&self.conflicts_of(accesses)).past
     }
 
-    /// For the next node, which is to follow `also` too.
+    /// Chooses the next node's parents: the earlier nodes that it conflicts with and those in `also`, less any that the rest
+    /// imply. If it begins a chain when all the branches are in use, it also follows the last node of one.
     pub fn ancestry(&self, node: &Node, also: &Clock) -> Ancestry {
         let mut needed = match node.visibility {
             Visibility::Clear => self.conflicts_of(node.accesses.iter()),
@@ -78,21 +81,22 @@ impl Edges {
         };
         needed.merge(also);
         let ancestry = self.following(&needed);
-        let is_tail = |&node: &NodeId| !self.tails.contains(self.added[node].lane, node + 1);
+        let is_tail = |&node: &NodeId| !self.tails.contains(self.added[node].branch, node + 1);
         let parents = || ancestry.parents.iter().copied();
         let tail = parents().chain(ancestry.past.latest().map(|(_, node)| node)).find(is_tail);
         if let Some(tail) = tail {
-            return Ancestry { lane: self.added[tail].lane, continued: Some(tail), ..ancestry };
+            return Ancestry { branch: self.added[tail].branch, continued: Some(tail), ..ancestry };
         }
-        // A chain keeps to its lane, even if another has been queued there since.
+        // A chain keeps to its branch, even if another has been queued there since.
         let continued = parents().find(|&parent| !self.added[parent].is_continued);
-        let lane = continued.map_or(self.chains % WIDTH, |parent| self.added[parent].lane);
-        self.tails.latest().filter(|&(its, _)| its == lane).for_each(|(_, tail)| needed.insert(lane, tail));
-        Ancestry { lane, continued, ..self.following(&needed) }
+        let branch = continued.map_or(self.chains % WIDTH, |parent| self.added[parent].branch);
+        self.tails.latest().filter(|&(its, _)| its == branch).for_each(|(_, tail)| needed.insert(branch, tail));
+        Ancestry { branch, continued, ..self.following(&needed) }
     }
 
-    /// Returns whether it overlaps its parents, which it can if what it reads early is written before any of them begins.
-    pub fn add(&mut self, node: &Node, Ancestry { parents, mut past, lane, continued }: Ancestry) -> bool {
+    /// Records the node. Returns whether it may start before its parents end, by programmatic dependent launch. It may if what
+    /// it reads early was written before any of them began.
+    pub fn add(&mut self, node: &Node, Ancestry { parents, mut past, branch, continued }: Ancestry) -> bool {
         let (id, mut ended) = (self.added.len(), Clock::default());
         let overlaps = node.early_reads.is_some_and(|count| {
             parents.iter().for_each(|&parent| ended.merge(&self.added[parent].ended));
@@ -105,15 +109,15 @@ impl Edges {
             Some(earlier) => self.added[earlier].is_continued = true,
             None => self.chains += 1,
         }
-        past.insert(lane, id);
-        self.tails.insert(lane, id);
+        past.insert(branch, id);
+        self.tails.insert(branch, id);
         match node.visibility {
             Visibility::Clear => {
-                node.accesses.iter().for_each(|&(extent, access)| self.conflicts.add(extent, access, lane, id));
+                node.accesses.iter().for_each(|&(extent, access)| self.conflicts.add(extent, access, branch, id));
             }
             Visibility::Opaque => self.floor = past.clone(),
         }
-        self.added.push(Added { lane, past, ended, is_continued: false });
+        self.added.push(Added { branch, past, ended, is_continued: false });
         overlaps
     }
 
@@ -123,12 +127,12 @@ impl Edges {
         found
     }
 
-    /// An ancestry that has no lane yet.
+    /// An ancestry that has no branch yet.
     fn following(&self, needed: &Clock) -> Ancestry {
         let (mut ancestry, mut nodes) = (Ancestry::default(), SmallVec::<[_; WIDTH]>::from_iter(needed.latest()));
         nodes.sort_unstable_by_key(|&(_, node)| Reverse(node));
-        for (lane, node) in nodes {
-            if !ancestry.past.contains(lane, node) {
+        for (branch, node) in nodes {
+            if !ancestry.past.contains(branch, node) {
                 ancestry.past.merge(&self.added[node].past);
                 ancestry.parents.push(node);
             }

@@ -8,7 +8,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::graph::edges::{Clock, Lane};
+use crate::graph::edges::{Branch, Clock};
 use crate::graph::node::NodeId;
 
 /// How many bins of each list are tried for a temporary, so that its cost does not grow with the graph.
@@ -44,21 +44,21 @@ pub struct Choice {
 pub struct History {
     /// The nodes that made them. The next temporary in the same memory must follow these.
     pub users: Clock,
-    /// The first node of each lane that used the latest temporary.
-    pub first_users: Vec<(Lane, NodeId)>,
+    /// The first node of each branch that used the latest temporary.
+    pub first_users: Vec<(Branch, NodeId)>,
 }
 
 impl History {
-    pub fn note_use(&mut self, lane: Lane, node: NodeId) {
-        if !self.users.contains(lane, 0) {
-            self.first_users.push((lane, node));
+    pub fn note_use(&mut self, branch: Branch, node: NodeId) {
+        if !self.users.contains(branch, 0) {
+            self.first_users.push((branch, node));
         }
-        self.users.insert(lane, node);
+        self.users.insert(branch, node);
     }
 
     /// Whether any node in `past` used the latest temporary.
     pub fn is_used_in(&self, past: &Clock) -> bool {
-        self.first_users.iter().any(|&(lane, node)| past.contains(lane, node))
+        self.first_users.iter().any(|&(branch, node)| past.contains(branch, node))
     }
 }
 
@@ -75,9 +75,9 @@ type Key = (usize, NodeId, usize);
 
 pub struct Bins {
     all: Vec<Bin>,
-    /// Those that have free bytes, in a list for each lane that last used them, and the empty ones apart. Only a few of each
+    /// Those that have free bytes, in a list for each branch that last used them, and the empty ones apart. Only a few of each
     /// list are tried, so in one list, other chains' bins could hide a chain's own.
-    lists: BTreeMap<(Lane, bool), BTreeSet<Key>>,
+    lists: BTreeMap<(Branch, bool), BTreeSet<Key>>,
     offsets: Vec<Option<(usize, usize)>>,
 }
 
@@ -131,8 +131,8 @@ impl Bins {
     /// Changes a bin, and moves it to the list where it now belongs.
     fn change(&mut self, number: usize, change: impl FnOnce(&mut Bin)) {
         let key = |bin: &Bin| {
-            let (lane, user) = bin.history.users.latest().max_by_key(|&(_, node)| node).unwrap_or_default();
-            ((lane, bin.occupants.is_empty()), (bin.bytes - bin.taken, user, number))
+            let (branch, user) = bin.history.users.latest().max_by_key(|&(_, node)| node).unwrap_or_default();
+            ((branch, bin.occupants.is_empty()), (bin.bytes - bin.taken, user, number))
         };
         let bin = &mut self.all[number];
         let (list, entry) = key(bin);

@@ -120,7 +120,7 @@ impl<'a> Lifetimes<'a> {
                 (ancestry, adds_edges) = (edges.ancestry(node, &needed), true);
             }
             for (number, lifetime) in self.used_by(id) {
-                own[number].note_use(ancestry.lane, id);
+                own[number].note_use(ancestry.branch, id);
                 if lifetime.ends_at(id) {
                     live -= lifetime.bytes;
                     bins.leave(number, std::mem::take(&mut own[number]));

@@ -119,8 +119,8 @@ impl ImportedPages {
 impl Drop for ImportedPages {
     fn drop(&mut self) {
         let (driver, range, mut mapped_bytes) = (self.context.driver().clone(), self.range, self.mapped_bytes);
-        // SAFETY: the range is ours, and the janitor has waited for the work on it.
-        self.context.janitor().after(std::mem::take(self.work.get_mut()), move || unsafe {
+        // SAFETY: the range is ours, and the reclaimer has waited for the work on it.
+        self.context.reclaimer().after(std::mem::take(self.work.get_mut()), move || unsafe {
             if mapped_bytes > 0 {
                 driver.unmap(Extent { bytes: mapped_bytes, ..range })?;
                 mapped_bytes = 0;

@@ -147,8 +147,8 @@ struct Borrowed {
 
 impl Storage for Borrowed {
     fn release(self: Box<Self>, after: Points) {
-        let (janitor, mut kept) = (self.import.device.context().janitor().clone(), Some(self));
-        janitor.soon_after(after, move || {
+        let (reclaimer, mut kept) = (self.import.device.context().reclaimer().clone(), Some(self));
+        reclaimer.soon_after(after, move || {
             kept.take();
             Ok(())
         });

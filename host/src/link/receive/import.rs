@@ -82,7 +82,10 @@ impl Drop for Import {
         if let Some(raw) = self.state.get_mut().mapping {
             let driver = self.device.context().driver().clone();
             // SAFETY: each loan kept this until its work had finished, and nothing else has used it.
-            self.device.context().janitor().after(Points::default(), move || unsafe { driver.release_shareable(raw) });
+            self.device
+                .context()
+                .reclaimer()
+                .after(Points::default(), move || unsafe { driver.release_shareable(raw) });
         }
     }
 }

@@ -51,7 +51,7 @@ impl Counters {
     /// Calls `then` once the streams' writes have run, and gives back the pinned memory.
     pub fn close(&mut self, context: &Context, then: impl Fn() + Send + 'static) {
         let State { by_timeline, writes } = std::mem::take(self.state.get_mut());
-        context.janitor().soon_after(writes.clone(), move || {
+        context.reclaimer().soon_after(writes.clone(), move || {
             let _until_written = &by_timeline;
             then();
             Ok(())
@@ -60,7 +60,7 @@ impl Counters {
         // Memory that is still registered must stay mapped, so a failure leaks it.
         let mut words = ManuallyDrop::new(Some(self.words.clone()));
         held.free_after(context, writes, move |driver| {
-            // SAFETY: the janitor has waited for every write to the words.
+            // SAFETY: the reclaimer has waited for every write to the words.
             unsafe { driver.unregister_host(mapping.host) }.map(|()| *words = None)
         });
     }

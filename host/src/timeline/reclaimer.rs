@@ -52,7 +52,7 @@ struct Job {
 pub struct Receipt(u64);
 
 #[derive(Clone)]
-pub struct Janitor(Arc<ProcessLocal<Shared>>);
+pub struct Reclaimer(Arc<ProcessLocal<Shared>>);
 
 struct Shared {
     streams: Arc<Streams>,
@@ -94,7 +94,7 @@ per_thread! {
     static IS_WORKER: Cell<bool> = const { Cell::new(false) };
 }
 
-impl Janitor {
+impl Reclaimer {
     pub fn new(streams: Arc<Streams>) -> Self {
         Self(Arc::new(ProcessLocal::new(Shared {
             streams,
@@ -159,8 +159,8 @@ impl Janitor {
         state.has_news = true;
         match state.watcher {
             Watcher::Gone if needs_watching => {
-                let janitor = self.clone();
-                if spawn("tidegate-watch", move || janitor.watch()) {
+                let reclaimer = self.clone();
+                if spawn("tidegate-watch", move || reclaimer.watch()) {
                     state.watcher = Watcher::Awake;
                 }
             }
@@ -182,8 +182,8 @@ impl Janitor {
     }
 
     fn add_worker(&self, workers: &mut Workers, kind: Kind) {
-        let janitor = self.clone();
-        workers.threads += usize::from(spawn("tidegate-janitor", move || janitor.work(kind)));
+        let reclaimer = self.clone();
+        workers.threads += usize::from(spawn("tidegate-free", move || reclaimer.work(kind)));
     }
 
     fn watch(&self) {

@@ -34,8 +34,8 @@ pub struct Description {
     pub instances: Vec<(&'static str, Identity)>,
     /// The names of its parameters, as in `x, y`.
     pub parameters: &'static str,
-    /// Its launch bound.
-    pub max_threads: Option<u32>,
+    /// Its launch bound, or `u32::MAX`.
+    pub max_threads: u32,
     /// The stack that it asks for, or zero.
     pub stack_bytes: usize,
     /// Its module, and a hash of its text.

@@ -34,11 +34,11 @@ pub unsafe trait KernelParameter<C> {
     /// What the two builds must agree on.
     const LAYOUT: Layout;
 
-    /// How much of its use the simulated device sees.
-    const REACH: Reach;
-
-    /// Makes what the driver is given valid for the type. Returns false if it cannot be.
-    fn make_valid(raw: &mut <Self::Form as Form>::Raw) -> bool;
+    /// Makes what the driver is given valid for the type. Returns false if it cannot be. Any raw pointer is valid.
+    #[inline(always)]
+    fn make_valid(raw: &mut <Self::Form as Form>::Raw) -> bool {
+        matches!(Self::LAYOUT.reach, Reach::Raw) || Self::Form::make_valid(raw)
+    }
 
     /// The argument of one simulated thread.
     ///
@@ -57,6 +57,8 @@ pub enum Class<const IS_POD: bool> {}
 #[expect(missing_docs, reason = "each is what the type's summary says")]
 pub struct Layout {
     pub kind: Kind,
+    /// How much of its use the simulated device sees. That follows from the kind.
+    pub reach: Reach,
     /// Whether it is inside a [`Late`].
     pub is_late: bool,
     pub bytes: usize,
@@ -64,8 +66,8 @@ pub struct Layout {
 }
 
 impl Layout {
-    const fn of<T>(kind: Kind) -> Self {
-        Self { kind, is_late: false, bytes: size_of::<T>(), alignment: align_of::<T>() }
+    const fn of<T>(kind: Kind, reach: Reach) -> Self {
+        Self { kind, reach, is_late: false, bytes: size_of::<T>(), alignment: align_of::<T>() }
     }
 }
 
@@ -84,33 +86,43 @@ pub enum Reach {
 pub trait Form {
     /// What a launch keeps of the argument.
     type Raw: Copy;
+
+    /// Makes it valid for a type that borrows what it points at. Returns false if it cannot be.
+    fn make_valid(raw: &mut Self::Raw) -> bool;
 }
 
 /// Each [`Form`] stands for the parameter of that name in `tidegate`, which this crate cannot name.
 pub mod form {
+    use super::{as_it_is, not_empty, not_null};
+
     macro_rules! forms {
-        ($($name:ident: $raw:ty;)*) => {$(
+        ($($name:ident: $raw:ty, $make_valid:expr;)*) => {$(
             #[derive(Debug)]
             #[expect(missing_docs, reason = "`tidegate` documents it")]
             pub struct $name<T>(core::marker::PhantomData<T>);
 
             impl<T: Copy> super::Form for $name<T> {
                 type Raw = $raw;
+
+                #[inline(always)]
+                fn make_valid(raw: &mut $raw) -> bool {
+                    $make_valid(raw)
+                }
             }
         )*};
     }
 
     forms! {
-        Value: T;
-        Bool: bool;
+        Value: T, as_it_is;
+        Bool: bool, as_it_is;
         // An address and a length.
-        In: [u64; 2];
-        Out: [u64; 2];
-        InPtr: [u64; 2];
-        OutPtr: [u64; 2];
+        In: [u64; 2], not_null::<T>;
+        Out: [u64; 2], not_null::<T>;
+        InPtr: [u64; 2], not_empty;
+        OutPtr: [u64; 2], not_empty;
         // The cache's address, and the words of a `RawPages`.
-        InPages: [u64; 4];
-        OutPages: [u64; 4];
+        InPages: [u64; 4], as_it_is;
+        OutPages: [u64; 4], as_it_is;
     }
 }
 
@@ -119,13 +131,7 @@ pub mod form {
 unsafe impl<T: Pod> KernelParameter<Class<true>> for T {
     type Within<'a> = T;
     type Form = form::Value<T>;
-    const LAYOUT: Layout = Layout::of::<T>(Kind::Value);
-    const REACH: Reach = Reach::Borrowed;
-
-    #[inline(always)]
-    fn make_valid(_: &mut T) -> bool {
-        true
-    }
+    const LAYOUT: Layout = Layout::of::<T>(Kind::Value, Reach::Borrowed);
 
     #[inline(always)]
     unsafe fn from_raw<'a>(raw: T) -> Self::Within<'a> {
@@ -138,12 +144,6 @@ unsafe impl<P: KernelParameter<Class<false>>> KernelParameter<Class<false>> for 
     type Within<'a> = Late<P::Within<'a>>;
     type Form = P::Form;
     const LAYOUT: Layout = Layout { is_late: true, ..P::LAYOUT };
-    const REACH: Reach = P::REACH;
-
-    #[inline(always)]
-    fn make_valid(raw: &mut <P::Form as Form>::Raw) -> bool {
-        P::make_valid(raw)
-    }
 
     #[inline(always)]
     unsafe fn from_raw<'a>(raw: <P::Form as Form>::Raw) -> Self::Within<'a> {
@@ -155,8 +155,7 @@ unsafe impl<P: KernelParameter<Class<false>>> KernelParameter<Class<false>> for 
 macro_rules! table {
     (
         $a:lifetime, $raw:ident;
-        $($kind:ident: [$($generics:tt)*] $type:ty = $within:ty,
-            $form:ident<$element:ty>, $reach:ident, $make_valid:expr, $from_raw:expr;)*
+        $($kind:ident: [$($generics:tt)*] $type:ty = $within:ty, $form:ident<$element:ty>, $reach:ident, $from_raw:expr;)*
     ) => {
         /// Which row of the table a type is in.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -173,13 +172,7 @@ macro_rules! table {
         unsafe impl<$($generics)*> KernelParameter<Class<false>> for $type {
             type Within<$a> = $within;
             type Form = form::$form<$element>;
-            const LAYOUT: Layout = Layout::of::<$element>(Kind::$kind);
-            const REACH: Reach = Reach::$reach;
-
-            #[inline(always)]
-            fn make_valid(raw: &mut <Self::Form as Form>::Raw) -> bool {
-                $make_valid(raw)
-            }
+            const LAYOUT: Layout = Layout::of::<$element>(Kind::$kind, Reach::$reach);
 
             #[inline(always)]
             #[allow(unused_unsafe, reason = "raw pointers need none")]
@@ -192,48 +185,33 @@ macro_rules! table {
     };
 }
 
-// Kind: [generics] the type = the same, borrowing for 'a,
-//     its form, its reach, what makes `raw` valid, the argument that is made from `raw`;
+// Kind: [generics] the type = the same borrowing for 'a, its form, its reach, the argument that is made from `raw`;
 table! {
     'a, raw;
-    Bool: [] bool = bool,
-        Bool<bool>, Borrowed, as_it_is, raw;
+    Bool: [] bool = bool, Bool<bool>, Borrowed, raw;
 
-    Slice: [T: Pod] &[T] = &'a [T],
-        In<T>, Borrowed, not_null::<T>, &*elements(raw);
-    ReadCells: [T: Pod] &[ReadCell<T>] = &'a [ReadCell<T>],
-        In<T>, Seen, not_null::<T>, &*elements(raw);
-    Cells: [T: Pod] &[Cell<T>] = &'a [Cell<T>],
-        Out<T>, Seen, not_null::<T>, &*elements(raw);
-    Atomics: [T: Number, S: Scoped] &[Atomic<T, S>] = &'a [Atomic<T, S>],
-        Out<T>, Seen, not_null::<T>, &*elements(raw);
+    Slice: [T: Pod] &[T] = &'a [T], In<T>, Borrowed, &*elements(raw);
+    ReadCells: [T: Pod] &[ReadCell<T>] = &'a [ReadCell<T>], In<T>, Seen, &*elements(raw);
+    Cells: [T: Pod] &[Cell<T>] = &'a [Cell<T>], Out<T>, Seen, &*elements(raw);
+    Atomics: [T: Number, S: Scoped] &[Atomic<T, S>] = &'a [Atomic<T, S>], Out<T>, Seen, &*elements(raw);
 
-    Reference: [T: Pod] &T = &'a T,
-        InPtr<T>, Borrowed, not_empty, &*first(raw);
-    ReadCell: [T: Pod] &ReadCell<T> = &'a ReadCell<T>,
-        InPtr<T>, Seen, not_empty, &*first(raw);
-    Cell: [T: Pod] &Cell<T> = &'a Cell<T>,
-        OutPtr<T>, Seen, not_empty, &*first(raw);
-    Atomic: [T: Number, S: Scoped] &Atomic<T, S> = &'a Atomic<T, S>,
-        OutPtr<T>, Seen, not_empty, &*first(raw);
+    Reference: [T: Pod] &T = &'a T, InPtr<T>, Borrowed, &*first(raw);
+    ReadCell: [T: Pod] &ReadCell<T> = &'a ReadCell<T>, InPtr<T>, Seen, &*first(raw);
+    Cell: [T: Pod] &Cell<T> = &'a Cell<T>, OutPtr<T>, Seen, &*first(raw);
+    Atomic: [T: Number, S: Scoped] &Atomic<T, S> = &'a Atomic<T, S>, OutPtr<T>, Seen, &*first(raw);
 
-    PerThread: [T: Pod] PerThread<'_, T> = PerThread<'a, T>,
-        Out<T>, Borrowed, not_null::<T>, PerThread::new(first(raw), raw[1] as usize);
-    PerThreadChunks: [T: Pod, const N: usize] PerThreadChunks<'_, T, N> = PerThreadChunks<'a, T, N>,
-        Out<T>, Borrowed, not_null::<T>, PerThreadChunks::new(first(raw), raw[1] as usize);
-    Paged: [T: Pod] Paged<'_, T> = Paged<'a, T>,
-        OutPages<T>, Seen, as_it_is, Paged::new(first::<T>([raw[0], 0]), pages(raw));
-    ReadPaged: [T: Pod] ReadPaged<'_, T> = ReadPaged<'a, T>,
-        InPages<T>, Borrowed, as_it_is, ReadPaged::new(first::<T>([raw[0], 0]), pages(raw));
+    PerThread: [T: Pod] PerThread<'_, T> = PerThread<'a, T>, Out<T>, Borrowed,
+        PerThread::new(first(raw), raw[1] as usize);
+    PerThreadChunks: [T: Pod, const N: usize] PerThreadChunks<'_, T, N> = PerThreadChunks<'a, T, N>, Out<T>, Borrowed,
+        PerThreadChunks::new(first(raw), raw[1] as usize);
+    Paged: [T: Pod] Paged<'_, T> = Paged<'a, T>, OutPages<T>, Seen, Paged::new(first::<T>([raw[0], 0]), pages(raw));
+    ReadPaged: [T: Pod] ReadPaged<'_, T> = ReadPaged<'a, T>, InPages<T>, Borrowed,
+        ReadPaged::new(first::<T>([raw[0], 0]), pages(raw));
 
-    ConstPointer: [T: Pod] *const T = *const T,
-        InPtr<T>, Raw, as_it_is, first::<T>(raw).cast_const();
-    MutPointer: [T: Pod] *mut T = *mut T,
-        OutPtr<T>, Raw, as_it_is, first(raw);
-    ConstSlice: [T: Pod] *const [T] = *const [T],
-        In<T>, Raw, as_it_is, elements::<T>(raw).cast_const();
-    MutSlice: [T: Pod] *mut [T] = *mut [T],
-        Out<T>, Raw, as_it_is, elements(raw);
+    ConstPointer: [T: Pod] *const T = *const T, InPtr<T>, Raw, first::<T>(raw).cast_const();
+    MutPointer: [T: Pod] *mut T = *mut T, OutPtr<T>, Raw, first(raw);
+    ConstSlice: [T: Pod] *const [T] = *const [T], In<T>, Raw, elements::<T>(raw).cast_const();
+    MutSlice: [T: Pod] *mut [T] = *mut [T], Out<T>, Raw, elements(raw);
 }
 
 #[inline(always)]
@@ -294,7 +272,7 @@ impl<T: KernelParameter<C>, C> Probe<T, C> {
 /// What a [`Probe`] falls back on.
 pub trait Unknown<T> {
     /// It agrees with no layout of the host's.
-    const LAYOUT: Layout = Layout::of::<()>(Kind::Unknown);
+    const LAYOUT: Layout = Layout::of::<()>(Kind::Unknown, Reach::Raw);
 
     /// The argument as it is.
     #[inline(always)]

@@ -61,15 +61,8 @@ pub fn expand(options: Options, mut function: ItemFn) -> Result<TokenStream> {
         .attrs
         .retain(|attribute| !["inline", "no_mangle", "unsafe"].iter().any(|it| attribute.path().is_ident(it)));
 
-    let kernel = Kernel {
-        digest: digest(&function),
-        function,
-        options,
-        parameters,
-        instances,
-        origin,
-        runtime: crate::runtime(),
-    };
+    let (digest, runtime) = (digest(&function), crate::runtime());
+    let kernel = Kernel { function, options, parameters, instances, origin, digest, runtime };
     let (function, description, files) = (&kernel.function, kernel.description(), &kernel.origin.files);
     let entries = kernel.instances.iter().map(|instance| kernel.entry(instance));
     // Crates for rust-cuda often have `mod add; pub use add::add;`, which a type of that name would break.
@@ -196,6 +189,11 @@ impl Kernel {
         generics(&self.function).map(declare).unzip()
     }
 
+    /// A name for each parameter, as in `Arg0, Arg1`.
+    fn numbered(&self, prefix: &str) -> Vec<Ident> {
+        (0..self.parameters.len()).map(|it| format_ident!("{prefix}{it}", span = Span::mixed_site())).collect()
+    }
+
     /// As in `x, y`.
     fn parameter_names(&self) -> String {
         Vec::from_iter(self.parameters.iter().map(|(name, _)| name.unraw().to_string())).join(", ")
@@ -206,10 +204,8 @@ impl Kernel {
         let Instance { entry, arguments } = instance;
         let name = &self.function.sig.ident;
         let aliases = self.aliases(instance);
-        let parameters = self.parameters.iter().enumerate().map(|(position, (_, ty))| {
-            let (first, second) = (format_ident!("first_{position}"), format_ident!("second_{position}"));
-            quote!(#first, #second: #ty;)
-        });
+        let (firsts, seconds) = (self.numbered("first_"), self.numbered("second_"));
+        let types = self.parameters.iter().map(|(_, ty)| ty);
         let Options { max_threads, min_blocks, stack, unrolls, .. } = &self.options;
         let numbers = [max_threads, min_blocks, stack].map(or_zero);
         // Whoever binds an `unsafe fn` vouches for what it keeps.
@@ -222,7 +218,7 @@ impl Kernel {
                 #aliases
                 #[cfg(not(tidegate_without = #entry))]
                 #runtime::entry! {
-                    #entry calls #name::<#(#arguments),*>, (#(#parameters)*), within(#launch),
+                    #entry calls #name::<#(#arguments),*>, (#(#firsts, #seconds: #types;)*), within(#launch),
                     options(#(#numbers,)* #unrolls), digest(#digest), stamp(#stamp), features(#(#features)*)
                 }
             };
@@ -234,8 +230,7 @@ impl Kernel {
         let ItemFn { attrs, vis, sig, block } = &self.function;
         let (name, names) = (&sig.ident, self.parameter_names());
         let types: Vec<_> = self.parameters.iter().map(|(_, ty)| ty).collect();
-        let values: Vec<_> =
-            (0..types.len()).map(|it| format_ident!("argument_{it}", span = Span::mixed_site())).collect();
+        let values = self.numbered("argument_");
 
         let (own, bounded) = self.static_generics();
         let conditions = &sig.generics.where_clause;
@@ -244,10 +239,8 @@ impl Kernel {
             .iter()
             .map(|Instance { entry, arguments }| quote!((#entry, #runtime::identity(&#name::<#(#arguments),*>))));
         let safety = if sig.unsafety.is_some() { quote!(Unsafe) } else { quote!(Safe) };
-        let max_threads = match &self.options.max_threads {
-            Some(threads) => quote!(::core::option::Option::Some((#threads) as u32)),
-            None => quote!(::core::option::Option::None),
-        };
+        let max_threads =
+            self.options.max_threads.clone().unwrap_or_else(|| syn::parse_quote!(::core::primitive::u32::MAX));
         let stack = or_zero(&self.options.stack);
         quote! {
             #(#attrs)*
@@ -264,7 +257,7 @@ impl Kernel {
                     instance: #runtime::identity(&#name::<#(#own),*>),
                     instances: [#(#instances),*].into(),
                     parameters: #names,
-                    max_threads: #max_threads,
+                    max_threads: (#max_threads) as u32,
                     stack_bytes: (#stack) as usize,
                     function: ::core::concat!(::core::module_path!(), " ", #digest),
                     stamp: #stamp,
@@ -279,12 +272,10 @@ impl Kernel {
     /// The enum of the kernel's name. Its generics are the kernel's, and then the type of each field of `Args`.
     fn kernel_type(&self) -> TokenStream {
         let (runtime, ItemFn { vis, sig, .. }, names) = (&self.runtime, &self.function, self.parameter_names());
-        let (name, conditions, (own, bounded)) = (&sig.ident, &sig.generics.where_clause, self.static_generics());
+        let (name, conditions) = (&sig.ident, &sig.generics.where_clause);
+        let (own, bounded) = self.static_generics();
         let (fields, types): (Vec<_>, Vec<_>) = self.parameters.iter().cloned().unzip();
-        let positions: Vec<_> = (0..fields.len()).collect();
-        let arguments: Vec<_> = positions.iter().map(|it| format_ident!("Arg{it}")).collect();
-        let values: Vec<_> =
-            positions.iter().map(|it| format_ident!("argument_{it}", span = Span::mixed_site())).collect();
+        let (arguments, values, positions) = (self.numbered("Arg"), self.numbered("argument_"), 0..fields.len());
 
         // `Args` is implemented for the first instance alone, so that it needs no generic arguments to launch any.
         let (first, aliases) = (&self.instances[0].arguments, self.aliases(&self.instances[0]));
@@ -292,9 +283,7 @@ impl Kernel {
             GenericParam::Const(syn::ConstParam { ty, .. }) => quote!(const #name: #ty = #argument),
             _ => quote!(#name = #argument),
         });
-        let own_types: Vec<_> = generics(&self.function)
-            .filter_map(|(name, parameter)| matches!(parameter, GenericParam::Type(_)).then_some(name))
-            .collect();
+        let own_types: Vec<_> = sig.generics.type_params().map(|parameter| &parameter.ident).collect();
         // A type parameter must be used somewhere.
         let unused = (!own_types.is_empty()).then(
             || quote!(#[doc(hidden)] __Never(::core::convert::Infallible, #(::core::marker::PhantomData<#own_types>),*)),

@@ -39,18 +39,14 @@ impl Stream {
         // No pattern repeats an element of this size, so set the first, and double what is set.
         let _whole = as_one_operation(self, &[region.write()])?;
         for (number, piece) in value.chunks(PATTERN_BYTES).enumerate() {
-            self.fill_bytes(
-                region.slice::<u8>(number * PATTERN_BYTES..number * PATTERN_BYTES + piece.len())?,
-                repeated(piece),
-            )?;
+            let start = number * PATTERN_BYTES;
+            self.fill_bytes(region.slice::<u8>(start..start + piece.len())?, repeated(piece))?;
         }
         let mut set = 1;
         while set < memory.len() {
             let more = set.min(memory.len() - set);
-            self.copy(
-                &View::<T>::new(region.slice::<T>(..more)?),
-                &mut ViewMut::new(region.slice::<T>(set..set + more)?),
-            )?;
+            let (from, to) = (region.slice::<T>(..more)?, region.slice::<T>(set..set + more)?);
+            self.copy(&View::<T>::new(from), &mut ViewMut::new(to))?;
             set += more;
         }
         Ok(())
@@ -72,11 +68,8 @@ impl Stream {
     pub fn write_sequence<T: Scalar>(&self, memory: &mut impl Writable<T>, start: T, step: T) -> Result<()> {
         let region = Region::of(memory);
         let config = whole_card(self.device().info(), vectors(region));
-        let arguments = (
-            &mut ViewMut::<T::KernelTerm>::new(region),
-            cast::<T, T::KernelTerm>(start),
-            cast::<T, T::KernelTerm>(step),
-        );
+        let [start, step] = [start, step].map(cast::<T, T::KernelTerm>);
+        let arguments = (&mut ViewMut::<T::KernelTerm>::new(region), start, step);
         self.launch(&self.builtins().sequences::<T::KernelTerm>().write, config, arguments)
     }
 
@@ -108,8 +101,8 @@ impl Stream {
     #[track_caller]
     pub fn gather<T: Pod>(&self, pages: &[impl Readable<T>], to: &mut impl Writable<T>) -> Result<()> {
         let regions: Vec<_> = pages.iter().map(Region::of).collect();
-        let ((base, selection), pages) =
-            (Selection::of(&regions)?, Vec::from_iter(regions.into_iter().map(View::<u8>::new)));
+        let (base, selection) = Selection::of(&regions)?;
+        let pages: Vec<_> = regions.into_iter().map(View::<u8>::new).collect();
         self.gather_bytes(ReadPages::new(base, &pages), &selection, to)
     }
 
@@ -247,12 +240,8 @@ impl Stream {
         let mut tally = self.device().alloc_pinned(2)?;
         tally.write()?.fill(0);
         let config = whole_card(self.device().info(), vectors(region));
-        let arguments = (
-            &View::<T::KernelTerm>::new(region),
-            cast::<T, T::KernelTerm>(start),
-            cast::<T, T::KernelTerm>(step),
-            &mut tally,
-        );
+        let [start, step] = [start, step].map(cast::<T, T::KernelTerm>);
+        let arguments = (&View::<T::KernelTerm>::new(region), start, step, &mut tally);
         self.launch(&self.builtins().sequences::<T::KernelTerm>().verify, config, arguments)?;
         Ok(Verification::new(tally))
     }

@@ -118,11 +118,8 @@ pub fn whole_card(info: &DeviceInfo, items: usize) -> LaunchConfig {
     // Many more blocks than fit at once, so that the multiprocessors finish together. On the
     // simulated device, more blocks would only stride through memory.
     const WAVES: u32 = 32;
-    share_out(
-        info,
-        items,
-        info.resident_threads * if info.id.is_simulated() { 1 } else { WAVES.min(info.multiprocessors) },
-    )
+    let waves = if info.id.is_simulated() { 1 } else { WAVES.min(info.multiprocessors) };
+    share_out(info, items, info.resident_threads * waves)
 }
 
 /// The items of a kernel that sweeps `region` 16 bytes at a time.

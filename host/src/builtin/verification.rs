@@ -39,22 +39,18 @@ impl Verification {
 
     /// Blocks until the check has run. `None` means that every element was right.
     pub fn wait(&self) -> Result<Option<Mismatches>> {
-        self.wait_until(Deadline::Never)
+        self.tally.read_by(Deadline::Never).map(Mismatches::of)
     }
 
     /// As [`wait`](Self::wait), for `timeout` at most.
     pub fn wait_timeout(&self, timeout: Duration) -> Result<Option<Mismatches>> {
-        self.wait_until(Deadline::after(timeout))
+        self.tally.read_by(Deadline::after(timeout)).map(Mismatches::of)
     }
 
     /// As [`wait`](Self::wait), as a future.
     pub fn wait_async(&self) -> impl Future<Output = Result<Option<Mismatches>>> + Send {
         let tally = self.tally.read_async();
         async { tally.await.map(Mismatches::of) }
-    }
-
-    fn wait_until(&self, deadline: Deadline) -> Result<Option<Mismatches>> {
-        self.tally.read_by(deadline).map(Mismatches::of)
     }
 }
 

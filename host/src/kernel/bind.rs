@@ -130,11 +130,11 @@ impl Module {
         // SAFETY: the entry was compiled from this very function, whose parameters are those of the signature.
         let mut kernel = unsafe { self.kernel(self.entry_of(&description, P::LAYOUTS)?) }?;
         let bound = &mut kernel.function.max_block_threads;
-        *bound = description.max_threads.unwrap_or(u32::MAX).min(*bound);
+        *bound = description.max_threads.min(*bound);
 
-        let sim_parameters = description.parameters.split(", ").zip(P::Signature::sim_parameters()).zip(P::REACHES);
+        let sim_parameters = description.parameters.split(", ").zip(P::Signature::sim_parameters()).zip(P::LAYOUTS);
         let parameters = sim_parameters
-            .map(|((name, parameter), &reach)| SimParameter { name: Some(name), reach, ..parameter })
+            .map(|((name, parameter), layout)| SimParameter { name: Some(name), reach: layout.reach, ..parameter })
             .collect();
         kernel.make_valid = P::make_valid;
         kernel.parameter_names = Some(description.parameters);

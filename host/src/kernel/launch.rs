@@ -35,7 +35,8 @@ const MAX_BLOCKS: u64 = 1 << 53;
 
 /// A kernel bound to the signature `S`. Launching it is safe and tracked.
 ///
-/// One that is written in Rust comes from [`Module::get`], and [`KernelOf`](crate::KernelOf) names its type. Any other is bound by hand, which is `unsafe`, once:
+/// One that is written in Rust comes from [`Module::get`], and [`KernelOf`](crate::KernelOf) names its type.
+/// Any other is bound by hand, which is `unsafe`, once:
 ///
 /// ```
 /// use tidegate::{In, LaunchConfig, Out};
@@ -61,7 +62,7 @@ pub struct Kernel<S: Signature> {
     /// Makes a launch's arguments valid for the code, or gives the position of one that cannot be.
     pub(super) make_valid: fn(&mut S::Raw) -> Result<(), usize>,
     pub(super) simulated: Option<Simulated<S::Raw>>,
-    /// Those of its parameters, if it can overlap the kernel ahead of it.
+    /// The layouts of its parameters, if it can overlap the kernel ahead of it.
     pub(super) late: Option<&'static [Layout]>,
     is_overlapping: bool,
 }
@@ -222,7 +223,7 @@ impl<S: Signature> Kernel<S> {
         }
     }
 
-    /// The launch as the simulated device needs it told, if it can run there.
+    /// Describes the launch to the simulated device, if it can run there.
     fn simulate(
         &self,
         (config, hold, raw): (LaunchConfig, Hold, S::Raw),

@@ -74,7 +74,7 @@ impl Notes {
             ));
         }
         names.split(", ").zip(layouts).zip(&self.parameters).find_map(|((name, layout), noted)| {
-            let Layout { kind, is_late, bytes, alignment } = *layout;
+            let Layout { kind, is_late, bytes, alignment, .. } = *layout;
             match noted.split_at_checked(2) {
                 Some((how, &[size, aligned])) if how == [kind as usize, is_late.into()] => ([size, aligned] != [bytes, alignment]).then(|| {
                     format!(

@@ -216,6 +216,6 @@ sets! {
     [T: Pod] PagesPtr<&PageSet<T>>: InPtr<T>, read, &self.0.table, [it.base.get(), 0];
     [T: Pod] PagesPtr<&mut PageSet<T>>: OutPtr<T>, write, &self.0.table, [it.base.get(), 0];
     [] &SetTable: InPages<u8>, read, self, paged::<u8>(it.base, it.page_bytes, &it.on_device);
-    // tidegate's own kernels, whose callers have `&mut` to the set.
+    // This write needs no `&mut`, so no `SetTable` may leave the crate. The callers here have `&mut` to its set.
     [] &SetTable: OutPages<u8>, write, self, paged::<u8>(it.base, it.page_bytes, &it.on_device);
 }

@@ -1,8 +1,8 @@
 //! The kinds of parameter that a kernel can have, and the arguments that suit each.
 
 use std::ffi::c_void;
+use std::iter;
 use std::marker::PhantomData;
-use std::{iter, ptr};
 
 use bytemuck::Pod;
 use smallvec::SmallVec;
@@ -50,16 +50,25 @@ pub(super) mod sealed {
     use super::{DeviceAddress, Members, Operand, Parameter, Pointers, Reach, Result, SimParameter, Stream};
 
     pub trait Passed {
-        /// The values that the driver is given.
+        /// The values that the driver is given, one straight after another, and perhaps more that it is not.
         type Raw: Copy + Send + 'static;
 
-        /// The size of each value.
+        /// The size of each value. There are two at most.
         const SIZES: &[usize];
 
         /// How a simulated body takes it.
         const SIMULATED: SimParameter = SimParameter { name: None, element_bytes: 0, reach: Reach::Borrowed };
 
-        fn point_at(raw: &Self::Raw, pointers: &mut Pointers);
+        /// A loop would keep the compiler from seeing that `pointers` never grows.
+        #[inline(always)]
+        fn point_at(raw: &Self::Raw, pointers: &mut Pointers) {
+            let [first_bytes, second @ ..] = Self::SIZES else { return };
+            let first = std::ptr::from_ref(raw);
+            pointers.push(first.cast());
+            if !second.is_empty() {
+                pointers.push(first.wrapping_byte_add(*first_bytes).cast());
+            }
+        }
 
         /// The same values, with another address for each of their memory's.
         fn map_addresses(raw: Self::Raw, _map: &dyn Fn(u64) -> u64) -> Self::Raw {
@@ -95,13 +104,6 @@ pub(super) mod sealed {
 impl<T: Pod + Send> sealed::Passed for T {
     type Raw = T;
     const SIZES: &[usize] = if size_of::<T>() > 0 { &[size_of::<T>()] } else { &[] };
-
-    #[inline(always)]
-    fn point_at(raw: &T, pointers: &mut Pointers) {
-        if size_of::<T>() > 0 {
-            pointers.push(ptr::from_ref(raw).cast());
-        }
-    }
 }
 
 impl<T: Pod + Send> Parameter for T {
@@ -126,11 +128,6 @@ pub enum Bool {}
 impl sealed::Passed for Bool {
     type Raw = bool;
     const SIZES: &[usize] = &[1];
-
-    #[inline(always)]
-    fn point_at(raw: &bool, pointers: &mut Pointers) {
-        pointers.push(ptr::from_ref(raw).cast());
-    }
 }
 
 impl Parameter for Bool {
@@ -166,12 +163,6 @@ macro_rules! memory_parameters {
             type Raw = <form::$name<T> as Form>::Raw;
             const SIZES: &[usize] = &[size_of::<u64>(), $(size_of::<$Rest>())?];
             const SIMULATED: SimParameter = SimParameter { name: None, element_bytes: size_of::<T>(), reach: Reach::$reach };
-
-            #[inline(always)]
-            fn point_at([address, _rest @ ..]: &Self::Raw, pointers: &mut Pointers) {
-                pointers.push(ptr::from_ref(address).cast());
-                $(pointers.push(_rest.as_ptr().cast::<$Rest>().cast());)?
-            }
 
             fn map_addresses(mut raw: Self::Raw, map: &dyn Fn(u64) -> u64) -> Self::Raw {
                 raw.iter_mut().step_by(2).for_each(|address| *address = map(*address));

@@ -1,10 +1,11 @@
 //! Tuples of parameters, and the tuples of arguments that suit them.
+#![allow(unused_variables, unused_mut, clippy::unused_unit, reason = "the empty tuple is one of these")]
 
 use tidegate_device::__private::{IntoTuple, KernelParameter, Layout};
 
 use super::parameter::{Argument, OnHost, Parameter, Pointers};
 use crate::buffer::{EarlyReads, Operand, Operands};
-use crate::driver::{Reach, SimOperand, SimParameter};
+use crate::driver::{SimOperand, SimParameter};
 use crate::error::Result;
 use crate::stream::Stream;
 
@@ -35,7 +36,6 @@ pub trait KernelParameters<Classes> {
     type Within<'a>;
 
     const LAYOUTS: &[Layout];
-    const REACHES: &[Reach];
 
     /// Fails with the position of the first that cannot be made valid.
     fn make_valid(raw: &mut Raw<Self::Signature>) -> Result<(), usize>;
@@ -76,7 +76,6 @@ pub(super) mod sealed {
 /// Implements the traits for the tuple of the names before the semicolon, and then for each longer one.
 macro_rules! tuples {
     ($($P:ident $A:ident $i:tt)*;) => {
-        #[allow(unused_variables, clippy::unused_unit, reason = "the empty tuple is one of these")]
         impl<$($P: Parameter),*> sealed::Passed for ($($P,)*) {
             type Raw = ($($P::Raw,)*);
 
@@ -98,7 +97,6 @@ macro_rules! tuples {
             }
         }
 
-        #[allow(unused_variables, clippy::unused_unit, reason = "the empty tuple is one of these")]
         impl<$($P: Parameter),*> Signature for ($($P,)*) {
             type Simulated<'a> = ($($P::Simulated<'a>,)*);
 
@@ -108,7 +106,6 @@ macro_rules! tuples {
             }
         }
 
-        #[allow(unused_variables, unused_mut, reason = "the empty tuple has nothing to visit")]
         impl<$($P: Parameter, $A: Argument<$P>),*> sealed::Passes<($($P,)*)> for ($($A,)*) {
             #[inline]
             fn raw(&self, stream: &Stream) -> Result<($($P::Raw,)*)> {
@@ -132,12 +129,10 @@ macro_rules! tuples {
             }
         }
 
-        #[allow(unused_variables, clippy::unused_unit, reason = "the empty tuple is one of these")]
         impl<$($P, $A: KernelParameter<$P, Form: OnHost>),*> KernelParameters<($($P,)*)> for ($($A,)*) {
             type Signature = ($(<$A::Form as OnHost>::Parameter,)*);
             type Within<'a> = ($($A::Within<'a>,)*);
             const LAYOUTS: &[Layout] = &[$($A::LAYOUT),*];
-            const REACHES: &[Reach] = &[$($A::REACH),*];
 
             fn make_valid(raw: &mut Raw<Self::Signature>) -> Result<(), usize> {
                 $($A::make_valid(&mut raw.$i).then_some(()).ok_or::<usize>($i)?;)*
@@ -151,7 +146,6 @@ macro_rules! tuples {
             }
         }
 
-        #[allow(unused_variables, unused_mut, reason = "the empty tuple has nothing to visit")]
         impl<$($P: Parameter, $A: Argument<$P>),*> Operands<($($P,)*)> for ($($A,)*) {
             #[inline(always)]
             fn try_each<E>(&self, mut visit: impl FnMut(Operand<'_>) -> Result<(), E>) -> Result<(), E> {

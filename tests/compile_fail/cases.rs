@@ -208,3 +208,17 @@ pub fn giving_a_cell_to_a_real_thread(out: &Cell<u32>) {
 pub fn using_a_late_argument_before_the_wait(x: Late<&[Cell<u32>]>) {
     x[0].set(1); //~ error[E0608]: cannot index
 }
+
+#[kernel(instances(<u32>, <f32>))]
+pub fn clear_late<T: Pod>(_out: Late<&[Cell<T>]>) {}
+
+pub fn a_late_output_that_is_only_lent(stream: &Stream, kernel: &KernelOf<clear_late<f32>>, x: Buffer<f32>) -> Result<()> {
+    stream.launch(kernel, LaunchConfig::new(1, 1), clear_late::Args { _out: &x }) //~ `&Buffer<f32>` cannot be passed for the parameter `Out<f32>`
+}
+
+#[kernel(instances(<Late<&'static [u32]>>))]
+fn keep_any<T>(_: T) {}
+
+pub fn a_late_argument_of_an_instance_that_outlives_its_launch(module: &Module) {
+    _ = module.get(keep_any::<Late<&'static [u32]>>); //~ error: implementation of `Fn` is not general enough
+}

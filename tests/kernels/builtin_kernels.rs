@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use tidegate::{Pod, Result, Scalar, Stream};
 
+use crate::helpers::on_stream;
 use crate::support::{GIB, LONG, MIB, MOMENT, on_device, on_gpu};
 
 const LENGTHS: [usize; 9] = [0, 1, 2, 7, 15, 16, 17, 100, 4099];
@@ -28,8 +29,7 @@ fn check_fill<T: Pod + PartialEq + Debug>(stream: &Stream, value: T) -> Result<(
 
 #[test]
 fn fill_is_right_at_any_length_alignment_and_element_size() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_stream(|stream| {
         check_fill(&stream, 0xa7u8)?;
         check_fill(&stream, 0x1234u16)?;
         check_fill(&stream, -1.5f32)?;
@@ -42,8 +42,7 @@ fn fill_is_right_at_any_length_alignment_and_element_size() {
 
 #[test]
 fn fill_keeps_its_pattern_in_step_on_an_element_that_is_not_aligned_to_its_size() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_stream(|stream| {
         let mut bytes = stream.alloc_zeroed::<u8>(403)?;
         stream.fill(&mut bytes.view_mut(3..)?.cast::<[u8; 4]>()?, [1, 2, 3, 4])?;
         assert_eq!(stream.download(&bytes)?, [vec![0; 3], [1, 2, 3, 4].repeat(100)].concat());
@@ -70,8 +69,7 @@ fn check_sequence<T: Scalar + PartialEq + Debug>(
 
 #[test]
 fn sequences_are_right_at_any_length_and_alignment() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_stream(|stream| {
         check_sequence(&stream, 250u8, 3, |index| (250 + 3 * index) as u8)?;
         check_sequence(&stream, 5i16, -9, |index| (5 - 9 * index as i64) as i16)?;
         check_sequence(&stream, 256i32, -1, |index| 256 - index as i32)?;
@@ -83,8 +81,7 @@ fn sequences_are_right_at_any_length_and_alignment() {
 
 #[test]
 fn verify_counts_the_wrong_elements_and_finds_the_first() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_stream(|stream| {
         let len = 3 * MIB + 5;
         // In the unaligned head, within one vector, far apart, and in the tail.
         for wrong in [&[0][..], &[64, 65, 66], &[2 * MIB, 777], &[len - 2]] {
@@ -146,8 +143,7 @@ fn delays_take_at_least_their_time() {
 
 #[test]
 fn a_stall_ends_when_it_is_released_or_at_its_bound() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_stream(|stream| {
         let stall = stream.stall(Duration::from_secs(100))?;
         assert!(stream.synchronize_timeout(MOMENT).is_err());
         stall.release();

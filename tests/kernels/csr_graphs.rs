@@ -2,7 +2,8 @@
 
 use tidegate::{Buffer, CsrGraph, Device, DeviceGraph, Error, Result, Simulation, SimulationOptions, Stall, Stream};
 
-use crate::support::{LONG, MOMENT, on_device, on_simulation};
+use crate::helpers::on_stream;
+use crate::support::{LONG, MOMENT, on_device, on_gpu, on_simulation};
 
 const NODES: usize = 10;
 const EDGES: usize = 20;
@@ -227,8 +228,7 @@ fn a_size_that_no_graph_can_have_is_refused() {
 
 #[test]
 fn a_seed_gives_the_same_graph_on_the_host_and_on_the_device() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_stream(|stream| {
         for (nodes, edges) in [(0, 0), (1, 5), (NODES, EDGES), (1001, 3), (20_011, 400_000)] {
             let (built, features) = (stream.random_graph(nodes, edges, 7)?, features(nodes * 2));
             let uploaded = stream.upload_graph(&CsrGraph::random(nodes, edges, 7)?)?;
@@ -239,19 +239,10 @@ fn a_seed_gives_the_same_graph_on_the_host_and_on_the_device() {
 }
 
 #[test]
-fn duplicate_edges_count_twice_and_a_node_with_no_edges_gets_zeros() {
-    on_device(|device| {
-        let stream = device.stream()?;
+fn a_sum_has_one_term_for_each_edge_and_no_other_even_of_features_that_are_not_finite() {
+    on_stream(|stream| {
         let graph = stream.upload_graph(&CsrGraph::from_edges(3, &[(1, 2), (0, 0), (1, 2), (2, 2)])?)?;
         assert_eq!(sum(&stream, &graph, &[1.0, 10.0, 100.0], 1)?, [1.0, 0.0, 120.0]);
-        Ok(())
-    });
-}
-
-#[test]
-fn a_feature_that_is_not_finite_reaches_only_its_neighbours() {
-    on_device(|device| {
-        let stream = device.stream()?;
         let graph = stream.upload_graph(&CsrGraph::from_edges(3, &[(0, 1), (1, 2)])?)?;
         assert_eq!(sum(&stream, &graph, &[f32::INFINITY, 1.0, f32::NAN], 1)?, [0.0, f32::INFINITY, 1.0]);
         Ok(())
@@ -278,12 +269,11 @@ fn sums_agree_with_the_host_at_any_width() {
 
 #[test]
 fn a_node_with_millions_of_edges_gets_each_of_them_once() {
-    on_device(|device| {
+    on_stream(|stream| {
         // The hub begins off a tile's edge, and is long enough to hold a whole tile of the third level.
         const HUB: u32 = 4_300_001;
         let into_hub = (0..HUB).map(|edge| (edge % 4, 1));
         let edges: Vec<_> = [(3, 0); 77].into_iter().chain(into_hub).chain([(1, 3); 300]).collect();
-        let stream = device.stream()?;
         let graph = stream.upload_graph(&CsrGraph::from_edges(4, &edges)?)?;
 
         // Whole numbers under 2^24 add exactly.
@@ -295,13 +285,12 @@ fn a_node_with_millions_of_edges_gets_each_of_them_once() {
 
 #[test]
 fn sums_have_the_same_bits_on_every_run_at_any_alignment_and_on_any_device() {
-    on_device(|device| {
+    on_stream(|stream| {
         let (graph, features) = (skewed(2000, 200_000)?, features(2000 * 8));
         let simulated = Device::simulated()?.stream()?;
         let expected = sum(&simulated, &simulated.upload_graph(&graph)?, &features, 8)?;
         assert!(are_sums_of(&graph, &features, 8, &expected));
 
-        let stream = device.stream()?;
         let graph = stream.upload_graph(&graph)?;
         let (mut x, mut sums) = (stream.alloc(features.len() + 4)?, stream.alloc(features.len() + 4)?);
         for (x_start, sums_start) in [(0, 0), (0, 0), (1, 0), (0, 3), (2, 4), (4, 2)] {
@@ -319,8 +308,7 @@ fn sums_have_the_same_bits_on_every_run_at_any_alignment_and_on_any_device() {
 #[test]
 #[ignore = "needs a GPU"]
 fn rows_beyond_four_billion_elements_are_read_and_written() {
-    on_device(|device| {
-        assert!(!device.id().is_simulated(), "this test needs a GPU");
+    on_gpu(|device| {
         // Past 2^31 would show a signed index, and past 2^32 an unsigned one. It takes 32 GiB.
         const WIDTH: usize = 1024;
         const LAST: u32 = (1 << 22) + 1;
@@ -349,8 +337,7 @@ fn rows_beyond_four_billion_elements_are_read_and_written() {
 
 #[test]
 fn features_and_sums_of_the_wrong_length_are_refused() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_stream(|stream| {
         let graph = stream.random_graph(4, 9, 1)?;
         // The last width wraps round to the right length.
         for (x_len, width, sums_len) in [(7, 2, 8), (8, 2, 7), (9, 2, 9), (8, 0, 8), (8, (1 << 62) + 2, 8)] {
@@ -368,8 +355,7 @@ fn a_graph_on_a_peer_is_read_in_place_and_one_of_another_simulation_is_refused()
         let (ones, mut sums) = (here.upload(&[1.0; 4])?, here.alloc(4)?);
         here.copy_u_sum(&there.random_graph(4, 9, 1)?, &ones, 1, &mut sums)?;
         assert_eq!(here.download(&sums)?.iter().sum::<f32>(), 9.0);
-        let outcome =
-            here.copy_u_sum(&tidegate::Device::simulated()?.stream()?.random_graph(4, 9, 1)?, &ones, 1, &mut sums);
+        let outcome = here.copy_u_sum(&Device::simulated()?.stream()?.random_graph(4, 9, 1)?, &ones, 1, &mut sums);
         assert!(matches!(outcome, Err(Error::WrongDevice { .. })));
         Ok(())
     });

@@ -1,72 +1,14 @@
 //! Kernels that are stored as `KernelOf`, and launches that name their arguments.
 
-use test_kernels::features::parameters::{Pair, echo, saxpy, scale_reversed, sum_pages, unlucky, unlucky_too};
+use test_kernels::features::KERNELS;
+use test_kernels::features::parameters::{saxpy, unlucky, unlucky_too};
 use test_kernels::for_90::{self, slow_square};
-use tidegate::{Device, DriverCall, KernelOf, Kernels, LaunchConfig, PageSet, Result, Stream};
+use tidegate::{Device, DriverCall, KernelOf, Kernels, LaunchConfig, Result, Stream};
 use tidegate_device::prelude::*;
 
 use crate::allocations;
-use crate::parameters::open;
+use crate::helpers::on_module;
 use crate::support::{LONG, on_device};
-
-#[test]
-fn every_kind_of_argument_arrives_by_its_name_in_any_order() {
-    on_device(|device| {
-        let (module, stream) = open(&device)?;
-        let kernel: KernelOf<echo> = module.get(echo)?;
-        let (mut out, mut count) = (stream.alloc(11)?, stream.alloc(1)?);
-        let arguments = echo::Args {
-            count: &mut count,
-            out: &mut out,
-            seen: &stream.upload(&[0, 10])?,
-            alias: &stream.upload(&[0, 9, 0])?,
-            one: &stream.upload(&[8])?,
-            array: [0, 0, 7],
-            huge: 6 << 64,
-            short: -5,
-            parameter_3: Pair(3, 4.5),
-            parameter_2: (),
-            flag: true,
-            byte: 1,
-        };
-        stream.launch(&kernel, LaunchConfig::new(1, 1), arguments)?;
-        assert_eq!(stream.download(&out)?, [1, 1, 3, 4, -5i64 as u64, 6, 7, 8, 3, 9, 10]);
-
-        let kernel: KernelOf<sum_pages> = module.get(sum_pages)?;
-        let cache = stream.upload(&[1.0, 2.0, 0.0])?;
-        let (mut set, table, mut sum) = (PageSet::new(&stream, &cache, 1)?, stream.upload(&[0, 1])?, stream.alloc(1)?);
-        stream.update_pages(&mut set, cache.into_chunks(1)?, &[])?;
-        stream.launch(&kernel, LaunchConfig::new(1, 1), sum_pages::Args { to: 2, table: &table, cache: &mut set })?;
-        stream.gather_from_set(&set, &[2], &mut sum)?;
-        stream.download(&sum).map(|sum| assert_eq!(sum, [3.0]))
-    });
-}
-
-#[test]
-fn each_instance_of_a_generic_kernel_is_stored_and_launched_by_name() {
-    struct Scalers {
-        first: KernelOf<scale_reversed>,
-        second: KernelOf<scale_reversed<u64, 32>>,
-    }
-    on_device(|device| {
-        let (module, stream) = open(&device)?;
-        let scalers =
-            Scalers { first: module.get(scale_reversed::<f32, 64>)?, second: module.get(scale_reversed::<u64, 32>)? };
-        let (mut x, mut y) = (stream.upload(&[3.0; 64])?, stream.upload(&[3; 32])?);
-        stream.launch(
-            &scalers.first,
-            LaunchConfig::new(1, 64),
-            scale_reversed::Args { factor: 0.5, numbers: &mut x },
-        )?;
-        stream.launch(
-            &scalers.second,
-            LaunchConfig::new(1, 32),
-            scale_reversed::Args { factor: 2, numbers: &mut y },
-        )?;
-        assert_eq!((stream.download(&x)?, stream.download(&y)?), (vec![1.5; 64], vec![6; 32]));
-        Ok(())
-    });
-}
 
 #[test]
 fn named_arguments_are_tracked_in_overlapping_launches_on_a_stream_and_in_a_graph() {
@@ -92,8 +34,8 @@ fn named_arguments_are_tracked_in_overlapping_launches_on_a_stream_and_in_a_grap
 /// The simulated device copies what it is to run later, so there a launch allocates however its arguments are given.
 #[test]
 fn a_named_launch_makes_one_driver_call_and_no_heap_allocation_that_a_tuple_does_not() {
-    on_device(|device| {
-        let (module, stream) = open(&device)?;
+    on_module(KERNELS, |module, stream| {
+        let device = stream.device();
         let (kernel, config) = (module.get(saxpy)?, LaunchConfig::new(1, 1));
         let (x, mut y) = (stream.upload(&[1.0])?, stream.alloc_zeroed(1)?);
         let mut cost = |is_named: bool| -> Result<usize> {

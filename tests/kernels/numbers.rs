@@ -1,12 +1,11 @@
 //! Maths, halves and wide accesses in kernels, beside the host's own.
 
+use test_kernels::features::KERNELS;
 use test_kernels::features::numbers::{self as kernels, FUNCTIONS, each_function};
 use tidegate::{LaunchConfig, Module, Result, Stream, bf16, f16};
 use tidegate_device::Half;
 
-use crate::parameters::open;
-use crate::support::on_device;
-use crate::threads::map;
+use crate::helpers::{map, on_module, on_stream};
 
 const LEN: usize = 200;
 
@@ -20,8 +19,8 @@ fn error(found: impl Into<f64>, expected: f64) -> f64 {
 
 #[test]
 fn exact_functions_are_within_a_few_units_of_the_last_place_and_the_basic_ones_are_equal() {
-    on_device(|device| {
-        let ((module, stream), config) = (open(&device)?, LaunchConfig::new(4, 64));
+    on_module(KERNELS, |module, stream| {
+        let config = LaunchConfig::new(4, 64);
         let (x, wide_x) = (fractions(), Vec::from_iter(fractions().into_iter().map(f64::from)));
         let singles = map(&stream, module.get(kernels::exact::<f32>)?, config, &x, &[[0.0; FUNCTIONS.0]; LEN])?;
         let doubles = map(&stream, module.get(kernels::exact::<f64>)?, config, &wide_x, &[[0.0; FUNCTIONS.0]; LEN])?;
@@ -38,8 +37,7 @@ fn exact_functions_are_within_a_few_units_of_the_last_place_and_the_basic_ones_a
 
 #[test]
 fn fast_functions_are_close() {
-    on_device(|device| {
-        let (module, stream) = open(&device)?;
+    on_module(KERNELS, |module, stream| {
         let found =
             map(&stream, module.get(kernels::approximate)?, LaunchConfig::new(4, 64), &fractions(), &[[0.0; 12]; LEN])?;
         for (found, x) in found.into_iter().zip(fractions().into_iter().map(f64::from)) {
@@ -67,16 +65,14 @@ fn halves_round_as_they_do_on_the_host() {
         }
         Ok(())
     }
-    on_device(|device| {
-        let (module, stream) = &open(&device)?;
-        check(module, stream, f16::from_f32).and_then(|()| check(module, stream, bf16::from_f32))
+    on_module(KERNELS, |module, stream| {
+        check(&module, &stream, f16::from_f32).and_then(|()| check(&module, &stream, bf16::from_f32))
     });
 }
 
 #[test]
 fn halves_are_scalars() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_stream(|stream| {
         let (mut x, mut y) = (stream.alloc(1001)?, stream.alloc(1001)?);
         stream.write_sequence(&mut x, f16::ONE, f16::from_f32(0.25))?;
         stream.write_sequence(&mut y, bf16::NEG_ONE, bf16::ONE)?;
@@ -90,8 +86,8 @@ fn halves_are_scalars() {
 
 #[test]
 fn wide_read_only_and_streaming_accesses_move_the_right_bytes() {
-    on_device(|device| {
-        let ((module, stream), x) = (open(&device)?, Vec::from_iter(0..1024));
+    on_module(KERNELS, |module, stream| {
+        let x = Vec::from_iter(0..1024);
         let found = map(&stream, module.get(kernels::triple)?, LaunchConfig::new(2, 64), &x, &[0; 1024])?;
         assert!(found.into_iter().eq(x.into_iter().map(|x| 3 * x)));
         Ok(())
@@ -101,7 +97,7 @@ fn wide_read_only_and_streaming_accesses_move_the_right_bytes() {
 #[test]
 #[cfg(feature = "cuda")]
 fn they_are_the_instructions_that_they_claim_to_be() {
-    let newest = test_kernels::features::KERNELS.ptx().rsplit(".target ").next().unwrap();
+    let newest = KERNELS.ptx().rsplit(".target ").next().unwrap();
     for (kernel, instructions) in [
         (
             "triple",

@@ -1,18 +1,16 @@
 //! Pages that are only read, sets of pages, and copies of scattered pages.
 
-use test_kernels::features::{self, parameters};
+use test_kernels::features::KERNELS;
+use test_kernels::features::parameters::{bump_each, first_of_each};
 use tidegate::{
-    Buffer, Device, DriverCall, Error, InPtr, KernelBug, LaunchConfig, Module, Out, PageSet, PagesPtr, ReadPages,
-    Result, SimulationOptions, Stream,
+    Buffer, DriverCall, Error, InPtr, KernelBug, LaunchConfig, Out, PageSet, PagesPtr, ReadPages, Result,
+    SimulationOptions, Stream,
 };
 
+use crate::helpers::{assert_refused, on_module, on_stream};
 use crate::support::{KIB, LONG, MOMENT, on_device, on_simulation};
 
 const PAGE: usize = 64;
-
-fn module(device: &Device) -> Result<Module> {
-    device.load_kernels(features::KERNELS)
-}
 
 /// An empty set, and the pages of its cache. Each element holds its own index.
 fn cache(stream: &Stream, pages: usize) -> Result<(PageSet<u32>, Vec<Buffer<u32>>)> {
@@ -22,23 +20,20 @@ fn cache(stream: &Stream, pages: usize) -> Result<(PageSet<u32>, Vec<Buffer<u32>
 }
 
 fn firsts(stream: &Stream, set: &PageSet<u32>, numbers: &[u32]) -> Result<Vec<u32>> {
-    let (kernel, mut firsts) = (module(stream.device())?.get(parameters::first_of_each)?, stream.alloc(numbers.len())?);
+    let kernel = stream.device().load_kernels(KERNELS)?.get(first_of_each)?;
+    let mut firsts = stream.alloc(numbers.len())?;
     stream.launch(&kernel, LaunchConfig::for_elements(numbers.len()), (set, &stream.upload(numbers)?, &mut firsts))?;
     stream.download(&firsts)
 }
 
 #[test]
 fn pages_that_are_only_read_need_no_mut_and_hold_up_no_other_reader() {
-    on_device(|device| {
-        let (slow, quick, kernel) =
-            (device.stream()?, device.stream()?, module(&device)?.get(parameters::first_of_each)?);
+    on_module(KERNELS, |module, quick| {
+        let (slow, kernel) = (quick.device().stream()?, module.get(first_of_each)?);
         let ((_, pages), numbers, mut firsts) = (cache(&quick, 4)?, quick.upload(&[3, 1])?, quick.alloc(2)?);
         let stall = slow.stall(LONG)?;
-        slow.launch(
-            &kernel,
-            LaunchConfig::new(1, 2),
-            (ReadPages::new(pages[0].address(), &pages[1..]), &numbers, &mut firsts),
-        )?;
+        let cache = ReadPages::new(pages[0].address(), &pages[1..]);
+        slow.launch(&kernel, LaunchConfig::new(1, 2), (cache, &numbers, &mut firsts))?;
         assert_eq!(quick.download(&pages[3])?[0], 3 * 64);
         stall.release();
         assert_eq!(quick.download(&firsts)?, [3 * 64, 64]);
@@ -48,8 +43,8 @@ fn pages_that_are_only_read_need_no_mut_and_hold_up_no_other_reader() {
 
 #[test]
 fn a_set_of_a_hundred_thousand_pages_is_launched_with_in_one_call_and_changed_in_another() {
-    on_device(|device| {
-        let (stream, bump) = (device.stream()?, module(&device)?.get(parameters::bump_each)?);
+    on_module(KERNELS, |module, stream| {
+        let (device, bump) = (stream.device(), module.get(bump_each)?);
         let ((mut set, mut pages), numbers) = (cache(&stream, 100_001)?, stream.upload(&[0, 100_000])?);
         let spare = pages.split_off(100_000);
         stream.update_pages(&mut set, pages, &[])?;
@@ -67,9 +62,8 @@ fn a_set_of_a_hundred_thousand_pages_is_launched_with_in_one_call_and_changed_in
 
 #[test]
 fn a_page_brings_its_work_into_a_set_and_takes_the_sets_work_out() {
-    on_device(|device| {
-        let ([before, during, after], bump) =
-            ([device.stream()?, device.stream()?, device.stream()?], module(&device)?.get(parameters::bump_each)?);
+    on_module(KERNELS, |module, before| {
+        let (during, after, bump) = (before.device().stream()?, before.device().stream()?, module.get(bump_each)?);
         let ((mut set, mut pages), numbers) = (cache(&before, 1)?, during.upload(&[0])?);
         before.sleep(MOMENT).and_then(|()| before.fill(&mut pages[0], 40))?;
         after.update_pages(&mut set, pages, &[])?;
@@ -83,14 +77,15 @@ fn a_page_brings_its_work_into_a_set_and_takes_the_sets_work_out() {
 
 #[test]
 fn a_graph_sees_the_pages_that_the_set_has_at_each_replay_and_keeps_them_when_it_is_dropped() {
-    on_device(|device| {
-        let (stream, other, module) = (device.stream()?, device.stream()?, module(&device)?);
-        let (bump, first_of_each) = (module.get(parameters::bump_each)?, module.get(parameters::first_of_each)?);
+    on_module(KERNELS, |module, stream| {
+        let (other, bump, read) = (stream.device().stream()?, module.get(bump_each)?, module.get(first_of_each)?);
         let ((mut set, pages), mut number, one) = (cache(&stream, 5)?, stream.alloc(1)?, LaunchConfig::new(1, 1));
         let (graph, first) = stream.capture(|stream| {
             let mut first = stream.alloc(1)?;
-            stream.launch(&bump, one, (&mut set, &number))?;
-            stream.launch(&first_of_each, one, (&set, &number, &mut first)).map(|()| first)
+            stream.launch(&bump, one, bump_each::Args { numbers: &number, cache: &mut set })?;
+            stream
+                .launch(&read, one, first_of_each::Args { cache: &set, numbers: &number, firsts: &mut first })
+                .map(|()| first)
         })?;
         for (step, page) in pages.into_iter().enumerate() {
             for left in other.update_pages(&mut set, vec![page], &Vec::from_iter(step.checked_sub(1)))? {
@@ -104,15 +99,14 @@ fn a_graph_sees_the_pages_that_the_set_has_at_each_replay_and_keeps_them_when_it
         stream.replay(&graph)?;
         assert_eq!(other.download(&first)?, [4 * 64 + 2]);
         drop((graph, first, number));
-        assert_eq!(device.memory_stats().live_bytes, 0);
+        assert_eq!(stream.device().memory_stats().live_bytes, 0);
         Ok(())
     });
 }
 
 #[test]
 fn a_graph_that_copies_a_page_by_number_is_refused_a_replay_while_that_page_is_out_of_the_set() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_stream(|stream| {
         let ((mut set, pages), mut two) = (cache(&stream, 4)?, stream.alloc(2 * PAGE)?);
         stream.update_pages(&mut set, pages, &[])?;
         let (gather, ()) = stream.capture(|stream| stream.gather_from_set(&set, &[3, 1], &mut two))?;
@@ -123,8 +117,7 @@ fn a_graph_that_copies_a_page_by_number_is_refused_a_replay_while_that_page_is_o
         let mut left = stream.update_pages(&mut set, Vec::new(), &[1])?;
         stream.fill(&mut left[0], 9)?;
         for graph in [&gather, &scatter, &gather] {
-            let refusal = stream.replay(graph).unwrap_err();
-            assert!(refusal.to_string().contains("page 1, which has left its set"), "{refusal}");
+            assert_refused(stream.replay(graph), "page 1, which has left its set");
         }
         assert_eq!((stream.download(&two)?[PAGE], stream.download(&left[0])?), (64, vec![9; PAGE]));
 
@@ -213,10 +206,9 @@ fn scattered_pages_of_any_size_go_to_the_host_and_back_in_one_launch_each() {
             pages.reverse();
             stream.scatter(&pinned, &mut pages)?;
             assert_eq!(device.driver_calls().since(&before).of(DriverCall::Launch), 2);
-            assert!(
-                pages.iter().zip(order).all(|(ours, number)| stream.download(ours).unwrap() == page(number)),
-                "{page_len}"
-            );
+            for (ours, number) in pages.iter().zip(order) {
+                assert!(stream.download(ours)? == page(number), "{page_len}");
+            }
         }
         Ok(())
     });
@@ -224,8 +216,7 @@ fn scattered_pages_of_any_size_go_to_the_host_and_back_in_one_launch_each() {
 
 #[test]
 fn a_sets_pages_are_copied_by_number() {
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_stream(|stream| {
         let ((mut set, mut pages), mut two) = (cache(&stream, 4)?, stream.alloc(2 * PAGE)?);
         stream.update_pages(&mut set, pages.split_off(1), &[])?;
         stream.gather_from_set(&set, &[3, 1], &mut two)?;

@@ -1,12 +1,13 @@
 //! `#[kernel]` from the host's side: each kind of parameter, instances, refusals, panics and printing.
 
 use test_kernels::features::KERNELS;
-use test_kernels::features::parameters::{self as kernels, PANIC_LINE, Pair};
-use tidegate::{Buffer, Device, Error, KernelBug, Kernels, LaunchConfig, Module, Pages, Result, Stream};
+use test_kernels::features::parameters::{self as kernels, PANIC_LINE, Pair, echo, scale_reversed};
+use tidegate::{Buffer, Device, Error, KernelBug, KernelOf, Kernels, LaunchConfig, Module, Pages, Result, Stream};
 
-use crate::support::{LONG, on_device, on_device_in_child, rerun_in_child};
+use crate::helpers::{assert_refused, on_module};
+use crate::support::{on_device, on_device_in_child, rerun_in_child};
 
-pub fn open(device: &Device) -> Result<(Module, Stream)> {
+fn open(device: &Device) -> Result<(Module, Stream)> {
     Ok((device.load_kernels(KERNELS)?, device.stream()?))
 }
 
@@ -17,8 +18,7 @@ fn shapes() -> [LaunchConfig; 5] {
 
 #[test]
 fn each_element_goes_to_one_thread_in_any_shape_and_nothing_around_is_touched() {
-    on_device(|device| {
-        let (module, stream) = open(&device)?;
+    on_module(KERNELS, |module, stream| {
         let (saxpy, label) = (module.get(kernels::saxpy)?, module.get(kernels::label_chunks)?);
         for (config, len) in shapes().into_iter().flat_map(|config| [0, 1, 1000].map(|len| (config, len))) {
             let (x, mut y) = (stream.upload(&vec![3.0; len])?, stream.upload(&vec![1.0; len + 2])?);
@@ -35,31 +35,26 @@ fn each_element_goes_to_one_thread_in_any_shape_and_nothing_around_is_touched() 
 }
 
 #[test]
-fn a_launch_waits_for_its_inputs_and_its_output_is_waited_for() {
-    on_device(|device| {
-        let ((module, stream), before, after) = (open(&device)?, device.stream()?, device.stream()?);
-        let (saxpy, mut x, mut y) = (module.get(kernels::saxpy)?, before.alloc(4)?, stream.alloc_zeroed(4)?);
-        let stall = before.stall(LONG)?;
-        before.fill(&mut x, 1.5)?;
-        stream.launch(&saxpy, LaunchConfig::for_elements(4), (2.0, &x, &mut y))?;
-        let copy = after.alloc_copy(&y)?;
-        assert!(!stream.query()? && !after.query()?);
-        stall.release();
-        assert_eq!(after.download(&copy)?, [3.0; 4]);
-        Ok(())
-    });
-}
-
-#[test]
-fn every_kind_of_argument_arrives_and_a_reference_to_no_element_is_refused() {
-    on_device(|device| {
-        let (module, stream) = open(&device)?;
-        let (echo, alias, seen) = (module.get(kernels::echo)?, stream.upload(&[0, 9, 0])?, stream.upload(&[0, 10])?);
+fn every_kind_of_argument_arrives_by_its_name_and_a_reference_to_no_element_is_refused() {
+    on_module(KERNELS, |module, stream| {
+        let kernel: KernelOf<echo> = module.get(echo)?;
         let (mut out, mut count) = (stream.alloc(11)?, stream.alloc(1)?);
         let mut launch = |one: &Buffer<u64>| {
-            let arguments =
-                (1, true, (), Pair(3, 4.5), -5, 6 << 64, [0, 0, 7], one, &alias, &seen, &mut out, &mut count);
-            stream.launch(&echo, LaunchConfig::new(1, 1), arguments)
+            let arguments = echo::Args {
+                count: &mut count,
+                out: &mut out,
+                seen: &stream.upload(&[0, 10])?,
+                alias: &stream.upload(&[0, 9, 0])?,
+                one,
+                array: [0, 0, 7],
+                huge: 6 << 64,
+                short: -5,
+                parameter_3: Pair(3, 4.5),
+                parameter_2: (),
+                flag: true,
+                byte: 1,
+            };
+            stream.launch(&kernel, LaunchConfig::new(1, 1), arguments)
         };
         let refusal = launch(&stream.alloc(0)?).unwrap_err().to_string();
         assert_eq!(refusal, "`echo` takes a reference to one element as argument 7, which is empty");
@@ -72,42 +67,26 @@ fn every_kind_of_argument_arrives_and_a_reference_to_no_element_is_refused() {
 
 #[test]
 fn each_listed_instance_runs_within_its_bound_and_no_other_is_had() {
-    on_device(|device| {
-        let (module, stream) = open(&device)?;
-        let (floats, words) =
-            (module.get(kernels::scale_reversed::<f32, 64>)?, module.get(kernels::scale_reversed::<u64, 32>)?);
+    on_module(KERNELS, |module, stream| {
+        let floats: KernelOf<scale_reversed> = module.get(scale_reversed::<f32, 64>)?;
+        let words: KernelOf<scale_reversed<u64, 32>> = module.get(scale_reversed::<u64, 32>)?;
         assert_eq!([floats.name(), words.name()], ["scale_reversed_f32_64", "scale_reversed_u64_32"]);
         let (mut x, mut y) = (stream.alloc(64)?, stream.alloc(64)?);
         stream.write_sequence(&mut x, 0.0, 1.0)?;
         stream.write_sequence(&mut y, 0, 1)?;
-        stream.launch(&floats, LaunchConfig::new(1, 64), (0.5, &mut x))?;
-        stream.launch(&words, LaunchConfig::new(2, 32), (3, &mut y))?;
+        stream.launch(&floats, LaunchConfig::new(1, 64), scale_reversed::Args { factor: 0.5, numbers: &mut x })?;
+        stream.launch(&words, LaunchConfig::new(2, 32), scale_reversed::Args { factor: 3, numbers: &mut y })?;
         assert!(stream.download(&x)?.into_iter().eq((0..64u8).rev().map(|i| f32::from(i) / 2.0)));
         assert!(stream.download(&y)?.into_iter().eq((0..64).map(|i| 3 * (i ^ 31))));
 
-        let refusal = stream.launch(&words, LaunchConfig::new(1, 64), (3, &mut y)).unwrap_err();
-        assert!(refusal.to_string().contains("takes blocks of 1 to 32 threads"), "{refusal}");
-        let refusal = module.get(kernels::scale_reversed::<f32, 32>).unwrap_err();
-        assert!(refusal.to_string().contains("scale_reversed` has no instance `<f32, 32>`"), "{refusal}");
+        assert_refused(stream.launch(&words, LaunchConfig::new(1, 64), (3, &mut y)), "takes blocks of 1 to 32 threads");
+        assert_refused(module.get(scale_reversed::<f32, 32>), "scale_reversed` has no instance `<f32, 32>`");
         Ok(())
     });
 }
 
 #[test]
-fn ptx_that_was_loaded_as_any_compilers_is_not_bound_safely_whatever_its_notes_say() {
-    on_device(|device| {
-        // SAFETY: the function is not called.
-        let ours = unsafe { kernels::saxpy(&()).into_parts() }.0;
-        let notes = format!("// tidegate sources {}\n// tidegate function {}", ours.stamp, ours.function);
-        let ptx = format!("\n.version 7.0\n.target sm_75\n.address_size 64\n.entry saxpy() {{\n{notes}\nret;\n}}");
-        let refusal = device.load_module(ptx)?.get(kernels::saxpy).map(drop).unwrap_err();
-        assert!(refusal.to_string().contains("`load_kernels`"), "{refusal}");
-        Ok(())
-    });
-}
-
-#[test]
-fn ptx_from_other_sources_or_features_is_refused_by_name() {
+fn ptx_from_other_sources_or_features_or_loaded_as_any_compilers_is_refused() {
     on_device(|device| {
         let with_notes = |notes: &str| {
             format!("\n.version 7.0\n.target sm_75\n.address_size 64\n.entry saxpy() {{\n{notes}\nret;\n}}")
@@ -134,6 +113,10 @@ fn ptx_from_other_sources_or_features_is_refused_by_name() {
             };
             assert!(log.contains("kernel `feature_kernels::parameters::saxpy`") && log.contains(cause), "{log}");
         }
+        // Anyone can write the right notes.
+        let forged = with_notes(&format!("// tidegate sources {stamp}\n// tidegate function {function}"));
+        assert_refused(device.load_module(forged)?.get(kernels::saxpy), "`load_kernels`");
+
         assert_eq!(KERNELS.ptx().is_empty(), !cfg!(feature = "cuda"));
         let without_ptx = device.load_kernels(Kernels::SIMULATED_ONLY).map(drop).map_err(|error| error.to_string());
         assert_eq!(without_ptx.is_err_and(|error| error.contains("has no PTX")), !device.id().is_simulated());
@@ -179,13 +162,14 @@ fn a_deliberate_write_to_a_page_that_is_listed_as_read_is_stopped_on_any_device(
 
 #[test]
 fn pages_of_different_lengths_are_refused() {
-    on_device(|device| {
-        let (module, stream) = open(&device)?;
+    on_module(KERNELS, |module, stream| {
         let (mut pages, table) = (stream.alloc::<f32>(2 * PAGE_LEN - 50)?.into_chunks(PAGE_LEN)?, stream.upload(&[0])?);
         let (read, written) = pages.split_at_mut(1);
         let arguments = (Pages::new(read[0].address(), read, written), &table, 1);
-        let refusal = stream.launch(&module.get(kernels::sum_pages)?, LaunchConfig::new(1, 1), arguments).unwrap_err();
-        assert!(refusal.to_string().contains("are not one of the pages of 400 bytes"), "{refusal}");
+        assert_refused(
+            stream.launch(&module.get(kernels::sum_pages)?, LaunchConfig::new(1, 1), arguments),
+            "are not one of the pages of 400 bytes",
+        );
         Ok(())
     });
 }
@@ -238,8 +222,7 @@ fn what_a_kernel_prints_is_out_once_it_has_been_waited_for() -> Result<()> {
 
 #[test]
 fn a_kernel_can_use_the_heap() {
-    on_device(|device| {
-        let (module, stream) = open(&device)?;
+    on_module(KERNELS, |module, stream| {
         let mut out = stream.alloc(64)?;
         stream.launch(&module.get(kernels::use_heap)?, LaunchConfig::new(2, 32), (&stream.upload(b"42")?, &mut out))?;
         assert!(stream.download(&out)?.into_iter().eq((0..64).map(|i| 2 + u32::from(i == 42))));

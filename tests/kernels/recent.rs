@@ -5,6 +5,7 @@ use test_kernels::{for_75, for_90};
 use tidegate::{Device, In, Kernel, Kernels, LaunchConfig, Out, Result, Stream, bf16, f16};
 use tidegate_device::Half;
 
+use crate::helpers::on_module;
 use crate::support::{on_device, on_gpu};
 
 type Products<T> = Kernel<(usize, In<T>, In<T>, Out<f32>)>;
@@ -75,9 +76,8 @@ fn launches_begin_early_only_if_their_code_can_wait() {
 
 #[test]
 fn an_overlapping_launch_reads_early_what_the_one_ahead_wrote_last() {
-    on_device(|device| {
-        let (kernel, stream) =
-            (device.load_kernels(for_90::KERNELS)?.get(slow_square)?.overlapping(), device.stream()?);
+    on_module(for_90::KERNELS, |module, stream| {
+        let kernel = module.get(slow_square)?.overlapping();
         let (mut x, mut y, constant, mut aside) =
             (stream.alloc(1)?, stream.alloc(1)?, stream.upload(&[5])?, stream.alloc(1)?);
         // Between a write and its read there are no other kernels, or one or two that overlap.
@@ -101,9 +101,8 @@ fn an_overlapping_launch_reads_early_what_the_one_ahead_wrote_last() {
 
 #[test]
 fn an_overlapping_kernel_that_uses_a_static_follows_the_one_ahead() {
-    on_device(|device| {
-        let (kernel, stream) =
-            (device.load_kernels(for_90::KERNELS)?.get(count_in_static)?.overlapping(), device.stream()?);
+    on_module(for_90::KERNELS, |module, stream| {
+        let kernel = module.get(count_in_static)?.overlapping();
         let mut counts = stream.alloc(8)?;
         (0..8).try_for_each(|step| stream.launch(&kernel, LaunchConfig::new(1, 1), (step, &mut counts)))?;
         stream.download(&counts).map(|counts| assert_eq!(counts, Vec::from_iter(0..8)))

@@ -3,12 +3,12 @@
 use test_kernels::rust_cuda::{self as kernels, KERNELS};
 use tidegate::{Device, KernelBug, LaunchConfig, Result, Simulation, SimulationOptions};
 
+use crate::helpers::{assert_refused, on_module};
 use crate::support::{on_device, with_deadline};
 
 #[test]
 fn slices_and_raw_pointers_are_passed_as_rust_cuda_passes_them() {
-    on_device(|device| {
-        let (module, stream) = (device.load_kernels(KERNELS)?, device.stream()?);
+    on_module(KERNELS, |module, stream| {
         // SAFETY: the output is as long as the inputs.
         let add = unsafe { module.get_unchecked(kernels::add) }?;
         let (a, b, mut c) = (stream.upload(&[1.0, 2.0])?, stream.upload(&[-10.0, 20.0])?, stream.alloc(2)?);
@@ -105,16 +105,14 @@ fn sum_roots(device: &Device, shared_floats: usize) -> Result<Vec<f32>> {
 fn dynamic_shared_memory_floats_and_atomics_work_and_too_little_memory_is_reported() {
     on_device(|device| {
         assert_eq!(sum_roots(&device, 40)?, [360.0]);
-        let error = sum_roots(&Device::simulated()?, 39).unwrap_err();
-        assert!(error.to_string().contains("thread 39 of block "), "{error}");
+        assert_refused(sum_roots(&Device::simulated()?, 39), "thread 39 of block ");
         Ok(())
     });
 }
 
 #[test]
 fn each_warp_function_gives_what_ptx_defines() {
-    on_device(|device| {
-        let (module, stream) = (device.load_kernels(KERNELS)?, device.stream()?);
+    on_module(KERNELS, |module, stream| {
         // SAFETY: there is one whole warp, and an output for each lane.
         let (kernel, mut out) = (unsafe { module.get_unchecked(kernels::warp_functions) }?, stream.alloc(32)?);
         stream.launch(&kernel, LaunchConfig::new(1, 32), (&mut out,))?;

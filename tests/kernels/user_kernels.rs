@@ -1,8 +1,8 @@
 //! Other compilers' kernels: loading, binding and launching them.
 
-use std::process::{self, Command};
+use std::process::Command;
 use std::sync::mpsc;
-use std::{env, fs, thread};
+use std::{fs, thread};
 
 use bytemuck::{Pod, Zeroable};
 use tidegate::{
@@ -11,6 +11,7 @@ use tidegate::{
 };
 
 use crate::allocations;
+use crate::helpers::{assert_refused, on_stream};
 use crate::support::{KIB, LONG, MIB, MOMENT, on_device, on_gpu, on_simulation};
 
 const PTX: &str = include_str!("foreign.ptx");
@@ -82,16 +83,14 @@ fn a_kernel_takes_buffers_and_a_struct() {
 
 /// Compiles the PTX for `device` with one of the toolkit's programs, and checks the whole result and cuts of it.
 fn check_compiled(device: &Device, program: &str, options: &[&str]) -> Result<()> {
-    let folder = env::temp_dir().join(format!("tidegate-{program}-{}", process::id()));
+    let folder = tempfile::tempdir().unwrap();
     let (major, minor) = device.info().compute_capability.unwrap();
-    fs::create_dir_all(&folder).unwrap();
-    fs::write(folder.join("kernels.ptx"), PTX).unwrap();
+    fs::write(folder.path().join("kernels.ptx"), PTX).unwrap();
     let mut command = Command::new(program);
     command.args(options).args([&format!("-arch=sm_{major}{minor}"), "kernels.ptx", "-o", "image"]);
     let status = command.current_dir(&folder).status().expect("the CUDA toolkit is on the PATH");
     assert!(status.success(), "{program}: {status}");
-    let image = fs::read(folder.join("image")).unwrap();
-    fs::remove_dir_all(folder).unwrap();
+    let image = fs::read(folder.path().join("image")).unwrap();
 
     for len in [8, image.len() / 2, image.len() - 1] {
         assert!(log_of(device.load_module(&image[..len])).contains("cut short"), "at {len} bytes");
@@ -101,14 +100,11 @@ fn check_compiled(device: &Device, program: &str, options: &[&str]) -> Result<()
 
 #[test]
 #[ignore = "needs a GPU"]
-fn a_cubin_runs_unless_it_is_cut_short() {
-    on_gpu(|device| check_compiled(&device, "ptxas", &[]));
-}
-
-#[test]
-#[ignore = "needs a GPU"]
-fn a_fatbin_runs_unless_it_is_cut_short() {
-    on_gpu(|device| check_compiled(&device, "nvcc", &["-fatbin"]));
+fn a_cubin_or_a_fatbin_runs_unless_it_is_cut_short() {
+    on_gpu(|device| {
+        check_compiled(&device, "ptxas", &[])?;
+        check_compiled(&device, "nvcc", &["-fatbin"])
+    });
 }
 
 #[test]
@@ -205,7 +201,7 @@ fn a_shape_that_the_device_cannot_run_is_refused_before_the_driver() {
 }
 
 #[test]
-fn a_launch_follows_the_writes_to_its_arguments_and_is_followed_by_later_ones() {
+fn a_launch_follows_the_writes_to_its_arguments_and_is_followed_by_later_reads_and_writes() {
     on_device(|device| {
         let kernel = apply_line(&device.load_module(PTX)?)?;
         let (before, launcher, after) = (device.stream()?, device.stream()?, device.stream()?);
@@ -217,9 +213,11 @@ fn a_launch_follows_the_writes_to_its_arguments_and_is_followed_by_later_ones() 
         // The module outlives its last handle, for as long as the launch needs it.
         drop(kernel);
         after.fill(&mut x, 9.0)?;
-        assert!(!launcher.query()? && !after.query()?);
+        let reader = device.stream()?;
+        let copy = reader.alloc_copy(&y)?;
+        assert!(!launcher.query()? && !after.query()? && !reader.query()?);
         stall.release();
-        assert_eq!(before.download(&y)?, [2.5; 4]);
+        assert_eq!(reader.download(&copy)?, [2.5; 4]);
         Ok(())
     });
 }
@@ -291,8 +289,10 @@ fn a_page_of_another_cache_is_refused() {
         let (ours, mut theirs) = (numbered_pages(&stream, 2)?, numbered_pages(&stream, 2)?);
         let arguments =
             (Pages::new(ours[0].address(), &ours[..1], &mut theirs[1..]), PAGE_LEN, &stream.upload(&[0])?, 1);
-        let error = stream.launch(&kernel, LaunchConfig::for_elements(PAGE_LEN), arguments).unwrap_err();
-        assert!(error.to_string().contains("is not part of the cache"), "{error}");
+        assert_refused(
+            stream.launch(&kernel, LaunchConfig::for_elements(PAGE_LEN), arguments),
+            "is not part of the cache",
+        );
         Ok(())
     });
 }
@@ -309,8 +309,7 @@ fn verify_counts_every_wrong_element_of_a_vector_in_any_type() {
         assert_eq!((found.count, found.first), (5, 46), "{}", std::any::type_name::<T>());
         Ok(())
     }
-    on_device(|device| {
-        let stream = device.stream()?;
+    on_stream(|stream| {
         [check::<u8>, check::<i16>, check::<f32>, check::<u64>].iter().try_for_each(|check| check(&stream))
     });
 }

@@ -3,7 +3,7 @@
 mod cases;
 mod sanitizer;
 
-use tidegate::{Device, Error, KernelBug, Simulation, SimulationOptions};
+use tidegate::{Device, Error, KernelBug, Result, Simulation, SimulationOptions};
 
 use self::cases::{Bench, CASES, Case};
 use crate::support::{on_device, on_gpu, with_deadline};
@@ -18,19 +18,21 @@ fn assert_agrees(case: &Case, found: &[f64], expected: &[f64]) {
     assert!(found.len() == expected.len() && found.iter().zip(expected).all(is_close), "{}: {found:?}", case.name);
 }
 
+fn check_correct_kernels(device: &Device) -> Result<()> {
+    let bench = Bench::on(device)?;
+    for case in CASES {
+        assert_agrees(case, &(case.correct)(&bench)?, &(case.expected)());
+    }
+    Ok(())
+}
+
 fn options() -> SimulationOptions {
     SimulationOptions::new().step_limit(100_000)
 }
 
 #[test]
 fn every_correct_kernel_gives_what_the_host_computes() {
-    on_device(|device| {
-        let bench = Bench::on(&device)?;
-        CASES.iter().try_for_each(|case| {
-            assert_agrees(case, &(case.correct)(&bench)?, &(case.expected)());
-            Ok(())
-        })
-    });
+    on_device(|device| check_correct_kernels(&device));
 }
 
 #[test]
@@ -48,19 +50,13 @@ fn every_correct_kernel_gives_on_a_gpu_what_it_does_on_the_simulated_device() {
 #[test]
 fn no_correct_kernel_is_reported_under_any_seed() {
     with_deadline(|| {
-        let test = |simulation: &Simulation| {
-            let bench = Bench::on(&simulation.devices()[0])?;
-            CASES.iter().try_for_each(|case| {
-                assert_agrees(case, &(case.correct)(&bench)?, &(case.expected)());
-                Ok(())
-            })
-        };
+        let test = |simulation: &Simulation| Ok(check_correct_kernels(&simulation.devices()[0])?);
         Simulation::explore(options().strict(true), 0..8, test).unwrap();
         Ok(())
     });
 }
 
-fn twin(case: &Case, options: SimulationOptions) -> tidegate::Result<Vec<f64>> {
+fn twin(case: &Case, options: SimulationOptions) -> Result<Vec<f64>> {
     (case.twin)(&Bench::on(&Simulation::new(options)?.devices()[0])?)
 }
 

@@ -2,9 +2,10 @@
 
 use test_kernels::semantics::KERNELS;
 use test_kernels::semantics::layouts::*;
-use tidegate::{LaunchConfig, Result};
+use tidegate::LaunchConfig;
 use tidegate_device::glam::{Mat2, Vec2, Vec4};
 
+use crate::helpers::on_module;
 use crate::support::on_device;
 
 #[test]
@@ -12,25 +13,20 @@ use crate::support::on_device;
 fn a_parameter_whose_type_differs_on_the_gpu_is_refused_by_name() {
     on_device(|device| {
         let module = device.load_kernels(KERNELS)?;
-        let refused = |outcome: Result<()>, words: &str| {
+        let sizes = "`_second` with a size of 8 and an alignment of 8 on the GPU, and with 4 and 4";
+        let alignments = "a size of 4 and an alignment of 4 on the GPU, and with 4 and 1";
+        let values = "a size of 8 and an alignment of 8 on the GPU, and with 8 and 4";
+        for (outcome, words) in [
+            (module.get(other_size::other_size).map(drop), sizes),
+            (module.get(other_alignment::other_alignment).map(drop), alignments),
+            (module.get(other_value::other_value).map(drop), values),
+            (module.get(other_access::other_access).map(drop), "`_second` as another kind"),
+            (module.get(not_plain::not_plain).map(drop), "`_second` as another kind"),
+            (module.get(not_late::not_late).map(drop), "`_second` as another kind"),
+        ] {
             let refusal = outcome.unwrap_err().to_string();
             assert!(refusal.contains("kernel `semantics_kernels::layouts::") && refusal.contains(words), "{refusal}");
-        };
-        refused(
-            module.get(other_size::other_size).map(drop),
-            "`_second` with a size of 8 and an alignment of 8 on the GPU, and with 4 and 4",
-        );
-        refused(
-            module.get(other_alignment::other_alignment).map(drop),
-            "a size of 4 and an alignment of 4 on the GPU, and with 4 and 1",
-        );
-        refused(
-            module.get(other_value::other_value).map(drop),
-            "a size of 8 and an alignment of 8 on the GPU, and with 8 and 4",
-        );
-        refused(module.get(other_access::other_access).map(drop), "`_second` as another kind");
-        refused(module.get(not_plain::not_plain).map(drop), "`_second` as another kind");
-        refused(module.get(not_late::not_late).map(drop), "`_second` as another kind");
+        }
         Ok(())
     });
 }
@@ -48,16 +44,13 @@ fn glams_types_have_one_layout() {
 
 #[test]
 fn values_of_any_alignment_and_of_over_four_kibibytes_arrive_whole() {
-    on_device(|device| {
-        let (module, stream, one) = (device.load_kernels(KERNELS)?, device.stream()?, LaunchConfig::new(1, 1));
+    on_module(KERNELS, |module, stream| {
+        let one = LaunchConfig::new(1, 1);
         let lines = [10.0, 100.0].map(|scale| Line(std::array::from_fn(|i| scale * i as f32)));
         let (mut float, mut wide) = (stream.alloc(1)?, stream.alloc(1)?);
         stream.launch(&module.get(overaligned)?, one, (7, lines, &stream.upload(&lines)?, &mut float))?;
-        stream.launch(
-            &module.get(large_parameter)?,
-            one,
-            (299, std::array::from_fn(|i| (i as u128) << 100), &mut wide),
-        )?;
+        let table = std::array::from_fn(|i| (i as u128) << 100);
+        stream.launch(&module.get(large_parameter)?, one, (299, table, &mut wide))?;
         assert_eq!((stream.download(&float)?, stream.download(&wide)?), (vec![917.0], vec![299 << 100]));
         Ok(())
     });

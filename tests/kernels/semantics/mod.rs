@@ -8,7 +8,8 @@ use test_kernels::semantics::operation::{Kind, Operation, Value};
 use test_kernels::semantics::{KERNELS, atomics, data, numbers};
 use tidegate::{Device, In, Kernel, KernelBug, LaunchConfig, Module, Out, Result, bf16, f16};
 
-use crate::support::{on_device, on_device_in_child, on_gpu};
+use crate::helpers::on_module;
+use crate::support::{on_device_in_child, on_gpu};
 
 type Group = Kernel<(u32, In<[u128; 2]>, Out<u128>)>;
 
@@ -135,8 +136,7 @@ fn cores_updates_have_the_orderings_that_they_are_given() {
 #[test]
 fn names_that_ptx_cannot_have_are_bound() {
     use test_kernels::semantics::layouts::schrödinger::{free, évolue};
-    on_device(|device| {
-        let (module, stream) = (device.load_kernels(KERNELS)?, device.stream()?);
+    on_module(KERNELS, |module, stream| {
         let mut x = stream.upload(&[1.0])?;
         stream.launch(&module.get(évolue)?, LaunchConfig::new(1, 1), (&mut x,))?;
         stream.launch(&module.get(free)?, LaunchConfig::new(1, 1), (&mut x,))?;

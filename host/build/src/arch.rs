@@ -41,10 +41,7 @@ architectures! {
 impl NvvmArch {
     /// The capability as one number: 86 for 8.6.
     pub fn capability_value(&self) -> u32 {
-        self.target_feature()
-            .chars()
-            .filter_map(|symbol| symbol.to_digit(10))
-            .fold(0, |value, digit| 10 * value + digit)
+        self.target_feature().trim_matches(|symbol: char| !symbol.is_ascii_digit()).parse().expect("it has a number")
     }
 
     /// The 8 of 8.6.
@@ -91,12 +88,10 @@ impl NvvmArch {
     pub fn all_target_features(&self) -> Vec<Self> {
         // 10.1 is the earlier name of 11.0.
         let family = |arch: &Self| if arch.capability_value() == 101 { 11 } else { arch.major_version() };
-        let is_kin = |other: &Self| other.is_family_variant() && family(other) == family(self);
-        let earlier = Self::ALL.iter().filter(|other| *other <= self);
-        earlier
-            .filter(|other| *other == self || other.is_base_variant() || is_kin(other) && !self.is_base_variant())
-            .copied()
-            .collect()
+        let is_of_family = |other: &Self| other.is_family_variant() && family(other) == family(self);
+        let has =
+            |other: &Self| other == self || other.is_base_variant() || is_of_family(other) && !self.is_base_variant();
+        Self::ALL.iter().copied().filter(|other| other <= self && has(other)).collect()
     }
 
     /// The name that LLVM knows. Scoped atomics need 7.0, so nothing older is built for, and LLVM lacks 7.3.
@@ -121,11 +116,8 @@ impl FromStr for NvvmArch {
     type Err = &'static str;
 
     fn from_str(name: &str) -> Result<Self, Self::Err> {
-        Self::ALL
-            .iter()
-            .copied()
-            .find(|arch| arch.target_feature() == name)
-            .ok_or("an architecture is named like compute_80")
+        let found = Self::ALL.iter().find(|arch| arch.target_feature() == name);
+        found.copied().ok_or("an architecture is named like compute_80")
     }
 }
 

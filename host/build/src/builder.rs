@@ -6,9 +6,10 @@ use std::{env, fs};
 use tidegate_stamp::Package;
 
 use crate::arch::NvvmArch;
+use crate::environment::{hash, out_folder, watch};
 use crate::error::{Error, Result};
+use crate::features;
 use crate::job::Job;
-use crate::{environment, features};
 
 /// The options of [`compile`](crate::compile).
 ///
@@ -101,7 +102,7 @@ impl Builder {
         }
         // A published package has no kernel crate.
         if let Ok(kernels) = self.job.package() {
-            self.job.settings = self.switches(&kernels, &own).map_err(Error::at(&self.job.folder))?;
+            self.job.settings = self.feature_settings(&kernels, &own).map_err(Error::at(&self.job.folder))?;
         }
 
         let ptx = match copy {
@@ -109,20 +110,20 @@ impl Builder {
             None if is_nested || !self.for_gpu.unwrap_or(!is_simulated_only) => String::new(),
             None => self.current_shipped()?.map_or_else(|| self.compile_anew(), Ok)?,
         };
-        write(&environment::out_folder()?.join(format!("{}.ptx", self.name)), &ptx)
+        write(&out_folder()?.join(format!("{}.ptx", self.name)), &ptx)
     }
 
-    fn switches(&self, kernels: &Package, own_features: &[&str]) -> std::io::Result<Vec<String>> {
+    fn feature_settings(&self, kernels: &Package, own_features: &[&str]) -> std::io::Result<Vec<String>> {
         let program = Package::at(".".as_ref())?;
         let features = self.features.as_ref().map_or(vec!["default"], |all| all.iter().map(String::as_str).collect());
-        let settings = features::switches((&program, own_features), (kernels, &features))?;
-        program.with_local_dependencies()?.iter().for_each(|package| environment::watch(&package.manifest()));
+        let settings = features::settings((&program, own_features), (kernels, &features))?;
+        program.with_local_dependencies()?.iter().for_each(|package| watch(&package.manifest()));
         Ok(settings)
     }
 
     fn current_shipped(&self) -> Result<Option<String>> {
         let Some(file) = &self.shipped else { return Ok(None) };
-        environment::watch(file);
+        watch(file);
         let ptx = fs::read_to_string(file).map_err(Error::at(file));
         if !self.job.folder.join("Cargo.toml").exists() {
             return ptx.map(Some);
@@ -140,20 +141,16 @@ impl Builder {
         [Ok(self.heading()? + "\n")].into_iter().chain(modules).collect()
     }
 
-    /// All that the PTX depends on.
+    /// The first line of the PTX, which identifies all that it depends on. Cargo is told to watch those sources.
     fn heading(&self) -> Result<String> {
-        let blame = || Error::at(&self.job.folder);
-        for package in self.job.package()?.with_local_dependencies().map_err(blame())? {
-            package
-                .sources()
-                .map_err(blame())?
-                .iter()
-                .chain([&package.manifest()])
-                .for_each(|file| environment::watch(file));
+        let in_folder = || Error::at(&self.job.folder);
+        for package in self.job.package()?.with_local_dependencies().map_err(in_folder())? {
+            package.sources().map_err(in_folder())?.iter().for_each(|file| watch(file));
+            watch(&package.manifest());
         }
-        let (stamp, version) = (self.job.package()?.stamp().map_err(blame())?, env!("CARGO_PKG_VERSION"));
-        let options =
-            environment::hash(self.architectures.iter().map(|&arch| self.job.flags(arch)).collect::<Vec<_>>());
+        let stamp = self.job.package()?.stamp().map_err(in_folder())?;
+        let options = hash(Vec::from_iter(self.architectures.iter().map(|&arch| self.job.flags(arch))));
+        let version = env!("CARGO_PKG_VERSION");
         Ok(format!("// Compiled by tidegate-build {version}, with the options {options:016x}, from {stamp}"))
     }
 }

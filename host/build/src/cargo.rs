@@ -1,5 +1,6 @@
 //! Running cargo for the GPU, from inside a build script.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
@@ -19,7 +20,7 @@ pub const PROFILE: &str = "tidegate";
 const CRASHES: &[&str] =
     &["internal compiler error", "rustc-LLVM ERROR", "compiler unexpectedly panicked", "(signal: "];
 
-/// All that is said to the compilers.
+/// The arguments for cargo, for rustc and for LLVM's back end.
 #[derive(Debug)]
 pub struct Flags {
     pub cargo: Vec<String>,
@@ -72,15 +73,8 @@ pub fn compile(package: &Package, flags: &Flags) -> Result<PathBuf> {
 /// More flags for the last crate can follow.
 fn command(package: &Package, flags: &Flags, target_folder: &Path) -> Result<Command> {
     let mut cargo = Command::new(program("CARGO", "cargo"));
-    cargo.args([
-        "rustc",
-        "--lib",
-        "--crate-type=staticlib",
-        "-Zbuild-std=core,alloc",
-        "-Zprofile-rustflags",
-        "--target",
-        TARGET,
-    ]);
+    cargo.args(["rustc", "--lib", "--crate-type=staticlib", "--target", TARGET]);
+    cargo.args(["-Zbuild-std=core,alloc", "-Zprofile-rustflags"]);
     cargo.args(["--profile", PROFILE, "--manifest-path"]).arg(package.manifest()).args(&flags.cargo);
     cargo.arg("--target-dir").arg(target_folder);
     // A dependency that is also a `cdylib` is linked, to no purpose.
@@ -93,10 +87,8 @@ fn command(package: &Package, flags: &Flags, target_folder: &Path) -> Result<Com
     for (name, _) in env::vars_os().filter(|(name, _)| is_outer(&name.to_string_lossy())) {
         cargo.env_remove(name);
     }
-    cargo
-        .env("RUSTC_BOOTSTRAP", "1")
-        .env("RUSTC_ICE", "0")
-        .env("CARGO_ENCODED_RUSTFLAGS", flags.every_crate.join("\x1f"));
+    cargo.env("RUSTC_BOOTSTRAP", "1").env("RUSTC_ICE", "0");
+    cargo.env("CARGO_ENCODED_RUSTFLAGS", flags.every_crate.join("\x1f"));
     let packages = Package::at(package.folder()).and_then(Package::with_local_dependencies);
     let wrapper = packages.and_then(|packages| old_header::wrapper(&packages, target_folder));
     cargo.envs(wrapper.map_err(Error::at(package.folder()))?.map(|wrapper| ("RUSTC_WRAPPER", wrapper)));
@@ -119,8 +111,7 @@ fn watch_sources(list: &Path, package: &Package) -> Result<()> {
     let sources = rule.split_whitespace().skip(1).map(|file| PathBuf::from(file.replace('\0', " ")));
     let nearest = |file: &Path, name: &str| file.ancestors().map(|folder| folder.join(name)).find(|it| it.exists());
     let manifests: Vec<_> = sources.clone().filter_map(|file| nearest(&file, "Cargo.toml")).collect();
-    let files: std::collections::BTreeSet<_> =
-        sources.chain(manifests).chain(nearest(&package.manifest(), "Cargo.lock")).collect();
+    let files: BTreeSet<_> = sources.chain(manifests).chain(nearest(&package.manifest(), "Cargo.lock")).collect();
     files.iter().filter(|file| file.exists()).for_each(|file| watch(file));
     Ok(())
 }

@@ -1,52 +1,52 @@
 //! The features that the program gives the kernel crate and its local dependencies, so that the GPU's build has them too.
 //!
-//! Cargo unifies features over the whole program, and the GPU's build sees only the kernel crate. Only a *switch* is carried over:
-//! a feature that leads neither to `std` nor to another crate, either of which the GPU may lack.
+//! Cargo unifies features over the whole program, and the GPU's build sees only the kernel crate. A feature is carried over only
+//! if it leads neither to `std` nor to another crate, either of which the GPU may lack.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use tidegate_stamp::{Dependency, Package};
+use tidegate_stamp::Package;
 
 /// The features that are on, for each package that is used by path.
 #[derive(Default)]
 struct Enabled(BTreeMap<PathBuf, BTreeSet<String>>);
 
-/// Settings of cargo's profile that turn on the switches which the kernel crate would lack.
+/// Settings of cargo's profile that turn on the features which the kernel crate would lack.
 ///
 /// Each of the two is a package and its features.
-pub fn switches(program: (&Package, &[&str]), kernels: (&Package, &[&str])) -> io::Result<Vec<String>> {
-    let (host, gpu, mut settings) = (Enabled::from(program)?, Enabled::from(kernels)?, Vec::new());
+pub fn settings(program: (&Package, &[&str]), kernels: (&Package, &[&str])) -> io::Result<Vec<String>> {
+    let (host, gpu, mut settings) = (Enabled::of(program)?, Enabled::of(kernels)?, Vec::new());
     for (folder, own) in &gpu.0 {
         let (package, mut flags) = (Package::at(folder)?, Vec::new());
         for feature in host.0.get(folder).into_iter().flatten().filter(|it| !own.contains(*it) && *it != "default") {
-            if is_switch(&package, feature, &mut BTreeSet::new())? {
+            if is_portable(&package, feature, &mut BTreeSet::new())? {
                 flags.push(format!("--cfg=feature=\"{feature}\""));
             }
         }
-        settings.extend(
-            (!flags.is_empty())
-                .then(|| format!("package.{:?}.rustflags={flags:?}", package.name().unwrap_or_default())),
-        );
+        if !flags.is_empty() {
+            settings.push(format!("package.{:?}.rustflags={flags:?}", package.name().unwrap_or_default()));
+        }
     }
     Ok(settings)
 }
 
-fn is_switch(package: &Package, feature: &str, seen: &mut BTreeSet<(PathBuf, String)>) -> io::Result<bool> {
+/// Whether `feature` leads neither to `std` nor to another crate.
+fn is_portable(package: &Package, feature: &str, seen: &mut BTreeSet<(PathBuf, String)>) -> io::Result<bool> {
     if !seen.insert((package.folder().into(), feature.into())) {
         return Ok(true);
     }
     if let Some((name, feature)) = feature.split_once('/') {
         let dependency = package.local_dependencies().into_iter().find(|it| it.name == name && !it.is_optional);
-        return dependency.map_or(Ok(false), |it| is_switch(&Package::at(&it.folder)?, feature, seen));
+        return dependency.map_or(Ok(false), |it| is_portable(&Package::at(&it.folder)?, feature, seen));
     }
     let Some(implied) = package.feature(feature).filter(|_| feature != "std") else { return Ok(false) };
-    implied.into_iter().try_fold(true, |all, feature| Ok(all && is_switch(package, feature, seen)?))
+    implied.into_iter().try_fold(true, |all, feature| Ok(all && is_portable(package, feature, seen)?))
 }
 
 impl Enabled {
-    fn from((package, features): (&Package, &[&str])) -> io::Result<Self> {
+    fn of((package, features): (&Package, &[&str])) -> io::Result<Self> {
         let mut enabled = Self::default();
         enabled.use_package(package.folder(), features).map(|()| enabled)
     }
@@ -55,17 +55,11 @@ impl Enabled {
         let package = Package::at(folder)?;
         if !self.0.contains_key(package.folder()) {
             self.0.insert(package.folder().into(), BTreeSet::new());
-            package
-                .local_dependencies()
-                .iter()
-                .filter(|it| !it.is_optional)
-                .try_for_each(|it| self.use_dependency(it))?;
+            for dependency in package.local_dependencies().iter().filter(|it| !it.is_optional) {
+                self.use_package(&dependency.folder, &dependency.features)?;
+            }
         }
         features.iter().try_for_each(|feature| self.enable(&package, feature.as_ref()))
-    }
-
-    fn use_dependency(&mut self, dependency: &Dependency) -> io::Result<()> {
-        self.use_package(&dependency.folder, &dependency.features)
     }
 
     /// `feature` is anything that a manifest's list of features can have.
@@ -83,6 +77,7 @@ impl Enabled {
         if is_weak && !self.0.contains_key(Package::at(&dependency.folder)?.folder()) {
             return Ok(());
         }
-        self.use_dependency(&dependency).and_then(|()| self.use_package(&dependency.folder, theirs.as_slice()))
+        self.use_package(&dependency.folder, &dependency.features)?;
+        self.use_package(&dependency.folder, theirs.as_slice())
     }
 }

@@ -1,7 +1,7 @@
-//! One kernel crate's way to PTX: rustc optimises it to LLVM's IR, `ir` corrects that, LLVM's back end makes PTX of it, and
+//! The steps from a kernel crate to its PTX: rustc optimises it to LLVM's IR, `ir` corrects that, LLVM's back end makes PTX of it, and
 //! `ptx` finishes that.
 
-use std::path::{Path, PathBuf};
+use std::path::{self, Path, PathBuf};
 use std::{fs, io};
 
 use tidegate_stamp::Package;
@@ -19,7 +19,7 @@ const RUSTC_FLAGS: &[&str] = &[
     "-Aunused_attributes",
     "-Aunused_imports",
     "-Aexplicit_builtin_cfgs_in_flags",
-    // See below.
+    // For the same reason as `NO_DUPLICATION`.
     "-Zmir-enable-passes=-JumpThreading",
 ];
 
@@ -55,7 +55,7 @@ const PROFILE_SETTINGS: &[&str] = &[
 ];
 
 /// A kernel crate, and how to compile it for any one architecture.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Job {
     pub folder: PathBuf,
     pub line_info: bool,
@@ -72,26 +72,14 @@ pub struct Job {
 
 impl Job {
     pub fn new(folder: &Path) -> Self {
-        let (settings, cargo_arguments, rustc_arguments, backend_arguments, ir_copies) = Default::default();
-        Self {
-            folder: folder.into(),
-            line_info: false,
-            fuses: true,
-            settings,
-            cargo_arguments,
-            rustc_arguments,
-            backend_arguments,
-            ir_copies,
-        }
+        Self { folder: folder.into(), fuses: true, ..Self::default() }
     }
 
     pub fn package(&self) -> Result<Package> {
         match Package::at(&self.folder) {
             Ok(package) if package.name().is_some() => Ok(package),
             Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(Error::at(&self.folder)(cause)),
-            _ => Err(Error::NoCrate {
-                folder: std::path::absolute(&self.folder).unwrap_or_else(|_| self.folder.clone()),
-            }),
+            _ => Err(Error::NoCrate { folder: path::absolute(&self.folder).unwrap_or_else(|_| self.folder.clone()) }),
         }
     }
 
@@ -100,8 +88,7 @@ impl Job {
         let mut every_crate = owned(RUSTC_FLAGS);
         every_crate.extend(NO_DUPLICATION.iter().map(|flag| format!("-Cllvm-args={flag}")));
         every_crate.push(format!("-Ctarget-cpu={}", arch.processor()));
-        every_crate
-            .extend(arch.all_target_features().iter().map(|feature| format!("--cfg=target_feature=\"{feature}\"")));
+        every_crate.extend(arch.all_target_features().iter().map(|it| format!("--cfg=target_feature=\"{it}\"")));
         every_crate.extend(self.line_info.then(|| "-Cdebuginfo=line-directives-only".into()));
 
         let mut backend = [owned(NO_DUPLICATION), owned(BACKEND_FLAGS), self.backend_arguments.clone()].concat();

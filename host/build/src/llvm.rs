@@ -1,7 +1,7 @@
 //! LLVM's back end, which makes PTX of IR.
 //!
 //! rustc cannot be given IR, so this calls the very library that rustc is linked with. It does so in a child process, because LLVM
-//! answers what it cannot compile by aborting, and takes its options only once. If it aborts, leaving out kernels finds the one.
+//! answers what it cannot compile by aborting, and takes its options only once.
 
 use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
 use std::fs::{self, File};
@@ -45,7 +45,7 @@ impl<'a> Backend<'a> {
         Ok(Self { library: library.ok_or_else(refusal)?, arch, arguments })
     }
 
-    /// If LLVM fails, this finds the first kernel that makes it.
+    /// If LLVM fails, this finds the first kernel that causes that, by trying again with fewer.
     pub fn compile(&self, module: &Module) -> Result<String> {
         let cause = match self.attempt(module)? {
             Ok(ptx) => return Ok(ptx),

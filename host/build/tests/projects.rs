@@ -14,6 +14,7 @@ pub fn mark(out: &[Cell<u32>]) {
     out[1].set(helper::NUMBER);
     out[2].set(if cfg!(feature = \"wide\") { 3003 } else { 4004 });
 }";
+const WITH_MEMBER: &str = "workspace.members = ['kernels']";
 const COMPILE: &str = "tidegate_build::compile(\"kernels\")";
 
 /// A program that prints its PTX, a kernel crate, and a crate that the kernels depend on.
@@ -27,11 +28,7 @@ impl Project {
         static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
         let _alone = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
         let project = Self { folder: TempDir::with_prefix("a project ").unwrap(), _alone };
-        project.package(
-            ".",
-            "program",
-            &format!("workspace.members = ['kernels']\nbuild-dependencies.tidegate-build = {}", ours("host/build")),
-        );
+        project.program(WITH_MEMBER);
         project.write(
             "src/main.rs",
             r#"fn main() { print!("{}", include_str!(concat!(env!("OUT_DIR"), "/kernels.ptx"))) }"#,
@@ -40,7 +37,7 @@ impl Project {
         let dependencies =
             format!("dependencies = {{ tidegate-device = {}, helper.path = '../helper' }}", ours("device"));
         project.package("kernels", "kernels", &format!("features.wide = []\n{dependencies}"));
-        project.write("kernels/src/lib.rs", KERNEL);
+        project.kernels(KERNEL);
         project.package("helper", "helper", "");
         project.write("helper/src/lib.rs", "#![no_std]\npub const NUMBER: u32 = 2002;");
         project.write("Cargo.lock", &fs::read_to_string(root().join("Cargo.lock")).unwrap());
@@ -53,10 +50,17 @@ impl Project {
     }
 
     fn package(&self, folder: &str, name: &str, rest: &str) {
-        self.write(
-            &format!("{folder}/Cargo.toml"),
-            &format!("package = {{ name = '{name}', edition = '2024' }}\n{rest}"),
-        );
+        let manifest = format!("package = {{ name = '{name}', edition = '2024' }}\n{rest}");
+        self.write(&format!("{folder}/Cargo.toml"), &manifest);
+    }
+
+    /// Writes the program's manifest, which has `rest` beside its dependency on the builder.
+    fn program(&self, rest: &str) {
+        self.package(".", "program", &format!("build-dependencies.tidegate-build = {}\n{rest}", ours("host/build")));
+    }
+
+    fn kernels(&self, source: &str) {
+        self.write("kernels/src/lib.rs", source);
     }
 
     fn script(&self, body: &str) {
@@ -76,6 +80,12 @@ impl Project {
     fn ptx(&self) -> String {
         let (ptx, log) = self.run_with(&[]);
         ptx.unwrap_or_else(|| panic!("{log}"))
+    }
+
+    #[track_caller]
+    fn assert_ptx_has(&self, words: &[&str]) {
+        let ptx = self.ptx();
+        words.iter().for_each(|words| assert!(ptx.contains(words), "there is no {words} in {ptx}"));
     }
 
     #[track_caller]
@@ -100,12 +110,12 @@ const NO_SOURCE: &str = "unsafe { std::env::set_var(\"RUSTC\", \"true\") };";
 #[ignore = "needs rust-src"]
 fn a_change_to_the_crate_or_a_dependency_is_compiled_and_nothing_else_is() {
     let project = Project::new(COMPILE);
-    assert!(["1001", "2002", "4004", ".target sm_75"].iter().all(|it| project.ptx().contains(it)));
+    project.assert_ptx_has(&["1001", "2002", "4004", ".target sm_75"]);
     assert!(!project.run_with(&[]).1.contains("Compiling"));
-    project.write("kernels/src/lib.rs", &KERNEL.replace("1001", "55055"));
-    assert!(project.ptx().contains("55055"));
+    project.kernels(&KERNEL.replace("1001", "55055"));
+    project.assert_ptx_has(&["55055"]);
     project.write("helper/src/lib.rs", "pub const NUMBER: u32 = 66066;");
-    assert!(project.ptx().contains("66066"));
+    project.assert_ptx_has(&["66066"]);
 
     // The host's build would have another stamp, though the GPU's compiles none of this file.
     let stamp_with = |text| {
@@ -120,7 +130,7 @@ fn a_change_to_the_crate_or_a_dependency_is_compiled_and_nothing_else_is() {
 #[ignore = "needs rust-src"]
 fn a_mistake_reads_as_usual() {
     let project = Project::new(COMPILE);
-    project.write("kernels/src/lib.rs", &KERNEL.replace("1001", "\"text\""));
+    project.kernels(&KERNEL.replace("1001", "\"text\""));
     project.assert_fails_with(&["error[E0308]: mismatched types", "src/lib.rs:4:16", "did not compile for the GPU"]);
     project.script("compile(\"kernel\")");
     project.assert_fails_with(&["there is no kernel crate in"]);
@@ -130,12 +140,9 @@ fn a_mistake_reads_as_usual() {
 #[ignore = "needs rust-src"]
 fn features_architectures_and_line_information_reach_the_ptx() {
     let options = "features([\"wide\"]).architectures([NvvmArch::Compute75, NvvmArch::Compute90a]).line_info(true)";
-    let ptx = Project::new(&format!("Builder::new(\"kernels\").{options}.compile()")).ptx();
-    for words in
-        ["3003", "// tidegate feature wide", ".target sm_75", ".target sm_90a", ".loc\t", "kernels/src/lib.rs\""]
-    {
-        assert!(ptx.contains(words), "there is no {words}");
-    }
+    let project = Project::new(&format!("Builder::new(\"kernels\").{options}.compile()"));
+    let (feature, file) = ("// tidegate feature wide", "kernels/src/lib.rs\"");
+    project.assert_ptx_has(&["3003", feature, ".target sm_75", ".target sm_90a", ".loc\t", file]);
 }
 
 #[test]
@@ -147,15 +154,11 @@ fn shipped_ptx_needs_no_rust_source_until_its_sources_change() {
     project.script(&format!("{NO_SOURCE} {shipping}"));
     assert_eq!(Some(project.ptx()), ptx, "{log}");
 
-    project.write("kernels/src/lib.rs", &KERNEL.replace("1001", "55055"));
+    project.kernels(&KERNEL.replace("1001", "55055"));
     project.assert_fails_with(&["rustup component add rust-src"]);
 
     // As in a published package.
-    project.package(
-        ".",
-        "program",
-        &format!("workspace = {{}}\nbuild-dependencies.tidegate-build = {}", ours("host/build")),
-    );
+    project.program("workspace = {}");
     fs::remove_dir_all(project.folder.path().join("kernels")).unwrap();
     assert_eq!(Some(project.ptx()), ptx);
 }
@@ -164,15 +167,10 @@ fn shipped_ptx_needs_no_rust_source_until_its_sources_change() {
 #[ignore = "needs rust-src"]
 fn a_package_can_be_its_own_kernel_crate() {
     let project = Project::new("compile(\".\")");
-    let (build, device) = (ours("host/build"), ours("device"));
-    let dependencies = format!("dependencies = {{ tidegate-device = {device}, helper.path = 'helper' }}");
-    project.package(
-        ".",
-        "program",
-        &format!("workspace.members = ['kernels']\nbuild-dependencies.tidegate-build = {build}\n{dependencies}"),
-    );
+    let dependencies = format!("dependencies = {{ tidegate-device = {}, helper.path = 'helper' }}", ours("device"));
+    project.program(&format!("{WITH_MEMBER}\n{dependencies}"));
     project.write("src/lib.rs", KERNEL);
-    assert!(project.ptx().contains(".entry mark("));
+    project.assert_ptx_has(&[".entry mark("]);
 }
 
 #[test]
@@ -180,11 +178,8 @@ fn a_package_can_be_its_own_kernel_crate() {
 fn a_build_script_and_a_crate_for_rust_cuda_compile_unchanged() {
     let project = Project::new(COMPILE);
     let renamed = |name: &str, folder: &str| ours(folder).replace('}', &format!(", package = '{name}' }}"));
-    let builder = format!(
-        "workspace.members = ['kernels']\nbuild-dependencies.cuda_builder = {}",
-        renamed("tidegate-build", "host/build")
-    );
-    project.package(".", "program", &builder);
+    let (builder, device) = (renamed("tidegate-build", "host/build"), renamed("tidegate-device", "device"));
+    project.package(".", "program", &format!("{WITH_MEMBER}\nbuild-dependencies.cuda_builder = {builder}"));
     project.write(
         "build.rs",
         r#"fn main() {
@@ -192,17 +187,10 @@ fn a_build_script_and_a_crate_for_rust_cuda_compile_unchanged() {
             cuda_builder::CudaBuilder::new("kernels").copy_to(out.join("kernels.ptx")).build().unwrap();
         }"#,
     );
-    let library = format!(
-        "lib.crate-type = ['cdylib', 'rlib']\ndependencies.cuda_std = {}",
-        renamed("tidegate-device", "device")
-    );
+    let library = format!("lib.crate-type = ['cdylib', 'rlib']\ndependencies.cuda_std = {device}");
     project.package("kernels", "kernels", &library);
-    project.write(
-        "kernels/src/lib.rs",
-        &fs::read_to_string(root().join("tests/kernel_crates/rust_cuda/src/lib.rs")).unwrap(),
-    );
-    let ptx = project.ptx();
-    assert!([".entry add(", "ld.shared", "atom.relaxed.gpu.shared.add"].iter().all(|it| ptx.contains(it)), "{ptx}");
+    project.kernels(&fs::read_to_string(root().join("tests/kernel_crates/rust_cuda/src/lib.rs")).unwrap());
+    project.assert_ptx_has(&[".entry add(", "ld.shared", "atom.relaxed.gpu.shared.add"]);
 }
 
 #[test]
@@ -219,16 +207,12 @@ fn a_crate_with_rust_cudas_old_header_compiles_unchanged() {
             let tile = shared_array![u32; 4];
             unsafe { *tile.add(i) = TABLE[i]; thread::sync_threads(); *out = *tile }
         }";
-    project.write("kernels/src/lib.rs", header);
+    project.kernels(header);
     project.write("kernels/src/inner.rs", inner);
     project.write("kernels/number.rs", "77");
-    assert!(
-        [".entry old(", "ld.const", "st.shared", "{77, "].iter().all(|it| project.ptx().contains(it)),
-        "{}",
-        project.ptx()
-    );
+    project.assert_ptx_has(&[".entry old(", "ld.const", "st.shared", "{77, "]);
     assert!(!project.run_with(&[]).1.contains("Compiling"));
-    project.write("kernels/src/lib.rs", &format!("{header}\nconst _: u8 = \"text\";"));
+    project.kernels(&format!("{header}\nconst _: u8 = \"text\";"));
     project.assert_fails_with(&["mismatched types", "kernels/src/lib.rs:3:"]);
 }
 
@@ -238,28 +222,21 @@ fn the_features_that_the_program_gives_local_crates_reach_the_gpu_unless_they_ne
     let project = Project::new(COMPILE);
     let dependencies = "dependencies.kernels = { path = 'kernels', features = ['wide'] }
         dependencies.helper = { path = 'helper', features = ['single', 'files'] }";
-    project.package(
-        ".",
-        "program",
-        &format!("workspace = {{}}\nbuild-dependencies.tidegate-build = {}\n{dependencies}", ours("host/build")),
-    );
+    project.program(&format!("workspace = {{}}\n{dependencies}"));
     project.package("helper", "helper", "features = { single = ['narrow'], narrow = [], files = ['std'], std = [] }");
     let helper =
         "pub const NUMBER: u32 = if cfg!(all(feature = \"single\", feature = \"narrow\")) { 7007 } else { 2002 };
         #[cfg(feature = \"files\")]
         pub use std::fs;";
     project.write("helper/src/lib.rs", helper);
-    assert!(["7007", "3003", "// tidegate feature wide"].iter().all(|it| project.ptx().contains(it)));
+    project.assert_ptx_has(&["7007", "3003", "// tidegate feature wide"]);
 }
 
 #[test]
 #[ignore = "needs rust-src"]
 fn overflow_checks_follow_the_release_profile() {
     let project = Project::new(COMPILE);
-    project.write(
-        "kernels/src/lib.rs",
-        "use tidegate_device::*;\n#[kernel]\npub fn add(x: &Cell<u32>) { x.update(|x| x + 1) }",
-    );
+    project.kernels("use tidegate_device::*;\n#[kernel]\npub fn add(x: &Cell<u32>) { x.update(|x| x + 1) }");
     let can_panic = |variables| project.run_with(variables).0.unwrap().contains("panic_const_add_overflow");
     assert!(!can_panic(&[]));
     project.script(&format!("{COMPILE} // again\n"));
@@ -285,15 +262,13 @@ fn what_cannot_become_ptx_that_loads_fails_with_its_kernel_and_its_cause() {
         ),
     ];
     for (body, cause) in cases {
-        let others = ["first", "last"].map(|name| format!("#[kernel] pub fn {name}(out: &Cell<u32>) {{ out.set(1) }}"));
-        let culprit = format!("#[kernel] pub fn culprit(out: &Cell<u32>) {{ {body} }}");
-        project.write(
-            "kernels/src/lib.rs",
-            &format!(
-                "#![feature(core_intrinsics)]\nuse tidegate_device::prelude::*;\n{}\n{culprit}\n{}",
-                others[0], others[1]
-            ),
-        );
+        project.kernels(&format!(
+            "#![feature(core_intrinsics)]
+             use tidegate_device::prelude::*;
+             #[kernel] pub fn first(out: &Cell<u32>) {{ out.set(1) }}
+             #[kernel] pub fn culprit(out: &Cell<u32>) {{ {body} }}
+             #[kernel] pub fn last(out: &Cell<u32>) {{ out.set(1) }}"
+        ));
         project.assert_fails_with(&["`culprit` cannot be built for a GPU", cause]);
     }
 }
@@ -312,7 +287,7 @@ fn long_loops_are_unrolled_only_where_a_kernel_asks() {
                  out.set((0..128).map(|i| sums[i] * sums[127 - i]).sum());
              }}"
         );
-        project.write("kernels/src/lib.rs", &kernel);
+        project.kernels(&kernel);
         project.ptx().contains("[512];")
     };
     assert!(is_on_stack("") && !is_on_stack("unroll"));

@@ -71,13 +71,8 @@ impl Atomic {
     }
 
     fn name(&self) -> String {
-        format!(
-            "tidegate.{}.{}.{}.{}",
-            self.operation,
-            self.kind,
-            self.orderings.join("."),
-            self.alignment.replace(' ', "")
-        )
+        let Self { operation, kind, alignment, orderings } = self;
+        format!("tidegate.{operation}.{kind}.{}.{}", orderings.join("."), alignment.replace(' ', ""))
     }
 
     fn result(&self) -> String {

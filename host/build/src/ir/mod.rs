@@ -62,7 +62,7 @@ fn place_constants(module: &mut Module) {
     }
 }
 
-/// A static is no argument, so nothing would keep a kernel off it until the one ahead had ended.
+/// A kernel that uses a mutable static may not overlap the one before it, since only its arguments can make it wait for that.
 fn forbid_overlap_with_statics(module: &mut Module) {
     const NOTE: &str = "// tidegate overlaps";
     let is_mutable = |item: &Item| item.is_mutable_static() && !item.is_named(|name| name.starts_with("tidegate_"));
@@ -75,7 +75,7 @@ fn forbid_overlap_with_statics(module: &mut Module) {
     }
 }
 
-/// A loop that LLVM has unrolled in part is marked to stay so.
+/// LLVM marks a loop that it has partly unrolled, so that it is unrolled no further. This hides those marks.
 fn allow_unrolling(module: &mut Module) {
     let asking: Vec<_> = module.unrolled().into_iter().map(String::from).collect();
     for function in module.0.iter_mut().filter(|item| item.is_named(|name| asking.iter().any(|it| it == name))) {
@@ -84,12 +84,7 @@ fn allow_unrolling(module: &mut Module) {
 }
 
 fn check(module: &Module) -> Result<()> {
-    let functions: HashSet<_> = module
-        .0
-        .iter()
-        .filter(|item| item.text.starts_with("define "))
-        .filter_map(|item| item.name.as_deref())
-        .collect();
+    let functions = HashSet::<_>::from_iter(module.0.iter().filter_map(Item::function_name));
     let fault = |item: &Item| {
         let name = item.name.as_deref()?;
         if item.is_declaration() && !name.starts_with("llvm.") && !SYSTEM_CALLS.contains(&name) {
@@ -97,10 +92,9 @@ fn check(module: &Module) -> Result<()> {
                 "it uses `{name}`, which nothing defines; a GPU has no C library, so define it in Rust"
             ));
         }
-        let offset = item.text.split("(i8, ptr ").skip(1).filter_map(|rest| symbols(rest).next());
-        let has_offset_function =
-            item.text.starts_with('@') && offset.into_iter().any(|(_, name)| functions.contains(name));
-        has_offset_function
+        let mut with_offset = item.text.split("(i8, ptr ").skip(1).filter_map(|rest| symbols(rest).next());
+        let is_faulty = item.text.starts_with('@') && with_offset.any(|(_, name)| functions.contains(name));
+        is_faulty
             .then(|| format!("the static `{name}` holds a function's address with an offset, which PTX cannot say"))
     };
     if !module.0.iter().any(|item| fault(item).is_some()) {

@@ -16,8 +16,8 @@ pub struct Item {
 
 impl Module {
     pub fn parse(text: &str) -> Self {
-        let (mut lines, mut items) =
-            (text.lines().filter(|line| !line.is_empty() && !line.starts_with(';')), Vec::new());
+        let mut lines = text.lines().filter(|line| !line.is_empty() && !line.starts_with(';'));
+        let mut items = Vec::new();
         while let Some(line) = lines.next() {
             let mut text = line.to_owned();
             if line.starts_with("define ") {
@@ -62,7 +62,7 @@ impl Module {
     pub fn unrolled(&self) -> BTreeSet<&str> {
         let asking = self.0.iter().filter(|item| item.is_exported() && item.text.contains("// tidegate unroll"));
         let reached = asking.flat_map(|item| self.reach(item.name.as_deref().unwrap_or_default()));
-        reached.filter(|item| item.text.starts_with("define ")).filter_map(|item| item.name.as_deref()).collect()
+        reached.filter_map(Item::function_name).collect()
     }
 
     /// A copy from which LLVM will drop these kernels.
@@ -74,7 +74,7 @@ impl Module {
 
     /// Replaces each instruction for which `new` has another.
     pub fn rewrite(&mut self, mut new: impl FnMut(&str) -> Option<String>) {
-        for item in self.0.iter_mut().filter(|item| item.text.starts_with("define ")) {
+        for item in self.0.iter_mut().filter(|item| item.function_name().is_some()) {
             let lines: Vec<_> = item.text.lines().map(|line| new(line).unwrap_or_else(|| line.into())).collect();
             item.text = lines.join("\n");
         }
@@ -82,6 +82,11 @@ impl Module {
 }
 
 impl Item {
+    /// Its name, if it is a function's definition.
+    pub fn function_name(&self) -> Option<&str> {
+        self.name.as_deref().filter(|_| self.text.starts_with("define "))
+    }
+
     pub fn is_named(&self, is_it: impl Fn(&str) -> bool) -> bool {
         self.name.as_deref().is_some_and(is_it)
     }
@@ -132,16 +137,13 @@ pub fn symbols(text: &str) -> impl Iterator<Item = (Range<usize>, &str)> {
     std::iter::from_fn(move || {
         loop {
             let start = next + text[next..].find(['@', '"'])?;
-            let (is_symbol, rest) =
-                text[start..].strip_prefix('@').map_or((false, &text[start..]), |rest| (true, rest));
-            let (name, len) = match rest.strip_prefix('"') {
-                Some(quoted) => quoted.split('"').next().map(|name| (name, name.len() + 2))?,
-                None => rest
-                    .split(|it: char| !it.is_ascii_alphanumeric() && !"$._-".contains(it))
-                    .next()
-                    .map(|name| (name, name.len()))?,
+            let is_symbol = text[start..].starts_with('@');
+            let rest = &text[start + usize::from(is_symbol)..];
+            let (name, quotes) = match rest.strip_prefix('"') {
+                Some(quoted) => (quoted.split('"').next()?, 2),
+                None => (rest.split(|it: char| !it.is_ascii_alphanumeric() && !"$._-".contains(it)).next()?, 0),
             };
-            next = (start + usize::from(is_symbol) + len).min(text.len());
+            next = (start + usize::from(is_symbol) + name.len() + quotes).min(text.len());
             if is_symbol {
                 return Some((start..next, name));
             }

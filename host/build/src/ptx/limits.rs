@@ -45,10 +45,8 @@ pub fn check(module: &mut Module) -> Result<()> {
         let uses_any = |entry: &&str| {
             calls.reach(entry).iter().any(|it| calls.function(it).words().any(|word| constants.contains_key(word)))
         };
-        return Err(calls
-            .entries()
-            .find(uses_any)
-            .map_or_else(|| Error::unsupported(&reason), |entry| Error::in_kernel(entry, &reason)));
+        let user = calls.entries().find(uses_any);
+        return Err(user.map_or_else(|| Error::unsupported(&reason), |entry| Error::in_kernel(entry, &reason)));
     }
     if has_large_parameters {
         module.require_version(LARGE_PARAMETERS.1);

@@ -32,6 +32,7 @@ pub fn finish(assembly: &str) -> Result<String> {
     Ok(module.to_string())
 }
 
+/// Drops the empty lines, and the comments that LLVM puts around each `asm!`.
 fn without_noise(text: &str) -> String {
     let is_noise = |line: &str| ["", "// begin inline asm", "// end inline asm"].contains(&line.trim());
     Vec::from_iter(text.lines().filter(|line| !is_noise(line))).join("\n")

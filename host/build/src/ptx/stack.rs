@@ -37,10 +37,8 @@ pub fn provide(module: &mut Module) -> Result<()> {
         let mut prologue = Vec::new();
         // What runs after a check that has passed, and the frame of the one that then fails.
         if let Some(slack) = recursive.iter().map(|function| depths.of(function)).max() {
-            need += function
-                .note("recursion")
-                .and_then(|bytes| bytes.parse().ok())
-                .unwrap_or_else(|| usual_room(&calls, &recursive));
+            let asked = function.note("recursion").and_then(|bytes| bytes.parse().ok());
+            need += asked.unwrap_or_else(|| default_recursion_bytes(&calls, &recursive));
             prologue.push(format!("\t{{ .reg .b32 floor; stacksave.u32 floor; sub.u32 floor, floor, {need}; st.shared.u32 [{FLOOR}], floor; }}"));
             need += slack;
             checked.extend(recursive.iter().map(ToString::to_string));
@@ -82,15 +80,12 @@ pub fn provide(module: &mut Module) -> Result<()> {
 }
 
 /// Only a function that leads to itself by name counts. A call through a pointer could be to any, and mostly is not.
-fn usual_room<'a>(calls: &Calls<'a>, recursive: &[&'a str]) -> usize {
+fn default_recursion_bytes<'a>(calls: &Calls<'a>, recursive: &[&'a str]) -> usize {
     let names_itself =
         |name: &&&'a str| reach(calls.named_by(name), |caller| calls.named_by(caller).collect()).contains(**name);
-    let level = recursive
-        .iter()
-        .filter(names_itself)
-        .map(|name| frame_bytes(calls.function(name)) + 2 * USUAL_SAVED_BYTES)
-        .max();
-    (LEVELS * level.unwrap_or(0)).clamp(RECURSION_BYTES.0, RECURSION_BYTES.1)
+    let frames = recursive.iter().filter(names_itself).map(|name| frame_bytes(calls.function(name)));
+    let level = frames.max().map_or(0, |frame| frame + 2 * USUAL_SAVED_BYTES);
+    (LEVELS * level).clamp(RECURSION_BYTES.0, RECURSION_BYTES.1)
 }
 
 fn frame_bytes(function: &Function) -> usize {

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use memmap2::Mmap;
-use safetensors::tensor::Metadata;
+use safetensors::tensor::{Metadata, TensorInfo};
 use safetensors::{Dtype, SafeTensors};
 use serde::Deserialize;
 use tidegate::{bf16, f16};
@@ -74,10 +74,8 @@ impl Checkpoint {
 
     /// A tensor that is left over would have changed the model's results.
     pub fn check_all_used(&self) -> Result<()> {
-        self.unused
-            .borrow()
-            .first()
-            .map_or(Ok(()), |name| bail!("the tensor `{name}` has no place in the model of the config"))
+        let Some(name) = self.unused.borrow().first().cloned() else { return Ok(()) };
+        bail!("the tensor `{name}` has no place in the model of the config")
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -88,22 +86,14 @@ impl Checkpoint {
         self.unused.borrow_mut().remove(name);
         let found = self.shards.iter().find_map(|shard| Some((shard, shard.metadata.info(name)?)));
         let (shard, info) = found.with_context(|| format!("the checkpoint has no tensor `{name}`"))?;
-        let (dtype, (start, end)) = (info.dtype, info.data_offsets);
+        let TensorInfo { dtype, shape: saved, data_offsets: (start, end) } = info.clone();
         ensure!(
             matches!(dtype, Dtype::BF16 | Dtype::F16 | Dtype::F32),
             "the tensor `{name}` is {dtype}, and only BF16, F16 and F32 are supported"
         );
-        ensure!(
-            info.shape == shape,
-            "the tensor `{name}` has the shape {:?}, and the config says {shape:?}",
-            info.shape
-        );
-        Ok(Tensor {
-            name: name.into(),
-            bytes: &shard.bytes[shard.data_start..][start..end],
-            columns: shape[shape.len() - 1],
-            dtype,
-        })
+        ensure!(saved == shape, "the tensor `{name}` has the shape {saved:?}, and the config says {shape:?}");
+        let bytes = &shard.bytes[shard.data_start..][start..end];
+        Ok(Tensor { name: name.into(), bytes, columns: shape[shape.len() - 1], dtype })
     }
 }
 
@@ -130,11 +120,9 @@ impl Tensor<'_> {
             Dtype::F16 => convert(row.as_chunks().0, to, |bytes| bf16::from_f32(f16::from_le_bytes(bytes).to_f32())),
             _ => convert(row.as_chunks().0, to, |bytes| bf16::from_f32(f32::from_le_bytes(bytes))),
         }
-        ensure!(
-            to.iter().fold(true, |all, it| all & it.is_finite()),
-            "the tensor `{}` has a NaN or an infinity",
-            self.name
-        );
+        // Unlike `all`, this never stops early, so it can be vectorised.
+        let is_finite = to.iter().fold(true, |all, it| all & it.is_finite());
+        ensure!(is_finite, "the tensor `{}` has a NaN or an infinity", self.name);
         Ok(())
     }
 }

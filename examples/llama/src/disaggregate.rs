@@ -33,12 +33,12 @@ impl Prefiller {
 
     /// Waits until it has loaded its model.
     pub fn ready(mut self) -> Result<Self> {
-        self.socket.read_exact(&mut [0]).map_err(|_| self.ending())?;
+        self.socket.read_exact(&mut [0]).map_err(|_| self.exit_error())?;
         Ok(self)
     }
 
-    /// For when its socket has closed.
-    fn ending(&mut self) -> anyhow::Error {
+    /// Waits for it to exit, once its socket has closed.
+    fn exit_error(&mut self) -> anyhow::Error {
         self.child.wait().map_or_else(Into::into, |status| anyhow!("the prefilling process has ended with {status}"))
     }
 
@@ -51,7 +51,7 @@ impl Prefiller {
         logits: Vec<ViewMut<'_, f32>>,
     ) -> Result<()> {
         let json = serde_json::to_vec(prompts)?;
-        self.socket.write_all(&[&json.len().to_le_bytes(), &json[..]].concat()).map_err(|_| self.ending())?;
+        self.socket.write_all(&[&json.len().to_le_bytes(), &json[..]].concat()).map_err(|_| self.exit_error())?;
         let link = self.link.insert(Link::new(stream.device(), self.socket.try_clone()?)?);
         for (pages, mut row) in cache.pages.iter().zip(logits) {
             for layer in &mut cache.layers {
@@ -86,14 +86,14 @@ pub fn serve(model: &Model) -> Result<()> {
     cache.grow(stream, lengths)?;
     for (sequence, prompt) in prompts.iter().enumerate() {
         let pages = cache.pages[sequence].clone();
-        let parcel_len = pages.len() * cache.page_len;
-        let mut parcels = export.alloc_with(model.config.layers * parcel_len, shareable)?.into_chunks(parcel_len)?;
+        let layer_len = pages.len() * cache.page_len;
+        let mut layers = export.alloc_with(model.config.layers * layer_len, shareable)?.into_chunks(layer_len)?;
         let mut logits = stream.alloc_with(model.logits_len(), shareable)?;
         model.prefill(&mut cache, sequence, prompt, &mut logits, &mut |layer| {
-            let mut parcel = parcels.remove(0);
-            export.gather_from_set(layer, &pages, &mut parcel)?;
+            let mut gathered = layers.remove(0);
+            export.gather_from_set(layer, &pages, &mut gathered)?;
             // The memory stays for as long as the other process needs it.
-            link.lend(&export, parcel).map(drop).map_err(Into::into)
+            link.lend(&export, gathered).map(drop).map_err(Into::into)
         })?;
         last_loan = Some(link.lend(stream, logits)?);
     }

@@ -9,7 +9,7 @@ use crate::config::Config;
 use crate::weights::Matrix;
 
 /// Up to this many tokens, the narrow products are the quicker.
-const MOST_NARROW_TOKENS: usize = 32;
+const MAX_NARROW_TOKENS: usize = 32;
 
 /// What a block can have on any card.
 const SHARED_BYTES: usize = 48 << 10;
@@ -62,7 +62,7 @@ impl Kernels {
     }
 
     pub(crate) fn products_for(&self, tokens: usize) -> &Products {
-        if tokens <= MOST_NARROW_TOKENS { &self.narrow } else { &self.wide }
+        if tokens <= MAX_NARROW_TOKENS { &self.narrow } else { &self.wide }
     }
 }
 

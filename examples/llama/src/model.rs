@@ -17,7 +17,7 @@ use crate::padded;
 use crate::weights::{Matrix, Weights};
 
 /// The most tokens of a prompt that one pass takes, which bounds the memory of its activations.
-const MOST_PASS_TOKENS: usize = 2048;
+const MAX_PASS_TOKENS: usize = 2048;
 
 /// A model on a device.
 #[derive(Debug)]
@@ -51,7 +51,7 @@ struct Residual {
     squares: Buffer<f32>,
 }
 
-/// Is told that a layer's pages are complete, once the work queued so far has run.
+/// Is called with each layer's pages, which are complete once the work queued so far has run.
 pub(crate) type AfterLayer<'a> = &'a mut dyn FnMut(&PageSet<bf16>) -> Result<()>;
 
 impl Model {
@@ -72,8 +72,8 @@ impl Model {
         logits: &mut impl Writable<f32>,
         after_layer: AfterLayer<'_>,
     ) -> Result<()> {
-        for (number, tokens) in prompt.chunks(MOST_PASS_TOKENS).enumerate() {
-            let (start, end) = (number * MOST_PASS_TOKENS, number * MOST_PASS_TOKENS + tokens.len());
+        for (number, tokens) in prompt.chunks(MAX_PASS_TOKENS).enumerate() {
+            let (start, end) = (number * MAX_PASS_TOKENS, number * MAX_PASS_TOKENS + tokens.len());
             let mut pass =
                 self.pass(cache, sequence..sequence + 1, tokens, &Vec::from_iter(start as u32..end as u32))?;
             if end < prompt.len() {

@@ -8,8 +8,8 @@ use crate::checkpoint::{Checkpoint, Tensor};
 use crate::config::Config;
 use crate::padded;
 
-/// The host arranges this many elements in pinned memory while the last lot is being copied.
-const LOT_LEN: usize = 4 << 20;
+/// The host arranges this many elements in pinned memory while the previous chunk is being copied.
+const CHUNK_LEN: usize = 4 << 20;
 
 #[derive(Debug)]
 pub struct Weights {
@@ -119,12 +119,12 @@ impl Loader<'_> {
     ) -> Result<Matrix> {
         let [rows, columns] = shape.map(padded);
         let (mut elements, mut values) = (self.stream.alloc(rows * columns)?, vec![bf16::ZERO; columns]);
-        let lot_rows = LOT_LEN.div_ceil(columns).next_multiple_of(TILE_ROWS);
-        for (lot, mut to) in elements.view_mut(..)?.into_chunks(lot_rows * columns)?.into_iter().enumerate() {
+        let chunk_rows = CHUNK_LEN.div_ceil(columns).next_multiple_of(TILE_ROWS);
+        for (chunk, mut to) in elements.view_mut(..)?.into_chunks(chunk_rows * columns)?.into_iter().enumerate() {
             let mut pinned = self.stream.device().alloc_pinned(to.len())?;
             let arranged = pinned.write()?;
             for row in 0..to.len() / columns {
-                match source(lot * lot_rows + row) {
+                match source(chunk * chunk_rows + row) {
                     Some((tensor, row)) => tensor.read_row(row, &mut values)?,
                     None => values.fill(bf16::ZERO),
                 }

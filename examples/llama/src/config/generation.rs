@@ -55,46 +55,22 @@ const UNSUPPORTED: &[Unsupported] = &[
     ("stop_strings", &["[]"]),
 ];
 
+#[rustfmt::skip]
 const HARMLESS: &[&str] = &[
     // A request sets these, as the arguments of transformers' `generate` do.
-    "do_sample",
-    "temperature",
-    "max_length",
-    "max_new_tokens",
+    "do_sample", "temperature", "max_length", "max_new_tokens",
     // A prompt is never empty or padded.
-    "bos_token_id",
-    "pad_token_id",
-    "decoder_start_token_id",
+    "bos_token_id", "pad_token_id", "decoder_start_token_id",
     // Only a search or a speculation that is refused would read these.
-    "early_stopping",
-    "length_penalty",
-    "num_beam_groups",
-    "diversity_penalty",
-    "low_memory",
-    "num_assistant_tokens",
-    "num_assistant_tokens_schedule",
-    "assistant_confidence_threshold",
-    "assistant_ensemble_weight",
-    "assistant_lookbehind",
-    "target_lookbehind",
-    "max_matching_ngram_size",
-    "speculation_type",
+    "early_stopping", "length_penalty", "num_beam_groups", "diversity_penalty", "low_memory", "num_assistant_tokens",
+    "num_assistant_tokens_schedule", "assistant_confidence_threshold", "assistant_ensemble_weight",
+    "assistant_lookbehind", "target_lookbehind", "max_matching_ngram_size", "speculation_type",
     // These keep the softmax of finite logits as it is.
-    "renormalize_logits",
-    "remove_invalid_values",
+    "renormalize_logits", "remove_invalid_values",
     // How transformers runs, and what else it returns.
-    "cache_config",
-    "max_cache_len",
-    "compile_config",
-    "disable_compile",
-    "continuous_batching_config",
-    "output_attentions",
-    "output_hidden_states",
-    "output_logits",
-    "output_scores",
-    "return_dict_in_generate",
-    "_from_model_config",
-    "_commit_hash",
+    "cache_config", "max_cache_len", "compile_config", "disable_compile", "continuous_batching_config",
+    "output_attentions", "output_hidden_states", "output_logits", "output_scores", "return_dict_in_generate",
+    "_from_model_config", "_commit_hash",
 ];
 
 /// How a checkpoint asks for its tokens to be picked.
@@ -148,11 +124,9 @@ impl Generation {
         ensure!(repetition_penalty.is_normal() && repetition_penalty > 0.0, "`repetition_penalty` must be positive");
 
         let implementation = keys.take::<String>("cache_implementation")?;
-        let is_dynamic = matches!(implementation.as_deref(), None | Some("dynamic" | "offloaded" | "hybrid"));
-        ensure!(
-            implementation.as_deref() != Some("quantized"),
-            "`cache_implementation` is \"quantized\", which is not supported"
-        );
+        let implementation = implementation.as_deref().unwrap_or("dynamic");
+        ensure!(implementation != "quantized", "`cache_implementation` is \"quantized\", which is not supported");
+        let is_dynamic = matches!(implementation, "dynamic" | "offloaded" | "hybrid");
         let cache = match (keys.take("use_cache")?, keys.take::<usize>("prefill_chunk_size")?) {
             (Some(false), _) => CacheKind::None,
             (_, None) if is_dynamic => CacheKind::ForSteps,

@@ -51,48 +51,24 @@ const UNSUPPORTED: &[Unsupported] = &[
     ("transformers_weights", &[]),
 ];
 
+#[rustfmt::skip]
 const HARMLESS: &[&str] = &[
     // These name the model or its code. The weights are checked themselves, and no checkpoint's own code is run.
-    "architectures",
-    "auto_map",
-    "name_or_path",
-    "_name_or_path",
-    "model_name",
+    "architectures", "auto_map", "name_or_path", "_name_or_path", "model_name",
     // The tokenizer reads this.
     "tokenizer_class",
     // Every weight becomes bf16.
-    "dtype",
-    "torch_dtype",
+    "dtype", "torch_dtype",
     // Training, images, and other heads than the language model's.
-    "attention_dropout",
-    "gradient_checkpointing",
-    "initializer_range",
-    "id2label",
-    "label2id",
-    "num_labels",
-    "problem_type",
-    "sep_token_id",
-    "vision_aspect_ratio",
-    "vision_feature_layer",
-    "vision_feature_select_strategy",
+    "attention_dropout", "gradient_checkpointing", "initializer_range", "id2label", "label2id", "num_labels",
+    "problem_type", "sep_token_id", "vision_aspect_ratio", "vision_feature_layer", "vision_feature_select_strategy",
     // How transformers runs, and what it returns.
-    "_attn_implementation",
-    "_attn_implementation_autoset",
-    "chunk_size_feed_forward",
-    "distributed_config",
-    "experts_implementation",
-    "pretraining_tp",
-    "return_dict",
-    "tie_last_hidden_states",
+    "_attn_implementation", "_attn_implementation_autoset", "chunk_size_feed_forward", "distributed_config",
+    "experts_implementation", "pretraining_tp", "return_dict", "tie_last_hidden_states",
     // These matter only to types of layer that are refused.
-    "mlp_layer_types",
-    "mtp_layer_types",
+    "mlp_layer_types", "mtp_layer_types",
     // Other programs leave these in common checkpoints, and transformers does not read them.
-    "is_llama_config",
-    "rope_interleaved",
-    "transformers.js_config",
-    "unsloth_fixed",
-    "unsloth_version",
+    "is_llama_config", "rope_interleaved", "transformers.js_config", "unsloth_fixed", "unsloth_version",
 ];
 
 /// The shape of a model, and how it is to be run.
@@ -114,7 +90,7 @@ pub struct Config {
     pub head_size: usize,
     /// The most tokens that it can attend to.
     pub context: usize,
-    /// That of its norms.
+    /// What its norms add to the mean square.
     pub epsilon: f32,
     /// Whether the embedding serves as the output weights.
     pub is_tied: bool,
@@ -130,11 +106,9 @@ impl Config {
     pub fn read(folder: &Path) -> Result<Self> {
         let [file, generation_file, adapter] = [CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG].map(|it| folder.join(it));
         let cannot_use = |file: &Path| format!("cannot use {}", file.display());
-        ensure!(
-            !adapter.exists(),
-            "{}: adapters are not supported, so merge it into the weights",
-            cannot_use(&adapter)
-        );
+        if adapter.exists() {
+            bail!("{}: adapters are not supported, so merge it into the weights", cannot_use(&adapter));
+        }
 
         let mut keys: Keys = read_json(&file)?;
         let kind = keys.take::<Value>("model_type")?.unwrap_or_default();

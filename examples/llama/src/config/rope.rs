@@ -11,20 +11,10 @@ const UNSUPPORTED: &[Unsupported] =
     &[("partial_rotary_factor", &["1"]), ("full_attention", &[]), ("sliding_attention", &[])];
 
 /// The keys of every scaling. transformers ignores those that are not of the one in use.
-const OF_SCALINGS: &[&str] = &[
-    "factor",
-    "low_freq_factor",
-    "high_freq_factor",
-    "original_max_position_embeddings",
-    "attention_factor",
-    "beta_fast",
-    "beta_slow",
-    "long_factor",
-    "short_factor",
-    "mrope_section",
-    "mscale",
-    "mscale_all_dim",
-    "truncate",
+#[rustfmt::skip]
+const SCALING_KEYS: &[&str] = &[
+    "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings", "attention_factor",
+    "beta_fast", "beta_slow", "long_factor", "short_factor", "mrope_section", "mscale", "mscale_all_dim", "truncate",
 ];
 
 /// Takes the rope's keys from a model's `config`. See [`Config::frequencies`](super::Config::frequencies).
@@ -45,39 +35,29 @@ pub fn frequencies(config: &mut Keys, head_size: usize, context: usize, saved_by
             "default" => plain.collect(),
             "llama3" => {
                 let inner_context = rope.take("original_max_position_embeddings")?;
-                let scaling = Llama3Scaling {
-                    factor: rope.require("factor")?,
-                    low_turns: rope.require("low_freq_factor")?,
-                    high_turns: rope.require("high_freq_factor")?,
-                    original_context: original_context.or(inner_context).unwrap_or(context as f32),
-                };
-                plain.map(|frequency| scaling.apply(frequency)).collect()
+                let scale = llama3_scaling(&mut rope, original_context.or(inner_context).unwrap_or(context as f32))?;
+                plain.map(scale).collect()
             }
             other => bail!("`rope_type` says that the rope scaling is {other}, and only llama3 is supported"),
         };
         ensure!(frequencies.iter().all(|it| it.is_finite() && *it > 0.0), "`rope_theta` and `factor` must be positive");
-        rope.ignore(OF_SCALINGS);
+        rope.ignore(SCALING_KEYS);
         rope.finish(saved_by)?;
         Ok(frequencies)
     };
     read().with_context(|| format!("in `{name}`"))
 }
 
-struct Llama3Scaling {
-    factor: f32,
-    low_turns: f32,
-    high_turns: f32,
-    original_context: f32,
-}
-
-impl Llama3Scaling {
-    /// Slows the dimensions that turn only a few times in the original context, and leaves the quick ones alone.
-    fn apply(&self, frequency: f32) -> f32 {
-        let kept = match self.original_context * frequency / TAU {
-            turns if turns < self.low_turns => 0.0,
-            turns if turns > self.high_turns => 1.0,
-            turns => (turns - self.low_turns) / (self.high_turns - self.low_turns),
+/// Slows the dimensions that rotate only a few times in the original context, and leaves the quick ones alone.
+fn llama3_scaling(rope: &mut Keys, original_context: f32) -> Result<impl Fn(f32) -> f32> {
+    let factor: f32 = rope.require("factor")?;
+    let (low, high): (f32, f32) = (rope.require("low_freq_factor")?, rope.require("high_freq_factor")?);
+    Ok(move |frequency: f32| {
+        let kept = match original_context * frequency / TAU {
+            rotations if rotations < low => 0.0,
+            rotations if rotations > high => 1.0,
+            rotations => (rotations - low) / (high - low),
         };
-        frequency * (kept + (1.0 - kept) / self.factor)
-    }
+        frequency * (kept + (1.0 - kept) / factor)
+    })
 }

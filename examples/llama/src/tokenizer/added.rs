@@ -6,14 +6,17 @@
 use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Error, Result, ensure};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokenizers::AddedToken;
 
 use super::class::{Class, INFILLING_TOKENS};
-use super::{ADDED_TOKENS, SPECIAL_TOKENS_MAP, TOKENIZER};
 use crate::keys::{Keys, read_optional_json};
+
+/// The older files that have such tokens.
+pub const SPECIAL_TOKENS_MAP: &str = "special_tokens_map.json";
+pub const ADDED_TOKENS: &str = "added_tokens.json";
 
 /// The names of special tokens that every class has, in the order that they are added.
 const STANDARD_NAMES: [&str; 7] =
@@ -134,7 +137,7 @@ impl AddedTokens {
         }
         let has_name = |token: &Token| with_names.iter().any(|it| it.content == token.content);
         let tokens = tokens.into_iter().map(|token| token.build(has_name(token)));
-        tokenizer.add_tokens(tokens).map(drop).map_err(|error| anyhow!(error))
+        tokenizer.add_tokens(tokens).map(drop).map_err(Error::from_boxed)
     }
 }
 
@@ -205,7 +208,7 @@ fn list_from_older_files(keys: &Keys, folder: &Path, saved: &Value) -> Result<BT
         listed.insert(id, Token { content, special, normalized: Some(!special), ..Token::default() });
     }
     let in_saved = Option::<Vec<WithId>>::deserialize(&saved["added_tokens"]);
-    let in_saved = in_saved.with_context(|| format!("`added_tokens` is wrong in {TOKENIZER}"))?;
+    let in_saved = in_saved.context("`added_tokens` is wrong in tokenizer.json")?;
     listed.extend(in_saved.into_iter().flatten().map(|it| (it.id, it.token)));
     Ok(listed)
 }

@@ -2,14 +2,14 @@
 //!
 //! One takes `tokenizer.json` as it is. The others keep its vocabulary, merges and post-processor, and build the rest anew.
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Error, Result, bail, ensure};
 use serde_json::{Value, json};
 use tokenizers::processors::template::{SpecialToken, TemplateProcessing};
 
-use super::added::AddedTokens;
 use crate::keys::Keys;
 
-const FILL_TOKEN: &str = "<FILL_ME>";
+/// The text that asks Code Llama for infilling.
+pub const FILL_TOKEN: &str = "<FILL_ME>";
 
 /// Code Llama's tokens for infilling, in the order that it adds them.
 pub const INFILLING_TOKENS: &[(&str, &str)] = &[
@@ -59,13 +59,8 @@ impl Class {
         }
     }
 
-    /// The text that asks for infilling, if there is any.
-    pub fn fill_token(self, added: &AddedTokens) -> Option<&'static str> {
-        (self == Self::CodeLlama && added.named("fill_token").is_some()).then_some(FILL_TOKEN)
-    }
-
     /// Replaces the parts of the `saved` tokenizer that the class builds for itself.
-    pub fn rebuild(self, saved: &mut Value, keys: &mut Keys, added: &AddedTokens) -> Result<()> {
+    pub fn rebuild(self, saved: &mut Value, keys: &mut Keys, unk_token: Option<&str>) -> Result<()> {
         let adds_space = keys.take("add_prefix_space")?.unwrap_or(self != Self::Gpt2);
         let is_legacy = keys.take("legacy")?.unwrap_or(false);
         let (mut model, pre_tokenizer, decoder) = match self {
@@ -80,7 +75,7 @@ impl Class {
                 sentencepiece_decoder(adds_space),
             ),
             Self::CodeLlama => (
-                json!({ "byte_fallback": true, "fuse_unk": true, "unk_token": added.named("unk_token") }),
+                json!({ "byte_fallback": true, "fuse_unk": true, "unk_token": unk_token }),
                 metaspace(adds_space, false),
                 sentencepiece_decoder(true),
             ),
@@ -94,19 +89,17 @@ impl Class {
         saved["model"] = model;
         Ok(())
     }
+}
 
-    /// Code Llama starts each prompt with its `bos_token`, whatever was saved.
-    pub fn set_post_processor(self, tokenizer: &mut tokenizers::Tokenizer, added: &AddedTokens) -> Result<()> {
-        if self == Self::CodeLlama {
-            let start = added.named("bos_token").and_then(|text| Some((text, tokenizer.token_to_id(text)?)));
-            let (text, id) = start.context("`bos_token` is missing")?;
-            let start = SpecialToken::new("bos".into(), vec![id], vec![text.into()]).map_err(|error| anyhow!(error))?;
-            let mut template = TemplateProcessing::builder();
-            template.try_single("bos $A").map_err(|error| anyhow!(error))?.special_tokens(vec![start]);
-            tokenizer.with_post_processor(Some(template.build()?));
-        }
-        Ok(())
-    }
+/// Code Llama starts each prompt with its `bos_token`, whatever post-processor was saved.
+pub fn start_prompts_with(tokenizer: &mut tokenizers::Tokenizer, bos_token: Option<&str>) -> Result<()> {
+    let start = bos_token.and_then(|text| Some((text, tokenizer.token_to_id(text)?)));
+    let (text, id) = start.context("`bos_token` is missing")?;
+    let start = SpecialToken::new("bos".into(), vec![id], vec![text.into()]).map_err(Error::from_boxed)?;
+    let mut template = TemplateProcessing::builder();
+    template.try_single("bos $A").map_err(Error::msg)?.special_tokens(vec![start]);
+    tokenizer.with_post_processor(Some(template.build()?));
+    Ok(())
 }
 
 /// The legacy behaviour puts a space after each added token, as well as at the start.

@@ -9,20 +9,18 @@ mod stream;
 
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Error, Result, ensure};
 use serde_json::Value;
 use tokenizers::ModelWrapper;
 
-use self::added::AddedTokens;
-use self::class::Class;
+use self::added::{ADDED_TOKENS, AddedTokens, SPECIAL_TOKENS_MAP};
+use self::class::{Class, FILL_TOKEN};
 pub use self::stream::TextStream;
 use crate::config::CONFIG;
 use crate::keys::{Keys, Unsupported, read_json, read_optional_json};
 
 const TOKENIZER: &str = "tokenizer.json";
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
-const SPECIAL_TOKENS_MAP: &str = "special_tokens_map.json";
-const ADDED_TOKENS: &str = "added_tokens.json";
 
 /// The files that [`Tokenizer::read`] looks for, beside the model's config.
 pub const OPTIONAL_FILES: [&str; 4] = [TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP, ADDED_TOKENS];
@@ -46,45 +44,18 @@ const UNSUPPORTED: &[Unsupported] = &[
     ("sanitize_control_tokens", &["false"]),
 ];
 
+#[rustfmt::skip]
 const HARMLESS: &[&str] = &[
     // A prompt is never cut or padded.
-    "max_len",
-    "max_length",
-    "model_max_length",
-    "model_input_names",
-    "pad_to_multiple_of",
-    "pad_token_type_id",
-    "padding_side",
-    "stride",
-    "tokenizer_truncation",
-    "truncation_side",
-    "truncation_strategy",
+    "max_len", "max_length", "model_max_length", "model_input_names", "pad_to_multiple_of", "pad_token_type_id",
+    "padding_side", "stride", "tokenizer_truncation", "truncation_side", "truncation_strategy",
     // Nor is it a chat.
-    "chat_control_tokens",
-    "chat_template",
-    "response_schema",
-    "response_template",
-    "use_default_system_prompt",
+    "chat_control_tokens", "chat_template", "response_schema", "response_template", "use_default_system_prompt",
     // `tokenizer.json` takes the place of these.
-    "errors",
-    "merges",
-    "merges_file",
-    "sp_model_kwargs",
-    "spaces_between_special_tokens",
-    "tokenizer",
-    "tokenizer_file",
-    "unk_id",
-    "vocab",
-    "vocab_file",
-    "vocab_size",
+    "errors", "merges", "merges_file", "sp_model_kwargs", "spaces_between_special_tokens", "tokenizer",
+    "tokenizer_file", "unk_id", "vocab", "vocab_file", "vocab_size",
     // Notes on how it was loaded.
-    "backend",
-    "files_loaded",
-    "from_slow",
-    "is_local",
-    "local_files_only",
-    "name_or_path",
-    "processor_class",
+    "backend", "files_loaded", "from_slow", "is_local", "local_files_only", "name_or_path", "processor_class",
     "verbose",
 ];
 
@@ -92,8 +63,8 @@ const HARMLESS: &[&str] = &[
 #[derive(Debug)]
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
-    /// Code Llama rearranges a prompt that has this.
-    fill_token: Option<&'static str>,
+    /// Whether transformers would rearrange a prompt that has [`FILL_TOKEN`], as it does for Code Llama.
+    infills: bool,
 }
 
 impl Tokenizer {
@@ -114,14 +85,16 @@ impl Tokenizer {
         let added = AddedTokens::take(&mut keys, folder, class, &saved)?;
         keys.refuse(UNSUPPORTED)?;
         keys.ignore(HARMLESS);
-        class.rebuild(&mut saved, &mut keys, &added)?;
+        class.rebuild(&mut saved, &mut keys, added.named("unk_token"))?;
 
         let parsed = saved.to_string().parse::<tokenizers::Tokenizer>();
-        let mut inner = parsed.map_err(|error| anyhow!(error)).with_context(|| format!("{TOKENIZER} is wrong"))?;
-        inner.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
+        let mut inner = parsed.map_err(Error::from_boxed).with_context(|| format!("{TOKENIZER} is wrong"))?;
+        inner.with_padding(None).with_truncation(None).map_err(Error::from_boxed)?;
         inner.set_encode_special_tokens(keys.take("split_special_tokens")?.unwrap_or(false));
         added.add_to(&mut inner)?;
-        class.set_post_processor(&mut inner, &added)?;
+        if class == Class::CodeLlama {
+            class::start_prompts_with(&mut inner, added.named("bos_token"))?;
+        }
 
         let cleans_up = keys.take("clean_up_tokenization_spaces")?.unwrap_or(false);
         let even_bpe = keys.take("clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output")?;
@@ -130,20 +103,20 @@ impl Tokenizer {
             "`clean_up_tokenization_spaces` is true, which is not supported where transformers applies it"
         );
         keys.finish(config.take::<String>("transformers_version")?.as_deref())?;
-        Ok(Self { inner, fill_token: class.fill_token(&added) })
+        Ok(Self { inner, infills: added.named("fill_token").is_some() })
     }
 
     /// A prompt's tokens, with any that the tokenizer puts around it.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         ensure!(
-            !self.fill_token.is_some_and(|token| text.contains(token)),
+            !(self.infills && text.contains(FILL_TOKEN)),
             "the prompt has the tokenizer's `fill_token`, and infilling is not supported"
         );
-        Ok(self.inner.encode(text, true).map_err(|error| anyhow!(error))?.get_ids().to_vec())
+        Ok(self.inner.encode(text, true).map_err(Error::from_boxed)?.get_ids().to_vec())
     }
 
     /// The text of `tokens`, without the special ones.
     pub fn decode(&self, tokens: &[u32]) -> Result<String> {
-        self.inner.decode(tokens, true).map_err(|error| anyhow!(error))
+        self.inner.decode(tokens, true).map_err(Error::from_boxed)
     }
 }

@@ -25,7 +25,7 @@ impl<'a> TextStream<'a> {
         Self { tokenizer, tokens: Vec::new(), given: 0 }
     }
 
-    /// The text that `token` settles, which may be none.
+    /// The text that no token after `token` can change, which may be none.
     pub fn push(&mut self, token: u32) -> Result<String> {
         let inner = &self.tokenizer.inner;
         // A token that decoding skips does not end a run of bytes.

@@ -1,4 +1,4 @@
-//! The command.
+//! The command `llama`: its options, and the steps of a run.
 
 mod hub;
 mod output;
@@ -123,14 +123,12 @@ async fn run(options: Options) -> Result<()> {
     let continuations =
         generate(&model, &request, prefiller, |now| if options.json { Ok(()) } else { printer.show(now) }).await?;
     if options.json {
-        let mut sequences = request.prompts.iter().zip(&continuations);
-        sequences
-            .try_for_each(|(prompt, continuation)| output::print_json(tokenizer.as_ref(), prompt, continuation))?;
-    } else if let Some(time) = continuations.iter().filter_map(|it| it.token_time()).next() {
-        eprintln!(
-            "{:.2?} to the first token, then {time:.2?} for each, on {device}",
-            continuations[0].first_token_time
-        );
+        for (prompt, continuation) in request.prompts.iter().zip(&continuations) {
+            output::print_json(tokenizer.as_ref(), prompt, continuation)?;
+        }
+    } else if let Some(time) = continuations.iter().find_map(|it| it.token_time()) {
+        let first = continuations[0].first_token_time;
+        eprintln!("{first:.2?} to the first token, then {time:.2?} for each, on {device}");
     }
     Ok(())
 }

@@ -64,16 +64,13 @@ struct Report<'a> {
 pub fn print_json(tokenizer: Option<&Tokenizer>, prompt: &[u32], continuation: &Continuation) -> Result<()> {
     let mut logits = Vec::from_iter(continuation.first_logits.iter().copied().enumerate());
     logits.sort_by(|a, b| b.1.total_cmp(&a.1));
+    logits.truncate(TOP_LOGITS);
     let millis = |time: Duration| time.as_secs_f64() * 1e3;
     let report = Report {
         prompt_ids: prompt,
         token_ids: &continuation.tokens,
         text: tokenizer.map(|tokenizer| tokenizer.decode(&continuation.tokens)).transpose()?,
-        first_top_logits: logits
-            .iter()
-            .take(TOP_LOGITS)
-            .map(|&(token, logit)| (token.to_string(), logit.into()))
-            .collect(),
+        first_top_logits: logits.into_iter().map(|(token, logit)| (token.to_string(), logit.into())).collect(),
         first_token_ms: millis(continuation.first_token_time),
         ms_per_token: continuation.token_time().map(millis),
     };

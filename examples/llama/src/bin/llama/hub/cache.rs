@@ -83,18 +83,18 @@ impl Snapshot<'_> {
     }
 
     /// Whether the commit has a file, if that is known without asking the Hub.
-    pub fn knows(&self, name: &str) -> Option<bool> {
+    pub fn has(&self, name: &str) -> Option<bool> {
         let is_here = self.folder().join(name).exists();
-        (is_here || self.absence(name).exists()).then_some(is_here)
+        (is_here || self.absent_marker(name).exists()).then_some(is_here)
     }
 
-    /// The note only saves a request, so a cache that cannot be written does without.
-    pub fn note_absent(&self, name: &str) {
-        let note = self.absence(name);
-        _ = create_parent(&note).and_then(|_| File::create(&note));
+    /// This only saves a request, so it is skipped if the cache cannot be written.
+    pub fn mark_absent(&self, name: &str) {
+        let marker = self.absent_marker(name);
+        _ = create_parent(&marker).and_then(|_| File::create(&marker));
     }
 
-    fn absence(&self, name: &str) -> PathBuf {
+    fn absent_marker(&self, name: &str) -> PathBuf {
         self.cache.folder.join(".no_exist").join(&self.commit).join(name)
     }
 

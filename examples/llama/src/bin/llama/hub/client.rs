@@ -18,7 +18,7 @@ use super::settings::Settings;
 const RETRIES: usize = 5;
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
-const MOST_REDIRECTS: usize = 20;
+const MAX_REDIRECTS: usize = 20;
 
 /// What a file's name cannot have in a URL.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
@@ -39,13 +39,16 @@ pub enum Lookup {
 }
 
 pub struct RemoteFile {
+    revision: String,
+    name: String,
+    /// The commit that the revision is.
     pub commit: String,
     /// Identifies its contents.
     pub etag: String,
-    pub len: Option<u64>,
+    len: Option<u64>,
 }
 
-/// Marks a failure that the same request might not meet again.
+/// Marks a failure after which the same request may succeed.
 #[derive(Debug)]
 struct Transient;
 
@@ -56,19 +59,27 @@ impl fmt::Display for Transient {
 }
 
 /// Repeats `attempt` while its failures are [`Transient`], a few times.
-pub fn retrying<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
-    for _ in 0..RETRIES {
-        match attempt() {
-            Err(error) if error.is::<Transient>() => pause_after(&error),
-            outcome => return outcome,
-        }
-    }
-    attempt()
+pub fn retrying<T>(attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    retrying_with(&ProgressBar::hidden(), attempt)
 }
 
-fn pause_after(error: &anyhow::Error) {
-    eprintln!("{error:#}; trying again");
-    thread::sleep(RETRY_PAUSE);
+/// The same, but it counts the retries anew whenever `progress` has got further than before.
+fn retrying_with<T>(progress: &ProgressBar, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    let (mut furthest, mut retries) = (0, 0);
+    loop {
+        let outcome = attempt();
+        if progress.position() > furthest {
+            (furthest, retries) = (progress.position(), 0);
+        }
+        match outcome {
+            Err(error) if error.is::<Transient>() && retries < RETRIES => {
+                progress.suspend(|| eprintln!("{error:#}; trying again"));
+            }
+            outcome => return outcome,
+        }
+        thread::sleep(RETRY_PAUSE);
+        retries += 1;
+    }
 }
 
 impl<'a> Client<'a> {
@@ -100,6 +111,8 @@ impl<'a> Client<'a> {
         let etag = header("x-linked-etag").or(header("etag")).map(|it| it.trim_start_matches("W/").trim_matches('"'));
         let len = header("x-linked-size").or(header("content-length").filter(|_| response.status().is_success()));
         Ok(Lookup::Present(RemoteFile {
+            revision: revision.into(),
+            name: name.into(),
             commit: checked("commit", header("x-repo-commit"))?,
             etag: checked("ETag", etag)?,
             len: len.and_then(|len| len.parse().ok()),
@@ -107,37 +120,21 @@ impl<'a> Client<'a> {
     }
 
     /// Writes a whole file to `to`. It goes on after any number of interruptions, as long as it is getting further.
-    pub fn download(&self, commit: &str, name: &str, len: Option<u64>, to: &mut File) -> Result<()> {
-        let bar = if self.settings.shows_progress { ProgressBar::new(len.unwrap_or(0)) } else { ProgressBar::hidden() };
+    pub fn download(&self, file: &RemoteFile, to: &mut File) -> Result<()> {
+        let len = file.len.unwrap_or(0);
+        let bar = if self.settings.shows_progress { ProgressBar::new(len) } else { ProgressBar::hidden() };
         bar.set_style(ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes}, {eta} left")?);
-        bar.set_message(name.to_owned());
-        let (mut furthest, mut retries) = (0, 0);
-        loop {
-            let outcome = self.download_rest(commit, name, len, to, &bar);
-            if bar.position() > furthest {
-                (furthest, retries) = (bar.position(), 0);
-            }
-            match outcome {
-                Err(error) if error.is::<Transient>() && retries < RETRIES => bar.suspend(|| pause_after(&error)),
-                outcome => return outcome,
-            }
-            retries += 1;
-        }
+        bar.set_message(file.name.clone());
+        retrying_with(&bar, || self.download_rest(file, to, &bar))
     }
 
-    fn download_rest(
-        &self,
-        commit: &str,
-        name: &str,
-        len: Option<u64>,
-        to: &mut File,
-        bar: &ProgressBar,
-    ) -> Result<()> {
+    fn download_rest(&self, file: &RemoteFile, to: &mut File, bar: &ProgressBar) -> Result<()> {
+        let len = file.len;
         let mut done = to.stream_position()?;
         if len == Some(done) {
             return Ok(());
         }
-        let response = self.request(Method::GET, commit, name, done)?;
+        let response = self.request(Method::GET, &file.revision, &file.name, done)?;
         check_status(&response)?;
         if response.status() == 206 {
             let range = header(&response, "content-range").unwrap_or_default();
@@ -173,7 +170,7 @@ impl<'a> Client<'a> {
         let is_hub = |url: &Uri| (url.scheme(), url.authority()) == (first.scheme(), first.authority());
 
         let mut url = first.clone();
-        for _ in 0..=MOST_REDIRECTS {
+        for _ in 0..=MAX_REDIRECTS {
             let mut request = Request::builder().method(&method).uri(&url).header("accept-encoding", "identity");
             if let Some(token) = token.as_ref().filter(|_| is_hub(&url)) {
                 request = request.header("authorization", format!("Bearer {token}"));
@@ -194,7 +191,7 @@ impl<'a> Client<'a> {
                 return Ok(response);
             }
         }
-        bail!("it was redirected more than {MOST_REDIRECTS} times")
+        bail!("it was redirected more than {MAX_REDIRECTS} times")
     }
 }
 

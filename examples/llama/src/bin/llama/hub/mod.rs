@@ -9,7 +9,7 @@ mod settings;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use llama::checkpoint::{self, INDEX, SINGLE};
 use llama::config::{self, CONFIG, Config};
 use llama::tokenizer;
@@ -37,27 +37,20 @@ fn is_name(name: &str) -> bool {
 }
 
 fn get(name: &str) -> Result<PathBuf> {
-    enum Found {
-        OnHub { commit: String },
-        Cached(PathBuf),
-    }
-
     let settings = Settings::from_env()?;
     let cache = Cache::new(&settings.cache, name);
     if let Some(variable) = settings.offline_by {
         return cached(&cache).with_context(|| format!("{variable} is set"));
     }
     let client = Client::new(&settings, name);
-    let find = || match client.look_up("main", CONFIG) {
-        Ok(Lookup::Present(file)) => Ok(Found::OnHub { commit: file.commit }),
-        Ok(Lookup::Absent { .. }) => cached(&cache).map(Found::Cached).ok().context("it has no config.json"),
-        Err(error) => cached(&cache).map(Found::Cached).map_err(|_| error),
-    };
-    match retrying(find)? {
-        Found::Cached(folder) => Ok(folder),
-        // Every file comes from the one commit, even if the model is updated meanwhile.
-        Found::OnHub { commit } => download(&client, &cache.snapshot(&commit)),
-    }
+    let newest = retrying(|| match client.look_up("main", CONFIG) {
+        Ok(Lookup::Present(file)) => Ok(Some(file.commit)),
+        _ if cached(&cache).is_ok() => Ok(None),
+        Ok(Lookup::Absent { .. }) => bail!("it has no config.json"),
+        Err(error) => Err(error),
+    })?;
+    // Every file comes from the one commit, even if the model is updated meanwhile.
+    newest.map_or_else(|| cached(&cache), |commit| download(&client, &cache.snapshot(&commit)))
 }
 
 /// The model as it was when the Hub was last asked, if its config and all of its weights are here.
@@ -91,17 +84,17 @@ fn download(client: &Client, snapshot: &Snapshot) -> Result<PathBuf> {
 
 /// Puts a file in the snapshot, and returns whether the model has it.
 fn fetch(client: &Client, snapshot: &Snapshot, name: &str) -> Result<bool> {
-    if let Some(exists) = snapshot.knows(name) {
+    if let Some(exists) = snapshot.has(name) {
         return Ok(exists);
     }
     match retrying(|| client.look_up(&snapshot.commit, name))? {
         Lookup::Present(file) => {
-            snapshot.add(name, &file.etag, |to| client.download(&snapshot.commit, name, file.len, to))?;
+            snapshot.add(name, &file.etag, |to| client.download(&file, to))?;
             Ok(true)
         }
         Lookup::Absent { is_certain } => {
             if is_certain {
-                snapshot.note_absent(name);
+                snapshot.mark_absent(name);
             }
             Ok(false)
         }

@@ -18,21 +18,19 @@ const TOLERANCE: f64 = 0.1;
 
 fn load(seeded: &Seeded) -> Model {
     let simulated = || Simulation::new(SimulationOptions::new().strict(true)).unwrap().devices()[0].clone();
-    let device = if is_simulated() { simulated() } else { Device::from_env().unwrap() };
+    load_on(&if is_simulated() { simulated() } else { Device::from_env().unwrap() }, seeded)
+}
+
+fn load_on(device: &Device, seeded: &Seeded) -> Model {
     let folder = seeded.save(Dtype::BF16, 1);
-    Model::load(&device, Config::read(folder.path()).unwrap(), folder.path()).unwrap()
+    Model::load(device, Config::read(folder.path()).unwrap(), folder.path()).unwrap()
 }
 
 fn request(lengths: &[usize], tokens: usize) -> Request {
     let mut random = fastrand::Rng::with_seed(2);
     let prompts = lengths.iter().map(|&len| (0..len).map(|_| random.u32(..301)).collect()).collect();
-    Request {
-        prompts,
-        tokens: tokens.try_into().unwrap(),
-        sampling: Sampling::default(),
-        ignore_end: false,
-        ignore_cutoffs: false,
-    }
+    let tokens = tokens.try_into().unwrap();
+    Request { prompts, tokens, sampling: Sampling::default(), ignore_end: false, ignore_cutoffs: false }
 }
 
 async fn run(model: &Model, request: &Request) -> Vec<Continuation> {
@@ -44,17 +42,14 @@ async fn compare(seeded: Seeded, lengths: &[usize], tokens: usize) {
     let request = request(lengths, tokens);
     for (prompt, continuation) in request.prompts.iter().zip(run(&load(&seeded), &request).await) {
         assert_eq!((continuation.tokens.len(), continuation.first_logits.len()), (tokens, 301));
-        let expected = &reference::logits(&seeded, &[&prompt[..], &continuation.tokens].concat())[prompt.len() - 1..];
+        let len = prompt.len();
+        let expected = &reference::logits(&seeded, &[&prompt[..], &continuation.tokens].concat())[len - 1..];
         for (token, (&found, expected)) in continuation.first_logits.iter().zip(&expected[0]).enumerate() {
             assert!((f64::from(found) - expected).abs() < TOLERANCE, "token {token} has {found} for {expected}");
         }
         for (step, (&token, logits)) in continuation.tokens.iter().zip(expected).enumerate() {
             let shortfall = logits.iter().copied().fold(f64::MIN, f64::max) - logits[token as usize];
-            assert!(
-                shortfall < TOLERANCE,
-                "after {} + {step} tokens, the pick is {shortfall} from the best",
-                prompt.len()
-            );
+            assert!(shortfall < TOLERANCE, "after {len} + {step} tokens, the pick is {shortfall} from the best");
         }
     }
 }
@@ -106,8 +101,7 @@ async fn a_step_is_one_replay_and_steps_are_queued_before_a_token_is_shown() {
 async fn calls_at_each_token(repetition_penalty: f32) -> Vec<[u64; 2]> {
     // A card's counts are shared with the other tests.
     let device = Device::simulated().unwrap();
-    let folder = tiny(json!({ "repetition_penalty": repetition_penalty })).save(Dtype::BF16, 1);
-    let model = Model::load(&device, Config::read(folder.path()).unwrap(), folder.path()).unwrap();
+    let model = load_on(&device, &tiny(json!({ "repetition_penalty": repetition_penalty })));
     let mut counts = Vec::new();
     let note = |_: &[Continuation]| {
         counts.push([DriverCall::LaunchGraph, DriverCall::Launch].map(|call| device.driver_calls().of(call)));

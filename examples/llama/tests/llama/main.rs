@@ -17,7 +17,9 @@ use std::time::Duration;
 use std::{env, fs};
 
 use assert_cmd::Command;
+use safetensors::Dtype;
 use serde_json::{Value, json};
+use tempfile::TempDir;
 use tidegate::DeviceSpec;
 
 use crate::seeded::Seeded;
@@ -31,6 +33,11 @@ fn tiny(changes: Value) -> Seeded {
         "rope_parameters": { "rope_type": "default", "rope_theta": 500.0 },
     });
     Seeded::new(merged(&config, &changes))
+}
+
+/// The same, saved in the usual way.
+fn tiny_folder(changes: Value) -> TempDir {
+    tiny(changes).save(Dtype::BF16, 1)
 }
 
 fn llama3_rope() -> Value {

@@ -1,5 +1,6 @@
 //! A Hub on the loopback address, which serves one folder as the model `owner/model`.
 
+use std::collections::BTreeMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
@@ -14,14 +15,15 @@ pub const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 
 #[derive(Clone, Debug)]
 pub struct Request {
-    pub method: String,
+    method: String,
     pub path: String,
-    headers: Vec<(String, String)>,
+    /// By their names in lower case.
+    headers: BTreeMap<String, String>,
 }
 
 pub struct Reply {
     pub status: u16,
-    pub headers: Vec<(&'static str, String)>,
+    pub headers: BTreeMap<&'static str, String>,
     pub body: Vec<u8>,
     pub ending: Ending,
 }
@@ -45,25 +47,26 @@ pub struct Server {
 
 impl Request {
     pub fn header(&self, name: &str) -> Option<&str> {
-        self.headers.iter().find(|it| it.0.eq_ignore_ascii_case(name)).map(|it| it.1.as_str())
+        self.headers.get(name).map(String::as_str)
     }
 
-    pub fn is_for_weights(&self, method: &str) -> bool {
-        self.method == method && self.path.ends_with(".safetensors")
+    pub fn downloads_weights(&self) -> bool {
+        self.method == "GET" && self.path.ends_with(".safetensors")
     }
 
     fn read(connection: impl Read) -> Option<Self> {
         let mut lines = BufReader::new(connection).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
         let first = lines.next()?;
         let mut words = first.split(' ').map(String::from);
-        let headers = lines.filter_map(|line| line.split_once(": ").map(|(name, value)| (name.into(), value.into())));
+        let headers =
+            lines.filter_map(|it| it.split_once(": ").map(|(name, value)| (name.to_lowercase(), value.into())));
         Some(Self { method: words.next()?, path: words.next()?, headers: headers.collect() })
     }
 }
 
 impl Reply {
     pub fn status(status: u16) -> Self {
-        Self { status, headers: Vec::new(), body: Vec::new(), ending: Ending::Whole }
+        Self { status, headers: BTreeMap::new(), body: Vec::new(), ending: Ending::Whole }
     }
 
     pub fn redirect(to: String) -> Self {
@@ -86,8 +89,7 @@ impl Reply {
     }
 
     pub fn with(mut self, name: &'static str, value: impl ToString) -> Self {
-        self.headers.retain(|it| it.0 != name);
-        self.headers.push((name, value.to_string()));
+        self.headers.insert(name, value.to_string());
         self
     }
 

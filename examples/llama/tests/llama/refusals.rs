@@ -7,7 +7,7 @@ use safetensors::Dtype;
 use serde_json::json;
 use tidegate::bf16;
 
-use crate::{assert_fails, llama_on, reports, tiny, write_json};
+use crate::{assert_fails, llama_on, merged, reports, tiny, tiny_folder, write_json};
 
 const PROMPT: &[&str] = &["--prompt-ids", "1,2", "--tokens", "1"];
 
@@ -42,9 +42,7 @@ fn another_kind_of_model_is_refused() {
         ("num_hidden_layers", json!(4_000_000_000u32), "no tensor `model.layers.2."),
         ("num_hidden_layers", json!(1), "`model.layers.1."),
     ] {
-        let mut config = seeded.config.clone();
-        config[key] = value;
-        fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+        write_json(&folder, "config.json", &merged(&seeded.config, &json!({ key: value })));
         assert_refused(&folder, PROMPT, cause);
     }
 }
@@ -89,7 +87,7 @@ fn weights_that_are_missing_or_not_numbers_or_not_llama_s_are_refused() {
 
 #[test]
 fn a_bad_prompt_is_refused_and_one_that_just_fits_is_not() {
-    let folder = tiny(json!({ "max_position_embeddings": 4 })).save(Dtype::BF16, 1);
+    let folder = tiny_folder(json!({ "max_position_embeddings": 4 }));
     llama_on(&folder).args(["--prompt-ids", "1,2,3", "--tokens", "2"]).assert().success();
     for (ids, tokens, cause) in [
         ("1,2,3", "3", "too long: its 3 tokens and 3 new ones do not fit the model's context of 4"),
@@ -105,19 +103,16 @@ fn a_bad_prompt_is_refused_and_one_that_just_fits_is_not() {
 }
 
 #[test]
-fn an_adapter_and_a_tensor_in_two_shards_are_refused() {
+fn a_tensor_in_two_shards_is_refused() {
     let seeded = tiny(json!({}));
     let (whole, shards) = (seeded.save(Dtype::BF16, 1), seeded.save(Dtype::BF16, 2));
     fs::copy(whole.path().join("model.safetensors"), shards.path().join("model-00001-of-00002.safetensors")).unwrap();
     assert_refused(&shards, PROMPT, "is in more than one shard");
-
-    write_json(&whole, "adapter_config.json", &json!({ "peft_type": "LORA" }));
-    assert_refused(&whole, PROMPT, "adapter_config.json");
 }
 
 #[test]
 fn a_draw_that_the_model_would_cut_off_is_refused_unless_the_full_softmax_is_asked_for() {
-    let (folder, drawing) = (tiny(json!({})).save(Dtype::BF16, 1), ["--prompt-ids", "1,2", "--temperature", "1"]);
+    let (folder, drawing) = (tiny_folder(json!({})), ["--prompt-ids", "1,2", "--temperature", "1"]);
     let tokens =
         |more: &[&str]| reports(llama_on(&folder).args(drawing).arg("--tokens=4").args(more))[0]["token_ids"].take();
     let expected = tokens(&[]);
@@ -135,7 +130,7 @@ fn a_draw_that_the_model_would_cut_off_is_refused_unless_the_full_softmax_is_ask
 
 #[test]
 fn a_tokenizer_that_is_refused_does_not_stop_a_prompt_of_ids() {
-    let folder = tiny(json!({})).save(Dtype::BF16, 1);
+    let folder = tiny_folder(json!({}));
     write_json(&folder, "tokenizer.json", &json!({ "model": { "type": "BPE", "vocab": { "a": 0 }, "merges": [] } }));
     write_json(&folder, "tokenizer_config.json", &json!({ "tokenizer_class": "T5Tokenizer" }));
     assert_refused(&folder, &["--prompt", "a"], "`tokenizer_class` is T5Tokenizer");

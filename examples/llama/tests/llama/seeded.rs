@@ -70,9 +70,8 @@ impl Seeded {
             let tensors =
                 Vec::from_iter(tensors.map(|(name, (shape, elements))| (name, shape, bytes_of(elements, dtype))));
             index.extend(tensors.iter().map(|&(name, ..)| (name, file.clone())));
-            let views = tensors
-                .iter()
-                .map(|(name, shape, bytes)| (name, TensorView::new(dtype, shape.to_vec(), bytes).unwrap()));
+            let view = |shape: &[usize], bytes| TensorView::new(dtype, shape.to_vec(), bytes).unwrap();
+            let views = tensors.iter().map(|(name, shape, bytes)| (name, view(shape, bytes)));
             safetensors::serialize_to_file(views, None, &folder.path().join(file)).unwrap();
         }
         if shards > 1 {

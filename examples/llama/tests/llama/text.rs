@@ -1,15 +1,14 @@
 //! Text as it is printed, token by token.
 
 use llama::tokenizer::{TextStream, Tokenizer};
-use safetensors::Dtype;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::recorded::texts;
-use crate::{llama_on, reports, tiny, write_json};
+use crate::{llama_on, reports, tiny_folder, write_json};
 
 fn model_with(tokenizer: &Value) -> TempDir {
-    let folder = tiny(json!({})).save(Dtype::BF16, 1);
+    let folder = tiny_folder(json!({}));
     write_json(&folder, "tokenizer.json", tokenizer);
     folder
 }
@@ -59,9 +58,6 @@ fn a_stray_byte_token_does_not_end_the_run_and_a_last_one_is_printed() {
         saved["model"]["vocab"][piece] = token.clone();
     }
     saved["model"]["merges"] = json!([]);
-    llama_on(&model_with(&saved))
-        .args(arguments)
-        .assert()
-        .success()
-        .stdout("a\u{fffd}\u{fffd} b\u{fffd} next\u{fffd}\n");
+    let text = "a\u{fffd}\u{fffd} b\u{fffd} next\u{fffd}\n";
+    llama_on(&model_with(&saved)).args(arguments).assert().success().stdout(text);
 }

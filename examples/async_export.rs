@@ -27,11 +27,14 @@ struct Server {
 }
 
 /// A request's pages. They go back when it ends, however it does, even if its work is still queued.
-struct Lease<'a>(&'a Server, Vec<Buffer<u32>>);
+struct Lease<'a> {
+    server: &'a Server,
+    pages: Vec<Buffer<u32>>,
+}
 
 impl Drop for Lease<'_> {
     fn drop(&mut self) {
-        self.0.free_pages.lock().unwrap().append(&mut self.1);
+        self.server.free_pages.lock().unwrap().append(&mut self.pages);
     }
 }
 
@@ -44,16 +47,12 @@ impl Server {
         let compute = device.stream()?;
         let mut pages = compute.alloc(ADMITTED * LAYERS * PAGES_PER_LAYER * PAGE_LEN)?.into_chunks(PAGE_LEN)?;
         fastrand::shuffle(&mut pages);
-        Ok(Self {
-            compute,
-            export: device.stream()?,
-            free_pages: Mutex::new(pages),
-            admission: Semaphore::new(ADMITTED),
-        })
+        let export = device.stream()?;
+        Ok(Self { compute, export, free_pages: Mutex::new(pages), admission: Semaphore::new(ADMITTED) })
     }
 
     fn lease(&self) -> Lease<'_> {
-        Lease(self, self.free_pages.lock().unwrap().drain(..LAYERS * PAGES_PER_LAYER).collect())
+        Lease { server: self, pages: self.free_pages.lock().unwrap().drain(..LAYERS * PAGES_PER_LAYER).collect() }
     }
 
     /// Sends each layer's pages to `client`, one after another.
@@ -61,7 +60,7 @@ impl Server {
         let _admitted = self.admission.acquire().await;
         let (mut lease, device) = (self.lease(), self.compute.device());
         let (mut recorder, progress) = ContextProgress::pair(device, LAYERS);
-        for (layer, pages) in lease.1.chunks_mut(PAGES_PER_LAYER).enumerate() {
+        for (layer, pages) in lease.pages.chunks_mut(PAGES_PER_LAYER).enumerate() {
             for (number, page) in (layer * PAGES_PER_LAYER..).zip(pages) {
                 self.compute.fake_attention(page, value_of(request, number), COMPUTE)?;
             }
@@ -69,7 +68,7 @@ impl Server {
         }
 
         let mut pinned = device.alloc_pinned_async(PAGES_PER_LAYER * PAGE_LEN, None).await?;
-        for (layer, pages) in lease.1.chunks(PAGES_PER_LAYER).enumerate() {
+        for (layer, pages) in lease.pages.chunks(PAGES_PER_LAYER).enumerate() {
             // Waiting here, and not on the export stream, keeps one request's layer from holding up another's.
             progress.wait_async(layer).await?;
             self.export.gather(pages, &mut pinned)?;
@@ -114,9 +113,7 @@ async fn main() -> Result<()> {
     drop(server);
     device.synchronize()?;
     assert_eq!((device.memory_stats().live_bytes, device.pinned_pool().stats().in_use_bytes), (0, 0));
-    println!(
-        "on {device}: {finished} requests verified, {} cancelled midway, and nothing is live",
-        REQUESTS - finished
-    );
+    let cancelled = REQUESTS - finished;
+    println!("on {device}: {finished} requests verified, {cancelled} cancelled midway, and nothing is live");
     Ok(())
 }

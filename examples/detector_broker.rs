@@ -55,16 +55,12 @@ fn main() -> Result<()> {
         let streams = device.driver_calls().since(&at_start).of(DriverCall::CreateStream);
         let (held, pinned) = (device.memory_stats().held_bytes >> 10, device.pinned_pool().stats().kept_bytes >> 10);
         if collection == 1 || collection % 10 == 0 {
-            println!(
-                "{collection:>10}  {:>14}  {streams:>7}  {held:>10}  {pinned:>10}",
-                usize::from(collection) * THREADS
-            );
+            let threads = usize::from(collection) * THREADS;
+            println!("{collection:>10}  {threads:>14}  {streams:>7}  {held:>10}  {pinned:>10}");
         }
         let frames = (THREADS * PIXELS * size_of::<u16>()) >> 10;
-        assert!(
-            streams == THREADS as u64 && held <= 4 * frames && pinned <= frames + 4 * THREADS,
-            "something is piling up"
-        );
+        let is_flat = streams == THREADS as u64 && held <= 4 * frames && pinned <= frames + 4 * THREADS;
+        assert!(is_flat, "something is piling up");
     }
     Ok(())
 }

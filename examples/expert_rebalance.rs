@@ -132,9 +132,7 @@ fn main() -> Result<()> {
     for check in &model.checks {
         assert_eq!(check.wait()?, None, "a step saw a half-written table or layer");
     }
-    println!(
-        "{REBALANCES} rebalances of {LAYERS} layers during {steps} steps; all {} checks passed",
-        model.checks.len()
-    );
+    let checks = model.checks.len();
+    println!("{REBALANCES} rebalances of {LAYERS} layers during {steps} steps; all {checks} checks passed");
     Ok(())
 }

@@ -211,6 +211,8 @@ fn a_crate_with_rust_cudas_old_header_compiles_unchanged() {
     project.write("kernels/src/inner.rs", inner);
     project.write("kernels/number.rs", "77");
     project.assert_ptx_has(&[".entry old(", "ld.const", "st.shared", "{77, "]);
+    // The copy of the root is newer than the first run of the build script, so cargo runs that once more.
+    project.ptx();
     assert!(!project.run_with(&[]).1.contains("Compiling"));
     project.kernels(&format!("{header}\nconst _: u8 = \"text\";"));
     project.assert_fails_with(&["mismatched types", "kernels/src/lib.rs:3:"]);

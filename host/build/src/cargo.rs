@@ -88,6 +88,8 @@ fn command(package: &Package, flags: &Flags, target_folder: &Path) -> Result<Com
         cargo.env_remove(name);
     }
     cargo.env("RUSTC_BOOTSTRAP", "1").env("RUSTC_ICE", "0");
+    // An incremental build is split into more units, and so gives slower code.
+    cargo.env("CARGO_INCREMENTAL", "0");
     cargo.env("CARGO_ENCODED_RUSTFLAGS", flags.every_crate.join("\x1f"));
     let packages = Package::at(package.folder()).and_then(Package::with_local_dependencies);
     let wrapper = packages.and_then(|packages| old_header::wrapper(&packages, target_folder));

@@ -71,6 +71,8 @@ impl Project {
     fn run_with(&self, variables: &[(&str, &str)]) -> (Option<String>, String) {
         let mut cargo = Command::new(env!("CARGO"));
         cargo.arg("run").env("CARGO_TARGET_DIR", Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap());
+        // It must not reach the build for the GPU, whose code it would change.
+        cargo.env("CARGO_INCREMENTAL", "1");
         let output = cargo.envs(variables.iter().copied()).current_dir(&self.folder).output().unwrap();
         let text = |bytes| String::from_utf8(bytes).unwrap();
         (output.status.success().then(|| text(output.stdout)), text(output.stderr))

@@ -89,6 +89,19 @@ impl Block {
     /// recorded streams if it has any, and a tensor's extras.
     #[inline(always)]
     pub fn free(self) -> (Option<QueuedWork>, Option<Box<Extras>>) {
+        let Self { memory, recorded, device, owner } = self;
+        match (memory, owner) {
+            // The usual case from C, which has nothing to hand back.
+            (Memory::Cached(allocation), Owner::C(reuse)) if recorded.is_empty() => {
+                allocation.free(device, reuse, None);
+                (None, None)
+            }
+            (memory, owner) => Self { memory, recorded, device, owner }.free_any(),
+        }
+    }
+
+    #[inline(never)]
+    fn free_any(self) -> (Option<QueuedWork>, Option<Box<Extras>>) {
         let recorded = (!self.recorded.is_empty()).then(|| self.recorded.work());
         let (reuse, extras) = match self.owner {
             Owner::C(reuse) => (reuse, None),

@@ -56,7 +56,10 @@ unsafe fn identify(device: &Device, raw: RawStream) -> Result<Rc<Known>> {
     let serial = match raw {
         RawStream::DEFAULT | RawStream::LEGACY => None,
         // SAFETY: the caller gives a live stream.
-        _ => Some(unsafe { device.context().driver().identify_stream(raw) }?.ok_or(Error::Capturing { stream: raw })?),
+        _ => match unsafe { device.context().driver().identify_stream(raw) }? {
+            None => return Err(Error::Capturing { stream: raw }),
+            serial => serial,
+        },
     };
     // SAFETY: the contract is the same.
     find_recent(device, |known| known.serial == serial).map_or_else(|| unsafe { add_recent(device, raw, serial) }, Ok)

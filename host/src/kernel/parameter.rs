@@ -245,8 +245,8 @@ mod tests {
             let (raw, mut pointers) = (P::map_addresses(raw, &|address| address + 100), Pointers::new());
             P::point_at(&raw, &mut pointers);
             assert_eq!(pointers.len(), P::SIZES.len());
-            // SAFETY: each points at that many bytes of `raw`, which are whole words.
             let read = |(&start, &bytes): (&*const c_void, &usize)| {
+                // SAFETY: each points at that many bytes of `raw`, which are whole words.
                 unsafe { std::slice::from_raw_parts(start.cast(), bytes / 8) }.to_vec()
             };
             pointers.iter().zip(P::SIZES).map(read).collect()

@@ -37,7 +37,7 @@ impl<T: Pod> Buffer<T> {
     /// Orders `queue` after the work that another process's `access` must follow, and returns that work. No graph that
     /// conflicts may be replayed again.
     pub(crate) fn order_before_sending(&self, queue: &Queue, access: Access) -> Result<Points> {
-        queue.refuse_capture()?;
+        queue.refuse_driver_capture()?;
         self.span.tracker.order(queue, access, &mut ReplayLocks::default())?;
         Ok(self.span.tracker.before_host(access))
     }

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::in_graphs::{Hold, ReplayLocks};
+use super::in_graphs::{LockTime, ReplayLocks};
 use super::region::{Operand, Operands};
 use crate::driver::Access;
 use crate::error::Result;
@@ -13,7 +13,7 @@ use crate::timeline::{Points, Queue};
 /// returns is kept until it has its tick.
 #[inline(always)]
 pub fn submit<S, K>(queue: &Queue, operands: &impl Operands<S>, work: impl FnOnce() -> Result<K>) -> Result<()> {
-    queue.refuse_capture()?;
+    queue.refuse_driver_capture()?;
     let mut locks = ReplayLocks::default();
     operands.try_each(
         #[inline(always)]
@@ -61,7 +61,7 @@ pub fn overlap_if_safe<K>(queue: &Queue, early: &[Operand<'_>], launch: impl FnO
 /// For a call that is several operations: no graph that conflicts with `operands` is replayed while the result lives.
 pub fn as_one_operation(stream: &Stream, operands: &[Operand<'_>]) -> Result<ReplayLocks> {
     stream.device().enter()?;
-    let mut locks = ReplayLocks::new(Hold::Long);
+    let mut locks = ReplayLocks::new(LockTime::Long);
     for Operand { region, access } in operands.iter().filter(|it| !capturing::is_on() && it.region.is_tracked()) {
         let entries = region.tracker.conflicts(*access);
         if !entries.is_empty() {

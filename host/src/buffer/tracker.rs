@@ -3,7 +3,7 @@
 use std::sync::{Arc, Weak};
 
 use super::in_graphs::{
-    Entries, EntryRuns, FIRST_DELAY, GraphUse, Hold, ReplayLock, ReplayLocks, ReplayPoint, replays_before,
+    Entries, EntryRuns, FIRST_DELAY, GraphUse, LockTime, ReplayLock, ReplayLocks, ReplayPoint, replays_before,
 };
 use crate::driver::Access;
 use crate::error::{Error, Result};
@@ -140,7 +140,7 @@ impl Tracker {
         let mut delay = FIRST_DELAY;
         loop {
             wait_for_replays(deadline)?;
-            let lock = ReplayLock::for_use(thread_number(), entries.clone(), access, Hold::Long, deadline)?;
+            let lock = ReplayLock::for_use(thread_number(), entries.clone(), access, LockTime::Long, deadline)?;
             let is_last_try = deadline.left() <= delay;
             match wait_for_replays(if is_last_try { deadline } else { Deadline::after(delay) }) {
                 Err(Error::Timeout { .. }) if !is_last_try => delay *= 2,

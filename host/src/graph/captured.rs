@@ -88,7 +88,7 @@ impl CapturedGraph {
         let (queue, graph) = (stream.uncaptured("replay")?, self.0.get()?);
         let context = &graph.context;
         queue.context().check_same(context.info().id)?;
-        queue.refuse_capture()?;
+        queue.refuse_driver_capture()?;
         // A mark never changes its meaning, so each replay records events of its own.
         let events =
             graph.records.iter().map(|_| context.events().take(EventKind::Plain)).collect::<Result<Vec<_>>>()?;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::simulated_memory::{self, SimulatedMemory};
-use crate::buffer::in_graphs::{Hold, ReplayLocks};
+use crate::buffer::in_graphs::{LockTime, ReplayLocks};
 use crate::buffer::{Operand, Readable, Region, Writable};
 use crate::driver::{Extent, Function, Launch, LaunchConfig, Origin, RawStream};
 use crate::error::{Error, Result};
@@ -59,12 +59,12 @@ impl<'a> RawScope<'a> {
             let done = run(Mode::Captured(lent))?;
             return Ok(current::add(stream, |_| Ok(())).map(|_| done)?);
         }
-        stream.queue().refuse_capture()?;
+        stream.queue().refuse_driver_capture()?;
         // As a launch does, it waits for a free that needs an idle device. It may last long, so it holds back no later one.
         drop(stream.device().context().submit(|| Ok(()))?);
         // So that a wait made inside the scope covers the raw work too.
         stream.queue().expose();
-        run(Mode::Eager(ReplayLocks::new(Hold::Unbounded)))
+        run(Mode::Eager(ReplayLocks::new(LockTime::Unbounded)))
     }
 
     /// The stream's handle, for use inside the scope.

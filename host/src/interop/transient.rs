@@ -38,7 +38,7 @@ pub unsafe fn recognise(device: &Device, raw: RawStream) -> Result<Rc<Known>> {
         known.stream.queue().raw() == raw && (known.serial.is_none() || known.stream.queue().is_vouched())
     };
     match find_recent(device, has_handle) {
-        Some(known) => known.stream.queue().refuse_capture().map(|()| known),
+        Some(known) => known.stream.queue().refuse_driver_capture().map(|()| known),
         // SAFETY: the contract is the same.
         None => unsafe { identify(device, raw) },
     }

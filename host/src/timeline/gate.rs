@@ -86,12 +86,12 @@ impl CaptureGate {
             let is_ours = state.captures.iter().any(|&(_, thread)| thread == thread_number());
             (is_ours || deadline.has_passed()).then_some(Err(Error::Capturing { stream }))
         };
-        let refuse_capture = |stream| {
+        let refuse_driver_capture = |stream| {
             // SAFETY: the stream was being watched when this thread became a recorder, and `unwatch` waits for those.
             if unsafe { driver.is_capturing(stream) }? { Err(Error::Capturing { stream }) } else { Ok(()) }
         };
         let watched = self.state.wait(Deadline::Never, "a capture to end", || Ok(()), enter)??;
-        let outcome = watched.into_iter().try_for_each(refuse_capture).and_then(|()| record());
+        let outcome = watched.into_iter().try_for_each(refuse_driver_capture).and_then(|()| record());
         self.state.change(|state| state.recorders -= 1);
         outcome
     }

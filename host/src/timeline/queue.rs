@@ -135,8 +135,8 @@ impl Queue {
 
     /// Must come before anything is queued.
     #[inline]
-    pub fn refuse_capture(&self) -> Result<()> {
-        self.handle.refuse_capture(self.timeline.counters.is_exposed())
+    pub fn refuse_driver_capture(&self) -> Result<()> {
+        self.handle.refuse_driver_capture(self.timeline.counters.is_exposed())
     }
 
     /// Counts work that has just been queued.
@@ -218,7 +218,7 @@ impl Queue {
 
     fn wait_for(&self, mark: &Mark) -> Result<()> {
         self.context.check_peer(mark.device())?;
-        self.refuse_capture()?;
+        self.refuse_driver_capture()?;
         let is_of_peer = mark.device() != self.context.info().id;
         // SAFETY: the queue keeps its stream alive, and the mark its event, which is of this driver.
         let wait = || unsafe { self.context.driver().wait_event(self.raw(), mark.raw()) };

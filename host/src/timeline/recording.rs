@@ -241,7 +241,7 @@ impl Timeline {
         if handle.kind != StreamKind::Owned && handle.events.gate.has_foreign_capture() {
             return Err(Error::Capturing { stream: handle.raw });
         }
-        handle.refuse_capture(self.counters.is_exposed() && stream.is_some())?;
+        handle.refuse_driver_capture(self.counters.is_exposed() && stream.is_some())?;
         let (follows, peers) = {
             let mut state = self.state.lock();
             state.forget_finished_marks();
@@ -288,7 +288,7 @@ impl Handle {
 
     /// Only a stream whose handle is known outside can be under capture, and never the default one.
     #[inline(always)]
-    pub fn refuse_capture(&self, exposed: bool) -> Result<()> {
+    pub fn refuse_driver_capture(&self, exposed: bool) -> Result<()> {
         if exposed && self.raw != RawStream::DEFAULT { self.ask_about_capture() } else { Ok(()) }
     }
 

@@ -116,7 +116,7 @@ impl Pool {
         queue: &Arc<Queue>,
         bytes: usize,
     ) -> Result<Option<Allocation>> {
-        queue.refuse_capture()?;
+        queue.refuse_driver_capture()?;
         let Some(growth) = self.count_out(queue, bytes) else { return Ok(None) };
         // SAFETY: a pool of ours lives while `self` does, and another library's must while it is current.
         let allocate = || unsafe { self.context.driver().allocate_from_pool(self.raw, bytes, queue.raw()) };
@@ -156,7 +156,7 @@ impl Pool {
         let mut is_freed = false;
         context.reclaimer().soon_after(after, move || {
             let mut free_and_mark = || {
-                queue.refuse_capture()?;
+                queue.refuse_driver_capture()?;
                 if !is_freed {
                     // SAFETY: every use has finished, or the stream follows it.
                     unsafe { self.context.driver().free_to_pool(start, queue.raw()) }?;

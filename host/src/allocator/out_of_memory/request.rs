@@ -309,7 +309,7 @@ impl<'a, S: MemorySpace> Request<'a, S> {
 /// The frees that were pending at some moment.
 struct PendingFrees {
     work: Points,
-    with_janitor: FreesBegun,
+    with_reclaimer: FreesBegun,
     /// Copies had the chunks with lower numbers.
     next_chunk: u64,
 }
@@ -318,8 +318,8 @@ impl PendingFrees {
     fn now(space: &impl MemorySpace) -> Self {
         // They are read in the order that memory moves, so that none is missed on its way: a chunk may go to the reclaimer,
         // and a driver pool's memory goes from there to a free in stream order.
-        let (next_chunk, with_janitor) = (space.chunks_in_copies().end, space.ledger().frees_begun());
-        Self { work: space.unfinished(), with_janitor, next_chunk }
+        let (next_chunk, with_reclaimer) = (space.chunks_in_copies().end, space.ledger().frees_begun());
+        Self { work: space.unfinished(), with_reclaimer, next_chunk }
     }
 
     /// Asks the driver about them, and keeps what is still worth waiting for.
@@ -327,7 +327,7 @@ impl PendingFrees {
         self.work.refresh();
         self.work.retain(|point| !point.is_over() && !point.is_out_of_reach());
         self.work.is_empty()
-            && space.ledger().have_ended(self.with_janitor)
+            && space.ledger().have_ended(self.with_reclaimer)
             && space.chunks_in_copies().start >= self.next_chunk
     }
 }

@@ -60,7 +60,7 @@ pub struct WorkTable {
     without_members: usize,
     /// The threads that are inside some `run`, by their numbers.
     threads: BTreeMap<usize, Thread>,
-    waits: BTreeMap<WaitId, Wait>,
+    waits: BTreeMap<WaitId, OpenWait>,
     /// The waits for memory, by size.
     requests: BTreeMap<SpaceId, BTreeSet<(usize, WaitId)>>,
     side_requests: usize,
@@ -82,7 +82,7 @@ struct Thread {
 }
 
 #[derive(Default)]
-struct Wait {
+struct OpenWait {
     work: Option<WorkId>,
     thread: Option<usize>,
     request: Option<Request>,
@@ -160,7 +160,7 @@ impl WorkTable {
     /// Something that can be waited for until it is closed. Nobody waits for it yet.
     pub fn open(&mut self) -> WaitId {
         self.issued += 1;
-        self.waits.insert(WaitId(self.issued), Wait::default());
+        self.waits.insert(WaitId(self.issued), OpenWait::default());
         WaitId(self.issued)
     }
 

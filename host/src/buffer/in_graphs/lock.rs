@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use super::entry::{Entries, Shared, shared};
 use super::group::GraphId;
-use super::lock_queue::{Hold, Purpose, RequestId};
+use super::lock_queue::{LockTime, Purpose, RequestId};
 use crate::driver::Access;
 use crate::error::{Error, Result};
 use crate::primitives::thread_number;
@@ -33,10 +33,16 @@ impl ReplayLock {
     }
 
     /// For other work on `buffers`, by `thread`.
-    pub fn for_use(thread: usize, buffers: Entries, access: Access, hold: Hold, deadline: Deadline) -> Result<Self> {
-        let purpose = Purpose::Use(buffers.iter().map(|buffer| buffer.id).collect(), access, hold);
+    pub fn for_use(
+        thread: usize,
+        buffers: Entries,
+        access: Access,
+        time: LockTime,
+        deadline: Deadline,
+    ) -> Result<Self> {
+        let purpose = Purpose::Use(buffers.iter().map(|buffer| buffer.id).collect(), access, time);
         let (lock, is_granted) = Self::request(purpose, thread, buffers);
-        if is_granted { Ok(lock) } else { lock.wait_to_use(hold, deadline).map(|()| lock) }
+        if is_granted { Ok(lock) } else { lock.wait_to_use(time, deadline).map(|()| lock) }
     }
 
     /// Also returns whether it was granted at once.
@@ -61,7 +67,7 @@ impl ReplayLock {
             let outcome = self.wait(Deadline::after(SCOPE_TIMEOUT), awaited);
             let is_stuck = |Shared { registry, queue }: &Shared| {
                 let mut holders = queue.holders(self.id, registry);
-                holders.any(|(holder, hold, _)| holder <= latest && hold == Hold::Unbounded)
+                holders.any(|(holder, time, _)| holder <= latest && time == LockTime::Unbounded)
             };
             if outcome.is_ok() || shared().read(is_stuck) {
                 return outcome;
@@ -71,9 +77,9 @@ impl ReplayLock {
     }
 
     #[cold]
-    fn wait_to_use(&self, hold: Hold, deadline: Deadline) -> Result<()> {
+    fn wait_to_use(&self, time: LockTime, deadline: Deadline) -> Result<()> {
         let awaited = "a graph's replay to be queued";
-        while hold != Hold::Brief && !deadline.has_passed() {
+        while time != LockTime::Brief && !deadline.has_passed() {
             let delay = shared().read(|Shared { registry, queue }| queue.delay_for(self.id, registry));
             if self.wait(deadline.at_most(delay), awaited).is_ok() {
                 // Those behind a replay that this now holds up may pass it.
@@ -98,22 +104,22 @@ impl Drop for ReplayLock {
 /// The locks with which one piece of work keeps graphs from being replayed. Most work has none.
 #[derive(Default)]
 pub struct ReplayLocks {
-    locks: Option<Box<SmallVec<[Held; 2]>>>,
-    hold: Hold,
+    locks: Option<Box<SmallVec<[UseLock; 2]>>>,
+    time: LockTime,
     /// Whose they are, if they may be used on another thread.
     thread: Option<usize>,
 }
 
-type Held = (ReplayLock, Access);
+type UseLock = (ReplayLock, Access);
 
 impl ReplayLocks {
-    pub fn new(hold: Hold) -> Self {
-        Self { locks: None, hold, thread: Some(thread_number()) }
+    pub fn new(time: LockTime) -> Self {
+        Self { locks: None, time, thread: Some(thread_number()) }
     }
 
     pub fn add(&mut self, buffers: Entries, access: Access) -> Result<()> {
         let thread = self.thread.unwrap_or_else(thread_number);
-        let lock = ReplayLock::for_use(thread, buffers, access, self.hold, Deadline::Never)?;
+        let lock = ReplayLock::for_use(thread, buffers, access, self.time, Deadline::Never)?;
         self.locks.get_or_insert_default().push((lock, access));
         Ok(())
     }
@@ -128,7 +134,7 @@ impl ReplayLocks {
 }
 
 #[cold]
-fn note(locks: &[Held], point: Point) {
+fn note(locks: &[UseLock], point: Point) {
     shared().change(|shared| {
         for (lock, access) in locks {
             lock.buffers.iter().for_each(|buffer| shared.registry.note_use(buffer.id, *access, point));

@@ -28,13 +28,13 @@ pub struct RequestId(u64);
 
 pub enum Purpose {
     /// Other work on some buffers. Uses need not keep each other out.
-    Use(SmallVec<[BufferId; 1]>, Access, Hold),
+    Use(SmallVec<[BufferId; 1]>, Access, LockTime),
     Replay(GraphId),
 }
 
 /// How long a use may keep its lock.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub enum Hold {
+pub enum LockTime {
     /// While one operation is queued.
     #[default]
     Brief,
@@ -83,11 +83,11 @@ impl LockQueue {
     /// Grants a request if nothing is in its way.
     pub fn grant(&mut self, id: RequestId, registry: &Registry) -> Option<()> {
         let request = self.get(id);
-        let is_long = matches!(request.purpose, Purpose::Use(_, _, Hold::Long | Hold::Unbounded));
+        let is_long = matches!(request.purpose, Purpose::Use(_, _, LockTime::Long | LockTime::Unbounded));
         let has_lock = || self.uses.values().any(|own| own.thread == request.thread && own.is_granted);
         let may_pass = |waiting: RequestId, accepted: RequestId| {
             let mut holders = self.holders(waiting, registry);
-            holders.any(|(holder, hold, _)| hold != Hold::Brief && (!is_long || holder <= accepted))
+            holders.any(|(holder, time, _)| time != LockTime::Brief && (!is_long || holder <= accepted))
         };
         let is_free = self.conflicts(id, registry).all(|(other, Request { is_granted, accepted, .. })| {
             !is_granted && (other > id || has_lock() || may_pass(other, *accepted))
@@ -96,10 +96,10 @@ impl LockQueue {
         is_free.then_some(())
     }
 
-    /// The uses that have their lock and conflict with a request, each with its hold and its thread.
-    pub fn holders(&self, id: RequestId, registry: &Registry) -> impl Iterator<Item = (RequestId, Hold, usize)> {
+    /// The uses that have their lock and conflict with a request, each with how long it may keep that, and its thread.
+    pub fn holders(&self, id: RequestId, registry: &Registry) -> impl Iterator<Item = (RequestId, LockTime, usize)> {
         self.conflicts(id, registry).filter_map(|(id, request)| match request.purpose {
-            Purpose::Use(_, _, hold) if request.is_granted => Some((id, hold, request.thread)),
+            Purpose::Use(_, _, time) if request.is_granted => Some((id, time, request.thread)),
             _ => None,
         })
     }

@@ -19,6 +19,6 @@ mod runs;
 pub use entry::{Entries, GraphUse, ReplayBan, replays_before, with_registry};
 pub use group::{GraphId, LayerIndex, Usage};
 pub use lock::{ReplayLock, ReplayLocks};
-pub use lock_queue::{FIRST_DELAY, Hold};
+pub use lock_queue::{FIRST_DELAY, LockTime};
 pub use registry::{Kept, ReplayPoint, TemporaryId};
 pub use runs::EntryRuns;

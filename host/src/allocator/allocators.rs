@@ -10,7 +10,6 @@ use super::deferred_free::free_plain;
 use super::driver_pool::DriverPools;
 use super::host_accessible::{Backend, HeapSlot, Holder, HostAccessibleBackend, HostAccessibleHeap, HostView};
 use super::ledger::{Held, Ledger, MemoryStats};
-use super::observer::Observer;
 use super::out_of_memory::{Demand, Kind, MemorySpace, Waitlist, obtain, obtain_async};
 use super::pinned::PinnedPool;
 use super::shareable::{self, Origin};
@@ -240,28 +239,6 @@ impl Allocators {
 
     fn heap_in_device_memory(&self) -> Option<Arc<HostAccessibleHeap>> {
         self.host_accessible.with_backend(HostAccessibleBackend::GdrCopy)
-    }
-}
-
-impl Allocators {
-    pub fn observe(&self, observer: &'static dyn Observer) -> Result<()> {
-        self.caching.observe(observer)
-    }
-
-    pub fn align_to(&self, bytes: usize) -> bool {
-        self.caching.align_to(bytes)
-    }
-
-    pub fn trim_up_to(&self, bytes: usize) -> Result<usize> {
-        self.caching.trim(bytes)
-    }
-
-    pub fn pending_work(&self) -> Points {
-        self.unfinished()
-    }
-
-    pub fn refusal_of(&self, bytes: usize) -> Error {
-        self.refusal(bytes)
     }
 }
 

@@ -43,6 +43,7 @@ pub use caching::CachedPiece;
 pub use host_accessible::{Holder, HostAccessibleBackend, HostAccessibleHeap, HostAccessiblePiece, HostView};
 pub use ledger::{Held, LiveBytes, MemoryStats};
 pub use observer::{Observer, SizeClass};
+pub use out_of_memory::MemorySpace;
 pub use pinned::{PAGE as PINNED_PAGE, PinnedPiece, PinnedPool, PinnedStats};
 pub use placement::{ALIGNMENT, FreeRuns};
 pub use shareable::{Shareable, ShareableId};

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::allocator::Observer;
+use crate::allocator::{MemorySpace, Observer};
 use crate::driver::{Extent, RawStream};
 use crate::error::{Error, Result};
 use crate::interop::transient::transient_stream;
@@ -12,17 +12,17 @@ use crate::timeline::Queue;
 /// Makes the caching allocator's new pages shareable, and tells `observer` of all its pages.
 pub fn observe_pages(device: &Device, observer: &'static dyn Observer) -> Result<()> {
     device.context().driver().share_new_pages();
-    device.allocators()?.observe(observer)
+    device.allocators()?.caching.observe(observer)
 }
 
 /// Aligns every cached allocation to `bytes`, a power of two. Returns false if one has been made already.
 pub fn set_alignment(device: &Device, bytes: usize) -> bool {
-    device.allocators().is_ok_and(|all| all.align_to(bytes))
+    device.allocators().is_ok_and(|all| all.caching.align_to(bytes))
 }
 
 /// Gives back idle memory until `bytes` have gone.
 pub fn trim_up_to(device: &Device, bytes: usize) -> Result<usize> {
-    device.allocators()?.trim_up_to(bytes)
+    device.allocators()?.caching.trim(bytes)
 }
 
 /// The most that one allocation could get.
@@ -32,7 +32,7 @@ pub fn largest_allocation(device: &Device) -> Result<usize> {
 
 /// The error for an allocation of `bytes` that does not fit.
 pub fn out_of_memory(device: &Device, bytes: usize) -> Error {
-    device.allocators().map_or_else(|forked| forked, |all| all.refusal_of(bytes))
+    device.allocators().map_or_else(|forked| forked, |all| all.refusal(bytes))
 }
 
 /// Lets the work of `reader` reach `memory` of `owner`.

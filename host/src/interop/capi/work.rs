@@ -1,5 +1,6 @@
 //! Sets of streams, and the work that they have queued.
 
+use crate::allocator::MemorySpace;
 use crate::driver::RawStream;
 use crate::error::{Error, Result};
 use crate::stream::{Device, Stream};
@@ -43,7 +44,7 @@ impl QueuedWork {
 
     /// The work that keeps the free memory of `device` from being given back.
     pub fn on_free_memory(device: &Device) -> Self {
-        Self(device.allocators().map(|all| all.pending_work()).unwrap_or_default())
+        Self(device.allocators().map(MemorySpace::unfinished).unwrap_or_default())
     }
 
     /// Whether it is already known to have ended. This calls no driver.

@@ -18,7 +18,7 @@ use super::transport::socket::{self, SHORT_WAIT};
 use crate::driver::Process;
 use crate::error::{Error, Result};
 use crate::stream::Device;
-use crate::wait::{Deadline, poll_until};
+use crate::wait::{Deadline, poll_for};
 
 /// Each connection that waits has its first message's two descriptors in flight, and the user may have only so many.
 const BACKLOG: i32 = 128;
@@ -76,19 +76,18 @@ impl LinkListener {
     pub fn accept_timeout(&self, device: &Device, timeout: Duration) -> Result<Link> {
         // These come first, since a failure after accepting would lose what the other process has sent.
         device.enter()?;
-        let (memory, mut connected) = (SharedMemory::create()?, None);
-        poll_until(Deadline::after(timeout), "a process to connect", || {
+        let memory = SharedMemory::create()?;
+        let connected = poll_for(Deadline::after(timeout), "a process to connect", || {
             // Clients watch the process that called `listen`. A child that outlives it takes its place by calling that again.
             if !self.process.is_current() && has_listener_exited(&self.socket) {
                 listen(&self.socket, BACKLOG).map_err(socket::failure)?;
             }
-            connected = match self.socket.accept() {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => None,
-                outcome => Some(outcome.map_err(socket::failure)?.0),
-            };
-            Ok(connected.is_some())
+            match self.socket.accept() {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
+                outcome => Ok(Some(outcome.map_err(socket::failure)?.0)),
+            }
         })?;
-        Link::start(device, connected.expect("the wait ends with a socket"), memory, false)
+        Link::start(device, connected, memory, false)
     }
 }
 

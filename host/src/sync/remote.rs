@@ -79,9 +79,9 @@ impl Promise {
 
     pub async fn finished(&self, context: &Context, wait: Wait) -> Result<()> {
         match wait {
-            Wait::Blocking(deadline) => {
-                poll_pausing(spin_loop, deadline, "the other process's work to finish", || self.poll())
-            }
+            Wait::Blocking(deadline) => poll_pausing(spin_loop, deadline, "the other process's work to finish", || {
+                Ok(self.poll()?.then_some(()))
+            }),
             Wait::Awaited if self.poll()? => Ok(()),
             Wait::Awaited => {
                 let sequence = Sequence::Word(self.words.all()[self.ready.counter].as_ptr().addr());

@@ -51,11 +51,12 @@ impl Mark {
         pause: fn(),
         mut is_reached: impl FnMut() -> Result<bool> + Send + 'static,
     ) -> Result<()> {
+        let look = move || Ok(is_reached()?.then_some(()));
         match wait {
             _ if self.is_known_reached() => Ok(()),
             Wait::Blocking(Deadline::Known) => Err(Error::NotReady),
-            Wait::Blocking(deadline) => poll_pausing(pause, deadline, AWAITED, is_reached),
-            Wait::Awaited => self.in_order(stepping(move || Ok(is_reached()?.then_some(()))))?.await,
+            Wait::Blocking(deadline) => poll_pausing(pause, deadline, AWAITED, look),
+            Wait::Awaited => self.in_order(stepping(look))?.await,
         }
     }
 

@@ -12,7 +12,7 @@ use super::point::Point;
 use super::points::Points;
 use super::recording::Timeline;
 use crate::primitives::{Instant, Mutex, Padded, sleep};
-use crate::wait::{Deadline, poll_until};
+use crate::wait::{Deadline, poll_for, poll_until};
 
 /// New work is held back for this many times as long as the work before it took, and at least for the shortest hold.
 const HOLD_PER_WAIT: u32 = 3;
@@ -71,14 +71,11 @@ impl Streams {
 
     #[cold]
     fn admit_later(&self) -> Submission<'_> {
-        let mut admitted = None;
         self.held_back.fetch_add(1, SeqCst);
-        _ = poll_until(Deadline::Never, "a free", || {
-            admitted = if self.is_shut.load(SeqCst) { None } else { self.try_admit() };
-            Ok(admitted.is_some())
-        });
+        let if_open = || Ok(if self.is_shut.load(SeqCst) { None } else { self.try_admit() });
+        let admitted = poll_for(Deadline::Never, "a free", if_open);
         self.held_back.fetch_sub(1, SeqCst);
-        admitted.expect("the wait ends with one")
+        admitted.expect("the wait has no deadline, and a look cannot fail")
     }
 
     /// Blocks until no stream has any work. One thread at a time may call it.

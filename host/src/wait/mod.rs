@@ -15,5 +15,5 @@ mod signal;
 
 pub use deadline::Deadline;
 pub use form::{Wait, block};
-pub use poll::{WaitMode, poll_pausing, poll_until};
+pub use poll::{WaitMode, poll_for, poll_pausing, poll_until};
 pub use signal::Signal;

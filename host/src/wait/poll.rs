@@ -59,26 +59,31 @@ impl WaitMode {
 }
 
 /// Calls `done` until it says yes. It is called at least once, whatever the deadline.
-pub fn poll_until(deadline: Deadline, awaited: &'static str, done: impl FnMut() -> Result<bool>) -> Result<()> {
-    poll_pausing(pause, deadline, awaited, done)
+pub fn poll_until(deadline: Deadline, awaited: &'static str, mut done: impl FnMut() -> Result<bool>) -> Result<()> {
+    poll_for(deadline, awaited, || Ok(done()?.then_some(())))
 }
 
-/// As `poll_until`, with this `pause` between the calls while it spins.
-pub fn poll_pausing(
+/// Likewise, until `look` gives something.
+pub fn poll_for<T>(deadline: Deadline, awaited: &'static str, look: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+    poll_pausing(pause, deadline, awaited, look)
+}
+
+/// As `poll_for`, with this `pause` between the calls while it spins.
+pub fn poll_pausing<T>(
     pause: fn(),
     deadline: Deadline,
     awaited: &'static str,
-    mut done: impl FnMut() -> Result<bool>,
-) -> Result<()> {
-    if done()? {
-        return Ok(());
+    mut look: impl FnMut() -> Result<Option<T>>,
+) -> Result<T> {
+    if let Some(found) = look()? {
+        return Ok(found);
     }
     spin_then_sleep(deadline, awaited, |waited, rest| {
         match rest {
             Rest::Spin => pause(),
             Rest::Sleep { left } => sleep((waited / SLEEP_FRACTION).clamp(SHORTEST_SLEEP, LONGEST_SLEEP).min(left)),
         }
-        Ok(done()?.then_some(()))
+        look()
     })
 }
 

@@ -13,7 +13,7 @@ use crate::allocator::work_beside::{Role, RoleId, SpaceId, Waiter};
 use crate::error::{Error, Result};
 use crate::primitives::Instant;
 use crate::timeline::Points;
-use crate::wait::{Deadline, Signal, poll_until};
+use crate::wait::{Deadline, Signal, poll_for};
 
 /// How long a request keeps precedence the first time. That doubles each time that it proves too short, up to a bound.
 const FIRST_PERIOD: Duration = Duration::from_millis(2);
@@ -35,22 +35,20 @@ pub fn obtain<T>(
     deadline: Deadline,
     mut attempt: impl FnMut() -> Result<Option<T>>,
 ) -> Result<T> {
-    let mut found = first_attempt(space, demand, RoleId::of_this_thread, &mut attempt)?;
-    if found.is_none() && !deadline.has_passed() {
+    if let Some(found) = first_attempt(space, demand, RoleId::of_this_thread, &mut attempt)? {
+        return Ok(found);
+    }
+    if !deadline.has_passed() {
         let (signal, health) = (Arc::<Signal>::default(), || space.context().driver().check_health());
         let mut request = Request::new(space, demand, Waiter::for_this_thread(), signal.clone().into());
         let is_first = signal.watch(deadline, "memory", health, || request.entry.is_first().then_some(()));
-        let step = || {
-            found = request.step(&mut attempt)?;
-            Ok(found.is_some())
-        };
-        match is_first.and_then(|()| poll_until(deadline, "memory", step)) {
+        match is_first.and_then(|()| poll_for(deadline, "memory", || request.step(&mut attempt))) {
             // The figures of a refusal say more than a timeout would.
-            Ok(()) | Err(Error::Timeout { .. }) => {}
-            Err(error) => return Err(error),
+            Err(Error::Timeout { .. }) => {}
+            outcome => return outcome,
         }
     }
-    found.map_or_else(|| last_attempt(space, demand, attempt), Ok)
+    last_attempt(space, demand, attempt)
 }
 
 /// As `obtain`, as a task for the reactor.

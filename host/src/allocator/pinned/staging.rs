@@ -14,7 +14,7 @@ use crate::allocator::out_of_memory::{Demand, Kind, MemorySpace};
 use crate::driver::{HostCaching, Priority};
 use crate::error::{Error, Result};
 use crate::timeline::{Breadth, Queue, TimelineIndex};
-use crate::wait::{Deadline, Signal, poll_until};
+use crate::wait::{Deadline, Signal, poll_for};
 
 /// # Chunks within the bound
 impl PinnedPool {
@@ -109,12 +109,7 @@ impl PinnedPool {
         let signal = Arc::<Signal>::default();
         let entry = self.0.reserve_waitlist.join(demand, None, signal.clone().into());
         signal.watch(deadline, "room for staging", || Ok(()), || entry.is_first().then_some(()))?;
-        let mut found = None;
-        poll_until(deadline, "room for staging", || {
-            found = self.take_reserve(Reserve::Blocking)?;
-            Ok(found.is_some())
-        })?;
-        Ok(found.expect("the wait ends with a piece"))
+        poll_for(deadline, "room for staging", || self.take_reserve(Reserve::Blocking))
     }
 
     /// A reserve for a future's copy on the pool's stream, if one is idle.

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use super::buffer::IncomingBuffer;
-use super::wait_list::WaitList;
+use super::future_queue::FutureQueue;
 use crate::error::{Error, Result};
 use crate::link::send::loans::Loans;
 use crate::link::transport::socket::FREE_DESCRIPTOR;
@@ -86,7 +86,7 @@ impl Inbox {
 pub struct ItemQueue {
     state: Signal<State>,
     /// Only the future that has been admitted watches the state, so an item wakes one.
-    futures: WaitList,
+    futures: FutureQueue,
     /// One more than the number of the item that `unblock` last found ready and not taken.
     overdue: AtomicU64,
 }

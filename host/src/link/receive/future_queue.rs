@@ -9,7 +9,7 @@ use crate::primitives::Mutex;
 use crate::wait::{Signal, Wait};
 
 #[derive(Default)]
-pub struct WaitList(Mutex<State>);
+pub struct FutureQueue(Mutex<State>);
 
 #[derive(Default)]
 struct State {
@@ -25,11 +25,11 @@ struct State {
 
 /// A future's place, until it is dropped.
 pub struct Place<'a> {
-    list: &'a WaitList,
+    queue: &'a FutureQueue,
     number: u64,
 }
 
-impl WaitList {
+impl FutureQueue {
     /// Ends when the caller has been admitted.
     pub async fn enter(&self) -> Place<'_> {
         let (place, signal) = self.join();
@@ -65,7 +65,7 @@ impl WaitList {
         state.issued += 1;
         let number = state.issued;
         let must_wait = *state.admitted.get_or_insert(number) != number && !state.admits_all;
-        (Place { list: self, number }, must_wait.then(|| state.waiting.entry(number).or_default().clone()))
+        (Place { queue: self, number }, must_wait.then(|| state.waiting.entry(number).or_default().clone()))
     }
 
     fn admit_next_if(&self, is_due: impl FnOnce(&mut State) -> bool) {
@@ -81,7 +81,7 @@ impl WaitList {
 
 impl Drop for Place<'_> {
     fn drop(&mut self) {
-        self.list.admit_next_if(|state| {
+        self.queue.admit_next_if(|state| {
             state.waiting.remove(&self.number);
             state.admitted == Some(self.number)
         });

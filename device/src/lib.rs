@@ -23,7 +23,7 @@
 //! | shuffle, vote and reduce within a warp | [`Lanes`] |
 //! | move 16 bytes at a time, or steer the caches | [`Wide`], [`mem`] |
 //! | compute | the methods of `f32` and `f64`, [`fast`], [`Half`] |
-//! | multiply matrices on the tensor cores | [`mma`] |
+//! | multiply matrices on the tensor cores | [`pipeline`] and [`tile`]; for one warp, [`mma`] |
 //! | begin before the kernel ahead has ended | [`overlap`] |
 //!
 //! Renamed to `cuda_std`, this crate also builds kernels that were written for rust-cuda.
@@ -54,17 +54,19 @@ pub mod misc;
 pub mod overlap;
 mod paged;
 mod per_thread;
+pub mod pipeline;
 pub mod ptr;
 pub mod shared;
 mod tensor_cores;
 pub mod thread;
+pub mod tile;
 pub mod warp;
 mod wide;
 
 pub use atomic::{Atomic, AtomicCell};
 pub use bytemuck::Pod;
 pub use cell::{Cell, ReadCell};
-pub use float::{FloatExt, GpuFloat, Half};
+pub use float::{FloatExt, GpuFloat, Half, f8e4m3, f8e5m2};
 pub use half::{bf16, f16};
 pub use overlap::Late;
 pub use paged::{Paged, ReadPaged};
@@ -89,6 +91,8 @@ pub use tidegate_macros::address_space;
 /// | `&T`; `&Cell<T>`, `&Atomic<T>` | the same, not empty | do the same to the first element | `InPtr<T>`; `OutPtr<T>` |
 /// | [`Paged<T>`] | `Pages`, `&mut page_set` | use the pages that the launch lists | `OutPages<T>` |
 /// | [`ReadPaged<T>`] | `ReadPages`, `&page_set` | read those pages | `InPages<T>` |
+/// | [`TensorMap<T>`](tile::TensorMap); [`TensorMapMut<T>`](tile::TensorMapMut) | `Matrix`; `MatrixMut` | load tiles; store them | `InMap<T>`; `OutMap<T>` |
+/// | [`PagedMap<T>`](tile::PagedMap) | `PagedMatrix` | load tiles from the pages of a set | `InPagedMap<T>` |
 /// | `*const T`; `*mut T` | `&buffer`; `&mut buffer` or `Pages` | do what `unsafe` allows | `InPtr<T>`; `OutPtr<T>` |
 /// | [`Late<P>`], for memory | what it passes for `P` | use it after [`overlap::wait_for_earlier`] | as for `P` |
 ///
@@ -176,4 +180,5 @@ pub mod __private {
     pub use crate::panic_record::PanicRecord;
     pub use crate::parameter::{Class, Form, KernelParameter, Kind, Layout, Probe, Reach, Unknown, elements, form};
     pub use crate::shared::allocate;
+    pub use crate::tile::map::{Geometry, RawMap};
 }

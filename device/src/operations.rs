@@ -94,3 +94,76 @@ macro_rules! words {
     )*};
 }
 words!(u32: i32, f32; u64: i64, f64;);
+
+/// What a kernel can need that not every card has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Need {
+    /// Compute capability 8.0.
+    Tiles,
+    /// This and the next take Hopper.
+    Wgmma,
+    Fp8,
+}
+
+/// How many mbarriers a block has.
+pub const MBARRIERS: u32 = 128;
+
+/// What a panel of a tile in shared memory has of each row.
+pub const PANEL_ROW_BYTES: u32 = 128;
+
+/// The swizzle repeats after 8 rows of a panel, so tiles are aligned to that.
+pub const TILE_ALIGNMENT: u32 = 8 * PANEL_ROW_BYTES;
+
+/// Where the 128-byte swizzle moves an address in shared memory.
+#[inline(always)]
+pub fn swizzle(address: u32) -> u32 {
+    address ^ (address / PANEL_ROW_BYTES % 8 * 16)
+}
+
+/// The type of a product's operands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    Bf16,
+    F16,
+    E4m3,
+    E5m2,
+}
+
+impl Format {
+    pub const fn is_fp8(self) -> bool {
+        matches!(self, Self::E4m3 | Self::E5m2)
+    }
+
+    /// How many terms of each sum one `wgmma` has.
+    pub const fn depth(self) -> u32 {
+        if self.is_fp8() { 32 } else { 16 }
+    }
+}
+
+/// The lower half of `wgmma`'s description of an operand: its address, and the distance between its panels, in units of 16 bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Descriptor(pub u32);
+
+impl Descriptor {
+    #[inline(always)]
+    pub fn new(address: u32, panel_bytes: u32) -> Self {
+        Self((address / 16 % (1 << 14)) | (panel_bytes / 16) << 16)
+    }
+
+    #[inline(always)]
+    pub fn after(self, bytes: u32) -> Self {
+        Self(self.0 + bytes / 16)
+    }
+}
+
+/// The left operand of one `wgmma`.
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(
+    all(target_arch = "nvptx64", not(target_feature = "compute_90a")),
+    expect(dead_code, reason = "only Hopper reads it")
+)]
+pub enum Left {
+    Shared(Descriptor),
+    /// As for `mma`.
+    Registers([u32; 4]),
+}

@@ -65,6 +65,12 @@ impl<P> Late<P> {
         // SAFETY: `new` put it there.
         unsafe { self.0.assume_init() }
     }
+
+    /// For what reads none of its elements.
+    #[inline(always)]
+    pub(crate) fn open_early(self) -> P {
+        self.open(Waited(PhantomData))
+    }
 }
 
 /// These read no element, so a thread can find its share, and check its bounds, before it waits.
@@ -72,7 +78,7 @@ impl<'a, T> Late<&'a [T]> {
     /// How many elements there are.
     #[inline(always)]
     pub fn len(self) -> usize {
-        self.open(Waited(PhantomData)).len()
+        self.open_early().len()
     }
 
     /// Whether there are none.
@@ -85,13 +91,13 @@ impl<'a, T> Late<&'a [T]> {
     #[inline(always)]
     #[track_caller]
     pub fn slice(self, range: Range<usize>) -> Self {
-        Self::new(&self.open(Waited(PhantomData))[range])
+        Self::new(&self.open_early()[range])
     }
 
     /// The elements in arrays of `N`, without any that are left over.
     #[inline(always)]
     pub fn chunks<const N: usize>(self) -> Late<&'a [[T; N]]> {
-        Late::new(self.open(Waited(PhantomData)).as_chunks().0)
+        Late::new(self.open_early().as_chunks().0)
     }
 
     /// See [`AsWide::as_wide`].
@@ -101,7 +107,7 @@ impl<'a, T> Late<&'a [T]> {
     where
         [T]: AsWide,
     {
-        Late::new(self.open(Waited(PhantomData)).as_wide())
+        Late::new(self.open_early().as_wide())
     }
 }
 

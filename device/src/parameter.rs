@@ -15,6 +15,7 @@ use crate::cell::{Cell, ReadCell};
 use crate::overlap::Late;
 use crate::paged::{Paged, RawPages, ReadPaged};
 use crate::per_thread::{PerThread, PerThreadChunks};
+use crate::tile::{Element, PagedMap, TensorMap, TensorMapMut};
 
 /// A type that a kernel can take. `C` is its [`Class`].
 ///
@@ -94,6 +95,7 @@ pub trait Form {
 /// Each [`Form`] stands for the parameter of that name in `tidegate`, which this crate cannot name.
 pub mod form {
     use super::{as_it_is, not_empty, not_null};
+    use crate::tile::map::RawMap;
 
     macro_rules! forms {
         ($($name:ident: $raw:ty, $make_valid:expr;)*) => {$(
@@ -123,6 +125,9 @@ pub mod form {
         // The cache's address, and the words of a `RawPages`.
         InPages: [u64; 4], as_it_is;
         OutPages: [u64; 4], as_it_is;
+        InMap: RawMap, as_it_is;
+        OutMap: RawMap, as_it_is;
+        InPagedMap: RawMap, as_it_is;
     }
 }
 
@@ -212,6 +217,10 @@ table! {
     MutPointer: [T: Pod] *mut T = *mut T, OutPtr<T>, Raw, first(raw);
     ConstSlice: [T: Pod] *const [T] = *const [T], In<T>, Raw, elements::<T>(raw).cast_const();
     MutSlice: [T: Pod] *mut [T] = *mut [T], Out<T>, Raw, elements(raw);
+
+    TensorMap: [T: Element] TensorMap<'_, T> = TensorMap<'a, T>, InMap<T>, Borrowed, TensorMap::new(0, raw.geometry);
+    TensorMapMut: [T: Element] TensorMapMut<'_, T> = TensorMapMut<'a, T>, OutMap<T>, Seen, TensorMapMut::new(0, raw.geometry);
+    PagedMap: [T: Element] PagedMap<'_, T> = PagedMap<'a, T>, InPagedMap<T>, Borrowed, PagedMap::new(0, raw.geometry);
 }
 
 #[inline(always)]

@@ -205,7 +205,7 @@ impl Kernel {
         let name = &self.function.sig.ident;
         let aliases = self.aliases(instance);
         let (firsts, seconds) = (self.numbered("first_"), self.numbered("second_"));
-        let types = self.parameters.iter().map(|(_, ty)| ty);
+        let (positions, types) = (0..self.parameters.len(), self.parameters.iter().map(|(_, ty)| ty));
         let Options { max_threads, min_blocks, stack, unrolls, .. } = &self.options;
         let numbers = [max_threads, min_blocks, stack].map(or_zero);
         // Whoever binds an `unsafe fn` vouches for what it keeps.
@@ -218,7 +218,7 @@ impl Kernel {
                 #aliases
                 #[cfg(not(tidegate_without = #entry))]
                 #runtime::entry! {
-                    #entry calls #name::<#(#arguments),*>, (#(#firsts, #seconds: #types;)*), within(#launch),
+                    #entry calls #name::<#(#arguments),*>, (#(#positions #firsts, #seconds: #types;)*), within(#launch),
                     options(#(#numbers,)* #unrolls), digest(#digest), stamp(#stamp), features(#(#features)*)
                 }
             };

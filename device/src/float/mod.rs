@@ -4,9 +4,11 @@
 //! import. Rounding, `sqrt` and `mul_add` are single, exact instructions. The others are `libm`'s, which are right to
 //! about the last bit and take hundreds of instructions; [`fast`](crate::fast) has the hardware's approximations.
 
+mod fp8;
 mod half;
 mod special;
 
+pub use self::fp8::{f8e4m3, f8e5m2};
 pub use self::half::Half;
 pub use self::special::FloatExt;
 

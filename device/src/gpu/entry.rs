@@ -10,6 +10,7 @@ use bytemuck::Pod;
 use crate::overlap::Late;
 use crate::paged::{Paged, RawPages, ReadPaged};
 use crate::per_thread::{PerThread, PerThreadChunks};
+use crate::tile::map::{Geometry, PagedMap, TensorMap, TensorMapMut};
 
 /// Defines one entry. Its comments in the PTX are for `tidegate-build` and for `Module::get`. Arguments are lent for as
 /// long as `$launch` is.
@@ -18,7 +19,7 @@ use crate::per_thread::{PerThread, PerThreadChunks};
 #[allow_internal_unstable(abi_ptx, asm_experimental_arch)]
 macro_rules! __entry {
     (
-        $entry:literal calls $function:path, ($($first:ident, $second:ident: $type:ty;)*), within($launch:expr),
+        $entry:literal calls $function:path, ($($position:literal $first:ident, $second:ident: $type:ty;)*), within($launch:expr),
         options($($option:expr),*), digest($digest:literal), stamp($stamp:literal), features($($feature:literal)*)
     ) => {
         #[unsafe(export_name = $entry)]
@@ -28,6 +29,11 @@ macro_rules! __entry {
             $second: <$type as $crate::__private::Passed>::Second,
         )*) {
             use $crate::__private::Unknown as _;
+
+            const __SIZES: &[usize] = &[$(
+                ::core::mem::size_of::<<$type as $crate::__private::Passed>::First>(),
+                ::core::mem::size_of::<<$type as $crate::__private::Passed>::Second>(),
+            )*];
 
             $crate::__private::note_options::<$({ ($option) as u32 }),*>();
             // SAFETY: comments do nothing, and whoever launches the entry passes what its parameters stand for.
@@ -51,7 +57,7 @@ macro_rules! __entry {
                 );)*
                 let _launch = $launch;
                 $function($($crate::__private::Probe::<$type, _>::lend(
-                    $crate::__private::join::<$type, _, _>($first, $second),
+                    $crate::__private::join::<$type, { $crate::__private::values_before(__SIZES, $position) }, _, _>($first, $second),
                     _launch
                 )),*);
             }
@@ -96,9 +102,11 @@ pub trait Passed {
     /// The second.
     type Second;
 
+    /// `INDEX` is that of the first among the entry's parameters.
+    ///
     /// # Safety
     /// They must be what the host passes for this type, and each thread must make the call once.
-    unsafe fn join(first: Self::First, second: Self::Second) -> Self;
+    unsafe fn join<const INDEX: usize>(first: Self::First, second: Self::Second) -> Self;
 }
 
 /// [`Passed::join`], for two parameters whose elided lifetimes differ.
@@ -106,9 +114,18 @@ pub trait Passed {
 /// # Safety
 /// As for that, and but for lifetimes, the types must be those of `T`.
 #[inline(always)]
-pub unsafe fn join<T: Passed, First, Second>(first: First, second: Second) -> T {
+pub unsafe fn join<T: Passed, const INDEX: usize, First, Second>(first: First, second: Second) -> T {
     // SAFETY: the contract is the same.
-    unsafe { T::join(transmute_unchecked(first), transmute_unchecked(second)) }
+    unsafe { T::join::<INDEX>(transmute_unchecked(first), transmute_unchecked(second)) }
+}
+
+/// How many of an entry's parameters come before the kernel's at `position`, given the sizes of each one's two.
+pub const fn values_before(sizes: &[usize], position: usize) -> usize {
+    let (mut count, mut index) = (0, 0);
+    while index < 2 * position {
+        (count, index) = (count + (sizes[index] > 0) as usize, index + 1);
+    }
+    count
 }
 
 /// rustc cannot pass a kernel a value that is aligned to more than 16 bytes.
@@ -121,7 +138,7 @@ impl<T> Passed for T {
     default type Second = ();
 
     #[inline(always)]
-    default unsafe fn join(first: Self::First, _: Self::Second) -> T {
+    default unsafe fn join<const INDEX: usize>(first: Self::First, _: Self::Second) -> T {
         // SAFETY: where this function is not replaced, neither is `First`.
         unsafe { transmute_unchecked(first) }
     }
@@ -133,9 +150,9 @@ impl<P> Passed for Late<P> {
     type Second = <P as Passed>::Second;
 
     #[inline(always)]
-    unsafe fn join(first: Self::First, second: Self::Second) -> Self {
+    unsafe fn join<const INDEX: usize>(first: Self::First, second: Self::Second) -> Self {
         // SAFETY: the host passes what it would for `P`.
-        Self::new(unsafe { P::join(first.assume_init(), second) })
+        Self::new(unsafe { P::join::<INDEX>(first.assume_init(), second) })
     }
 }
 
@@ -149,7 +166,7 @@ macro_rules! passed {
 
             #[inline(always)]
             #[allow(unused_unsafe, reason = "raw slices need none")]
-            unsafe fn join($first: $First, $second: $Second) -> Self {
+            unsafe fn join<const INDEX: usize>($first: $First, $second: $Second) -> Self {
                 // SAFETY: the host lends the memory to the launch.
                 unsafe { $join }
             }
@@ -167,4 +184,21 @@ passed! {
         Self::new(start.as_mut_ptr(), len);
     impl['a, T: Pod] Paged<'a, T> = (base: *mut T, pages: RawPages) => Self::new(base, pages);
     impl['a, T: Pod] ReadPaged<'a, T> = (base: *const T, pages: RawPages) => Self::new(base, pages);
+    impl['a, T] TensorMap<'a, T> = (_descriptor: [u64; 16], geometry: Geometry) => Self::new(descriptor::<INDEX>(), geometry);
+    impl['a, T] TensorMapMut<'a, T> = (_descriptor: [u64; 16], geometry: Geometry) => Self::new(descriptor::<INDEX>(), geometry);
+    impl['a, T] PagedMap<'a, T> = (_descriptor: [u64; 16], geometry: Geometry) => Self::new(descriptor::<INDEX>(), geometry);
+}
+
+/// The generic address of the entry's parameter, where the copy engine reads it. Rust could only take that of a copy, so
+/// `tidegate-build` fills in the name, and aligns the parameter.
+#[inline(always)]
+fn descriptor<const INDEX: usize>() -> u64 {
+    let mut address = 0;
+    if super::has_wgmma() {
+        // SAFETY: this only takes an address.
+        unsafe {
+            asm!("cvta.param.u64 {}, tidegate_descriptor_{};", out(reg64) address, const INDEX, options(pure, nomem, nostack))
+        };
+    }
+    address
 }

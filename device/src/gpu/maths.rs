@@ -4,12 +4,12 @@ use core::intrinsics;
 
 use libm::Libm;
 
-/// One instruction that computes a register from another.
+/// One instruction that computes a register from others.
 macro_rules! compute {
-    ($instruction:expr, $output:ident <- $input:ident $value:expr) => {{
+    ($instruction:expr, $output:ident <- $input:ident $($value:expr),*) => {{
         let result;
         // SAFETY: the instruction touches only its registers.
-        unsafe { core::arch::asm!($instruction, out($output) result, in($input) $value, options(pure, nomem)) };
+        unsafe { core::arch::asm!($instruction, out($output) result, $(in($input) $value,)* options(pure, nomem)) };
         result
     }};
 }

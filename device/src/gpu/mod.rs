@@ -9,20 +9,24 @@ mod entry;
 mod library;
 mod maths;
 mod memory;
+mod pipeline;
 mod registers;
 mod runtime;
 mod tensor_cores;
+mod wgmma;
 
 pub use atomic::*;
 pub use collective::*;
 pub(crate) use maths::compute;
 pub use memory::*;
+pub use pipeline::*;
 pub use registers::*;
 pub use tensor_cores::mma;
+pub use wgmma::*;
 
 /// What the macros expand to.
 pub mod exports {
-    pub use super::entry::{Passed, finish, join, note_options};
+    pub use super::entry::{Passed, finish, join, note_options, values_before};
     pub use super::runtime::print;
     pub use crate::__entry as entry;
 }

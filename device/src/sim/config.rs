@@ -27,6 +27,8 @@ pub struct Launch<'a> {
     pub stack_bytes: usize,
     /// How many multiprocessors its blocks can be resident on.
     pub multiprocessors: u32,
+    /// The compute capability whose form of tiles and pipelines it runs.
+    pub capability: (u32, u32),
     /// Picks the order of the blocks and the threads.
     pub seed: u64,
     /// How many steps may pass with no progress.

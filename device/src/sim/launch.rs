@@ -43,6 +43,7 @@ fn run_grid(cell: &RefCell<Run<'_>>) -> Finding {
         run.grid.note(pause);
         last = Some(number);
         if pause == Pause::Ended {
+            run.block.pipeline.end_block()?;
             run.block.shared.end_block(run.launch)?;
             run.checker.end_block()?;
             last = None;
@@ -139,14 +140,18 @@ impl Run<'_> {
 
     /// No thread of the block is ready. Wakes some, and says whether the block pauses first.
     fn unblock(&mut self) -> Finding<Option<Pause>> {
-        let Block { threads, waits, barrier, warps, .. } = &mut self.block;
+        if self.land_loads()? {
+            return Ok(None);
+        }
+        let Block { threads, waits, barrier, warps, pipeline, .. } = &mut self.block;
         if warps.answer_active_lanes(waits, |thread, mask| threads.wake(thread.lanes(mask), &mut self.schedule)) {
             Ok(None)
         } else if threads.wake_spinning(&mut self.schedule) {
             Ok(Some(Pause::Spins))
         } else {
-            // A barrier may wait for a warp that is stuck, so that is looked for first.
-            Err(warps.report_stuck(waits).unwrap_or_else(|| barrier.report_stuck(waits)))
+            // A later kind of wait may be stuck only because an earlier one is.
+            let report = pipeline.report_stuck_group(waits).or_else(|| warps.report_stuck(waits));
+            Err(report.or_else(|| pipeline.report_deadlock(waits)).unwrap_or_else(|| barrier.report_stuck(waits)))
         }
     }
 

@@ -8,7 +8,7 @@
 //! | Layer | Modules | Job |
 //! |---|---|---|
 //! | data | `config`, `position`, `report` | What to run, which thread is which, and what is said of a bug |
-//! | parts | `shared`, `collective`, `checker` | Shared memory, barriers and warps, and races. Each returns what it finds |
+//! | parts | `shared`, `collective`, `checker`, `pipeline` | Shared memory, barriers and warps, races, and asynchronous units. Each returns what it finds |
 //! | scheduler | `scheduler` | Which block and thread go next, and the coroutines that they run on |
 //! | state | `run` | All of the above for one launch, and how a thread reaches it |
 //! | top | `launch`, `intrinsics` | The loop that runs a launch, and the functions that its threads call, which mirror `gpu/` |
@@ -20,6 +20,7 @@ mod collective;
 mod config;
 mod intrinsics;
 mod launch;
+mod pipeline;
 mod position;
 mod report;
 mod run;

@@ -16,7 +16,7 @@ pub struct Shape {
 pub struct BlockNumber(pub u32);
 
 /// A thread's number in its block, with x varying fastest.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Thread(pub u16);
 
 impl Thread {
@@ -39,6 +39,19 @@ impl Thread {
 
     pub fn lane(self) -> u32 {
         u32::from(self.0 % 32)
+    }
+
+    pub fn group(self) -> usize {
+        self.index() / 128
+    }
+
+    /// The `nth` thread of this group.
+    pub fn in_group(self, nth: u16) -> Self {
+        Self(self.0 / 128 * 128 + nth)
+    }
+
+    pub fn group_members(self) -> impl Iterator<Item = Self> + Clone {
+        (0..128).map(move |nth| self.in_group(nth))
     }
 
     /// The thread in another lane of this warp.

@@ -58,6 +58,22 @@ pub enum KernelBug {
     NoProgress,
     /// A thread has run out of stack.
     StackOverflow,
+    /// A stage is read, and nothing has waited for it to arrive.
+    EarlyRead,
+    /// A stage is written, while a thread, a product or a store may still be using what it held.
+    EarlyReuse,
+    /// The copy engine or `wgmma` uses shared memory after a thread has, with no proxy fence between.
+    MissingProxyFence,
+    /// A phase of an mbarrier expects other bytes than are loaded.
+    WrongByteCount,
+    /// A stage is read after a wait for the phase before its own.
+    WrongParity,
+    /// Part of a group does not take part in a product or in the group's barrier, or gives other tiles.
+    DivergentGroup,
+    /// Threads wait for an mbarrier, and none is left that could arrive.
+    Deadlock,
+    /// A block ends before anything has waited for one of its copies.
+    UnfinishedCopy,
 }
 
 /// The advice that more than one check gives.
@@ -158,6 +174,14 @@ impl fmt::Display for KernelReport {
             KernelBug::TooMuchSharedMemory => "too much shared memory",
             KernelBug::NoProgress => "no progress",
             KernelBug::StackOverflow => "stack overflow",
+            KernelBug::EarlyRead => "read before arrival",
+            KernelBug::EarlyReuse => "reuse of a stage in use",
+            KernelBug::MissingProxyFence => "missing proxy fence",
+            KernelBug::WrongByteCount => "wrong count of bytes",
+            KernelBug::WrongParity => "wrong parity",
+            KernelBug::DivergentGroup => "divergent group",
+            KernelBug::Deadlock => "deadlock",
+            KernelBug::UnfinishedCopy => "unfinished copy",
         };
         writeln!(f, "{title} in kernel `{}`: {}", self.kernel, self.problem)?;
         for ThreadAction { id, action, at } in &self.threads {

@@ -11,6 +11,7 @@ use rustc_hash::FxHashMap;
 use super::checker::{Checker, Region};
 use super::collective::{Barrier, Matrices, Waits, Warps};
 use super::config::Launch;
+use super::pipeline::Pipeline;
 use super::position::{self, BlockNumber, Shape, Thread};
 use super::report::{Finding, KernelBug, KernelReport, Site, SourceLine};
 use super::scheduler::{Grid, Idling, Progress, Schedule, SinceProgress, Stacks, Threads, overflow, suspend};
@@ -43,9 +44,10 @@ pub struct Block {
     pub waits: Waits,
     pub barrier: Barrier,
     pub warps: Warps,
-    /// For each warp, up to the last that has made an `mma`.
+    /// For each warp, up to the last that has made an `mma` or an `ldmatrix`.
     pub matrices: Vec<Matrices>,
     pub shared: SharedMemory,
+    pub pipeline: Pipeline,
     /// While it is paused, its part of what `progress`, `checker` and `statics` hold for the running block.
     pub saved_steps: SinceProgress,
     pub saved_regions: Vec<Region>,
@@ -57,6 +59,14 @@ impl Block {
         let count = shape.block_threads();
         let waits = Waits(vec![None; count]);
         Self { threads: Threads::new(shape), waits, warps: Warps::new(count), ..Self::default() }
+    }
+
+    #[inline]
+    pub fn matrices(&mut self, thread: Thread) -> &mut Matrices {
+        if self.matrices.len() <= thread.warp() {
+            self.matrices.resize_with(thread.warp() + 1, Matrices::default);
+        }
+        &mut self.matrices[thread.warp()]
     }
 }
 

@@ -14,10 +14,19 @@ pub struct Access {
     pub site: Site,
 }
 
+/// The plain writes sort first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
     Write,
+    /// The copy engine writes shared memory, and tells this mbarrier.
+    LoadBox(u8),
+    /// It writes device memory.
+    StoreBox,
     Read,
+    /// It reads shared memory for that.
+    StoreSource,
+    /// `wgmma` reads.
+    Product,
     Load(Scope),
     Store(Scope),
     /// An atomic that both reads and writes.
@@ -36,23 +45,41 @@ pub struct Stamp {
 
 impl Kind {
     pub fn writes(self) -> bool {
-        !matches!(self, Self::Read | Self::Load(_))
+        !matches!(self, Self::Read | Self::StoreSource | Self::Product | Self::Load(_))
     }
 
     pub fn reads(self) -> bool {
-        !matches!(self, Self::Write | Self::Store(_))
+        !matches!(self, Self::Write | Self::LoadBox(_) | Self::StoreBox | Self::Store(_))
     }
 
     /// None unless it is atomic.
     pub fn scope(self) -> Option<Scope> {
         match self {
-            Self::Write | Self::Read => None,
             Self::Load(scope) | Self::Store(scope) | Self::Update(scope) => Some(scope),
+            _ => None,
+        }
+    }
+
+    /// If it is asynchronous, what clocks know it by when `thread` starts it: a number beyond those of the block's threads.
+    #[inline]
+    pub fn unit(self, thread: Thread) -> Option<Thread> {
+        match self {
+            Self::LoadBox(mbarrier) => Some(Thread(1024 + u16::from(mbarrier))),
+            Self::Product => Some(Thread(2048 + thread.group() as u16)),
+            Self::StoreSource => Some(Thread(3072 + thread.0)),
+            // Nothing waits for these but the end of the launch.
+            Self::StoreBox => Some(Thread(4096)),
+            _ => None,
         }
     }
 }
 
 impl Stamp {
+    #[inline]
+    pub fn is_asynchronous(&self) -> bool {
+        self.kind.unit(self.thread).is_some()
+    }
+
     /// Whether the two race unless they are ordered.
     #[inline]
     pub fn conflicts_with(&self, other: &Self) -> bool {

@@ -79,8 +79,12 @@ impl Clock {
 
     /// Whether it knows of what `thread` of `block` did at `time`.
     pub fn covers(&self, block: BlockNumber, thread: Thread, time: Time) -> bool {
-        let is_past = |key| self.entries.get(key) > time;
-        self.horizon > time || is_past(Key::of(block, Some(thread))) || is_past(Key::of(block, None))
+        self.has(Key::of(block, Some(thread)), time) || self.has(Key::of(block, None), time)
+    }
+
+    /// The same, for just one key.
+    pub fn has(&self, key: Key, time: Time) -> bool {
+        self.horizon > time || self.entries.get(key) > time
     }
 
     /// Learns of what `key` did before `time`.

@@ -5,10 +5,12 @@
 //! It races with any in that history that conflicts with it, and that the `order` does not put before it.
 
 mod access;
+mod asynchronous;
 mod clock;
 mod order;
 mod regions;
 mod shadow;
 
 pub use access::{Access, Kind};
+pub use clock::Time;
 pub use regions::{Checker, Region};

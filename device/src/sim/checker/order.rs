@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::{self, Acquire, Release};
 use rustc_hash::FxHashMap;
 
 use super::access::{Kind, Stamp};
+use super::asynchronous::Asynchronous;
 use super::clock::{Budget, Clock, Key, Time};
 use crate::backend::position::{BlockNumber, Thread};
 use crate::operations::Scope;
@@ -32,18 +33,19 @@ pub struct Order {
 pub struct Resident {
     pub number: BlockNumber,
     /// Whatever the block did before this time, it did before its last barrier.
-    barrier: Time,
+    pub(super) barrier: Time,
     /// Empty until any of them knows or holds anything.
-    threads: Vec<Knowledge>,
+    pub(super) threads: Vec<Knowledge>,
     /// What their atomic writes have left for one another.
     words: Words,
+    pub(super) asynchronous: Asynchronous,
 }
 
 type Words = FxHashMap<usize, Clock>;
 
 #[derive(Clone, Default)]
-struct Knowledge {
-    known: Clock,
+pub(super) struct Knowledge {
+    pub known: Clock,
     /// What its atomic writes pass on.
     released: Scoped,
     /// What its atomic reads have picked up, and it has yet to acquire.
@@ -60,7 +62,7 @@ struct Scoped {
 }
 
 /// Makes room for `thread`.
-fn knowledge(threads: &mut Vec<Knowledge>, thread: Thread) -> &mut Knowledge {
+pub(super) fn knowledge(threads: &mut Vec<Knowledge>, thread: Thread) -> &mut Knowledge {
     if threads.len() <= thread.index() {
         threads.resize_with(thread.index() + 1, Knowledge::default);
     }
@@ -89,10 +91,19 @@ impl Order {
     #[inline]
     pub fn precedes(&self, earlier: &Stamp, thread: Thread) -> bool {
         let Resident { number, barrier, threads, .. } = &self.running;
+        let known = || threads.get(thread.index()).map(|it| &it.known);
+        if let Some(unit) = earlier.kind.unit(earlier.thread) {
+            return known().is_some_and(|known| known.has(Key::of(earlier.block, Some(unit)), earlier.time));
+        }
         earlier.block == *number && (earlier.thread == thread || earlier.time < *barrier)
-            || threads
-                .get(thread.index())
-                .is_some_and(|it| it.known.covers(earlier.block, earlier.thread, earlier.time))
+            || known().is_some_and(|known| known.covers(earlier.block, earlier.thread, earlier.time))
+    }
+
+    /// Whether `earlier` comes before `later`, which is being made. From a thread to an asynchronous unit, that takes a proxy fence too.
+    #[inline]
+    pub fn orders(&self, earlier: &Stamp, later: &Stamp) -> bool {
+        self.precedes(earlier, later.thread)
+            && (!later.is_asynchronous() || earlier.is_asynchronous() || self.is_fenced(earlier, later.thread))
     }
 
     /// What any of the block's threads knows, all now do.
@@ -105,7 +116,7 @@ impl Order {
         }
     }
 
-    /// The same, for some lanes of a warp.
+    /// The same, for some lanes of a warp, or for a group.
     pub fn sync(&mut self, lanes: impl Iterator<Item = Thread> + Clone) {
         let (now, mut all, Resident { number, threads, .. }) = (self.tick(), Clock::default(), &mut self.running);
         lanes.clone().for_each(|lane| all.join(&knowledge(threads, lane).known, &mut self.budget));
@@ -162,7 +173,7 @@ impl Order {
         }
     }
 
-    fn tick(&mut self) -> Time {
+    pub fn tick(&mut self) -> Time {
         self.now.0 += 1;
         self.now
     }

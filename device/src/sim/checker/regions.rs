@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::access::{Access, Kind, Stamp};
+use super::asynchronous::Diagnosis;
 use super::order::Order;
 use super::shadow::Shadow;
 use crate::backend::config::{Argument, Launch, POISON};
@@ -97,7 +98,9 @@ impl<'a> Checker<'a> {
     /// What to report of a launch that ended with `finding`. Any bug but a race may have come of reading poison.
     pub fn conclude(&mut self, finding: Finding) -> Finding {
         let is_cause = finding.as_ref().is_err_and(|report| {
-            matches!(report.bug, KernelBug::Race | KernelBug::DivergentBarrier | KernelBug::WrongMask)
+            use KernelBug::*;
+            matches!(report.bug, Race | DivergentBarrier | WrongMask)
+                || matches!(report.bug, EarlyRead | EarlyReuse | WrongParity | WrongByteCount | DivergentGroup)
         });
         self.unwritten_read.take().filter(|_| !is_cause).map_or(finding, |(report, _)| Err(report))
     }
@@ -132,7 +135,7 @@ impl<'a> Checker<'a> {
                 let (history, grain) = shadow.at(address, alignment);
                 is_written &= history.is_written();
                 if let Err(earlier) = history.add(stamp, &self.order) {
-                    return Err(self.report_race(found, address, earlier, stamp));
+                    return Err(self.report_race(found, address, [earlier, stamp], is_written));
                 }
                 address += grain;
             }
@@ -202,10 +205,26 @@ impl<'a> Checker<'a> {
     }
 
     #[cold]
-    fn report_race(&self, region: usize, address: usize, earlier: Stamp, later: Stamp) -> Box<KernelReport> {
+    fn report_race(
+        &self,
+        region: usize,
+        address: usize,
+        [earlier, later]: [Stamp; 2],
+        is_written: bool,
+    ) -> Box<KernelReport> {
+        if region >= self.arguments && (earlier.is_asynchronous() || later.is_asynchronous()) {
+            let Diagnosis { bug, problem, advice, wait } = self.order.diagnose(&earlier, &later, is_written);
+            let mut report = bug.report(format!("{problem} {}", self.regions[region].element_at(address)), advice);
+            if let Some((thread, site)) = wait {
+                report = report.with(thread.in_running_block(), "waits", SourceLine::of(site));
+            }
+            return self.describe(self.describe(report, earlier), later);
+        }
         let problem = format!("nothing orders these two accesses to {}", self.regions[region].element_at(address));
         let advice = if earlier.kind.scope().is_some() && later.kind.scope().is_some() {
             "an atomic in a block's scope is not atomic to other blocks; use the device's scope"
+        } else if earlier.is_asynchronous() || later.is_asynchronous() {
+            "nothing orders a tile's store with another, so let one group of one block store each tile, once"
         } else if earlier.block != later.block {
             "no barrier spans blocks, so give each element to one block, or update it atomically, or hand it over with \
              atomics that release and acquire"
@@ -222,7 +241,11 @@ impl<'a> Checker<'a> {
     fn describe(&self, report: Box<KernelReport>, Stamp { block, thread, kind, site, .. }: Stamp) -> Box<KernelReport> {
         let action = match kind {
             Kind::Write => "writes it",
+            Kind::LoadBox(_) => "starts a load into it",
+            Kind::StoreBox => "starts a store to it",
             Kind::Read => "reads it",
+            Kind::StoreSource => "starts a store from it",
+            Kind::Product => "starts a product that reads it",
             Kind::Load(_) => "reads it atomically",
             Kind::Store(_) => "writes it atomically",
             Kind::Update(_) => "updates it atomically",

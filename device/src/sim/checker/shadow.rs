@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::access::{Kind, Stamp};
+use super::access::Stamp;
 use super::order::Order;
 use crate::operations::Scope;
 
@@ -93,26 +93,25 @@ impl History {
     #[inline]
     pub fn add(&mut self, new: Stamp, order: &Order) -> Result<(), Stamp> {
         let Summary { has_reads, has_atomic_writes, has_block_atomics, .. } = self.summary;
-        let needs_all = match new.kind {
-            Kind::Write => true,
-            Kind::Read => has_atomic_writes,
-            atomic => has_block_atomics || atomic.scope() == Some(Scope::Block) || has_reads && atomic.writes(),
+        let (scope, writes) = (new.kind.scope(), new.kind.writes());
+        let needs_all = match scope {
+            None => writes || has_atomic_writes,
+            Some(scope) => has_block_atomics || scope == Scope::Block || has_reads && writes,
         };
         let candidates = self.stamps.iter().take(if needs_all { usize::MAX } else { 1 });
-        if let Some(earlier) = candidates.rev().find(|old| old.conflicts_with(&new) && !order.precedes(old, new.thread))
-        {
+        if let Some(earlier) = candidates.rev().find(|old| old.conflicts_with(&new) && !order.orders(old, &new)) {
             return Err(*earlier);
         }
 
-        match new.kind {
-            Kind::Write => self.clear(),
-            Kind::Read => self.summary.has_reads = true,
-            atomic => {
-                self.summary.has_atomic_writes |= atomic.writes();
-                self.summary.has_block_atomics |= atomic.scope() == Some(Scope::Block);
+        match scope {
+            None if writes => self.clear(),
+            None => self.summary.has_reads = true,
+            Some(scope) => {
+                self.summary.has_atomic_writes |= writes;
+                self.summary.has_block_atomics |= scope == Scope::Block;
             }
         }
-        self.summary.is_written |= new.kind.writes();
+        self.summary.is_written |= writes;
         match self.stamps.last_mut() {
             // Whatever comes after a thread's later access comes after its earlier one.
             Some(last) if (last.block, last.thread, last.kind) == (new.block, new.thread, new.kind) => *last = new,
@@ -134,7 +133,12 @@ impl History {
     #[cold]
     fn compact(&mut self, order: &Order) {
         let source = |stamp: &Stamp| match order.barrier_of(stamp.block) {
-            Some(barrier) => (stamp.kind, false, Some(stamp.block), (stamp.time >= barrier).then_some(stamp.thread)),
+            Some(barrier) => (
+                stamp.kind,
+                false,
+                Some(stamp.block),
+                (stamp.time >= barrier || stamp.is_asynchronous()).then_some(stamp.thread),
+            ),
             None if order.has_released => (stamp.kind, true, Some(stamp.block), Some(stamp.thread)),
             None => (stamp.kind, true, None, None),
         };

@@ -13,6 +13,7 @@ pub enum Operation {
     Match,
     Shuffle(Shuffle),
     Mma,
+    LoadMatrices,
 }
 
 /// Lanes take part in one operation if their calls are equal, even at different lines. Only an `mma` forbids that.
@@ -39,6 +40,7 @@ impl Operation {
             Self::Match => "a match",
             Self::Shuffle(_) => "a shuffle",
             Self::Mma => "an `mma`",
+            Self::LoadMatrices => "an `ldmatrix`",
         }
     }
 
@@ -52,7 +54,7 @@ impl Operation {
         for lane in members.clone() {
             let Lane { value, source, .. } = warp[lane];
             warp[lane].result = match self {
-                Self::Sync | Self::Mma => 0,
+                Self::Sync | Self::Mma | Self::LoadMatrices => 0,
                 Self::Ballot => ballot,
                 Self::Match => having(warp, value),
                 Self::Shuffle(_) if mask >> source & 1 == 1 => warp[source as usize].value as u32,
@@ -69,6 +71,9 @@ pub struct Matrices {
     a: [[f32; 16]; 16],
     b: [[f32; 8]; 16],
     product: [[f32; 8]; 16],
+    /// The same for `ldmatrix`: each lane's row, and all of them once the last has arrived.
+    pub rows: [[u16; 8]; 32],
+    pub gathered: [[u16; 8]; 32],
 }
 
 impl Matrices {

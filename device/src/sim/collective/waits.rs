@@ -1,5 +1,6 @@
 //! What each thread of a block is waiting for, and at which line.
 
+use super::group::GroupCall;
 use super::operation::Call;
 use crate::backend::position::Thread;
 use crate::backend::report::{KernelReport, Site, SourceLine};
@@ -8,6 +9,9 @@ use crate::backend::report::{KernelReport, Site, SourceLine};
 pub enum Wait {
     Barrier,
     Warp(Call),
+    Group(GroupCall),
+    /// The number of an mbarrier, and a parity.
+    Phase(u8, u8),
     /// To be told which lanes are at the same line.
     ActiveLanes,
 }
@@ -50,6 +54,8 @@ impl Waits {
                 Some(Wait::Warp(Call { operation, mask })) => {
                     format!("waits in {} with the mask {mask:#010x}", operation.name())
                 }
+                Some(Wait::Group(call)) => format!("waits in {}", call.name()),
+                Some(Wait::Phase(number, parity)) => format!("waits for mbarrier {number}, with parity {parity}"),
                 Some(Wait::Barrier | Wait::ActiveLanes) => "waits at a barrier".into(),
             };
             report.with(thread.in_running_block(), action, self.line_of(thread))

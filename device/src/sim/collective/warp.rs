@@ -88,7 +88,10 @@ impl Warps {
     pub fn report_stuck(&self, waits: &Waits) -> Option<Box<KernelReport>> {
         waits.all().find_map(|(thread, wait)| {
             let Wait::Warp(Call { mask, .. }) = wait else { return None };
-            let absent = thread.lanes(mask & self.present(thread)).find(|&lane| waits.of(lane) != Some(wait))?;
+            // A lane that waits for an mbarrier may be on its way.
+            let is_absent =
+                |&lane: &Thread| waits.of(lane) != Some(wait) && !matches!(waits.of(lane), Some(Wait::Phase(..)));
+            let absent = thread.lanes(mask & self.present(thread)).find(is_absent)?;
             let fault = format!("{mask:#010x} names lane {}, which never arrives", absent.lane());
             Some(wrong_mask(waits, fault, &[thread, absent]))
         })

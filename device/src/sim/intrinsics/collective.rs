@@ -4,7 +4,7 @@
 
 use std::panic::Location;
 
-use crate::backend::collective::{Call, Lane, Matrices, Operation, Wait};
+use crate::backend::collective::{Call, Lane, Operation, Wait};
 use crate::backend::position::{Thread, lane};
 use crate::backend::report::{Finding, Site};
 use crate::backend::run::{self, Run};
@@ -58,16 +58,19 @@ pub fn shuffle(shuffle: Shuffle, mask: u32, value: u32, operand: u32, width: u32
 #[inline(always)]
 #[track_caller]
 pub fn mma<T: Half>(a: [T; 8], b: [T; 4], c: [f32; 4]) -> [f32; 4] {
-    run::with(|run| {
-        let (me, matrices) = (run.thread, &mut run.block.matrices);
-        if matrices.len() <= me.warp() {
-            matrices.resize_with(me.warp() + 1, Matrices::default);
-        }
-        matrices[me.warp()].store(me.lane(), a, b);
-    });
+    run::with(|run| run.block.matrices(run.thread).store(run.thread.lane(), a, b));
     // It reads every lane, so the warp must have the last.
     warp_operation(Operation::Mma, u32::MAX, 0, 31);
     run::with(|run| run.block.matrices[run.thread.warp()].load(run.thread.lane(), c)).unwrap_or(c)
+}
+
+/// Every lane's `row`, for `ldmatrix`.
+#[inline(always)]
+#[track_caller]
+pub(super) fn gather_rows(row: [u16; 8]) -> [[u16; 8]; 32] {
+    run::with(|run| run.block.matrices(run.thread).rows[run.thread.lane() as usize] = row);
+    warp_operation(Operation::LoadMatrices, u32::MAX, 0, 31);
+    run::with(|run| run.block.matrices(run.thread).gathered).unwrap_or_default()
 }
 
 #[track_caller]
@@ -112,6 +115,7 @@ fn arrive_in_warp(call: Call, value: u64, source: u32) -> bool {
             match call.operation {
                 Operation::Sync if run::is_checked() => run.checker.order.sync(me.lanes(mask)),
                 Operation::Mma => block.matrices[me.warp()].multiply(),
+                Operation::LoadMatrices => block.matrices[me.warp()].gathered = block.matrices[me.warp()].rows,
                 _ => {}
             }
             run.wake(me.lanes(mask));
@@ -127,7 +131,7 @@ fn warp_result() -> u32 {
 /// Takes a step, and begins a wait. Returns false in a destructor that runs after a bug, which must not be suspended.
 #[inline(always)]
 #[track_caller]
-fn arrive(begin_wait: impl FnOnce(&mut Run<'_>, Site) -> Finding) -> bool {
+pub(super) fn arrive(begin_wait: impl FnOnce(&mut Run<'_>, Site) -> Finding) -> bool {
     let site = Location::caller();
     let is_in_launch = run::check(|run| run.step(site).and_then(|()| begin_wait(run, site))).is_some();
     assert!(is_in_launch || std::thread::panicking(), "only a `#[kernel]` that has been launched can do this");

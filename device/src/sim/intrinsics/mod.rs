@@ -3,11 +3,17 @@
 //! They may be called outside a launch too, above all by the destructors of a thread that has failed, and must do no harm there.
 
 mod collective;
+mod copies;
+mod group;
+mod mbarrier;
 mod memory;
 mod shared;
 mod time;
 
 pub use collective::*;
+pub use copies::*;
+pub use group::*;
+pub use mbarrier::*;
 pub use memory::*;
 pub use shared::*;
 pub use time::*;

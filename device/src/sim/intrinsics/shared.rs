@@ -4,7 +4,7 @@ use std::any::TypeId;
 use std::panic::Location;
 
 use crate::backend::config::MAX_SHARED_BYTES;
-use crate::backend::run;
+use crate::backend::run::{self, Run};
 use crate::backend::shared::{Key, Memory, is_in_static, is_shared};
 use crate::ptr::AddressSpace;
 use crate::shared::Cells;
@@ -35,17 +35,20 @@ fn declare(key: Key, bytes: usize, alignment: usize, element_bytes: usize) -> *m
 /// It is asked for as cells of `element_bytes`, or with none, as a raw pointer.
 #[track_caller]
 pub fn dynamic_shared(element_bytes: Option<usize>) -> *mut u8 {
-    let start = run::with(|run| {
-        let (start, is_first) = run.block.shared.dynamic(element_bytes.is_none(), run.launch);
+    or_unused_memory(run::with(|run| run.dynamic_shared(element_bytes)), MAX_SHARED_BYTES, 1)
+}
+
+impl Run<'_> {
+    pub(super) fn dynamic_shared(&mut self, element_bytes: Option<usize>) -> *mut u8 {
+        let (start, is_first) = self.block.shared.dynamic(element_bytes.is_none(), self.launch);
         if is_first {
-            run.checker.add_shared(None, start, run.launch.dynamic_shared_bytes, element_bytes.unwrap_or(1));
+            self.checker.add_shared(None, start, self.launch.dynamic_shared_bytes, element_bytes.unwrap_or(1));
         }
         if element_bytes.is_none() {
-            run.checker.assume_written(start);
+            self.checker.assume_written(start);
         }
         start
-    });
-    or_unused_memory(start, MAX_SHARED_BYTES, 1)
+    }
 }
 
 /// Destructors that run after a bug get memory that nothing else has.

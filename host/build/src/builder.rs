@@ -6,10 +6,11 @@ use std::{env, fs};
 use tidegate_stamp::Package;
 
 use crate::arch::NvvmArch;
-use crate::environment::{hash, out_folder, watch};
+use crate::code::Code;
+use crate::environment::{hash, watch};
 use crate::error::{Error, Result};
-use crate::features;
 use crate::job::Job;
+use crate::{features, ptxas};
 
 /// The options of [`compile`](crate::compile).
 ///
@@ -77,7 +78,8 @@ impl Builder {
     /// Uses the PTX in `file` while it matches the sources and these options, or when the kernel crate is absent, as
     /// it is from a published package. So that package's users need no `rust-src`.
     ///
-    /// To write the file, build with `TIDEGATE_WRITE_PTX` set to its path.
+    /// To write the file, build with `TIDEGATE_WRITE_PTX` set to its path. If kernels use tiles and ptxas is at hand, their machine code
+    /// is written beside it, with the extension `cubins`. Ship that too, and the driver need not compile them.
     pub fn shipped(self, file: impl Into<PathBuf>) -> Self {
         Self { shipped: Some(file.into()), ..self }
     }
@@ -93,7 +95,10 @@ impl Builder {
         // A package that is its own kernel crate runs its build script again when it is compiled for the GPU.
         let is_nested = env::var("CARGO_CFG_TARGET_ARCH").is_ok_and(|target| target == "nvptx64");
         println!("cargo::rerun-if-env-changed=TIDEGATE_WRITE_PTX");
-        let copy = env::var_os("TIDEGATE_WRITE_PTX").filter(|_| self.shipped.is_some() && !is_nested);
+        // The variable reaches the build scripts of dependencies too.
+        let is_own =
+            |copy: &PathBuf| self.shipped.as_ref().is_some_and(|shipped| shipped.file_name() == copy.file_name());
+        let copy = env::var_os("TIDEGATE_WRITE_PTX").map(PathBuf::from).filter(|copy| is_own(copy) && !is_nested);
         let is_simulated_only = env::var("DEP_TIDEGATE_CUDA").is_ok_and(|has_cuda| has_cuda == "false");
         let own = env::var("CARGO_CFG_FEATURE").unwrap_or_default();
         let own: Vec<_> = own.split(',').filter(|feature| !feature.is_empty()).collect();
@@ -105,12 +110,12 @@ impl Builder {
             self.job.settings = self.feature_settings(&kernels, &own).map_err(Error::at(&self.job.folder))?;
         }
 
-        let ptx = match copy {
-            Some(copy) => self.compile_anew().and_then(|ptx| write(copy.as_ref(), &ptx).map(|()| ptx))?,
-            None if is_nested || !self.for_gpu.unwrap_or(!is_simulated_only) => String::new(),
+        let code = match copy {
+            Some(copy) => self.compile_anew().and_then(|code| code.ship(&copy).map(|()| code))?,
+            None if is_nested || !self.for_gpu.unwrap_or(!is_simulated_only) => Code::default(),
             None => self.current_shipped()?.map_or_else(|| self.compile_anew(), Ok)?,
         };
-        write(&out_folder()?.join(format!("{}.ptx", self.name)), &ptx)
+        code.write_for_program(&self.name)
     }
 
     fn feature_settings(&self, kernels: &Package, own_features: &[&str]) -> std::io::Result<Vec<String>> {
@@ -121,24 +126,26 @@ impl Builder {
         Ok(settings)
     }
 
-    fn current_shipped(&self) -> Result<Option<String>> {
+    fn current_shipped(&self) -> Result<Option<Code>> {
         let Some(file) = &self.shipped else { return Ok(None) };
-        watch(file);
-        let ptx = fs::read_to_string(file).map_err(Error::at(file));
+        let code = Code::shipped(file);
         if !self.job.folder.join("Cargo.toml").exists() {
-            return ptx.map(Some);
+            return code.map(Some);
         }
         let heading = self.heading()?;
-        Ok(ptx.ok().filter(|ptx| ptx.lines().next() == Some(&heading)))
+        Ok(code.ok().filter(|code| code.heading() == Some(&heading)))
     }
 
-    /// One module of PTX after another.
-    fn compile_anew(&self) -> Result<String> {
+    fn compile_anew(&self) -> Result<Code> {
         if self.architectures.is_empty() {
             return Err(Error::unsupported("the list of architectures is empty"));
         }
-        let modules = self.architectures.iter().map(|&arch| self.job.compile(arch));
-        [Ok(self.heading()? + "\n")].into_iter().chain(modules).collect()
+        let mut code = Code::new(self.heading()?);
+        for &arch in &self.architectures {
+            let ptx = self.job.compile(arch)?;
+            code.add_module(&ptx, &ptxas::assemble(&ptx, arch)?);
+        }
+        Ok(code)
     }
 
     /// The first line of the PTX, which identifies all that it depends on. Cargo is told to watch those sources.
@@ -153,8 +160,4 @@ impl Builder {
         let version = env!("CARGO_PKG_VERSION");
         Ok(format!("// Compiled by tidegate-build {version}, with the options {options:016x}, from {stamp}"))
     }
-}
-
-fn write(file: &Path, text: &str) -> Result<()> {
-    fs::write(file, text).map_err(Error::at(file))
 }

@@ -16,6 +16,7 @@
 mod arch;
 mod builder;
 mod cargo;
+mod code;
 mod environment;
 mod error;
 mod features;
@@ -24,6 +25,7 @@ mod job;
 mod llvm;
 mod old_header;
 mod ptx;
+mod ptxas;
 mod rust_cuda;
 
 pub use arch::NvvmArch;

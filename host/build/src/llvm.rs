@@ -1,7 +1,7 @@
 //! LLVM's back end, which makes PTX of IR.
 //!
 //! rustc cannot be given IR, so this calls the very library that rustc is linked with. It does so in a child process, because LLVM
-//! answers what it cannot compile by aborting, and takes its options only once.
+//! answers what it cannot compile by aborting, and has its options for the whole process.
 
 use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
 use std::fs::{self, File};
@@ -25,6 +25,8 @@ const UNROLLING_PASSES: &CStr =
     c"loop-unroll<O3;no-partial;no-runtime>,sroa,early-cse<memssa>,instcombine<no-verify-fixpoint>,\
     simplifycfg,sccp,gvn,loop-mssa(licm),memcpyopt,dse,adce,instcombine<no-verify-fixpoint>";
 const UNROLLING_ROUNDS: usize = 3;
+/// A loop over a tile's elements must be unrolled whatever it does, or the tile leaves its registers.
+const FOR_TILES: &CStr = c"-unroll-threshold=100000";
 
 pub struct Backend<'a> {
     library: PathBuf,
@@ -131,12 +133,18 @@ impl<'a> Backend<'a> {
             let mut errors = vec![
                 llvm!(LLVMRunPasses(parsed => Handle, FIRST_PASSES.as_ptr() => Text, machine => Handle, options => Handle) -> Handle),
             ];
-            for name in module.unrolled().into_iter().flat_map(|name| [name; UNROLLING_ROUNDS]) {
-                let function = llvm!(LLVMGetNamedFunction(parsed => Handle, text(name.as_bytes())? => Text) -> Handle);
-                if !function.is_null() {
-                    errors.push(llvm!(LLVMRunPassesOnFunction(
-                        function => Handle, UNROLLING_PASSES.as_ptr() => Text, machine => Handle, options => Handle
-                    ) -> Handle));
+            for (functions, option) in [(module.unrolled(), None), (module.kernels_with_tiles(), Some(FOR_TILES))] {
+                if let Some(arguments) = option.map(|option| [arguments[0], option.as_ptr()]) {
+                    llvm!(LLVMParseCommandLineOptions(2 => c_int, arguments.as_ptr() => *const Text, ptr::null() => Text));
+                }
+                for name in functions.into_iter().flat_map(|name| [name; UNROLLING_ROUNDS]) {
+                    let function =
+                        llvm!(LLVMGetNamedFunction(parsed => Handle, text(name.as_bytes())? => Text) -> Handle);
+                    if !function.is_null() {
+                        errors.push(llvm!(LLVMRunPassesOnFunction(
+                            function => Handle, UNROLLING_PASSES.as_ptr() => Text, machine => Handle, options => Handle
+                        ) -> Handle));
+                    }
                 }
             }
             for error in errors.into_iter().filter(|error| !error.is_null()) {

@@ -296,3 +296,30 @@ fn long_loops_are_unrolled_only_where_a_kernel_asks() {
     };
     assert!(is_on_stack("") && !is_on_stack("unroll"));
 }
+
+#[test]
+#[ignore = "needs rust-src and ptxas"]
+fn a_kernel_whose_wgmma_ptxas_serialises_is_refused_and_another_gets_machine_code() {
+    let kernel = "use tidegate_device::{pipeline::Block, prelude::*, tile::*};
+        fn fibonacci(n: u32) -> u32 { if n < 2 { n } else { fibonacci(n - 1) ^ 3 * fibonacci(n - 2) } }
+        #[kernel]
+        pub fn square(x: TensorMap<bf16>, y: TensorMapMut<f32>) {
+            let mut block = Block::<1>::new();
+            let ((mut sender, mut receiver), mut staging) = (block.ring::<bf16, 64, 64>(1), block.staging(1));
+            block.specialize(|producer| sender.load(producer, x, At::new(0, 0)), |group| {
+                let tile = receiver.receive(group);
+                let running = tile.view().times(tile.view()).start();
+                let row = ROW;
+                staging.store(group, running.wait(), y, At::new(row, 0));
+            });
+        }";
+    let project = Project::new("Builder::new(\"kernels\").architectures([NvvmArch::Compute90a]).compile()");
+    project.kernels(&kernel.replace("ROW", "fibonacci(x.rows())"));
+    project.assert_fails_with(&["`square`", "ptxas says", "serialized"]);
+
+    project.kernels(&kernel.replace("ROW", "0"));
+    let elf =
+        r#"include_bytes!(concat!(env!("OUT_DIR"), "/kernels.cubins")).windows(4).any(|bytes| bytes == b"\x7fELF")"#;
+    project.write("src/main.rs", &format!("fn main() {{ print!(\"{{}}\", {elf}) }}"));
+    assert_eq!(project.ptx(), "true");
+}

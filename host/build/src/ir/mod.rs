@@ -9,6 +9,7 @@ mod library;
 mod module;
 #[cfg(test)]
 mod tests;
+mod tiles;
 
 use std::collections::HashSet;
 
@@ -26,6 +27,7 @@ pub fn finish(text: &str) -> Result<Module> {
     library::call(&mut module);
     place_constants(&mut module);
     forbid_overlap_with_statics(&mut module);
+    tiles::inline(&mut module);
     allow_unrolling(&mut module);
     check(&module).map(|()| module)
 }
@@ -77,7 +79,7 @@ fn forbid_overlap_with_statics(module: &mut Module) {
 
 /// LLVM marks a loop that it has partly unrolled, so that it is unrolled no further. This hides those marks.
 fn allow_unrolling(module: &mut Module) {
-    let asking: Vec<_> = module.unrolled().into_iter().map(String::from).collect();
+    let asking: Vec<_> = module.unrolled().union(&module.with_tiles()).copied().map(String::from).collect();
     for function in module.0.iter_mut().filter(|item| item.is_named(|name| asking.iter().any(|it| it == name))) {
         function.text = function.text.replace("!llvm.loop ", "!tidegate.loop ");
     }

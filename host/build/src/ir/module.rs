@@ -65,6 +65,26 @@ impl Module {
         reached.filter_map(Item::function_name).collect()
     }
 
+    pub fn kernels_with_tiles(&self) -> BTreeSet<&str> {
+        let has_tiles = |item: &Item| item.text.contains("// tidegate tiles");
+        let kernels = if self.0.iter().any(has_tiles) { self.kernels() } else { Vec::new() };
+        kernels.into_iter().filter(|kernel| self.reach(kernel).into_iter().any(has_tiles)).collect()
+    }
+
+    /// The functions of those.
+    pub fn with_tiles(&self) -> BTreeSet<&str> {
+        self.kernels_with_tiles()
+            .into_iter()
+            .flat_map(|kernel| self.reach(kernel))
+            .filter_map(Item::function_name)
+            .collect()
+    }
+
+    /// Each name such as `#3`, with its attributes.
+    pub fn attribute_groups(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.iter().filter_map(|item| item.text.strip_prefix("attributes ")?.split_once(" = "))
+    }
+
     /// A copy from which LLVM will drop these kernels.
     pub fn without(&self, kernels: &[&str]) -> Self {
         let mut copy = self.clone();

@@ -8,8 +8,8 @@ use tidegate_ptx::{Function, Item, Module};
 const ANSWERS: [(&str, &str); 4] = [("%tid", "0"), ("%ctaid", "0"), ("%ntid", "1"), ("%nctaid", "1")];
 
 pub fn copy_entries(module: &mut Module) {
-    // One that recurses or formats is not short, and the driver takes seconds over each copy.
-    let entries = module.entries().filter(|entry| entry.note("stack").is_none());
+    // One that recurses, formats or uses tiles is not short, and the driver takes seconds over each copy.
+    let entries = module.entries().filter(|entry| entry.note("stack").or(entry.note("tiles")).is_none());
     let copies: Vec<_> = entries.filter_map(along_x).collect();
     module.0.extend(copies.into_iter().map(Item::Function));
 }

@@ -15,13 +15,14 @@ mod stack;
 mod tests;
 mod waits;
 
-use tidegate_ptx::{Function, Item, Module};
+use tidegate_ptx::{Function, Item, Module, rename};
 
 use crate::error::Result;
 
 pub fn finish(assembly: &str) -> Result<String> {
     let mut module = Module::parse(&in_ascii(&without_noise(assembly)));
     module.functions_mut().for_each(bound_launches);
+    module.functions_mut().for_each(name_descriptors);
     module.functions_mut().for_each(waits::drop_repeated);
     module.0.iter_mut().for_each(write_negative_offsets);
     shared::place(&mut module)?;
@@ -32,9 +33,11 @@ pub fn finish(assembly: &str) -> Result<String> {
     Ok(module.to_string())
 }
 
-/// Drops the empty lines, and the comments that LLVM puts around each `asm!`.
+/// Drops the empty lines, the comments that LLVM puts around each `asm!`, and those that were only for LLVM.
 fn without_noise(text: &str) -> String {
-    let is_noise = |line: &str| ["", "// begin inline asm", "// end inline asm"].contains(&line.trim());
+    let is_noise = |line: &str| {
+        ["", "// begin inline asm", "// end inline asm"].contains(&line.trim()) || line.contains("// tidegate pin ")
+    };
     Vec::from_iter(text.lines().filter(|line| !is_noise(line))).join("\n")
 }
 
@@ -60,8 +63,22 @@ fn write_negative_offsets(item: &mut Item) {
 }
 
 fn bound_launches(entry: &mut Function) {
-    if let Some((threads, blocks)) = entry.note("bounds").and_then(|bounds| bounds.split_once(' ')) {
+    let specialized = entry.note("specialized").map(|threads| (threads, "1"));
+    if let Some((threads, blocks)) = specialized.or_else(|| entry.note("bounds")?.split_once(' ')) {
         let least_blocks = if blocks == "0" { String::new() } else { format!("\n.minnctapersm {blocks}") };
         entry.head = format!("{}\n.maxntid {threads}{least_blocks}", entry.head);
     }
+}
+
+/// The copy engine reads a tensor map's descriptor where the driver has put the parameter, which must be aligned to 64 bytes.
+fn name_descriptors(entry: &mut Function) {
+    const SYMBOL: &str = "tidegate_descriptor_";
+    if !entry.body.contains(SYMBOL) {
+        return;
+    }
+    let parameter = |word: &str| Some(format!("{}_param_{}", entry.name(), word.strip_prefix(SYMBOL)?));
+    let (body, named) = (rename(&entry.body, parameter), Vec::from_iter(entry.words().filter_map(parameter)));
+    let align =
+        |head: String, name: &String| head.replace(&format!(".align 8 .b8 {name}["), &format!(".align 64 .b8 {name}["));
+    *entry = Function { head: named.iter().fold(entry.head.clone(), align), body };
 }

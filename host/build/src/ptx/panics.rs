@@ -36,11 +36,17 @@ pub fn name_kernels(module: &mut Module) {
             format!("\t{{ .reg .b64 name; cvta.global.u64 name, {NAME}; st.shared.u64 [{RUNNING}], name; }}");
         let mut function = calls.function(entry).clone();
         function.prepend(is_indirect.then_some(leave_name));
-        bodies.insert(entry.to_owned(), renamed(&function.body));
+        // ptxas takes a trap, or a call that never returns, for code that all roles share, and so keeps the consumers to the registers that
+        // they began with. Each panic is followed by an `exit` too.
+        let is_specialized = function.note("specialized").is_some();
+        let returning = |text: String| {
+            if is_specialized { text.replace("exit;\n\ttrap; exit;", "exit;").replace("\n.noreturn", "") } else { text }
+        };
+        bodies.insert(entry.to_owned(), returning(renamed(&function.body)));
         any_is_indirect |= is_indirect;
         declarations.push(c_string(&renamed(NAME), entry));
         for Function { head, body } in own.iter().filter(|callee| is_own(callee)).map(|callee| calls.function(callee)) {
-            let head = renamed(&head[head.find(".func").unwrap_or(0)..]);
+            let head = returning(renamed(&head[head.find(".func").unwrap_or(0)..]));
             declarations.push(format!("{head};"));
             copies.push(Item::Function(Function { head, body: renamed(body) }));
         }

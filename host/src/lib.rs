@@ -74,8 +74,8 @@ mod loom_tests;
 
 pub use allocator::{HostAccessibleBackend, MemoryStats, PinnedPool, PinnedStats, Role, Source, WorkBeside, WorkGuard};
 pub use buffer::{
-    AllocOptions, Buffer, HostAccessible, HostAccessibleAllocator, HostAccessibleBuffer, Memory, OnDevice, Pinned,
-    PinnedBuffer, PinnedVec, Readable, SharedSlice, View, ViewMut, Writable,
+    AllocOptions, Buffer, HostAccessible, HostAccessibleAllocator, HostAccessibleBuffer, Matrix, MatrixMut, Memory,
+    OnDevice, Pinned, PinnedBuffer, PinnedVec, Readable, SharedSlice, View, ViewMut, Writable,
 };
 pub use builtin::{CsrGraph, DeviceGraph, Mismatches, Scalar, Stall, Verification};
 /// What a buffer's elements and a kernel's plain arguments must be. Derive it with `bytemuck`.
@@ -89,8 +89,8 @@ pub use graph::{CapturedGraph, GraphPool};
 pub use id::{DeviceAddress, DeviceId, StreamId};
 pub use interop::{RawScope, SimulatedMemory};
 pub use kernel::{
-    Argument, Arguments, Bool, In, InPages, InPtr, Kernel, KernelOf, Kernels, Module, Out, OutPages, OutPtr, PageSet,
-    Pages, PagesPtr, Parameter, ReadPages, Signature,
+    Argument, Arguments, Bool, In, InMap, InPagedMap, InPages, InPtr, Kernel, KernelOf, Kernels, Module, Out, OutMap,
+    OutPages, OutPtr, PageSet, PagedMatrix, Pages, PagesPtr, Parameter, ReadPages, Signature, SignatureOf,
 };
 #[cfg(target_os = "linux")]
 pub use link::{Link, LinkListener, Loan, Parcel};
@@ -100,6 +100,8 @@ pub use stream::{CurrentStreamGuard, Device, Event, Stream};
 pub use sync::{ContextProgress, CpuGpuEvent, CpuGpuRecorder, ProgressRecorder};
 /// The `half` crate's type, which kernels know too.
 pub use tidegate_device::{bf16, f16};
+/// Floats of 8 bits, which kernels know too.
+pub use tidegate_device::{f8e4m3, f8e5m2};
 pub use wait::WaitMode;
 pub use worker_pool::{Job, WorkerPool, WorkerPoolOptions};
 

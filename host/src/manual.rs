@@ -27,4 +27,5 @@ pages! {
     Sharing: "docs/sharing.md",
     Streams: "docs/streams.md",
     Testing: "docs/testing.md",
+    Tiles: "docs/tiles.md",
 }

@@ -222,3 +222,39 @@ fn keep_any<T>(_: T) {}
 pub fn a_late_argument_of_an_instance_that_outlives_its_launch(module: &Module) {
     _ = module.get(keep_any::<Late<&'static [u32]>>); //~ error: implementation of `Fn` is not general enough
 }
+
+mod tiles {
+    use tidegate_device::bf16;
+    use tidegate_device::pipeline::{Group, Sender, Staging};
+    use tidegate_device::tile::{At, SharedTile, TensorMap, Tile};
+
+    type Square = SharedTile<'static, bf16, 64, 64>;
+
+    pub fn free_a_stage_in_use(a: Square, b: Square) {
+        let running = a.view().times(b).start();
+        drop(a); //~ error[E0505]
+        _ = running.wait();
+    }
+
+    pub fn read_running_sums(a: Square, b: Square) {
+        _ = a.times(b).start().sums; //~ error[E0616]
+    }
+
+    pub fn unequal_depths(a: Square, b: SharedTile<'static, bf16, 128, 64>) {
+        _ = a.times(b); //~ error[E0308]
+    }
+
+    pub fn a_consumer_sends(group: &Group, sender: &mut Sender<bf16, 64, 64>, from: TensorMap<bf16>) {
+        sender.load(group, from, At::new(0, 0)); //~ error[E0308]
+    }
+
+    pub fn store_to_what_is_only_read(group: &Group, staging: &mut Staging, to: TensorMap<f32>) {
+        staging.store(group, Tile::<f32, 64, 64>::zeros(), to, At::new(0, 0)); //~ error[E0308]
+    }
+
+    pub fn read_a_matrix_that_is_written(x: &mut tidegate::Buffer<bf16>) -> tidegate::Result<()> {
+        let read = x.matrix(8, 8)?;
+        let written = x.matrix_mut(8, 8)?; //~ error[E0502]
+        Ok(drop((read, written)))
+    }
+}

@@ -9,13 +9,14 @@
 //! |---|---|
 //! | the methods of `Stream` and `Device` | `methods` |
 //! | holding memory | `owned`, `parts`, `shared`; on the host, `pinned`, `pinned_vec`, `host_accessible` and `in_place` |
-//! | borrowing it | `view`, over `region` |
+//! | borrowing it | `view` and `matrix`, over `region` |
 //! | tracking | `span`, `tracker`, `submit`; `in_graphs`, `temporary`, `pending_read` and `sending` for users that borrow nothing |
 
 mod element;
 mod host_accessible;
 pub mod in_graphs;
 mod in_place;
+mod matrix;
 mod methods;
 mod owned;
 mod parts;
@@ -36,6 +37,8 @@ pub(crate) use element::bytes_of;
 pub use host_accessible::{HostAccessible, HostAccessibleAllocator, HostAccessibleBuffer};
 #[cfg(target_os = "linux")]
 pub use in_graphs::ReplayBan;
+pub(crate) use matrix::Layout as MatrixLayout;
+pub use matrix::{Matrix, MatrixMut};
 pub use methods::AllocOptions;
 pub use owned::{Buffer, Memory, OnDevice};
 pub use pending_read::PendingRead;

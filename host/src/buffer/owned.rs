@@ -10,6 +10,7 @@ use super::region::Region;
 use super::span::Span;
 use super::view::sealed::{Reads, Writes};
 use super::view::{ViewMut, readable_methods};
+use super::{MatrixLayout, MatrixMut};
 use crate::error::{Refused, Result};
 use crate::stream::Stream;
 
@@ -65,6 +66,12 @@ impl<T: Pod, M: Memory> Buffer<T, M> {
     /// two streams side by side, use [`split_off`](Self::split_off).
     pub fn view_mut(&mut self, range: impl RangeBounds<usize>) -> Result<ViewMut<'_, T>> {
         Region::of(self).slice::<T>(range).map(ViewMut::new)
+    }
+
+    /// As [`matrix`](Self::matrix), for writing.
+    pub fn matrix_mut(&mut self, rows: usize, columns: usize) -> Result<MatrixMut<'_, T>> {
+        let [shape, strides] = MatrixLayout::dense(rows, columns, self.len())?;
+        MatrixMut::strided(self, shape, strides)
     }
 
     /// The same bytes as another type, if their length and address suit it.

@@ -8,6 +8,7 @@ use bytemuck::Pod;
 
 use self::sealed::{Reads, Writes};
 use super::region::Region;
+use super::{MatrixLayout, MatrixMut};
 use crate::error::{Error, Result};
 
 /// Memory that GPU work can read: a buffer of any kind, a part, a view or a shared slice. Generic code can call
@@ -129,6 +130,13 @@ macro_rules! readable_methods {
             $crate::buffer::Region::of(self).slice::<T>(range).map($crate::View::new)
         }
 
+        /// Borrows all the elements for reading, as a matrix that is stored row by row.
+        /// [`Matrix::strided`](crate::Matrix::strided) gives other layouts.
+        pub fn matrix(&self, rows: usize, columns: usize) -> $crate::Result<$crate::Matrix<'_, T>> {
+            let [shape, strides] = $crate::buffer::MatrixLayout::dense(rows, columns, self.len())?;
+            $crate::Matrix::strided(self, shape, strides)
+        }
+
         fn describe(&self, name: &str, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
             f.debug_struct(name)
                 .field("device", &self.device_id())
@@ -186,6 +194,12 @@ impl<'a, T: Pod> ViewMut<'a, T> {
     /// Borrows some of these elements for writing.
     pub fn view_mut(&mut self, range: impl RangeBounds<usize>) -> Result<ViewMut<'_, T>> {
         self.0.slice::<T>(range).map(ViewMut::new)
+    }
+
+    /// As [`matrix`](Self::matrix), for writing.
+    pub fn matrix_mut(&mut self, rows: usize, columns: usize) -> Result<MatrixMut<'_, T>> {
+        let [shape, strides] = MatrixLayout::dense(rows, columns, self.len())?;
+        MatrixMut::strided(self, shape, strides)
     }
 
     /// The elements before `at`, and the rest, which one launch can write both of. They are still tracked together.

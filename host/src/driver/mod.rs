@@ -35,6 +35,7 @@ pub use info::DeviceInfo;
 pub use oom_retry::{OomRetry, Trim, TrimScope};
 pub use process::{Process, ProcessLocal};
 pub use simulated::*;
+use tidegate_device::__private::Geometry;
 pub use watch::Watch;
 pub use work::*;
 
@@ -274,6 +275,11 @@ pub trait WorkCalls {
         name: &str,
         call_bytes: Option<usize>,
     ) -> Result<Option<Function>>;
+
+    /// The copy engine's descriptor of a geometry that suits it. The simulated device has no need of one.
+    fn encode_tensor_map(&self, _geometry: &Geometry) -> Result<[u64; 16]> {
+        Ok([0; 16])
+    }
 
     unsafe fn launch(&self, origin: Origin, launch: &Launch<'_>) -> Result<()>;
 

@@ -35,7 +35,7 @@ impl SimLaunch {
         Self {
             hold: Hold::None,
             operands: operands.iter().enumerate().map(operand).collect(),
-            sim_kernel: Arc::new(SimKernel { code: Code::Body, stack_bytes: 0, parameters }),
+            sim_kernel: Arc::new(SimKernel::of_body(parameters)),
             code: Arc::new(SpinMutex::new(body)),
         }
     }
@@ -78,7 +78,15 @@ pub struct SimKernel {
     pub code: Code,
     /// The stack that it asks for, or zero.
     pub stack_bytes: usize,
+    /// The compute capability whose form of tiles it runs.
+    pub capability: (u32, u32),
     pub parameters: Vec<SimParameter>,
+}
+
+impl SimKernel {
+    pub fn of_body(parameters: Vec<SimParameter>) -> Self {
+        Self { code: Code::Body, stack_bytes: 0, capability: (0, 0), parameters }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -296,11 +296,13 @@ impl Error {
         Self::unavailable(format!("address space for {}", Size(bytes)), "the process may have no more; see `ulimit -v`")
     }
 
-    pub(crate) fn invalid(reason: impl Into<String>) -> Self {
+    /// An [`InvalidArgument`](Self::InvalidArgument), for a library that is built on tidegate.
+    pub fn invalid(reason: impl Into<String>) -> Self {
         Self::InvalidArgument { reason: reason.into() }
     }
 
-    pub(crate) fn unavailable(what: impl ToString, reason: impl Into<String>) -> Self {
+    /// An [`Unavailable`](Self::Unavailable), likewise.
+    pub fn unavailable(what: impl ToString, reason: impl Into<String>) -> Self {
         Self::Unavailable { what: what.to_string(), reason: reason.into() }
     }
 

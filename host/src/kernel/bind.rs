@@ -40,7 +40,10 @@ use crate::error::{Error, Result};
 ///
 /// It is only another name for a `Kernel<..>`, so one field can hold any kernel or instance that the host passes the same
 /// types. Generic arguments that are left out are those of the first instance, and `Args` never takes any.
-pub type KernelOf<K> = Kernel<<ParametersOf<K> as KernelParameters<<K as KernelType>::Classes>>::Signature>;
+pub type KernelOf<K> = Kernel<SignatureOf<K>>;
+
+/// The [`Signature`](crate::Signature) of a [`KernelOf<K>`], for types that hold several such kernels. That has an example.
+pub type SignatureOf<K> = <ParametersOf<K> as KernelParameters<<K as KernelType>::Classes>>::Signature;
 
 type ParametersOf<K> = <<K as KernelType>::Function as Returns>::Output;
 
@@ -129,6 +132,16 @@ impl Module {
         let (description, thread) = unsafe { entry.into_parts() };
         // SAFETY: the entry was compiled from this very function, whose parameters are those of the signature.
         let mut kernel = unsafe { self.kernel(self.entry_of(&description, P::LAYOUTS)?) }?;
+        // The simulated device runs no PTX, so there the kernel itself finds what it lacks.
+        let notes = self.notes().filter(|_| !self.context().info().id.is_simulated());
+        if let Some((arch, what)) = notes.and_then(|notes| notes[kernel.name()].lacks.as_ref()?.split_once(' ')) {
+            let (major, minor) = self.compute_capability().unwrap_or_default();
+            let reason = format!(
+                "it uses {what}, and this is its build for compute capability {major}.{minor}. It needs `NvvmArch::{arch}` among the \
+                 build script's architectures, and a card that runs that"
+            );
+            return Err(Error::unavailable(format!("kernel `{}`", kernel.name()), reason));
+        }
         let bound = &mut kernel.function.max_block_threads;
         *bound = description.max_threads.min(*bound);
 
@@ -145,6 +158,7 @@ impl Module {
             sim_kernel: Arc::new(SimKernel {
                 code: if self.is_builtin { Code::Builtin } else { code },
                 stack_bytes: description.stack_bytes,
+                capability: self.compute_capability().unwrap_or_default(),
                 parameters,
             }),
             // SAFETY: a launch makes its arguments valid and locates them, and the simulator calls this once for each thread.

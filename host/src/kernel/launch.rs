@@ -19,9 +19,7 @@ use super::parameter::Pointers;
 use super::signature::sealed::Passes;
 use super::signature::{Arguments, Signature};
 use crate::buffer::Operand;
-use crate::driver::{
-    Access, Code, Function, Hold, Launch, LaunchConfig, Locate, SimKernel, SimLaunch, SimOperand, Work,
-};
+use crate::driver::{Access, Function, Hold, Launch, LaunchConfig, Locate, SimKernel, SimLaunch, SimOperand, Work};
 use crate::error::{Error, Result};
 use crate::graph::{Deferred, Route, Visibility};
 use crate::id::{DeviceAddress, DeviceId};
@@ -99,7 +97,7 @@ impl<S: Signature> Kernel<S> {
         self,
         body: impl for<'a> Fn(LaunchConfig, S::Simulated<'a>) + Send + Sync + 'static,
     ) -> Self {
-        let sim_kernel = Arc::new(SimKernel { code: Code::Body, stack_bytes: 0, parameters: S::sim_parameters() });
+        let sim_kernel = Arc::new(SimKernel::of_body(S::sim_parameters()));
         // SAFETY: the arguments are the body's while it runs, and the launch's borrows keep them apart.
         let code = Arc::new(move |config, raw: &S::Raw| body(config, unsafe { S::simulate(*raw) }));
         Self { simulated: Some(Simulated { sim_kernel, code }), ..self }
@@ -124,6 +122,11 @@ impl<S: Signature> Kernel<S> {
     /// The kernel's name in its module.
     pub fn name(&self) -> &str {
         &self.function.name
+    }
+
+    /// The most dynamic shared memory that a block of it can have on its device, in bytes.
+    pub fn max_shared_memory(&self) -> usize {
+        self.function.max_shared_memory
     }
 
     /// Does [`Stream::launch`]. `hold` tells the simulated device how long the kernel takes before it runs.
@@ -172,6 +175,7 @@ impl<S: Signature> Kernel<S> {
         }
 
         let mut parameters = Pointers::new();
+        self.encode_maps(&mut raw)?;
         S::point_at(&raw, &mut parameters);
         let simulated = |locate| self.simulate((config, hold, raw), arguments.describe(), locate);
         let launch = Launch {
@@ -189,6 +193,13 @@ impl<S: Signature> Kernel<S> {
         }
         // SAFETY: whoever bound the kernel vouched for it with these parameters.
         unsafe { route.launch(&arguments, &launch) }
+    }
+
+    /// Only Hopper's code uses the copy engine.
+    #[inline(always)]
+    fn encode_maps(&self, raw: &mut S::Raw) -> Result<()> {
+        let encode = |geometry: &_| self.module.context().driver().encode_tensor_map(geometry);
+        if self.module.has_wgmma() { S::encode_maps(raw, &encode) } else { Ok(()) }
     }
 
     #[inline]
@@ -241,8 +252,9 @@ impl<S: Signature> Kernel<S> {
     fn defer(&self, (config, hold, raw): (LaunchConfig, Hold, S::Raw), operands: Vec<SimOperand>) -> Deferred {
         let kernel = self.clone();
         Box::new(move |relocate, add| {
-            let raw = S::map_addresses(raw, &|address| relocate(DeviceAddress::new(address)).get());
+            let mut raw = S::map_addresses(raw, &|address| relocate(DeviceAddress::new(address)).get());
             let mut parameters = Pointers::new();
+            kernel.encode_maps(&mut raw)?;
             S::point_at(&raw, &mut parameters);
             let simulated = |locate| {
                 let mut operands = operands.clone();

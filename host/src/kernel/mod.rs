@@ -8,6 +8,7 @@
 //! | `launch` | `Kernel`, and a launch's steps |
 //! | `parameter`, `signature` | Which arguments suit a parameter, and tuples of both |
 //! | `pages`, `page_set` | A paged cache as an argument |
+//! | `tensor_map` | Matrices as arguments, for kernels that use tiles |
 //!
 //! The table of the types that a `#[kernel]` can take is in `tidegate-device`.
 
@@ -22,8 +23,9 @@ mod page_set;
 mod pages;
 mod parameter;
 mod signature;
+mod tensor_map;
 
-pub use bind::KernelOf;
+pub use bind::{KernelOf, SignatureOf};
 pub use bundle::Kernels;
 pub use launch::Kernel;
 pub use module::Module;
@@ -31,3 +33,4 @@ pub use page_set::{PageSet, check_distinct};
 pub use pages::{Pages, PagesPtr, ReadPages};
 pub use parameter::{Argument, Bool, In, InPages, InPtr, Out, OutPages, OutPtr, Parameter};
 pub use signature::{Arguments, Signature};
+pub use tensor_map::{InMap, InPagedMap, OutMap, PagedMatrix};

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use tidegate_ptx as ptx;
 
-use super::bundle::Kernels;
+use super::bundle::{Chosen, Kernels};
 use super::image;
 use super::notes::Notes;
 use crate::driver::{Function, ProcessLocal, RawModule};
@@ -19,6 +19,8 @@ use crate::timeline::Context;
 pub struct Module {
     loaded: Arc<ProcessLocal<Loaded>>,
     pub(super) is_builtin: bool,
+    capability: Option<(u32, u32)>,
+    has_wgmma: bool,
 }
 
 struct Loaded {
@@ -37,25 +39,46 @@ impl Module {
         let image = image.strip_prefix("\u{feff}".as_bytes()).unwrap_or(image);
         image::check_whole(image)?;
         // Anyone can write the notes that say where an entry came from.
-        Self::load(context, image, |_| Some(HashMap::new()))
+        Self::load(context, image, None, |_| Some(HashMap::new()))
     }
 
     pub(crate) fn load_kernels(context: &Arc<Context>, kernels: Kernels) -> Result<Self> {
-        let image = kernels.module_for(context.info())?.as_bytes();
-        Self::load(context, image, |ptx| (!image.is_empty()).then(|| Notes::of_entries(ptx)))
+        let Chosen { ptx: text, machine_code, capability, has_wgmma } = kernels.module_for(context.info())?;
+        let module = Self::load(context, text.as_bytes(), machine_code, |ptx| {
+            (!text.is_empty()).then(|| Notes::of_entries(ptx))
+        })?;
+        Ok(Self { capability: Some(capability), has_wgmma, ..module })
     }
 
     fn load(
         context: &Arc<Context>,
         image: &[u8],
+        machine_code: Option<&[u8]>,
         notes: impl FnOnce(&ptx::Module) -> Option<HashMap<String, Notes>>,
     ) -> Result<Self> {
-        let raw = context.with_room(|| context.driver().load_module(image))?;
+        let load = |image| context.with_room(|| context.driver().load_module(image));
+        let raw = match machine_code.map(load) {
+            // A driver that is older than the toolkit refuses its machine code.
+            None | Some(Err(Error::BadModule { .. })) => load(image)?,
+            Some(loaded) => loaded?,
+        };
         let ptx = ptx::Module::parse(str::from_utf8(image).unwrap_or_default());
         let need = |entry: &ptx::Function| Some((entry.name().into(), entry.note("stack")?.parse().ok()?));
         let (notes, call_bytes) = (notes(&ptx), ptx.entries().filter_map(need).collect());
         let loaded = ProcessLocal::new(Loaded { context: context.clone(), raw, notes, call_bytes });
-        Ok(Self { loaded: Arc::new(loaded), is_builtin: false })
+        Ok(Self { loaded: Arc::new(loaded), is_builtin: false, capability: None, has_wgmma: false })
+    }
+
+    /// The compute capability that its code was built for, if it is a kernel crate's. On the simulated device that is 9.0, unless
+    /// [`Kernels::up_to`] has lowered it.
+    pub fn compute_capability(&self) -> Option<(u32, u32)> {
+        self.capability
+    }
+
+    /// Whether its [tiles](tidegate_device::pipeline) use Hopper's copy engine and `wgmma`.
+    #[inline]
+    pub fn has_wgmma(&self) -> bool {
+        self.has_wgmma
     }
 
     /// Marks the kernels as tidegate's own, so that users' tests spend no time on checking them.

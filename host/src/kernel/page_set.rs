@@ -195,6 +195,11 @@ impl<T: Pod> PageSet<T> {
         })
     }
 
+    /// How many pages its cache has.
+    pub(super) fn capacity(&self) -> usize {
+        self.pages.len()
+    }
+
     pub(crate) fn check_members(&self, numbers: &[usize]) -> Result<()> {
         let missing = numbers.iter().find(|&&number| !self.contains(number));
         missing.map_or(Ok(()), |number| Err(Error::invalid(format!("page {number} is not in the set"))))

@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 
 use bytemuck::Pod;
 use smallvec::SmallVec;
-use tidegate_device::__private::{Form, KernelParameter, RawPages, elements, form};
+use tidegate_device::__private::{Form, Geometry, KernelParameter, RawPages, elements, form};
 use tidegate_device::{Paged, ReadPaged};
 
 use crate::buffer::{Operand, Readable, Region, Writable};
@@ -17,6 +17,9 @@ use crate::stream::Stream;
 
 /// Where the driver finds each value of a launch. There is room for 24 parameters of two values each.
 pub type Pointers = SmallVec<[*const c_void; 48]>;
+
+/// Makes the copy engine's descriptor of a tensor map.
+pub type Encode<'a> = &'a dyn Fn(&Geometry) -> Result<[u64; 16]>;
 
 /// One parameter in a kernel's [`Signature`](crate::Signature).
 ///
@@ -47,7 +50,7 @@ pub trait Argument<P: Parameter>: sealed::Passes<P> {}
 impl<P: Parameter, A: sealed::Passes<P>> Argument<P> for A {}
 
 pub(super) mod sealed {
-    use super::{DeviceAddress, Members, Operand, Parameter, Pointers, Reach, Result, SimParameter, Stream};
+    use super::{DeviceAddress, Encode, Members, Operand, Parameter, Pointers, Reach, Result, SimParameter, Stream};
 
     pub trait Passed {
         /// The values that the driver is given, one straight after another, and perhaps more that it is not.
@@ -73,6 +76,12 @@ pub(super) mod sealed {
         /// The same values, with another address for each of their memory's.
         fn map_addresses(raw: Self::Raw, _map: &dyn Fn(u64) -> u64) -> Self::Raw {
             raw
+        }
+
+        /// Adds the copy engine's descriptor of a tensor map, once its address is final.
+        #[inline(always)]
+        fn encode_maps(_raw: &mut Self::Raw, _encode: Encode<'_>) -> Result<()> {
+            Ok(())
         }
     }
 

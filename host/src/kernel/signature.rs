@@ -3,7 +3,7 @@
 
 use tidegate_device::__private::{IntoTuple, KernelParameter, Layout};
 
-use super::parameter::{Argument, OnHost, Parameter, Pointers};
+use super::parameter::{Argument, Encode, OnHost, Parameter, Pointers};
 use crate::buffer::{EarlyReads, Operand, Operands};
 use crate::driver::{SimOperand, SimParameter};
 use crate::error::Result;
@@ -49,7 +49,7 @@ type Raw<S> = <S as sealed::Passed>::Raw;
 
 /// The traits of `parameter::sealed`, for a whole tuple.
 pub(super) mod sealed {
-    use super::{EarlyReads, Operands, Pointers, Result, Signature, SimOperand, SimParameter, Stream};
+    use super::{EarlyReads, Encode, Operands, Pointers, Result, Signature, SimOperand, SimParameter, Stream};
 
     pub trait Passed {
         type Raw: Copy + Send + 'static;
@@ -61,6 +61,8 @@ pub(super) mod sealed {
         fn point_at(raw: &Self::Raw, pointers: &mut Pointers);
 
         fn map_addresses(raw: Self::Raw, map: &dyn Fn(u64) -> u64) -> Self::Raw;
+
+        fn encode_maps(raw: &mut Self::Raw, encode: Encode<'_>) -> Result<()>;
     }
 
     pub trait Passes<S: Signature>: Operands<S> {
@@ -89,6 +91,12 @@ macro_rules! tuples {
 
             fn map_addresses(raw: Self::Raw, map: &dyn Fn(u64) -> u64) -> Self::Raw {
                 ($($P::map_addresses(raw.$i, map),)*)
+            }
+
+            #[inline(always)]
+            fn encode_maps(raw: &mut Self::Raw, encode: Encode<'_>) -> Result<()> {
+                $($P::encode_maps(&mut raw.$i, encode)?;)*
+                Ok(())
             }
 
             #[inline(always)]

@@ -125,6 +125,13 @@ pub struct ExtendedLaunch {
     pub attribute_count: c_uint,
 }
 
+/// A `CUtensorMap`.
+#[repr(C, align(128))]
+pub struct TensorMap(pub [u64; 16]);
+
+pub const TENSOR_MAP_SWIZZLE_128B: c_uint = 3;
+pub const TENSOR_MAP_L2_PROMOTION_128B: c_uint = 2;
+
 // cust links the driver.
 unsafe extern "C" {
     pub fn cuInit(flags: c_uint) -> Status;
@@ -337,6 +344,8 @@ newer! {
     GRAPH_NODE_GET_DEPENDENCIES = c"cuGraphNodeGetDependencies", 12030,
         fn(CUgraphNode, *mut CUgraphNode, *mut [u8; 8], *mut usize);
     CTX_RECORD_EVENT = c"cuCtxRecordEvent", 12050, fn(CUcontext, CUevent);
+    TENSOR_MAP_ENCODE_TILED = c"cuTensorMapEncodeTiled", 12000,
+        fn(*mut TensorMap, c_uint, u32, CUdeviceptr, *const u64, *const u64, *const u32, *const u32, c_uint, c_uint, c_uint, c_uint);
     FUNC_GET_PARAM_INFO = c"cuFuncGetParamInfo", 12040, fn(CUfunction, usize, *mut usize, *mut usize);
 }
 

@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use std::sync::atomic::Ordering;
 
 use cust::sys::{CUfunction, CUjit_option, CUmodule};
-use tidegate_device::__private::PanicRecord;
+use tidegate_device::__private::{Geometry, PanicRecord};
 
 use super::device::{Cuda, attribute};
 use super::ffi::{self, Status};
@@ -76,6 +76,37 @@ impl WorkCalls for Cuda {
         // SAFETY: both copies are of the live module.
         call_bytes.map_or(Ok(()), |bytes| unsafe { grow_stacks(&scope, function.raw, bytes) })?;
         Ok(Some(function))
+    }
+
+    fn encode_tensor_map(&self, geometry: &Geometry) -> Result<[u64; 16]> {
+        let encode = ffi::TENSOR_MAP_ENCODE_TILED
+            .ok_or_else(|| Error::unavailable("a tensor map", "it needs a driver for CUDA 12"))?;
+        // The driver lists the columns first, and takes their stride from the type. Those for 1, 2 and 4 plain bytes are 0, 1 and 2.
+        let Geometry { address, extents, strides: [outer, inner, row, element_bytes], box_rows, .. } = *geometry;
+        let (extents, strides) = ([3, 2, 1, 0].map(|nth| u64::from(extents[nth])), [row, inner, outer]);
+        let (kind, sides, steps) = (element_bytes.ilog2(), [128 / element_bytes as u32, box_rows, 1, 1], [1; 4]);
+        let (swizzle, promotion, [no_interleave, zeros_outside]) =
+            (ffi::TENSOR_MAP_SWIZZLE_128B, ffi::TENSOR_MAP_L2_PROMOTION_128B, [0; 2]);
+        let (scope, mut map) = (self.enter(DriverCall::Other)?, ffi::TensorMap([0; 16]));
+        let (extents, strides, sides, steps) = (extents.as_ptr(), strides.as_ptr(), sides.as_ptr(), steps.as_ptr());
+        // SAFETY: the pointers are to locals, which are as long as four dimensions need.
+        let status = unsafe {
+            encode(
+                &mut map,
+                kind,
+                4,
+                address,
+                extents,
+                strides,
+                sides,
+                steps,
+                no_interleave,
+                swizzle,
+                promotion,
+                zeros_outside,
+            )
+        };
+        scope.check("cuTensorMapEncodeTiled", status).map(|()| map.0)
     }
 
     unsafe fn launch(&self, origin: Origin, launch: &Launch<'_>) -> Result<()> {

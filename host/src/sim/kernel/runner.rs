@@ -157,6 +157,7 @@ impl<'a> Runner<'a> {
             dynamic_shared_bytes: config.shared_memory(),
             stack_bytes: sim_kernel.stack_bytes,
             multiprocessors: options.multiprocessors,
+            capability: sim_kernel.capability,
             seed: self.seed,
             step_limit: if is_users { options.step_limit } else { u64::MAX },
             unhurried_steps: if is_users { UNHURRIED_STEPS.min(options.step_limit / 16) } else { 0 },

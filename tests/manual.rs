@@ -73,7 +73,7 @@ fn every_link_leads_to_a_file_and_a_heading() {
 
 #[test]
 fn every_page_outside_the_tutorial_is_a_doctest() {
-    let listed = fs::read_to_string("host/src/manual.rs").unwrap();
+    let listed = ["host/src/manual.rs", "host/ops/src/lib.rs"].map(|file| fs::read_to_string(file).unwrap()).concat();
     let pages = pages().into_iter().filter(|page| !page.starts_with("./docs/tutorial"));
     let left_out = pages.filter(|page| !listed.contains(&format!("{:?}", page.strip_prefix(".").unwrap())));
     assert_none(left_out.map(|page| format!("host/src/manual.rs lacks {}", page.display())).collect());

@@ -1,0 +1,7 @@
+//! The kernels that `tidegate-ops` launches. They are apart from `tidegate-ops-device`, or each crate that used that would compile them too.
+
+#![forbid(unsafe_code)]
+
+pub mod attention;
+pub mod matmul;
+pub mod repack;

@@ -1,0 +1,188 @@
+//! The ways to cut a product into tiles.
+
+use tidegate_device::tile::{Factor, Tile};
+
+use super::product::{Inputs, Output, run};
+
+/// One way to cut a product into tiles. [`Tiles`] and [`FewRows`] are the implementations, and the [module](super) has an example.
+pub trait Tiling: 'static {
+    /// What the host must know of it.
+    const SHAPE: TileShape;
+
+    /// Runs this block's share of the product. Each group of its threads gives `epilogue` the finished sums, 64 rows by `WIDTH` columns at
+    /// a time. `WIDTH` must divide the columns that a group has. Sums that are beyond the result's edge are zeros.
+    #[track_caller]
+    fn multiply<T: Factor, const WIDTH: u32>(
+        inputs: Inputs<'_, T>,
+        epilogue: impl FnMut(&mut Output<'_>, Tile<f32, 64, WIDTH>),
+    );
+}
+
+/// The constants of a [`Tiling`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[expect(missing_docs, reason = "`Tiles` has each")]
+pub struct TileShape {
+    pub groups: u32,
+    pub rows: u32,
+    pub columns: u32,
+    pub group_rows: u32,
+    pub depth: u32,
+    pub a_by_columns: bool,
+    pub b_by_columns: bool,
+}
+
+/// A block makes `ROWS` by `COLUMNS` sums at a time, and each of its `GROUPS` groups `GROUP_ROWS` by `GROUP_COLUMNS` of those. A stage
+/// has `DEPTH` terms of each. With fp8, a group adds each stage's terms to its sums `PART` columns at a time.
+///
+/// The last two say how the operands are stored. Weights are mostly stored with `b` by columns, which is the default of the aliases.
+#[derive(Debug)]
+pub struct Tiles<
+    const GROUPS: u32,
+    const ROWS: u32,
+    const COLUMNS: u32,
+    const GROUP_ROWS: u32,
+    const GROUP_COLUMNS: u32,
+    const DEPTH: u32,
+    const PART: u32,
+    const A_BY_COLUMNS: bool,
+    const B_BY_COLUMNS: bool,
+>;
+
+impl<
+    const GROUPS: u32,
+    const ROWS: u32,
+    const COLUMNS: u32,
+    const GROUP_ROWS: u32,
+    const GROUP_COLUMNS: u32,
+    const DEPTH: u32,
+    const PART: u32,
+    const A_BY_COLUMNS: bool,
+    const B_BY_COLUMNS: bool,
+> Tiling for Tiles<GROUPS, ROWS, COLUMNS, GROUP_ROWS, GROUP_COLUMNS, DEPTH, PART, A_BY_COLUMNS, B_BY_COLUMNS>
+{
+    const SHAPE: TileShape = {
+        assert!(ROWS == GROUP_ROWS || COLUMNS == GROUP_COLUMNS, "the groups lie one below another, or side by side");
+        assert!(ROWS * COLUMNS == GROUPS * GROUP_ROWS * GROUP_COLUMNS, "the groups' tiles do not make the block's");
+        assert!(GROUP_COLUMNS.is_multiple_of(PART), "the parts do not make a group's tile");
+        let (a_by_columns, b_by_columns) = (A_BY_COLUMNS, B_BY_COLUMNS);
+        TileShape {
+            groups: GROUPS,
+            rows: ROWS,
+            columns: COLUMNS,
+            group_rows: GROUP_ROWS,
+            depth: DEPTH,
+            a_by_columns,
+            b_by_columns,
+        }
+    };
+
+    #[inline(always)]
+    fn multiply<T: Factor, const WIDTH: u32>(
+        inputs: Inputs<'_, T>,
+        epilogue: impl FnMut(&mut Output<'_>, Tile<f32, 64, WIDTH>),
+    ) {
+        run::<Self, T, GROUPS, ROWS, COLUMNS, GROUP_ROWS, GROUP_COLUMNS, DEPTH, A_BY_COLUMNS, B_BY_COLUMNS, WIDTH>(
+            inputs,
+            |group, a_tiles, b_tiles, steps| {
+                let mut operands = || {
+                    let a = a_tiles.receive(group).rows::<GROUP_ROWS>(group.index());
+                    (a, b_tiles.receive(group).columns::<GROUP_COLUMNS>(group.index()))
+                };
+                if size_of::<T>() == 1 {
+                    // The tensor cores keep too few bits for a long sum of fp8.
+                    let mut sums = Tile::zeros();
+                    for _ in 0..steps {
+                        let (a, b) = operands();
+                        for part in 0..GROUP_COLUMNS / PART {
+                            // One group adds while another multiplies. Without the turns, ptxas would hold two parts at once, and spill.
+                            let terms = group.in_turn(|| a.view().times(b.view().columns::<PART>(part)).start()).wait();
+                            sums =
+                                sums.with_columns(part, terms.zip(sums.columns(part), |new, old| old + new).pinned());
+                        }
+                    }
+                    return sums;
+                }
+                let (a, b) = operands();
+                let mut running = a.times(b).start();
+                for _ in 1..steps {
+                    let (a, b) = operands();
+                    running = running.plus(a.times(b));
+                }
+                running.wait()
+            },
+            epilogue,
+        );
+    }
+}
+
+/// For 16-bit numbers, and a result of `ROWS` rows at most, which is 16, 32 or 48. The copy engine is slow to fill a tile with zeros, so
+/// those are added in registers. `a` is stored by rows, and `b` by columns.
+#[derive(Debug)]
+pub struct FewRows<const ROWS: u32, const COLUMNS: u32, const DEPTH: u32>;
+
+impl<const ROWS: u32, const COLUMNS: u32, const DEPTH: u32> Tiling for FewRows<ROWS, COLUMNS, DEPTH> {
+    const SHAPE: TileShape = TileShape {
+        groups: 1,
+        rows: ROWS,
+        columns: COLUMNS,
+        group_rows: 64,
+        depth: DEPTH,
+        a_by_columns: false,
+        b_by_columns: true,
+    };
+
+    #[inline(always)]
+    fn multiply<T: Factor, const WIDTH: u32>(
+        inputs: Inputs<'_, T>,
+        epilogue: impl FnMut(&mut Output<'_>, Tile<f32, 64, WIDTH>),
+    ) {
+        run::<Self, T, 1, ROWS, COLUMNS, 64, COLUMNS, DEPTH, false, true, WIDTH>(
+            inputs,
+            |group, a_tiles, b_tiles, steps| {
+                let mut next = || a_tiles.receive(group).into_padded::<64>().times(b_tiles.receive(group));
+                // Each stage of `a` moves to registers while the product of the last runs.
+                let (mut product, mut sums) = (next(), Tile::zeros());
+                for _ in 1..steps {
+                    let running = product.start_on(sums);
+                    product = next();
+                    sums = running.wait();
+                }
+                product.start_on(sums).wait()
+            },
+            epilogue,
+        );
+    }
+}
+
+macro_rules! tilings {
+    ($($(#[$doc:meta])* $name:ident = <$($constant:literal),*>;)*) => {$(
+        $(#[$doc])*
+        pub type $name<const A_BY_COLUMNS: bool = false, const B_BY_COLUMNS: bool = true> =
+            Tiles<$($constant,)* A_BY_COLUMNS, B_BY_COLUMNS>;
+    )*};
+}
+
+tilings! {
+    /// The quickest for large products on Hopper.
+    Tiles128x256 = <2, 128, 256, 64, 256, 64, 256>;
+    /// For where those would leave multiprocessors idle.
+    Tiles128x192 = <2, 128, 192, 64, 192, 64, 192>;
+    /// Likewise.
+    Tiles128x128 = <2, 128, 128, 64, 128, 64, 128>;
+    /// Likewise, with `b` by columns.
+    Tiles128x96 = <2, 128, 96, 64, 96, 64, 96>;
+    /// Likewise.
+    Tiles128x64 = <2, 128, 64, 64, 64, 128, 64>;
+    /// For few rows.
+    Tiles64x128 = <1, 64, 128, 64, 128, 128, 128>;
+    /// For few rows, and for small products. It fits every card.
+    Tiles64x64 = <1, 64, 64, 64, 64, 128, 64>;
+    /// For few rows, with `b` by columns.
+    Tiles64x96 = <1, 64, 96, 64, 96, 128, 96>;
+    /// The quickest for large products before Hopper.
+    Tiles256x128 = <2, 256, 128, 128, 128, 64, 128>;
+    /// The quickest for large products of fp8, which has only the default storage.
+    Fp8Tiles128x256 = <2, 128, 256, 64, 256, 128, 128>;
+    /// For smaller products of fp8.
+    Fp8Tiles128x128 = <2, 128, 128, 64, 128, 128, 128>;
+}

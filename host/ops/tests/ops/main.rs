@@ -1,0 +1,8 @@
+//! The operations agree with plain references, on the device that `TIDEGATE_DEVICE` picks: in Hopper's form, and in that of older cards.
+
+#[path = "../../../../tests/support/mod.rs"]
+pub mod support;
+
+mod attention;
+mod matmul;
+mod setting;

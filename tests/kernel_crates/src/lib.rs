@@ -18,6 +18,7 @@ crates! {
     features, "features": feature_kernels;
     for_75, "for_75": recent_kernels;
     for_90, "for_90": recent_kernels;
+    pipelines, "pipelines": pipeline_kernels;
     rust_cuda, "rust_cuda": rust_cuda_kernels;
     semantics, "semantics": semantics_kernels;
     timed, "timed": bench_kernels;

@@ -1,11 +1,11 @@
 //! Kernels of the usual kinds are right on every device, and each one's twin, which has a planted bug, is caught.
 
 mod cases;
-mod sanitizer;
 
 use tidegate::{Device, Error, KernelBug, Result, Simulation, SimulationOptions};
 
 use self::cases::{Bench, CASES, Case};
+use crate::sanitizer;
 use crate::support::{on_device, on_gpu, with_deadline};
 
 /// The most by which a float may differ, as a part of its size. A GPU fuses products, and has its own `exp`.
@@ -124,4 +124,35 @@ fn a_check_that_is_off_reports_nothing() {
         }
         Ok(())
     });
+}
+
+/// The twins that some tool of `compute-sanitizer` catches, each with those that do.
+const CAUGHT: &[(&str, &str)] = &[
+    ("tree_sum", "racecheck"),
+    ("lockstep_sum", "racecheck"),
+    ("recursive_sum", "memcheck racecheck"),
+    ("doubling_scan", "racecheck"),
+    ("bitonic_sort", "racecheck"),
+    ("transpose", "memcheck"),
+    ("tiled_transpose", "racecheck"),
+    ("tiled_product", "racecheck"),
+    ("softmax", "racecheck"),
+    ("reverse", "memcheck"),
+    ("sum_pages", "memcheck"),
+    ("row_sums", "initcheck"),
+    ("padded_sums", "initcheck"),
+    ("raw_double", "memcheck"),
+];
+
+#[test]
+#[ignore = "needs a GPU"]
+fn compute_sanitizer_catches_these_deliberate_twins_and_no_others() {
+    let run = |name: &str, device: &Device| {
+        (CASES.iter().find(|case| case.name == name).unwrap().twin)(&Bench::on(device)?).map(drop)
+    };
+    sanitizer::assert_catches(
+        CASES.iter().filter(|case| case.twin_is_sure_to_end()).map(|case| case.name).collect(),
+        run,
+        CAUGHT,
+    );
 }

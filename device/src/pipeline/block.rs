@@ -160,24 +160,32 @@ impl<const GROUPS: u32> Block<GROUPS> {
             raw::wait_stores(0);
         } else {
             backend::give_registers::<GROUPS>();
-            if warp < Producer::threads() / 32 {
-                let role = Producer { laps: Cell::new(0), thread: PhantomData };
-                producer(&role);
+            let role = Producer { warp, laps: Cell::new(0), thread: PhantomData };
+            producer(&role);
+            if role.loads(me % STAGES) {
                 full(me % STAGES).wait(role.lap(me % STAGES) ^ 1);
             }
         }
     }
 }
 
-/// Proof of being a block's producer: one warp on Hopper, and otherwise four. The [module](super) has an example.
+/// Proof of being a block's producer, which is four warps. The [module](super) has an example.
 #[derive(Debug)]
 pub struct Producer {
+    warp: u32,
     /// For each stage, whether it has been loaded an odd number of times. A `Sender` could be forgotten, and this cannot.
     laps: Cell<u32>,
     thread: PhantomData<*const ()>,
 }
 
 impl Producer {
+    /// Whether this warp loads the stage. On Hopper the warps share the stages out, since one alone could not keep up with a small product.
+    #[inline(always)]
+    pub(super) fn loads(&self, stage: u32) -> bool {
+        !backend::has_wgmma() || stage % 4 == self.warp
+    }
+
+    /// How many threads load one stage.
     #[inline(always)]
     pub(super) fn threads() -> u32 {
         if backend::has_wgmma() { 32 } else { GROUP_THREADS }

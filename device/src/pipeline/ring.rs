@@ -82,6 +82,9 @@ impl<T: Element, const ROWS: u32, const COLUMNS: u32, const TRANSPOSES: bool> Se
             "a tile begins at a multiple of 16 bytes of a row"
         );
         let (stage, address, _) = self.0.advance(SharedTile::<T, ROWS, COLUMNS, TRANSPOSES>::BYTES);
+        if !producer.loads(stage) {
+            return;
+        }
         producer.reserve(stage);
 
         let (box_rows, most) = (from.map().geometry.box_rows, Self::rows_for_engine(from, at));

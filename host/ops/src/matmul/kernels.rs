@@ -1,7 +1,15 @@
 //! One product's kernel, in several tilings.
 
+use std::collections::HashMap;
+use std::sync::{Mutex, PoisonError};
+
 use tidegate::{Kernel, Signature};
 use tidegate_ops_device::matmul::{TileShape, Tiling};
+
+use super::plan::{Plan, Problem};
+
+/// How many plans are remembered.
+const MOST_PLANS: usize = 4096;
 
 /// The instances of a product's kernel, among which [`Ops::plan_matmul_on`](crate::Ops::plan_matmul_on) picks. [`tiles`](crate::tiles) has
 /// the kernel's side.
@@ -44,27 +52,39 @@ use tidegate_ops_device::matmul::{TileShape, Tiling};
 /// ```
 #[derive(Debug)]
 #[must_use]
-pub struct MatmulKernels<S: Signature>(Vec<(TileShape, Kernel<S>)>);
+pub struct MatmulKernels<S: Signature> {
+    instances: Vec<(TileShape, Kernel<S>)>,
+    /// Planning takes longer than a launch.
+    plans: Mutex<HashMap<Problem, Option<Plan>>>,
+}
 
 impl<S: Signature> MatmulKernels<S> {
     /// None yet.
     pub fn new() -> Self {
-        Self(Vec::new())
+        Self { instances: Vec::new(), plans: Mutex::default() }
     }
 
     /// Adds the instance that multiplies with the tiling `T`. Its launches [overlap](Kernel::overlapping) the kernel ahead where they can.
     pub fn with<T: Tiling>(mut self, kernel: Kernel<S>) -> Self {
-        self.0.push((T::SHAPE, kernel.overlapping()));
-        self
+        self.instances.push((T::SHAPE, kernel.overlapping()));
+        Self { plans: Mutex::default(), ..self }
+    }
+
+    pub(super) fn plan_for(&self, problem: Problem) -> Option<Plan> {
+        let mut plans = self.plans.lock().unwrap_or_else(PoisonError::into_inner);
+        if plans.len() > MOST_PLANS {
+            plans.clear();
+        }
+        *plans.entry(problem).or_insert_with(|| problem.best_plan(self))
     }
 
     /// Each one's tiles, and the most shared memory that it can have.
     pub(super) fn describe(&self) -> impl Iterator<Item = (TileShape, usize)> {
-        self.0.iter().map(|(tile, kernel)| (*tile, kernel.max_shared_memory()))
+        self.instances.iter().map(|(tile, kernel)| (*tile, kernel.max_shared_memory()))
     }
 
     pub(super) fn get(&self, nth: usize) -> &Kernel<S> {
-        &self.0[nth].1
+        &self.instances[nth].1
     }
 }
 

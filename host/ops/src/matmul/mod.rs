@@ -70,13 +70,12 @@ impl Ops {
         b: Matrix<'a, T>,
     ) -> Result<Matmul<'a, T, S>> {
         let problem = Problem::of(a, b, self)?;
-        let plan =
-            problem.plans(kernels).min_by(|ours, theirs| ours.nanos.total_cmp(&theirs.nanos)).ok_or_else(|| {
-                Error::unavailable(
-                    format!("a product of {:?} by {:?}", a.shape(), b.shape()),
-                    "no kernel has tiles that fit the card, and number under 2^31",
-                )
-            })?;
+        let plan = kernels.plan_for(problem).ok_or_else(|| {
+            Error::unavailable(
+                format!("a product of {:?} by {:?}", a.shape(), b.shape()),
+                "no kernel has tiles that fit the card, and number under 2^31",
+            )
+        })?;
         Ok(Matmul {
             ops: self,
             kernels,

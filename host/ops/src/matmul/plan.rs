@@ -30,7 +30,7 @@ pub struct Plan {
     tile: TileShape,
     splits: usize,
     stages: usize,
-    pub(super) nanos: f64,
+    nanos: f64,
 }
 
 impl Plan {
@@ -66,13 +66,13 @@ impl fmt::Display for Plan {
 }
 
 /// All that a plan depends on.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Problem {
     /// The result's.
     pub shape: [usize; 4],
     depth: usize,
     element_bytes: usize,
-    right_bytes: f64,
+    right_bytes: usize,
     /// Whether rows begin in the middle of the L2 cache's sectors of 32 bytes.
     splits_sectors: bool,
     /// For each operand, the bytes to be copied if a kernel takes it by rows, and if by columns.
@@ -97,7 +97,7 @@ impl Problem {
             shape: [outer, inner, a.rows(), b.columns()],
             depth: a.columns(),
             element_bytes: size_of::<T>(),
-            right_bytes: right.into_iter().fold(size_of::<T>() as f64, |bytes, extent| bytes * extent as f64),
+            right_bytes: right.into_iter().fold(size_of::<T>(), usize::saturating_mul),
             splits_sectors: [a, b].iter().any(|matrix| {
                 matrix.strides()[2..].iter().any(|stride| stride % (32 / size_of::<T>()) == 16 / size_of::<T>())
             }),
@@ -147,6 +147,10 @@ impl Problem {
         })
     }
 
+    pub fn best_plan<S: Signature>(self, kernels: &MatmulKernels<S>) -> Option<Plan> {
+        self.plans(kernels).min_by(|ours, theirs| ours.nanos.total_cmp(&theirs.nanos))
+    }
+
     /// A model of an H200, in nanoseconds. Its constants are a fit to the times that the benchmark prints with `--plans`.
     fn estimate(self, tile: TileShape, tiles: usize, steps: usize, splits: usize) -> f64 {
         let [rows, columns, depth] = [tile.rows.max(tile.group_rows), tile.columns, tile.depth].map(f64::from);
@@ -170,7 +174,7 @@ impl Problem {
         let joining = 1660.0 + 0.02 * work + rows.min(self.shape[2] as f64) * columns * (splits + 1) as f64 * 0.042;
         let repacked = self.repacked[0][usize::from(tile.a_by_columns)] as f64
             + self.repacked[1][usize::from(tile.b_by_columns)] as f64;
-        overlapped([work, 3940.0 + self.right_bytes / 4610.0])
+        overlapped([work, 3940.0 + self.right_bytes as f64 / 4610.0])
             + if splits > 1 { joining } else { 0.0 }
             + if repacked > 0.0 { 3000.0 + repacked / 500.0 } else { 0.0 }
     }

@@ -1,25 +1,30 @@
-//! A model of Llama-3.2-1B's shape, with random weights, on a GPU. `benches/peers/decode.py` has the same rows for PyTorch.
+//! A model of Llama-3.2-1B's shape, with random weights, on a GPU. It takes turns with compiled PyTorch, which runs in a child process.
+//! Words on the command line pick rows, and `--alone` leaves PyTorch out.
 
+#[path = "../../../benches/support/peer.rs"]
+mod peer;
 #[path = "../tests/llama/seeded.rs"]
 mod seeded;
 
+use std::env;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use kernels::attention::attend;
+use llama::attention::Attention;
 use llama::cache::Cache;
 use llama::config::Config;
 use llama::generate::{Continuation, Request, Sampling, generate};
-use llama::launch::Attention;
 use llama::model::Model;
 use safetensors::Dtype;
 use serde_json::json;
 use tidegate::{Buffer, Device, Stream, bf16};
 
+use crate::peer::Peer;
 use crate::seeded::Seeded;
 
 /// The steps of a timed generation. The cache has its stated length half-way through them.
 const STEPS: usize = 32;
+const TURNS: usize = 9;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
@@ -34,15 +39,67 @@ async fn main() -> Result<()> {
     let model = Model::load(&device, Config::read(folder.path())?, folder.path())?;
 
     println!("{device}");
-    for (batch, cached) in [(1, 128), (8, 2048), (1, 8192), (64, 128)] {
-        let step = time(&model, batch, cached - STEPS / 2, STEPS + 1, |it| it.decode_time / STEPS as u32).await?;
-        println!("a step at batch {batch}, with {cached} cached: {:.3} ms", step.as_secs_f64() * 1e3);
+    let (flags, words): (Vec<_>, Vec<_>) = env::args().skip(1).partition(|word| word.starts_with("--"));
+    let has_peer = !flags.iter().any(|flag| flag == "--alone");
+    let mut peer = has_peer.then(|| Peer::start(include_str!("../../../benches/peers/decode.py")));
+    let steps = [(1, 128), (8, 2048), (1, 8192), (64, 128)].map(|(batch, cached)| Row::Step { batch, cached });
+    let prompts = [32, 128, 512, 8192].map(|len| Row::Prompt { len });
+    for row in steps.into_iter().chain(prompts).chain([Row::Attention { batch: 16, cached: 8192 }]) {
+        let (name, request) = row.describe();
+        if !words.is_empty() && !words.iter().any(|word| name.contains(word)) {
+            continue;
+        }
+        let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+        for _ in 0..TURNS {
+            theirs.extend(peer.as_mut().map(|peer| Duration::from_secs_f64(peer.time(&request))));
+            ours.push(row.time(&model).await?);
+        }
+        let ours = median(ours);
+        match has_peer.then(|| median(theirs)) {
+            Some(theirs) => println!(
+                "{name}: {ours:.3?}; PyTorch {theirs:.3?}; speed over PyTorch: {:.2}",
+                theirs.div_duration_f64(ours)
+            ),
+            None => println!("{name}: {ours:.3?}"),
+        }
     }
-    for len in [32, 128, 512, 8192] {
-        println!("the first token after {len}: {:.2?}", time(&model, 1, len, 1, |it| it.first_token_time).await?);
-    }
-    println!("attention alone, for 16 sequences of 8192: {:.1?}", attention(&model, 16, 8192)?);
     Ok(())
+}
+
+#[derive(Clone, Copy)]
+enum Row {
+    Step { batch: usize, cached: usize },
+    Prompt { len: usize },
+    Attention { batch: usize, cached: usize },
+}
+
+impl Row {
+    /// Its name, and what the peer is asked for.
+    fn describe(self) -> (String, String) {
+        match self {
+            Self::Step { batch, cached } => {
+                (format!("a step at batch {batch}, with {cached} cached"), format!("pass {batch} 1 {cached}"))
+            }
+            Self::Prompt { len } => (format!("the first token after {len}"), format!("pass 1 {len} {len}")),
+            Self::Attention { batch, cached } => {
+                (format!("attention alone, for {batch} sequences of {cached}"), format!("attention {batch} {cached}"))
+            }
+        }
+    }
+
+    async fn time(self, model: &Model) -> Result<Duration> {
+        Ok(match self {
+            Self::Step { batch, cached } => {
+                run(model, batch, cached - STEPS / 2, STEPS + 1).await?.decode_time / STEPS as u32
+            }
+            Self::Prompt { len } => {
+                // The peer, too, has run just before it is timed.
+                run(model, 1, len, 1).await?;
+                run(model, 1, len, 1).await?.first_token_time
+            }
+            Self::Attention { batch, cached } => attention(model, batch, cached)?,
+        })
+    }
 }
 
 fn median(mut times: Vec<Duration>) -> Duration {
@@ -50,14 +107,8 @@ fn median(mut times: Vec<Duration>) -> Duration {
     times[times.len() / 2]
 }
 
-/// The median of `figure`, over whole calls of `generate` as the command makes them.
-async fn time(
-    model: &Model,
-    batch: usize,
-    len: usize,
-    tokens: usize,
-    figure: fn(&Continuation) -> Duration,
-) -> Result<Duration> {
+/// A whole call of `generate`, as the command makes it.
+async fn run(model: &Model, batch: usize, len: usize, tokens: usize) -> Result<Continuation> {
     let prompts = vec![Vec::from_iter((0..len).map(|_| fastrand::u32(..model.config.vocabulary as u32))); batch];
     let request = Request {
         prompts,
@@ -66,11 +117,7 @@ async fn time(
         ignore_end: true,
         ignore_cutoffs: false,
     };
-    let mut times = Vec::new();
-    for _ in 0..7 {
-        times.push(figure(&generate(model, &request, None, |_| Ok(())).await?[0]));
-    }
-    Ok(median(times))
+    Ok(generate(model, &request, None, |_| Ok(())).await?.swap_remove(0))
 }
 
 /// One layer's attention for a decode step. It is timed as `triton.testing.do_bench` times the peer: between two events, after
@@ -82,28 +129,18 @@ fn attention(model: &Model, batch: usize, len: usize) -> Result<Duration> {
     // Sequences that grow together have their pages mixed.
     (1..=len).try_for_each(|len| cache.grow(stream, vec![len; batch]))?;
     let contents = random(stream, cache.pages[0].len() * cache.page_len)?;
-    cache.pages.iter().try_for_each(|pages| stream.scatter_to_set(&contents, &mut cache.layers[0], pages))?;
+    cache.pages.iter().try_for_each(|pages| stream.scatter_to_set(&contents, &mut cache.layers[0].set, pages))?;
 
     let layout = cache.layout(&config, 1);
-    let Attention { shape, mut parts, mut arrivals } = Attention::new(stream, layout, batch)?;
+    let mut attention = Attention::split(stream, &model.kernels, layout, batch)?;
     let (queries, mut out) =
         (random(stream, batch * layout.queries_len())?, stream.alloc(batch * layout.queries_len())?);
     let (positions, mut sweep) = (stream.upload(&vec![len as u32 - 1; batch])?, stream.alloc::<u32>(64 << 20)?);
     let mut events = Vec::new();
-    for _ in 0..200 {
+    for _ in 0..25 {
         stream.fill(&mut sweep, 0)?;
         let start = stream.record_timed_event()?;
-        let arguments = attend::Args {
-            layout,
-            queries: &queries,
-            positions: &positions,
-            tables: &cache.tables,
-            cache: &mut cache.layers[0],
-            parts: &mut parts,
-            arrivals: &mut arrivals,
-            out: &mut out,
-        };
-        stream.launch(&model.kernels.attend, shape, arguments)?;
+        attention.attend(&queries, &positions, &cache.tables.view(..)?, &mut cache.layers[0].set, &mut out)?;
         events.push((start, stream.record_timed_event()?));
     }
     stream.synchronize()?;

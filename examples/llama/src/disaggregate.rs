@@ -55,7 +55,11 @@ impl Prefiller {
         let link = self.link.insert(Link::new(stream.device(), self.socket.try_clone()?)?);
         for (pages, mut row) in cache.pages.iter().zip(logits) {
             for layer in &mut cache.layers {
-                stream.scatter_to_set(&link.receive_async::<SharedSlice<bf16>>().await?, layer, pages)?;
+                stream.scatter_to_set(
+                    &link.receive_async::<SharedSlice<bf16>>().await?,
+                    layer.catch_up(stream)?,
+                    pages,
+                )?;
             }
             stream.copy(&link.receive_async::<SharedSlice<f32>>().await?, &mut row)?;
         }

@@ -87,13 +87,13 @@ pub async fn generate(
     let mut sampler = Sampler::new(model, *sampling, prompts)?;
     let (step, ()) = stream.capture(|_| {
         model.forward(&mut pass, &mut cache, &mut |_| Ok(()))?;
-        model.unembed(&pass, &mut logits)?;
+        model.unembed(&mut pass, &mut logits)?;
         sampler.sample(&logits, &mut pass)
     })?;
     stream.synchronize_async().await?;
 
     let start = Instant::now();
-    cache.grow(stream, lengths(0))?;
+    cache.take_pages(stream, lengths(0))?;
     let rows = first_logits.view_mut(..)?.into_chunks(model.logits_len())?;
     match &mut prefiller {
         Some(prefiller) => prefiller.prefill(stream, prompts, &mut cache, rows).await?,

@@ -2,6 +2,7 @@
 //!
 //! [`model`] is the forward pass, and [`generate`] the loop around it. The kernels are in the crate `llama-kernels`.
 
+pub mod attention;
 pub mod cache;
 pub mod checkpoint;
 pub mod config;
@@ -10,11 +11,12 @@ pub mod generate;
 mod keys;
 pub mod launch;
 pub mod model;
+mod products;
 mod sampler;
 pub mod tokenizer;
 mod weights;
 
 /// The length that `len` elements take on the device.
 fn padded(len: usize) -> usize {
-    len.next_multiple_of(kernels::matrix::PADDING)
+    len.next_multiple_of(kernels::PADDING)
 }

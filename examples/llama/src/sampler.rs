@@ -28,7 +28,7 @@ impl<'a> Sampler<'a> {
     }
 
     /// Turns a pass with one token of each sequence into the next such pass.
-    pub fn sample(&mut self, logits: &Buffer<f32>, pass: &mut Pass) -> Result<()> {
+    pub fn sample(&mut self, logits: &Buffer<f32>, pass: &mut Pass<'_>) -> Result<()> {
         let (Model { config, stream, kernels, .. }, Pass { tokens, positions, .. }) = (self.model, pass);
         let (penalty, vocabulary) = (config.generation.repetition_penalty, config.vocabulary as u32);
         let shape = LaunchConfig::new(tokens.len() as u32, THREADS);

@@ -1,7 +1,7 @@
-//! A model's weights on the device, in the order that the kernels want.
+//! A model's weights on the device, row by row, in the order of rows that the kernels want.
 
 use anyhow::Result;
-use kernels::matrix::{TILE_ROWS, place};
+use kernels::maths::GATE_RUN;
 use tidegate::{Buffer, Stream, bf16};
 
 use crate::checkpoint::{Checkpoint, Tensor};
@@ -37,6 +37,13 @@ pub struct Matrix {
     pub elements: Buffer<bf16>,
     pub rows: usize,
     pub columns: usize,
+}
+
+impl Matrix {
+    /// What activations are multiplied by.
+    pub fn transposed(&self) -> tidegate::Result<tidegate::Matrix<'_, bf16>> {
+        Ok(self.elements.matrix(self.rows, self.columns)?.transposed())
+    }
 }
 
 impl Weights {
@@ -93,7 +100,8 @@ impl Loader<'_> {
             output: self.plain(&name("self_attn.o_proj"), [width, q_rows])?,
             mlp_gain: self.gain(&name("post_attention_layernorm"))?,
             gate_up: self.matrix([2 * padded(hidden_width), width], |row| {
-                (row / 2 < hidden_width).then_some((&gate_and_up[row % 2], row / 2))
+                let (run, within) = (row / GATE_RUN, row % GATE_RUN);
+                Some((&gate_and_up[run % 2], run / 2 * GATE_RUN + within)).filter(|&(_, row)| row < hidden_width)
             })?,
             down: self.plain(&name("mlp.down_proj"), [width, hidden_width])?,
         })
@@ -118,19 +126,12 @@ impl Loader<'_> {
         source: impl Fn(usize) -> Option<(&'a Tensor<'a>, usize)>,
     ) -> Result<Matrix> {
         let [rows, columns] = shape.map(padded);
-        let (mut elements, mut values) = (self.stream.alloc(rows * columns)?, vec![bf16::ZERO; columns]);
-        let chunk_rows = CHUNK_LEN.div_ceil(columns).next_multiple_of(TILE_ROWS);
+        let (mut elements, chunk_rows) = (self.stream.alloc(rows * columns)?, CHUNK_LEN.div_ceil(columns));
         for (chunk, mut to) in elements.view_mut(..)?.into_chunks(chunk_rows * columns)?.into_iter().enumerate() {
             let mut pinned = self.stream.device().alloc_pinned(to.len())?;
-            let arranged = pinned.write()?;
-            for row in 0..to.len() / columns {
-                match source(chunk * chunk_rows + row) {
-                    Some((tensor, row)) => tensor.read_row(row, &mut values)?,
-                    None => values.fill(bf16::ZERO),
-                }
-                for (index, pair) in values.as_chunks::<2>().0.iter().enumerate() {
-                    arranged[place(columns, row, 2 * index)..][..2].copy_from_slice(pair);
-                }
+            for (row, values) in pinned.write()?.chunks_mut(columns).enumerate() {
+                values.fill(bf16::ZERO);
+                source(chunk * chunk_rows + row).map_or(Ok(()), |(tensor, row)| tensor.read_row(row, values))?;
             }
             self.stream.copy(&pinned, &mut to)?;
         }

@@ -1,4 +1,4 @@
-//! Causal attention over a paged cache, for a prompt and for a decode step alike.
+//! Causal attention over a paged cache, for a few queries of each sequence. It runs on any card.
 //!
 //! A block takes a tile of up to 16 queries that share their keys: some heads of a group, for some tokens of a sequence.
 //! Its warps take a page each in turn, and keep a running softmax. A long sequence is split among several blocks too.
@@ -9,7 +9,7 @@ use bytemuck::{Pod, Zeroable};
 use tidegate_device::prelude::*;
 use tidegate_device::{fast, mma, overlap, shared};
 
-use crate::matrix::{PADDING, across_row, halves};
+use crate::PADDING;
 
 /// The tokens in a page of the cache.
 pub const PAGE_TOKENS: u32 = 32;
@@ -62,17 +62,10 @@ impl Layout {
         &tables[sequence as usize * self.table_len as usize..][..self.table_len as usize]
     }
 
-    /// A page has each head's keys and then its values, in the order in which lanes load them.
+    /// Where an element is in its page, which has each head's keys and then each head's values, as a matrix of slots.
     #[inline(always)]
-    pub(crate) fn key(self, head: u32, slot: u32, dimension: u32) -> usize {
-        ((2 * head * self.head_size + dimension / 32 * 32 + slot) * PAGE_TOKENS + dimension % 32) as usize
-    }
-
-    /// A lane finds side by side the values of the eight slots whose scores it has.
-    #[inline(always)]
-    pub(crate) fn value(self, head: u32, slot: u32, dimension: u32) -> usize {
-        let place = slot / 2 % 4 * 8 + slot / 8 * 2 + slot % 2;
-        (((2 * head + 1) * self.head_size + dimension) * PAGE_TOKENS + place) as usize
+    pub fn place(self, matrix: u32, slot: u32, dimension: u32) -> usize {
+        ((matrix * PAGE_TOKENS + slot) * self.head_size + dimension) as usize
     }
 }
 
@@ -121,8 +114,9 @@ pub fn attend<const STEPS: usize>(
     }
     let mut page = block.x * warps + warp;
     while page < pages {
-        let head = &cache.page(table[page as usize] as usize)[layout.key(kv_head, 0, 0)..];
-        softmax.add_page(head, page * PAGE_TOKENS, [low, high]);
+        let all = cache.page(table[page as usize] as usize);
+        let [keys, values] = [kv_head, layout.kv_heads + kv_head].map(|matrix| &all[layout.place(matrix, 0, 0)..]);
+        softmax.add_page(keys, values, page * PAGE_TOKENS, [low, high]);
         page += splits * warps;
     }
 
@@ -135,8 +129,8 @@ pub fn attend<const STEPS: usize>(
     let finish = |parts: &[Cell<Part>]| {
         for i in my_share() {
             let (Part { sums, total, .. }, out) =
-                (merge(parts, i, tile_len), &out[locate(i / pairs).1 + i % pairs * 2..][..2]);
-            (0..2).for_each(|side| out[side].set(bf16::narrow(fast::div(sums[side], total))));
+                (merge(parts, i, tile_len), &out[locate(i / pairs).1 + first_dimension(i % pairs)..][..9]);
+            (0..2).for_each(|side| out[8 * side].set(bf16::narrow(fast::div(sums[side], total))));
         }
     };
     if splits == 1 {
@@ -155,6 +149,12 @@ pub fn attend<const STEPS: usize>(
     if thread::sync_threads_or(is_last.into()) == 1 {
         finish(of_blocks);
     }
+}
+
+/// The first dimension that a query's `nth` [`Part`] has. Its second is 8 further on.
+#[inline(always)]
+fn first_dimension(nth: usize) -> usize {
+    nth / 32 * 64 + nth % 4 * 16 + nth / 4 % 8
 }
 
 /// Two dimensions of one query's attention, over some of its keys.
@@ -200,7 +200,7 @@ struct Softmax<const STEPS: usize> {
     queries: [[[bf16; 8]; 2]; STEPS],
     highest: [f32; 2],
     totals: [f32; 2],
-    /// For each eight dimensions.
+    /// For each `mma` of the values.
     sums: [[[f32; 4]; 4]; STEPS],
 }
 
@@ -214,13 +214,18 @@ impl<const STEPS: usize> Softmax<STEPS> {
         Self { lane, queries, highest: [Part::EMPTY.highest; 2], totals: [0.0; 2], sums: [[[0.0; 4]; 4]; STEPS] }
     }
 
-    /// `head` begins with one head's keys and values from position `first` on. Each row sees those up to its limit.
+    /// The slices begin with one head's keys and values from position `first` on. Each row sees those up to its limit.
     #[inline(always)]
-    fn add_page(&mut self, head: &[ReadCell<bf16>], first: u32, limits: [u32; 2]) {
-        let loads = head[..2 * STEPS * 1024].as_wide();
-        let load = |number: usize| halves(loads[32 * number + self.lane].get());
-        let keys: [[_; 4]; STEPS] = from_fn(|step| from_fn(|slots| load(4 * step + slots)));
-        let values: [[_; 4]; STEPS] = from_fn(|step| from_fn(|eighth| load(4 * (STEPS + step) + eighth)));
+    fn add_page(&mut self, keys: &[ReadCell<bf16>], values: &[ReadCell<bf16>], first: u32, limits: [u32; 2]) {
+        let ([keys, values], quad, within) =
+            ([keys, values].map(|all| all[..STEPS * 1024].as_wide()), self.lane / 4, self.lane % 4);
+        let key = |slots: usize, step: usize| keys[(8 * slots + quad) * 4 * STEPS + 4 * step + within].get();
+        let keys: [[[[bf16; 4]; 2]; 4]; STEPS] = from_fn(|step| from_fn(|slots| bytemuck::cast(key(slots, step))));
+        // A lane loads eight dimensions of each slot whose score it has, and gives each dimension to another `mma`.
+        let value = |slot: usize, chunk: usize| {
+            values[(slot / 2 * 8 + 2 * within + slot % 2) * 4 * STEPS + 8 * chunk + quad].get().get()
+        };
+        let values: [[_; 4]; STEPS] = from_fn(|step| from_fn(|slot| value(step % 2 * 4 + slot, step / 2)));
 
         let mut scores = [[0.0; 4]; 4];
         for (step, half, slots) in (0..STEPS * 8).map(|i| (i / 8, i / 4 % 2, i % 4)) {
@@ -248,7 +253,8 @@ impl<const STEPS: usize> Softmax<STEPS> {
 
         let weights: [[bf16; 8]; 2] = bytemuck::cast(weights);
         for (half, step, eighth) in (0..STEPS * 8).map(|i| (i / 4 / STEPS, i / 4 % STEPS, i % 4)) {
-            self.sums[step][eighth] = mma(weights[half], values[step][eighth][half], self.sums[step][eighth]);
+            let column = from_fn(|slot| values[step / 2 * 2 + half][slot][step % 2 * 4 + eighth]);
+            self.sums[step][eighth] = mma(weights[half], column, self.sums[step][eighth]);
         }
     }
 
@@ -265,4 +271,11 @@ impl<const STEPS: usize> Softmax<STEPS> {
             }
         }
     }
+}
+
+/// Combines the values of the four lanes that share a row of an `mma`.
+#[inline(always)]
+pub(crate) fn across_row(value: f32, combine: impl Fn(f32, f32) -> f32) -> f32 {
+    let value = combine(value, Lanes::ALL.shuffle_xor(value, 1));
+    combine(value, Lanes::ALL.shuffle_xor(value, 2))
 }

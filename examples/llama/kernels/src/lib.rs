@@ -1,19 +1,22 @@
-//! The kernels of a Llama language model. A layer is five of them:
+//! The kernels of a Llama language model. A layer's products come in two forms:
 //!
-//! | Kernel | Does |
-//! |---|---|
-//! | [`layer::project_heads()`] | RMS norm, the product that gives queries, keys and values, and rotary positions |
-//! | [`attention::attend()`] | Attention over the paged cache |
-//! | [`layer::project_back()`] | The output product, added to the residual |
-//! | [`layer::gate()`] | RMS norm, and the gated half of the MLP |
-//! | [`layer::project_back()`] | The other half, added to the residual |
+//! | Step | [`narrow`], for a few tokens | [`tiled`], for many |
+//! |---|---|---|
+//! | Queries, keys and values, with rotary positions | `project_heads` | `project_heads` |
+//! | Attention | [`attention::attend()`] | The same for a step, and for a prompt that of `tidegate-ops` |
+//! | The output product, added to the residual | `project_back` | `tidegate-ops`' product, and `add_and_norm` |
+//! | The gated half of the MLP | `gate` | `gate` |
+//! | The other half, added to the residual | `project_back` | `tidegate-ops`' product, and `add_and_norm` |
 //!
-//! Every kernel may overlap the one before it. So each takes what kernels write as `Late`, and only weights and tables as they are.
+//! Every kernel may overlap the one before it. So each takes what kernels write as `Late`.
 
 #![forbid(unsafe_code)]
 
 pub mod attention;
-pub mod layer;
-pub mod matrix;
-pub mod norm;
+pub mod maths;
+pub mod narrow;
 pub mod sampling;
+pub mod tiled;
+
+/// Every side of a matrix, and every vector, is padded with zeros to a multiple of this.
+pub const PADDING: usize = 128;

@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 use tidegate_device::prelude::*;
 use tidegate_device::{fast, overlap};
 
-use crate::matrix::PADDING;
+use crate::PADDING;
 
 /// The threads that [`sample()`] takes in each block.
 pub const THREADS: u32 = 1024;

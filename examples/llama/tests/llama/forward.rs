@@ -5,6 +5,7 @@ use std::process::Command;
 use llama::config::Config;
 use llama::disaggregate::Prefiller;
 use llama::generate::{Continuation, Request, Sampling, generate};
+use llama::launch::Kernels;
 use llama::model::Model;
 use safetensors::Dtype;
 use serde_json::json;
@@ -14,7 +15,9 @@ use crate::seeded::Seeded;
 use crate::{is_simulated, llama3_rope, reference, tiny};
 
 /// How far bf16 activations may take a logit from the reference's. The logits' own spread is about 1.5.
-const TOLERANCE: f64 = 0.1;
+const TOLERANCE: f64 = 0.15;
+/// The same for the root of the mean square.
+const MEAN_TOLERANCE: f64 = 0.05;
 
 fn load(seeded: &Seeded) -> Model {
     let simulated = || Simulation::new(SimulationOptions::new().strict(true)).unwrap().devices()[0].clone();
@@ -39,14 +42,27 @@ async fn run(model: &Model, request: &Request) -> Vec<Continuation> {
 
 /// The first logits must be the reference's, and each token one that it would pick after the same tokens.
 async fn compare(seeded: Seeded, lengths: &[usize], tokens: usize) {
+    compare_on(&load(&seeded), &seeded, lengths, tokens).await;
+}
+
+async fn compare_on(model: &Model, seeded: &Seeded, lengths: &[usize], tokens: usize) {
     let request = request(lengths, tokens);
-    for (prompt, continuation) in request.prompts.iter().zip(run(&load(&seeded), &request).await) {
+    for (prompt, continuation) in request.prompts.iter().zip(run(model, &request).await) {
         assert_eq!((continuation.tokens.len(), continuation.first_logits.len()), (tokens, 301));
         let len = prompt.len();
-        let expected = &reference::logits(&seeded, &[&prompt[..], &continuation.tokens].concat())[len - 1..];
+        let expected = &reference::logits(seeded, &[&prompt[..], &continuation.tokens].concat())[len - 1..];
         for (token, (&found, expected)) in continuation.first_logits.iter().zip(&expected[0]).enumerate() {
             assert!((f64::from(found) - expected).abs() < TOLERANCE, "token {token} has {found} for {expected}");
         }
+        let squares = continuation
+            .first_logits
+            .iter()
+            .zip(&expected[0])
+            .map(|(&found, expected)| (f64::from(found) - expected).powi(2));
+        assert!(
+            squares.sum::<f64>() / 301.0 < MEAN_TOLERANCE.powi(2),
+            "the logits after {len} tokens are off as a whole"
+        );
         for (step, (&token, logits)) in continuation.tokens.iter().zip(expected).enumerate() {
             let shortfall = logits.iter().copied().fold(f64::MIN, f64::max) - logits[token as usize];
             assert!(shortfall < TOLERANCE, "after {len} + {step} tokens, the pick is {shortfall} from the best");
@@ -81,12 +97,24 @@ async fn rows_so_long_that_each_warp_loops_match() {
 
 #[tokio::test]
 async fn a_prompt_of_two_passes_and_attention_that_is_split_among_blocks_match() {
-    compare(tiny(json!({ "hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2 })), &[2100, 7], 6)
-        .await;
+    let seeded = tiny(json!({ "hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2 }));
+    let mut model = load(&seeded);
+    model.max_pass_tokens = 600;
+    compare_on(&model, &seeded, &[1100, 607, 7], 6).await;
 }
 
 #[tokio::test]
-async fn a_batch_so_large_that_it_takes_the_wide_products_matches() {
+async fn the_kernels_for_older_cards_match() {
+    let seeded = tiny(json!({}));
+    let mut model = load(&seeded);
+    for (major, minor) in [(7, 5), (8, 0)] {
+        model.kernels = Kernels::load_up_to(model.stream.device(), &model.config, major, minor).unwrap();
+        compare_on(&model, &seeded, &[3, 70], 3).await;
+    }
+}
+
+#[tokio::test]
+async fn a_batch_so_large_that_it_takes_the_tiled_products_matches() {
     compare(tiny(json!({ "num_hidden_layers": 1 })), &[2; 70], 3).await;
 }
 

@@ -3,40 +3,31 @@
 //! Whoever changes the residual also multiplies it by the next norm's gain, and notes the sum of each tile's squares. The
 //! product that reads it then divides its results by the root of their mean.
 
-use bytemuck::{Pod, Zeroable};
-use tidegate_device::fast;
 use tidegate_device::overlap::Waited;
 use tidegate_device::prelude::*;
 
-use crate::matrix::{PADDING, Pair, TILE_ROWS, across_row};
-
-/// What every norm of a model has in common.
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
-#[repr(C)]
-pub struct Norm {
-    /// The residual's length, without padding.
-    pub width: u32,
-    /// Added to the mean of the squares.
-    pub epsilon: f32,
-}
+use super::matrix::{Pair, TILE_ROWS};
+use crate::PADDING;
+use crate::attention::across_row;
+use crate::maths::Norm;
 
 impl Norm {
     #[inline(always)]
-    pub(crate) fn columns(self) -> u32 {
-        self.width.next_multiple_of(PADDING as u32)
+    pub(crate) fn columns(self) -> usize {
+        self.width.next_multiple_of(PADDING as u32) as usize
     }
 
     /// One over the root of the mean of a token's squares. Four lanes work on each token.
     #[inline(always)]
     pub(crate) fn scale(self, squares: &[ReadCell<f32>], token: usize) -> f32 {
-        let len = self.columns() as usize / TILE_ROWS;
+        let len = self.columns() / TILE_ROWS;
         let squares = squares[token * len..][..len].as_wide();
         let (mut sum, mut i) = (0.0, lane_id() as usize % 4);
         while i < squares.len() {
             sum += squares[i].get().iter().sum::<f32>();
             i += 4;
         }
-        fast::rsqrt(fast::div(across_row(sum, |a, b| a + b), self.width as f32) + self.epsilon)
+        self.factor(across_row(sum, |a, b| a + b))
     }
 }
 

@@ -1,0 +1,145 @@
+//! A layer for many tokens: what comes between the products of `tidegate-ops`, and the gate as an epilogue of one.
+
+use core::array::from_fn;
+
+use tidegate_device::overlap::{self, Waited};
+use tidegate_device::prelude::*;
+use tidegate_device::tile::{At, TensorMap, TensorMapMut, Tile};
+use tidegate_ops_device::matmul::*;
+
+use crate::attention::{Layout, PAGE_TOKENS};
+use crate::maths::{Norm, gated, query_scale, rotate};
+
+/// The threads that each kernel but the gate takes in a block. They take a block for each token.
+pub const TOKEN_THREADS: u32 = 256;
+
+/// Starts each token's residual as its row of `embedding`, and norms it.
+#[kernel(max_threads = TOKEN_THREADS)]
+pub fn embed_and_norm(
+    embedding: &[bf16],
+    tokens: Late<&[u32]>,
+    norm: Norm,
+    gain: &[bf16],
+    values: Late<&[Cell<f32>]>,
+    normed: Late<&[Cell<bf16>]>,
+) {
+    overlap::let_next_begin();
+    let waited = overlap::wait_for_earlier();
+    let row = tokens.open(waited)[thread::block_idx_x() as usize] as usize;
+    update_residual(waited, &embedding[row * gain.len()..], false, norm, gain, values, normed);
+}
+
+/// Adds a product to each token's residual, and norms that.
+#[kernel(max_threads = TOKEN_THREADS)]
+pub fn add_and_norm(
+    product: Late<&[bf16]>,
+    norm: Norm,
+    gain: &[bf16],
+    values: Late<&[Cell<f32>]>,
+    normed: Late<&[Cell<bf16>]>,
+) {
+    overlap::let_next_begin();
+    let waited = overlap::wait_for_earlier();
+    update_residual(
+        waited,
+        &product.open(waited)[thread::block_idx_x() as usize * gain.len()..],
+        true,
+        norm,
+        gain,
+        values,
+        normed,
+    );
+}
+
+/// Each thread takes eight numbers at a time.
+#[inline(always)]
+fn update_residual(
+    waited: Waited,
+    change: &[bf16],
+    adds: bool,
+    norm: Norm,
+    gain: &[bf16],
+    values: Late<&[Cell<f32>]>,
+    normed: Late<&[Cell<bf16>]>,
+) {
+    let own = thread::block_idx_x() as usize * gain.len()..(thread::block_idx_x() as usize + 1) * gain.len();
+    let (values, normed) =
+        (values.open(waited)[own.clone()].as_wide().as_chunks::<2>().0, normed.open(waited)[own].as_wide());
+    let (change, gain, me) = (change[..gain.len()].as_wide(), gain.as_wide(), thread::thread_idx_x() as usize);
+    let load = |i: usize| -> [f32; 8] { bytemuck::cast([values[i][0].get(), values[i][1].get()]) };
+
+    let mut squares = 0.0;
+    for i in (me..gain.len()).step_by(TOKEN_THREADS as usize) {
+        let (old, change) = (if adds { load(i) } else { [0.0; 8] }, change[i].get());
+        let new: [f32; 8] = from_fn(|nth| old[nth] + change[nth].widen());
+        squares += new.iter().map(|value| value * value).sum::<f32>();
+        (0..2).for_each(|half| values[i][half].set(Wide::from_fn(|nth| new[4 * half + nth])));
+    }
+    let (of_warps, squares) = (shared![f32; TOKEN_THREADS as usize / 32], Lanes::ALL.sum(squares));
+    if me % 32 == 0 {
+        of_warps[me / 32].set(squares);
+    }
+    thread::sync_threads();
+
+    let factor = norm.factor(of_warps.iter().map(|squares| squares.get()).sum());
+    for i in (me..gain.len()).step_by(TOKEN_THREADS as usize) {
+        let (values, gain) = (load(i), gain[i].get());
+        normed[i].set(Wide::from_fn(|nth| bf16::narrow(values[nth] * factor * gain[nth].widen())));
+    }
+}
+
+/// Rotates each token's `heads`, leaves its queries in `queries`, and puts its keys and values in the cache. As an epilogue, this would keep
+/// the tensor cores waiting for each lookup of a page.
+#[kernel(max_threads = TOKEN_THREADS)]
+pub fn place_heads(
+    heads: Late<&[bf16]>,
+    layout: Layout,
+    frequencies: &[f32],
+    positions: Late<&[u32]>,
+    tables: &[u32],
+    queries: Late<&[Cell<bf16>]>,
+    cache: Late<Paged<bf16>>,
+) {
+    overlap::let_next_begin();
+    let (token, waited) = (thread::block_idx_x(), overlap::wait_for_earlier());
+    let (position, row_len) = (positions.open(waited)[token as usize], heads.len() / thread::grid_dim_x() as usize);
+    let page = cache
+        .open(waited)
+        .page_mut(layout.table(tables, token / layout.new_tokens)[(position / PAGE_TOKENS) as usize] as usize);
+    let (row, queries) = (
+        heads.open(waited)[token as usize * row_len..].as_wide(),
+        &queries.open(waited)[token as usize * layout.queries_len()..],
+    );
+
+    for i in (thread::thread_idx_x()..(layout.heads + 2 * layout.kv_heads) * layout.head_size / 8)
+        .step_by(TOKEN_THREADS as usize)
+    {
+        let (head, first) = (8 * i / layout.head_size, 8 * i % layout.head_size);
+        let mut pairs: [[f32; 2]; 4] = bytemuck::cast(row[i as usize].get().map(bf16::widen));
+        if head < layout.heads + layout.kv_heads {
+            let frequencies = frequencies.as_wide()[first as usize / 8].get();
+            pairs = from_fn(|nth| rotate(pairs[nth], position as f32 * frequencies[nth]));
+        }
+        let (to, scale) = match head.checked_sub(layout.heads) {
+            None => (&queries.as_wide()[i as usize], query_scale(layout.head_size)),
+            Some(matrix) => (&page.as_wide()[layout.place(matrix, position % PAGE_TOKENS, first) / 8], 1.0),
+        };
+        to.set(Wide::from_fn(|nth| bf16::narrow(scale * pairs[nth / 2][nth % 2])));
+    }
+}
+
+/// `silu(gate) * up`.
+#[kernel(instances(<Tiles128x256>, <Tiles128x128>, <Tiles64x128>))]
+pub fn gate<S: Tiling>(
+    a: Late<TensorMap<bf16>>,
+    b: Late<TensorMap<bf16>>,
+    schedule: Schedule,
+    arrivals: Late<&[Atomic<u32>]>,
+    parts: Late<&[Cell<f32>]>,
+    hidden: Late<TensorMapMut<bf16>>,
+) {
+    S::multiply(Inputs { a, b, schedule, arrivals, parts }, |out, sums: Tile<f32, 64, 128>| {
+        let [gate, up] = sums.deinterleave::<64>();
+        out.store_at(gate.zip(up, gated).convert(), hidden, At::new(out.at.row, out.at.column / 2));
+    });
+}

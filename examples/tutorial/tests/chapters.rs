@@ -52,7 +52,8 @@ fn without_addresses(output: &str) -> String {
 
 #[test]
 fn every_rust_block_is_quoted_from_the_package() {
-    let files = files_in("src/bin").chain(files_in("kernels/src")).chain(["build.rs".into()]);
+    let files =
+        files_in("src/bin").chain(files_in("kernels/src")).chain(["build.rs".into(), "../own_kernel/build.rs".into()]);
     let sources = Vec::from_iter(files.map(|file| flattened(&fs::read_to_string(file).unwrap())));
     for (page, blocks) in pages() {
         for Block { text, .. } in blocks.iter().filter(|block| block.language.starts_with("rust")) {

@@ -2,8 +2,10 @@
 
 mod first_kernel;
 mod gpu;
+mod products;
 mod shared_memory;
 
 pub use first_kernel::*;
 pub use gpu::*;
+pub use products::*;
 pub use shared_memory::*;

@@ -315,7 +315,7 @@ fn a_kernel_whose_wgmma_ptxas_serialises_is_refused_and_another_gets_machine_cod
         }";
     let project = Project::new("Builder::new(\"kernels\").architectures([NvvmArch::Compute90a]).compile()");
     project.kernels(&kernel.replace("ROW", "fibonacci(x.rows())"));
-    project.assert_fails_with(&["`square`", "ptxas says", "serialized"]);
+    project.assert_fails_with(&["fibonacci", "ptxas says", "serialized"]);
 
     project.kernels(&kernel.replace("ROW", "0"));
     let elf =

@@ -5,7 +5,7 @@ use core::f32::consts::{LOG2_E, TAU};
 use bytemuck::{Pod, Zeroable};
 use tidegate_device::fast;
 
-/// The gate's rows and the up projection's alternate in runs of this many, so that one thread gets both inputs of [`gated`].
+/// The gate's rows and the up projection's alternate in runs of this many, so that one thread gets both inputs of the gate.
 pub const GATE_RUN: usize = 8;
 
 /// What every RMS norm of a model has in common.

@@ -26,13 +26,14 @@ pub fn embed_and_norm(
     overlap::let_next_begin();
     let waited = overlap::wait_for_earlier();
     let row = tokens.open(waited)[thread::block_idx_x() as usize] as usize;
-    update_residual(waited, &embedding[row * gain.len()..], false, norm, gain, values, normed);
+    let row = embedding[row * gain.len()..].as_wide();
+    update_residual(waited, |i| row[i].get().map(bf16::widen), false, norm, gain, values, normed);
 }
 
 /// Adds a product to each token's residual, and norms that.
 #[kernel(max_threads = TOKEN_THREADS)]
 pub fn add_and_norm(
-    product: Late<&[bf16]>,
+    product: Late<&[f32]>,
     norm: Norm,
     gain: &[bf16],
     values: Late<&[Cell<f32>]>,
@@ -40,22 +41,21 @@ pub fn add_and_norm(
 ) {
     overlap::let_next_begin();
     let waited = overlap::wait_for_earlier();
-    update_residual(
-        waited,
-        &product.open(waited)[thread::block_idx_x() as usize * gain.len()..],
-        true,
-        norm,
-        gain,
-        values,
-        normed,
-    );
+    let row = &product.open(waited)[thread::block_idx_x() as usize * gain.len()..];
+    update_residual(waited, |i| eight(row, i), true, norm, gain, values, normed);
+}
+
+/// The `nth` run of eight numbers.
+#[inline(always)]
+fn eight(row: &[f32], nth: usize) -> [f32; 8] {
+    bytemuck::cast(row.as_wide().as_chunks::<2>().0[nth])
 }
 
 /// Each thread takes eight numbers at a time.
 #[inline(always)]
 fn update_residual(
     waited: Waited,
-    change: &[bf16],
+    change: impl Fn(usize) -> [f32; 8],
     adds: bool,
     norm: Norm,
     gain: &[bf16],
@@ -65,13 +65,13 @@ fn update_residual(
     let own = thread::block_idx_x() as usize * gain.len()..(thread::block_idx_x() as usize + 1) * gain.len();
     let (values, normed) =
         (values.open(waited)[own.clone()].as_wide().as_chunks::<2>().0, normed.open(waited)[own].as_wide());
-    let (change, gain, me) = (change[..gain.len()].as_wide(), gain.as_wide(), thread::thread_idx_x() as usize);
+    let (gain, me) = (gain.as_wide(), thread::thread_idx_x() as usize);
     let load = |i: usize| -> [f32; 8] { bytemuck::cast([values[i][0].get(), values[i][1].get()]) };
 
     let mut squares = 0.0;
     for i in (me..gain.len()).step_by(TOKEN_THREADS as usize) {
-        let (old, change) = (if adds { load(i) } else { [0.0; 8] }, change[i].get());
-        let new: [f32; 8] = from_fn(|nth| old[nth] + change[nth].widen());
+        let (old, change) = (if adds { load(i) } else { [0.0; 8] }, change(i));
+        let new: [f32; 8] = from_fn(|nth| old[nth] + change[nth]);
         squares += new.iter().map(|value| value * value).sum::<f32>();
         (0..2).for_each(|half| values[i][half].set(Wide::from_fn(|nth| new[4 * half + nth])));
     }
@@ -92,7 +92,7 @@ fn update_residual(
 /// the tensor cores waiting for each lookup of a page.
 #[kernel(max_threads = TOKEN_THREADS)]
 pub fn place_heads(
-    heads: Late<&[bf16]>,
+    heads: Late<&[f32]>,
     layout: Layout,
     frequencies: &[f32],
     positions: Late<&[u32]>,
@@ -107,7 +107,7 @@ pub fn place_heads(
         .open(waited)
         .page_mut(layout.table(tables, token / layout.new_tokens)[(position / PAGE_TOKENS) as usize] as usize);
     let (row, queries) = (
-        heads.open(waited)[token as usize * row_len..].as_wide(),
+        &heads.open(waited)[token as usize * row_len..],
         &queries.open(waited)[token as usize * layout.queries_len()..],
     );
 
@@ -115,7 +115,7 @@ pub fn place_heads(
         .step_by(TOKEN_THREADS as usize)
     {
         let (head, first) = (8 * i / layout.head_size, 8 * i % layout.head_size);
-        let mut pairs: [[f32; 2]; 4] = bytemuck::cast(row[i as usize].get().map(bf16::widen));
+        let mut pairs: [[f32; 2]; 4] = bytemuck::cast(eight(row, i as usize));
         if head < layout.heads + layout.kv_heads {
             let frequencies = frequencies.as_wide()[first as usize / 8].get();
             pairs = from_fn(|nth| rotate(pairs[nth], position as f32 * frequencies[nth]));

@@ -44,7 +44,7 @@ pub struct Tiled<'a> {
     /// The residual, the same after the next norm, and the last product that had no epilogue.
     values: Buffer<f32>,
     normed: Buffer<bf16>,
-    product: Buffer<bf16>,
+    product: Buffer<f32>,
     scratch: Scratch,
 }
 

@@ -15,7 +15,7 @@ use crate::seeded::Seeded;
 use crate::{is_simulated, llama3_rope, reference, tiny};
 
 /// How far bf16 activations may take a logit from the reference's. The logits' own spread is about 1.5.
-const TOLERANCE: f64 = 0.15;
+const TOLERANCE: f64 = 0.1;
 /// The same for the root of the mean square.
 const MEAN_TOLERANCE: f64 = 0.05;
 

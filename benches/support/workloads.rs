@@ -6,7 +6,7 @@ use std::io::{BufRead, BufReader};
 use flate2::read::GzDecoder;
 
 /// The recorded traces, in `benches/traces`.
-pub const TRACES: [&str; 7] = [
+pub const TRACES: [&str; 8] = [
     "gpt2-train",
     "llama-decode",
     "resnet50-prefetch",
@@ -14,6 +14,7 @@ pub const TRACES: [&str; 7] = [
     "sage-sampled",
     "moe-decode",
     "vit-resolutions",
+    "large-blocks",
 ];
 
 /// Allocating into a slot, or freeing what the slot holds.

@@ -1,4 +1,4 @@
-//! The caching allocator: reuse, limits, moving pages, and the faults that other allocators have had.
+//! The caching allocator: reuse, limits, and the faults that other allocators have had.
 
 use std::sync::Barrier;
 use std::thread;
@@ -256,9 +256,9 @@ fn a_block_serves_at_once_a_stream_that_follows_its_work() {
 #[test]
 fn try_alloc_fails_where_alloc_would_wait() {
     with_limit(32 * MIB, |device, [stream]| {
-        let mut blocks = many(&stream, 4, 8 * MIB)?;
-        let _apart = [blocks.remove(3), blocks.remove(1)];
-        let stall = drop_behind_stall(&stream, blocks)?;
+        // Another source's memory serves the cache only once it has been given back.
+        let _live = stream.alloc::<u8>(16 * MIB)?;
+        let stall = drop_behind_stall(&stream, [alloc_from(&stream, Source::Plain, 16 * MIB)?])?;
 
         let error = stream.try_alloc::<u8>(16 * MIB).unwrap_err().to_string();
         let figures = "asked for 16.0 MiB; 16.0 MiB live, 16.0 MiB waiting on streams, 32.0 MiB held, limit 32.0 MiB";
@@ -299,7 +299,7 @@ fn nothing_works_and_absurd_sizes_are_prompt_errors_from_every_allocator() {
     });
 }
 
-/// Grows, fragments, and moves pages, retrying whatever the driver refuses. Returns how often it did.
+/// Grows, splits a page, stitches, and gives pages to another arena, retrying whatever the driver refuses. Returns how often it did.
 fn churn_with_retries(device: &Device, stream: &Stream) -> Result<u32> {
     let mut failures = 0;
     let mut alloc = |bytes| {
@@ -309,11 +309,14 @@ fn churn_with_retries(device: &Device, stream: &Stream) -> Result<u32> {
             stream.alloc::<u8>(bytes)
         })
     };
-    let [first, second, third] = [alloc(4 * MIB)?, alloc(4 * MIB)?, alloc(4 * MIB)?];
+    let [first, second, third] = [alloc(8 * MIB)?, alloc(8 * MIB)?, alloc(8 * MIB)?];
     drop((first, third));
-    let mut moved = alloc(8 * MIB)?;
-    stream.fill(&mut moved, 1)?;
-    assert_eq!(device.memory_stats().live_bytes, second.len() + moved.len());
+    let mut stitched = alloc(16 * MIB)?;
+    stream.fill(&mut stitched, 1)?;
+    stream.synchronize()?;
+    drop(stitched);
+    let last = [alloc(3 * MIB)?, alloc(MIB)?, alloc(10 * MIB)?];
+    assert_eq!(device.memory_stats().live_bytes, second.len() + last.iter().map(Buffer::len).sum::<usize>());
     Ok(failures)
 }
 
@@ -322,7 +325,7 @@ fn whichever_driver_call_of_a_growth_fails_a_retry_works_and_nothing_leaks() {
     for kind in [DriverCall::ReserveAddresses, DriverCall::MapPage, DriverCall::UnmapPage] {
         with_deadline(move || {
             for k in 1.. {
-                let simulation = tidegate::Simulation::new(SimulationOptions::new().memory(12 * MIB))?;
+                let simulation = tidegate::Simulation::new(SimulationOptions::new().memory(24 * MIB))?;
                 let device = &simulation.devices()[0];
                 simulation.fail_call(device, kind, k)?;
                 let failures = churn_with_retries(device, &device.stream()?)?;
@@ -333,7 +336,7 @@ fn whichever_driver_call_of_a_growth_fails_a_retry_works_and_nothing_leaks() {
                 assert_eq!(failures, 1, "{kind:?} {k}");
                 device.synchronize()?;
                 device.trim()?;
-                assert_eq!((device.memory_stats().held_bytes, device.free_memory()?), (0, 12 * MIB), "{kind:?} {k}");
+                assert_eq!((device.memory_stats().held_bytes, device.free_memory()?), (0, 24 * MIB), "{kind:?} {k}");
             }
             Ok(())
         });

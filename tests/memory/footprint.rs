@@ -1,4 +1,4 @@
-//! What the caching allocator holds with no limit, and when it moves pages to hold less.
+//! What the caching allocator holds with no limit.
 
 #[path = "../../benches/support/workloads.rs"]
 #[expect(dead_code, reason = "some are only timed")]
@@ -6,11 +6,11 @@ mod workloads;
 
 use std::collections::HashMap;
 
-use tidegate::{DriverCall, Result, SimulationOptions, Stream};
+use tidegate::{Device, DriverCall, Result, SimulationOptions, Stream};
 use workloads::{Step, TRACES};
 
-use crate::helpers::{calls_during, many, simulated, with_streams};
-use crate::support::{GRANULE, MIB};
+use crate::helpers::{many, simulated, with_streams};
+use crate::support::{GRANULE, KIB, LONG, MIB};
 
 fn play(streams: &[Stream], steps: &[Step]) -> Result<()> {
     let mut buffers = HashMap::new();
@@ -23,30 +23,48 @@ fn play(streams: &[Stream], steps: &[Step]) -> Result<()> {
     Ok(())
 }
 
-/// Leaves a hole of `bytes`, and then asks for twice as much. Returns how many pages that moves.
-fn outgrow_a_hole(stream: &Stream, bytes: usize) -> Result<usize> {
-    calls_during(stream.device(), DriverCall::UnmapPage, || {
-        let (hole, _above) = (stream.alloc::<u8>(bytes)?, stream.alloc::<u8>(2 * bytes)?);
-        drop(hole);
-        stream.alloc::<u8>(2 * bytes).map(drop)
-    })
+/// What a cache may hold at its peak.
+fn is_tight(device: &Device) -> bool {
+    let stats = device.memory_stats();
+    stats.peak_held_bytes <= stats.peak_live_bytes + stats.peak_live_bytes / 10 + 16 * MIB
 }
 
-#[test]
-fn each_trace_holds_a_sixteenth_more_than_it_needs_at_first_and_moves_no_page_once_warm() {
+/// Leaves a hole of `bytes`, and then asks for twice as much.
+fn outgrow_a_hole(stream: &Stream, bytes: usize) -> Result<()> {
+    let (hole, _above) = (stream.alloc::<u8>(bytes)?, stream.alloc::<u8>(2 * bytes)?);
+    drop(hole);
+    stream.alloc::<u8>(2 * bytes).map(drop)
+}
+
+/// Plays each trace four times on streams that `prepare` has had, and prints the pages that each pass maps and unmaps.
+fn play_each_trace<K: 'static>(prepare: fn(&Stream) -> Result<K>) {
     for name in TRACES {
         simulated(SimulationOptions::default(), move |device, streams: [Stream; 2]| {
-            let steps = workloads::trace(name);
-            for pass in 1..=6 {
-                let moved = calls_during(&device, DriverCall::UnmapPage, || play(&streams, &steps))?;
-                let stats = device.memory_stats();
+            let (steps, _kept) = (workloads::trace(name), streams.iter().map(prepare).collect::<Result<Vec<_>>>()?);
+            for pass in 1..=4 {
+                let before = device.driver_calls();
+                play(&streams, &steps)?;
+                let (calls, stats) = (device.driver_calls().since(&before), device.memory_stats());
+                let [mapped, unmapped] = [DriverCall::MapPage, DriverCall::UnmapPage].map(|kind| calls.of(kind));
                 let held = stats.peak_held_bytes as f64 / stats.peak_live_bytes as f64;
-                println!("{name}, pass {pass}: {moved} pages moved, {held:.3} held over live");
-                assert!(if pass == 1 { held < 1.063 } else { pass == 2 || moved == 0 });
+                println!("{name}, pass {pass}: {mapped} pages mapped, {unmapped} unmapped, {held:.3} held over live");
+                assert!(is_tight(&device), "{name}");
+                assert!(pass <= 2 || mapped + unmapped == 0, "{name}: {calls:?}");
             }
             Ok(())
         });
     }
+}
+
+#[test]
+fn each_trace_holds_a_tenth_more_than_it_needs_at_most_and_maps_no_page_once_warm() {
+    play_each_trace(|_| Ok(()));
+}
+
+#[test]
+fn so_does_each_trace_whose_work_never_finishes() {
+    // Every block that is dropped on an exposed stream has that stream's work.
+    play_each_trace(|stream| Ok((stream.expose_raw(), stream.stall(LONG)?)));
 }
 
 #[test]
@@ -63,15 +81,32 @@ fn small_buffers_that_follow_a_mass_of_drops_are_packed() {
 }
 
 #[test]
-fn pages_move_for_a_request_only_the_first_time_until_the_cache_is_trimmed() {
+fn a_program_that_never_repeats_stays_tight() {
     with_streams(|device, [stream]| {
-        for _ in 0..2 {
-            let round = || outgrow_a_hole(&stream, 256 * MIB);
-            assert_eq!(round()?, 192 * MIB / GRANULE);
-            assert_eq!(device.memory_stats().held_bytes, 1088 * MIB);
-            assert_eq!([round()?, round()?], [0, 0]);
-            device.trim()?;
+        (0..400).try_for_each(|round| outgrow_a_hole(&stream, 256 * MIB - round * 300 * KIB))?;
+        assert!(is_tight(&device), "{:?}", device.memory_stats());
+        Ok(())
+    });
+}
+
+#[test]
+fn small_blocks_and_large_ones_in_turn_stay_tight() {
+    with_streams(|device, [stream]| {
+        for _ in 0..3 {
+            drop(many(&stream, 1024, MIB)?);
+            drop(many(&stream, 4, 256 * MIB)?);
         }
+        assert!(is_tight(&device), "{:?}", device.memory_stats());
+        Ok(())
+    });
+}
+
+#[test]
+fn a_hole_that_is_large_enough_is_used_although_there_is_room_to_grow() {
+    with_streams(|device, [stream]| {
+        drop(stream.alloc::<u8>(1024 * MIB)?);
+        let _blocks = many(&stream, 20, 51 * MIB)?;
+        assert_eq!(device.memory_stats().peak_held_bytes, 1024 * MIB);
         Ok(())
     });
 }
@@ -79,9 +114,10 @@ fn pages_move_for_a_request_only_the_first_time_until_the_cache_is_trimmed() {
 #[test]
 fn the_cache_keeps_to_the_peak_that_the_statistics_have_forgotten() {
     with_streams(|device, [stream]| {
-        drop(stream.alloc::<u8>(344 * MIB)?);
+        drop(stream.alloc::<u8>(1024 * MIB)?);
         device.reset_peaks();
-        assert_eq!(outgrow_a_hole(&stream, 72 * MIB)?, 0);
+        drop(many(&stream, 4, MIB)?);
+        assert_eq!(device.memory_stats().held_bytes, 1028 * MIB);
         Ok(())
     });
 }
@@ -92,22 +128,8 @@ fn a_trim_and_a_reset_forget_an_earlier_jobs_peak() {
         drop(stream.alloc::<u8>(2048 * MIB)?);
         device.trim()?;
         device.reset_peaks();
-        assert_ne!(outgrow_a_hole(&stream, 256 * MIB)?, 0);
-        Ok(())
-    });
-}
-
-#[test]
-fn a_small_program_moves_no_page() {
-    with_streams(|_, [stream]| outgrow_a_hole(&stream, 16 * MIB).map(|moved| assert_eq!(moved, 0)));
-}
-
-#[test]
-fn a_program_that_never_repeats_stops_moving_pages_too() {
-    with_streams(|_, [stream]| {
-        let round = |number: usize| outgrow_a_hole(&stream, 256 * MIB - 256 * number);
-        let moved = (0..40).map(round).collect::<Result<Vec<_>>>()?;
-        assert!(moved[1] > 0 && moved[30..] == [0; 10], "{moved:?}");
+        outgrow_a_hole(&stream, 256 * MIB)?;
+        assert!(is_tight(&device), "{:?}", device.memory_stats());
         Ok(())
     });
 }

@@ -10,6 +10,7 @@ mod frees;
 mod helpers;
 mod histories;
 mod host_accessible;
+mod large_pages;
 mod pinned;
 mod pinned_bounds;
 mod pools;

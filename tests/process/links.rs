@@ -211,7 +211,7 @@ fn a_message_that_is_cut_short_or_of_another_version_or_program_is_named() {
         for (bytes, is_closed, cause) in [
             (&hello[..40], true, "cut short, at 40 of 64"),
             (&hello[..3], false, "cut short, at 3 of 64"),
-            (b"TGLK\x01\0", false, "version 1, and this process reads version 3"),
+            (b"TGLK\x01\0", false, "version 1, and this process reads version 4"),
             (b"GET / HTTP/1.1", false, "not from a tidegate link"),
             (&hello, false, "descriptor is missing"),
             (&unknown, false, "kind 99"),

@@ -33,4 +33,7 @@ pub trait Observer: Send + Sync {
 
     /// The memory is idle, and is about to go back.
     fn losing(&self, memory: Extent);
+
+    /// Large pages that no buffer has are to be used at `to`, and no longer at `from`. They may still have work.
+    fn moved(&self, from: Extent, to: Extent) -> Result<()>;
 }

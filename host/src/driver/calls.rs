@@ -57,9 +57,9 @@ driver_calls! {
     Announce,
     /// Reserving address space.
     ReserveAddresses,
-    /// Creating a physical page of 2 MiB and mapping it.
+    /// Mapping a page, of any size: a new one, or one that gains a second address.
     MapPage,
-    /// Unmapping a page and freeing it.
+    /// Unmapping a page, which frees it unless it has another address.
     UnmapPage,
     /// A plain allocation of device memory.
     Allocate,

@@ -43,8 +43,7 @@ use crate::error::{Error, Result};
 pub use crate::id::RawStream;
 use crate::id::{DeviceAddress, DeviceId, HostAddress, StreamId};
 
-/// The size of a page of virtual memory, and its alignment. A driver cannot split a larger one, so a small piece could
-/// keep all of it in place.
+/// The smallest page of virtual memory. Every page's size and address are multiples of it.
 pub const GRANULE: usize = 2 << 20;
 
 pub type SharedDriver = Arc<dyn Driver>;
@@ -165,10 +164,14 @@ pub trait MemoryCalls {
 
     unsafe fn release_addresses(&self, range: Extent) -> Result<()>;
 
-    /// Puts a new page behind each granule of `pages`, or behind none. They must be reserved and not mapped.
-    unsafe fn map(&self, pages: Extent) -> Result<Option<()>>;
+    /// Puts one new page behind all of `page`, which must be reserved and not mapped. It costs about the same whatever its
+    /// size, and can only ever be mapped and unmapped whole.
+    unsafe fn map(&self, page: Extent) -> Result<Option<()>>;
 
-    /// Frees the pages. It does not wait for work that uses them.
+    /// Maps a page from `map` at `alias` as well, which must be reserved and not mapped, and be unmapped before the page is.
+    unsafe fn map_alias(&self, page: Extent, alias: DeviceAddress) -> Result<Option<()>>;
+
+    /// Unmaps some whole pages, and frees those that are not aliases. It does not wait for work that uses them.
     unsafe fn unmap(&self, pages: Extent) -> Result<()>;
 
     fn allocate(&self, bytes: usize) -> Result<Option<DeviceAddress>>;
@@ -239,13 +242,18 @@ pub trait SharingCalls {
     /// Has `map` make pages that can be exported, from now on, if the device can.
     fn share_new_pages(&self) {}
 
-    /// A descriptor of the page that `map` put at this address. It fails if there is none.
+    /// The page that is mapped at this address, where the driver can share it.
+    fn page_around(&self, _address: DeviceAddress) -> Option<Extent> {
+        None
+    }
+
+    /// A descriptor of the page that begins at this address. It fails if there is none.
     fn export_page(&self, _page: DeviceAddress) -> Result<OwnedFd> {
         Err(no_shared_pages())
     }
 
-    /// Puts an exported page at an address that is reserved and not mapped, for `unmap` to take away.
-    unsafe fn import_page(&self, _exported: BorrowedFd<'_>, _page: DeviceAddress) -> Result<()> {
+    /// Puts an exported page at addresses that are reserved and not mapped, for `unmap` to take away.
+    unsafe fn import_page(&self, _exported: BorrowedFd<'_>, _page: Extent) -> Result<()> {
         Err(no_shared_pages())
     }
 

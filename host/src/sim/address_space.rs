@@ -9,6 +9,7 @@ use std::collections::{BTreeMap, HashMap};
 use memmap2::{MmapMut, MmapOptions, UncheckedAdvice};
 use rangemap::{RangeMap, RangeSet};
 
+use super::pages::Pages;
 use crate::driver::{Access, Extent, GRANULE, HostMapping};
 use crate::error::{Error, Result};
 use crate::id::{DeviceAddress, HostAddress};
@@ -41,6 +42,7 @@ pub struct AddressSpace {
     mapped: RangeMap<DeviceAddress, Mapping>,
     /// The size of each part of that which is freed by its first address.
     allocations: HashMap<DeviceAddress, usize>,
+    pub pages: Pages,
     /// The bytes that are charged to each device.
     used: HashMap<usize, usize>,
     /// What each device has been let into, of other devices' memory.
@@ -141,13 +143,24 @@ impl AddressSpace {
         self.opened.values_mut().for_each(|opened| opened.remove(range.addresses()));
         if let Mapping { device: Some(device), is_charged: true, .. } = mapping {
             *self.used.entry(device).or_default() -= range.bytes;
-            let (_, memory) = self.backing.range(..=range.start).next_back().expect("device memory is reserved");
-            let offset = range.start.get() as usize - memory.as_ptr().addr();
-            // SAFETY: kernels run under the machine's lock, which the caller holds, so nothing refers
-            // to these pages; and the contents of unmapped memory are meant to be lost.
-            _ = unsafe { memory.unchecked_advise_range(UncheckedAdvice::DontNeed, offset, range.bytes) };
+        }
+        if mapping.device.is_some() && mapping.shared.is_none() {
+            self.discard(range);
         }
         Some(())
+    }
+
+    /// Must come before work that touches `range` runs.
+    pub fn touch(&self, range: Extent) {
+        self.pages.touch(range).for_each(|lost| self.discard(lost));
+    }
+
+    fn discard(&self, range: Extent) {
+        let (_, memory) = self.backing.range(..=range.start).next_back().expect("device memory is reserved");
+        let offset = range.start.get() as usize - memory.as_ptr().addr();
+        // SAFETY: kernels run under the machine's lock, which the caller holds, so nothing refers to these pages; and their
+        // contents are meant to be lost.
+        _ = unsafe { memory.unchecked_advise_range(UncheckedAdvice::DontNeed, offset, range.bytes) };
     }
 
     /// As `map`, for memory that `unregister` finds by its start.

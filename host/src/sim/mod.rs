@@ -26,6 +26,7 @@ mod graph;
 mod kernel;
 mod machine;
 mod options;
+mod pages;
 mod simulation;
 
 pub use driver::Simulated;

@@ -63,10 +63,13 @@ struct CUevent_st {
 typedef struct {
   int file, card, can_be_exported;
   size_t bytes;
-  _Atomic int holders;
+  _Atomic int holders, jobs_before_free;
+  char *first_address;
 } Page;
+/* One granule of addresses. */
 typedef struct {
   Page *page;
+  size_t offset;
   _Atomic int cards, jobs_before_free, is_plain;
 } Mapping;
 
@@ -174,7 +177,8 @@ int stand_in_first_unfinished(void) {
 
 /* From now on it is an early unmap if one of these pages goes before the jobs so far have finished. */
 void stand_in_note_free(char *start, size_t bytes) {
-  for (Mapping *it = mapping_of(start); it <= mapping_of(start + bytes - 1); it++) it->jobs_before_free = job_count;
+  for (Mapping *it = mapping_of(start); it <= mapping_of(start + bytes - 1); it++)
+    if (it->page) it->jobs_before_free = it->page->jobs_before_free = job_count;
 }
 
 CUstream stand_in_new_stream(int is_green, int is_blocking) {
@@ -196,6 +200,10 @@ int stand_in_is_finished(int job) { return !has(&unfinished, job); }
 long stand_in_early_unmaps(void) { return early_unmaps; }
 long stand_in_device_waits(void) { return device_waits; }
 long stand_in_used(int which) { return used[which]; }
+char *stand_in_first_address(char *address) {
+  Mapping *it = mapping_of(address);
+  return it->page ? it->page->first_address + it->offset + (size_t)address % PAGE : address;
+}
 int stand_in_is_mapped(void *address) { return mapping_of(address)->page != 0; }
 
 /* ---- Cards ---- */
@@ -587,30 +595,41 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
 
 CUresult cuMemMap(CUdeviceptr start, size_t bytes, size_t offset, CUmemGenericAllocationHandle handle,
                   unsigned long long flags) {
-  Mapping *mapping = mapping_of((void *)start);
-  if (bytes != PAGE) return CUDA_ERROR_NOT_SUPPORTED;
-  if (mapping->page) return CUDA_ERROR_INVALID_VALUE;
-  mapping->page = (Page *)handle;
-  mapping->page->holders++;
-  mapping->cards = 0;
-  mmap((void *)start, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, mapping->page->file, 0);
+  Page *page = (Page *)handle;
+  Mapping *first = mapping_of((void *)start);
+  if (offset || bytes != page->bytes) return CUDA_ERROR_NOT_SUPPORTED;
+  for (size_t i = 0; i < bytes / PAGE; i++)
+    if (first[i].page) return CUDA_ERROR_INVALID_VALUE;
+  for (size_t i = 0; i < bytes / PAGE; i++) first[i] = (Mapping){page, i * PAGE};
+  page->holders++;
+  if (!page->first_address) page->first_address = (char *)start;
+  mmap((void *)start, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, page->file, 0);
   return 0;
 }
 
+static int are_whole_pages(CUdeviceptr start, size_t bytes) {
+  size_t done = 0;
+  for (Mapping *it; done < bytes && (it = mapping_of((char *)start + done))->page && !it->offset;) done += it->page->bytes;
+  return done == bytes;
+}
+
 CUresult cuMemSetAccess(CUdeviceptr start, size_t bytes, const CUmemAccessDesc *access, size_t count) {
-  for (char *page = (char *)start; page < (char *)start + bytes; page += PAGE) {
-    if (!mapping_of(page)->page) return CUDA_ERROR_INVALID_VALUE;
-    mapping_of(page)->cards |= 1 << access->location.id;
-  }
+  if (!are_whole_pages(start, bytes)) return CUDA_ERROR_INVALID_VALUE;
+  for (size_t done = 0; done < bytes; done += PAGE) mapping_of((char *)start + done)->cards |= 1 << access->location.id;
   return 0;
 }
 
 CUresult cuMemUnmap(CUdeviceptr start, size_t bytes) {
-  for (char *page = (char *)start; page < (char *)start + bytes; page += PAGE) {
-    if (!mapping_of(page)->page) return CUDA_ERROR_INVALID_VALUE;
-    early_unmaps += stand_in_first_unfinished() < mapping_of(page)->jobs_before_free;
-    cuMemRelease((size_t)mapping_of(page)->page);
-    mapping_of(page)->page = 0;
+  if (!are_whole_pages(start, bytes)) return CUDA_ERROR_INVALID_VALUE;
+  for (size_t done = 0; done < bytes; done += PAGE) {
+    Mapping *it = mapping_of((char *)start + done);
+    if (!it->offset) {
+      early_unmaps += stand_in_first_unfinished() < it->jobs_before_free;
+      if (it->page->first_address == (char *)start + done)
+        early_unmaps += stand_in_first_unfinished() < it->page->jobs_before_free;
+      cuMemRelease((size_t)it->page);
+    }
+    it->page = 0;
   }
   mmap((void *)start, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANON | MAP_NORESERVE | MAP_FIXED, -1, 0);
   return 0;
@@ -634,7 +653,7 @@ CUresult cuMemExportToShareableHandle(void *file, CUmemGenericAllocationHandle h
 
 CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle, void *file,
                                         CUmemAllocationHandleType kind) {
-  return new_page(handle, (Page){dup((long)file), -1, 0});
+  return new_page(handle, (Page){dup((long)file), -1, 0, lseek((long)file, 0, SEEK_END)});
 }
 
 /* ---- A pool's own allocator ---- */

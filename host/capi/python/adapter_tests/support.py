@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import faulthandler
+import itertools
 import multiprocessing
 import os
 import subprocess
@@ -17,12 +18,13 @@ import tidegate
 
 cuda = ctypes.CDLL(os.environ["STAND_IN"], os.RTLD_GLOBAL)
 cuda.stand_in_used.restype = cuda.stand_in_device_waits.restype = cuda.stand_in_early_unmaps.restype = ctypes.c_long
-cuda.stand_in_new_stream.restype = ctypes.c_void_p
+cuda.stand_in_new_stream.restype = cuda.stand_in_first_address.restype = ctypes.c_void_p
 
 import torch  # noqa: E402
 import torch._inductor  # noqa: E402  A snapshot needs it, and each child would take seconds over it.
 
 MIB, GIB = 2**20, 2**30
+PAGE = 2 * MIB
 CARD = 8 * GIB
 TIME_LIMIT = int(os.environ.get("TIME_LIMIT", 240))
 
@@ -90,6 +92,16 @@ def values(tensor: torch.Tensor) -> list[int]:
 
 def overlap(start: int, size: int, tensor: torch.Tensor) -> bool:
     return start < tensor.data_ptr() + tensor.nbytes and tensor.data_ptr() < start + size
+
+
+def memory_of(tensor: torch.Tensor) -> list[range]:
+    """Its bytes, at the addresses that their pages were first mapped at. They are scattered if it is stitched."""
+    start, end = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
+    runs: list[range] = []
+    for low, high in itertools.pairwise([start, *range(start + PAGE - start % PAGE, end, PAGE), end]):
+        first = cuda.stand_in_first_address(ctypes.c_void_p(low))
+        runs.append(range(runs.pop().start if runs and runs[-1].stop == first else first, first + high - low))
+    return runs
 
 
 def is_mapped(address: int) -> bool:

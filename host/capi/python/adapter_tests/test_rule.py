@@ -14,20 +14,20 @@ from support import (
     GIB,
     INSTALLERS,
     MIB,
+    PAGE,
     cuda,
     external_stream,
     handle,
     limit,
     made_on,
+    memory_of,
     note_free,
-    overlap,
     queue_job,
     torch,
 )
 
 pytestmark = pytest.mark.without_tidegate
 
-PAGE = 2 * MIB
 BOTH = (False, True)
 STREAMS: dict[str, Callable[[], torch.cuda.Stream]] = {
     "default": torch.cuda.default_stream,
@@ -41,9 +41,13 @@ STREAMS: dict[str, Callable[[], torch.cuda.Stream]] = {
 class Block:
     start: int
     size: int
+    memory: list[range]
     home: torch.cuda.Stream
     recorded_jobs: list[int] = dataclasses.field(default_factory=list)
     jobs_before_free: int = 0
+
+    def overlaps(self, memory: list[range]) -> bool:
+        return any(a.start < b.stop and b.start < a.stop for a in self.memory for b in memory)
 
 
 class Program:
@@ -57,8 +61,9 @@ class Program:
     def allocate(self, stream: torch.cuda.Stream, size: int) -> None:
         tensor = made_on(stream, size)
         assert tensor.data_ptr() % 512 == 0
-        assert not any(overlap(block.start, block.size, tensor) for _, block in self.live)
-        for old in (block for block in self.freed if overlap(block.start, block.size, tensor)):
+        memory = memory_of(tensor)
+        assert not any(block.overlaps(memory) for _, block in self.live)
+        for old in (block for block in self.freed if block.overlaps(memory)):
             if old.home == stream:
                 assert all(map(cuda.stand_in_is_finished, old.recorded_jobs)), "a recorded stream still uses it"
                 self.reuses_at_home += 1
@@ -66,7 +71,7 @@ class Program:
                 assert cuda.stand_in_first_unfinished() >= old.jobs_before_free, "it left its stream too soon"
                 self.reuses_elsewhere += 1
         assert cuda.stand_in_early_unmaps() == 0
-        self.live.append((tensor, Block(tensor.data_ptr(), size, stream)))
+        self.live.append((tensor, Block(tensor.data_ptr(), size, memory, stream)))
 
     def use(self, index: int, stream: torch.cuda.Stream, *, is_recorded: bool = False) -> None:
         (tensor, block), job = self.live[index], queue_job(stream)

@@ -197,4 +197,15 @@ impl Observer for Allocator {
     fn losing(&self, memory: Extent) {
         self.state().relabel(memory, None);
     }
+
+    fn moved(&self, from: Extent, to: Extent) -> tidegate::Result<()> {
+        let mut state = self.state();
+        // No memory comes from the driver, or goes to it.
+        let counters = state.stats.counters;
+        state.relabel(from, None);
+        state.relabel(to, Some(Label::shared(SizeClass::Large)));
+        state.stats.counters = counters;
+        // SAFETY: the library is waiting for this call.
+        state.peers.iter().try_for_each(|peer| unsafe { open_peer_memory(peer, self.device, to) })
+    }
 }

@@ -2,15 +2,18 @@
 //!
 //! Nothing calls the driver under that lock, so a cached allocation or a drop never waits for such a call.
 
+use std::collections::VecDeque;
 use std::ops::Deref;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::page_table::PageTable;
 use super::reuse::{Cache, is_only_on};
+use super::stitches::{Stitch, Stitches};
 use crate::allocator::ledger::{EXACT_ARENAS, Ledger};
-use crate::allocator::placement::{Among, FreeList, PieceId, Placed, Window};
+use crate::allocator::placement::{Among, FreeList, Heap, PieceId, Placed, Window};
 use crate::driver::Extent;
+use crate::error::Result;
 use crate::id::DeviceAddress;
 use crate::primitives::Ordering::Relaxed;
 use crate::primitives::{AtomicUsize, Mutex, QuickGuard, QuickMutex};
@@ -39,6 +42,9 @@ pub struct Arena {
 pub struct State {
     pub cache: Cache,
     pub live: usize,
+    /// The stitches that have been freed, until the observer has been told that their pages are back at their first addresses.
+    /// No piece is handed out meanwhile.
+    pub unreported: VecDeque<Stitch>,
     /// The live bytes as the ledger has them.
     reported: usize,
     /// Set when the allocator goes before its pieces do. The last of them drops it.
@@ -86,6 +92,15 @@ pub struct Taken {
     pub inherited: Points,
 }
 
+impl Taken {
+    /// Gives the piece, which was for a request of `bytes`, straight back if `outcome` is an error.
+    pub fn unless_failing(self, bytes: usize, outcome: Result<()>) -> Result<Self> {
+        let Err(error) = outcome else { return Ok(self) };
+        self.piece.release(Extent { start: self.start, bytes }, self.inherited);
+        Err(error)
+    }
+}
+
 pub enum Search {
     Found(Taken),
     /// This window would do, once its gaps have memory.
@@ -118,7 +133,7 @@ impl OwnedArena {
     /// The fast path: the best single piece that is known to serve `queue` at once.
     #[inline(always)]
     pub fn take(&self, mut state: QuickGuard<'_, State>, queue: &Queue, bytes: usize) -> Option<Taken> {
-        if state.cache.must_collect || !self.ledger.is_fast_path_open() {
+        if state.cache.must_collect || !state.unreported.is_empty() || !self.ledger.is_fast_path_open() {
             return None;
         }
         let free_list = FreeList::of_stream(queue.timeline());
@@ -128,18 +143,35 @@ impl OwnedArena {
 
     /// The slow path: any run of pieces whose work is `usable`.
     pub fn search(&self, queue: &Queue, bytes: usize, is_thorough: bool, usable: impl Fn(&Points) -> bool) -> Search {
-        let mut near = queue.some_followed();
-        near.insert(queue.start());
+        let near = near(queue);
         let among = if is_thorough { Among::All } else { Among::Nearest(&near) };
         let mut state = self.state.lock();
         match state.cache.heap().find_window(self.size_for(bytes), among, usable) {
             Some(window) if window.gaps.is_empty() => {
-                let placed = state.cache.heap().take_window(&window);
-                Search::Found(self.account(&mut state, placed, FreeList::of_stream(queue.timeline()), bytes))
+                let taken = self.take_by_choice(&mut state, queue, bytes, |heap, _| Some(heap.take_window(&window)));
+                Search::Found(taken.expect("the window has just been found"))
             }
             Some(window) => Search::Grow(window),
             None => Search::NoAddresses,
         }
+    }
+
+    /// Where a piece of `bytes` would go, over work that is `usable`, if no large page were in the way.
+    pub fn find_hole(&self, queue: &Queue, bytes: usize, usable: impl Fn(&Points) -> bool) -> Option<Extent> {
+        let near = near(queue);
+        self.state.lock().cache.heap().find_hole(self.size_for(bytes), Among::Nearest(&near), usable)
+    }
+
+    /// Hands out what `take` finds for a request of `bytes`.
+    pub fn take_by_choice(
+        &self,
+        state: &mut State,
+        queue: &Queue,
+        bytes: usize,
+        take: impl FnOnce(&mut Heap, &mut Stitches) -> Option<Placed>,
+    ) -> Option<Taken> {
+        let placed = state.cache.take_by_choice(self.size_for(bytes), take)?;
+        Some(self.account(state, placed, FreeList::of_stream(queue.timeline()), bytes))
     }
 
     #[inline(always)]
@@ -153,13 +185,29 @@ impl OwnedArena {
 impl Arena {
     /// The size of the piece that serves a request for `bytes`.
     #[inline(always)]
-    fn size_for(&self, bytes: usize) -> usize {
+    pub fn size_for(&self, bytes: usize) -> usize {
         (bytes + self.alignment - 1) & !(self.alignment - 1)
     }
 
     /// Lists as idle the free pieces whose work is over, asking the driver about the work that `matters`.
     pub fn collect(&self, breadth: Breadth, matters: impl Fn(Point) -> bool) {
         Sweep::run(breadth, matters, |sweep| self.state.lock().cache.harvest(sweep));
+    }
+
+    /// Maps a page at vacant addresses, and makes it idle. Returns false if the limit or the device has no room.
+    pub fn map(&self, pages: &mut PageTable, page: Extent) -> Result<bool> {
+        pages.map(page).inspect(|&has_room| _ = has_room.then(|| self.state.lock().cache.heap().fill(page)))
+    }
+
+    /// Tells the observer of the stitches that have been freed. It must follow each way of taking or vacating a piece but `take`.
+    pub fn report_freed_stitches(&self, pages: &PageTable) -> Result<()> {
+        let oldest = || self.state.lock().unreported.front().cloned();
+        while let Some(stitch) = oldest() {
+            let outcome = pages.report_moves(stitch.pairs().map(|(part, alias)| (alias, part)));
+            self.state.lock().unreported.pop_front();
+            outcome?;
+        }
+        Ok(())
     }
 
     /// The work on free pieces that is not known to have finished.
@@ -177,6 +225,13 @@ impl Arena {
     }
 }
 
+/// The streams whose free pieces a quick search for `queue` looks among.
+pub fn near(queue: &Queue) -> Points {
+    let mut near = queue.some_followed();
+    near.insert(queue.start());
+    near
+}
+
 impl CachedPiece {
     /// Frees the piece, whose `memory` is in use until `after`.
     #[inline(always)]
@@ -188,7 +243,10 @@ impl CachedPiece {
         let free_list = if is_only_on(&mut after, free_list) { free_list } else { FreeList::UNASSIGNED };
         let mut state = arena.state.lock();
         let freed = Placed { piece: id, start: memory.start, pending: after };
-        state.cache.give_back(freed, arena.size_for(memory.bytes), free_list);
+        let stitch = state.cache.give_back(freed, arena.size_for(memory.bytes), free_list);
+        if let Some(stitch) = stitch.filter(|_| arena.ledger.observer.get().is_some()).cloned() {
+            state.unreported.push_back(stitch);
+        }
         let live = state.live - memory.bytes;
         arena.set_live(&mut state, live);
         if free_list == FreeList::UNASSIGNED {

@@ -11,7 +11,6 @@ use once_cell::sync::OnceCell;
 use smallvec::SmallVec;
 
 use super::arena::{OwnedArena, State, Taken};
-use super::page_moves::PageMoves;
 use super::page_table::PageTable;
 use crate::allocator::ledger::Ledger;
 use crate::allocator::observer::{Observer, SMALL, SizeClass};
@@ -37,14 +36,12 @@ pub struct Caching {
     alignment: OnceCell<usize>,
     /// Held by the one thread that may change which addresses are vacant.
     pub(super) remapping: Mutex<()>,
-    /// Nothing else is locked under it.
-    pub(super) page_moves: Mutex<PageMoves>,
 }
 
 impl Caching {
     pub fn new(context: &Arc<Context>, ledger: &Arc<Ledger>) -> Self {
-        let (arenas, alignment, remapping, page_moves) = Default::default();
-        Self { context: context.clone(), ledger: ledger.clone(), arenas, alignment, remapping, page_moves }
+        let (arenas, alignment, remapping) = Default::default();
+        Self { context: context.clone(), ledger: ledger.clone(), arenas, alignment, remapping }
     }
 
     /// Aligns every piece to `bytes`, a power of two that is more than the usual. Returns false if it is too late.
@@ -97,6 +94,13 @@ impl Caching {
     pub fn observe(&self, observer: &'static dyn Observer) -> Result<()> {
         let report_all = || self.arenas().try_for_each(|arena| arena.pages.lock().report_all());
         self.ledger.observer.set(observer).map_or(Ok(()), |()| report_all())
+    }
+
+    /// As [`Arena::report_freed_stitches`](super::arena::Arena::report_freed_stitches). It takes no lock if nobody observes.
+    pub(super) fn report_freed_stitches(&self) -> Result<()> {
+        let large = self.ledger.observer.get().and(self.arenas[LARGE_ARENA].get());
+        let behind = large.filter(|arena| !arena.state.lock().unreported.is_empty());
+        behind.map_or(Ok(()), |arena| arena.report_freed_stitches(&arena.pages.lock()))
     }
 
     /// The live bytes and the pending bytes.

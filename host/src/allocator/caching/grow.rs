@@ -1,21 +1,19 @@
-//! Serving a request that no cached piece fits: by growing, by moving pages, or from a hole that its stream must wait for.
+//! Serving a request that no cached piece fits: by splitting a page, by stitching, by growing, or from memory that its stream
+//! must wait for.
 
 use std::time::Duration;
 
 use super::arena::{Arena, OwnedArena, Search, Taken};
 use super::arenas::Caching;
-use super::page_moves::Miss;
 use super::shrink::Holes;
+use super::sizing::{Miss, fills_its_granules, pages_for};
 use crate::allocator::observer::SMALL;
-use crate::allocator::placement::Window;
+use crate::allocator::placement::Heap;
 use crate::driver::{Extent, GRANULE};
 use crate::error::Result;
 use crate::size::{GIB, MIB};
 use crate::timeline::{Breadth, Points, Queue};
 use crate::wait::{Deadline, poll_until};
-
-/// Pages are mapped in runs of this many bytes, so that a card which fills up half way has little to undo.
-const RUN: usize = 64 * MIB;
 
 /// No range is reserved larger than this, unless one request is.
 const LARGEST_RANGE: usize = 1024 * GIB;
@@ -30,7 +28,19 @@ impl Caching {
     /// Does everything that needs no waiting for the GPU. If `queue` [can wait](Queue::can_wait), the piece may come with work
     /// that it does not follow yet.
     pub fn try_allocate(&self, queue: &Queue, bytes: usize, deadline: Deadline) -> Result<Option<Taken>> {
+        let taken = self.find_or_grow(queue, bytes, deadline)?;
+        taken.map(|taken| taken.unless_failing(bytes, self.report_freed_stitches())).transpose()
+    }
+
+    fn find_or_grow(&self, queue: &Queue, bytes: usize, deadline: Deadline) -> Result<Option<Taken>> {
         let home = self.arena_for(bytes);
+        // Stitches keep even a warm request off the fast path.
+        self.report_freed_stitches()?;
+        if let Some(taken) = home.take(home.state.lock(), queue, bytes) {
+            return Ok(Some(taken));
+        } else if let Some(taken) = self.take_chosen_stitch(home, queue, bytes)? {
+            return Ok(Some(taken));
+        }
         // An event behind the whole device can spoil a capture that we know nothing of, so it is kept for when the cache
         // would otherwise waste memory.
         home.collect(Breadth::to_save(bytes), |point| !queue.follows(point) && !point.is_whole_device());
@@ -60,7 +70,7 @@ impl Caching {
         }
     }
 
-    /// Takes a window of `usable` pieces from `arena`, putting memory in its gaps first.
+    /// Takes memory whose work is `usable` from `arena`, changing its pages if need be.
     fn take_growing(
         &self,
         arena: &OwnedArena,
@@ -69,24 +79,30 @@ impl Caching {
         deadline: Deadline,
         usable: impl Fn(&Points) -> bool,
     ) -> Result<Option<Taken>> {
-        let (mut remapping, mut is_thorough, mut has_grown) = (None, false, false);
+        let (mut remapping, mut has_tried_free_pages, mut is_thorough, mut has_grown) = (None, false, false, false);
         // Other threads go on allocating meanwhile, and may take what was grown for this one.
         loop {
             match arena.search(queue, bytes, is_thorough, &usable) {
                 Search::Found(taken) => return Ok(Some(taken)),
                 search if remapping.is_none() => {
-                    let growth = if let Search::Grow(window) = &search { missing(window) } else { bytes };
-                    let excess = || self.ledger.shortfall(growth) + self.miss(bytes, growth).excess();
-                    if self.ledger.headroom() > 0 || excess() > 0 {
+                    let growth = if let Search::Grow(window) = &search { missing(&window.gaps) } else { bytes };
+                    let is_short = || self.ledger.shortfall(growth) > 0 || !self.miss(bytes, growth).is_free_to_grow();
+                    if self.ledger.headroom() > 0 || is_short() || arena.find_hole(queue, bytes, &usable).is_some() {
                         let blocks = self.context.driver().blocks_to_record_on_device();
                         self.collect(Breadth::to_save(growth), |point| !(blocks && point.is_whole_device()));
                     }
                     remapping = Some(self.remapping.lock());
                 }
+                Search::Grow(window) if !has_tried_free_pages => {
+                    has_tried_free_pages = true;
+                    if let Some(taken) = self.take_free_pages(arena, queue, bytes, missing(&window.gaps), &usable)? {
+                        return Ok(Some(taken));
+                    }
+                }
                 // A quick search may miss the window that was just filled, and would then take its pages for another.
                 Search::Grow(window) if is_thorough || !has_grown => {
                     has_grown = true;
-                    if !self.fill_gaps(arena, bytes, &window)? {
+                    if !self.fill_gaps(arena, bytes, &window.gaps, Some(window.extent.granules_touched()))? {
                         return Ok(None);
                     }
                 }
@@ -101,31 +117,50 @@ impl Caching {
         }
     }
 
+    /// Serves a request from free pages that best fit cannot use as they are, unless `growth` is the better way. The caller
+    /// holds `remapping`.
+    fn take_free_pages(
+        &self,
+        arena: &OwnedArena,
+        queue: &Queue,
+        bytes: usize,
+        growth: usize,
+        usable: impl Fn(&Points) -> bool,
+    ) -> Result<Option<Taken>> {
+        let hole = arena.find_hole(queue, bytes, &usable);
+        if let Some(hole) = hole
+            && self.split_page(arena, hole.end())?
+        {
+            let take = |heap: &mut Heap, _: &mut _| heap.take_at(hole, &usable);
+            return Ok(arena.take_by_choice(&mut arena.state.lock(), queue, bytes, take));
+        }
+        // Other allocators would use that hole, so growing instead would hold more than they do.
+        let should_use_hole = hole.is_some() && fills_its_granules(bytes);
+        if bytes <= GRANULE
+            || !should_use_hole && self.miss(bytes, growth).is_free_to_grow() && self.has_room(growth)?
+        {
+            return Ok(None);
+        }
+        match self.take_free_stitch(arena, queue, bytes, &usable)? {
+            None => self.take_new_stitch(arena, queue, bytes, growth, &usable),
+            taken => Ok(taken),
+        }
+    }
+
     fn miss(&self, requested: usize, growth: usize) -> Miss {
         let stats = self.ledger.stats(self.arenas().map(|arena| arena.state.lock().live).sum(), 0);
         Miss {
-            requested,
-            live: stats.live_bytes,
-            growth,
             held: stats.held_bytes.saturating_sub(stats.pending_bytes).saturating_add(growth),
             peak_live: self.ledger.remembered_peak().max(stats.live_bytes.saturating_add(requested)),
         }
     }
 
-    /// How much idle memory to give back for `miss`, although the limit and the card have room to grow.
-    fn waste(&self, miss: Miss) -> usize {
-        if self.context.info().virtual_memory {
-            self.page_moves.lock().bytes_to_move(miss)
-        } else {
-            miss.held.saturating_sub(miss.peak_live.max(LEAST_SEGMENT).saturating_mul(2))
-        }
-    }
-
     fn add_range(&self, arena: &Arena, request: usize) -> Result<()> {
-        // Moving pages leaves vacant holes, so large pieces want more addresses than there is memory.
+        // Releasing pages leaves vacant holes, so large pieces want more addresses than there is memory.
         let ample = self.context.info().total_bytes.saturating_mul(2).min(LARGEST_RANGE);
         let range = arena.pages.lock().reserve(if request > SMALL { ample } else { ample / 32 }, request)?;
-        arena.state.lock().cache.heap().add_range(range);
+        let add = if request > SMALL { Heap::add_range_for_large_pages } else { Heap::add_range };
+        add(arena.state.lock().cache.heap(), range);
         Ok(())
     }
 
@@ -136,7 +171,9 @@ impl Caching {
 
         // If earlier frees are still waiting, some stream is held up, and these would wait as long.
         let may_wait = self.ledger.leaving() == 0;
-        if self.release(self.waste(self.miss(requested, generous)), Holes::All, None)? > 0 && may_wait {
+        let Miss { held, peak_live } = self.miss(requested, generous);
+        let waste = held.saturating_sub(peak_live.max(LEAST_SEGMENT).saturating_mul(2));
+        if self.release(waste, Holes::All, None)? > 0 && may_wait {
             _ = poll_until(deadline.at_most(SEGMENT_WAIT), "memory", || Ok(self.ledger.leaving() == 0));
         }
 
@@ -153,36 +190,35 @@ impl Caching {
         Ok(true)
     }
 
-    /// Maps the window's gaps, releasing idle pages elsewhere if there is no other room. Each run joins the cache as it
-    /// is mapped, so a failure half way leaves nothing to undo.
-    fn fill_gaps(&self, arena: &Arena, requested: usize, window: &Window) -> Result<bool> {
-        let (mut missing, keep) = (missing(window), Some(window.extent.granules_touched()));
+    /// Maps vacant `gaps` for a piece of `requested` bytes, releasing idle pages outside `keep` if there is no other room. Each
+    /// page joins the cache as it is mapped, so a failure half way leaves nothing to undo. The caller holds `remapping`.
+    pub(super) fn fill_gaps(
+        &self,
+        arena: &Arena,
+        requested: usize,
+        gaps: &[Extent],
+        keep: Option<Extent>,
+    ) -> Result<bool> {
+        let mut missing = missing(gaps);
         match self.make_room(missing, keep)? {
             None => return Ok(false),
-            Some(0) => {
-                let miss = self.miss(requested, missing);
-                let moved = self.release(self.waste(miss), Holes::Large, keep)?;
-                self.page_moves.lock().note(miss, moved);
-            }
+            Some(0) => _ = self.release(self.miss(requested, missing).excess(), Holes::Large, keep)?,
             Some(_) => {}
         }
-        for gap in window.gaps.iter().map(|gap| gap.granules_touched()) {
-            for offset in (0..gap.bytes).step_by(RUN) {
-                let run = Extent { start: gap.start.byte_add(offset), bytes: RUN.min(gap.bytes - offset) };
-                while !arena.pages.lock().map(run)? {
-                    if self.release(missing, Holes::All, keep)? == 0 {
-                        return Ok(false);
-                    }
+        let held = self.ledger.held();
+        for page in gaps.iter().flat_map(|&gap| pages_for(gap, held)) {
+            while !arena.map(&mut arena.pages.lock(), page)? {
+                if self.release(missing, Holes::All, keep)? == 0 {
+                    return Ok(false);
                 }
-                arena.state.lock().cache.heap().fill(run);
-                missing -= run.bytes;
             }
+            missing -= page.bytes;
         }
         Ok(true)
     }
 }
 
-/// The bytes of the pages that a window lacks.
-fn missing(window: &Window) -> usize {
-    window.gaps.iter().map(|gap| gap.granules_touched().bytes).sum()
+/// The bytes of the pages that these gaps lack.
+fn missing(gaps: &[Extent]) -> usize {
+    gaps.iter().map(|gap| gap.granules_touched().bytes).sum()
 }

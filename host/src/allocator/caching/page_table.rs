@@ -1,13 +1,14 @@
 //! The memory behind one arena's addresses, as the driver gave it.
 //!
-//! With virtual memory, that is pages mapped into reserved ranges. Without, it is segments: plain allocations, each a
+//! With virtual memory, that is pages mapped into reserved ranges, and again into stitches. Without, it is segments: plain allocations, each a
 //! range of its own.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use rangemap::RangeSet;
+use rustc_hash::FxHashSet;
 
+use super::stitches::Stitch;
 use crate::allocator::deferred_free::free_plain;
 use crate::allocator::ledger::{Held, Ledger};
 use crate::allocator::observer::SizeClass;
@@ -24,37 +25,124 @@ pub struct PageTable {
     context: Arc<Context>,
     ledger: Arc<Ledger>,
     class: SizeClass,
-    ranges: Vec<Extent>,
-    mapped: RangeSet<DeviceAddress>,
+    /// The heap's and the stitches'.
+    ranges: BTreeMap<DeviceAddress, Extent>,
+    pages: BTreeMap<DeviceAddress, Page>,
+    /// The stitches that are known to have all their pages.
+    whole_stitches: FxHashSet<DeviceAddress>,
     segments: BTreeMap<DeviceAddress, Extent>,
     held: Held,
 }
 
+struct Page {
+    extent: Extent,
+    /// Where stitches have it.
+    aliases: Vec<DeviceAddress>,
+}
+
 impl PageTable {
     pub fn new(context: &Arc<Context>, ledger: &Arc<Ledger>, class: SizeClass) -> Self {
-        let ((ranges, mapped, segments), held) = (Default::default(), Held::nothing(ledger));
-        Self { context: context.clone(), ledger: ledger.clone(), class, ranges, mapped, segments, held }
+        let ((ranges, pages, whole_stitches, segments), held) = (Default::default(), Held::nothing(ledger));
+        Self { context: context.clone(), ledger: ledger.clone(), class, ranges, pages, whole_stitches, segments, held }
     }
 
     /// Reserves `wanted` bytes of addresses, or fewer, and in any case `needed`.
     pub fn reserve(&mut self, wanted: usize, needed: usize) -> Result<Extent> {
         for bytes in [wanted, MODEST_RANGE.min(wanted), 0].map(|bytes| bytes.max(needed).next_multiple_of(GRANULE)) {
-            if let Some(start) = self.context.driver().reserve_addresses(bytes)? {
-                self.ranges.push(Extent { start, bytes });
-                return Ok(Extent { start, bytes });
+            if let Some(range) = self.try_reserve(bytes)? {
+                return Ok(range);
             }
         }
         Err(Error::no_addresses(needed))
     }
 
-    /// Maps pages at vacant addresses. Returns false, and maps none, if the limit or the device has no room.
-    pub fn map(&mut self, pages: Extent) -> Result<bool> {
+    /// It reserves a granule more, so that memory in two ranges never touches. Whatever joins neighbours could otherwise give
+    /// out a block that spans them.
+    fn try_reserve(&mut self, bytes: usize) -> Result<Option<Extent>> {
+        let Some(start) = self.context.driver().reserve_addresses(bytes + GRANULE)? else { return Ok(None) };
+        self.ranges.insert(start, Extent { start, bytes: bytes + GRANULE });
+        Ok(Some(Extent { start, bytes }))
+    }
+
+    /// Maps a page at vacant addresses. Returns false if the limit or the device has no room.
+    pub fn map(&mut self, page: Extent) -> Result<bool> {
         // SAFETY: the heap's vacant addresses are the reserved ones that have no page.
-        let mapped = self.ledger.hold(pages.bytes, || unsafe { self.context.driver().map(pages) })?;
+        let mapped = self.ledger.hold(page.bytes, || unsafe { self.context.driver().map(page) })?;
         let Some(((), held)) = mapped else { return Ok(false) };
         self.held.absorb(held);
-        self.mapped.insert(pages.addresses());
-        self.report_new(pages).map(|()| true)
+        self.pages.insert(page.start, Page { extent: page, aliases: Vec::new() });
+        self.report_new(page).map(|()| true)
+    }
+
+    /// Reserves addresses for a stitch of `parts`, if there are any to be had.
+    pub fn reserve_stitch(&mut self, parts: Vec<Extent>) -> Result<Option<Stitch>> {
+        let range = self.try_reserve(parts.iter().map(|part| part.bytes).sum())?;
+        Ok(range.map(|range| Stitch { range, parts: parts.into() }))
+    }
+
+    /// Maps whichever of its pages a stitch lacks. Returns false if the device has no room, or its parts are no longer pages.
+    pub fn map_stitch(&mut self, stitch: &Stitch) -> Result<bool> {
+        if self.whole_stitches.contains(&stitch.range.start) {
+            return Ok(true);
+        }
+        for (part, in_stitch) in stitch.pairs() {
+            let mut next = part.start;
+            while next < part.end() {
+                let Some(page) = self.pages.get_mut(&next).filter(|page| page.extent.end() <= part.end()) else {
+                    return Ok(false);
+                };
+                let alias = in_stitch.start.byte_add(next.bytes_from(part.start));
+                if !page.aliases.contains(&alias) {
+                    // SAFETY: the addresses are reserved. Any earlier page of this part took its alias with it.
+                    let Some(()) = unsafe { self.context.driver().map_alias(page.extent, alias) }? else {
+                        return Ok(false);
+                    };
+                    page.aliases.push(alias);
+                }
+                next = page.extent.end();
+            }
+        }
+        Ok(self.whole_stitches.insert(stitch.range.start))
+    }
+
+    /// # Safety
+    /// No buffer or unfinished work may use the stitch's addresses.
+    pub unsafe fn release_stitch(&mut self, stitch: &Stitch) -> Result<()> {
+        self.whole_stitches.remove(&stitch.range.start);
+        // SAFETY: the contract is the same.
+        unsafe {
+            stitch
+                .parts
+                .iter()
+                .try_for_each(|&part| self.unmap_aliases(part, |it| stitch.range.addresses().contains(it)))?;
+            self.release_range(stitch.range.start)
+        }
+    }
+
+    /// Unmaps the `chosen` aliases of the pages in `memory`. No work may use them.
+    unsafe fn unmap_aliases(&mut self, memory: Extent, chosen: impl Fn(&DeviceAddress) -> bool) -> Result<()> {
+        for (_, Page { extent, aliases }) in self.pages.range_mut(memory.addresses()) {
+            while let Some(place) = aliases.iter().rposition(&chosen) {
+                let start = aliases[place];
+                self.ranges.range(..=start).next_back().inspect(|(stitch, _)| _ = self.whole_stitches.remove(stitch));
+                // SAFETY: the contract is the same.
+                unsafe { self.context.driver().unmap(Extent { start, ..*extent }) }?;
+                aliases.swap_remove(place);
+            }
+        }
+        Ok(())
+    }
+
+    /// Nothing may be mapped in the range.
+    unsafe fn release_range(&mut self, start: DeviceAddress) -> Result<()> {
+        // SAFETY: the range is ours, and the contract is the same.
+        unsafe { self.context.driver().release_addresses(self.ranges[&start]) }.map(|()| _ = self.ranges.remove(&start))
+    }
+
+    /// The pages or the segment in `memory`.
+    pub fn within(&self, memory: Extent) -> impl Iterator<Item = Extent> {
+        let pages = self.pages.range(memory.addresses()).map(|(_, page)| page.extent);
+        pages.chain(self.segments.get(&memory.start).copied())
     }
 
     pub fn allocate_segment(&mut self, bytes: usize) -> Result<Option<Extent>> {
@@ -68,8 +156,12 @@ impl PageTable {
 
     /// Tells a new observer of the memory so far.
     pub fn report_all(&self) -> Result<()> {
-        let runs = self.mapped.iter().map(|run| Extent::between(run.start, run.end));
-        runs.chain(self.segments.values().copied()).try_for_each(|memory| self.report(memory))
+        self.all_memory().try_for_each(|memory| self.report(memory))
+    }
+
+    /// Tells the observer of pages that go from one of their addresses to another.
+    pub fn report_moves(&self, mut moves: impl Iterator<Item = (Extent, Extent)>) -> Result<()> {
+        self.ledger.observer.get().map_or(Ok(()), |observer| moves.try_for_each(|(from, to)| observer.moved(from, to)))
     }
 
     fn report(&self, memory: Extent) -> Result<()> {
@@ -101,9 +193,10 @@ impl PageTable {
             // SAFETY: it is ours, and the caller vouches that it is idle.
             unsafe { free_plain(&self.context, memory.start, self.held.split_off(memory.bytes), Points::default()) };
         } else {
-            // SAFETY: likewise.
-            unsafe { self.context.driver().unmap(memory) }.inspect_err(|_| _ = self.report(memory))?;
-            self.mapped.remove(memory.addresses());
+            // SAFETY: likewise. A page's work includes that at its aliases.
+            unsafe { self.unmap_aliases(memory, |_| true).and_then(|()| self.context.driver().unmap(memory)) }
+                .inspect_err(|_| _ = self.report(memory))?;
+            self.pages.extract_if(memory.addresses(), |_, _| true).for_each(drop);
             drop(self.held.split_off(memory.bytes));
         }
         Ok(())
@@ -116,22 +209,20 @@ impl PageTable {
         }
         let mut rest = std::mem::replace(self, Self::new(&self.context, &self.ledger, self.class));
         self.context.reclaimer().after(after, move || {
-            while let Some(memory) = rest.any_memory() {
+            while let Some(memory) = { rest.all_memory().next() } {
                 // SAFETY: the arena is gone, so it has no buffers, and their work has finished.
                 unsafe { rest.release(memory) }?;
             }
-            while let Some(&range) = rest.ranges.last() {
-                // SAFETY: the range is ours, and its pages have just been unmapped.
-                unsafe { rest.context.driver().release_addresses(range) }?;
-                rest.ranges.pop();
+            while let Some(&start) = rest.ranges.keys().next() {
+                // SAFETY: its pages have just been unmapped.
+                unsafe { rest.release_range(start) }?;
             }
             Ok(())
         });
     }
 
-    /// A segment, or a run of pages within one range.
-    fn any_memory(&self) -> Option<Extent> {
-        let run = self.mapped.first().map(|run| Extent::between(run.start, run.end));
-        self.segments.values().next().copied().or_else(|| self.ranges.iter().find_map(|range| range.overlap(run?)))
+    /// Each page or segment.
+    fn all_memory(&self) -> impl Iterator<Item = Extent> {
+        self.pages.values().map(|page| page.extent).chain(self.segments.values().copied())
     }
 }

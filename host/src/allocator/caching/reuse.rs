@@ -9,8 +9,11 @@
 //! A request that finds no piece goes on to `Caching::try_allocate`, in `grow`. That also takes a piece whose work the asking
 //! stream already follows. If the cache cannot grow, it takes any piece, and the stream then waits for that work on the device.
 
+use super::choices::Choices;
+use super::stitches::{Stitch, Stitches};
 use crate::allocator::observer::SMALL;
 use crate::allocator::placement::{FreeList, Heap, Placed, RecentFrees};
+use crate::driver::{Extent, GRANULE};
 use crate::timeline::{Points, Sweep};
 
 /// The driver is asked about the work on unassigned pieces each time that they reach this fraction of the cached bytes.
@@ -22,6 +25,8 @@ pub struct Cache {
     heap: Heap,
     /// Large pieces skip this, because straying from best fit costs them several percent of memory.
     recent: RecentFrees<Placed>,
+    choices: Choices,
+    pub stitches: Stitches,
     /// The bytes that have been freed as unassigned since the last `harvest`.
     uncollected: usize,
     /// Whether the next allocation is to ask the driver about their work first.
@@ -32,6 +37,9 @@ impl Cache {
     /// A piece of `bytes` that serves the stream of `free_list` at once: a recent free of that size, or else the best fit.
     #[inline(always)]
     pub fn take(&mut self, bytes: usize, free_list: FreeList) -> Option<Placed> {
+        if bytes > SMALL {
+            return self.take_large(bytes, free_list);
+        }
         if let Some(placed) = self.recent.reuse(bytes, free_list) {
             return Some(placed);
         }
@@ -47,13 +55,69 @@ impl Cache {
         }
     }
 
+    /// The same place as last time, or else the best fit that the pages allow. None if that place was a stitch.
     #[inline(always)]
-    pub fn give_back(&mut self, freed: Placed, bytes: usize, free_list: FreeList) {
+    fn take_large(&mut self, bytes: usize, free_list: FreeList) -> Option<Placed> {
+        if !self.recent.is_empty() {
+            self.flush_recent();
+        }
+        self.heap.review_unassigned(|pending| is_only_on(pending, free_list).then_some(free_list));
+        let at = |heap: &mut Heap, start| heap.take_at(Extent { start, bytes }, |pending| serves(pending, free_list));
+        let placed = match self.choices.get(bytes).map(|start| at(&mut self.heap, start)) {
+            Some(None) if self.chosen_stitch(bytes).is_some() => return None,
+            chosen => chosen.flatten().or_else(|| self.heap.take(bytes, free_list)),
+        };
+        if let Some(placed) = placed {
+            self.choices.note_taken(Extent { start: placed.start, bytes });
+            return Some(placed);
+        }
+        let start = self.heap.has_large_pages().then(|| self.heap.find_fit(bytes, free_list))??;
+        self.take_by_choice(bytes, |heap, _| at(heap, start))
+    }
+
+    /// Takes a piece of `bytes` by some other way than best fit.
+    pub fn take_by_choice(
+        &mut self,
+        bytes: usize,
+        take: impl FnOnce(&mut Heap, &mut Stitches) -> Option<Placed>,
+    ) -> Option<Placed> {
+        let placed = take(&mut self.heap, &mut self.stitches)?;
+        if bytes > SMALL {
+            self.choices.remember(Extent { start: placed.start, bytes });
+            self.choices.note_taken(Extent { start: placed.start, bytes });
+        }
+        Some(placed)
+    }
+
+    /// The stitch that served a request for `bytes` when it last met the present layout.
+    pub fn chosen_stitch(&self, bytes: usize) -> Option<&Stitch> {
+        self.stitches.at(self.choices.get(bytes)?).filter(|it| it.range.bytes == bytes.next_multiple_of(GRANULE))
+    }
+
+    pub fn forget_choice(&mut self, bytes: usize) {
+        self.choices.forget(bytes);
+    }
+
+    /// A stitch for `bytes` whose parts are all free, with work that is `usable`.
+    pub fn free_stitch(&self, bytes: usize, usable: impl Fn(&Points) -> bool) -> Option<&Stitch> {
+        self.stitches.find(bytes.next_multiple_of(GRANULE), &self.heap, usable)
+    }
+
+    /// Returns its stitch, if it was one.
+    #[inline(always)]
+    pub fn give_back(&mut self, freed: Placed, bytes: usize, free_list: FreeList) -> Option<&Stitch> {
+        if bytes > SMALL {
+            self.choices.note_freed(Extent { start: freed.start, bytes });
+            if self.heap.start_of(freed.piece) != freed.start {
+                return Some(self.stitches.give_back(freed, &mut self.heap, free_list));
+            }
+        }
         if bytes <= SMALL && free_list != FreeList::UNASSIGNED && !self.recent.is_full() {
             self.recent.keep(freed, bytes, free_list);
         } else {
             self.heap.give_back(freed.piece, freed.pending, free_list);
         }
+        None
     }
 
     /// Notes that `bytes` were freed as unassigned, which leaves `live` bytes in the arena.
@@ -91,6 +155,12 @@ impl Cache {
             self.heap.give_back(placed.piece, placed.pending, free_list);
         }
     }
+}
+
+/// Whether memory with this work serves the stream of `free_list` at once.
+#[inline(always)]
+pub fn serves(pending: &Points, free_list: FreeList) -> bool {
+    pending.iter().all(|point| FreeList::of_stream(point.timeline()) == free_list || point.is_finished())
 }
 
 /// Forgets the work that has finished, and says whether the rest is all on the stream of `free_list`.

@@ -1,13 +1,15 @@
-//! Giving the caching allocator's idle memory back: for a trim, for another source, or to map it elsewhere.
+//! Giving the caching allocator's idle memory back: for a trim, for another source, or to map it anew.
 
 use super::arena::{Arena, State};
 use super::arenas::Caching;
-use super::page_moves::PageMoves;
 use super::page_table::PageTable;
+use super::stitching::evict_stitches;
 use crate::allocator::ledger::Held;
 use crate::allocator::placement::PieceId;
 use crate::driver::{Extent, GRANULE};
 use crate::error::Result;
+use crate::id::DeviceAddress;
+use crate::primitives::QuickGuard;
 use crate::size::GIB;
 use crate::timeline::Breadth;
 
@@ -32,18 +34,17 @@ impl Caching {
     /// Gives back idle memory until `bytes` are gone or none is left, and returns how many bytes went.
     pub fn trim(&self, bytes: usize) -> Result<usize> {
         self.collect(Breadth::ALL, |_| true);
-        self.release_up_to(bytes)
+        let released = self.release_up_to(bytes)?;
+        if released < bytes {
+            self.arenas().try_for_each(|arena| evict_stitches(arena, &mut arena.pages.lock(), usize::MAX))?;
+        }
+        Ok(released)
     }
 
     /// As `trim`, of the pieces that are listed as idle already.
     pub fn release_up_to(&self, bytes: usize) -> Result<usize> {
         let _remapping = self.remapping.lock();
-        let released = self.release(bytes, Holes::All, None)?;
-        if released > 0 {
-            // What the cache was grown for no longer fits, so the misses so far say nothing of those to come.
-            *self.page_moves.lock() = PageMoves::default();
-        }
-        Ok(released)
+        self.release(bytes, Holes::All, None)
     }
 
     /// Calls `get` for `bytes` that another source takes from the driver, giving back idle memory for them if need be.
@@ -103,6 +104,11 @@ impl Caching {
         Ok(self.ledger.shortfall(bytes).max(bytes.saturating_add(headroom).saturating_sub(free)))
     }
 
+    /// Whether `bytes` more can be had with nothing given back.
+    pub(super) fn has_room(&self, bytes: usize) -> Result<bool> {
+        Ok(self.shortfall(bytes)? == 0 && bytes <= self.context.driver().free_memory()?)
+    }
+
     /// Releases the idle pages outside `keep` that must go before `bytes` more can be had, and returns their bytes. If
     /// that would not be enough, it releases none. The caller holds `remapping`.
     pub(super) fn make_room(&self, bytes: usize, keep: Option<Extent>) -> Result<Option<usize>> {
@@ -138,8 +144,44 @@ impl Caching {
 
     fn release_from(&self, arena: &Arena, choice: Choice) -> Result<usize> {
         let (mut pages, mut state) = (arena.pages.lock(), arena.state.lock());
-        let chosen = choice.among(&pages, &mut state);
-        for &(piece, memory) in &chosen {
+        let mut chosen = choice.among(&pages, &mut state);
+        let bytes: usize = chosen.iter().map(|(_, memory)| memory.bytes).sum();
+        // Only the last can begin inside a page. That goes whole, and the rest of it is mapped again.
+        let rest = chosen.last_mut().and_then(|(_, memory)| {
+            let page = state.cache.heap().page_across(memory.start)?;
+            Some(Extent::between(
+                page.start,
+                std::mem::replace(memory, Extent::between(page.start, memory.end())).start,
+            ))
+        });
+        self.release_idle(arena, &mut pages, state, &chosen)?;
+        let lost =
+            rest.map_or(Ok(0), |rest| arena.map(&mut pages, rest).map(|is_back| usize::from(!is_back) * rest.bytes));
+        Ok(bytes + lost?)
+    }
+
+    /// Replaces the large page across `edge` by smaller ones, so that a piece may end there. Returns false if the page has work,
+    /// or if its memory could not be had again. The caller holds `remapping`.
+    pub(super) fn split_page(&self, arena: &Arena, edge: DeviceAddress) -> Result<bool> {
+        let (mut pages, mut state) = (arena.pages.lock(), arena.state.lock());
+        let Some(page) = state.cache.heap().page_across(edge) else { return Ok(true) };
+        let Some(piece) = state.cache.heap().idle_at(edge) else { return Ok(false) };
+        self.release_idle(arena, &mut pages, state, &[(piece, page)])?;
+        let shared = Extent { start: edge, bytes: 0 }.granules_touched();
+        let [below, above] = page.outside(shared);
+        let mut smaller = [below, Some(shared).filter(|it| it.bytes > 0), above].into_iter().flatten();
+        smaller.try_fold(true, |has_room, page| Ok(has_room && arena.map(&mut pages, page)?))
+    }
+
+    /// Gives back these parts of idle pieces.
+    fn release_idle(
+        &self,
+        arena: &Arena,
+        pages: &mut PageTable,
+        mut state: QuickGuard<'_, State>,
+        chosen: &[(PieceId, Extent)],
+    ) -> Result<()> {
+        for &(piece, memory) in chosen {
             state.cache.heap().vacate(piece, memory);
             if !self.context.info().virtual_memory {
                 state.cache.heap().remove_range(memory.start);
@@ -147,15 +189,17 @@ impl Caching {
         }
         drop(state);
 
-        for (done, &(_, memory)) in chosen.iter().enumerate() {
-            // SAFETY: the memory was idle, so its work has finished, and no buffer can have it now.
-            if let Err(error) = unsafe { pages.release(memory) } {
+        let reported = arena.report_freed_stitches(pages);
+        // SAFETY: the memory was idle, so its work has finished, and no buffer can have it now.
+        reported.and_then(|()| chosen.iter().try_for_each(|&(_, memory)| unsafe { pages.release(memory) })).inspect_err(
+            |_| {
                 let mut state = arena.state.lock();
-                chosen[done..].iter().for_each(|&(_, memory)| state.cache.heap().fill(memory));
-                return Err(error);
-            }
-        }
-        Ok(chosen.iter().map(|(_, memory)| memory.bytes).sum())
+                chosen
+                    .iter()
+                    .flat_map(|&(_, memory)| pages.within(memory))
+                    .for_each(|kept| state.cache.heap().fill(kept));
+            },
+        )
     }
 }
 

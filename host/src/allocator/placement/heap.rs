@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::granules::Granules;
 use super::idle::IdleStretches;
 use super::index::{Entry, SizeIndex};
 use super::piece::{FreeList, Piece, PieceId, PieceQueue, Pieces, State};
@@ -37,6 +38,7 @@ pub struct Heap {
     /// The other free pieces that have work on them, by that work.
     pub(super) backlog: Backlog<PieceId>,
     idle: IdleStretches,
+    pub(super) granules: Granules,
     /// The bytes that are not vacant.
     filled: usize,
 }
@@ -49,6 +51,12 @@ impl Heap {
         self.list(id);
     }
 
+    /// As `add_range`, for pages that no piece may begin or end in unless they are one granule.
+    pub fn add_range_for_large_pages(&mut self, extent: Extent) {
+        self.add_range(extent);
+        self.granules.add_range(extent, self.vacant[&extent.start]);
+    }
+
     /// Forgets the range that begins at `start`, which must be wholly vacant.
     pub fn remove_range(&mut self, start: DeviceAddress) {
         let id = self.vacant[&start];
@@ -56,11 +64,12 @@ impl Heap {
         self.pieces.remove(id);
     }
 
-    /// Notes that vacant addresses now have memory.
+    /// Notes that vacant addresses now have one page, or one segment.
     pub fn fill(&mut self, extent: Extent) {
         let (_, &id) = self.vacant.range(..=extent.start).next_back().expect("the addresses are vacant");
         let id = self.carve(id, extent);
         self.filled += extent.bytes;
+        self.granules.fill(extent);
         self.settle(id, State::Free(FreeList::IDLE));
         self.tails.clone().into_iter().for_each(|tail| self.relist(tail));
     }
@@ -70,26 +79,64 @@ impl Heap {
     pub fn vacate(&mut self, id: PieceId, extent: Extent) {
         let id = self.carve(id, extent);
         self.filled -= extent.bytes;
+        self.granules.vacate(extent);
         let vacant = self.settle(id, State::Vacant);
         if let Some(below) = self.pieces[vacant].below.filter(|&below| self.pieces[below].state != State::Taken) {
             self.relist(below);
         }
     }
 
-    /// Takes `bytes` from the best fit among the idle pieces and those of `free_list`.
+    /// Takes `bytes` from the best fit among the idle pieces and those of `free_list`, unless a large page is in the way.
     #[inline(always)]
     pub fn take(&mut self, bytes: usize, free_list: FreeList) -> Option<Placed> {
         let piece = match (self.best_fit(bytes, free_list), self.best_fit(bytes, FreeList::IDLE)) {
             (Some(own), Some(idle)) => own.min(idle).piece,
             (Some(only), None) | (None, Some(only)) => only.piece,
-            (None, None) => *self.tails.iter().find(|&&tail| {
-                let Piece { state, extent, .. } = self.pieces[tail];
-                extent.bytes >= bytes && (state == State::Free(free_list) || state == State::Free(FreeList::IDLE))
-            })?,
+            (None, None) => self.tails_for(free_list).find(|&tail| self.pieces[tail].extent.bytes >= bytes)?,
         };
         let start = self.pieces[piece].extent.start;
+        if self.granules.page_across(start.byte_add(bytes)).is_some() {
+            return None;
+        }
         let piece = self.carve(piece, Extent { start, bytes });
         Some(Placed { piece, start, pending: std::mem::take(&mut self.pieces[piece].pending) })
+    }
+
+    /// Takes `extent`, which begins in `first` and lies in free pieces.
+    #[inline]
+    pub(super) fn take_from(&mut self, first: PieceId, extent: Extent) -> Placed {
+        let carve_from = |heap: &mut Self, id: PieceId| {
+            heap.carve(id, heap.pieces[id].extent.overlap(extent).expect("the pieces are neighbours"))
+        };
+        let piece = carve_from(self, first);
+        while let Some(above) = self.pieces[piece].above.filter(|_| self.pieces[piece].extent.bytes < extent.bytes) {
+            let part = carve_from(self, above);
+            self.join(piece, part);
+        }
+        Placed { piece, start: extent.start, pending: std::mem::take(&mut self.pieces[piece].pending) }
+    }
+
+    /// The tails that serve the stream of `free_list` at once.
+    #[inline(always)]
+    pub(super) fn tails_for(&self, free_list: FreeList) -> impl Iterator<Item = PieceId> {
+        let serves = move |state| state == State::Free(free_list) || state == State::Free(FreeList::IDLE);
+        self.tails.iter().copied().filter(move |&tail| serves(self.pieces[tail].state))
+    }
+
+    /// Where a taken piece begins.
+    #[inline(always)]
+    pub fn start_of(&self, id: PieceId) -> DeviceAddress {
+        self.pieces[id].extent.start
+    }
+
+    #[inline(always)]
+    pub(super) fn is_free(&self, id: PieceId) -> bool {
+        matches!(self.pieces[id].state, State::Free(_))
+    }
+
+    #[inline(always)]
+    pub fn has_large_pages(&self) -> bool {
+        !self.granules.is_empty()
     }
 
     #[inline(always)]
@@ -144,7 +191,7 @@ impl Heap {
 
     /// The bytes of the granules that taken pieces touch, if ranges are whole granules.
     pub fn touched(&self) -> usize {
-        let is_free = |id: &PieceId| matches!(self.pieces[*id].state, State::Free(_));
+        let is_free = |id: &PieceId| self.is_free(*id);
         let firsts = self.untaken().filter(|id| is_free(id) && self.pieces[*id].below.filter(is_free).is_none());
         let runs = firsts.filter_map(|first| {
             let last = std::iter::successors(Some(first), |&id| self.pieces[id].above.filter(is_free)).last()?;
@@ -183,7 +230,7 @@ impl Heap {
 
     /// Lists as idle the piece that now has this identity, if it is free and its work is over.
     fn mark_idle_if_over(&mut self, id: PieceId) {
-        if matches!(self.pieces[id].state, State::Free(_)) && self.pieces[id].pending.iter().all(Point::is_over) {
+        if self.is_free(id) && self.pieces[id].pending.iter().all(Point::is_over) {
             self.pieces[id].pending = Points::default();
             self.move_to(id, FreeList::IDLE);
         }
@@ -213,7 +260,7 @@ impl Heap {
 
     /// Cuts `extent` out of a free or vacant piece, and returns it as taken, with the piece's work.
     #[inline(always)]
-    pub(super) fn carve(&mut self, mut id: PieceId, extent: Extent) -> PieceId {
+    fn carve(&mut self, mut id: PieceId, extent: Extent) -> PieceId {
         self.unlist(id);
         if self.pieces[id].extent.start < extent.start {
             let rest = self.split(id, extent.start);
@@ -270,6 +317,7 @@ impl Heap {
             self.pieces.add(Piece { extent: upper, below: Some(id), above, state, pending, has_idle_stretches });
         self.pieces[id].extent = Extent::between(extent.start, at);
         self.pieces[id].above = Some(upper);
+        self.granules.note_start(at, upper);
         if let Some(above) = above {
             self.pieces[above].below = Some(upper);
         }
@@ -293,9 +341,10 @@ impl Heap {
 
     /// Makes `upper` part of `lower`. Both are unlisted.
     #[inline(always)]
-    pub(super) fn join(&mut self, lower: PieceId, upper: PieceId) {
+    fn join(&mut self, lower: PieceId, upper: PieceId) {
         let Piece { extent, above, has_idle_stretches, .. } = self.pieces[upper];
         let pending = self.pieces.remove(upper);
+        self.granules.forget_start(extent.start, upper);
         let piece = &mut self.pieces[lower];
         piece.extent.bytes += extent.bytes;
         piece.above = above;

@@ -1,8 +1,8 @@
 //! Which virtual memory is mapped, and which other devices may reach it.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
-use rangemap::{RangeMap, RangeSet};
+use rangemap::RangeSet;
 
 use crate::driver::{Access, Extent};
 use crate::id::{DeviceAddress, DeviceId};
@@ -10,24 +10,24 @@ use crate::id::{DeviceAddress, DeviceId};
 /// The virtual memory of every device, and who it is open to. Each mapping is open to its own device alone at first.
 #[derive(Default)]
 pub struct Mappings {
-    pub mapped: RangeMap<DeviceAddress, Mapping>,
+    /// Each page by its start, with the most access that it can be opened for.
+    pages: BTreeMap<DeviceAddress, (Extent, Access)>,
     pub by_peer: HashMap<DeviceId, RangeSet<DeviceAddress>>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Mapping {
-    Pages,
-    /// It is opened all at once, for no more than this access.
-    Whole(Extent, Access),
-}
-
 impl Mappings {
-    pub fn note_mapped(&mut self, extent: Extent, mapping: Mapping) {
-        self.mapped.insert(extent.addresses(), mapping);
+    pub fn note_mapped(&mut self, page: Extent, access: Access) {
+        self.pages.insert(page.start, (page, access));
     }
 
-    pub fn forget(&mut self, extent: Extent) {
-        self.mapped.remove(extent.addresses());
-        self.by_peer.values_mut().for_each(|opened| opened.remove(extent.addresses()));
+    /// The pages that `memory` touches, highest first.
+    pub fn touched_by(&self, memory: Extent) -> impl Iterator<Item = (Extent, Access)> {
+        let below_end = self.pages.range(..memory.end()).rev().map(|(_, &page)| page);
+        below_end.take_while(move |(page, _)| page.end() > memory.start)
+    }
+
+    pub fn forget(&mut self, pages: Extent) {
+        self.pages.extract_if(pages.addresses(), |_, _| true).for_each(drop);
+        self.by_peer.values_mut().for_each(|opened| opened.remove(pages.addresses()));
     }
 }

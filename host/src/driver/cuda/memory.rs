@@ -5,13 +5,13 @@ use std::ptr;
 use std::sync::atomic::Ordering;
 
 use cust::sys::{
-    CUdevice, CUdeviceptr, CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationHandleType, CUmemAllocationProp,
-    CUmemAllocationProp_st__bindgen_ty_1, CUmemAllocationType, CUmemLocation, CUmemLocationType, CUmemPoolProps,
+    CUdevice, CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationHandleType, CUmemAllocationProp,
+    CUmemAllocationProp_st__bindgen_ty_1, CUmemAllocationType, CUmemGenericAllocationHandle, CUmemLocation,
+    CUmemLocationType, CUmemPoolProps,
 };
 
 use super::device::Cuda;
 use super::ffi::{self, Status};
-use super::mappings::Mapping;
 use super::platform;
 use super::scope::{Scope, call};
 use crate::driver::{
@@ -78,21 +78,41 @@ impl Cuda {
             _ => true,
         })
     }
+
+    /// Maps `handle` at `page`, and releases it. A mapping keeps its page alive, so unmapping is all that freeing it will take.
+    ///
+    /// # Safety
+    /// The handle must be the caller's, and the addresses reserved and not mapped.
+    pub(super) unsafe fn map_handle(
+        &self,
+        scope: &Scope,
+        handle: CUmemGenericAllocationHandle,
+        page: Extent,
+    ) -> Result<()> {
+        let (start, access) = (page.start.get(), permit(self.device, Access::Write));
+        // SAFETY: the contract is the same, and nothing uses the addresses before this returns.
+        unsafe {
+            let mapped = call!(scope, cuMemMap(start, page.bytes, 0, handle, 0));
+            _ = ffi::cuMemRelease(handle);
+            mapped?;
+            call!(scope, cuMemSetAccess(start, page.bytes, &access, 1))
+                .inspect_err(|_| _ = ffi::cuMemUnmap(start, page.bytes))?;
+        }
+        self.platform.mappings.lock().note_mapped(page, Access::Write);
+        Ok(())
+    }
 }
 
-/// Puts a new page at `address`, which must be reserved and not mapped.
-unsafe fn map_page(scope: &Scope, address: CUdeviceptr, kind: &CUmemAllocationProp) -> Result<Option<()>> {
-    let mut handle = 0;
-    // SAFETY: the pointers are to locals, and the caller vouches for the address.
-    unsafe {
-        let Some(()) = call!(scope, cuMemCreate(&mut handle, GRANULE, kind, 0) unless OUT_OF_MEMORY)? else {
-            return Ok(None);
-        };
-        let mapped = call!(scope, cuMemMap(address, GRANULE, 0, handle, 0) unless OUT_OF_MEMORY);
-        // A mapping keeps its page alive, so unmapping is all that freeing it will take.
-        _ = ffi::cuMemRelease(handle);
-        mapped
-    }
+/// None in place of the error for a device that has no memory left.
+pub(super) fn unless_full<T>(outcome: Result<T>) -> Result<Option<T>> {
+    outcome.map(Some).or_else(|error| if error.is_driver_out_of_memory() { Ok(None) } else { Err(error) })
+}
+
+/// A handle of the page that is mapped at `address`, for the caller to release.
+pub(super) fn retain_page(scope: &Scope, address: DeviceAddress) -> Result<CUmemGenericAllocationHandle> {
+    let (mut handle, address) = (0, ptr::without_provenance_mut(address.get() as usize));
+    // SAFETY: the pointer is to a local, and the driver checks the address.
+    unsafe { call!(scope, cuMemRetainAllocationHandle(&mut handle, address)) }.map(|()| handle)
 }
 
 /// Finds where kernels see pinned memory.
@@ -129,31 +149,28 @@ impl MemoryCalls for Cuda {
         unsafe { call!(scope, cuMemAddressFree(range.start.get(), range.bytes)) }
     }
 
-    unsafe fn map(&self, pages: Extent) -> Result<Option<()>> {
-        let scope = self.enter_many(DriverCall::MapPage, (pages.bytes / GRANULE) as u64)?;
+    unsafe fn map(&self, page: Extent) -> Result<Option<()>> {
+        let (scope, mut handle) = (self.enter(DriverCall::MapPage)?, 0);
         let kind = page_kind(self.device, self.info.rdma, self.shares_pages.load(Ordering::SeqCst));
-        let (start, access, mut mapped) = (pages.start.get(), permit(self.device, Access::Write), 0);
-        // SAFETY: the caller gives reserved addresses with nothing mapped, so nothing uses them yet.
-        let mut map_all = || unsafe {
-            while mapped < pages.bytes {
-                let Some(()) = map_page(&scope, start + mapped as u64, &kind)? else { return Ok(None) };
-                mapped += GRANULE;
-            }
-            call!(scope, cuMemSetAccess(start, mapped, &access, 1) unless OUT_OF_MEMORY)
-        };
-        let outcome = map_all();
-        if mapped > 0 && !matches!(outcome, Ok(Some(()))) {
-            // SAFETY: likewise.
-            _ = unsafe { ffi::cuMemUnmap(start, mapped) };
+        // SAFETY: the pointers are to locals, the handle is new, and the caller vouches for the addresses.
+        unsafe {
+            let created = call!(scope, cuMemCreate(&mut handle, page.bytes, &kind, 0) unless OUT_OF_MEMORY)?;
+            created.map_or(Ok(None), |()| unless_full(self.map_handle(&scope, handle, page)))
         }
-        if matches!(outcome, Ok(Some(()))) {
-            self.platform.mappings.lock().note_mapped(pages, Mapping::Pages);
-        }
-        outcome
+    }
+
+    unsafe fn map_alias(&self, page: Extent, alias: DeviceAddress) -> Result<Option<()>> {
+        let scope = self.enter(DriverCall::MapPage)?;
+        // SAFETY: the caller vouches for the addresses.
+        unless_full(unsafe {
+            self.map_handle(&scope, retain_page(&scope, page.start)?, Extent { start: alias, ..page })
+        })
     }
 
     unsafe fn unmap(&self, pages: Extent) -> Result<()> {
-        let scope = self.enter_many(DriverCall::UnmapPage, (pages.bytes / GRANULE) as u64)?;
+        self.platform.process.check()?;
+        let count = self.platform.mappings.lock().touched_by(pages).count();
+        let scope = self.enter_many(DriverCall::UnmapPage, count as u64)?;
         // SAFETY: the caller gives mapped pages that no work uses.
         unsafe { call!(scope, cuMemUnmap(pages.start.get(), pages.bytes)) }?;
         self.platform.mappings.lock().forget(pages);

@@ -8,8 +8,7 @@ use cust::sys::{CUmemGenericAllocationHandle, CUmemoryPool};
 
 use super::device::Cuda;
 use super::ffi;
-use super::mappings::{Mapping, Mappings};
-use super::memory::{page_kind, permit};
+use super::memory::{page_kind, permit, retain_page, unless_full};
 use super::scope::{Scope, call};
 use crate::driver::{Access, DriverCall, Extent, GRANULE, RawShareable, SharingCalls};
 use crate::error::{Error, Result};
@@ -61,7 +60,7 @@ impl Cuda {
             mapped.inspect_err(|_| _ = ffi::cuMemRelease(handle))?;
         }
         let extent = Extent { start: DeviceAddress::new(start), bytes };
-        self.platform.mappings.lock().note_mapped(extent, Mapping::Whole(extent, access));
+        self.platform.mappings.lock().note_mapped(extent, access);
         Ok(RawShareable { handle, extent })
     }
 
@@ -93,10 +92,7 @@ impl SharingCalls for Cuda {
         // SAFETY: the pointers are to locals, and the handle is new.
         unsafe {
             let created = call!(scope, cuMemCreate(&mut handle, bytes, &kind, 0) unless OUT_OF_MEMORY)?;
-            match created.map(|()| self.map_whole(&scope, handle, bytes, Access::Write)).transpose() {
-                Err(error) if error.is_driver_out_of_memory() => Ok(None),
-                outcome => outcome,
-            }
+            created.map_or(Ok(None), |()| unless_full(self.map_whole(&scope, handle, bytes, Access::Write)))
         }
     }
 
@@ -115,30 +111,26 @@ impl SharingCalls for Cuda {
         self.shares_pages.store(self.info.shareable_memory, Ordering::SeqCst);
     }
 
+    fn page_around(&self, address: DeviceAddress) -> Option<Extent> {
+        self.platform.process.check().ok()?;
+        self.platform.mappings.lock().touched_by(Extent { start: address, bytes: 1 }).next().map(|(page, _)| page)
+    }
+
     fn export_page(&self, page: DeviceAddress) -> Result<OwnedFd> {
-        let (scope, mut handle) = (self.enter(DriverCall::Other)?, 0);
-        // SAFETY: the pointer is to a local, the driver checks the address, and the handle is retained while it is used.
+        let scope = self.enter(DriverCall::Other)?;
+        let handle = retain_page(&scope, page)?;
+        // SAFETY: the handle is retained while it is used.
         unsafe {
-            call!(scope, cuMemRetainAllocationHandle(&mut handle, ptr::without_provenance_mut(page.get() as usize)))?;
             let exported = descriptor_of(&scope, handle);
             _ = ffi::cuMemRelease(handle);
             exported
         }
     }
 
-    unsafe fn import_page(&self, exported: BorrowedFd<'_>, page: DeviceAddress) -> Result<()> {
+    unsafe fn import_page(&self, exported: BorrowedFd<'_>, page: Extent) -> Result<()> {
         let scope = self.enter(DriverCall::MapPage)?;
-        let handle = handle_of(&scope, exported)?;
-        // SAFETY: the caller vouches for the address, and a mapping keeps its page alive.
-        unsafe {
-            let mapped = call!(scope, cuMemMap(page.get(), GRANULE, 0, handle, 0));
-            _ = ffi::cuMemRelease(handle);
-            mapped?;
-            call!(scope, cuMemSetAccess(page.get(), GRANULE, &permit(self.device, Access::Write), 1))
-                .inspect_err(|_| _ = ffi::cuMemUnmap(page.get(), GRANULE))?;
-        }
-        self.platform.mappings.lock().note_mapped(Extent { start: page, bytes: GRANULE }, Mapping::Pages);
-        Ok(())
+        // SAFETY: the handle is new, and the caller vouches for the addresses.
+        unsafe { self.map_handle(&scope, handle_of(&scope, exported)?, page) }
     }
 
     unsafe fn release_shareable(&self, RawShareable { handle, extent }: RawShareable) -> Result<()> {
@@ -155,26 +147,27 @@ impl SharingCalls for Cuda {
 
     unsafe fn open_peer_memory(&self, peer: DeviceId, memory: Extent) -> Result<bool> {
         self.platform.process.check()?;
-        let Mappings { mapped, by_peer } = &mut *self.platform.mappings.lock();
-        let (opened, mapping) = (by_peer.entry(self.info.id).or_default(), mapped.get(&memory.start).copied());
-        if opened.gaps(&memory.addresses()).next().is_none() {
+        let mut mappings = self.platform.mappings.lock();
+        if mappings.by_peer.entry(self.info.id).or_default().gaps(&memory.addresses()).next().is_none() {
             return Ok(true);
         }
+        let pages: Vec<_> = mappings.touched_by(memory).collect();
+        let opened = mappings.by_peer.entry(self.info.id).or_default();
         let (scope, mut owner, mut can) = (self.enter(DriverCall::Other)?, 0, 0);
         // SAFETY: the pointers are to locals, and the caller keeps the memory mapped.
         unsafe {
             call!(scope, cuDeviceGet(&mut owner, peer.ordinal().cast_signed()))?;
             call!(scope, cuDeviceCanAccessPeer(&mut can, self.device, owner))?;
-            let (extent, access) = match mapping {
-                _ if can == 0 => return Ok(false),
-                None => return self.open_allocation(&scope, peer, memory.start),
-                Some(Mapping::Pages) => (memory.granules_touched(), Access::Write),
-                Some(Mapping::Whole(extent, access)) => (extent, access),
-            };
-            for closed in opened.gaps(&extent.addresses()).collect::<Vec<_>>() {
-                let bytes = closed.end.bytes_from(closed.start);
-                call!(scope, cuMemSetAccess(closed.start.get(), bytes, &permit(self.device, access), 1))?;
-                opened.insert(closed);
+            if can == 0 {
+                return Ok(false);
+            } else if pages.is_empty() {
+                return self.open_allocation(&scope, peer, memory.start);
+            }
+            for (page, access) in pages {
+                if !opened.contains(&page.start) {
+                    call!(scope, cuMemSetAccess(page.start.get(), page.bytes, &permit(self.device, access), 1))?;
+                    opened.insert(page.addresses());
+                }
             }
         }
         Ok(true)

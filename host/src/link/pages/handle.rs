@@ -77,10 +77,6 @@ pub fn whole_pages(start: u64, bytes: usize) -> Result<Extent> {
         .ok_or_else(|| bad("it does not name whole pages"))
 }
 
-pub fn each_page(pages: Extent) -> impl Iterator<Item = DeviceAddress> {
-    (0..pages.bytes).step_by(GRANULE).map(move |offset| pages.start.byte_add(offset))
-}
-
 /// An abstract socket has no permissions of its own.
 pub fn check_same_user(socket: &UnixStream) -> Result<()> {
     if credentials(socket).map_err(socket::failure)?.uid != rustix::process::geteuid().as_raw() {

@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use rustix::event::PollFlags;
 
-use super::handle::{PagesHandle, ServerName, check_same_user, each_page};
-use crate::driver::{Extent, GRANULE};
+use super::handle::{PagesHandle, ServerName, check_same_user, whole_pages};
+use crate::driver::Extent;
 use crate::error::{Error, Result};
 use crate::link::transport::connection::has_listener_exited;
-use crate::link::transport::message::SocketMessage;
+use crate::link::transport::message::{SocketMessage, bad};
 use crate::link::transport::socket::{self, Arrival};
 use crate::primitives::{Mutex, sleep};
 use crate::stream::{Device, Stream};
@@ -50,14 +50,15 @@ impl Request {
         }
     }
 
-    fn next_page(&mut self) -> Result<OwnedFd> {
+    /// Its descriptor and its size.
+    fn next_page(&mut self) -> Result<(OwnedFd, usize)> {
         let mut awaited = "the process that sent the tensor";
         for round in 0..MOST_ROUNDS {
             match socket::receive(&self.socket)? {
-                Arrival::Message(SocketMessage::Page, mut exported) => {
-                    self.pages =
-                        Extent { start: self.pages.start.byte_add(GRANULE), bytes: self.pages.bytes - GRANULE };
-                    return Ok(exported.swap_remove(0));
+                Arrival::Message(SocketMessage::Page { bytes }, mut exported) => {
+                    let left = self.pages.bytes.checked_sub(whole_pages(self.pages.start.get(), bytes)?.bytes);
+                    self.pages = self.pages.top(left.ok_or_else(|| bad("its page is larger than was asked for"))?);
+                    return Ok((exported.swap_remove(0), bytes));
                 }
                 Arrival::Message(..) => {
                     let reason = "its sender has freed it, or has too many files open";
@@ -96,11 +97,12 @@ impl ImportedPages {
         let (mut request, context) = (Request::send(server, pages)?, device.context().clone());
         let start = context.driver().reserve_addresses(pages.bytes)?.ok_or_else(|| Error::no_addresses(pages.bytes))?;
         let mut imported = Self { context, range: Extent { start, ..pages }, mapped_bytes: 0, work: Mutex::default() };
-        for page in each_page(imported.range) {
-            let exported = request.next_page()?;
-            // SAFETY: the address has just been reserved.
+        while imported.mapped_bytes < pages.bytes {
+            let (exported, bytes) = request.next_page()?;
+            let page = Extent { start: start.byte_add(imported.mapped_bytes), bytes };
+            // SAFETY: the addresses have just been reserved.
             imported.context.with_room(|| unsafe { imported.context.driver().import_page(exported.as_fd(), page) })?;
-            imported.mapped_bytes += GRANULE;
+            imported.mapped_bytes += bytes;
         }
         Ok(imported)
     }

@@ -13,7 +13,7 @@ use rustix::event::PollFlags;
 use rustix::net::sockopt::set_socket_send_buffer_size;
 use rustix::net::{bind, listen};
 
-use super::handle::{PagesHandle, ServerName, check_same_user, each_page, whole_pages};
+use super::handle::{PagesHandle, ServerName, check_same_user, whole_pages};
 use crate::driver::Extent;
 use crate::error::{Error, Result};
 use crate::link::transport::descriptors;
@@ -35,7 +35,10 @@ const PAUSE: Duration = Duration::from_millis(10);
 
 /// Gives a device's pages to the same user's processes, until this process ends.
 #[derive(Debug)]
-pub struct PageServer(ServerName);
+pub struct PageServer {
+    name: ServerName,
+    device: Device,
+}
 
 impl PageServer {
     /// It serves the pages that were mapped since the driver was told to share them.
@@ -46,12 +49,15 @@ impl PageServer {
         let (name, context) = (ServerName::new(), device.context().clone());
         let listener = listen_at(name).map_err(socket::failure)?;
         let no_thread = || Error::unavailable("a thread for sharing tensors", "the process can have no more");
-        spawn("tidegate-pages", move || accept(&context, &listener)).then_some(Self(name)).ok_or_else(no_thread)
+        let server = Self { name, device: device.clone() };
+        spawn("tidegate-pages", move || accept(&context, &listener)).then_some(server).ok_or_else(no_thread)
     }
 
     /// For the pages that `memory` touches.
     pub fn handle(&self, memory: Extent) -> PagesHandle {
-        PagesHandle { server: self.0, pages: memory.granules_touched() }
+        let page_of = |byte: Extent| self.device.context().driver().page_around(byte.start).unwrap_or(byte);
+        let (first, last) = (page_of(Extent { bytes: 1, ..memory }), page_of(memory.top(1)));
+        PagesHandle { server: self.name, pages: Extent::between(first.start, last.end()).granules_touched() }
     }
 }
 
@@ -83,11 +89,16 @@ fn serve(context: &Context, socket: &UnixStream) -> Result<()> {
     // The answer to a request of another version tells its sender which version this is.
     let request = socket::receive(socket).inspect_err(|_| _ = send(socket, SocketMessage::NoPage, &[]))?;
     let Arrival::Message(SocketMessage::WantPages { start, bytes }, _) = request else { return Ok(()) };
-    for page in each_page(whole_pages(start, bytes)?) {
-        match descriptors::open_with_retries(socket, || context.driver().export_page(page)) {
-            Ok(exported) => send(socket, SocketMessage::Page, &[exported.as_fd()])?,
-            Err(_) => return send(socket, SocketMessage::NoPage, &[]),
-        }
+    let mut left = whole_pages(start, bytes)?;
+    while left.bytes > 0 {
+        let is_next = |page: &Extent| page.start == left.start && page.bytes <= left.bytes;
+        let export = || descriptors::open_with_retries(socket, || context.driver().export_page(left.start)).ok();
+        let page = context.driver().page_around(left.start).filter(is_next);
+        let Some((Extent { bytes, .. }, exported)) = page.and_then(|page| Some((page, export()?))) else {
+            return send(socket, SocketMessage::NoPage, &[]);
+        };
+        send(socket, SocketMessage::Page { bytes }, &[exported.as_fd()])?;
+        left = left.top(left.bytes - bytes);
     }
     // Until the last pages have been taken they are in flight, so their receiver counts until it hangs up.
     socket::poll_one(socket.as_fd(), PollFlags::IN, SHORT_WAIT);

@@ -12,7 +12,7 @@ use crate::sync::Threshold;
 const MAGIC: [u8; 4] = *b"TGLK";
 
 /// It must rise with any change to the types here, their order included, or to the layout of the shared memory.
-const VERSION: u16 = 3;
+const VERSION: u16 = 4;
 
 pub const FRAME_BYTES: usize = 64;
 pub type Frame = [u8; FRAME_BYTES];
@@ -28,14 +28,14 @@ pub enum SocketMessage {
     /// Asks a page server for the pages at these addresses.
     WantPages { start: u64, bytes: usize },
     /// It has the next page's descriptor.
-    Page,
+    Page { bytes: usize },
     /// The next page cannot be exported.
     NoPage,
 }
 
 impl SocketMessage {
     pub fn has_descriptor(self) -> bool {
-        matches!(self, Self::Hello { .. } | Self::Allocation { .. } | Self::Page)
+        matches!(self, Self::Hello { .. } | Self::Allocation { .. } | Self::Page { .. })
     }
 }
 

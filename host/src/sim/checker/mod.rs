@@ -6,6 +6,7 @@
 //!
 //! Lock order: the machine's, then the checker's. No kernel runs under the checker's.
 
+mod aliases;
 mod buffers;
 mod history;
 mod order;

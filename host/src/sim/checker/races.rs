@@ -3,6 +3,7 @@
 use std::panic::Location;
 use std::sync::Arc;
 
+use super::aliases::Aliases;
 use super::buffers::{Buffer, Buffers};
 use super::history::{Actor, History, Use};
 use super::order::{Order, SimStreamId};
@@ -23,7 +24,9 @@ pub struct Checker {
 #[derive(Default)]
 struct State {
     order: Order,
+    /// By the addresses that pages were created at.
     history: History,
+    aliases: Aliases,
     buffers: Buffers,
     /// The first fault found where no caller could be told: in a drop, or in the background.
     unreported: Option<Error>,
@@ -60,11 +63,13 @@ impl Checker {
         let check = |&(extent, access)| state.check_use(Some(stream), &actor, extent, access).cloned().map(Some);
         let buffers: Vec<_> = accesses.iter().map(check).collect::<Result<_>>()?;
 
-        let State { order, history, .. } = &mut *state;
+        let State { order, history, aliases, .. } = &mut *state;
         let (step, actor) = (order.next_step(stream), Arc::new(actor));
         for (&(extent, access), buffer) in accesses.iter().zip(&buffers) {
             let buffer = buffer.as_ref().map(|buffer| buffer.id);
-            history.add(extent, Use { step, access, actor: actor.clone(), buffer }, order);
+            for (_, origin) in aliases.resolve(extent) {
+                history.add(origin, Use { step, access, actor: actor.clone(), buffer }, order);
+            }
         }
         Ok(buffers)
     }
@@ -84,6 +89,15 @@ impl Checker {
         let State { order, history, .. } = &mut *state;
         let (step, actor) = (order.next_step(stream), Arc::new(Actor::PoolAllocation));
         history.add(extent, Use { step, access: Access::Write, actor, buffer: None }, order);
+    }
+
+    /// Counts each use of `alias` as one of `page`.
+    pub fn add_alias(&self, page: Extent, alias: DeviceAddress) {
+        self.state().iter_mut().for_each(|state| state.aliases.add(page, alias));
+    }
+
+    pub fn forget_aliases(&self, range: Extent) {
+        self.state().iter_mut().for_each(|state| state.aliases.forget(range));
     }
 
     /// Checks pages that are about to be unmapped.
@@ -151,8 +165,12 @@ impl State {
     }
 
     fn conflict(&self, stream: Option<SimStreamId>, extent: Extent, access: Access) -> Option<(Extent, &Use)> {
-        self.history.find(extent, |earlier| {
+        let conflicts = |earlier: &Use| {
             (access == Access::Write || earlier.access == Access::Write) && !self.order.precedes(earlier.step, stream)
+        };
+        self.aliases.resolve(extent).find_map(|(start, origin)| {
+            let (bytes, earlier) = self.history.find(origin, conflicts)?;
+            Some((Extent { start: start.byte_add(bytes.start.bytes_from(origin.start)), ..bytes }, earlier))
         })
     }
 }

@@ -1,9 +1,7 @@
 //! The simulated device's virtual, plain, pinned and pooled memory.
 
 use super::device::Simulated;
-use crate::driver::{
-    DriverCall, Extent, GRANULE, HostCaching, HostMapping, MemoryCalls, RawEvent, RawPool, RawStream, host,
-};
+use crate::driver::{DriverCall, Extent, HostCaching, HostMapping, MemoryCalls, RawEvent, RawPool, RawStream, host};
 use crate::error::Result;
 use crate::id::{DeviceAddress, HostAddress};
 use crate::sim::address_space::{AddressSpace, Mapping, host_address, pinned_mapping};
@@ -52,18 +50,36 @@ impl MemoryCalls for Simulated {
         self.call(DriverCall::Other, |call| call.space().release(range.start))
     }
 
-    unsafe fn map(&self, pages: Extent) -> Result<Option<()>> {
-        let mut call = self.enter_many(DriverCall::MapPage, (pages.bytes / GRANULE) as u64)?;
-        if pages.bytes > call.room() {
+    unsafe fn map(&self, page: Extent) -> Result<Option<()>> {
+        let mut call = self.enter(DriverCall::MapPage)?;
+        if page.bytes > call.room() {
             return Ok(None);
         }
-        call.space().map(pages, Mapping::on(self.index)).map(Some).ok_or_else(|| call.invalid())
+        call.space().map(page, Mapping::on(self.index)).ok_or_else(|| call.invalid())?;
+        call.space().pages.add(page);
+        Ok(Some(()))
     }
 
-    unsafe fn unmap(&self, pages: Extent) -> Result<()> {
-        let mut call = self.enter_many(DriverCall::UnmapPage, (pages.bytes / GRANULE) as u64)?;
-        self.checker().unmap(pages)?;
-        call.space().unmap(pages).ok_or_else(|| call.invalid())
+    unsafe fn map_alias(&self, page: Extent, alias: DeviceAddress) -> Result<Option<()>> {
+        self.call(DriverCall::MapPage, |call| {
+            call.space()
+                .map(Extent { start: alias, ..page }, Mapping { is_charged: false, ..Mapping::on(self.index) })?;
+            call.space().pages.add_alias(page, alias).map(|()| Some(self.checker().add_alias(page, alias)))
+        })
+    }
+
+    unsafe fn unmap(&self, range: Extent) -> Result<()> {
+        self.machine.process.check()?;
+        let pages = self.lock(DriverCall::UnmapPage).space().pages.unmappable(range);
+        let mut call = self.enter_many(DriverCall::UnmapPage, pages.as_ref().map_or(1, Vec::len) as u64)?;
+        let pages = pages.ok_or_else(|| call.invalid())?;
+        pages.iter().filter(|(_, is_alias)| !is_alias).try_for_each(|&(page, _)| self.checker().unmap(page))?;
+        for (page, _) in pages {
+            call.space().unmap(page).ok_or_else(|| call.invalid())?;
+            call.space().pages.remove(page.start);
+        }
+        self.checker().forget_aliases(range);
+        Ok(())
     }
 
     fn allocate(&self, bytes: usize) -> Result<Option<DeviceAddress>> {

@@ -95,6 +95,7 @@ impl Work {
                 let cause = format!("the work queued on {stream} at {caller} touched {start}..{end}, which {problem}");
                 Fault { cause, report: None }
             })?;
+            space.touch(range);
         }
         match &self.request {
             &Request::Copy { from, to, bytes } => {

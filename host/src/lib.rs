@@ -23,6 +23,7 @@
 //! | allocate, copy and launch | [`Stream`], [`Buffer`], [`PinnedBuffer`] |
 //! | hand work from one thread to another | [`CpuGpuEvent`], [`ContextProgress`] |
 //! | capture work once, and replay it | [`Stream::capture`], [`CapturedGraph`] |
+//! | give up memory, and take it back at the same addresses | [`MemoryGroup`] |
 //! | hand memory and progress to another process | [`Link`] |
 //! | run your own kernels | [`Module::get`], and the crates `tidegate-device` and `tidegate-build` |
 //! | run other compilers' kernels, or call another library | [`Kernel`], [`RawScope`] |
@@ -61,6 +62,8 @@ mod builtin;
 
 mod copy;
 
+mod sleep;
+
 mod interop;
 #[cfg(target_os = "linux")]
 mod link;
@@ -96,6 +99,7 @@ pub use kernel::{
 pub use link::{Link, LinkListener, Loan, Parcel};
 pub use open::DeviceSpec;
 pub use sim::{FailedSeed, Simulation, SimulationOptions};
+pub use sleep::{Contents, MemoryGroup};
 pub use stream::{CurrentStreamGuard, Device, Event, Stream};
 pub use sync::{ContextProgress, CpuGpuEvent, CpuGpuRecorder, ProgressRecorder};
 /// The `half` crate's type, which kernels know too.

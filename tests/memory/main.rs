@@ -14,6 +14,7 @@ mod large_pages;
 mod pinned;
 mod pinned_bounds;
 mod pools;
+mod sleep;
 mod staging;
 mod stalls;
 mod waiters;

@@ -10,6 +10,7 @@ use super::deferred_free::free_plain;
 use super::driver_pool::DriverPools;
 use super::host_accessible::{Backend, HeapSlot, Holder, HostAccessibleBackend, HostAccessibleHeap, HostView};
 use super::ledger::{Held, Ledger, MemoryStats};
+use super::memory_group::{Group, Groups};
 use super::out_of_memory::{Demand, Kind, MemorySpace, Waitlist, obtain, obtain_async};
 use super::pinned::PinnedPool;
 use super::shareable::{self, Origin};
@@ -31,6 +32,7 @@ pub struct Allocators {
     waitlist: Waitlist,
     pub caching: Caching,
     pools: DriverPools,
+    pub groups: Groups,
     host_accessible: HeapSlot,
     pub pinned: PinnedPool,
 }
@@ -44,6 +46,7 @@ impl Allocators {
             waitlist: Waitlist::new(&ledger),
             caching: Caching::new(context, &ledger),
             pools: DriverPools::default(),
+            groups: Groups::default(),
             pinned: PinnedPool::new(context, &host_accessible),
             ledger,
             host_accessible,
@@ -124,7 +127,7 @@ impl Allocators {
         Ok(found.map(|((), held)| shareable::allocation(self, raw, Origin::TakenOver(descriptor.take()), held, bytes)))
     }
 
-    /// Repeats `attempt`, which calls [`try_take_over`](Self::try_take_over), for as long as an allocation would wait.
+    /// Repeats `attempt`, which takes `bytes` by way of `hold`, for as long as an allocation would wait.
     pub fn wait_for_room<T>(
         &self,
         bytes: usize,
@@ -177,6 +180,49 @@ fn follow_inherited(queue: &Queue, bytes: usize, allocation: Allocation) -> Resu
     Ok(allocation)
 }
 
+/// # Memory groups
+impl Allocators {
+    pub fn add_group(&self, name: String) -> Result<Arc<Group>> {
+        self.groups.add(self, name)
+    }
+
+    /// As `allocate`, in a group of this device.
+    pub fn allocate_in(
+        &self,
+        group: &Arc<Group>,
+        queue: &Queue,
+        bytes: usize,
+        deadline: Deadline,
+    ) -> Result<Allocation> {
+        group.check_awake()?;
+        self.wait_for_room(bytes, deadline, || self.attempt_in(group, queue, bytes))
+    }
+
+    /// As `allocate_in`, as a task for the reactor.
+    pub async fn allocate_in_group_in_steps(
+        &self,
+        group: &Arc<Group>,
+        queue: &Queue,
+        bytes: usize,
+        deadline: Deadline,
+        waiter: Option<Waiter>,
+    ) -> Result<Allocation> {
+        group.check_awake()?;
+        obtain_async(self, Demand::unique(bytes), deadline, waiter, || self.attempt_in(group, queue, bytes)).await
+    }
+
+    fn attempt_in(&self, group: &Arc<Group>, queue: &Queue, bytes: usize) -> Result<Option<Allocation>> {
+        if self.enforce_limit(bytes)? { group.try_allocate(self, queue, bytes) } else { Ok(None) }
+    }
+
+    /// Whether `bytes` of pages could be held now. The cache gives up memory for them if need be.
+    pub fn make_room(&self, bytes: usize) -> Result<bool> {
+        let driver = self.context.driver();
+        let if_free = || Ok((driver.free_memory()? >= bytes || !driver.would_refuse(bytes)?).then_some(()));
+        Ok(self.enforce_limit(bytes)? && self.hold(bytes, if_free)?.is_some())
+    }
+}
+
 /// # Limits and statistics
 impl Allocators {
     pub fn set_limit(&self, limit: Option<usize>) -> Result<()> {
@@ -217,8 +263,8 @@ impl Allocators {
     }
 
     pub fn stats(&self) -> MemoryStats {
-        let (live, pending) = self.caching.usage();
-        self.ledger.stats(live, pending)
+        let ((live, pending), (pending_in_groups, sleeping_bytes)) = (self.caching.usage(), self.groups.usage());
+        MemoryStats { sleeping_bytes, ..self.ledger.stats(live, pending + pending_in_groups) }
     }
 
     /// The most that one request could get, once the pending frees have gone through.
@@ -260,7 +306,7 @@ impl MemorySpace for Allocators {
     }
 
     fn trim_caches(&self) -> Result<usize> {
-        Ok(self.pools.trim()? + self.heap_in_device_memory().map_or(0, |heap| heap.trim()))
+        Ok(self.pools.trim()? + self.groups.trim()? + self.heap_in_device_memory().map_or(0, |heap| heap.trim()))
     }
 
     fn budget(&self) -> usize {
@@ -283,6 +329,7 @@ impl MemorySpace for Allocators {
     fn unfinished(&self) -> Points {
         let mut work = self.caching.unfinished();
         work.merge(&self.pools.unfinished());
+        work.merge(&self.groups.unfinished());
         work.merge(&self.heap_in_device_memory().map(|heap| heap.unfinished()).unwrap_or_default());
         work
     }

@@ -32,7 +32,7 @@ const OVER_LIMIT: usize = 2;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MemoryStats {
-    /// What the buffers that have not been dropped asked for.
+    /// What the buffers that have not been dropped asked for, unless they are asleep.
     pub live_bytes: usize,
     /// What tidegate has from the driver: the live, the pending and the cached.
     pub held_bytes: usize,
@@ -47,6 +47,8 @@ pub struct MemoryStats {
     pub limit_bytes: Option<usize>,
     /// How much of the device is left free for other libraries.
     pub headroom_bytes: usize,
+    /// What the buffers of sleeping [groups](crate::MemoryGroup) asked for. It is neither live nor held.
+    pub sleeping_bytes: usize,
 }
 
 /// The arenas' figures and the peak of live bytes are `Relaxed`: they are statistics, and order nothing.
@@ -230,6 +232,7 @@ impl Ledger {
             peak_held_bytes: self.peak_held.load(SeqCst),
             limit_bytes: self.limit(),
             headroom_bytes: self.headroom(),
+            sleeping_bytes: 0,
         }
     }
 

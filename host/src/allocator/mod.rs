@@ -9,7 +9,7 @@
 //! | Layer | Modules | Job |
 //! |---|---|---|
 //! | Front | `allocators` | Picks a source for a request, or makes a plain allocation, and applies the limit and the headroom |
-//! | Sources | `driver_pool`, `shareable`, `pinned`, `host_accessible` | The rarer ways to get memory |
+//! | Sources | `driver_pool`, `shareable`, `memory_group`, `pinned`, `host_accessible` | The rarer ways to get memory |
 //! | | `allocation` | What every source gives |
 //! | | `caching` | The default source. **A freed piece is reused in `caching/reuse.rs`** |
 //! | Waiting | `out_of_memory` | **What a request does when it does not fit**, for every source |
@@ -29,6 +29,7 @@ mod deferred_free;
 mod driver_pool;
 mod host_accessible;
 mod ledger;
+mod memory_group;
 mod observer;
 mod out_of_memory;
 mod pinned;
@@ -42,6 +43,7 @@ pub use allocators::Allocators;
 pub use caching::CachedPiece;
 pub use host_accessible::{Holder, HostAccessibleBackend, HostAccessibleHeap, HostAccessiblePiece, HostView};
 pub use ledger::{Held, LiveBytes, MemoryStats};
+pub use memory_group::{Frozen, Group, GroupUses};
 pub use observer::{Observer, SizeClass};
 pub use out_of_memory::MemorySpace;
 pub use pinned::{PAGE as PINNED_PAGE, PinnedPiece, PinnedPool, PinnedStats};

@@ -1,5 +1,6 @@
 //! The methods of `Stream` and `Device` that make buffers.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytemuck::Pod;
@@ -8,10 +9,11 @@ use super::element::bytes_of;
 use super::owned::{Buffer, OnDevice};
 use super::pinned::PinnedBuffer;
 use super::span::Span;
-use crate::allocator::{Awaited, Source, Waiter, WorkGuard};
+use super::temporary;
+use crate::allocator::{Awaited, Group, Source, Waiter, WorkGuard};
 use crate::driver::{HostCaching, Place};
 use crate::error::{Refused, Result};
-use crate::stream::{Device, Stream, capturing};
+use crate::stream::{Device, Stream, capturing, grouping};
 use crate::wait::Deadline;
 
 /// Where an allocation comes from, and how long it may wait for room.
@@ -108,14 +110,16 @@ impl Stream {
         } else if let Some(span) = self.take_cached(bytes, options) {
             return Ok(Buffer::new(span, OnDevice(())));
         }
-        let deadline = options.deadline();
+        let (deadline, group) = (options.deadline(), self.group_for(options));
         let request = |waiter| {
-            let stream = self.clone();
+            let (stream, group) = (self.clone(), group.clone());
             async move {
-                let allocators = stream.device().allocators()?;
-                let allocation =
-                    allocators.allocate_in_steps(stream.queue(), bytes, options.source, deadline, waiter).await?;
-                Ok(Buffer::new(Span::on(&stream, allocation, bytes), OnDevice(())))
+                let (allocators, queue) = (stream.device().allocators()?, stream.queue());
+                let allocation = match &group {
+                    Some(group) => allocators.allocate_in_group_in_steps(group, queue, bytes, deadline, waiter).await,
+                    None => allocators.allocate_in_steps(queue, bytes, options.source, deadline, waiter).await,
+                };
+                Ok(Buffer::new(Span::on(&stream, allocation?, bytes).in_group(group), OnDevice(())))
             }
         };
         await_memory(self.device(), deadline, work, request).await
@@ -123,7 +127,7 @@ impl Stream {
 
     #[inline(always)]
     fn take_cached(&self, bytes: usize, options: AllocOptions) -> Option<Span> {
-        if options.source != Source::Caching || bytes == 0 {
+        if options.source != Source::Caching || bytes == 0 || grouping::is_on() {
             return None;
         }
         Some(Span::on(self, self.device().allocators().ok()?.take_cached(self.queue(), bytes)?, bytes))
@@ -132,11 +136,19 @@ impl Stream {
     #[cold]
     fn alloc_slowly(&self, bytes: usize, options: AllocOptions) -> Result<Span> {
         let deadline = options.deadline();
-        match options.source {
+        match (options.source, self.group_for(options)) {
             _ if bytes == 0 => Ok(Span::empty(Place::on(self.device().id()))),
-            Source::Caching if capturing::is_on() => Span::allocate_temporary(self, bytes, deadline),
-            source => Span::allocate(self, bytes, source, deadline),
+            (Source::Caching, group) if capturing::is_on() && temporary::are_in(&group) => {
+                Ok(Span::allocate_temporary(self, bytes, deadline)?.in_group(group))
+            }
+            (_, Some(group)) => Span::allocate_in(group, self, bytes, deadline),
+            (source, None) => Span::allocate(self, bytes, source, deadline),
         }
+    }
+
+    /// The memory group that the calling thread's request goes to.
+    fn group_for(&self, options: AllocOptions) -> Option<Arc<Group>> {
+        grouping::current(self.device().id()).filter(|_| options.source == Source::Caching)
     }
 }
 

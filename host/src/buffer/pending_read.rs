@@ -29,9 +29,9 @@ pub struct ReadSource {
 }
 
 impl<'a> PendingRead<'a> {
-    /// Whether a borrow of `region` keeps its values as they are. It does not stop a graph, nor untracked work.
+    /// Whether a borrow of `region` keeps its values as they are. It does not stop a graph, a sleep, nor untracked work.
     pub fn keeps_values(region: Region<'_>) -> bool {
-        region.is_tracked() && region.tracker.check_lendable(Access::Read).is_ok()
+        region.is_tracked() && region.tracker.check_lendable(Access::Read).is_ok() && region.tracker.group().is_none()
     }
 
     /// For copies by the device of `stream`. If the region is on that device, this calls no driver.

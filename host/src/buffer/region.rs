@@ -31,12 +31,14 @@ pub(crate) enum Tracking {
     /// Another thread may be queuing work on other bytes of the buffer.
     Split,
     None,
+    /// As `None`, but its memory group must be awake, and is told of the work.
+    OnlyGroup,
 }
 
 impl<'a> Region<'a> {
     #[inline(always)]
     pub(crate) fn is_tracked(self) -> bool {
-        self.tracking != Tracking::None
+        matches!(self.tracking, Tracking::Whole | Tracking::Split)
     }
 
     /// The same bytes, for work that neither waits for other uses nor is noted.
@@ -44,12 +46,12 @@ impl<'a> Region<'a> {
     /// # Safety
     /// As for [`Buffer::untracked`](crate::Buffer::untracked).
     pub(crate) unsafe fn untracked(self) -> Self {
-        Self { tracking: Tracking::None, ..self }
+        Self { tracking: if self.tracker.group().is_some() { Tracking::OnlyGroup } else { Tracking::None }, ..self }
     }
 
     /// Some of its elements, for a borrow that others may be used beside.
     pub(crate) fn part<T>(self, range: impl RangeBounds<usize>) -> Result<Self> {
-        let tracking = if self.is_tracked() { Tracking::Split } else { Tracking::None };
+        let tracking = if self.is_tracked() { Tracking::Split } else { self.tracking };
         Self { tracking, ..self }.slice::<T>(range)
     }
 
@@ -97,6 +99,9 @@ impl<'a> Region<'a> {
         self.check_settled()?;
         if self.place.on_host || self.extent.bytes == 0 {
             return Ok(true);
+        }
+        if let Some(group) = self.tracker.group() {
+            return group.open_to(context);
         }
         // SAFETY: the memory is borrowed, so it is live.
         unsafe { context.driver().open_peer_memory(self.place.device, self.extent) }
@@ -175,7 +180,11 @@ impl Operand<'_> {
     /// Orders `queue` after the work that conflicts with this.
     #[inline(always)]
     pub(crate) fn order(self, queue: &Queue, locks: &mut ReplayLocks) -> Result<()> {
-        if self.region.is_tracked() { self.region.tracker.order(queue, self.access, locks) } else { Ok(()) }
+        match self.region.tracking {
+            Tracking::Whole | Tracking::Split => self.region.tracker.order(queue, self.access, locks),
+            Tracking::OnlyGroup => locks.keep_awake(self.region.tracker.group()),
+            Tracking::None => Ok(()),
+        }
     }
 
     /// Notes that the work was queued at `point`.
@@ -184,7 +193,7 @@ impl Operand<'_> {
         match self.region.tracking {
             Tracking::Whole => self.region.tracker.note(point, self.access),
             Tracking::Split => self.region.tracker.note_beside_others(point, self.access),
-            Tracking::None => {}
+            Tracking::None | Tracking::OnlyGroup => {}
         }
     }
 }

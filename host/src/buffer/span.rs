@@ -6,7 +6,7 @@ use super::in_graphs::{Entries, GraphUse, Kept, ReplayLock, Usage};
 use super::region::{Region, Tracking};
 use super::temporary::{self, Temporary};
 use super::tracker::Tracker;
-use crate::allocator::{Allocation, Owner, Shareable, Source};
+use crate::allocator::{Allocation, Group, Owner, Shareable, Source};
 use crate::driver::{Access, Extent, Place, Process, Watch};
 use crate::error::Result;
 use crate::id::DeviceAddress;
@@ -63,6 +63,22 @@ impl Span {
     pub fn allocate(stream: &Stream, bytes: usize, source: Source, deadline: Deadline) -> Result<Self> {
         let allocation = stream.device().allocators()?.allocate(stream.queue(), bytes, source, deadline)?;
         Ok(Self::on(stream, allocation, bytes))
+    }
+
+    /// As `allocate`, in a memory group of the stream's device.
+    pub fn allocate_in(group: Arc<Group>, stream: &Stream, bytes: usize, deadline: Deadline) -> Result<Self> {
+        let allocation = stream.device().allocators()?.allocate_in(&group, stream.queue(), bytes, deadline)?;
+        Ok(Self::on(stream, allocation, bytes).in_group(Some(group)))
+    }
+
+    /// Marks a new span as usable only while `group` is awake.
+    pub fn in_group(mut self, group: Option<Arc<Group>>) -> Self {
+        if let Some(group) = group {
+            self.tracker.set_group(group);
+            // A wake may write it before its address is first read, which is when a simulation would learn of it.
+            self.region();
+        }
+        self
     }
 
     /// Marks a new span as lying in memory that something else allocated.

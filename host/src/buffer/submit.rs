@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::in_graphs::{LockTime, ReplayLocks};
+use super::in_graphs::{Entries, LockTime, ReplayLocks};
 use super::region::{Operand, Operands};
 use crate::driver::Access;
 use crate::error::Result;
@@ -58,12 +58,14 @@ pub fn overlap_if_safe<K>(queue: &Queue, early: &[Operand<'_>], launch: impl FnO
     })
 }
 
-/// For a call that is several operations: no graph that conflicts with `operands` is replayed while the result lives.
+/// For a call that is several operations: no graph that conflicts with `operands` is replayed while the result lives,
+/// and none of them goes to sleep.
 pub fn as_one_operation(stream: &Stream, operands: &[Operand<'_>]) -> Result<ReplayLocks> {
     stream.device().enter()?;
     let mut locks = ReplayLocks::new(LockTime::Long);
-    for Operand { region, access } in operands.iter().filter(|it| !capturing::is_on() && it.region.is_tracked()) {
-        let entries = region.tracker.conflicts(*access);
+    for Operand { region, access } in operands.iter().filter(|_| !capturing::is_on()) {
+        locks.keep_awake(region.tracker.group())?;
+        let entries = if region.is_tracked() { region.tracker.conflicts(*access) } else { Entries::new() };
         if !entries.is_empty() {
             locks.add(entries, *access)?;
         }

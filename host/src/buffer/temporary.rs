@@ -7,7 +7,7 @@ use std::sync::mpsc::Sender;
 use std::sync::{Arc, Weak};
 
 use super::in_graphs::{GraphId, TemporaryId};
-use crate::allocator::Storage;
+use crate::allocator::{Group, Storage};
 use crate::error::{Error, Result};
 use crate::id::DeviceAddress;
 use crate::primitives::Ordering::SeqCst;
@@ -20,6 +20,9 @@ use crate::wait::Deadline;
 pub trait Placer: Send + Sync {
     fn allocate(&self, stream: &Stream, bytes: usize, deadline: Deadline) -> Result<Arc<Temporary>>;
 
+    /// The memory group that its temporaries are in.
+    fn group(&self) -> Option<Arc<Group>>;
+
     /// Moves a temporary to real memory. If there is none, the capture fails.
     fn disclose(&self, temporary: &Temporary);
 }
@@ -31,6 +34,11 @@ per_thread! {
 /// Says where the calling thread's allocations come from while it is capturing.
 pub fn set_placer(placer: Option<Arc<dyn Placer>>) {
     PLACER.with(|slot| slot.replace(placer));
+}
+
+/// Whether the temporaries of the calling thread's capture are in `group`, or like it in none.
+pub(super) fn are_in(group: &Option<Arc<Group>>) -> bool {
+    PLACER.with(|slot| slot.borrow().as_ref().is_some_and(|placer| placer.group() == *group))
 }
 
 pub(super) fn allocate(stream: &Stream, bytes: usize, deadline: Deadline) -> Result<Arc<Temporary>> {

@@ -5,6 +5,7 @@ use std::sync::{Arc, Weak};
 use super::in_graphs::{
     Entries, EntryRuns, FIRST_DELAY, GraphUse, LockTime, ReplayLock, ReplayLocks, ReplayPoint, replays_before,
 };
+use crate::allocator::Group;
 use crate::driver::Access;
 use crate::error::{Error, Result};
 use crate::id::DeviceAddress;
@@ -27,13 +28,14 @@ struct Uses {
     others: Option<Box<Others>>,
 }
 
-/// Uses that are not noted one by one.
+/// Uses that are not noted one by one, and the memory group that every use must be cleared with.
 #[derive(Debug, Default)]
 struct Others {
     /// Streams that may use the buffer unseen until it is dropped, each named by one of its points.
     recorded: Points,
     graphs: EntryRuns,
     pending_reads: Vec<Weak<Copies>>,
+    group: Option<Arc<Group>>,
 }
 
 /// The copies that a pending read has queued, or None once it may queue no more. It is locked while one is queued.
@@ -50,6 +52,10 @@ impl Uses {
 
     fn conflicts(&mut self, access: Access) -> Entries {
         self.others.as_mut().map_or_else(Entries::new, |others| others.graphs.conflicts(access))
+    }
+
+    fn group(&self) -> Option<Arc<Group>> {
+        self.others.as_ref()?.group.clone()
     }
 
     fn absorb(&mut self, other: &Self) {
@@ -83,9 +89,19 @@ impl Tracker {
     /// this one, since they matter only when the whole allocation is freed.
     pub fn split_off(&mut self, at: DeviceAddress) -> Self {
         let Uses { writes, all, others } = self.0.get_mut();
-        let others =
-            others.as_mut().map(|it| Box::new(Others { graphs: it.graphs.split_off(at), ..Others::default() }));
+        let others = others.as_mut().map(|it| {
+            Box::new(Others { graphs: it.graphs.split_off(at), group: it.group.clone(), ..Others::default() })
+        });
         Self(QuickMutex::new(Uses { writes: writes.clone(), all: all.clone(), others }))
+    }
+
+    /// The memory group that must be awake for any use.
+    pub fn group(&self) -> Option<Arc<Group>> {
+        self.0.lock().group()
+    }
+
+    pub fn set_group(&mut self, group: Arc<Group>) {
+        self.0.get_mut().others.get_or_insert_default().group = Some(group);
     }
 
     /// The work that an access must come after.
@@ -114,8 +130,9 @@ impl Tracker {
                 missing.insert(point);
             }
         }
-        let entries = uses.conflicts(access);
+        let (entries, group) = (uses.conflicts(access), uses.group());
         drop(uses);
+        locks.keep_awake(group)?;
         if !entries.is_empty() {
             locks.add(entries.clone(), access)?;
             replays_before(&entries, access).iter().try_for_each(|replay| replay.order(queue))?;
@@ -242,6 +259,7 @@ impl Tracker {
 
     pub fn record_stream(&self, stream: Point) {
         self.0.lock().others.get_or_insert_default().recorded.insert(stream);
+        self.group().inspect(|group| group.record_stream(stream));
     }
 
     /// Has `finish` end a pending read, if that is still open by then.

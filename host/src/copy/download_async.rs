@@ -1,8 +1,8 @@
 //! The future of a download. It gives the values as they were at the call, however late it is polled.
 //!
 //! The call queues the first chunk, if there is room to stage it. The future borrows the source, so the rest can be read
-//! later, a chunk at a time. But a graph writes with no borrow, so what a graph writes is all taken at the call: into more
-//! chunks, or else into a copy on the device, or else, with room for neither, by a blocking download.
+//! later, a chunk at a time. But a graph writes with no borrow, and a memory group sleeps with none, so such memory is all taken
+//! at the call: into more chunks, or else into a copy on the device, or else, with room for neither, by a blocking download.
 
 use std::pin::Pin;
 
@@ -13,7 +13,7 @@ use crate::buffer::{Buffer, PendingRead, PinnedBuffer, Region, as_one_operation}
 use crate::driver::Access;
 use crate::error::{Error, Result};
 use crate::size::MIB;
-use crate::stream::Stream;
+use crate::stream::{Stream, grouping};
 use crate::timeline::Points;
 use crate::wait::reactor::{Sequence, stepping};
 use crate::wait::{Deadline, Wait};
@@ -111,6 +111,7 @@ impl<'a> Rest<'a> {
         if PendingRead::keeps_values(rest) {
             return Ok(Self::Borrowed(PendingRead::of(rest, stream)?, ready(rest)?));
         }
+        let _outside_groups = grouping::suspend();
         match stream.try_alloc::<u8>(rest.extent.bytes) {
             Ok(kept) => {
                 copy(stream, rest, Region::of(&kept))?;

@@ -87,8 +87,9 @@ impl Stream {
     /// The call queues a first chunk of up to 4 MiB, and the rest is read as the future is polled. Pending downloads pin at most
     /// half of the pinned limit, and half of the default bound on staging. One that gets no chunk is read 256 KiB at a time.
     ///
-    /// A graph can write a borrowed buffer. So if one writes `from`, or `from` is `untracked`, the call takes all of it at once:
-    /// into pinned memory if there is room, or else into a copy on the device, or else by blocking.
+    /// A graph can write a borrowed buffer. So if one writes `from`, or `from` is `untracked` or in a
+    /// [memory group](crate::MemoryGroup), the call takes all of it at once: into pinned memory if there is room, or else into a copy on
+    /// the device, or else by blocking.
     ///
     /// ```
     /// # tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(async {

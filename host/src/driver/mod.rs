@@ -68,6 +68,9 @@ pub trait Driver: StreamCalls + MemoryCalls + SharingCalls + WorkCalls + GraphCa
     /// Says that another library may write this memory. It is no driver call.
     fn lend_for_writing(&self, _extent: Extent) {}
 
+    /// Says that work may use `extent` as a whole, whichever buffers lie in it, or that it no longer may. It is no driver call.
+    fn treat_as_one_buffer(&self, _extent: Extent, _is_on: bool) {}
+
     /// Says that the host has set the word of a [`Hold::Gate`]. It is no driver call.
     fn note_gate_opened(&self, _word: DeviceAddress) {}
 

@@ -282,6 +282,15 @@ pub enum Error {
     /// A buffer would be written while another process may still read it.
     #[error("the buffer is on loan to another process; wait for the loan to end")]
     OnLoan,
+
+    /// The memory is in a [`MemoryGroup`](crate::MemoryGroup) that is asleep, or that another thread is putting to sleep or
+    /// waking. Nothing was queued.
+    #[error("memory group `{group}` is asleep; wake it first")]
+    #[non_exhaustive]
+    Asleep {
+        /// The group's name.
+        group: String,
+    },
 }
 
 impl Error {

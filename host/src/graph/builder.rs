@@ -11,6 +11,7 @@ use super::edges::{Clock, Edges};
 use super::library::Scopes;
 use super::node::{Action, LibraryWork, Node, Relocate, Visibility};
 use super::temporaries::{GraphPool, Placement, Temporaries};
+use crate::allocator::GroupUses;
 use crate::buffer::in_graphs::{GraphUse, LayerIndex, Usage};
 use crate::buffer::temporary::{Placer, Temporary};
 use crate::buffer::{Operand, Operands, Region};
@@ -26,6 +27,8 @@ pub struct Capture {
     recorded: Vec<(Node, Action)>,
     temporaries: Arc<Mutex<Temporaries>>,
     scopes: Scopes,
+    /// Its memory groups stay awake until it ends, since the driver looks at the memory that a node names.
+    groups: GroupUses,
     /// Why it can never be finished.
     spoiled: Option<Error>,
 }
@@ -34,8 +37,9 @@ impl Capture {
     pub fn begin(stream: &Stream, pool: &GraphPool) -> Result<Self> {
         let graph = ProcessLocal::new(Graph::empty(stream.device().context())?);
         let temporaries = Temporaries::new(stream, graph.id, pool);
-        let (recorded, scopes) = Default::default();
-        Ok(Self { stream: stream.clone(), graph, recorded, temporaries, scopes, spoiled: None })
+        let (recorded, scopes, mut groups) = (Vec::new(), Scopes::default(), GroupUses::default());
+        temporaries.group().map_or(Ok(()), |group| groups.add(&group))?;
+        Ok(Self { stream: stream.clone(), graph, recorded, temporaries, scopes, groups, spoiled: None })
     }
 
     pub fn placer(&self) -> Arc<dyn Placer> {
@@ -47,9 +51,14 @@ impl Capture {
         self.raw().and_then(|_| self.temporaries.lock().check_stream(stream))
     }
 
-    /// Fails if any of `operands` is another capture's temporary.
-    pub fn check_operands<S>(&self, operands: &impl Operands<S>) -> Result<()> {
+    /// Fails if any of `operands` is another capture's temporary, or is asleep.
+    pub fn check_operands<S>(&mut self, operands: &impl Operands<S>) -> Result<()> {
+        operands.try_each(|operand| self.keep_awake(operand.region))?;
         operands.try_each(|operand| operand.region.temporary.map_or(Ok(()), |it| self.temporaries.lock().check(it)))
+    }
+
+    fn keep_awake(&mut self, region: Region<'_>) -> Result<()> {
+        region.tracker.group().map_or(Ok(()), |group| self.groups.add(&group))
     }
 
     fn raw(&self) -> Result<RawGraph> {
@@ -119,6 +128,7 @@ impl Capture {
 
     /// Gives `region` a real address, for a scope to lend.
     pub fn lend(&mut self, region: Region<'_>) -> Result<()> {
+        self.keep_awake(region)?;
         let Some(temporary) = region.temporary else { return Ok(()) };
         let mut temporaries = self.temporaries.lock();
         temporaries.check(temporary).and_then(|()| temporaries.fix(temporary, false))
@@ -144,6 +154,7 @@ impl Capture {
         self.graph.handles.executable = Some(context.with_room(|| unsafe { context.driver().instantiate(raw) })?);
         self.graph.memory = placement.settle(self.graph.id);
         self.graph.nodes = nodes;
+        self.graph.groups = self.groups.groups().cloned().collect();
         Ok(CapturedGraph(self.graph))
     }
 

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use super::graphviz;
 use super::node::Node;
+use crate::allocator::{Group, GroupUses};
 use crate::buffer::Span;
 use crate::buffer::in_graphs::{GraphId, ReplayLock, with_registry};
 use crate::driver::{Driver, EventKind, ProcessLocal, RawExecutable, RawGraph, RawNode};
@@ -32,6 +33,8 @@ pub(super) struct Graph {
     pub records: Vec<RawNode>,
     /// What its temporaries lie in.
     pub memory: Vec<Arc<Span>>,
+    /// The memory groups that must be awake for a replay.
+    pub groups: Vec<Arc<Group>>,
     pub checks: BTreeMap<DeviceAddress, Box<dyn ReplayCheck>>,
     pub handles: Handles,
 }
@@ -67,8 +70,8 @@ impl Graph {
         let raw = context.with_room(|| context.driver().create_graph())?;
         let (handles, id) =
             (Handles { graph: Some(raw), ..Handles::default() }, with_registry(|registry| registry.add_graph()));
-        let (nodes, layers, records, memory, checks) = Default::default();
-        Ok(Self { context: context.clone(), id, nodes, layers, records, memory, checks, handles })
+        let (nodes, layers, records, memory, groups, checks) = Default::default();
+        Ok(Self { context: context.clone(), id, nodes, layers, records, memory, groups, checks, handles })
     }
 }
 
@@ -96,12 +99,15 @@ impl CapturedGraph {
         let (origin, executable) = (queue.origin(), graph.handles.executable.expect("a finished graph has one"));
 
         let _lock = ReplayLock::for_replay(graph.id, deadline)?;
+        let mut groups = GroupUses::default();
+        graph.groups.iter().try_for_each(|group| groups.add(group))?;
         graph.checks.values().try_for_each(|check| check.check())?;
         queue.follow_all(&with_registry(|registry| registry.before_replay(graph.id))?)?;
         let peers = queue.followed_peers();
         // SAFETY: the graph keeps all that its nodes use, it has been ordered, and the lock keeps other threads off it.
         let outcome = context.submit(|| unsafe { context.driver().launch_graph(origin, executable, &records) });
         let (end, outcome) = (queue.tick(), outcome.map(drop));
+        groups.end_after(end);
         let marks: Vec<_> = events
             .into_iter()
             .zip(0..)

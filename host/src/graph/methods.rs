@@ -95,7 +95,8 @@ impl Stream {
     /// Queues all of a graph's work, as one operation that reads and writes the buffers that it was captured with.
     ///
     /// It follows the work that conflicts with it, its own last replay included, on whichever streams that is. It is refused
-    /// if the graph gathers or scatters a page that has left its set, or writes a buffer that is on loan.
+    /// if the graph gathers or scatters a page that has left its set, writes a buffer that is on loan, or uses a
+    /// [memory group](crate::MemoryGroup) that is asleep.
     ///
     /// The host waits only for another thread's call that has one of those buffers: an upload or download of several chunks,
     /// or a [`borrow_raw`](Self::borrow_raw) scope. Inside such a scope, a replay is refused. One on another thread that lasts

@@ -157,7 +157,9 @@ impl<T: Pod> PageSet<T> {
             })?;
         // Kernels trust the table, so it must be whole before any replay.
         let _at_once = capturing::suspend();
-        let on_device = stream.alloc_zeroed(count.next_multiple_of(4))?;
+        let mut on_device = stream.alloc_zeroed(count.next_multiple_of(4))?;
+        // Its tracker stands for the pages, so it has their memory group, although its own memory never sleeps.
+        cache.span.tracker.group().into_iter().for_each(|group| on_device.span.tracker.set_group(group));
         let (base, page_bytes) = (cache.address(), page_len * size_of::<T>());
         let accesses = Mutex::new(vec![PageAccess::Unlisted as u8; on_device.len()]);
         let on_host = Arc::new(HostTable {

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 
+use super::grouping;
 use crate::error::{Error, Result};
 use crate::primitives::per_thread;
 
@@ -25,8 +26,9 @@ pub fn begin() -> Switch {
 }
 
 /// Lets work run at once, even inside a capture. That is as good as a node if it makes something that never changes.
-pub fn suspend() -> Switch {
-    Switch::to(false)
+/// Such a thing is in no memory group either, since a sleep could discard it.
+pub fn suspend() -> (Switch, grouping::Scope) {
+    (Switch::to(false), grouping::suspend())
 }
 
 /// Puts the thread back as it was when this is dropped.

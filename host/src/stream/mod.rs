@@ -1,7 +1,7 @@
 //! The handles that users hold: devices, streams and events, and which stream a thread is on.
 //!
-//! [`Device`] is in `device`, and its methods that give streams in `create`. [`Stream`] is in `handle`. `current` and `capturing`
-//! are the calling thread's state.
+//! [`Device`] is in `device`, and its methods that give streams in `create`. [`Stream`] is in `handle`. `current`,
+//! `capturing` and `grouping` are the calling thread's state.
 //!
 //! The layers above add the rest of their methods, in the `methods.rs` of `buffer`, `copy`, `kernel`, `builtin`, `graph`, `sync` and
 //! `interop`.
@@ -11,6 +11,7 @@ mod create;
 mod current;
 mod device;
 mod event;
+pub mod grouping;
 mod handle;
 
 pub use current::CurrentStreamGuard;

@@ -3,6 +3,7 @@
 //! A lock is held while work is ordered, queued and noted. A replay gets all that it needs at once, and then asks for
 //! nothing more. `lock_queue` has the order in which locks are granted.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use smallvec::SmallVec;
@@ -10,6 +11,7 @@ use smallvec::SmallVec;
 use super::entry::{Entries, Shared, shared};
 use super::group::GraphId;
 use super::lock_queue::{LockTime, Purpose, RequestId};
+use crate::allocator::{Group, GroupUses};
 use crate::driver::Access;
 use crate::error::{Error, Result};
 use crate::primitives::thread_number;
@@ -101,16 +103,20 @@ impl Drop for ReplayLock {
     }
 }
 
-/// The locks with which one piece of work keeps graphs from being replayed. Most work has none.
+/// The locks with which one piece of work keeps graphs from being replayed, and memory groups from sleeping. Most work has none.
 #[derive(Default)]
 pub struct ReplayLocks {
-    locks: Option<Box<SmallVec<[UseLock; 2]>>>,
+    locks: Option<Box<Locks>>,
     time: LockTime,
     /// Whose they are, if they may be used on another thread.
     thread: Option<usize>,
 }
 
-type UseLock = (ReplayLock, Access);
+#[derive(Default)]
+struct Locks {
+    on_graphs: SmallVec<[(ReplayLock, Access); 2]>,
+    on_groups: GroupUses,
+}
 
 impl ReplayLocks {
     pub fn new(time: LockTime) -> Self {
@@ -120,26 +126,37 @@ impl ReplayLocks {
     pub fn add(&mut self, buffers: Entries, access: Access) -> Result<()> {
         let thread = self.thread.unwrap_or_else(thread_number);
         let lock = ReplayLock::for_use(thread, buffers, access, self.time, Deadline::Never)?;
-        self.locks.get_or_insert_default().push((lock, access));
+        self.locks.get_or_insert_default().on_graphs.push((lock, access));
         Ok(())
     }
 
-    /// Lets the graphs be replayed again, after the work that was queued at `point`.
+    /// Fails if `group` is asleep.
+    pub fn keep_awake(&mut self, group: Option<Arc<Group>>) -> Result<()> {
+        group.map_or(Ok(()), |group| self.locks.get_or_insert_default().on_groups.add(&group))
+    }
+
+    /// Lets the graphs be replayed again and the groups sleep, after the work that was queued at `point`.
     #[inline(always)]
     pub fn release_after(self, point: Point) {
         if let Some(locks) = self.locks {
-            note(&locks, point);
+            locks.release_after(point);
         }
     }
 }
 
-#[cold]
-fn note(locks: &[UseLock], point: Point) {
-    shared().change(|shared| {
-        for (lock, access) in locks {
-            lock.buffers.iter().for_each(|buffer| shared.registry.note_use(buffer.id, *access, point));
+impl Locks {
+    #[cold]
+    #[expect(clippy::boxed_local, reason = "unboxing it would be inlined into every launch")]
+    fn release_after(self: Box<Self>, point: Point) {
+        if !self.on_graphs.is_empty() {
+            shared().change(|shared| {
+                for (lock, access) in &self.on_graphs {
+                    lock.buffers.iter().for_each(|buffer| shared.registry.note_use(buffer.id, *access, point));
+                }
+            });
         }
-    });
+        self.on_groups.end_after(point);
+    }
 }
 
 #[cfg(all(test, not(loom)))]

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::{Arc, Weak};
 
+use crate::allocator::Group;
 use crate::buffer::Span;
 use crate::id::{DeviceAddress, DeviceId};
 use crate::primitives::Mutex;
@@ -38,8 +39,12 @@ impl GraphPool {
         Self::default()
     }
 
-    /// Its slabs on `device`, largest first. A capture takes only as many as it needs, since there may be many.
-    pub(super) fn slabs(&self, device: DeviceId) -> impl Iterator<Item = Arc<Span>> + Send + use<> {
+    /// Its slabs on `device` and in `group`, largest first. A capture takes only as many as it needs, since there may be many.
+    pub(super) fn slabs(
+        &self,
+        device: DeviceId,
+        group: Option<Arc<Group>>,
+    ) -> impl Iterator<Item = Arc<Span>> + Send + use<> {
         let (pool, mut below) = (self.clone(), (usize::MAX, DeviceAddress::NULL));
         let all = std::iter::from_fn(move || {
             let slabs = &mut pool.0.lock().slabs;
@@ -52,14 +57,20 @@ impl GraphPool {
                 }
             }
         });
-        all.filter(move |slab| slab.place.device == device).fuse()
+        all.filter(move |slab| is_in(slab, device, &group)).fuse()
     }
 
-    /// Its smallest slabs on `device` that have at least `bytes`, of the first `tries`.
-    pub(super) fn fitting(&self, device: DeviceId, bytes: usize, tries: usize) -> Vec<Arc<Span>> {
+    /// Its smallest slabs on `device` and in `group` that have at least `bytes`, of the first `tries`.
+    pub(super) fn fitting(
+        &self,
+        device: DeviceId,
+        group: &Option<Arc<Group>>,
+        bytes: usize,
+        tries: usize,
+    ) -> Vec<Arc<Span>> {
         let shared = self.0.lock();
         let slabs = shared.slabs.range((bytes, DeviceAddress::NULL)..).take(tries);
-        slabs.filter_map(|(_, slab)| slab.upgrade()).filter(|slab| slab.place.device == device).collect()
+        slabs.filter_map(|(_, slab)| slab.upgrade()).filter(|slab| is_in(slab, device, group)).collect()
     }
 
     pub(super) fn add(&self, slab: &Arc<Span>) {
@@ -70,6 +81,10 @@ impl GraphPool {
         }
         slabs.insert((slab.extent.bytes, slab.extent.start), Arc::downgrade(slab));
     }
+}
+
+fn is_in(slab: &Span, device: DeviceId, group: &Option<Arc<Group>>) -> bool {
+    slab.place.device == device && slab.tracker.group() == *group
 }
 
 impl fmt::Debug for GraphPool {

@@ -9,7 +9,7 @@ use std::sync::{Arc, Weak};
 
 use super::pool::GraphPool;
 use super::slabs::{Slabs, if_room};
-use crate::allocator::ALIGNMENT;
+use crate::allocator::{ALIGNMENT, Group};
 use crate::buffer::Region;
 use crate::buffer::in_graphs::{GraphId, TemporaryId};
 use crate::buffer::temporary::{Placer, Temporary};
@@ -186,6 +186,10 @@ impl Placer for Mutex<Temporaries> {
     fn allocate(&self, stream: &Stream, bytes: usize, deadline: Deadline) -> Result<Arc<Temporary>> {
         let mut temporaries = self.lock();
         temporaries.check_stream(stream).and_then(|()| temporaries.allocate(bytes, deadline))
+    }
+
+    fn group(&self) -> Option<Arc<Group>> {
+        self.lock().slabs.group.clone()
     }
 
     fn disclose(&self, temporary: &Temporary) {

@@ -7,13 +7,13 @@ use std::sync::Arc;
 use rangemap::RangeMap;
 
 use super::pool::GraphPool;
-use crate::allocator::{FreeRuns, Source};
+use crate::allocator::{FreeRuns, Group, Source};
 use crate::buffer::Span;
 use crate::driver::Extent;
 use crate::error::{Error, Result};
 use crate::graph::node::NodeId;
 use crate::id::DeviceAddress;
-use crate::stream::Stream;
+use crate::stream::{Stream, grouping};
 use crate::wait::Deadline;
 
 /// How many places are tried for a temporary, so that its cost does not grow with the graph.
@@ -21,6 +21,8 @@ const TRIES: usize = 16;
 
 pub struct Slabs {
     pub stream: Stream,
+    /// The memory group that the capture began in. Every slab is in it, so the pool's others are passed over.
+    pub group: Option<Arc<Group>>,
     pool: GraphPool,
     /// The pool's slabs that have not been looked at yet, largest first.
     in_pool: Box<dyn Iterator<Item = Arc<Span>> + Send>,
@@ -52,8 +54,9 @@ pub struct Slab {
 impl Slabs {
     pub fn new(stream: &Stream, pool: &GraphPool) -> Self {
         let (all, free, unused, vacated, bytes, own_bytes, reserved) = Default::default();
-        let (stream, in_pool, pool) = (stream.clone(), Box::new(pool.slabs(stream.device().id())), pool.clone());
-        Self { stream, pool, in_pool, all, free, unused, vacated, bytes, own_bytes, reserved }
+        let (group, pool) = (grouping::current(stream.device().id()), pool.clone());
+        let (stream, in_pool) = (stream.clone(), Box::new(pool.slabs(stream.device().id(), group.clone())));
+        Self { stream, group, pool, in_pool, all, free, unused, vacated, bytes, own_bytes, reserved }
     }
 
     /// Holds enough memory for `bytes` of temporaries. So an allocation waits and fails where it would outside a capture.
@@ -68,7 +71,10 @@ impl Slabs {
     /// A new allocation, which is not yet a slab. The reserved memory is freed to make room for it.
     pub fn allocate(&mut self, bytes: usize, deadline: Deadline) -> Result<Span> {
         self.reserved = None;
-        let span = Span::allocate(&self.stream, bytes, Source::Caching, deadline)?;
+        let span = match self.group.clone() {
+            Some(group) => Span::allocate_in(group, &self.stream, bytes, deadline),
+            None => Span::allocate(&self.stream, bytes, Source::Caching, deadline),
+        }?;
         // A simulation learns of a buffer when its address is first read.
         span.region();
         Ok(span)
@@ -204,7 +210,7 @@ impl Slabs {
 
     /// Takes the pool's smallest slab that fits. Otherwise a small temporary would cut into a slab that a large one is going to need.
     fn take_best_from_pool(&mut self, bytes: usize) {
-        let mut fitting = self.pool.fitting(self.stream.device().id(), bytes, TRIES).into_iter();
+        let mut fitting = self.pool.fitting(self.stream.device().id(), &self.group, bytes, TRIES).into_iter();
         if let Some(span) = fitting.find(|span| !self.all.contains_key(&span.extent.start)) {
             self.add(span, false);
         }

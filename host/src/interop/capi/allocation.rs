@@ -31,11 +31,26 @@ pub enum Reuse {
 impl Reuse {
     /// The queue that allocations are made on and freed behind.
     #[inline(always)]
-    fn home(self, stream: &Stream) -> &Arc<Queue> {
+    pub(super) fn home(self, stream: &Stream) -> &Arc<Queue> {
         match self {
             Self::InStreamOrder => stream.queue(),
             Self::AsInPyTorch => stream.queue().device_wide(),
         }
+    }
+
+    /// What an allocation that is freed now must wait for. `home` names the queue that it was made on.
+    #[inline(always)]
+    pub(super) fn work_before(self, home: Point, device: &Device, recorded: Option<&QueuedWork>) -> Points {
+        let mut after = match (home.stream_tail(), self) {
+            (Some(tail), _) => tail.into(),
+            (None, Self::InStreamOrder) => Points::default(),
+            // Its own stream has gone, but others may still be using it.
+            (None, Self::AsInPyTorch) => Queue::whole_device(device.context()).tail().into(),
+        };
+        if let Some(QueuedWork(recorded)) = recorded {
+            after.merge(recorded);
+        }
+        after
     }
 }
 
@@ -87,16 +102,7 @@ impl RawAllocation {
     /// A forked child must not call this.
     #[inline(always)]
     pub fn free(self, device: &Device, reuse: Reuse, recorded: Option<&QueuedWork>) {
-        let mut after = match (self.home.stream_tail(), reuse) {
-            (Some(tail), _) => tail.into(),
-            (None, Reuse::InStreamOrder) => Points::default(),
-            // Its own stream has gone, but others may still be using it.
-            (None, Reuse::AsInPyTorch) => Queue::whole_device(device.context()).tail().into(),
-        };
-        if let Some(QueuedWork(recorded)) = recorded {
-            after.merge(recorded);
-        }
-        self.piece.release(self.extent, after);
+        self.piece.release(self.extent, reuse.work_before(self.home, device, recorded));
     }
 }
 

@@ -22,7 +22,9 @@ pub fn set_alignment(device: &Device, bytes: usize) -> bool {
 
 /// Gives back idle memory until `bytes` have gone.
 pub fn trim_up_to(device: &Device, bytes: usize) -> Result<usize> {
-    device.allocators()?.caching.trim(bytes)
+    let allocators = device.allocators()?;
+    let from_groups = allocators.groups.trim()?;
+    Ok(from_groups + allocators.caching.trim(bytes.saturating_sub(from_groups))?)
 }
 
 /// The most that one allocation could get.

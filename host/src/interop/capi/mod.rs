@@ -3,10 +3,12 @@
 
 mod allocation;
 mod device;
+mod group;
 mod work;
 
 pub use self::allocation::{RawAllocation, Reuse};
 pub use self::device::*;
+pub use self::group::{GroupAllocation, record_stream_for_group};
 pub use self::work::{QueuedWork, StreamSet};
 pub use crate::allocator::{FreeRuns, Observer, SizeClass};
 pub use crate::driver::{Extent, GRANULE, Process};

@@ -29,6 +29,8 @@ pub struct Buffer {
 pub struct Buffers {
     /// By first address.
     live: BTreeMap<DeviceAddress, Buffer>,
+    /// Runs of memory that stand in for the buffers in them. Work on one leaves those as written or unwritten as they were.
+    runs: Vec<Buffer>,
     added: u64,
 }
 
@@ -46,8 +48,17 @@ impl Buffers {
         self.live.remove(&start);
     }
 
+    pub fn treat_as_one(&mut self, extent: Extent, is_on: bool) {
+        self.added += 1;
+        self.runs.retain(|run| run.extent != extent);
+        self.runs.extend(is_on.then_some(Buffer { id: BufferId(self.added), extent, contents: None }));
+    }
+
     /// The buffer that has all of `extent`, or else what is wrong and with which bytes.
     pub fn holding(&self, extent: Extent) -> Result<&Buffer, (RaceKind, Extent)> {
+        if let Some(run) = self.runs.iter().find(|run| run.extent == extent) {
+            return Ok(run);
+        }
         match self.live.range(..=extent.start).next_back().map(|(_, buffer)| (buffer, buffer.extent.end())) {
             Some((buffer, end)) if extent.start < end && extent.bytes <= end.bytes_from(extent.start) => Ok(buffer),
             Some((_, end)) if extent.start < end => Err((RaceKind::OutOfBounds, Extent::between(end, extent.end()))),

@@ -83,6 +83,13 @@ impl Checker {
         }
     }
 
+    /// For a sleep's or a wake's work, which spans buffers.
+    pub fn treat_as_one_buffer(&self, extent: Extent, is_on: bool) {
+        if let Some(mut state) = self.state() {
+            state.buffers.treat_as_one(extent, is_on);
+        }
+    }
+
     /// Memory from a pool exists only from this point of `stream` on, so all its uses must follow.
     pub fn allocate_in_order(&self, stream: SimStreamId, extent: Extent) {
         let Some(mut state) = self.state() else { return };

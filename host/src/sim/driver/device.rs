@@ -273,6 +273,10 @@ impl Driver for Simulated {
         self.checker().assume_written(extent);
     }
 
+    fn treat_as_one_buffer(&self, extent: Extent, is_on: bool) {
+        self.checker().treat_as_one_buffer(extent, is_on);
+    }
+
     fn note_gate_opened(&self, word: DeviceAddress) {
         let mut state = self.machine.state.lock();
         state.executor.queue.open_gate(word);

@@ -63,6 +63,8 @@ typedef struct tidegate_stats {
   size_t peak_held_bytes;
   // The most that may be held, or `TIDEGATE_NO_LIMIT`.
   size_t limit_bytes;
+  // What the blocks of sleeping groups asked for. It is neither live nor held.
+  size_t sleeping_bytes;
 } tidegate_stats;
 
 #ifdef __cplusplus

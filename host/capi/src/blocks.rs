@@ -7,13 +7,13 @@
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
-use tidegate::__private::{Extent, QueuedWork, RawAllocation, Reuse, StreamSet};
+use tidegate::__private::{Extent, GroupAllocation, QueuedWork, RawAllocation, Reuse, StreamSet};
 use tidegate::{Device, DeviceAddress, RawStream, Stream};
 
 use crate::devices;
 use crate::failure::{Failure, Result, Status};
 use crate::table::{Ranged, Table};
-use crate::tensor::{Extras, Tensor, TorchStream};
+use crate::tensor::{Extras, GroupId, Tensor, TorchStream};
 
 /// A static is never dropped, so a free works however late in the exit it comes.
 ///
@@ -30,8 +30,33 @@ pub struct Block {
 
 pub enum Memory {
     Cached(RawAllocation),
+    /// These share a variant, since a third would make every block wider.
+    Other(OtherMemory),
+}
+
+pub enum OtherMemory {
     /// Part of what one of PyTorch's private pools has.
     Pooled(Extent),
+    Grouped(GroupId, Box<GroupAllocation>),
+}
+
+impl Memory {
+    pub fn pooled(extent: Extent) -> Self {
+        Self::Other(OtherMemory::Pooled(extent))
+    }
+
+    pub fn grouped(group: GroupId, allocation: GroupAllocation) -> Self {
+        Self::Other(OtherMemory::Grouped(group, Box::new(allocation)))
+    }
+
+    #[inline]
+    pub fn extent(&self) -> Extent {
+        match self {
+            Self::Cached(allocation) => allocation.extent(),
+            Self::Other(OtherMemory::Pooled(extent)) => *extent,
+            Self::Other(OtherMemory::Grouped(_, allocation)) => allocation.extent(),
+        }
+    }
 }
 
 pub enum Owner {
@@ -48,15 +73,28 @@ impl Block {
 
     #[inline]
     pub fn extent(&self) -> Extent {
-        match &self.memory {
-            Memory::Cached(allocation) => allocation.extent(),
-            Memory::Pooled(extent) => *extent,
-        }
+        self.memory.extent()
     }
 
     #[inline]
     pub fn is_pooled(&self) -> bool {
-        matches!(self.memory, Memory::Pooled(_))
+        matches!(self.memory, Memory::Other(OtherMemory::Pooled(_)))
+    }
+
+    /// The group that allocated it. That of a pool's block is in its segment's label instead.
+    #[inline]
+    pub fn group(&self) -> Option<GroupId> {
+        if let Memory::Other(OtherMemory::Grouped(group, _)) = self.memory { Some(group) } else { None }
+    }
+
+    pub fn note_sent(&mut self) {
+        if let Owner::Torch(tensor) = &mut self.owner {
+            tensor.extras.get_or_insert_default().was_sent = true;
+        }
+    }
+
+    pub fn was_sent(&self) -> bool {
+        matches!(&self.owner, Owner::Torch(Tensor { extras: Some(extras), .. }) if extras.was_sent)
     }
 
     #[inline]
@@ -107,8 +145,10 @@ impl Block {
             Owner::C(reuse) => (reuse, None),
             Owner::Torch(tensor) => (Reuse::AsInPyTorch, tensor.extras),
         };
-        if let Memory::Cached(allocation) = self.memory {
-            allocation.free(self.device, reuse, recorded.as_ref());
+        match self.memory {
+            Memory::Cached(allocation) => allocation.free(self.device, reuse, recorded.as_ref()),
+            Memory::Other(OtherMemory::Grouped(_, allocation)) => allocation.free(self.device, recorded.as_ref()),
+            Memory::Other(OtherMemory::Pooled(_)) => {}
         }
         (recorded, extras)
     }

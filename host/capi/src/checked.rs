@@ -32,13 +32,15 @@ pub struct Stats {
     pub peak_held_bytes: usize,
     /// The most that may be held, or `TIDEGATE_NO_LIMIT`.
     pub limit_bytes: usize,
+    /// What the blocks of sleeping groups asked for. It is neither live nor held.
+    pub sleeping_bytes: usize,
 }
 
 impl From<MemoryStats> for Stats {
     fn from(stats: MemoryStats) -> Self {
         let MemoryStats { live_bytes, held_bytes, pending_bytes, peak_live_bytes, peak_held_bytes, .. } = stats;
-        let limit_bytes = stats.limit_bytes.unwrap_or(TIDEGATE_NO_LIMIT);
-        Self { live_bytes, held_bytes, pending_bytes, peak_live_bytes, peak_held_bytes, limit_bytes }
+        let (limit_bytes, sleeping_bytes) = (stats.limit_bytes.unwrap_or(TIDEGATE_NO_LIMIT), stats.sleeping_bytes);
+        Self { live_bytes, held_bytes, pending_bytes, peak_live_bytes, peak_held_bytes, limit_bytes, sleeping_bytes }
     }
 }
 

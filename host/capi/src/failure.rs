@@ -81,7 +81,7 @@ impl From<Error> for Failure {
         let status = match error {
             Error::OutOfMemory { .. } | Error::TooLarge { .. } => Status::OutOfMemory,
             Error::Capturing { .. } => Status::Capturing,
-            Error::InvalidArgument { .. } | Error::WrongDevice { .. } => Status::InvalidArgument,
+            Error::InvalidArgument { .. } | Error::WrongDevice { .. } | Error::Asleep { .. } => Status::InvalidArgument,
             Error::Unavailable { .. } | Error::Forked | Error::Exiting => Status::Unavailable,
             Error::Fault { .. } => Status::Fault,
             _ => Status::DriverError,

@@ -3,7 +3,7 @@
 #![cfg_attr(not(target_os = "linux"), allow(dead_code))]
 
 use std::ffi::{c_int, c_void};
-use std::num::NonZeroUsize;
+use std::num::{NonZeroU32, NonZeroUsize};
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -34,7 +34,13 @@ pub struct Extras {
     pub context: Context,
     /// The streams that have been recorded for it, as PyTorch names them.
     pub users: SmallVec<[TorchStream; 1]>,
+    /// Whether it has gone to another process.
+    pub was_sent: bool,
 }
+
+/// One of the groups that Python has named, numbered from 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct GroupId(pub NonZeroU32);
 
 /// Where a call came from, as the adapter gathered it: its stack, and the user's labels.
 #[derive(Clone, Debug, Default)]

@@ -441,6 +441,9 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, enum cudaM
 cudaError_t cudaMemcpy(void *to, const void *from, size_t bytes, enum cudaMemcpyKind kind) {
   return cudaMemcpyAsync(to, from, bytes, kind, 0);
 }
+CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
+  return (int)cudaMemcpyAsync((void *)to, (void *)from, bytes, cudaMemcpyDefault, stream);
+}
 cudaError_t cudaMemsetAsync(void *to, int value, size_t bytes, cudaStream_t stream) { return 0; }
 int __cudaGetKernel(void) { return 0; }
 int __cudaLaunchKernel(void) { return 0; }
@@ -655,6 +658,15 @@ CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle, vo
                                         CUmemAllocationHandleType kind) {
   return new_page(handle, (Page){dup((long)file), -1, 0, lseek((long)file, 0, SEEK_END)});
 }
+
+/* ---- cuBLAS, as far as PyTorch's giving it a workspace ---- */
+
+void *stand_in_workspace;
+
+int cublasCreate_v2(void **handle) { return !(*handle = malloc(1)); }
+int cublasSetStream_v2(void) { return 0; }
+int cublasSetMathMode(void) { return 0; }
+int cublasSetWorkspace_v2(void *handle, void *workspace) { return !(stand_in_workspace = workspace); }
 
 /* ---- A pool's own allocator ---- */
 

@@ -3,20 +3,23 @@
 Call `install` before anything uses CUDA, or run a script as `python -m tidegate train.py`.
 """
 
+import contextlib
 import ctypes
 import dataclasses
 import operator
 import os
 import re
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tidegate import _adapter, _hooks, _receiving
+from tidegate import _adapter, _groups, _hooks, _receiving
 
-__all__ = ["Stats", "install", "ipc_pool", "reset_peaks", "set_headroom", "stats"]
+__all__ = ["Stats", "group", "install", "ipc_pool", "reset_peaks", "set_headroom", "sleep", "stats", "wake"]
 
 _NO_LIMIT = ctypes.c_size_t(-1).value
+_OUT_OF_MEMORY = 1
 
 _installed: ctypes.CDLL | None = None
 _installed_adapter: ctypes.CDLL | None = None
@@ -29,7 +32,7 @@ class Stats:
     """One device's memory. The fields are those of the C interface's `tidegate_stats`, in its order."""
 
     live_bytes: int
-    """What the tensors that are alive asked for."""
+    """What the tensors that are alive asked for, unless they are asleep."""
     held_bytes: int
     """What tidegate has from the driver: the live, the pending and the cached."""
     pending_bytes: int
@@ -40,6 +43,8 @@ class Stats:
     """The most that was held at once."""
     limit_bytes: int | None
     """The most that may be held, if a limit is set."""
+    sleeping_bytes: int = 0
+    """What sleeping groups have: their tensors, and their graphs' pools. It is neither live nor held."""
 
 
 def install(limit: int | None = None) -> None:
@@ -115,10 +120,59 @@ def ipc_pool() -> Any:
     """
     import torch
 
-    _library()
-    if _installed_adapter is None:
-        raise RuntimeError("tidegate runs without its adapter, and so without MemPool")
-    return torch.cuda.MemPool(_adapter.plain_allocator(torch, _installed_adapter))
+    adapter = _adapter_for("MemPool")
+    return torch.cuda.MemPool(_adapter.plain_allocator(torch, adapter))
+
+
+@contextlib.contextmanager
+def group(name: str) -> Iterator[None]:
+    """Puts what this thread allocates meanwhile, on any device, in the group of this name, which can then `sleep`.
+
+    That includes the pool of a CUDA graph that is captured meanwhile. A backward pass runs on this thread, so that its
+    gradients are included too. A group can be entered again, and the innermost counts. Allocating in one that is asleep
+    raises `RuntimeError`, and so does this, unless tidegate is installed with its adapter.
+    """
+    import torch
+
+    library, adapter = _library(), _adapter_for("groups")
+    number = _groups.number_for(name, lambda text, out: _check(library, library.tidegate_torch_add_group(text, out)))
+    _groups.keep_random_state_outside(torch)
+    outer = adapter.tidegate_adapter_switch_group(number)
+    try:
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
+    finally:
+        adapter.tidegate_adapter_switch_group(outer)
+
+
+def sleep(name: str, *, discard: bool = False) -> None:
+    """Waits for the group's devices, and gives back all of its memory there. Its tensors and graphs must not be used
+    until it has woken.
+
+    Its contents are kept in pinned memory, or with `discard` they wake as zeros. For a group that is asleep already,
+    this only discards them, if it is asked to.
+
+    Raises `KeyError` for a name that `group` has not been given. Raises `RuntimeError`, and leaves the group awake,
+    during a capture, if the host cannot pin enough, and while it has a tensor that was sent to another process.
+    """
+    adapter, label = _adapter_for("groups"), f"tidegate.sleep: {name}"
+    _check(_library(), adapter.tidegate_adapter_sleep(_groups.number_of(name), bool(discard), label.encode()))
+
+
+def wake(name: str) -> None:
+    """Gives the group its memory back at the same addresses, and blocks until that has its contents or its zeros.
+
+    Raises `torch.OutOfMemoryError` if it does not fit, and leaves it asleep and whole. It does nothing to a group
+    that is awake.
+    """
+    import torch
+
+    adapter, label = _adapter_for("groups"), f"tidegate.wake: {name}"
+    status = adapter.tidegate_adapter_wake(_groups.number_of(name), label.encode())
+    if status == _OUT_OF_MEMORY:
+        cause = _library().tidegate_last_error().decode()
+        raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to wake the group {name!r}. {cause}")
+    _check(_library(), status)
 
 
 def set_headroom(free_bytes: int, device: int | None = None) -> None:
@@ -161,6 +215,13 @@ def _library() -> ctypes.CDLL:
     if _installed is None:
         raise RuntimeError("tidegate is not installed; call tidegate.install() first")
     return _installed
+
+
+def _adapter_for(feature: str) -> ctypes.CDLL:
+    _library()
+    if _installed_adapter is None:
+        raise RuntimeError(f"tidegate runs without its adapter, and so without {feature}")
+    return _installed_adapter
 
 
 def _index(device: int | None) -> int:

@@ -31,6 +31,7 @@ def load(torch: Any) -> ctypes.CDLL:
     except OSError as error:
         raise UnavailableError(f"its adapter could not be loaded, or kept under XDG_CACHE_HOME: {error}") from error
     adapter.tidegate_adapter_matches.restype = adapter.tidegate_adapter_install.restype = ctypes.c_bool
+    adapter.tidegate_adapter_sleep.argtypes = [ctypes.c_uint32, ctypes.c_bool, ctypes.c_char_p]
     if not adapter.tidegate_adapter_matches():
         raise UnavailableError("its library is of another version than its Python package")
     return adapter

@@ -11,8 +11,20 @@
 #include <torch/csrc/cuda/CUDAPluggableAllocator.h>
 
 #include <algorithm>
+#include <map>
 #include <mutex>
+#include <shared_mutex>
 #include <unordered_set>
+
+// From ATen/cuda/CUDAContextLight.h, which needs the headers of every CUDA library.
+namespace at::cuda {
+struct WorkspaceMapWithMutex {
+  std::map<std::tuple<void*, void*>, at::DataPtr> map;
+  std::shared_mutex mutex;
+};
+C10_IMPORT WorkspaceMapWithMutex& cublas_handle_stream_to_workspace();
+C10_IMPORT WorkspaceMapWithMutex& cublaslt_handle_stream_to_workspace();
+} // namespace at::cuda
 
 namespace {
 
@@ -403,6 +415,38 @@ struct Checkpoint final : AllocatorState {
   }
 };
 
+// ---- Groups ----
+
+// PyTorch allocates a workspace for cuBLAS at a stream's first product, and uses it for all the later ones. One that lies
+// in a group is put aside while the thread is outside that group, or other models would use it while it sleeps. It is not
+// freed, since the group's graphs have its address.
+class Workspaces {
+ public:
+  explicit Workspaces(at::cuda::WorkspaceMapWithMutex& in_use) : in_use_(in_use) {}
+
+  void switch_group(uint32_t from, uint32_t to) {
+    const std::lock_guard lock(in_use_.mutex);
+    for (auto next = in_use_.map.begin(); from != 0 && next != in_use_.map.end();) {
+      const auto workspace = next++;
+      if (tg::tidegate_torch_group_of(workspace->second.get()) == from) {
+        put_aside_[from].insert(in_use_.map.extract(workspace));
+      }
+    }
+    in_use_.map.merge(put_aside_[to]);
+  }
+
+ private:
+  at::cuda::WorkspaceMapWithMutex& in_use_;
+  std::map<uint32_t, std::multimap<std::tuple<void*, void*>, at::DataPtr>> put_aside_;
+};
+
+// The context of a sleep or a wake. Its events have `label` in place of the user's metadata.
+tg::Object labelled_context(const char* label) noexcept {
+  const auto outer = std::exchange(user_metadata, label);
+  const auto restore = c10::make_scope_exit([&] { user_metadata = outer; });
+  return or_default([] { return gather_context(RecordContext::ALLOC); });
+}
+
 // ---- The class ----
 
 class Allocator final : public CUDAAllocator {
@@ -732,6 +776,26 @@ extern "C" [[gnu::visibility("default")]] bool tidegate_adapter_install() {
     }
   };
   return true;
+}
+
+// Returns the group that the thread was in.
+extern "C" [[gnu::visibility("default")]] uint32_t tidegate_adapter_switch_group(uint32_t group) {
+  static auto& cublas = *new Workspaces(at::cuda::cublas_handle_stream_to_workspace());
+  static auto& cublaslt = *new Workspaces(at::cuda::cublaslt_handle_stream_to_workspace());
+  const auto outer = tg::tidegate_torch_switch_group(group);
+  cublas.switch_group(outer, group);
+  cublaslt.switch_group(outer, group);
+  return outer;
+}
+
+extern "C" [[gnu::visibility("default")]] Status tidegate_adapter_sleep(uint32_t group, bool discard, const char* label) {
+  reclaim();
+  return tg::tidegate_torch_sleep(group, discard, labelled_context(label));
+}
+
+extern "C" [[gnu::visibility("default")]] Status tidegate_adapter_wake(uint32_t group, const char* label) {
+  reclaim();
+  return tg::tidegate_torch_wake(group, labelled_context(label));
 }
 
 // The allocator of `tidegate.ipc_pool`.

@@ -27,7 +27,7 @@ namespace tg {
 constexpr static const size_t POWERS = 64;
 
 /// Raise it whenever a function or a type of the adapter's header changes.
-constexpr static const uint32_t VERSION = 3;
+constexpr static const uint32_t VERSION = 4;
 
 /// How a call ended. The numbers never change; treat one that is not listed here as a failure.
 enum class Status {
@@ -310,6 +310,19 @@ void tidegate_torch_checkpoint_blocks(const Checkpoint *checkpoint, List<DeviceA
 Status tidegate_torch_restore(int device, const Checkpoint *checkpoint, Object context, Out<Box<Checkpoint>> before);
 
 void tidegate_torch_drop_checkpoint(Box<Checkpoint> _checkpoint);
+
+/// # Safety
+/// `name` must be a C string.
+Status tidegate_torch_add_group(const char *name, Out<uint32_t> group);
+
+/// Sends the calling thread's requests to `group`, and returns the one that they went to.
+uint32_t tidegate_torch_switch_group(uint32_t group);
+
+uint32_t tidegate_torch_group_of(DeviceAddress block);
+
+Status tidegate_torch_sleep(uint32_t group, bool discard, Object context);
+
+Status tidegate_torch_wake(uint32_t group, Object context);
 
 void tidegate_torch_set_history(HistorySettings settings, bool clear);
 

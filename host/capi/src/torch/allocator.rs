@@ -5,8 +5,8 @@ use std::ffi::c_int;
 
 use once_cell::sync::OnceCell;
 use tidegate::__private::{
-    Extent, ForeignCapture, Observer, PageServer, QuickGuard, QuickMutex, RawAllocation, Reuse, SizeClass,
-    captured_stream, is_capturing, observe_pages, open_peer_memory, permanent_stream, whole_device_stream,
+    Extent, ForeignCapture, Observer, PageServer, QuickGuard, QuickMutex, SizeClass, captured_stream, is_capturing,
+    observe_pages, open_peer_memory, permanent_stream, whole_device_stream,
 };
 use tidegate::{Device, DeviceAddress, Error, Stream};
 
@@ -110,17 +110,13 @@ impl Allocator {
         }
     }
 
-    /// Memory from the cache, for a stream that may be under capture.
-    pub fn allocate_raw(
+    /// Calls `allocate`, which must follow PyTorch's rule, for a stream that may be under capture.
+    pub fn allocate_on<R>(
         &self,
         permanent: Option<&Stream>,
         TorchStream { handle, .. }: TorchStream,
-        bytes: usize,
-    ) -> tidegate::Result<RawAllocation> {
-        let allocate = |stream: &Stream| {
-            let cached = RawAllocation::cached(stream, bytes, Reuse::AsInPyTorch);
-            cached.map_or_else(|| RawAllocation::allocate(stream, bytes, Reuse::AsInPyTorch), Ok)
-        };
+        allocate: impl Fn(&Stream) -> tidegate::Result<R> + Copy,
+    ) -> tidegate::Result<R> {
         if let Some(stream) = permanent {
             return allocate(stream);
         }

@@ -7,6 +7,7 @@ use tidegate::{Device, DeviceAddress};
 use super::pool::Kind;
 use super::state::{BlockInfo, State};
 use super::types::PoolId;
+use crate::blocks::Memory;
 use crate::failure::{Failure, Result};
 use crate::tensor::Context;
 
@@ -51,7 +52,11 @@ impl State {
             self.pool(checkpoint.pool)?.free.remove(block.memory);
             // The pool may have given this memory back and taken it again for other sizes, and a free goes by the label.
             let kind = Kind { stream: block.kind.stream, ..self.pool_label(block.memory).kind };
-            self.insert(BlockInfo { kind, context: Context::current(), ..block.clone() }, None, device);
+            self.insert(
+                BlockInfo { kind, context: Context::current(), ..block.clone() },
+                Memory::pooled(block.memory),
+                device,
+            );
         }
         Ok(before)
     }

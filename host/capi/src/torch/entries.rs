@@ -2,13 +2,13 @@
 //!
 //! Only the Python package calls them, and it gives valid pointers, so those are references here.
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
-use std::num::NonZeroUsize;
+use std::num::{NonZeroU32, NonZeroUsize};
 use std::slice;
 
 use tidegate::__private::{PagesHandle, largest_allocation};
-use tidegate::DeviceAddress;
+use tidegate::{Contents, DeviceAddress};
 
 use super::allocator::{Allocator, budget};
 use super::checkpoint::Checkpoint;
@@ -21,12 +21,13 @@ use super::snapshot::Sink;
 use super::stats::Stats;
 use super::tensors::Usage;
 use super::types::PoolId;
+use super::{groups, sleep};
 use crate::devices;
 use crate::failure::{Failure, Result, Status, status_of};
-use crate::tensor::{Context, Object, TorchStream};
+use crate::tensor::{Context, GroupId, Object, TorchStream};
 
 /// Raise it whenever a function or a type of the adapter's header changes.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 
 /// A result, which is written only if the call succeeds.
 type Out<'a, T> = &'a mut MaybeUninit<T>;
@@ -221,6 +222,47 @@ extern "C" fn tidegate_torch_restore(
 
 #[unsafe(no_mangle)]
 extern "C" fn tidegate_torch_drop_checkpoint(_checkpoint: Box<Checkpoint>) {}
+
+// Groups. They are numbered from 1, and 0 stands for none.
+
+fn group_from(number: u32) -> Option<GroupId> {
+    NonZeroU32::new(number).map(GroupId)
+}
+
+fn number_of(group: Option<GroupId>) -> u32 {
+    group.map_or(0, |GroupId(number)| number.get())
+}
+
+/// # Safety
+/// `name` must be a C string.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn tidegate_torch_add_group(name: *const c_char, group: Out<'_, u32>) -> Status {
+    // SAFETY: the contract is the same.
+    let name = unsafe { CStr::from_ptr(name) };
+    store(group, || groups::add(name.to_string_lossy().into()).map(|id| number_of(Some(id))))
+}
+
+/// Sends the calling thread's requests to `group`, and returns the one that they went to.
+#[unsafe(no_mangle)]
+extern "C" fn tidegate_torch_switch_group(group: u32) -> u32 {
+    number_of(groups::switch_to(group_from(group)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tidegate_torch_group_of(block: DeviceAddress) -> u32 {
+    number_of(Allocator::opened().find_map(|allocator| allocator.state().group_of(block, allocator.device)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tidegate_torch_sleep(group: u32, discard: bool, context: Object) -> Status {
+    let contents = if discard { Contents::Discard } else { Contents::Keep };
+    Context::during(context, || status_of(|| group_from(group).map_or(Ok(()), |id| sleep::sleep(id, contents))))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tidegate_torch_wake(group: u32, context: Object) -> Status {
+    Context::during(context, || status_of(|| group_from(group).map_or(Ok(()), sleep::wake)))
+}
 
 // History
 

@@ -1,4 +1,4 @@
-//! PyTorch's whole allocator interface: statistics, private pools, history and sharing.
+//! PyTorch's whole allocator interface: statistics, private pools, history, sharing and sleep.
 //!
 //! The C++ adapter in `python/tidegate` only translates: it turns each of PyTorch's virtual calls into one of `entries`.
 //! Those are not part of the API, and any release may change them.
@@ -17,6 +17,7 @@ mod types;
 
 mod capture_reuse;
 
+mod groups;
 mod history;
 mod settings;
 mod stats;
@@ -34,6 +35,8 @@ mod allocator;
 
 mod release;
 mod sharing;
+
+mod sleep;
 
 mod tensors;
 

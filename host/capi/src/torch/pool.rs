@@ -12,7 +12,7 @@ use tidegate::__private::{Extent, FreeRuns, GRANULE, SizeClass};
 use tidegate::{Buffer, DeviceAddress, RawStream};
 
 use crate::failure::{Failure, Result};
-use crate::tensor::Object;
+use crate::tensor::{GroupId, Object};
 
 /// Which requests a free run serves. Neighbours of one kind merge.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,6 +21,8 @@ pub struct Kind {
     pub class: SizeClass,
     /// Set if no block may reach beyond this piece.
     pub piece: Option<DeviceAddress>,
+    /// The group that its memory sleeps with.
+    pub group: Option<GroupId>,
 }
 
 /// An allocator of the user's, such as NCCL's, that a pool's pieces come from in place of ours.
@@ -91,9 +93,10 @@ impl Pool {
         Self { custom: custom.object.is_some().then(|| Arc::new(custom)), ..Self::default() }
     }
 
-    /// The best fit among the runs that serve `stream`.
-    pub fn take(&mut self, bytes: usize, stream: RawStream) -> Option<(Extent, Kind)> {
-        let serves = |(_, kind): &(Extent, Kind)| kind.stream == stream && kind.class == SizeClass::of(bytes);
+    /// The best fit among the runs that serve `stream` and `group`. A custom allocator's memory is in no group.
+    pub fn take(&mut self, bytes: usize, stream: RawStream, group: Option<GroupId>) -> Option<(Extent, Kind)> {
+        let wanted = (stream, SizeClass::of(bytes), group.filter(|_| self.custom.is_none()));
+        let serves = |(_, kind): &(Extent, Kind)| (kind.stream, kind.class, kind.group) == wanted;
         let (run, kind) = self.free.rising_from(bytes).find(serves)?;
         let taken = if self.no_split { run } else { Extent { bytes, ..run } };
         self.free.remove(taken);
@@ -109,10 +112,14 @@ impl Pool {
     }
 
     /// Adds a free piece. Where the device has virtual memory, the cache's neighbouring pieces work as one.
-    pub fn add(&mut self, piece: Piece, stream: RawStream, class: SizeClass, has_virtual_memory: bool) -> Kind {
-        let merges = has_virtual_memory && class == SizeClass::Large && self.custom.is_none() && !self.no_split;
+    pub fn add(&mut self, piece: Piece, kind: Kind, has_virtual_memory: bool) -> Kind {
+        let merges = has_virtual_memory && kind.class == SizeClass::Large && self.custom.is_none() && !self.no_split;
         let extent = piece.extent();
-        let kind = Kind { stream, class, piece: (!merges).then_some(extent.start) };
+        let kind = Kind {
+            piece: (!merges).then_some(extent.start),
+            group: kind.group.filter(|_| self.custom.is_none()),
+            ..kind
+        };
         self.free.insert(extent, kind);
         self.pieces.insert(extent.start, piece);
         kind

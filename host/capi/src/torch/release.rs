@@ -18,6 +18,9 @@ impl Allocator {
         let returned = self.release_pools(id)?;
         if id == PoolId::SHARED {
             self.state().collected_at = 0;
+            // Python never drops a group, so this is how an empty one's pinned memory goes.
+            let groups = Vec::from_iter(self.state().groups.values().cloned());
+            groups.iter().filter(|group| group.bytes() == 0).for_each(|group| _ = group.release_pinned());
             self.release_cache(usize::MAX)
         } else {
             Ok(trim_up_to(self.device, returned).map(drop)?)

@@ -25,7 +25,11 @@ pub struct Label {
 impl Label {
     /// Such memory serves any stream.
     pub fn shared(class: SizeClass) -> Self {
-        Self { pool: PoolId::SHARED, kind: Kind { stream: default_stream(), class, piece: None }, custom: None }
+        Self {
+            pool: PoolId::SHARED,
+            kind: Kind { stream: default_stream(), class, piece: None, group: None },
+            custom: None,
+        }
     }
 }
 

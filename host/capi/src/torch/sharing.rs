@@ -14,6 +14,7 @@ use tidegate::{Device, DeviceAddress};
 
 use super::allocator::Allocator;
 use crate::blocks::{Block, LIVE};
+use crate::devices;
 use crate::failure::{Failure, Result};
 
 static HAS_SENT: AtomicBool = AtomicBool::new(false);
@@ -27,9 +28,11 @@ pub fn has_sent() -> bool {
 /// has no handle, and is that far into what the allocator gave.
 pub fn share(start: DeviceAddress) -> Result<(Option<PagesHandle>, usize)> {
     let unknown = || Failure::unknown_pointer(start, "the start of");
-    // This comes first, so that a forked child does not reach the table.
-    let (allocator, segment, label) = Allocator::find_segment(start).ok_or_else(unknown)?;
+    devices::refuse_child().map_err(|_| unknown())?;
     let memory = LIVE.with_covering(start.get(), Block::is_tensor, |block| block.extent()).ok_or_else(unknown)?;
+    let asleep = || Failure::invalid("the tensor's memory group is asleep; wake it first");
+    let (allocator, segment, label) = Allocator::find_segment(start).ok_or_else(asleep)?;
+    LIVE.with_covering(start.get(), Block::is_tensor, Block::note_sent);
     HAS_SENT.store(true, SeqCst);
     if label.custom.is_some() {
         return Ok((None, Extent::between(segment.start, start).bytes));

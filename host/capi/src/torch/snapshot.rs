@@ -49,7 +49,8 @@ pub struct Sink {
 impl State {
     /// Gives `sink` the segments. Returns the history up to the same moment, which is too long to give it under the lock.
     pub fn snapshot(&self, pool: PoolId, with_history: bool, device: &Device, sink: &Sink) -> Events {
-        let live = self.live(device);
+        let mut live = self.live(device);
+        live.retain(|block| !self.is_asleep(block.kind.group));
         let pending = self.pending.values().map(|pending| (&pending.block, false));
         let mut blocks: Vec<_> = live.iter().map(|block| (block, true)).chain(pending).collect();
         blocks.sort_unstable_by_key(|(block, _)| block.memory.start);

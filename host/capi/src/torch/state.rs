@@ -1,4 +1,4 @@
-//! What one device's lock guards: its statistics, pools, segments and pending frees.
+//! What one device's lock guards: its statistics, pools, segments, groups and pending frees.
 //!
 //! A tensor enters and leaves the table of live blocks only under this lock, so that a snapshot agrees with the statistics
 //! and the history.
@@ -10,9 +10,10 @@ use std::ffi::c_int;
 use std::num::NonZeroUsize;
 use std::sync::Weak;
 
+use rangemap::RangeMap;
 use rustc_hash::FxBuildHasher;
-use tidegate::__private::{Extent, ImportedPages, QueuedWork, RawAllocation, SizeClass};
-use tidegate::{Device, DeviceAddress, RawStream, Stream};
+use tidegate::__private::{Extent, ImportedPages, QueuedWork, SizeClass};
+use tidegate::{Contents, Device, DeviceAddress, MemoryGroup, RawStream, Stream};
 
 use super::capture_reuse::{AncestorCache, CapturedWork};
 use super::history::{self, Action};
@@ -24,7 +25,7 @@ use super::stats::Stats;
 use super::types::PoolId;
 use crate::blocks::{Block, LIVE, Memory, Owner};
 use crate::failure::{Failure, Result};
-use crate::tensor::{Context, Extras, Tensor};
+use crate::tensor::{Context, Extras, GroupId, Tensor};
 
 /// What the statistics, the history and a pool need to know of a block, whether it is live or not.
 #[derive(Clone, Debug)]
@@ -68,6 +69,11 @@ pub struct State {
     /// Other processes' pages, by their encoded handles. While a mapping is in use, so is a block of the sender's that
     /// touches each of its pages, and so the same handle still names the same pages.
     pub imports: BTreeMap<Vec<u8>, Weak<ImportedPages>>,
+    pub groups: BTreeMap<GroupId, MemoryGroup>,
+    /// The groups whose blocks are left out of the statistics and the history, and how each sleeps.
+    asleep: BTreeMap<GroupId, Contents>,
+    /// The labels of the pools' pieces that are in those groups. They are left out of the segments.
+    sleeping_labels: RangeMap<DeviceAddress, Label>,
 }
 
 impl State {
@@ -79,20 +85,39 @@ impl State {
         self.pools.get_mut(&id).ok_or_else(|| Failure::invalid(format!("there is no {id:?} on device {}", self.device)))
     }
 
-    /// Counts a new block, and adds it to the table. It has no `allocation` if it is in a private pool.
+    /// Counts a new block, and adds it to the table.
     #[inline(always)]
-    pub fn insert(&mut self, block: BlockInfo, allocation: Option<RawAllocation>, device: &'static Device) {
+    pub fn insert(&mut self, block: BlockInfo, memory: Memory, device: &'static Device) {
         if !self.pending.is_empty() {
             self.complete_within(block.memory);
         }
-        self.record(Action::Alloc, &block, &block.context);
-        let BlockInfo { memory, requested, kind: Kind { stream, class, .. }, context, .. } = block;
-        self.stats.allocated.add(class, memory.bytes);
-        self.stats.active.add(class, memory.bytes);
-        self.stats.requested.change(class, requested.get() as i64);
+        if !self.is_asleep(block.kind.group) {
+            self.count_allocation(&block, &block.context);
+        }
+        let BlockInfo { requested, kind: Kind { stream, .. }, context, .. } = block;
         let extras = context.0.is_some().then(|| Box::new(Extras { context, ..Extras::default() }));
-        let memory = allocation.map_or(Memory::Pooled(memory), Memory::Cached);
         Block::insert(memory, device, Owner::Torch(Tensor { requested, stream, extras }));
+    }
+
+    #[inline(always)]
+    fn count_allocation(&mut self, block: &BlockInfo, context: &Context) {
+        self.record(Action::Alloc, block, context);
+        self.stats.allocated.add(block.kind.class, block.memory.bytes);
+        self.stats.active.add(block.kind.class, block.memory.bytes);
+        self.stats.requested.change(block.kind.class, block.requested.get() as i64);
+    }
+
+    #[inline(always)]
+    fn count_free_request(&mut self, block: &BlockInfo, context: &Context) {
+        self.stats.allocated.remove(block.kind.class, block.memory.bytes);
+        self.record(Action::FreeRequested, block, context);
+    }
+
+    #[inline(always)]
+    fn count_completion(&mut self, block: &BlockInfo, context: &Context) {
+        self.stats.active.remove(block.kind.class, block.memory.bytes);
+        self.stats.requested.change(block.kind.class, -(block.requested.get() as i64));
+        self.record(Action::FreeCompleted, block, context);
     }
 
     /// Frees the tensor of `device` that starts here, if there is one. Returns its memory, and its extras.
@@ -101,8 +126,11 @@ impl State {
         let live = LIVE.remove(start.get(), 1, |block| block.is_tensor() && block.device == device)?;
         let (block, (recorded, extras)) = (self.describe(&live)?, live.free());
         let (memory, context) = (block.memory, Context::current().or(&block.context));
-        self.stats.allocated.remove(block.kind.class, memory.bytes);
-        self.record(Action::FreeRequested, &block, &context);
+        if self.is_asleep(block.kind.group) {
+            self.return_to_pool(&block);
+            return Some((memory, extras));
+        }
+        self.count_free_request(&block, &context);
         if let Some(work) = recorded {
             let calls = (block.pool != PoolId::SHARED).then(settings::graph_calls).flatten();
             let users = extras.iter().flat_map(|extras| &extras.users);
@@ -128,19 +156,24 @@ impl State {
         let (memory, context) = (block.extent(), extras.as_ref().map(|extras| extras.context.clone()));
         let Label { pool, kind, .. } =
             if block.is_pooled() { self.pool_label(memory) } else { Label::shared(SizeClass::of(memory.bytes)) };
-        Some(BlockInfo { memory, requested, pool, kind: Kind { stream, ..kind }, context: context.unwrap_or_default() })
+        let kind = Kind { stream, group: kind.group.or(block.group()), ..kind };
+        Some(BlockInfo { memory, requested, pool, kind, context: context.unwrap_or_default() })
     }
 
     /// The label of memory that a pool has.
     pub fn pool_label(&self, memory: Extent) -> Label {
-        self.segments.around(memory.start).expect("a pool's pieces are among the segments").1
+        let label = self.sleeping_labels.get(&memory.start).copied();
+        label.unwrap_or_else(|| self.segments.around(memory.start).expect("a pool's pieces are among the segments").1)
     }
 
     #[inline]
     fn complete(&mut self, block: &BlockInfo, context: &Context) {
-        self.stats.active.remove(block.kind.class, block.memory.bytes);
-        self.stats.requested.change(block.kind.class, -(block.requested.get() as i64));
-        self.record(Action::FreeCompleted, block, context);
+        self.count_completion(block, context);
+        self.return_to_pool(block);
+    }
+
+    #[inline]
+    fn return_to_pool(&mut self, block: &BlockInfo) {
         if let Some(pool) = self.pools.get_mut(&block.pool) {
             pool.free.insert(block.memory, block.kind);
         }
@@ -195,19 +228,17 @@ impl State {
     }
 
     /// Gives a pool a new piece.
-    pub fn add_piece(
-        &mut self,
-        id: PoolId,
-        piece: Piece,
-        stream: RawStream,
-        class: SizeClass,
-        has_virtual_memory: bool,
-    ) {
+    pub fn add_piece(&mut self, id: PoolId, piece: Piece, kind: Kind, has_virtual_memory: bool) {
         // NCCL registers a pool's segments in this order, which must be the same on every rank.
         let (extent, custom) = (piece.extent(), matches!(piece, Piece::Custom(_)).then_some(self.custom_pieces));
         self.custom_pieces = self.custom_pieces.saturating_add(custom.is_some().into());
-        let kind = self.pools.entry(id).or_default().add(piece, stream, class, has_virtual_memory);
-        self.relabel(extent, Some(Label { pool: id, kind, custom }));
+        let kind = self.pools.entry(id).or_default().add(piece, kind, has_virtual_memory);
+        let label = Label { pool: id, kind, custom };
+        if self.is_asleep(kind.group) {
+            self.sleeping_labels.insert(extent.addresses(), label);
+        } else {
+            self.relabel(extent, Some(label));
+        }
     }
 
     /// Takes out the pieces that are being given back, and whose work is known to be over.
@@ -216,7 +247,11 @@ impl State {
             self.releasing.extract_if(.., |(work, _)| work.is_over()).flat_map(|(_, pieces)| pieces).collect();
         for piece in &released {
             let label = matches!(piece, Piece::Cached(_)).then(|| Label::shared(SizeClass::Large));
-            self.relabel(piece.extent(), label);
+            if self.sleeping_labels.contains_key(&piece.extent().start) {
+                self.sleeping_labels.remove(piece.extent().addresses());
+            } else {
+                self.relabel(piece.extent(), label);
+            }
         }
         released
     }
@@ -225,5 +260,65 @@ impl State {
     fn record(&self, action: Action, block: &BlockInfo, context: &Context) {
         let asked = Extent { bytes: block.requested.get(), ..block.memory };
         history::record(action, self.device, asked, block.kind.stream, block.pool, context);
+    }
+}
+
+/// # Groups
+impl State {
+    #[inline]
+    pub fn is_asleep(&self, group: Option<GroupId>) -> bool {
+        group.is_some_and(|group| self.asleep.contains_key(&group))
+    }
+
+    /// Counts a group's tensors as freed, and its pools' memory as the cache's. This must come before its pages go.
+    pub fn note_sleep(&mut self, group: GroupId, contents: Contents, device: &Device) {
+        if let Some(known) = self.asleep.get_mut(&group) {
+            return *known = if contents == Contents::Keep { *known } else { contents };
+        }
+        for block in self.tensors_of(group, device) {
+            self.count_free_request(&block, &Context::current());
+            self.count_completion(&block, &Context::current());
+        }
+        for (memory, label) in Vec::from_iter(self.segments.iter().filter(|(_, it)| it.kind.group == Some(group))) {
+            self.sleeping_labels.insert(memory.addresses(), label);
+            // Its pending frees stay so, since their work has yet to be waited for.
+            self.segments.relabel(self.device, memory, Some(Label::shared(SizeClass::Large)), &mut self.stats);
+        }
+        self.asleep.insert(group, contents);
+    }
+
+    /// Undoes `note_sleep`, once the pages are back. Returns how the group slept, unless it was awake.
+    pub fn note_wake(&mut self, group: GroupId, device: &Device) -> Option<Contents> {
+        let contents = self.asleep.remove(&group)?;
+        let labels = self.sleeping_labels.iter().filter(|(_, label)| label.kind.group == Some(group));
+        for (memory, label) in Vec::from_iter(labels.map(|(run, &label)| (Extent::between(run.start, run.end), label)))
+        {
+            self.sleeping_labels.remove(memory.addresses());
+            self.segments.relabel(self.device, memory, Some(label), &mut self.stats);
+        }
+        self.tensors_of(group, device).iter().for_each(|block| self.count_allocation(block, &Context::current()));
+        Some(contents)
+    }
+
+    /// The group of the tensor of `device` that starts here.
+    pub fn group_of(&self, start: DeviceAddress, device: &Device) -> Option<GroupId> {
+        let is_ours = |block: &Block| block.is_tensor() && block.device == device;
+        LIVE.with_covering(start.get(), is_ours, |block| self.describe(block)?.kind.group)?
+    }
+
+    /// Whether any live tensor of a group has gone to another process.
+    pub fn has_sent_from(&self, group: GroupId, device: &Device) -> bool {
+        let mut has_sent = false;
+        let is_in_group = |block: &Block| self.describe(block).is_some_and(|it| it.kind.group == Some(group));
+        LIVE.for_each(|block| has_sent |= block.device == device && block.was_sent() && is_in_group(block));
+        has_sent
+    }
+
+    /// Lowest first.
+    fn tensors_of(&self, group: GroupId, device: &Device) -> Vec<BlockInfo> {
+        let mut tensors = self.live(device);
+        tensors.retain(|block| block.kind.group == Some(group));
+        tensors.sort_unstable_by_key(|block| block.memory.start);
+        tensors
     }
 }

@@ -1,23 +1,23 @@
-//! Allocating a tensor's block, from the cache or a private pool; recording the streams that use it; and freeing it.
+//! Allocating a tensor's block, from the cache, a group or a private pool; recording the streams that use it; and freeing it.
 
 #![forbid(unsafe_code)]
 
 use std::ffi::c_int;
 use std::num::NonZeroUsize;
 
-use tidegate::__private::{Extent, RawAllocation, Reuse, SizeClass, out_of_memory};
-use tidegate::{Device, DeviceAddress, Error, Stream};
+use tidegate::__private::{Extent, GroupAllocation, RawAllocation, Reuse, SizeClass, out_of_memory};
+use tidegate::{Device, DeviceAddress, Error, MemoryGroup, Stream};
 
 use super::allocator::Allocator;
 use super::history::{self, Action};
 use super::pool::{Kind, Piece};
 use super::state::{BlockInfo, State};
 use super::types::PoolId;
-use super::{settings, sharing};
-use crate::blocks::{Block, LIVE};
+use super::{groups, settings, sharing};
+use crate::blocks::{Block, LIVE, Memory};
 use crate::devices;
 use crate::failure::{Failure, Result, Status};
-use crate::tensor::{Context, TorchStream};
+use crate::tensor::{Context, GroupId, TorchStream};
 
 /// A block that has been allocated or freed, and its device's totals afterwards, for PyTorch's profiler.
 #[derive(Clone, Copy, Debug)]
@@ -48,6 +48,7 @@ struct Request {
     /// The same stream, if it is never destroyed.
     permanent: Option<&'static Stream>,
     pool: Option<PoolId>,
+    group: Option<GroupId>,
 }
 
 impl Request {
@@ -57,17 +58,21 @@ impl Request {
     }
 
     #[inline(always)]
-    fn serve_with(self, allocation: RawAllocation, state: &mut State) -> Usage {
-        let memory = allocation.extent();
-        let kind = Kind { stream: self.stream.handle, class: SizeClass::of(self.bytes), piece: None };
-        state.insert(self.block(memory, PoolId::SHARED, kind), Some(allocation), self.device);
-        Usage::new(state, memory)
+    fn kind(self) -> Kind {
+        Kind { stream: self.stream.handle, class: SizeClass::of(self.bytes), piece: None, group: self.group }
+    }
+
+    #[inline(always)]
+    fn serve_with(self, memory: Memory, state: &mut State) -> Usage {
+        let extent = memory.extent();
+        state.insert(self.block(extent, PoolId::SHARED, self.kind()), memory, self.device);
+        Usage::new(state, extent)
     }
 
     /// None if the pool has no free memory that suits it.
     fn serve_from(self, pool: PoolId, state: &mut State) -> Option<Usage> {
-        let (memory, kind) = state.pools.get_mut(&pool)?.take(self.bytes, self.stream.handle)?;
-        state.insert(self.block(memory, pool, kind), None, self.device);
+        let (memory, kind) = state.pools.get_mut(&pool)?.take(self.bytes, self.stream.handle, self.group)?;
+        state.insert(self.block(memory, pool, kind), Memory::pooled(memory), self.device);
         Some(Usage::new(state, memory))
     }
 }
@@ -82,12 +87,12 @@ impl Allocator {
             state = self.state();
         }
         let (pool, permanent) = (state.routes.pool_for(self.device, stream.handle), self.permanent(&mut state, stream));
-        let request =
-            Request { device: self.device, requested, bytes: settings::rounded(requested), stream, permanent, pool };
-        if let (None, Some(stream)) = (pool, permanent)
+        let (bytes, group) = (settings::rounded(requested), groups::current());
+        let request = Request { device: self.device, requested, bytes, stream, permanent, pool, group };
+        if let (None, None, Some(stream)) = (pool, group, permanent)
             && let Some(allocation) = RawAllocation::cached(stream, request.bytes, Reuse::AsInPyTorch)
         {
-            return Ok(request.serve_with(allocation, &mut state));
+            return Ok(request.serve_with(Memory::Cached(allocation), &mut state));
         }
         drop(state);
         self.allocate_slowly(request, reclaim)
@@ -96,11 +101,15 @@ impl Allocator {
     #[inline(never)]
     fn allocate_slowly(&self, request: Request, reclaim: impl Fn()) -> Result<Usage> {
         let _capture = self.capture_of(request.stream);
+        let group = request.group.map(|id| self.awake_group(id)).transpose()?;
         let attempt = || {
             if sharing::has_sent() {
                 reclaim();
             }
-            request.pool.map_or_else(|| self.allocate_shared(request), |pool| self.allocate_in(pool, request))
+            match request.pool {
+                Some(pool) => self.allocate_in(pool, request, group.as_ref()),
+                None => self.allocate_shared(request, group.as_ref()),
+            }
         };
         match attempt() {
             Err(failure) if failure.status == Status::OutOfMemory => self.retry(request, attempt),
@@ -108,18 +117,25 @@ impl Allocator {
         }
     }
 
-    fn allocate_shared(&self, request: Request) -> Result<Usage> {
+    fn allocate_shared(&self, request: Request, group: Option<&MemoryGroup>) -> Result<Usage> {
         let reserved = || self.state().stats.reserved.bytes.all.current;
         let before = reserved();
-        let allocation = self.allocate_raw(request.permanent, request.stream, request.bytes)?;
+        let (bytes, reuse) = (request.bytes, Reuse::AsInPyTorch);
+        let memory = self.allocate_on(request.permanent, request.stream, |stream| match request.group.zip(group) {
+            Some((id, group)) => GroupAllocation::allocate(group, stream, bytes).map(|it| Memory::grouped(id, it)),
+            None => {
+                let cached = RawAllocation::cached(stream, bytes, reuse);
+                cached.map_or_else(|| RawAllocation::allocate(stream, bytes, reuse), Ok).map(Memory::Cached)
+            }
+        })?;
         if reserved() > before {
             // The block is good whatever becomes of this, and a fault will show again.
             _ = self.collect_garbage();
         }
-        Ok(request.serve_with(allocation, &mut self.state()))
+        Ok(request.serve_with(memory, &mut self.state()))
     }
 
-    fn allocate_in(&self, id: PoolId, request: Request) -> Result<Usage> {
+    fn allocate_in(&self, id: PoolId, request: Request, group: Option<&MemoryGroup>) -> Result<Usage> {
         if let Some(usage) = request.serve_from(id, &mut self.state()) {
             return Ok(usage);
         }
@@ -136,7 +152,8 @@ impl Allocator {
         let piece = match custom {
             Some(custom) => custom.allocate(bytes)?,
             None => {
-                let buffer = self.idle_stream.alloc(bytes).map_err(|error| match error {
+                let allocate = || self.idle_stream.alloc(bytes);
+                let buffer = group.map_or_else(allocate, |group| group.run(allocate)).map_err(|error| match error {
                     // The only memory left is behind work that a capture keeps us from waiting for.
                     Error::Capturing { .. } => out_of_memory(self.device, bytes),
                     error => error,
@@ -144,8 +161,8 @@ impl Allocator {
                 self.idle_stream.synchronize().map(|()| Piece::Cached(buffer))?
             }
         };
-        let (mut state, class) = (self.state(), SizeClass::of(request.bytes));
-        state.add_piece(id, piece, request.stream.handle, class, self.device.info().virtual_memory);
+        let mut state = self.state();
+        state.add_piece(id, piece, request.kind(), self.device.info().virtual_memory);
         Ok(request.serve_from(id, &mut state).expect("the new piece serves the request"))
     }
 

@@ -40,6 +40,7 @@ impl Report<'_> {
             report["trace_device"] = json!(recording.device);
             report["recorded_peak_held_bytes"] = json!(recording.peak_held);
             report["recorded_end"] = json!(Summary::of(&recording.end));
+            report["groups"] = json!(recording.groups);
             report["warnings"] = self.trace.warnings().iter().map(ToString::to_string).collect();
         }
         report
@@ -88,6 +89,11 @@ impl fmt::Display for Report<'_> {
             let end = Summary::of(&recording.end);
             row(f, "  segments", end.segments())?;
             row(f, "  holes", end.holes())?;
+            for group in &recording.groups {
+                let (sleeps, most) = (count(group.sleeps, "sleep"), group.peak_sleeping_bytes);
+                let now = if group.sleeping_bytes == Bytes(0) { "awake" } else { "asleep" };
+                row(f, "  group", format_args!("{:?}: {sleeps} of up to {most}; {now} at the end", group.name))?;
+            }
         }
         row(f, "pages", format_args!("{pages_mapped} mapped, {pages_unmapped} unmapped"))?;
         if let Some(coverage) = self.coverage {

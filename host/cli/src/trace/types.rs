@@ -1,5 +1,7 @@
 //! What a trace is once it has been read: steps, blocks, and the figures that follow from them.
 
+use serde::Serialize;
+
 use super::frames::Frame;
 use super::layout::Layout;
 use super::origin::Origin;
@@ -65,9 +67,22 @@ pub struct Recording {
     pub peak_held: Bytes,
     /// Its segments when the snapshot was taken.
     pub end: Layout,
+    /// The memory groups that slept, if PyTorch ran on tidegate.
+    pub groups: Vec<Group>,
     pub(super) warnings: Warnings,
     /// The decoded pickle, which has the blocks' frames.
     pub(super) heap: Heap,
+}
+
+/// A memory group's sleeps. Scripts rely on these keys, so none may change its name or its meaning.
+#[derive(Debug, Default, Serialize)]
+pub struct Group {
+    pub name: String,
+    pub sleeps: usize,
+    /// The most that one sleep gave up, as its blocks requested it.
+    pub peak_sleeping_bytes: Bytes,
+    /// What its last sleep gave up, or zero if it has woken since.
+    pub sleeping_bytes: Bytes,
 }
 
 /// A change in what PyTorch held from the driver.

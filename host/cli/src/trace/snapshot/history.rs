@@ -10,11 +10,17 @@ use crate::trace::builder::{Builder, Request};
 use crate::trace::limits::Limit;
 use crate::trace::origin::Origin;
 use crate::trace::pickle::Heap;
-use crate::trace::types::{Held, Recording, Trace};
+use crate::trace::types::{Group, Held, Recording, Trace};
 use crate::trace::warning::Warning;
 use crate::units::Bytes;
 
-pub fn rebuild(device: usize, mut entries: Vec<Entry>, mut end: FinalState, heap: Heap) -> Result<Trace> {
+pub fn rebuild(
+    device: usize,
+    mut entries: Vec<Entry>,
+    mut end: FinalState,
+    groups: Vec<Group>,
+    heap: Heap,
+) -> Result<Trace> {
     complete_frees_if_skipped(&mut entries, &end);
     let has_allocs = entries.iter().any(|entry| matches!(entry, Entry::Alloc(_)));
     if !has_allocs {
@@ -51,7 +57,7 @@ pub fn rebuild(device: usize, mut entries: Vec<Entry>, mut end: FinalState, heap
     if live_at_start > peak_held {
         end.warnings.add(Warning::MoreLiveThanHeld { at: Origin::BeforeTrace, live: live_at_start, held: peak_held });
     }
-    let recording = Recording { device, held, peak_held, end: end.layout, warnings: end.warnings, heap };
+    let recording = Recording { device, held, peak_held, end: end.layout, groups, warnings: end.warnings, heap };
     Ok(Trace { recording: Some(recording), ..builder.trace })
 }
 

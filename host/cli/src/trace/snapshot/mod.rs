@@ -10,6 +10,7 @@
 
 mod devices;
 mod entries;
+mod groups;
 mod history;
 mod segments;
 #[cfg(test)]
@@ -29,7 +30,9 @@ pub fn read(Pickle { heap, root }: Pickle, asked: Option<usize>) -> Result<Trace
         bail!("the snapshot has no segments and no trace of allocations; to record one, {HOW_TO_RECORD}");
     };
     let end = segments::read(&heap, segments, device)?;
-    history::rebuild(device, entries::read(&heap, trace)?, end, heap)
+    let entries = entries::read(&heap, trace)?;
+    let groups = groups::read(&heap, trace, &entries);
+    history::rebuild(device, entries, end, groups, heap)
 }
 
 /// The segments and the traces of all the GPUs, if `root` is a snapshot.

@@ -53,6 +53,19 @@ fn a_block_is_live_until_its_free_completes() {
 }
 
 #[test]
+fn a_sleeping_groups_blocks_are_not_live_and_its_sleeps_are_counted() {
+    let labelled = |action, label: &str| {
+        [(0, 100), (512, 50)].map(|(at, size)| with(entry(action, at, size), "user_metadata", json!(label)))
+    };
+    let (sleep, wake) = (labelled("free_completed", "tidegate.sleep: a"), labelled("alloc", "tidegate.wake: a"));
+    let other = [entry("alloc", 1024, 120), entry("free_completed", 1024, 120)];
+    let trace = read(&[], &[labelled("alloc", ""), sleep.clone(), other, wake, sleep].concat());
+    assert_eq!(trace.peak_live, Bytes(150));
+    let group = json!({ "name": "a", "sleeps": 2, "peak_sleeping_bytes": 150, "sleeping_bytes": 150 });
+    assert_eq!(json!(trace.recording.unwrap().groups), json!([group]));
+}
+
+#[test]
 fn requests_stand_for_frees_when_completions_were_skipped() {
     let pair = [entry("alloc", 0, 8), entry("free_requested", 0, 8)];
     assert_eq!(read(&[], &[pair.clone(), pair].concat()).steps.len(), 4);

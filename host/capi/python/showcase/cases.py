@@ -113,6 +113,14 @@ def no_device_wait(trial: Trial) -> None:
         require(holds, f"it is not so that {claim}")
 
 
+def sleep(trial: Trial) -> None:
+    """Two models, each with a captured graph, answer in turn under a limit that holds one."""
+    outcome = trial.start("jobs.sleep.in_turn", "tidegate").step()
+    trial.note("for 1 GiB: " + ", ".join(f"{name} {time * 1e3:.0f} ms" for name, time in outcome["seconds"].items()))
+    for claim, holds in outcome["claims"].items():
+        require(holds, f"it is not so that {claim}")
+
+
 def hazards(trial: Trial) -> None:
     """Programs that rest on PyTorch's rule for streams are right, as on its own allocator, and a racy one is wrong."""
     names = ("tidegate", "default")
@@ -210,6 +218,7 @@ CASES: dict[str, Callable[[Trial], None]] = {
     "send-to-another-allocator": partial(same, "jobs.processes.send_to_another_allocator"),
     "settings": partial(same, "jobs.settings.honoured"),
     "no-device-wait": no_device_wait,
+    "sleep": sleep,
     "torchrun": torchrun,
     "empty": empty,
     "transformer-batch": partial(largest_batch, "jobs.costs.transformer"),

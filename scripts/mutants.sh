@@ -81,6 +81,8 @@ case "${1:-}" in
         'hole.bytes < SURE_HOLE' 'hole.bytes == 0' memory a_request_is_refused_only_if_it_cannot_fit
     mutant "the work on unassigned pieces is asked about only when the cache runs dry" allocator/caching/arena.rs \
         'if state.cache.must_collect ||' 'if' memory a_reader_that_is_always_a_batch_behind_costs_little_more_than_a_batch
+    mutant "a sleep does not wait for the threads that are using its group" allocator/memory_group/uses.rs \
+        'uses.threads.is_empty().then(|| uses.all_work())' 'Some(uses.all_work())' memory a_sleep_waits_for_another_threads_capture
     ;;
 loom)
     mutant "a stream is said to follow a point before its wait is queued" timeline/queue.rs \

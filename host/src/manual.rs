@@ -25,6 +25,7 @@ pages! {
     PyTorch: "docs/pytorch.md",
     Safety: "docs/safety.md",
     Sharing: "docs/sharing.md",
+    Sleep: "docs/sleep.md",
     Streams: "docs/streams.md",
     Testing: "docs/testing.md",
     Tiles: "docs/tiles.md",

@@ -243,10 +243,14 @@ impl<T: Pod> PageSet<T> {
         queue.context().check_same(table.place.device)?;
         self.check_members(leaving)?;
         check_distinct(leaving)?;
-        let mut numbers = Vec::with_capacity(joining.len());
+        let (mut numbers, group) = (Vec::with_capacity(joining.len()), table.tracker.group());
         for page in joining {
             queue.context().check_same(page.span.place.device)?;
             let number = self.number_of(page)?;
+            // The cache may have been freed, and its addresses have gone to a memory group.
+            if page.span.tracker.group() != group {
+                return Err(Error::invalid(format!("page {number} is not in the memory group of the set's cache")));
+            }
             let work = page.span.tracker.all_work().ok_or_else(|| {
                 Error::invalid(format!("page {number} cannot join a set while a graph uses it by itself"))
             })?;

@@ -42,8 +42,7 @@ fn a_snapshot_with_no_history_reports_its_segments_and_holes_and_what_we_would_h
     let file = pickled(&snapshot(&segments.map(|segment| with(segment, "device", 1)), &[&[], &[]]));
     let expected = json!({
         "device": "sim", "simulated": true, "allocations": 0, "peak_live_bytes": 32 * MIB, "peak_held_bytes": 32 * MIB,
-        "trace_device": 1, "recorded_peak_held_bytes": 66 * MIB, "groups": [],
-        "warnings": [],
+        "trace_device": 1, "recorded_peak_held_bytes": 66 * MIB, "groups": [], "warnings": [],
         "recorded_end": {
             "segments": 2, "held_bytes": 66 * MIB, "live_bytes": 32 * MIB,
             "holes": 2, "hole_bytes": 34 * MIB, "largest_hole_bytes": 32 * MIB,

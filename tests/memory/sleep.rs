@@ -468,13 +468,13 @@ fn threads_that_race_with_sleeps_either_do_their_work_whole_or_are_refused() {
         };
         thread::scope(|threads| {
             let workers = threads.spawn(|| in_parallel(&streams, work));
-            let mut rounds = 0;
-            while rounds < 60 && !workers.is_finished() {
-                in_parallel([(); 2], |()| group.sleep(Keep).and_then(|()| group.wake()))?;
+            let (mut rounds, mut outcome) = (0, Ok(()));
+            while rounds < 60 && outcome.is_ok() && !workers.is_finished() {
+                outcome = in_parallel([(); 2], |()| group.sleep(Keep).and_then(|()| group.wake())).map(drop);
                 rounds += usize::from(services.recv_timeout(MOMENT / 50).is_ok());
             }
             is_over.store(true, SeqCst);
-            workers.join().unwrap().map(drop)
+            outcome.and(workers.join().unwrap().map(drop))
         })
     });
 }

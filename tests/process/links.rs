@@ -206,7 +206,7 @@ fn a_message_that_is_cut_short_or_of_another_version_or_program_is_named() {
         let (mut tap, socket) = UnixStream::pair().unwrap();
         let (_link, mut hello) = (Link::new(&device, socket)?, [0; 64]);
         tap.read_exact(&mut hello).unwrap();
-        assert_eq!(hello[..7], *b"TGLK\x03\0\0", "the format has changed, so its version must");
+        assert_eq!(hello[..7], *b"TGLK\x04\0\0", "the format has changed, so its version must");
         let unknown = [&hello[..6], &[99], &hello[7..]].concat();
         for (bytes, is_closed, cause) in [
             (&hello[..40], true, "cut short, at 40 of 64"),
@@ -242,7 +242,7 @@ fn a_process_of_another_version_is_told_this_one_by_a_link_and_by_a_page_server(
         for mut socket in [far, receiver] {
             let mut answer = [0; 64];
             socket.read_exact(&mut answer).unwrap();
-            assert_eq!(answer[..6], *b"TGLK\x03\0");
+            assert_eq!(answer[..6], *b"TGLK\x04\0");
         }
         Ok(())
     });

@@ -81,5 +81,5 @@ succeed! {
     cuStreamGetCaptureInfo_v2; cuStreamEndCapture; cuGraphInstantiateWithFlags; cuGraphExecDestroy;
     cuGraphExecEventRecordNodeSetEvent; cuGraphLaunch; cuGraphNodeGetType; cuGraphDestroyNode; cuGraphKernelNodeSetAttribute;
     cuDeviceGetUuid_v2; cuDeviceCanAccessPeer; cuCtxEnablePeerAccess; cuPointerGetAttribute; cuMemPoolSetAccess;
-    cuMemExportToShareableHandle; cuMemImportFromShareableHandle; cuMemRetainAllocationHandle;
+    cuMemExportToShareableHandle; cuMemImportFromShareableHandle; cuMemRetainAllocationHandle; cuGraphExecKernelNodeSetParams;
 }

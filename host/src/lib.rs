@@ -77,8 +77,8 @@ mod loom_tests;
 
 pub use allocator::{HostAccessibleBackend, MemoryStats, PinnedPool, PinnedStats, Role, Source, WorkBeside, WorkGuard};
 pub use buffer::{
-    AllocOptions, Buffer, HostAccessible, HostAccessibleAllocator, HostAccessibleBuffer, Matrix, MatrixMut, Memory,
-    OnDevice, Pinned, PinnedBuffer, PinnedVec, Readable, SharedSlice, View, ViewMut, Writable,
+    AllocOptions, Buffer, GrowableBuffer, HostAccessible, HostAccessibleAllocator, HostAccessibleBuffer, Matrix,
+    MatrixMut, Memory, OnDevice, Pinned, PinnedBuffer, PinnedVec, Readable, SharedSlice, View, ViewMut, Writable,
 };
 pub use builtin::{CsrGraph, DeviceGraph, Mismatches, Scalar, Stall, Verification};
 /// What a buffer's elements and a kernel's plain arguments must be. Derive it with `bytemuck`.

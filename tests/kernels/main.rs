@@ -7,6 +7,7 @@ mod allocations;
 mod builtin_kernels;
 mod corpus;
 mod csr_graphs;
+mod growable;
 mod helpers;
 mod named_arguments;
 mod numbers;

@@ -7,6 +7,7 @@ mod caching_allocator;
 mod fitting;
 mod footprint;
 mod frees;
+mod growable;
 mod helpers;
 mod histories;
 mod host_accessible;

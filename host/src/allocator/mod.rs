@@ -43,7 +43,7 @@ pub use allocators::Allocators;
 pub use caching::CachedPiece;
 pub use host_accessible::{Holder, HostAccessibleBackend, HostAccessibleHeap, HostAccessiblePiece, HostView};
 pub use ledger::{Held, LiveBytes, MemoryStats};
-pub use memory_group::{Frozen, Group, GroupUses};
+pub use memory_group::{Frozen, Group, GroupUses, Growable};
 pub use observer::{Observer, SizeClass};
 pub use out_of_memory::MemorySpace;
 pub use pinned::{PAGE as PINNED_PAGE, PinnedPiece, PinnedPool, PinnedStats};

@@ -6,6 +6,7 @@ use std::time::Duration;
 use bytemuck::Pod;
 
 use super::element::bytes_of;
+use super::growable::GrowableBuffer;
 use super::owned::{Buffer, OnDevice};
 use super::pinned::PinnedBuffer;
 use super::span::Span;
@@ -123,6 +124,12 @@ impl Stream {
             }
         };
         await_memory(self.device(), deadline, work, request).await
+    }
+
+    /// An empty buffer that can [grow in place](GrowableBuffer::resize) to `max_len` elements. This reserves only addresses, so
+    /// `max_len` may be far more than the device has. The device must have [virtual memory](crate::DeviceInfo::virtual_memory).
+    pub fn alloc_growable<T: Pod>(&self, max_len: usize) -> Result<GrowableBuffer<T>> {
+        GrowableBuffer::reserve(self, max_len)
     }
 
     #[inline(always)]

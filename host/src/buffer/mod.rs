@@ -8,11 +8,12 @@
 //! | Job | Modules |
 //! |---|---|
 //! | the methods of `Stream` and `Device` | `methods` |
-//! | holding memory | `owned`, `parts`, `shared`; on the host, `pinned`, `pinned_vec`, `host_accessible` and `in_place` |
+//! | holding memory | `owned`, `parts`, `shared`, `growable`; on the host, `pinned`, `pinned_vec`, `host_accessible` and `in_place` |
 //! | borrowing it | `view` and `matrix`, over `region` |
 //! | tracking | `span`, `tracker`, `submit`; `in_graphs`, `temporary`, `pending_read` and `sending` for users that borrow nothing |
 
 mod element;
+mod growable;
 mod host_accessible;
 pub mod in_graphs;
 mod in_place;
@@ -34,6 +35,7 @@ mod tracker;
 mod view;
 
 pub(crate) use element::bytes_of;
+pub use growable::GrowableBuffer;
 pub use host_accessible::{HostAccessible, HostAccessibleAllocator, HostAccessibleBuffer};
 #[cfg(target_os = "linux")]
 pub use in_graphs::ReplayBan;

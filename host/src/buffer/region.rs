@@ -2,10 +2,12 @@
 
 use std::convert::Infallible;
 use std::ops::{Bound, Range, RangeBounds};
+use std::sync::Arc;
 
 use super::in_graphs::ReplayLocks;
 use super::temporary::Temporary;
 use super::tracker::Tracker;
+use crate::allocator::Growable;
 use crate::driver::{Access, Extent, Location, Place};
 use crate::error::{Error, Result};
 use crate::id::DeviceAddress;
@@ -20,6 +22,8 @@ pub struct Region<'a> {
     pub(crate) allocation: DeviceAddress,
     pub(crate) tracker: &'a Tracker,
     pub(crate) tracking: Tracking,
+    /// Whether it is a kernel's argument that stands for all of a growable buffer.
+    pub(crate) follows_length: bool,
     /// Set if a capture allocated it, and may have moved it since these addresses were read. They may be provisional.
     pub(crate) temporary: Option<&'a Temporary>,
 }
@@ -47,6 +51,11 @@ impl<'a> Region<'a> {
     /// As for [`Buffer::untracked`](crate::Buffer::untracked).
     pub(crate) unsafe fn untracked(self) -> Self {
         Self { tracking: if self.tracker.group().is_some() { Tracking::OnlyGroup } else { Tracking::None }, ..self }
+    }
+
+    /// The memory whose length it follows, if it does.
+    pub(crate) fn followed(self) -> Option<Arc<Growable>> {
+        self.follows_length.then(|| self.tracker.growable())?
     }
 
     /// Some of its elements, for a borrow that others may be used beside.
@@ -100,7 +109,7 @@ impl<'a> Region<'a> {
         if self.place.on_host || self.extent.bytes == 0 {
             return Ok(true);
         }
-        if let Some(group) = self.tracker.group() {
+        if let Some(group) = self.tracker.growable().map(|it| it.group().clone()).or_else(|| self.tracker.group()) {
             return group.open_to(context);
         }
         // SAFETY: the memory is borrowed, so it is live.

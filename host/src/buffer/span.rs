@@ -114,7 +114,15 @@ impl Span {
             _ => {}
         }
         let (extent, place, allocation) = (self.extent, self.place, whole.extent.start);
-        Region { extent, place, allocation, tracker: &self.tracker, tracking: Tracking::Whole, temporary }
+        Region {
+            extent,
+            place,
+            allocation,
+            tracker: &self.tracker,
+            tracking: Tracking::Whole,
+            follows_length: false,
+            temporary,
+        }
     }
 
     #[inline]
@@ -161,6 +169,15 @@ impl Span {
         match &self.whole().backing {
             Backing::Whole(_, watch) => watch.check_host_access(self.region().extent, access),
             _ => Ok(()),
+        }
+    }
+
+    /// For a growable buffer, whose span begins with all that it can be.
+    pub fn resize(&mut self, bytes: usize) {
+        self.region();
+        self.extent.bytes = bytes;
+        if let Backing::Whole(_, watch) = &self.backing {
+            watch.resize(self.extent);
         }
     }
 

@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use super::in_graphs::{
     Entries, EntryRuns, FIRST_DELAY, GraphUse, LockTime, ReplayLock, ReplayLocks, ReplayPoint, replays_before,
 };
-use crate::allocator::Group;
+use crate::allocator::{Group, Growable};
 use crate::driver::Access;
 use crate::error::{Error, Result};
 use crate::id::DeviceAddress;
@@ -36,6 +36,8 @@ struct Others {
     graphs: EntryRuns,
     pending_reads: Vec<Weak<Copies>>,
     group: Option<Arc<Group>>,
+    /// Set if the buffer can be resized, which a capture must allow for.
+    growable: Option<Arc<Growable>>,
 }
 
 /// The copies that a pending read has queued, or None once it may queue no more. It is locked while one is queued.
@@ -102,6 +104,14 @@ impl Tracker {
 
     pub fn set_group(&mut self, group: Arc<Group>) {
         self.0.get_mut().others.get_or_insert_default().group = Some(group);
+    }
+
+    pub fn growable(&self) -> Option<Arc<Growable>> {
+        self.0.lock().others.as_ref()?.growable.clone()
+    }
+
+    pub fn set_growable(&mut self, memory: Arc<Growable>) {
+        self.0.get_mut().others.get_or_insert_default().growable = Some(memory);
     }
 
     /// The work that an access must come after.
@@ -292,6 +302,13 @@ impl Tracker {
         let (uses, proxy) = (self.0.get_mut(), proxy.0.get_mut());
         uses.absorb(proxy);
         proxy.others.iter().for_each(|others| uses.graphs_mut().clone_from(&others.graphs));
+    }
+
+    /// As `finish`, with its replays too, for a buffer that gives up only some of its memory.
+    pub fn work_so_far(&mut self, home: Option<Point>) -> Points {
+        let own = self.finish(home);
+        self.withhold(&own);
+        self.before_host(Access::Write)
     }
 
     /// The work that must finish before the memory is used again. `home` is the allocating stream.

@@ -54,6 +54,9 @@ pub(crate) mod sealed {
     use super::{Pod, RangeBounds, Region, Result, View, ViewMut};
 
     pub trait Reads<T> {
+        /// Whether it is all of a [`GrowableBuffer`](crate::GrowableBuffer), whatever length that comes to have.
+        const IS_GROWABLE: bool = false;
+
         fn region(&self) -> Region<'_>;
 
         /// Borrows some elements for reading. They are tracked together with the rest.
@@ -78,6 +81,8 @@ pub(crate) mod sealed {
     }
 
     impl<T, R: Reads<T>> Reads<T> for &R {
+        const IS_GROWABLE: bool = R::IS_GROWABLE;
+
         #[inline]
         fn region(&self) -> Region<'_> {
             R::region(self)
@@ -85,6 +90,8 @@ pub(crate) mod sealed {
     }
 
     impl<T, R: Reads<T>> Reads<T> for &mut R {
+        const IS_GROWABLE: bool = R::IS_GROWABLE;
+
         #[inline]
         fn region(&self) -> Region<'_> {
             R::region(self)
@@ -98,6 +105,12 @@ impl<'a> Region<'a> {
     #[inline(always)]
     pub(crate) fn of<T>(memory: &'a impl Readable<T>) -> Self {
         memory.region().up_to_date()
+    }
+
+    /// As `of`, for an argument that has a length.
+    #[inline(always)]
+    pub(crate) fn with_length_of<T, R: Readable<T>>(memory: &'a R) -> Self {
+        Self { follows_length: R::IS_GROWABLE, ..Self::of(memory) }
     }
 }
 

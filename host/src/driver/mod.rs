@@ -329,6 +329,15 @@ pub trait GraphCalls {
 
     unsafe fn instantiate(&self, graph: RawGraph) -> Result<RawExecutable>;
 
+    /// Gives a kernel's node other arguments, for the launches that are queued from now on.
+    unsafe fn set_launch(
+        &self,
+        executable: RawExecutable,
+        node: RawNode,
+        origin: Origin,
+        launch: &Launch<'_>,
+    ) -> Result<()>;
+
     /// Launches that are queued still run.
     unsafe fn destroy_executable(&self, executable: RawExecutable) -> Result<()>;
 

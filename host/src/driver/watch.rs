@@ -20,6 +20,9 @@ pub trait Watcher: Send + Sync {
     /// Learns of a buffer. Threads may tell it of one side by side, before any of them uses it.
     fn add_buffer(&self, extent: Extent);
 
+    /// Gives the buffer that begins there another length, which is no more than it was added with.
+    fn resize_buffer(&self, extent: Extent);
+
     fn remove_buffer(&self, start: DeviceAddress);
 
     fn check_host_access(&self, extent: Extent, access: Access, caller: &'static Location<'static>) -> Result<()>;
@@ -67,6 +70,13 @@ impl Watch {
         if let Err(mut second) = self.0.set(Box::new(Registration { watcher: watcher.map(|it| (it, extent.start)) })) {
             // The thread that was first has the buffer's end to report.
             second.watcher = None;
+        }
+    }
+
+    /// The buffer must have been revealed, with its greatest length.
+    pub fn resize(&self, extent: Extent) {
+        if let Some(Registration { watcher: Some((watcher, _)) }) = self.0.get() {
+            watcher.resize_buffer(extent);
         }
     }
 

@@ -8,6 +8,7 @@ use rustc_hash::FxHashSet;
 
 use super::captured::{CapturedGraph, Graph, ReplayCheck};
 use super::edges::{Clock, Edges};
+use super::lengths::{FixedRanges, FollowingNode};
 use super::library::Scopes;
 use super::node::{Action, LibraryWork, Node, Relocate, Visibility};
 use super::temporaries::{GraphPool, Placement, Temporaries};
@@ -15,7 +16,7 @@ use crate::allocator::GroupUses;
 use crate::buffer::in_graphs::{GraphUse, LayerIndex, Usage};
 use crate::buffer::temporary::{Placer, Temporary};
 use crate::buffer::{Operand, Operands, Region};
-use crate::driver::{EventKind, Launch, ProcessLocal, RawGraph, RawNode, RawStream, Work};
+use crate::driver::{EventKind, Launch, Location, ProcessLocal, RawGraph, RawNode, RawStream, Work};
 use crate::error::{Error, Result};
 use crate::id::DeviceAddress;
 use crate::primitives::Mutex;
@@ -86,18 +87,21 @@ impl Capture {
         visibility: Visibility,
         action: Action,
     ) -> Result<()> {
+        let follows_lengths = matches!(&action, Action::Launch(_, launch) if launch.follows_lengths());
         self.outside_scopes(|capture| {
             let (mut accesses, mut temporaries) = (Vec::new(), capture.temporaries.lock());
-            let mut note =
-                |Operand { region, access }: Operand<'_>| accesses.push((temporaries.note_use(region), access));
-            operands.each(&mut note);
+            // The edges must hold for any length.
+            let mut note = |Operand { region, access }: Operand<'_>| {
+                let greatest = region.followed().filter(|_| follows_lengths).map(|memory| memory.range());
+                let extent = greatest.unwrap_or_else(|| temporaries.note_use(region));
+                (extent.bytes > 0).then(|| accesses.push((extent, access))).is_some()
+            };
+            operands.each(|operand| _ = note(operand));
             // Nothing is known of who writes memory that is not tracked.
             let early = early.filter(|early| early.iter().all(|read| read.region.is_tracked()));
-            let early_reads =
-                early.map(|early| early.iter().copied().filter(|read| read.region.extent.bytes > 0).map(note).count());
-            accesses.retain(|(extent, _)| extent.bytes > 0);
+            let early_reads = early.map(|early| early.iter().copied().map(note).filter(|&is_noted| is_noted).count());
             drop(temporaries);
-            capture.note_uses(operands);
+            capture.note_uses(operands, follows_lengths);
             capture.push(Node { name: name.into(), caller, accesses, early_reads, visibility }, action);
         })
     }
@@ -136,7 +140,7 @@ impl Capture {
 
     /// It ends a node even inside another scope, so that the temporaries which it had can be reused there.
     pub fn leave_scope(&mut self, operands: &[Operand<'_>]) -> Result<()> {
-        self.note_uses(operands);
+        self.note_uses(operands, false);
         let ended = self.end_library_work();
         self.scopes.open.pop();
         ended.and_then(|()| self.resume_library_work())
@@ -168,18 +172,24 @@ impl Capture {
             let after = ancestry.parents.iter().flat_map(|&parent| &ends[parent]).filter(|&&end| seen.insert(end));
             let after: Vec<_> = after.copied().collect();
             let overlaps = edges.add(node, ancestry);
+            // SAFETY: whoever recorded the work vouched for it, and the graph keeps its memory.
+            let add =
+                |origin, work: Work<'_>| context.with_room(|| unsafe { driver.add_work(raw, &after, origin, work) });
             ends.push(match action {
-                Action::Work(origin, work) => {
-                    // SAFETY: whoever recorded the work vouched for it, and the graph keeps its memory.
-                    let add = |work: Work<'_>| unsafe {
-                        match work {
-                            Work::Launch(&launch) => {
-                                driver.add_work(raw, &after, origin, Work::Launch(&Launch { overlaps, ..launch }))
-                            }
-                            Work::Copy { .. } => driver.add_work(raw, &after, origin, work),
-                        }
-                    };
-                    vec![context.with_room(|| work(relocate, &add))?]
+                Action::Launch(origin, mut launch) => {
+                    let mut added = Vec::new();
+                    launch.relocate(relocate);
+                    launch.pass(&mut |&launch| {
+                        add(origin, Work::Launch(&Launch { overlaps, ..launch })).map(|node| added.push(node))
+                    })?;
+                    if launch.follows_lengths() {
+                        self.graph.following.get_mut().push(FollowingNode { node: added[0], origin, overlaps, launch });
+                    }
+                    added
+                }
+                Action::Copy { origin, from, to, bytes } => {
+                    let [from, to] = [from, to].map(|end| Location { address: relocate(end.address), ..end });
+                    vec![add(origin, Work::Copy { from, to, bytes })?]
                 }
                 Action::Record(event) => {
                     // SAFETY: the graph keeps the event.
@@ -201,10 +211,15 @@ impl Capture {
         Ok(())
     }
 
-    fn note_uses<S>(&self, operands: &(impl Operands<S> + ?Sized)) {
+    fn note_uses<S>(&mut self, operands: &(impl Operands<S> + ?Sized), follows_lengths: bool) {
         operands.each(|Operand { region, access }| {
             let usage = Usage::new(region.is_tracked().then_some(access), LayerIndex(self.graph.layers.len()));
             region.tracker.add_graph_use(GraphUse { graph: self.graph.id, usage, temporary: None });
+            if let Some(memory) = region.tracker.growable().filter(|_| !(follows_lengths && region.follows_length)) {
+                let start = memory.range().start;
+                let ranges = self.replay_check(start, || FixedRanges { memory, bytes: 0 });
+                ranges.bytes = ranges.bytes.max(region.extent.end().bytes_from(start));
+            }
         });
     }
 

@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::graphviz;
+use super::lengths::FollowingNode;
 use super::node::Node;
 use crate::allocator::{Group, GroupUses};
 use crate::buffer::Span;
@@ -36,6 +37,7 @@ pub(super) struct Graph {
     /// The memory groups that must be awake for a replay.
     pub groups: Vec<Arc<Group>>,
     pub checks: BTreeMap<DeviceAddress, Box<dyn ReplayCheck>>,
+    pub following: Mutex<Vec<FollowingNode>>,
     pub handles: Handles,
 }
 
@@ -70,8 +72,8 @@ impl Graph {
         let raw = context.with_room(|| context.driver().create_graph())?;
         let (handles, id) =
             (Handles { graph: Some(raw), ..Handles::default() }, with_registry(|registry| registry.add_graph()));
-        let (nodes, layers, records, memory, groups, checks) = Default::default();
-        Ok(Self { context: context.clone(), id, nodes, layers, records, memory, groups, checks, handles })
+        let (nodes, layers, records, memory, groups, checks, following) = Default::default();
+        Ok(Self { context: context.clone(), id, nodes, layers, records, memory, groups, checks, following, handles })
     }
 }
 
@@ -102,6 +104,8 @@ impl CapturedGraph {
         let mut groups = GroupUses::default();
         graph.groups.iter().try_for_each(|group| groups.add(group))?;
         graph.checks.values().try_for_each(|check| check.check())?;
+        // SAFETY: the nodes are this executable's, and the lock keeps other threads off it.
+        graph.following.lock().iter_mut().try_for_each(|node| unsafe { node.update(context, executable) })?;
         queue.follow_all(&with_registry(|registry| registry.before_replay(graph.id))?)?;
         let peers = queue.followed_peers();
         // SAFETY: the graph keeps all that its nodes use, it has been ordered, and the lock keeps other threads off it.

@@ -13,6 +13,7 @@
 //! | making the edges | `edges` |
 //! | giving the nodes and edges to the driver | `Capture::build`, in `builder` |
 //! | memory that the capture allocates | `temporaries` |
+//! | buffers that are resized between replays | `lengths` |
 //! | the result, and its replay | `captured`, `graphviz` |
 //!
 //! How a replay is ordered against other uses of its buffers is part of their tracking, in [`crate::buffer::in_graphs`].
@@ -22,6 +23,7 @@ mod captured;
 pub mod current;
 mod edges;
 mod graphviz;
+mod lengths;
 mod library;
 mod methods;
 mod node;
@@ -29,6 +31,6 @@ mod route;
 mod temporaries;
 
 pub use captured::{CapturedGraph, ReplayCheck};
-pub use node::{Deferred, Visibility};
+pub use node::{NodeLaunch, PassLaunch, Relocate, Visibility};
 pub use route::Route;
 pub use temporaries::GraphPool;

@@ -2,7 +2,7 @@
 
 use std::panic::Location as Caller;
 
-use crate::driver::{Access, Extent, Location, Origin, RawEvent, RawNode, Work};
+use crate::driver::{Access, Extent, Launch, Location, Origin, RawEvent, RawNode};
 use crate::error::Result;
 use crate::id::DeviceAddress;
 
@@ -30,12 +30,26 @@ pub struct Node {
 /// Gives the real address for a provisional one, and any other as it is.
 pub type Relocate<'a> = &'a dyn Fn(DeviceAddress) -> DeviceAddress;
 
-/// Work that relocates its addresses, and then passes itself on to be made a node.
-pub type Deferred = Box<dyn Fn(Relocate<'_>, &dyn Fn(Work<'_>) -> Result<RawNode>) -> Result<RawNode>>;
+/// Takes a launch to the driver.
+pub type PassLaunch<'a> = &'a mut dyn FnMut(&Launch<'_>) -> Result<()>;
+
+/// A kernel and its arguments, whatever their types.
+pub trait NodeLaunch: Send {
+    fn relocate(&mut self, relocate: Relocate<'_>);
+
+    fn pass(&self, to: PassLaunch<'_>) -> Result<()>;
+
+    /// Whether each of its operands that [follows a length](crate::buffer::Region::followed) is to. Otherwise none is.
+    fn follows_lengths(&self) -> bool;
+
+    /// As `pass`, with the present lengths, unless those are what it last passed.
+    fn pass_if_resized(&mut self, to: PassLaunch<'_>) -> Result<()>;
+}
 
 /// What a node does.
 pub enum Action {
-    Work(Origin, Deferred),
+    Launch(Origin, Box<dyn NodeLaunch>),
+    Copy { origin: Origin, from: Location, to: Location, bytes: usize },
     Record(RawEvent),
     Library(LibraryWork),
 }
@@ -45,14 +59,4 @@ pub struct LibraryWork {
     /// Those that follow no other of them, each with the parents that it has so far.
     pub first: Vec<(RawNode, Vec<RawNode>)>,
     pub last: Vec<RawNode>,
-}
-
-impl Action {
-    pub fn copy(origin: Origin, from: Location, to: Location, bytes: usize) -> Self {
-        let work: Deferred = Box::new(move |relocate, add| {
-            let [from, to] = [from, to].map(|end| Location { address: relocate(end.address), ..end });
-            add(Work::Copy { from, to, bytes })
-        });
-        Self::Work(origin, work)
-    }
 }

@@ -3,7 +3,7 @@
 use std::any::Any;
 
 use super::current;
-use super::node::{Action, Deferred, Visibility};
+use super::node::{Action, NodeLaunch, Visibility};
 use crate::buffer::{Operand, Operands, Region, overlap_if_safe, submit};
 use crate::driver::Launch;
 use crate::error::Result;
@@ -99,14 +99,16 @@ impl<'a> Route<'a> {
         operands: &impl Operands<S>,
         early: Option<&[Operand<'_>]>,
         name: &str,
-        launch: Deferred,
+        launch: Box<dyn NodeLaunch>,
         needed: impl Any + Send + Sync,
     ) -> Result<()> {
         let (origin, visibility) = (self.stream.queue().origin(), self.captured.expect("it is captured"));
         current::with(|capture| {
             capture.keep(needed);
             // SAFETY: the contract is the same, and `of` has checked the operands.
-            unsafe { capture.add_work(name, origin.caller, operands, early, visibility, Action::Work(origin, launch)) }
+            unsafe {
+                capture.add_work(name, origin.caller, operands, early, visibility, Action::Launch(origin, launch))
+            }
         })
     }
 
@@ -127,7 +129,7 @@ impl<'a> Route<'a> {
             match route.captured {
                 None => submit(queue, &operands, || context.submit(|| context.driver().copy(origin, from, to, bytes))),
                 Some(visibility) => current::with(|capture| {
-                    let action = Action::copy(origin, from, to, bytes);
+                    let action = Action::Copy { origin, from, to, bytes };
                     capture.add_work("copy", origin.caller, &operands, None, visibility, action)
                 }),
             }

@@ -150,6 +150,7 @@ impl Module {
             .map(|((name, parameter), layout)| SimParameter { name: Some(name), reach: layout.reach, ..parameter })
             .collect();
         kernel.make_valid = P::make_valid;
+        kernel.takes_any_length = matches!(code, Code::Safe) && !self.is_builtin;
         kernel.parameter_names = Some(description.parameters);
         let waits =
             self.notes().is_none_or(|notes| notes[kernel.name()].can_overlap) && P::LAYOUTS.iter().any(|it| it.is_late);

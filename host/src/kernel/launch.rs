@@ -14,14 +14,15 @@ use std::sync::Arc;
 use spin::mutex::SpinMutex;
 use tidegate_device::__private::Layout;
 
+use super::captured::CapturedLaunch;
 use super::module::Module;
 use super::parameter::Pointers;
 use super::signature::sealed::Passes;
 use super::signature::{Arguments, Signature};
 use crate::buffer::Operand;
-use crate::driver::{Access, Function, Hold, Launch, LaunchConfig, Locate, SimKernel, SimLaunch, SimOperand, Work};
+use crate::driver::{Access, Function, Hold, Launch, LaunchConfig, Locate, SimKernel, SimLaunch, SimOperand};
 use crate::error::{Error, Result};
-use crate::graph::{Deferred, Route, Visibility};
+use crate::graph::{Route, Visibility};
 use crate::id::{DeviceAddress, DeviceId};
 use crate::stream::Stream;
 
@@ -63,6 +64,8 @@ pub struct Kernel<S: Signature> {
     /// The layouts of its parameters, if it can overlap the kernel ahead of it.
     pub(super) late: Option<&'static [Layout]>,
     is_overlapping: bool,
+    /// Whether it is safe Rust. Any other kernel may count on its caller having checked the lengths of its arguments.
+    pub(super) takes_any_length: bool,
 }
 
 /// What the simulated device runs.
@@ -85,6 +88,7 @@ impl<S: Signature> Kernel<S> {
             simulated: None,
             late: None,
             is_overlapping: false,
+            takes_any_length: false,
         }
     }
 
@@ -161,14 +165,14 @@ impl<S: Signature> Kernel<S> {
         if config.grid().contains(&0) {
             return Ok(());
         }
-        (self.make_valid)(&mut raw).map_err(|position| self.refuse_empty(position))?;
+        self.validate(&mut raw)?;
         // A kernel that would write before it waits does not overlap.
         let early = || {
             let early = arguments.early(self.late.filter(|_| self.is_overlapping)?);
             early.iter().all(|operand| operand.access == Access::Read).then_some(early)
         };
         if route.is_captured() {
-            let launch = self.defer((config, hold, raw), arguments.describe());
+            let launch = Box::new(CapturedLaunch::new(self, (config, hold, raw), &arguments));
             // SAFETY: whoever bound the kernel vouched for it with these parameters, whose types keep it to `early`.
             return unsafe {
                 route.capture_launch(&arguments, early().as_deref(), self.name(), launch, self.module.clone())
@@ -196,9 +200,14 @@ impl<S: Signature> Kernel<S> {
         unsafe { route.launch(&arguments, &launch) }
     }
 
+    #[inline(always)]
+    pub(super) fn validate(&self, raw: &mut S::Raw) -> Result<()> {
+        (self.make_valid)(raw).map_err(|position| self.refuse_empty(position))
+    }
+
     /// Only Hopper's code uses the copy engine.
     #[inline(always)]
-    fn encode_maps(&self, raw: &mut S::Raw) -> Result<()> {
+    pub(super) fn encode_maps(&self, raw: &mut S::Raw) -> Result<()> {
         let encode = |geometry: &_| self.module.context().driver().encode_tensor_map(geometry);
         if self.module.has_wgmma() { S::encode_maps(raw, &encode) } else { Ok(()) }
     }
@@ -241,7 +250,7 @@ impl<S: Signature> Kernel<S> {
     }
 
     /// Describes the launch to the simulated device, if it can run there.
-    fn simulate(
+    pub(super) fn simulate(
         &self,
         (config, hold, raw): (LaunchConfig, Hold, S::Raw),
         operands: Vec<SimOperand>,
@@ -251,32 +260,6 @@ impl<S: Signature> Kernel<S> {
         let located = |address| locate(DeviceAddress::new(address)).as_ptr::<u8>().expose_provenance() as u64;
         let raw = S::map_addresses(raw, &located);
         Some(SimLaunch { hold, operands, sim_kernel, code: Arc::new(SpinMutex::new(move || code(config, &raw))) })
-    }
-
-    /// The launch as a capture keeps it, until the addresses of its temporaries are known.
-    #[cold]
-    fn defer(&self, (config, hold, raw): (LaunchConfig, Hold, S::Raw), operands: Vec<SimOperand>) -> Deferred {
-        let kernel = self.clone();
-        Box::new(move |relocate, add| {
-            let mut raw = S::map_addresses(raw, &|address| relocate(DeviceAddress::new(address)).get());
-            let mut parameters = Pointers::new();
-            kernel.encode_maps(&mut raw)?;
-            S::point_at(&raw, &mut parameters);
-            let simulated = |locate| {
-                let mut operands = operands.clone();
-                for SimOperand { extent, cache, .. } in &mut operands {
-                    (extent.start, *cache) = (relocate(extent.start), cache.map(relocate));
-                }
-                kernel.simulate((config, hold, raw), operands, locate)
-            };
-            add(Work::Launch(&Launch {
-                function: &kernel.function,
-                config,
-                overlaps: false,
-                parameters: &parameters,
-                simulated: &simulated,
-            }))
-        })
     }
 
     #[cold]

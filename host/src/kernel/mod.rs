@@ -6,6 +6,7 @@
 //! | `bundle`, `image`, `module` | Code before it is loaded, and after |
 //! | `bind`, `notes` | Getting a `Kernel` from a module, once its PTX is seen to match the program |
 //! | `launch` | `Kernel`, and a launch's steps |
+//! | `captured` | A launch as a graph keeps it |
 //! | `parameter`, `signature` | Which arguments suit a parameter, and tuples of both |
 //! | `pages`, `page_set` | A paged cache as an argument |
 //! | `tensor_map` | Matrices as arguments, for kernels that use tiles |
@@ -14,6 +15,7 @@
 
 mod bind;
 mod bundle;
+mod captured;
 mod image;
 mod launch;
 mod methods;

@@ -78,6 +78,9 @@ pub(super) mod sealed {
             raw
         }
 
+        /// Gives a buffer's argument another length.
+        fn set_bytes(_raw: &mut Self::Raw, _bytes: usize) {}
+
         /// Adds the copy engine's descriptor of a tensor map, once its address is final.
         #[inline(always)]
         fn encode_maps(_raw: &mut Self::Raw, _encode: Encode<'_>) -> Result<()> {
@@ -177,6 +180,10 @@ macro_rules! memory_parameters {
                 raw.iter_mut().step_by(2).for_each(|address| *address = map(*address));
                 raw
             }
+
+            fn set_bytes(raw: &mut Self::Raw, bytes: usize) {
+                raw[1] = (bytes / size_of::<T>()) as u64;
+            }
         }
 
         impl<T: Pod> Parameter for $name<T> {
@@ -219,7 +226,7 @@ macro_rules! buffer_arguments {
 
             #[inline(always)]
             fn operands(&self) -> impl Iterator<Item = Operand<'_>> {
-                iter::once(Region::of(self).$access())
+                iter::once(Region::with_length_of(self).$access())
             }
         }
     )*)*};

@@ -62,6 +62,8 @@ pub(super) mod sealed {
 
         fn map_addresses(raw: Self::Raw, map: &dyn Fn(u64) -> u64) -> Self::Raw;
 
+        fn set_bytes(raw: &mut Self::Raw, position: usize, bytes: usize);
+
         fn encode_maps(raw: &mut Self::Raw, encode: Encode<'_>) -> Result<()>;
     }
 
@@ -91,6 +93,12 @@ macro_rules! tuples {
 
             fn map_addresses(raw: Self::Raw, map: &dyn Fn(u64) -> u64) -> Self::Raw {
                 ($($P::map_addresses(raw.$i, map),)*)
+            }
+
+            fn set_bytes(raw: &mut Self::Raw, position: usize, bytes: usize) {
+                $(if position == $i {
+                    $P::set_bytes(&mut raw.$i, bytes);
+                })*
             }
 
             #[inline(always)]

@@ -71,6 +71,11 @@ impl Groups {
 }
 
 impl Group {
+    /// One that never sleeps and caches nothing, so that its device need not know of it.
+    pub fn unlisted(space: &impl MemorySpace) -> Result<Arc<Self>> {
+        Groups::default().add(space, String::new())
+    }
+
     pub fn name(&self) -> &str {
         &self.name
     }

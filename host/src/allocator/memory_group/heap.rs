@@ -9,12 +9,14 @@ use crate::allocator::out_of_memory::MemorySpace;
 use crate::driver::Extent;
 use crate::error::Result;
 use crate::id::DeviceAddress;
-use crate::primitives::Mutex;
+use crate::primitives::{Mutex, MutexGuard};
 use crate::timeline::{Context, Point, Points, Queue};
 
 pub struct GroupHeap {
     pub context: Arc<Context>,
     ledger: Arc<Ledger>,
+    /// A [`Frozen`] holds it.
+    pub frozen: Mutex<()>,
     pub pages: Mutex<Pages>,
     pub pieces: Mutex<Pieces>,
 }
@@ -22,7 +24,7 @@ pub struct GroupHeap {
 impl GroupHeap {
     pub fn new(context: &Arc<Context>, ledger: &Arc<Ledger>) -> Self {
         let (pages, pieces) = (Mutex::new(Pages::new(context, ledger)), Mutex::default());
-        Self { context: context.clone(), ledger: ledger.clone(), pages, pieces }
+        Self { context: context.clone(), ledger: ledger.clone(), frozen: Mutex::default(), pages, pieces }
     }
 
     /// A live piece, with work on it that `queue` follows already. This does not wait. The group must stay awake meanwhile.
@@ -55,6 +57,11 @@ impl GroupHeap {
         pieces.reuse(queue, bytes).inspect(|&(start, _)| pieces.add(&self.ledger, start, bytes))
     }
 
+    /// Counts a growable piece as having this extent.
+    pub fn resize(&self, piece: Extent) {
+        self.pieces.lock().resize(&self.ledger, piece);
+    }
+
     /// Gives back the pages that only idle pieces touch, and returns their bytes.
     pub fn trim(&self) -> Result<usize> {
         self.collect(|_| true);
@@ -79,12 +86,14 @@ impl GroupHeap {
     /// # Safety
     /// All the work on the memory must have finished, and only the caller may queue more while it has the result.
     pub unsafe fn freeze(&self) -> Result<Frozen<'_>> {
-        let (mut pages, mut pieces) = (self.pages.lock(), self.pieces.lock());
+        let (_lock, mut pages, mut pieces) = (self.frozen.lock(), self.pages.lock(), self.pieces.lock());
         let (cached, live) = (pieces.take_cached(|_| true), pieces.freeze());
         drop(pieces);
-        let mut frozen = Frozen { heap: self, buffers: live, pages: Vec::new() };
+        let mut frozen = Frozen { heap: self, _lock, buffers: live, pages: Vec::new() };
         // SAFETY: they have been freed, and the caller vouches for their work.
         unsafe { pages.retire(cached) }?;
+        // SAFETY: likewise. A piece is counted as empty before it is cut for good, so none of `live` loses a page.
+        unsafe { pages.release_cut(.., |_| true) }?;
         frozen.pages = pages.list();
         Ok(frozen)
     }
@@ -93,6 +102,7 @@ impl GroupHeap {
 /// A group's memory while it sleeps or wakes. A piece that is freed meanwhile keeps its pages until this is dropped.
 pub struct Frozen<'a> {
     heap: &'a GroupHeap,
+    _lock: MutexGuard<'a, ()>,
     /// The bytes that each live piece asked for, lowest first.
     pub buffers: Vec<Extent>,
     /// Their pages, lowest first.
@@ -118,7 +128,7 @@ impl Frozen<'_> {
     /// The caller's own work on it must have finished, and the group must not be awake again until it is mapped.
     pub unsafe fn unmap(&self, page: Extent) -> Result<()> {
         // SAFETY: while the memory is frozen, there is no other work on it.
-        unsafe { self.heap.pages.lock().unmap(page) }
+        unsafe { self.heap.pages.lock().unmap(page) }.map(drop)
     }
 
     /// Moves the pieces between the live bytes and the sleeping bytes.

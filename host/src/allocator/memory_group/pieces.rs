@@ -44,6 +44,14 @@ impl Pieces {
         self.peak_live_bytes = self.peak_live_bytes.max(self.live_bytes);
     }
 
+    /// Gives a growable piece another length. It is live unless that is zero, and is never cached.
+    pub fn resize(&mut self, ledger: &Arc<Ledger>, Extent { start, bytes }: Extent) {
+        self.live_bytes -= self.live.remove(&start).map_or(0, |(before, _)| before);
+        if bytes > 0 {
+            self.add(ledger, start, bytes);
+        }
+    }
+
     /// Caches a live piece, which is in use until `after` has finished.
     pub fn free(&mut self, start: DeviceAddress, after: Points) {
         if let Some(deferred) = &mut self.deferred {

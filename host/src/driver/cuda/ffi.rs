@@ -316,6 +316,11 @@ unsafe extern "C" {
     pub fn cuGraphInstantiateWithFlags(executable: *mut CUgraphExec, graph: CUgraph, flags: u64) -> Status;
     pub fn cuGraphExecDestroy(executable: CUgraphExec) -> Status;
     pub fn cuGraphExecEventRecordNodeSetEvent(executable: CUgraphExec, node: CUgraphNode, event: CUevent) -> Status;
+    pub fn cuGraphExecKernelNodeSetParams(
+        executable: CUgraphExec,
+        node: CUgraphNode,
+        kernel: *const CUDA_KERNEL_NODE_PARAMS,
+    ) -> Status;
     pub fn cuGraphKernelNodeSetAttribute(node: CUgraphNode, attribute: c_uint, value: *const [c_uint; 16]) -> Status;
     pub fn cuGraphLaunch(executable: CUgraphExec, stream: CUstream) -> Status;
 }

@@ -174,6 +174,18 @@ impl GraphCalls for Cuda {
         Ok(RawExecutable(executable as usize))
     }
 
+    unsafe fn set_launch(
+        &self,
+        executable: RawExecutable,
+        node: RawNode,
+        _: Origin,
+        launch: &Launch<'_>,
+    ) -> Result<()> {
+        let (scope, kernel) = (self.enter(DriverCall::BuildGraph)?, describe_launch(launch));
+        // SAFETY: the caller gives live handles, and vouches for the arguments, which the driver copies.
+        unsafe { call!(scope, cuGraphExecKernelNodeSetParams(executable.0 as _, node.0 as _, &kernel)) }
+    }
+
     unsafe fn destroy_executable(&self, executable: RawExecutable) -> Result<()> {
         let scope = self.enter(DriverCall::DestroyGraph)?;
         // SAFETY: the caller gives a live executable.

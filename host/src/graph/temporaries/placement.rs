@@ -164,7 +164,8 @@ impl<'a> Placement<'a> {
         let ExtraCopy { from, to, is_opaque, .. } = copy;
         let stream = &self.temporaries.slabs.stream;
         let at = |extent: Extent| Location { place: Place::on(stream.device().id()), address: extent.start };
-        let action = Action::copy(Origin { caller, ..stream.queue().origin() }, at(from), at(to), from.bytes);
+        let origin = Origin { caller, ..stream.queue().origin() };
+        let action = Action::Copy { origin, from: at(from), to: at(to), bytes: from.bytes };
         let accesses = vec![(from, Access::Read), (to, Access::Write)];
         let visibility = if is_opaque { Visibility::Opaque } else { Visibility::Clear };
         let name = "copy a buffer that outlives the capture".into();

@@ -44,6 +44,11 @@ impl Buffers {
         }
     }
 
+    /// What was ever written stays so, since work that is still queued may read it.
+    pub fn resize(&mut self, extent: Extent) {
+        self.live.entry(extent.start).and_modify(|buffer| buffer.extent = extent);
+    }
+
     pub fn remove(&mut self, start: DeviceAddress) {
         self.live.remove(&start);
     }

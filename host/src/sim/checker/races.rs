@@ -135,6 +135,10 @@ impl Watcher for Checker {
         }
     }
 
+    fn resize_buffer(&self, extent: Extent) {
+        self.state().iter_mut().for_each(|state| state.buffers.resize(extent));
+    }
+
     fn remove_buffer(&self, start: DeviceAddress) {
         if let Some(mut state) = self.state() {
             state.buffers.remove(start);

@@ -2,9 +2,12 @@
 //! schedule may run them in any order that the edges allow, and the race checker finds an edge that is missing.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use super::device::Simulated;
-use crate::driver::{DriverCall, GraphCalls, Origin, RawEvent, RawExecutable, RawGraph, RawNode, RawStream, Work};
+use crate::driver::{
+    DriverCall, GraphCalls, Launch, Origin, RawEvent, RawExecutable, RawGraph, RawNode, RawStream, Work,
+};
 use crate::error::Result;
 use crate::sim::executor::Request;
 use crate::sim::graph::{Capture, Executable, Graph, Node, Step};
@@ -76,6 +79,20 @@ impl GraphCalls for Simulated {
         let handle = RawExecutable(call.charge(Object::Graph)?);
         call.graphs.executables.insert(handle, executable);
         Ok(handle)
+    }
+
+    unsafe fn set_launch(
+        &self,
+        executable: RawExecutable,
+        node: RawNode,
+        origin: Origin,
+        launch: &Launch<'_>,
+    ) -> Result<()> {
+        let new = Node::Work(origin, Request::of(Work::Launch(launch))?);
+        self.call(DriverCall::BuildGraph, |call| {
+            let nodes = Arc::make_mut(&mut call.graphs.executables.get_mut(&executable)?.nodes);
+            nodes.get_mut(node.0).filter(|old| matches!(old, Node::Work(_, Request::Launch(_)))).map(|old| *old = new)
+        })
     }
 
     unsafe fn destroy_executable(&self, executable: RawExecutable) -> Result<()> {

@@ -67,6 +67,17 @@ fn most_of_a_card(_: &mut Criterion, device: &Device) {
     println!("{} GiB: {cold:.2?} cold, {warm:.2?} warm, {trim:.2?} to trim", bytes / GIB);
 }
 
+/// By a page at a time, and then within a page.
+fn growing(_: &mut Criterion, device: &Device) {
+    let (pages, page, steps) = (2048, 2 << 20, 100_000);
+    let mut buffer = device.stream().unwrap().alloc_growable::<u8>(pages * page).unwrap();
+    let longer = time(|| (1..=pages).for_each(|count| buffer.resize(count * page).unwrap())) / pages as u32;
+    let shorter = time(|| buffer.resize(1).unwrap());
+    device.synchronize().unwrap();
+    let within = time(|| (1..=steps).for_each(|len| buffer.resize(len).unwrap())) / steps as u32;
+    println!("growing: {longer:.1?} for each new page, {within:.0?} within one; cutting off 4 GiB {shorter:.1?}");
+}
+
 fn main() {
-    support::run(&[uploads, most_of_a_card]);
+    support::run(&[uploads, most_of_a_card, growing]);
 }

@@ -6,10 +6,10 @@ mod workloads;
 
 use std::collections::HashMap;
 
-use tidegate::{Device, DriverCall, Result, SimulationOptions, Stream};
+use tidegate::{Device, DriverCall, MemoryGroup, Result, SimulationOptions, Stream};
 use workloads::{Step, TRACES};
 
-use crate::helpers::{many, simulated, with_streams};
+use crate::helpers::{calls_during, many, simulated, with_streams};
 use crate::support::{GRANULE, KIB, LONG, MIB};
 
 fn play(streams: &[Stream], steps: &[Step]) -> Result<()> {
@@ -90,13 +90,26 @@ fn a_program_that_never_repeats_stays_tight() {
 }
 
 #[test]
-fn small_blocks_and_large_ones_in_turn_stay_tight() {
+fn small_blocks_and_large_ones_in_turn_stay_tight_and_map_no_page_once_warm() {
+    for phases in [[(1024, MIB), (4, 256 * MIB)], [(1, 1024 * MIB), (800, MIB / 4)], [(64, MIB), (1, 64 * MIB)]] {
+        with_streams(move |device, [stream]| {
+            let round = || phases.iter().try_for_each(|&(count, bytes)| many(&stream, count, bytes).map(drop));
+            (0..3).try_for_each(|_| round())?;
+            assert_eq!(calls_during(&device, DriverCall::MapPage, round)?, 0, "{phases:?}");
+            assert!(is_tight(&device), "{:?}", device.memory_stats());
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn what_a_memory_group_caches_does_not_keep_a_loop_outside_it_from_warming() {
     with_streams(|device, [stream]| {
-        for _ in 0..3 {
-            drop(many(&stream, 1024, MIB)?);
-            drop(many(&stream, 4, 256 * MIB)?);
-        }
-        assert!(is_tight(&device), "{:?}", device.memory_stats());
+        let group = MemoryGroup::new(&device, "model")?;
+        group.run(|| [1024, 400].iter().try_for_each(|size| stream.alloc::<u8>(size * MIB).map(drop)))?;
+        let round = || many(&stream, 8, MIB).map(drop).and_then(|()| many(&stream, 1, 8 * MIB).map(drop));
+        round()?;
+        assert_eq!(calls_during(&device, DriverCall::MapPage, round)?, 0);
         Ok(())
     });
 }

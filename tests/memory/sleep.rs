@@ -513,6 +513,18 @@ fn a_wake_that_does_not_fit_leaves_the_group_asleep_and_whole() {
 }
 
 #[test]
+fn an_empty_group_wakes_on_a_device_that_is_over_its_limit() {
+    with_streams(|device, [stream]| {
+        let (group, _outside) = (group(&device)?, stream.alloc::<u8>(8 * MIB)?);
+        group.sleep(Discard).and_then(|()| device.set_memory_limit(Some(2 * MIB)))?;
+        group.wake().and_then(|()| device.set_memory_limit(None))?;
+        let _stall = drop_behind_stall(&stream, [group.run(|| stream.alloc::<u8>(4 * MIB))?])?;
+        assert_eq!((device.trim()?, device.memory_stats().pending_bytes), (0, 4 * MIB));
+        Ok(())
+    });
+}
+
+#[test]
 fn a_wake_waits_for_pending_frees_and_for_work_beside() {
     with_limit(16 * MIB, |device, [stream]| {
         let (group, beside) = (group(&device)?, WorkBeside::new());

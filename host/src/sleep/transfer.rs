@@ -74,9 +74,12 @@ impl Transfer<'_> {
     pub unsafe fn restore(&mut self, deadline: Deadline) -> Result<()> {
         let allocators = self.stream.device().allocators()?;
         let bytes = self.memory.pages.iter().map(|page| page.bytes).sum();
+        if bytes == 0 {
+            self.memory.count_as_asleep(false);
+            return Ok(());
+        }
         // SAFETY: the contract is the same.
-        let mut attempt = || unsafe { self.try_restore(allocators, bytes) };
-        if bytes == 0 { attempt().map(drop) } else { allocators.wait_for_room(bytes, deadline, attempt) }?;
+        allocators.wait_for_room(bytes, deadline, || unsafe { self.try_restore(allocators, bytes) })?;
         self.finish()?;
         if !self.saved.has_contents() {
             // The zeros went to whole runs, so a simulation does not know that the buffers have been written.

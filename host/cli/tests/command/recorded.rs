@@ -50,5 +50,7 @@ fn each_snapshot_gives_its_published_figures() {
         let figures =
             ["allocations", "peak_live_bytes", "recorded_peak_held_bytes", "warnings"].map(|key| &report[key]);
         assert_eq!(json!(figures), json!([437, peak_live, pytorch, []]), "{name}");
+        let held = report["peak_held_bytes"].as_u64().unwrap();
+        assert!(held <= pytorch.min(peak_live + peak_live / 10 + (16 << 20)), "{name}: {held}");
     }
 }

@@ -203,9 +203,8 @@ impl Arena {
     pub fn report_freed_stitches(&self, pages: &PageTable) -> Result<()> {
         let oldest = || self.state.lock().unreported.front().cloned();
         while let Some(stitch) = oldest() {
-            let outcome = pages.report_moves(stitch.pairs().map(|(part, alias)| (alias, part)));
+            pages.report_moves(stitch.pairs().map(|(part, alias)| (alias, part)))?;
             self.state.lock().unreported.pop_front();
-            outcome?;
         }
         Ok(())
     }

@@ -95,7 +95,10 @@ impl Caching {
                 }
                 Search::Grow(window) if !has_tried_free_pages => {
                     has_tried_free_pages = true;
-                    if let Some(taken) = self.take_free_pages(arena, queue, bytes, missing(&window.gaps), &usable)? {
+                    let growth = missing(&window.gaps);
+                    if let Some(taken) = self.take_free_pages(arena, queue, bytes, growth, &usable)? {
+                        return Ok(Some(taken));
+                    } else if let Some(taken) = self.take_other_hole(arena, queue, bytes, growth, &usable)? {
                         return Ok(Some(taken));
                     }
                 }
@@ -128,11 +131,8 @@ impl Caching {
         usable: impl Fn(&Points) -> bool,
     ) -> Result<Option<Taken>> {
         let hole = arena.find_hole(queue, bytes, &usable);
-        if let Some(hole) = hole
-            && self.split_page(arena, hole.end())?
-        {
-            let take = |heap: &mut Heap, _: &mut _| heap.take_at(hole, &usable);
-            return Ok(arena.take_by_choice(&mut arena.state.lock(), queue, bytes, take));
+        if let Some(taken) = self.take_hole(arena, queue, bytes, hole, &usable)? {
+            return Ok(Some(taken));
         }
         // Other allocators would use that hole, so growing instead would hold more than they do.
         let should_use_hole = hole.is_some() && fills_its_granules(bytes);
@@ -147,11 +147,48 @@ impl Caching {
         }
     }
 
+    /// Takes `hole`, if the page across its end can be split. The caller holds `remapping`.
+    fn take_hole(
+        &self,
+        arena: &OwnedArena,
+        queue: &Queue,
+        bytes: usize,
+        hole: Option<Extent>,
+        usable: impl Fn(&Points) -> bool,
+    ) -> Result<Option<Taken>> {
+        let Some(hole) = hole else { return Ok(None) };
+        let take = |heap: &mut Heap, _: &mut _| heap.take_at(hole, usable);
+        Ok(self
+            .split_page(arena, hole.end())?
+            .then(|| arena.take_by_choice(&mut arena.state.lock(), queue, bytes, take))
+            .flatten())
+    }
+
+    /// Takes a hole in another arena, if `home` could grow only at that one's cost. A loop of small pieces and then large ones
+    /// would otherwise move the same memory to and fro. The caller holds `remapping`.
+    fn take_other_hole(
+        &self,
+        home: &Arena,
+        queue: &Queue,
+        bytes: usize,
+        growth: usize,
+        usable: impl Fn(&Points) -> bool,
+    ) -> Result<Option<Taken>> {
+        let is_too_large = self.miss(bytes, growth).excess() > 0;
+        let others = self.arenas().filter(|&arena| is_too_large && !std::ptr::eq::<Arena>(&**arena, home));
+        let mut taken = others.map(|it| self.take_hole(it, queue, bytes, it.find_hole(queue, bytes, &usable), &usable));
+        taken.find_map(Result::transpose).transpose()
+    }
+
+    /// The other sources count only by what is live in them, since nothing here can make them hold less.
     fn miss(&self, requested: usize, growth: usize) -> Miss {
-        let stats = self.ledger.stats(self.arenas().map(|arena| arena.state.lock().live).sum(), 0);
+        let elsewhere = self.ledger.live_elsewhere();
+        let states = self.arenas().map(|arena| arena.state.lock());
+        let (held, live) =
+            states.fold((elsewhere, elsewhere), |(held, live), it| (held + it.cache.filled(), live + it.live));
         Miss {
-            held: stats.held_bytes.saturating_sub(stats.pending_bytes).saturating_add(growth),
-            peak_live: self.ledger.remembered_peak().max(stats.live_bytes.saturating_add(requested)),
+            held: held.saturating_add(growth),
+            peak_live: self.ledger.remembered_peak().max(live.saturating_add(requested)),
         }
     }
 

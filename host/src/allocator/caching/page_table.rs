@@ -21,6 +21,9 @@ use crate::timeline::{Context, Points};
 /// How much is reserved where addresses are short, so as to leave the process some.
 const MODEST_RANGE: usize = GIB / 4;
 
+/// How much stitches may reserve, while addresses are not short.
+const STITCH_ADDRESSES: usize = 2048 * GIB;
+
 pub struct PageTable {
     context: Arc<Context>,
     ledger: Arc<Ledger>,
@@ -32,6 +35,8 @@ pub struct PageTable {
     whole_stitches: FxHashSet<DeviceAddress>,
     segments: BTreeMap<DeviceAddress, Extent>,
     held: Held,
+    /// A stitch is never needed, so it must not take the addresses of something that is.
+    pub addresses_for_stitches: usize,
 }
 
 struct Page {
@@ -43,7 +48,8 @@ struct Page {
 impl PageTable {
     pub fn new(context: &Arc<Context>, ledger: &Arc<Ledger>, class: SizeClass) -> Self {
         let ((ranges, pages, whole_stitches, segments), held) = (Default::default(), Held::nothing(ledger));
-        Self { context: context.clone(), ledger: ledger.clone(), class, ranges, pages, whole_stitches, segments, held }
+        let (context, ledger, addresses_for_stitches) = (context.clone(), ledger.clone(), STITCH_ADDRESSES);
+        Self { context, ledger, class, ranges, pages, whole_stitches, segments, held, addresses_for_stitches }
     }
 
     /// Reserves `wanted` bytes of addresses, or fewer, and in any case `needed`.
@@ -59,7 +65,10 @@ impl PageTable {
     /// It reserves a granule more, so that memory in two ranges never touches. Whatever joins neighbours could otherwise give
     /// out a block that spans them.
     fn try_reserve(&mut self, bytes: usize) -> Result<Option<Extent>> {
-        let Some(start) = self.context.driver().reserve_addresses(bytes + GRANULE)? else { return Ok(None) };
+        let Some(start) = self.context.driver().reserve_addresses(bytes + GRANULE)? else {
+            self.addresses_for_stitches = MODEST_RANGE;
+            return Ok(None);
+        };
         self.ranges.insert(start, Extent { start, bytes: bytes + GRANULE });
         Ok(Some(Extent { start, bytes }))
     }

@@ -143,6 +143,11 @@ impl Cache {
         free.filter(|(pending, _)| !pending.are_finished()).map(|(_, bytes)| bytes).sum()
     }
 
+    /// The bytes that have memory, live or free.
+    pub fn filled(&self) -> usize {
+        self.heap.filled()
+    }
+
     /// The heap, with every free piece in it.
     pub fn heap(&mut self) -> &mut Heap {
         self.flush_recent();

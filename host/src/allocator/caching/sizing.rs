@@ -7,7 +7,7 @@ use crate::size::MIB;
 
 /// While the cache is within this fraction of the peak of live bytes, and these bytes more, it grows for a request that no
 /// hole has room for. That is about what best fit loses, and costs less than stitching.
-const FREE_TO_GROW: (usize, usize) = (13, 8 * MIB);
+const FREE_TO_GROW: (usize, usize) = (24, 8 * MIB);
 
 /// Beyond this, one arena's growth comes out of another's idle pages. The gap between the two keeps them from taking turns.
 const MOST_SPARE: (usize, usize) = (11, 16 * MIB);

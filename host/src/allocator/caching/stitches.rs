@@ -11,12 +11,10 @@ use rustc_hash::FxHashMap;
 use crate::allocator::placement::{FreeList, Heap, PieceId, Placed};
 use crate::driver::Extent;
 use crate::id::DeviceAddress;
-use crate::size::GIB;
 use crate::timeline::{Point, Points};
 
-/// How many are kept, and how much address space they may have.
+/// How many are kept.
 const MOST: usize = 4096;
-const MOST_BYTES: usize = 2048 * GIB;
 
 #[derive(Clone)]
 pub struct Stitch {
@@ -98,9 +96,9 @@ impl Stitches {
         &entry.stitch
     }
 
-    /// Whether one of `bytes` may be added.
-    pub fn has_room(&self, bytes: usize) -> bool {
-        self.by_start.len() < MOST && self.bytes.saturating_add(bytes) <= MOST_BYTES
+    /// Whether one of `bytes` may be added, if they may have so many `addresses` in all.
+    pub fn has_room(&self, bytes: usize, addresses: usize) -> bool {
+        self.by_start.len() < MOST && self.bytes.saturating_add(bytes) <= addresses
     }
 
     /// Takes out up to `count` that no buffer or work uses: those that have been unused for longest.

@@ -110,9 +110,10 @@ fn take(
 
 /// Returns whether a stitch of `bytes` may be added.
 fn make_room_for_stitch(arena: &Arena, bytes: usize) -> Result<bool> {
+    let addresses = arena.pages.lock().addresses_for_stitches;
     let room = || {
         let stitches = &arena.state.lock().cache.stitches;
-        (stitches.has_room(bytes), stitches.len())
+        (stitches.has_room(bytes, addresses), stitches.len())
     };
     match room() {
         (true, _) => Ok(true),
@@ -124,8 +125,15 @@ fn make_room_for_stitch(arena: &Arena, bytes: usize) -> Result<bool> {
 
 /// Unmaps up to `count` stitches that nothing uses.
 pub(super) fn evict_stitches(arena: &Arena, pages: &mut PageTable, count: usize) -> Result<()> {
-    let evicted = arena.state.lock().cache.stitches.evict(count);
-    arena.report_freed_stitches(pages)?;
-    // SAFETY: they were not taken, their work has finished, and nothing can find them now.
-    evicted.iter().try_for_each(|stitch| unsafe { pages.release_stitch(stitch) })
+    let mut evicted = arena.state.lock().cache.stitches.evict(count);
+    let outcome = arena.report_freed_stitches(pages).and_then(|()| {
+        while let Some(stitch) = evicted.last() {
+            // SAFETY: it was not taken, its work has finished, and nothing can find it now.
+            unsafe { pages.release_stitch(stitch) }?;
+            evicted.pop();
+        }
+        Ok(())
+    });
+    evicted.into_iter().for_each(|left| arena.state.lock().cache.stitches.add(left));
+    outcome
 }

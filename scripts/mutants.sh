@@ -81,6 +81,10 @@ case "${1:-}" in
         'hole.bytes < SURE_HOLE' 'hole.bytes == 0' memory a_request_is_refused_only_if_it_cannot_fit
     mutant "the work on unassigned pieces is asked about only when the cache runs dry" allocator/caching/arena.rs \
         'if state.cache.must_collect ||' 'if' memory a_reader_that_is_always_a_batch_behind_costs_little_more_than_a_batch
+    mutant "a shortened buffer gives back its pages at once" allocator/memory_group/growable.rs \
+        'after(work(), release)' 'after((work(), Points::default()).1, release)' memory shortening_never_waits_and_its_pages_outlast
+    mutant "a replay does not check its fixed ranges" graph/lengths.rs \
+        'if needed <= present' 'if true' memory a_graph_is_refused_while_a_fixed_range_has_gone
     mutant "a sleep does not wait for the threads that are using its group" allocator/memory_group/uses.rs \
         'uses.threads.is_empty().then(|| uses.all_work())' 'Some(uses.all_work())' memory a_sleep_waits_for_another_threads_capture
     ;;

@@ -6,10 +6,12 @@ use std::thread;
 use test_kernels::features::KERNELS;
 use test_kernels::features::parameters::{add_one, unlucky};
 use test_kernels::for_90;
-use tidegate::{Contents, DriverCall, GrowableBuffer, LaunchConfig, MemoryGroup, Out, Result, Stream};
+use tidegate::{
+    Contents, DriverCall, GrowableBuffer, LaunchConfig, MemoryGroup, Out, Result, SimulationOptions, Stream,
+};
 
 use crate::helpers::{assert_refused, on_module};
-use crate::support::{GRANULE, LONG, eventually};
+use crate::support::{GRANULE, LONG, eventually, on_simulation};
 
 /// The elements of a page.
 const PAGE: usize = GRANULE / size_of::<u32>();
@@ -151,4 +153,23 @@ fn each_replay_is_done_whole_or_refused_while_another_thread_resizes_and_sleeps(
         assert_eq!(stream.download(&buffer)?[0], replays);
         Ok(())
     });
+}
+
+#[test]
+fn a_peers_graph_that_was_captured_over_an_empty_buffer_reaches_it_or_is_refused() {
+    for can_reach in [true, false] {
+        on_simulation(SimulationOptions::new().devices(2).peer_access(can_reach), move |simulation| {
+            let [ours, theirs] = [0, 1].map(|at| simulation.devices()[at].stream().unwrap());
+            let one_more = theirs.device().load_kernels(KERNELS)?.get(unlucky)?;
+            let (mut x, mut y) = (zeros(&ours, 0)?, theirs.alloc(2)?);
+            let (graph, ()) = theirs.capture(|theirs| theirs.launch(&one_more, grid(), (&x, &mut y)))?;
+            x.resize(2).and_then(|()| ours.fill(&mut x, 4))?;
+            if can_reach {
+                assert_eq!(theirs.replay(&graph).and_then(|()| theirs.download(&y))?, [5, 5]);
+            } else {
+                assert_refused(theirs.replay(&graph), "cannot reach each other");
+            }
+            Ok(())
+        });
+    }
 }

@@ -4,7 +4,9 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
 
 use tidegate::Contents::{Discard, Keep};
-use tidegate::{Device, DriverCall, Error, GrowableBuffer, MemoryGroup, Result, SimulationOptions, Stream};
+use tidegate::{
+    Device, DriverCall, Error, GrowableBuffer, MemoryGroup, Result, Role, SimulationOptions, Stream, WorkBeside,
+};
 
 use crate::helpers::{calls_during, drop_behind_stall, is_refused, simulated, with_limit, with_streams};
 use crate::support::{GIB, GRANULE, LONG, MIB, MOMENT, await_waiter, eventually, on_simulation};
@@ -146,6 +148,20 @@ fn whichever_driver_call_fails_it_is_whole_and_nothing_leaks() {
 }
 
 #[test]
+fn no_request_waits_for_a_page_that_the_driver_will_not_take_back() {
+    on_simulation(SimulationOptions::new().memory(4 * MIB), |simulation| {
+        let (device, stream) = (&simulation.devices()[0], simulation.devices()[0].stream()?);
+        let mut buffer = stream.alloc_growable::<u8>(GIB)?;
+        buffer.resize(4 * MIB)?;
+        (1..=3).try_for_each(|call| simulation.fail_call(device, DriverCall::UnmapPage, call))?;
+        buffer.resize(0).and_then(|()| device.synchronize())?;
+        assert!(is_refused(stream.alloc::<u8>(4 * MIB)));
+        drop(buffer);
+        stream.alloc::<u8>(4 * MIB).map(drop)
+    });
+}
+
+#[test]
 fn a_strict_simulation_knows_that_new_elements_are_unwritten() {
     simulated(SimulationOptions::new().strict(true), |_, [stream]| {
         let mut buffer = growable(&stream, 2, 1)?;
@@ -284,6 +300,52 @@ fn it_can_be_dropped_while_its_group_sleeps_or_wakes() {
         })?;
         eventually(|| figures(&device) == [2 * GRANULE, 2 * GRANULE, 0]);
         assert_eq!(stream.verify_fill(&kept, 5)?.wait()?, None);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_drop_during_a_wake_that_waits_for_room_holds_nothing_up() {
+    with_limit(8 * MIB, |device, [stream]| {
+        let (group, beside) = (MemoryGroup::new(&device, "cache")?, WorkBeside::new());
+        let buffer = group.run(|| growable(&stream, PAGE, 1))?;
+        group.sleep(Discard)?;
+        let (_main, all) = (beside.declare(Role::Main), stream.alloc::<u8>(8 * MIB)?);
+        thread::scope(|threads| {
+            let waker = threads.spawn(|| beside.declare(Role::Side).run(|| group.wake()));
+            await_waiter(&device);
+            drop(buffer);
+            device.synchronize()?;
+            drop(all);
+            waker.join().unwrap()
+        })
+    });
+}
+
+#[test]
+fn a_resize_that_waits_for_room_does_not_hold_up_a_sleep() {
+    with_limit(8 * MIB, |device, [stream]| {
+        let (group, beside) = (MemoryGroup::new(&device, "cache")?, WorkBeside::new());
+        let mut buffer = group.run(|| stream.alloc_growable::<u8>(GIB))?;
+        let (_main, all) = (beside.declare(Role::Main), stream.alloc::<u8>(8 * MIB)?);
+        thread::scope(|threads| {
+            let resizer = threads.spawn(|| beside.declare(Role::Side).run(|| buffer.resize(1)));
+            await_waiter(&device);
+            group.sleep(Discard)?;
+            drop(all);
+            assert!(matches!(resizer.join().unwrap(), Err(Error::Asleep { .. })));
+            Ok(())
+        })
+    });
+}
+
+#[test]
+fn a_sleep_waits_for_the_stream_that_reserved_it_if_another_library_has_that() {
+    with_streams(|device, [stream]| {
+        let group = MemoryGroup::new(&device, "cache")?;
+        let (_raw, mut buffer) = (stream.expose_raw(), group.run(|| stream.alloc_growable::<u8>(GIB))?);
+        let _stall = buffer.resize(1).and_then(|()| stream.stall(LONG))?;
+        assert!(matches!(group.sleep_timeout(Discard, MOMENT), Err(Error::Timeout { .. })));
         Ok(())
     });
 }

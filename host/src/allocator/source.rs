@@ -12,12 +12,13 @@
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Source {
-    /// tidegate's caching allocator. It maps pages of 2 MiB as it grows, and places blocks by best fit, except that a
-    /// block of up to 1 MiB may take the place of one of its size that was dropped lately.
+    /// tidegate's caching allocator. It places blocks by best fit, except that a block of up to 1 MiB may take the place of one
+    /// of its size that was dropped lately, and that a larger one goes where it went when the same blocks were last live.
     ///
-    /// It moves free pages out of holes when it has no room to grow, or would exceed the peak of the live bytes by both a
-    /// sixteenth and 16 MiB. With room to spare it grows instead for a request that has missed before with the same
-    /// bytes live, and once the moves total three times the memory held. A [trim](crate::Device::trim) resets both rules.
+    /// A new block's pages are a half of it, a quarter, and so on. A request that fits no free run of pages splits an idle
+    /// one, if that gives it a hole. It stitches free pages together if the hole's pages are busy, if there is no room to grow,
+    /// or if growing would exceed the peak of the live bytes by a twenty-fourth and 8 MiB. Otherwise the cache grows, and gives
+    /// back idle pages to stay within an eleventh and 16 MiB of that peak.
     ///
     /// On a device without virtual memory it takes plain segments, whose holes cannot move. Before it adds one, it frees
     /// idle ones until it holds at most twice the peak of the live bytes, or 32 MiB, and waits up to 100 ms for those

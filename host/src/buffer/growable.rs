@@ -54,7 +54,10 @@ impl<T: Pod> GrowableBuffer<T> {
             return Err(Error::unavailable("a growable buffer", "the device has no virtual memory management"));
         }
         let group = grouping::current(device.id());
-        group.as_ref().map_or(Ok(()), |group| group.check_awake())?;
+        if let Some(group) = &group {
+            // A sleep then knows of the stream, in case another library is given its handle.
+            group.begin_use()?.end_after(stream.queue().start());
+        }
         let memory = Growable::reserve(device.allocators()?, group.clone(), max_bytes)?;
         let allocation = Allocation::idle(memory.range().start, memory.clone());
         let mut span = Span::on(stream, allocation, max_bytes).in_group(group);
@@ -104,10 +107,8 @@ impl<T: Pod> GrowableBuffer<T> {
             return Err(Error::invalid(format!("a buffer whose greatest length is {max_len} cannot grow to {len}")));
         }
         let (bytes, span) = (len * size_of::<T>(), &mut self.buffer.span);
-        let mut locks = ReplayLocks::new(LockTime::Brief);
-        locks.keep_awake(span.tracker.group())?;
-        self.memory.prepare(self.device.allocators()?, bytes, deadline)?;
-        let graphs = span.tracker.conflicts(Access::Write);
+        let _awake = self.memory.prepare(self.device.allocators()?, bytes, deadline)?;
+        let (graphs, mut locks) = (span.tracker.conflicts(Access::Write), ReplayLocks::new(LockTime::Brief));
         if !graphs.is_empty() {
             locks.add(graphs, Access::Write).expect("a wait with no deadline for a replay to be queued cannot fail");
         }

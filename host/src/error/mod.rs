@@ -301,6 +301,12 @@ impl Error {
         matches!(self, Self::Driver { code: Self::OUT_OF_MEMORY, .. })
     }
 
+    #[cold]
+    pub(crate) fn out_of_reach(owner: DeviceId, user: DeviceId) -> Self {
+        let what = format!("the memory of {owner}, to a kernel on {user},");
+        Self::unavailable(what, "the two cannot reach each other; copy the buffer across")
+    }
+
     pub(crate) fn no_addresses(bytes: usize) -> Self {
         Self::unavailable(format!("address space for {}", Size(bytes)), "the process may have no more; see `ulimit -v`")
     }

@@ -8,7 +8,7 @@ use rustc_hash::FxHashSet;
 
 use super::captured::{CapturedGraph, Graph, ReplayCheck};
 use super::edges::{Clock, Edges};
-use super::lengths::{FixedRanges, FollowingNode};
+use super::lengths::{FollowingNode, Reach};
 use super::library::Scopes;
 use super::node::{Action, LibraryWork, Node, Relocate, Visibility};
 use super::temporaries::{GraphPool, Placement, Temporaries};
@@ -215,10 +215,13 @@ impl Capture {
         operands.each(|Operand { region, access }| {
             let usage = Usage::new(region.is_tracked().then_some(access), LayerIndex(self.graph.layers.len()));
             region.tracker.add_graph_use(GraphUse { graph: self.graph.id, usage, temporary: None });
-            if let Some(memory) = region.tracker.growable().filter(|_| !(follows_lengths && region.follows_length)) {
-                let start = memory.range().start;
-                let ranges = self.replay_check(start, || FixedRanges { memory, bytes: 0 });
-                ranges.bytes = ranges.bytes.max(region.extent.end().bytes_from(start));
+            let Some(memory) = region.tracker.growable() else { return };
+            let (start, context) = (memory.range().start, self.graph.context.clone());
+            let reach = self.replay_check(start, || Reach { memory, fixed_bytes: 0, peer: None });
+            if !(follows_lengths && region.follows_length) {
+                reach.fixed_bytes = reach.fixed_bytes.max(region.extent.end().bytes_from(start));
+            } else if region.place.device != context.info().id {
+                reach.peer = Some(context);
             }
         });
     }

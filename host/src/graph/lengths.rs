@@ -9,15 +9,23 @@ use crate::driver::{Launch, Origin, RawExecutable, RawNode};
 use crate::error::{Error, Result};
 use crate::timeline::Context;
 
-/// How far into a buffer a graph's fixed ranges go.
-pub struct FixedRanges {
+/// What a graph needs of one such buffer.
+pub struct Reach {
     pub memory: Arc<Growable>,
-    pub bytes: usize,
+    /// How far its fixed ranges go.
+    pub fixed_bytes: usize,
+    /// The graph's device, if that is a peer whose kernels follow the length. The buffer may have had no page to open to it.
+    pub peer: Option<Arc<Context>>,
 }
 
-impl ReplayCheck for FixedRanges {
+impl ReplayCheck for Reach {
     fn check(&self) -> Result<()> {
-        let (start, needed, present) = (self.memory.range().start, self.bytes, self.memory.bytes());
+        let (start, needed, present) = (self.memory.range().start, self.fixed_bytes, self.memory.bytes());
+        if let Some(peer) = self.peer.as_ref().filter(|_| present > 0)
+            && !self.memory.group().open_to(peer)?
+        {
+            return Err(Error::out_of_reach(self.memory.group().device(), peer.info().id));
+        }
         if needed <= present {
             return Ok(());
         }

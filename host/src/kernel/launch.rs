@@ -23,7 +23,7 @@ use crate::buffer::Operand;
 use crate::driver::{Access, Function, Hold, Launch, LaunchConfig, Locate, SimKernel, SimLaunch, SimOperand};
 use crate::error::{Error, Result};
 use crate::graph::{Route, Visibility};
-use crate::id::{DeviceAddress, DeviceId};
+use crate::id::DeviceAddress;
 use crate::stream::Stream;
 
 /// The same on every device that CUDA supports.
@@ -156,9 +156,10 @@ impl<S: Signature> Kernel<S> {
             #[inline(always)]
             |Operand { region, access }| match access {
                 Access::Write => context.check_same(region.place.device),
-                Access::Read => {
-                    region.open_to(context)?.then_some(()).ok_or_else(|| unreachable(stream, region.place.device))
-                }
+                Access::Read => region
+                    .open_to(context)?
+                    .then_some(())
+                    .ok_or_else(|| Error::out_of_reach(region.place.device, context.info().id)),
             },
         )?;
         let mut raw = arguments.raw(stream)?;
@@ -286,10 +287,4 @@ impl<S: Signature> fmt::Debug for Kernel<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Kernel").field("name", &self.name()).field("module", &self.module).finish_non_exhaustive()
     }
-}
-
-#[cold]
-fn unreachable(stream: &Stream, peer: DeviceId) -> Error {
-    let what = format!("the memory of {peer}, to a kernel on {},", stream.device().id());
-    Error::unavailable(what, "the two cannot reach each other; copy the buffer across")
 }

@@ -101,7 +101,7 @@ impl Group {
         // A sleep then knows of the stream, in case another library is given its handle.
         in_use.end_after(queue.start());
         let group = self.clone();
-        let free = move |after| group.heap.pieces.lock().free(start, after);
+        let free = move |after| group.heap.when_thawed(move |heap| heap.pieces.lock().free(start, after));
         Ok(Some(Allocation { start, inherited, owner: Box::new(free).into() }))
     }
 
@@ -131,7 +131,7 @@ impl Drop for Group {
             let mut pages = heap.pages.lock();
             let all = heap.pieces.lock().take_cached(|_| true);
             // SAFETY: each live piece keeps the group alive, so there is none, and the reclaimer has waited for the others' work.
-            unsafe { pages.retire(all) }?;
+            unsafe { pages.retire(all).and_then(|_| pages.release_cut(.., |_| true)) }?;
             list.0.lock().retain(|listed| !Arc::ptr_eq(listed, &heap));
             pages.release_addresses()
         });

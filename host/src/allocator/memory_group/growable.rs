@@ -5,6 +5,7 @@
 use std::sync::Arc;
 
 use super::group::Group;
+use super::uses::GroupUse;
 use crate::allocator::allocation::Storage;
 use crate::allocator::allocators::Allocators;
 use crate::allocator::out_of_memory::MemorySpace;
@@ -25,7 +26,7 @@ pub struct Growable {
     bytes: AtomicUsize,
 }
 
-/// Only its one owner may resize it, and the group must stay awake meanwhile.
+/// Only its one owner may resize it.
 impl Growable {
     /// Empty, with addresses for `max_bytes`. Those are kept until the result is released, as [`Storage`].
     pub fn reserve(allocators: &Allocators, group: Option<Arc<Group>>, max_bytes: usize) -> Result<Arc<Self>> {
@@ -47,17 +48,16 @@ impl Growable {
         &self.group
     }
 
-    /// One attempt to map what it lacks of `granules`, which does not wait. If that fails, it has no more than before.
-    fn try_map(&self, allocators: &Allocators, granules: Extent) -> Result<bool> {
-        let pages = &self.group.heap.pages;
-        let missing = pages.lock().missing(granules);
-        Ok(allocators.make_room(missing)? && pages.lock().add_granules(allocators, granules)?)
-    }
-
-    /// Maps what a length of `bytes` needs, and waits for room as an allocation does. `set_bytes` must follow.
-    pub fn prepare(&self, allocators: &Allocators, bytes: usize, deadline: Deadline) -> Result<()> {
-        let Some(granules) = self.granules_between(self.bytes(), bytes) else { return Ok(()) };
-        allocators.wait_for_room(granules.bytes, deadline, || Ok(self.try_map(allocators, granules)?.then_some(())))
+    /// Maps what a length of `bytes` needs, and waits for room as an allocation does. The result keeps the group awake for
+    /// `set_bytes`, which must follow. If it fails, no more is mapped than before.
+    pub fn prepare(&self, allocators: &Allocators, bytes: usize, deadline: Deadline) -> Result<GroupUse> {
+        let Some(granules) = self.granules_between(self.bytes(), bytes) else { return self.group.begin_use() };
+        self.group.check_awake()?;
+        allocators.wait_for_room(granules.bytes, deadline, || {
+            let (in_use, pages) = (self.group.begin_use()?, &self.group.heap.pages);
+            let missing = pages.lock().missing(granules);
+            Ok((allocators.make_room(missing)? && pages.lock().add_granules(allocators, granules)?).then_some(in_use))
+        })
     }
 
     /// Any pages that are cut off go back to the driver when `work` has finished, unless `prepare` takes them first.
@@ -85,16 +85,14 @@ impl Growable {
 impl Storage for Arc<Growable> {
     fn release(self: Box<Self>, after: Points) {
         let (group, range) = (self.group.clone(), Extent { bytes: reserved_for(self.range.bytes), ..self.range });
-        // In this order, a sleep never finds a buffer that has no pages.
-        group.heap.resize(Extent { bytes: 0, ..range });
-        group.heap.pages.lock().cut(range);
-        self.group.heap.context.reclaimer().after(after, move || {
-            let _unfrozen = group.heap.frozen.lock();
-            // SAFETY: the buffer has gone, its work has finished, and no sleep or wake is copying it.
-            unsafe {
+        self.group.heap.when_thawed(move |heap| {
+            heap.pages.lock().cut(range);
+            heap.resize(Extent { bytes: 0, ..range });
+            // SAFETY: the buffer has gone, and its work has finished. No later sleep or wake knows of its pages.
+            heap.context.reclaimer().after(after, move || unsafe {
                 group.heap.pages.lock().release_cut(range.addresses(), |_| true)?;
                 group.heap.context.driver().release_addresses(range)
-            }
+            });
         });
     }
 }

@@ -9,14 +9,16 @@ use crate::allocator::out_of_memory::MemorySpace;
 use crate::driver::Extent;
 use crate::error::Result;
 use crate::id::DeviceAddress;
-use crate::primitives::{Mutex, MutexGuard};
+use crate::primitives::Mutex;
 use crate::timeline::{Context, Point, Points, Queue};
+
+type Free = Box<dyn FnOnce(&GroupHeap) + Send>;
 
 pub struct GroupHeap {
     pub context: Arc<Context>,
     ledger: Arc<Ledger>,
-    /// A [`Frozen`] holds it.
-    pub frozen: Mutex<()>,
+    /// Set while the memory is [`Frozen`].
+    deferred: Mutex<Option<Vec<Free>>>,
     pub pages: Mutex<Pages>,
     pub pieces: Mutex<Pieces>,
 }
@@ -24,7 +26,7 @@ pub struct GroupHeap {
 impl GroupHeap {
     pub fn new(context: &Arc<Context>, ledger: &Arc<Ledger>) -> Self {
         let (pages, pieces) = (Mutex::new(Pages::new(context, ledger)), Mutex::default());
-        Self { context: context.clone(), ledger: ledger.clone(), frozen: Mutex::default(), pages, pieces }
+        Self { context: context.clone(), ledger: ledger.clone(), deferred: Mutex::default(), pages, pieces }
     }
 
     /// A live piece, with work on it that `queue` follows already. This does not wait. The group must stay awake meanwhile.
@@ -57,6 +59,14 @@ impl GroupHeap {
         pieces.reuse(queue, bytes).inspect(|&(start, _)| pieces.add(&self.ledger, start, bytes))
     }
 
+    /// Calls `free` now, or at the thaw if the memory is frozen.
+    pub fn when_thawed(&self, free: impl FnOnce(&Self) + Send + 'static) {
+        match &mut *self.deferred.lock() {
+            Some(deferred) => deferred.push(Box::new(free)),
+            None => free(self),
+        }
+    }
+
     /// Counts a growable piece as having this extent.
     pub fn resize(&self, piece: Extent) {
         self.pieces.lock().resize(&self.ledger, piece);
@@ -86,23 +96,22 @@ impl GroupHeap {
     /// # Safety
     /// All the work on the memory must have finished, and only the caller may queue more while it has the result.
     pub unsafe fn freeze(&self) -> Result<Frozen<'_>> {
-        let (_lock, mut pages, mut pieces) = (self.frozen.lock(), self.pages.lock(), self.pieces.lock());
-        let (cached, live) = (pieces.take_cached(|_| true), pieces.freeze());
+        *self.deferred.lock() = Some(Vec::new());
+        let (mut pages, mut pieces) = (self.pages.lock(), self.pieces.lock());
+        let (cached, live) = (pieces.take_cached(|_| true), pieces.live());
         drop(pieces);
-        let mut frozen = Frozen { heap: self, _lock, buffers: live, pages: Vec::new() };
-        // SAFETY: they have been freed, and the caller vouches for their work.
-        unsafe { pages.retire(cached) }?;
-        // SAFETY: likewise. A piece is counted as empty before it is cut for good, so none of `live` loses a page.
-        unsafe { pages.release_cut(.., |_| true) }?;
-        frozen.pages = pages.list();
-        Ok(frozen)
+        // SAFETY: they have been freed or cut off, and the caller vouches for their work.
+        let released = unsafe { pages.retire(cached).and_then(|_| pages.release_cut(.., |_| true)) };
+        let frozen = Frozen { heap: self, buffers: live, pages: pages.list() };
+        // A thaw takes this lock.
+        drop(pages);
+        released.map(|()| frozen)
     }
 }
 
 /// A group's memory while it sleeps or wakes. A piece that is freed meanwhile keeps its pages until this is dropped.
 pub struct Frozen<'a> {
     heap: &'a GroupHeap,
-    _lock: MutexGuard<'a, ()>,
     /// The bytes that each live piece asked for, lowest first.
     pub buffers: Vec<Extent>,
     /// Their pages, lowest first.
@@ -139,6 +148,7 @@ impl Frozen<'_> {
 
 impl Drop for Frozen<'_> {
     fn drop(&mut self) {
-        self.heap.pieces.lock().thaw();
+        let mut deferred = self.heap.deferred.lock();
+        deferred.take().into_iter().flatten().for_each(|free| free(self.heap));
     }
 }

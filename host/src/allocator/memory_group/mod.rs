@@ -15,8 +15,8 @@
 //! which strands nothing while the piece lives. The granule at each end is a page that neighbours share. A page cannot be
 //! split, so a freed piece serves only a request of its own size, until its pages are given back.
 //!
-//! Lock order: a group's `frozen`, its pages, then the caching allocator's locks or the group's pieces. None but the first is
-//! held during a wait for the GPU.
+//! Lock order: a group's deferred frees, its pages, then the caching allocator's locks or the group's pieces. None is held
+//! during a wait for the GPU.
 
 mod addresses;
 mod group;

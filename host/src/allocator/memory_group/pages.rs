@@ -152,10 +152,16 @@ impl Pages {
         chosen: impl Fn(Cut) -> bool,
     ) -> Result<()> {
         let pages = self.all.range(addresses).filter(|(_, page)| page.cut.is_some_and(&chosen));
-        for page in pages.map(|(_, page)| page.extent).collect::<Vec<_>>() {
+        let mut left: Vec<_> = pages.map(|(_, page)| page.extent).collect();
+        while let Some(&page) = left.last() {
             // SAFETY: the contract is the same.
-            unsafe { self.unmap(page) }?;
+            if let Err(error) = unsafe { self.unmap(page) } {
+                // They may never go, so no request must wait for them.
+                left.iter().for_each(|&page| self.page(page).held.iter_mut().for_each(|held| held.set_leaving(false)));
+                return Err(error);
+            }
             self.all.remove(&page.start);
+            left.pop();
         }
         Ok(())
     }

@@ -28,8 +28,6 @@ pub struct Pieces {
     live: BTreeMap<DeviceAddress, (usize, Option<LiveBytes>)>,
     /// By size and address, each with the unfinished work on it.
     cached: BTreeMap<(usize, DeviceAddress), Points>,
-    /// While the pieces are frozen, those that have been freed. They stay live until the thaw.
-    deferred: Option<Vec<(DeviceAddress, Points)>>,
     live_bytes: usize,
     peak_live_bytes: usize,
     cached_bytes: usize,
@@ -54,9 +52,6 @@ impl Pieces {
 
     /// Caches a live piece, which is in use until `after` has finished.
     pub fn free(&mut self, start: DeviceAddress, after: Points) {
-        if let Some(deferred) = &mut self.deferred {
-            return deferred.push((start, after));
-        }
         let (bytes, _until_cached) = self.live.remove(&start).expect("a piece is freed once");
         self.cached.insert((size_for(bytes), start), if self.is_asleep { Points::default() } else { after });
         self.live_bytes -= bytes;
@@ -115,13 +110,8 @@ impl Pieces {
         }
     }
 
-    /// Keeps the live pieces live until `thaw`. Returns the bytes that they asked for, lowest first.
-    pub fn freeze(&mut self) -> Vec<Extent> {
-        self.deferred = Some(Vec::new());
+    /// The bytes that the live pieces asked for, lowest first.
+    pub fn live(&self) -> Vec<Extent> {
         self.live.iter().map(|(&start, &(bytes, _))| Extent { start, bytes }).collect()
-    }
-
-    pub fn thaw(&mut self) {
-        self.deferred.take().into_iter().flatten().for_each(|(start, after)| self.free(start, after));
     }
 }

@@ -64,7 +64,7 @@ impl MemoryCalls for Simulated {
         self.call(DriverCall::MapPage, |call| {
             call.space()
                 .map(Extent { start: alias, ..page }, Mapping { is_charged: false, ..Mapping::on(self.index) })?;
-            call.space().pages.add_alias(page, alias).map(|()| Some(self.checker().add_alias(page, alias)))
+            call.space().pages.add_alias(page, alias).map(|()| self.checker().add_alias(page, alias)).map(Some)
         })
     }
 

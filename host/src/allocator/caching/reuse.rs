@@ -23,7 +23,7 @@ const COLLECTIONS_PER_CACHE: usize = 4;
 #[derive(Default)]
 pub struct Cache {
     heap: Heap,
-    /// Large pieces skip this, because straying from best fit costs them several percent of memory.
+    /// A large request that misses this flushes it, because straying further from best fit costs several percent of memory.
     recent: RecentFrees<Placed>,
     choices: Choices,
     pub stitches: Stitches,
@@ -37,11 +37,13 @@ impl Cache {
     /// A piece of `bytes` that serves the stream of `free_list` at once: a recent free of that size, or else the best fit.
     #[inline(always)]
     pub fn take(&mut self, bytes: usize, free_list: FreeList) -> Option<Placed> {
-        if bytes > SMALL {
-            return self.take_large(bytes, free_list);
-        }
         if let Some(placed) = self.recent.reuse(bytes, free_list) {
+            if bytes > SMALL {
+                self.choices.note_taken(Extent { start: placed.start, bytes });
+            }
             return Some(placed);
+        } else if bytes > SMALL {
+            return self.take_large(bytes, free_list);
         }
         if self.recent.is_full() {
             self.flush_recent();
@@ -64,8 +66,9 @@ impl Cache {
         self.heap.review_unassigned(|pending| is_only_on(pending, free_list).then_some(free_list));
         let at = |heap: &mut Heap, start| heap.take_at(Extent { start, bytes }, |pending| serves(pending, free_list));
         let placed = match self.choices.get(bytes).map(|start| at(&mut self.heap, start)) {
+            Some(Some(chosen)) => Some(chosen),
             Some(None) if self.chosen_stitch(bytes).is_some() => return None,
-            chosen => chosen.flatten().or_else(|| self.heap.take(bytes, free_list)),
+            _ => self.heap.take(bytes, free_list),
         };
         if let Some(placed) = placed {
             self.choices.note_taken(Extent { start: placed.start, bytes });
@@ -112,7 +115,7 @@ impl Cache {
                 return Some(self.stitches.give_back(freed, &mut self.heap, free_list));
             }
         }
-        if bytes <= SMALL && free_list != FreeList::UNASSIGNED && !self.recent.is_full() {
+        if free_list != FreeList::UNASSIGNED && !self.recent.is_full() {
             self.recent.keep(freed, bytes, free_list);
         } else {
             self.heap.give_back(freed.piece, freed.pending, free_list);

@@ -25,11 +25,10 @@ struct Granule {
     piece: Option<PieceId>,
 }
 
-impl Range {
-    #[inline(always)]
-    fn index_of(&self, address: DeviceAddress) -> Option<usize> {
-        self.extent.addresses().contains(&address).then(|| address.bytes_from(self.extent.start) / GRANULE)
-    }
+/// Which granule from `start` on has `address`. It is vast if that is below `start`.
+#[inline(always)]
+fn index_from(start: DeviceAddress, address: DeviceAddress) -> usize {
+    address.get().wrapping_sub(start.get()) as usize / GRANULE
 }
 
 impl Granules {
@@ -81,12 +80,16 @@ impl Granules {
 
     #[inline(always)]
     pub fn note_start(&mut self, start: DeviceAddress, piece: PieceId) {
-        self.of(Extent { start, bytes: 1 }).iter_mut().for_each(|it| it.piece = Some(piece));
+        if let Some(granule) = self.at(start) {
+            granule.piece = Some(piece);
+        }
     }
 
     #[inline(always)]
     pub fn forget_start(&mut self, start: DeviceAddress, piece: PieceId) {
-        self.of(Extent { start, bytes: 1 }).iter_mut().for_each(|it| _ = it.piece.take_if(|known| *known == piece));
+        if let Some(granule) = self.at(start) {
+            granule.piece = granule.piece.filter(|&known| known != piece);
+        }
     }
 
     /// A piece that is near `address` in its range, unless that has no page.
@@ -105,14 +108,21 @@ impl Granules {
 
     #[inline(always)]
     fn find(&self, address: DeviceAddress) -> Option<(&Range, usize)> {
-        self.0.iter().find_map(|range| Some((range, range.index_of(address)?)))
+        let mut indexes = self.0.iter().map(|range| (range, index_from(range.extent.start, address)));
+        indexes.find(|&(range, index)| index < range.granules.len())
+    }
+
+    /// None if it is beyond every page that there has been.
+    #[inline(always)]
+    fn at(&mut self, address: DeviceAddress) -> Option<&mut Granule> {
+        self.0.iter_mut().find_map(|range| range.granules.get_mut(index_from(range.extent.start, address)))
     }
 
     /// Those that `extent` touches.
-    #[inline(always)]
     fn of(&mut self, extent: Extent) -> &mut [Granule] {
-        let found = self.0.iter_mut().find_map(|range| Some((range.index_of(extent.start)?, &mut range.granules)));
-        let Some((first, granules)) = found else { return &mut [] };
+        let found = self.0.iter_mut().find(|range| range.extent.addresses().contains(&extent.start));
+        let Some(Range { extent: range, granules, .. }) = found else { return &mut [] };
+        let first = index_from(range.start, extent.start);
         let end = first + extent.bytes.div_ceil(GRANULE);
         if granules.len() < end {
             granules.resize(end, Granule::default());

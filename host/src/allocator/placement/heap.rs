@@ -67,9 +67,9 @@ impl Heap {
     /// Notes that vacant addresses now have one page, or one segment.
     pub fn fill(&mut self, extent: Extent) {
         let (_, &id) = self.vacant.range(..=extent.start).next_back().expect("the addresses are vacant");
+        self.granules.fill(extent);
         let id = self.carve(id, extent);
         self.filled += extent.bytes;
-        self.granules.fill(extent);
         self.settle(id, State::Free(FreeList::IDLE));
         self.tails.clone().into_iter().for_each(|tail| self.relist(tail));
     }
@@ -105,15 +105,22 @@ impl Heap {
     /// Takes `extent`, which begins in `first` and lies in free pieces.
     #[inline]
     pub(super) fn take_from(&mut self, first: PieceId, extent: Extent) -> Placed {
-        let carve_from = |heap: &mut Self, id: PieceId| {
-            heap.carve(id, heap.pieces[id].extent.overlap(extent).expect("the pieces are neighbours"))
-        };
-        let piece = carve_from(self, first);
-        while let Some(above) = self.pieces[piece].above.filter(|_| self.pieces[piece].extent.bytes < extent.bytes) {
-            let part = carve_from(self, above);
-            self.join(piece, part);
+        let piece = self.carve(first, extent);
+        if self.pieces[piece].extent.bytes < extent.bytes {
+            self.extend_to(piece, extent.end());
         }
         Placed { piece, start: extent.start, pending: std::mem::take(&mut self.pieces[piece].pending) }
+    }
+
+    /// Joins to a taken piece all that lies between it and `end`.
+    #[cold]
+    fn extend_to(&mut self, piece: PieceId, end: DeviceAddress) {
+        while let Piece { extent, above: Some(above), .. } = self.pieces[piece]
+            && extent.end() < end
+        {
+            let part = self.carve(above, Extent::between(extent.end(), end));
+            self.join(piece, part);
+        }
     }
 
     /// The tails that serve the stream of `free_list` at once.
@@ -258,7 +265,7 @@ impl Heap {
         self.settle(id, State::Free(free_list));
     }
 
-    /// Cuts `extent` out of a free or vacant piece, and returns it as taken, with the piece's work.
+    /// Cuts out of a free or vacant piece what it has of `extent`, which begins in it, and returns it as taken, with the piece's work.
     #[inline(always)]
     fn carve(&mut self, mut id: PieceId, extent: Extent) -> PieceId {
         self.unlist(id);

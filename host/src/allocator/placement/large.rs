@@ -54,7 +54,8 @@ impl Heap {
         let is_usable = |id: &PieceId| self.is_free(*id) && usable(&self.pieces[*id].pending);
         let mut run = successors(Some(first), |&id| self.pieces[id].above).take_while(is_usable);
         let is_free = run.any(|id| self.pieces[id].extent.end() >= extent.end());
-        (is_free && self.granules.fit(extent, extent.bytes).is_some()).then_some(first)
+        let is_whole = || self.page_across(extent.start).is_none() && self.page_across(extent.end()).is_none();
+        (is_free && is_whole()).then_some(first)
     }
 
     /// The piece that has `address`, if that has a page in a range for large ones.
@@ -71,6 +72,7 @@ impl Heap {
     }
 
     /// The large page that an edge at `address` would fall inside.
+    #[inline(always)]
     pub fn page_across(&self, address: DeviceAddress) -> Option<Extent> {
         self.granules.page_across(address)
     }

@@ -12,8 +12,8 @@
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Source {
-    /// tidegate's caching allocator. It places blocks by best fit, except that a block of up to 1 MiB may take the place of one
-    /// of its size that was dropped lately, and that a larger one goes where it went when the same blocks were last live.
+    /// tidegate's caching allocator. It places blocks by best fit, except that a block may take the place of one of its size
+    /// that was dropped lately, and that one of over 1 MiB goes where it went when the same blocks were last live.
     ///
     /// A new block's pages are a half of it, a quarter, and so on. A request that fits no free run of pages splits an idle
     /// one, if that gives it a hole. It stitches free pages together if the hole's pages are busy, if there is no room to grow,

@@ -1,7 +1,7 @@
 //! Free pieces by size, for an exact best fit in nearly constant time.
 //!
-//! Sizes fall into bins, sixteen to each power of two, and a bitmap finds the first bin in use. Each
-//! bin is kept in order, so the fit is exact: a merely good fit holds several percent more memory.
+//! Sizes fall into bins, sixteen to each power of two, and a bitmap finds the first bin in use. That
+//! bin is searched, so the fit is exact: a merely good fit holds several percent more memory.
 
 use std::collections::BTreeSet;
 
@@ -27,6 +27,12 @@ impl Entry {
     fn least(bytes: usize) -> Self {
         Self { bytes, start: DeviceAddress::NULL, piece: PieceId::FIRST }
     }
+
+    /// The same order as one number, which compares with no branch.
+    #[inline(always)]
+    fn rank(self) -> u128 {
+        (self.bytes as u128) << u64::BITS | u128::from(self.start.get())
+    }
 }
 
 #[derive(Default)]
@@ -39,7 +45,7 @@ pub struct SizeIndex {
 }
 
 enum Bin {
-    /// In falling order, so that the best fit is usually the last.
+    /// In no order, since pieces are listed and unlisted far more often than a bin is searched.
     Few(Vec<Entry>),
     Many(BTreeSet<Entry>),
 }
@@ -112,14 +118,7 @@ impl Bin {
     #[inline(always)]
     fn insert(&mut self, entry: Entry) {
         match self {
-            Self::Few(entries) if entries.len() < FEW => {
-                entries.push(entry);
-                let mut place = entries.len() - 1;
-                while place > 0 && entries[place - 1] < entry {
-                    entries.swap(place - 1, place);
-                    place -= 1;
-                }
-            }
+            Self::Few(entries) if entries.len() < FEW => entries.push(entry),
             Self::Few(entries) => *self = Self::Many(entries.iter().copied().chain([entry]).collect()),
             Self::Many(entries) => _ = entries.insert(entry),
         }
@@ -130,16 +129,15 @@ impl Bin {
     fn remove(&mut self, entry: Entry) -> usize {
         match self {
             Self::Few(entries) => {
-                if entries.pop_if(|last| last.piece == entry.piece).is_none() {
-                    entries.retain(|other| other.piece != entry.piece);
-                }
+                entries
+                    .swap_remove(entries.iter().rposition(|other| other.piece == entry.piece).expect("it is listed"));
                 entries.len()
             }
             Self::Many(entries) => {
                 entries.remove(&entry);
                 let left = entries.len();
                 if left < FEW / 4 {
-                    *self = Self::Few(entries.iter().rev().copied().collect());
+                    *self = Self::Few(entries.iter().copied().collect());
                 }
                 left
             }
@@ -149,7 +147,9 @@ impl Bin {
     #[inline(always)]
     fn best_fit(&self, bytes: usize) -> Option<Entry> {
         match self {
-            Self::Few(entries) => entries.iter().rev().find(|entry| entry.bytes >= bytes).copied(),
+            Self::Few(entries) => {
+                entries.iter().filter(|entry| entry.bytes >= bytes).min_by_key(|it| it.rank()).copied()
+            }
             Self::Many(entries) => entries.range(Entry::least(bytes)..).next().copied(),
         }
     }
@@ -160,7 +160,8 @@ impl Bin {
             Self::Few(entries) => (&entries[..], None),
             Self::Many(entries) => (&[][..], Some(entries.range(Entry::least(low)..Entry::least(high)))),
         };
-        let few = few.iter().rev().filter(move |entry| (low..high).contains(&entry.bytes));
-        few.chain(many.into_iter().flatten()).copied()
+        let mut few: Vec<_> = few.iter().filter(|entry| (low..high).contains(&entry.bytes)).copied().collect();
+        few.sort_unstable();
+        few.into_iter().chain(many.into_iter().flatten().copied())
     }
 }

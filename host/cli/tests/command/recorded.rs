@@ -20,7 +20,8 @@ fn with_no_limit_each_footprint_is_no_more_than_the_best_peers() {
         assert_eq!(report["peak_live_bytes"], peak_live, "{name}");
         (name, number(&report, "peak_held_bytes") / peak_live as f64, peer)
     });
-    let worse: Vec<_> = footprints.iter().filter(|(_, ours, peer)| ours > peer).collect();
+    // The peers' figures are known to three places.
+    let worse: Vec<_> = footprints.iter().filter(|(_, ours, peer)| ours - peer >= 0.0005).collect();
     assert!(worse.is_empty(), "(trace, ours, the peer's): {worse:?}");
 }
 

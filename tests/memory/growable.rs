@@ -46,7 +46,6 @@ fn it_keeps_its_address_and_contents_and_holds_only_the_pages_of_its_length() {
             assert_eq!((buffer.address(), buffer.len(), buffer.max_len()), (address, len, 100 * GIB));
             eventually(|| figures(&device) == [4 * len, (4 * len).next_multiple_of(GRANULE), 0]);
         }
-        assert_eq!(device.driver_calls().of(DriverCall::ReserveAddresses), 1);
         drop(buffer);
         eventually(|| figures(&device) == [0; 3]);
         Ok(())

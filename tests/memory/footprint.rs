@@ -62,9 +62,30 @@ fn each_trace_holds_a_tenth_more_than_it_needs_at_most_and_maps_no_page_once_war
 }
 
 #[test]
+fn so_does_each_trace_on_streams_that_must_be_asked_whether_their_work_has_finished() {
+    play_each_trace::<2, _>(|stream| Ok(stream.expose_raw()));
+}
+
+#[test]
 fn so_does_each_trace_on_a_stream_whose_work_never_finishes() {
     // Every block that is dropped on an exposed stream has that stream's work. With two, each would withhold its blocks from the other.
     play_each_trace::<1, _>(|stream| Ok((stream.expose_raw(), stream.stall(LONG)?)));
+}
+
+#[test]
+fn a_second_stream_that_prefetches_stops_contending_for_the_first_ones_memory() {
+    simulated(SimulationOptions::default(), |device, streams: [Stream; 2]| {
+        let (steps, _exposed) = (workloads::trace("resnet50-prefetch"), streams.each_ref().map(Stream::expose_raw));
+        play(&streams, &steps)?;
+        // From here on the host is ahead, so no place that was handed between the streams is free in time.
+        let _stalls = [streams[0].stall(LONG)?, streams[1].stall(LONG)?];
+        play(&streams, &steps)?;
+        let before = device.driver_calls();
+        play(&streams, &steps)?;
+        assert_eq!(device.driver_calls().since(&before).total(), 0);
+        assert!(is_tight(&device), "{:?}", device.memory_stats());
+        Ok(())
+    });
 }
 
 #[test]

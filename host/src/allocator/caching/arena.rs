@@ -170,8 +170,9 @@ impl OwnedArena {
         bytes: usize,
         take: impl FnOnce(&mut Heap, &mut Stitches) -> Option<Placed>,
     ) -> Option<Taken> {
-        let placed = state.cache.take_by_choice(self.size_for(bytes), take)?;
-        Some(self.account(state, placed, FreeList::of_stream(queue.timeline()), bytes))
+        let free_list = FreeList::of_stream(queue.timeline());
+        let placed = state.cache.take_by_choice(self.size_for(bytes), free_list, take)?;
+        Some(self.account(state, placed, free_list, bytes))
     }
 
     #[inline(always)]
@@ -235,14 +236,14 @@ impl CachedPiece {
     /// Frees the piece, whose `memory` is in use until `after`.
     #[inline(always)]
     pub fn release(self, memory: Extent, mut after: Points) {
-        let Self { arena, id, free_list } = self;
+        let Self { arena, id, free_list: owner } = self;
         // SAFETY: this piece's bytes count as live until it holds the lock below, and the last piece
         // drops the arena only after it has had that lock too.
         let arena = unsafe { arena.as_ref() };
-        let free_list = if is_only_on(&mut after, free_list) { free_list } else { FreeList::UNASSIGNED };
+        let free_list = if is_only_on(&mut after, owner) { owner } else { FreeList::UNASSIGNED };
         let mut state = arena.state.lock();
         let freed = Placed { piece: id, start: memory.start, pending: after };
-        let stitch = state.cache.give_back(freed, arena.size_for(memory.bytes), free_list);
+        let stitch = state.cache.give_back(freed, arena.size_for(memory.bytes), owner, free_list);
         if let Some(stitch) = stitch.filter(|_| arena.ledger.observer.get().is_some()).cloned() {
             state.unreported.push_back(stitch);
         }

@@ -36,9 +36,9 @@ impl Caching {
         let home = self.arena_for(bytes);
         // Stitches keep even a warm request off the fast path.
         self.report_freed_stitches()?;
-        if let Some(taken) = home.take(home.state.lock(), queue, bytes) {
+        if let Some(taken) = self.take_known(home, queue, bytes)? {
             return Ok(Some(taken));
-        } else if let Some(taken) = self.take_chosen_stitch(home, queue, bytes)? {
+        } else if let Some(taken) = self.choose_anew(home, queue, bytes)? {
             return Ok(Some(taken));
         }
         // An event behind the whole device can spoil a capture that we know nothing of, so it is kept for when the cache
@@ -148,7 +148,7 @@ impl Caching {
     }
 
     /// Takes `hole`, if the page across its end can be split. The caller holds `remapping`.
-    fn take_hole(
+    pub(super) fn take_hole(
         &self,
         arena: &OwnedArena,
         queue: &Queue,
@@ -181,7 +181,7 @@ impl Caching {
     }
 
     /// The other sources count only by what is live in them, since nothing here can make them hold less.
-    fn miss(&self, requested: usize, growth: usize) -> Miss {
+    pub(super) fn miss(&self, requested: usize, growth: usize) -> Miss {
         let elsewhere = self.ledger.live_elsewhere();
         let states = self.arenas().map(|arena| arena.state.lock());
         let (held, live) =

@@ -11,6 +11,7 @@
 //! | File | Job |
 //! |---|---|
 //! | `grow` | Serves a request that no cached piece fits |
+//! | `choosing` | Serves one whose usual place is in another stream's hands |
 //! | `stitching` | Makes and takes stitches |
 //! | `shrink` | Gives idle pages back, and splits them |
 //! | `arenas` | Picks the arena for a request |
@@ -28,6 +29,7 @@
 mod arena;
 mod arenas;
 mod choices;
+mod choosing;
 mod grow;
 mod page_table;
 mod reuse;

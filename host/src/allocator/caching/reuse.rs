@@ -19,6 +19,14 @@ use crate::timeline::{Points, Sweep};
 /// The driver is asked about the work on unassigned pieces each time that they reach this fraction of the cached bytes.
 const COLLECTIONS_PER_CACHE: usize = 4;
 
+/// How another stream stands in the way of a place.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Contest {
+    Taken,
+    /// It is free, but that stream's work on it is not known to have finished.
+    Pending,
+}
+
 /// One arena's memory.
 #[derive(Default)]
 pub struct Cache {
@@ -37,13 +45,10 @@ impl Cache {
     /// A piece of `bytes` that serves the stream of `free_list` at once: a recent free of that size, or else the best fit.
     #[inline(always)]
     pub fn take(&mut self, bytes: usize, free_list: FreeList) -> Option<Placed> {
-        if let Some(placed) = self.recent.reuse(bytes, free_list) {
-            if bytes > SMALL {
-                self.choices.note_taken(Extent { start: placed.start, bytes });
-            }
-            return Some(placed);
-        } else if bytes > SMALL {
+        if bytes > SMALL {
             return self.take_large(bytes, free_list);
+        } else if let Some(placed) = self.recent.reuse(bytes, free_list) {
+            return Some(placed);
         }
         if self.recent.is_full() {
             self.flush_recent();
@@ -57,48 +62,81 @@ impl Cache {
         }
     }
 
-    /// The same place as last time, or else the best fit that the pages allow. None if that place was a stitch.
+    /// The same place as last time, or else the best fit that the pages allow. None if that place was a stitch, or is contested.
     #[inline(always)]
     fn take_large(&mut self, bytes: usize, free_list: FreeList) -> Option<Placed> {
-        if !self.recent.is_empty() {
+        let is_alone = !self.choices.has_several_streams();
+        if is_alone && let Some(placed) = self.recent.reuse(bytes, free_list) {
+            return Some(self.note_taken(placed, bytes, free_list));
+        } else if !self.recent.is_empty() {
             self.flush_recent();
         }
         self.heap.review_unassigned(|pending| is_only_on(pending, free_list).then_some(free_list));
         let at = |heap: &mut Heap, start| heap.take_at(Extent { start, bytes }, |pending| serves(pending, free_list));
-        let placed = match self.choices.get(bytes).map(|start| at(&mut self.heap, start)) {
-            Some(Some(chosen)) => Some(chosen),
-            Some(None) if self.chosen_stitch(bytes).is_some() => return None,
-            _ => self.heap.take(bytes, free_list),
-        };
-        if let Some(placed) = placed {
-            self.choices.note_taken(Extent { start: placed.start, bytes });
-            return Some(placed);
+        match self.choices.get(bytes, free_list).map(|start| at(&mut self.heap, start)) {
+            Some(Some(chosen)) => return Some(self.note_taken(chosen, bytes, free_list)),
+            Some(None)
+                if self.chosen_stitch(bytes, free_list).is_some() || self.contest(bytes, free_list).is_some() =>
+            {
+                return None;
+            }
+            _ => {}
         }
-        let start = self.heap.has_large_pages().then(|| self.heap.find_fit(bytes, free_list))??;
-        self.take_by_choice(bytes, |heap, _| at(heap, start))
+        let placed = match self.heap.take(bytes, free_list) {
+            Some(placed) if is_alone => return Some(self.note_taken(placed, bytes, free_list)),
+            Some(placed) => placed,
+            None => {
+                let start = self.heap.has_large_pages().then(|| self.heap.find_fit(bytes, free_list))??;
+                at(&mut self.heap, start)?
+            }
+        };
+        self.take_by_choice(bytes, free_list, |_, _| Some(placed))
     }
 
-    /// Takes a piece of `bytes` by some other way than best fit.
+    #[inline(always)]
+    fn note_taken(&mut self, placed: Placed, bytes: usize, free_list: FreeList) -> Placed {
+        self.choices.note_taken(Extent { start: placed.start, bytes }, free_list);
+        placed
+    }
+
+    /// Takes a piece of `bytes` for the stream of `free_list`, and remembers where.
     pub fn take_by_choice(
         &mut self,
         bytes: usize,
+        free_list: FreeList,
         take: impl FnOnce(&mut Heap, &mut Stitches) -> Option<Placed>,
     ) -> Option<Placed> {
         let placed = take(&mut self.heap, &mut self.stitches)?;
-        if bytes > SMALL {
-            self.choices.remember(Extent { start: placed.start, bytes });
-            self.choices.note_taken(Extent { start: placed.start, bytes });
+        if bytes <= SMALL {
+            return Some(placed);
         }
-        Some(placed)
+        self.choices.remember(Extent { start: placed.start, bytes }, free_list);
+        Some(self.note_taken(placed, bytes, free_list))
     }
 
     /// The stitch that served a request for `bytes` when it last met the present layout.
-    pub fn chosen_stitch(&self, bytes: usize) -> Option<&Stitch> {
-        self.stitches.at(self.choices.get(bytes)?).filter(|it| it.range.bytes == bytes.next_multiple_of(GRANULE))
+    pub fn chosen_stitch(&self, bytes: usize, free_list: FreeList) -> Option<&Stitch> {
+        let stitch = self.stitches.at(self.choices.get(bytes, free_list)?);
+        stitch.filter(|it| it.range.bytes == bytes.next_multiple_of(GRANULE))
     }
 
-    pub fn forget_choice(&mut self, bytes: usize) {
-        self.choices.forget(bytes);
+    /// How other streams keep this request from the place that was chosen for it, if they do.
+    pub fn contest(&self, bytes: usize, free_list: FreeList) -> Option<Contest> {
+        let start = self.choices.get(bytes, free_list).filter(|_| self.choices.has_several_streams())?;
+        let place = [Extent { start, bytes }];
+        let parts = self.chosen_stitch(bytes, free_list).map_or(&place[..], |stitch| &stitch.parts);
+        let can_take = |usable: &dyn Fn(&Points) -> bool| parts.iter().all(|&part| self.heap.can_take(part, usable));
+        if parts.iter().any(|&part| self.heap.has_taken_in(part)) {
+            return Some(Contest::Taken);
+        }
+        // An unassigned piece is more likely this stream's own, from a ring of them that another stream reads.
+        let is_assigned = !parts.iter().any(|&part| self.heap.has_unassigned_in(part));
+        (is_assigned && can_take(&|_| true) && !can_take(&|pending| serves(pending, free_list)))
+            .then_some(Contest::Pending)
+    }
+
+    pub fn forget_choice(&mut self, bytes: usize, free_list: FreeList) {
+        self.choices.forget(bytes, free_list);
     }
 
     /// A stitch for `bytes` whose parts are all free, with work that is `usable`.
@@ -106,11 +144,11 @@ impl Cache {
         self.stitches.find(bytes.next_multiple_of(GRANULE), &self.heap, usable)
     }
 
-    /// Returns its stitch, if it was one.
+    /// Frees for `free_list` a piece that was taken for `owner`. Returns its stitch, if it was one.
     #[inline(always)]
-    pub fn give_back(&mut self, freed: Placed, bytes: usize, free_list: FreeList) -> Option<&Stitch> {
+    pub fn give_back(&mut self, freed: Placed, bytes: usize, owner: FreeList, free_list: FreeList) -> Option<&Stitch> {
         if bytes > SMALL {
-            self.choices.note_freed(Extent { start: freed.start, bytes });
+            self.choices.note_freed(Extent { start: freed.start, bytes }, owner);
             if self.heap.start_of(freed.piece) != freed.start {
                 return Some(self.stitches.give_back(freed, &mut self.heap, free_list));
             }

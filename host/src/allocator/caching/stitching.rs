@@ -17,18 +17,14 @@ impl Caching {
     /// The stitch that served this request before, if it can again. A warm one calls no driver.
     pub(super) fn take_chosen_stitch(&self, arena: &OwnedArena, queue: &Queue, bytes: usize) -> Result<Option<Taken>> {
         let (size, free_list) = (arena.size_for(bytes), FreeList::of_stream(queue.timeline()));
-        let chosen = || arena.state.lock().cache.chosen_stitch(size).cloned();
+        let chosen = || arena.state.lock().cache.chosen_stitch(size, free_list).cloned();
         if !self.ledger.is_fast_path_open() || chosen().is_none() {
             return Ok(None);
         }
         // Only this lock keeps it from being evicted.
         let (mut pages, stitch) = (arena.pages.lock(), chosen());
         let usable = |pending: &Points| serves(pending, free_list);
-        let taken = stitch.map(|stitch| take(arena, &mut pages, &stitch, queue, bytes, usable)).transpose()?.flatten();
-        if taken.is_none() {
-            arena.state.lock().cache.forget_choice(size);
-        }
-        Ok(taken)
+        stitch.map_or(Ok(None), |stitch| take(arena, &mut pages, &stitch, queue, bytes, usable))
     }
 
     /// A stitch that has been made already, of pages whose work is `usable`.

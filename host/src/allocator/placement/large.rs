@@ -48,6 +48,19 @@ impl Heap {
         self.first_of(extent, usable).map(|first| self.take_from(first, extent))
     }
 
+    pub fn has_taken_in(&self, extent: Extent) -> bool {
+        self.states_in(extent).any(|state| state == State::Taken)
+    }
+
+    pub fn has_unassigned_in(&self, extent: Extent) -> bool {
+        self.states_in(extent).any(|state| state == State::Free(FreeList::UNASSIGNED))
+    }
+
+    fn states_in(&self, extent: Extent) -> impl Iterator<Item = State> {
+        let run = successors(self.piece_at(extent.start), |&id| self.pieces[id].above).map(|id| &self.pieces[id]);
+        run.take_while(move |piece| piece.extent.start < extent.end()).map(|piece| piece.state)
+    }
+
     #[inline(always)]
     fn first_of(&self, extent: Extent, usable: impl Fn(&Points) -> bool) -> Option<PieceId> {
         let first = self.piece_at(extent.start)?;

@@ -26,7 +26,7 @@ impl FreeList {
     }
 
     #[inline(always)]
-    pub(super) fn slot(self) -> usize {
+    pub fn slot(self) -> usize {
         self.0 as usize
     }
 }

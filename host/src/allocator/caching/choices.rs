@@ -4,8 +4,8 @@
 //! time round would keep finding new layouts, which need new pages. So a request that meets the same live pieces again goes
 //! where it went before, and a loop that repeats has no page left to ask of the driver.
 //!
-//! With several streams, even the best fit depends on how far each is known to have got. Then every choice is remembered. Only the
-//! asking stream's live pieces count, so that one stream's new choice does not cost the others theirs.
+//! With several streams, even the best fit depends on how far each is known to have got, so every choice is remembered. At first
+//! only the asking stream's live pieces count, so that one stream's new choice does not cost the others theirs.
 
 use std::hash::BuildHasher;
 
@@ -18,13 +18,18 @@ use crate::id::DeviceAddress;
 /// It forgets them all at this many, which take 2 MiB. A program that never repeats has no use for them.
 const MOST: usize = 100_000;
 
-/// A choice is only a hint, so two layouts with the same hash do no harm. A stream is named by its free list.
+/// A request, and the layout that it meets. A choice is only a hint, so two with the same key do no harm.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Key(u64);
+
+/// A layout is the sum of the hashes of live pieces, and a stream is named by its free list.
 #[derive(Default)]
 pub struct Choices {
-    /// For each stream that has had a piece, the sum of the hashes of its live ones.
-    layouts: Vec<Option<u64>>,
+    layout: u64,
+    /// Of each stream that has had a piece.
+    own_layouts: Vec<Option<u64>>,
     streams: usize,
-    starts: FxHashMap<u64, DeviceAddress>,
+    starts: FxHashMap<Key, DeviceAddress>,
 }
 
 impl Choices {
@@ -33,21 +38,32 @@ impl Choices {
         self.streams > 1
     }
 
+    /// By the live pieces of `stream` alone.
     #[inline(always)]
-    pub fn get(&self, bytes: usize, stream: FreeList) -> Option<DeviceAddress> {
-        self.starts.get(&self.key(bytes, stream)).copied()
+    pub fn own_key(&self, bytes: usize, stream: FreeList) -> Key {
+        let layout = self.own_layouts.get(stream.slot()).copied().flatten().unwrap_or(0);
+        Key(layout ^ bytes as u64 ^ (stream.slot() as u64).rotate_right(16))
     }
 
-    /// Must come before the piece is noted as taken.
-    pub fn remember(&mut self, piece: Extent, stream: FreeList) {
+    /// By the live pieces of every stream.
+    pub fn full_key(&self, bytes: usize, stream: FreeList) -> Key {
+        Key(self.own_key(bytes, stream).0.wrapping_add(self.layout.rotate_right(32)))
+    }
+
+    #[inline(always)]
+    pub fn get(&self, key: Key) -> Option<DeviceAddress> {
+        self.starts.get(&key).copied()
+    }
+
+    pub fn remember(&mut self, key: Key, start: DeviceAddress) {
         if self.starts.len() >= MOST {
             self.starts.clear();
         }
-        self.starts.insert(self.key(piece.bytes, stream), piece.start);
+        self.starts.insert(key, start);
     }
 
-    pub fn forget(&mut self, bytes: usize, stream: FreeList) {
-        self.starts.remove(&self.key(bytes, stream));
+    pub fn forget(&mut self, key: Key) {
+        self.starts.remove(&key);
     }
 
     #[inline(always)]
@@ -62,19 +78,14 @@ impl Choices {
 
     #[inline(always)]
     fn add(&mut self, hash: u64, stream: FreeList) {
-        if let Some(Some(layout)) = self.layouts.get_mut(stream.slot()) {
+        self.layout = self.layout.wrapping_add(hash);
+        if let Some(Some(layout)) = self.own_layouts.get_mut(stream.slot()) {
             *layout = layout.wrapping_add(hash);
         } else {
-            self.layouts.resize(self.layouts.len().max(stream.slot() + 1), None);
-            self.layouts[stream.slot()] = Some(hash);
+            self.own_layouts.resize(self.own_layouts.len().max(stream.slot() + 1), None);
+            self.own_layouts[stream.slot()] = Some(hash);
             self.streams += 1;
         }
-    }
-
-    #[inline(always)]
-    fn key(&self, bytes: usize, stream: FreeList) -> u64 {
-        let layout = self.layouts.get(stream.slot()).copied().flatten().unwrap_or(0);
-        layout ^ bytes as u64 ^ (stream.slot() as u64).rotate_right(16)
     }
 }
 

@@ -2,7 +2,6 @@
 
 use super::arena::{OwnedArena, Taken};
 use super::arenas::Caching;
-use super::reuse::Contest;
 use crate::allocator::placement::FreeList;
 use crate::driver::{Extent, GRANULE};
 use crate::error::Result;
@@ -22,17 +21,16 @@ impl Caching {
     pub(super) fn choose_anew(&self, arena: &OwnedArena, queue: &Queue, bytes: usize) -> Result<Option<Taken>> {
         let (size, free_list) = (arena.size_for(bytes), FreeList::of_stream(queue.timeline()));
         let state = arena.state.lock();
-        let contest = state.cache.contest(size, free_list);
-        if contest.is_none() && state.cache.chosen_stitch(size, free_list).is_none() {
+        let is_contested = state.cache.is_contested(size, free_list);
+        if !is_contested && state.cache.chosen_stitch(size, free_list).is_none() {
             return Ok(None);
         }
         drop(state);
 
-        if contest.is_some()
-            && let Some(taken) = self.take_new_pages(arena, queue, bytes)?
-        {
-            return Ok(Some(taken));
-        } else if contest == Some(Contest::Pending) {
+        if is_contested {
+            if let Some(taken) = self.take_new_pages(arena, queue, bytes)? {
+                return Ok(Some(taken));
+            }
             let blocks = self.context.driver().blocks_to_record_on_device();
             let matters = |point: Point| !(queue.follows(point) || blocks && point.is_whole_device());
             arena.collect(Breadth::to_save(bytes), matters);
@@ -42,7 +40,7 @@ impl Caching {
         }
         let mut state = arena.state.lock();
         state.cache.forget_choice(size, free_list);
-        Ok(contest.and_then(|_| arena.take(state, queue, bytes)))
+        Ok(is_contested.then(|| arena.take(state, queue, bytes)).flatten())
     }
 
     /// Maps pages for the request alone, if the cache can spare them.

@@ -11,7 +11,7 @@
 //! | File | Job |
 //! |---|---|
 //! | `grow` | Serves a request that no cached piece fits |
-//! | `choosing` | Serves one whose usual place is in another stream's hands |
+//! | `choosing` | Serves one whose usual place has another stream's work |
 //! | `stitching` | Makes and takes stitches |
 //! | `shrink` | Gives idle pages back, and splits them |
 //! | `arenas` | Picks the arena for a request |

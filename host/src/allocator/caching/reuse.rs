@@ -9,7 +9,7 @@
 //! A request that finds no piece goes on to `Caching::try_allocate`, in `grow`. That also takes a piece whose work the asking
 //! stream already follows. If the cache cannot grow, it takes any piece, and the stream then waits for that work on the device.
 
-use super::choices::Choices;
+use super::choices::{Choices, Key};
 use super::stitches::{Stitch, Stitches};
 use crate::allocator::observer::SMALL;
 use crate::allocator::placement::{FreeList, Heap, Placed, RecentFrees};
@@ -18,14 +18,6 @@ use crate::timeline::{Points, Sweep};
 
 /// The driver is asked about the work on unassigned pieces each time that they reach this fraction of the cached bytes.
 const COLLECTIONS_PER_CACHE: usize = 4;
-
-/// How another stream stands in the way of a place.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Contest {
-    Taken,
-    /// It is free, but that stream's work on it is not known to have finished.
-    Pending,
-}
 
 /// One arena's memory.
 #[derive(Default)]
@@ -73,13 +65,10 @@ impl Cache {
         }
         self.heap.review_unassigned(|pending| is_only_on(pending, free_list).then_some(free_list));
         let at = |heap: &mut Heap, start| heap.take_at(Extent { start, bytes }, |pending| serves(pending, free_list));
-        match self.choices.get(bytes, free_list).map(|start| at(&mut self.heap, start)) {
+        let key = self.key(bytes, free_list);
+        match self.choices.get(key).map(|start| at(&mut self.heap, start)) {
             Some(Some(chosen)) => return Some(self.note_taken(chosen, bytes, free_list)),
-            Some(None)
-                if self.chosen_stitch(bytes, free_list).is_some() || self.contest(bytes, free_list).is_some() =>
-            {
-                return None;
-            }
+            Some(None) if self.stitch_for(key, bytes).is_some() || self.is_contested(bytes, free_list) => return None,
             _ => {}
         }
         let placed = match self.heap.take(bytes, free_list) {
@@ -90,7 +79,8 @@ impl Cache {
                 at(&mut self.heap, start)?
             }
         };
-        self.take_by_choice(bytes, free_list, |_, _| Some(placed))
+        self.choices.remember(key, placed.start);
+        Some(self.note_taken(placed, bytes, free_list))
     }
 
     #[inline(always)]
@@ -106,37 +96,50 @@ impl Cache {
         free_list: FreeList,
         take: impl FnOnce(&mut Heap, &mut Stitches) -> Option<Placed>,
     ) -> Option<Placed> {
-        let placed = take(&mut self.heap, &mut self.stitches)?;
         if bytes <= SMALL {
-            return Some(placed);
+            return take(&mut self.heap, &mut self.stitches);
         }
-        self.choices.remember(Extent { start: placed.start, bytes }, free_list);
+        let key = self.key(bytes, free_list);
+        let placed = take(&mut self.heap, &mut self.stitches)?;
+        self.choices.remember(key, placed.start);
         Some(self.note_taken(placed, bytes, free_list))
     }
 
     /// The stitch that served a request for `bytes` when it last met the present layout.
     pub fn chosen_stitch(&self, bytes: usize, free_list: FreeList) -> Option<&Stitch> {
-        let stitch = self.stitches.at(self.choices.get(bytes, free_list)?);
-        stitch.filter(|it| it.range.bytes == bytes.next_multiple_of(GRANULE))
+        self.stitch_for(self.key(bytes, free_list), bytes)
     }
 
-    /// How other streams keep this request from the place that was chosen for it, if they do.
-    pub fn contest(&self, bytes: usize, free_list: FreeList) -> Option<Contest> {
-        let start = self.choices.get(bytes, free_list).filter(|_| self.choices.has_several_streams())?;
-        let place = [Extent { start, bytes }];
-        let parts = self.chosen_stitch(bytes, free_list).map_or(&place[..], |stitch| &stitch.parts);
-        let can_take = |usable: &dyn Fn(&Points) -> bool| parts.iter().all(|&part| self.heap.can_take(part, usable));
-        if parts.iter().any(|&part| self.heap.has_taken_in(part)) {
-            return Some(Contest::Taken);
-        }
+    /// Whether the place that was chosen for this request is free, but for another stream, whose work may be unfinished.
+    pub fn is_contested(&self, bytes: usize, free_list: FreeList) -> bool {
+        let parts = || self.parts_for(self.key(bytes, free_list), bytes);
         // An unassigned piece is more likely this stream's own, from a ring of them that another stream reads.
-        let is_assigned = !parts.iter().any(|&part| self.heap.has_unassigned_in(part));
-        (is_assigned && can_take(&|_| true) && !can_take(&|pending| serves(pending, free_list)))
-            .then_some(Contest::Pending)
+        parts().all(|part| self.heap.can_take(part, |_| true) && !self.heap.has_unassigned_in(part))
+            && parts().any(|part| !self.heap.can_take(part, |pending| serves(pending, free_list)))
     }
 
     pub fn forget_choice(&mut self, bytes: usize, free_list: FreeList) {
-        self.choices.forget(bytes, free_list);
+        self.choices.forget(self.key(bytes, free_list));
+    }
+
+    /// While another stream has a piece in a request's usual place, the request has a second choice, and keeps its first.
+    #[inline(always)]
+    fn key(&self, bytes: usize, free_list: FreeList) -> Key {
+        let own = self.choices.own_key(bytes, free_list);
+        let is_taken =
+            self.choices.has_several_streams() && self.parts_for(own, bytes).any(|part| self.heap.has_taken_in(part));
+        if is_taken { self.choices.full_key(bytes, free_list) } else { own }
+    }
+
+    fn stitch_for(&self, key: Key, bytes: usize) -> Option<&Stitch> {
+        self.stitches.at(self.choices.get(key)?).filter(|it| it.range.bytes == bytes.next_multiple_of(GRANULE))
+    }
+
+    /// What the choice for `key` takes from the heap.
+    fn parts_for(&self, key: Key, bytes: usize) -> impl Iterator<Item = Extent> {
+        let stitched = self.stitch_for(key, bytes).map(|stitch| stitch.parts.iter().copied());
+        let plain = self.choices.get(key).filter(|_| stitched.is_none()).map(|start| Extent { start, bytes });
+        stitched.into_iter().flatten().chain(plain)
     }
 
     /// A stitch for `bytes` whose parts are all free, with work that is `usable`.

@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use tidegate::{Device, DriverCall, MemoryGroup, Result, SimulationOptions, Stream};
 use workloads::{Step, TRACES};
 
-use crate::helpers::{calls_during, many, simulated, with_streams};
+use crate::helpers::{calls_during, many, simulated, touch, with_streams};
 use crate::support::{GRANULE, KIB, LONG, MIB};
 
 fn play(streams: &[Stream], steps: &[Step]) -> Result<()> {
@@ -84,6 +84,17 @@ fn a_second_stream_that_prefetches_stops_contending_for_the_first_ones_memory() 
         play(&streams, &steps)?;
         assert_eq!(device.driver_calls().since(&before).total(), 0);
         assert!(is_tight(&device), "{:?}", device.memory_stats());
+        Ok(())
+    });
+}
+
+#[test]
+fn memory_behind_another_streams_work_is_no_reason_to_stitch() {
+    with_streams(|device, [stream, reader]| {
+        let _stall = reader.stall(LONG)?;
+        (0..10).try_for_each(|_| touch(&reader, &mut stream.alloc::<u8>(8 * MIB)?))?;
+        let _every_other = Vec::from_iter(many(&stream, 8, 4 * MIB)?.into_iter().step_by(2));
+        assert_eq!(calls_during(&device, DriverCall::ReserveAddresses, || stream.alloc::<u8>(8 * MIB))?, 0);
         Ok(())
     });
 }

@@ -137,7 +137,7 @@ impl Caching {
         // Other allocators would use that hole, so growing instead would hold more than they do.
         let should_use_hole = hole.is_some() && fills_its_granules(bytes);
         if bytes <= GRANULE
-            || !should_use_hole && self.miss(bytes, growth).is_free_to_grow() && self.has_room(growth)?
+            || !should_use_hole && self.miss_after_collect(bytes, growth).is_free_to_grow() && self.has_room(growth)?
         {
             return Ok(None);
         }
@@ -174,7 +174,7 @@ impl Caching {
         growth: usize,
         usable: impl Fn(&Points) -> bool,
     ) -> Result<Option<Taken>> {
-        let is_too_large = self.miss(bytes, growth).excess() > 0;
+        let is_too_large = self.miss_after_collect(bytes, growth).excess() > 0;
         let others = self.arenas().filter(|&arena| is_too_large && !std::ptr::eq::<Arena>(&**arena, home));
         let mut taken = others.map(|it| self.take_hole(it, queue, bytes, it.find_hole(queue, bytes, &usable), &usable));
         taken.find_map(Result::transpose).transpose()
@@ -190,6 +190,13 @@ impl Caching {
             held: held.saturating_add(growth),
             peak_live: self.ledger.remembered_peak().max(live.saturating_add(requested)),
         }
+    }
+
+    /// As `miss`, with the unassigned memory counted apart, for a caller that has just asked about its work.
+    fn miss_after_collect(&self, requested: usize, growth: usize) -> Miss {
+        let unassigned = self.arenas().map(|arena| arena.state.lock().cache.unassigned()).sum();
+        let miss = self.miss(requested, growth);
+        Miss { held: miss.held.saturating_sub(unassigned), ..miss }
     }
 
     fn add_range(&self, arena: &Arena, request: usize) -> Result<()> {
@@ -239,7 +246,7 @@ impl Caching {
         let mut missing = missing(gaps);
         match self.make_room(missing, keep)? {
             None => return Ok(false),
-            Some(0) => _ = self.release(self.miss(requested, missing).excess(), Holes::Large, keep)?,
+            Some(0) => _ = self.release(self.miss_after_collect(requested, missing).excess(), Holes::Large, keep)?,
             Some(_) => {}
         }
         let held = self.ledger.held();

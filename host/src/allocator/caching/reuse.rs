@@ -192,6 +192,11 @@ impl Cache {
         self.heap.filled()
     }
 
+    /// The free bytes that serve no stream until their work is known to have finished.
+    pub fn unassigned(&self) -> usize {
+        self.heap.unassigned_bytes()
+    }
+
     /// The heap, with every free piece in it.
     pub fn heap(&mut self) -> &mut Heap {
         self.flush_recent();

@@ -41,6 +41,7 @@ pub struct Heap {
     pub(super) granules: Granules,
     /// The bytes that are not vacant.
     filled: usize,
+    unassigned_bytes: usize,
 }
 
 impl Heap {
@@ -194,6 +195,11 @@ impl Heap {
     /// The bytes that have memory behind them.
     pub fn filled(&self) -> usize {
         self.filled
+    }
+
+    /// The bytes of the unassigned pieces.
+    pub fn unassigned_bytes(&self) -> usize {
+        self.unassigned_bytes
     }
 
     /// The bytes of the granules that taken pieces touch, if ranges are whole granules.
@@ -379,6 +385,7 @@ impl Heap {
             self.changed.push(id);
             if free_list == FreeList::UNASSIGNED {
                 self.unassigned.push(id);
+                self.unassigned_bytes += bytes;
             }
         }
     }
@@ -398,6 +405,9 @@ impl Heap {
     #[inline(always)]
     fn unlist(&mut self, id: PieceId) {
         let Piece { extent: Extent { start, bytes }, state, .. } = self.pieces[id];
+        if state == State::Free(FreeList::UNASSIGNED) {
+            self.unassigned_bytes -= bytes;
+        }
         match (state, self.tails.iter().position(|&tail| tail == id)) {
             (_, Some(tail)) => _ = self.tails.swap_remove(tail),
             (State::Free(free_list), None) => self.free[free_list.slot()].remove(Entry { bytes, start, piece: id }),

@@ -70,6 +70,8 @@ impl Heap {
         let (_, &id) = self.vacant.range(..=extent.start).next_back().expect("the addresses are vacant");
         self.granules.fill(extent);
         let id = self.carve(id, extent);
+        // Its start was not noted if it was cut off beyond the last page.
+        self.granules.note_start(extent.start, id);
         self.filled += extent.bytes;
         self.settle(id, State::Free(FreeList::IDLE));
         self.tails.clone().into_iter().for_each(|tail| self.relist(tail));

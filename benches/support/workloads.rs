@@ -1,5 +1,6 @@
 //! Sequences of allocations and frees: the same ones that `peers/allocators.cpp` gives other allocators.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{BufRead, BufReader};
 
@@ -59,5 +60,12 @@ pub fn trace(name: &str) -> Vec<Step> {
             stream: stream.parse().unwrap(),
         }
     };
-    BufReader::new(GzDecoder::new(file)).lines().skip(1).map(Result::unwrap).map(step).collect()
+    let mut steps: Vec<_> =
+        BufReader::new(GzDecoder::new(file)).lines().skip(1).map(Result::unwrap).map(step).collect();
+    // A pass must leave nothing behind for the next.
+    let last_of_each: BTreeMap<_, _> = steps.iter().map(|step| (step.slot, *step)).collect();
+    steps.extend(
+        last_of_each.into_values().filter(|step| step.bytes.is_some()).map(|step| Step { bytes: None, ..step }),
+    );
+    steps
 }

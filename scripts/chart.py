@@ -15,8 +15,8 @@ PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 
 WIDTH, LEFT, RIGHT, TOP, LINE = 760, 270, 690, 62, 17
 # The axis is logarithmic, and a longer bar stops at its end.
-LEAST, MOST = 0.5, 128
-GRID = [0.5, 1, 2, 5, 10, 20, 50, 100]
+LEAST, MOST = 0.25, 128
+GRID = [0.25, 0.5, 1, 2, 5, 10, 20, 50, 100]
 GAIN, LOSS, INK = "#2171b5", "#e08214", "#222"
 
 

@@ -20,7 +20,8 @@
 //! | write results | [`PerThread`], [`PerThreadChunks`], [`Cell`], [`Atomic`], [`Paged`] |
 //! | learn which thread this is, or wait for the block | [`thread`] |
 //! | share memory within a block | [`shared!`], [`shared::dynamic`] |
-//! | shuffle, vote and reduce within a warp | [`Lanes`] |
+//! | shuffle, vote, reduce and scan within a warp | [`Lanes`] |
+//! | reduce, scan, sort, load and store within a block | [`Block`] |
 //! | move 16 bytes at a time, or steer the caches | [`Wide`], [`mem`] |
 //! | compute | the methods of `f32` and `f64`, [`fast`], [`Half`] |
 //! | multiply matrices on the tensor cores | [`pipeline`] and [`tile`]; for one warp, [`mma`] |
@@ -46,11 +47,13 @@ mod panic_record;
 mod parameter;
 
 pub mod atomic;
+pub mod block;
 mod cell;
 pub mod fast;
 pub mod float;
 pub mod mem;
 pub mod misc;
+mod order;
 pub mod overlap;
 mod paged;
 mod per_thread;
@@ -64,10 +67,12 @@ pub mod warp;
 mod wide;
 
 pub use atomic::{Atomic, AtomicCell};
+pub use block::Block;
 pub use bytemuck::Pod;
 pub use cell::{Cell, ReadCell};
 pub use float::{FloatExt, GpuFloat, Half, f8e4m3, f8e5m2};
 pub use half::{bf16, f16};
+pub use order::{Order, SortKey};
 pub use overlap::Late;
 pub use paged::{Paged, ReadPaged};
 pub use per_thread::{PerThread, PerThreadChunks};
@@ -162,7 +167,7 @@ pub mod prelude {
     #[doc(no_inline)]
     pub use crate::__shared as shared;
     pub use crate::{
-        AsWide, Atomic, AtomicCell, Cell, Half, Lanes, Late, Paged, PerThread, PerThreadChunks, Pod, ReadCell,
+        AsWide, Atomic, AtomicCell, Block, Cell, Half, Lanes, Late, Paged, PerThread, PerThreadChunks, Pod, ReadCell,
         ReadPaged, Wide,
     };
     pub use crate::{assert_eq, assert_ne, bf16, f16, kernel, print, println, thread, warp::lane_id};

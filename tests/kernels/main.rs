@@ -4,6 +4,7 @@
 pub mod support;
 
 mod allocations;
+mod blocks;
 mod builtin_kernels;
 mod corpus;
 mod csr_graphs;

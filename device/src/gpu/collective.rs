@@ -49,6 +49,19 @@ pub fn shuffle(shuffle: Shuffle, mask: u32, value: u32, operand: u32, width: u32
     }
 }
 
+/// As `match_any` for a whole warp, by a vote on each of the key's lowest `bits`. That instruction takes longer the more keys there are.
+#[inline(always)]
+pub fn match_low_bits(key: u32, bits: u32) -> u32 {
+    let mut alike = u32::MAX;
+    for bit in 0..bits {
+        // If LLVM sees this, it tests the bit twice, in two ways.
+        let own: u32 = super::compute!("and.b32 {}, {}, {};", reg32 <- reg32 key, 1u32 << bit);
+        let set = ballot(u32::MAX, own != 0);
+        alike &= if own != 0 { set } else { !set };
+    }
+    alike
+}
+
 #[inline(always)]
 pub fn let_next_begin() {
     // SAFETY: a kernel begins early only if it waits before it uses what this one writes.

@@ -76,6 +76,12 @@ impl Lanes {
         Self(u32::MAX >> 32u32.saturating_sub(from_here))
     }
 
+    /// The lanes below this one. Those of a [`ballot`](Self::ballot) among them [count](Self::count) this lane's place in it.
+    #[inline(always)]
+    pub fn below() -> Self {
+        Self((1 << lane_id()) - 1)
+    }
+
     collective! {
         /// Waits for the lanes, and orders their accesses before it with those after it.
         pub fn sync(self) {
@@ -123,18 +129,51 @@ impl Lanes {
             self.exchange(Shuffle::Xor, value, bits, 32)
         }
 
-        /// Combines all the lanes' values, and gives each the result. `combine` must be commutative, and nearly
-        /// associative. It takes five steps for [`ALL`](Self::ALL), and otherwise one for each lane.
+        /// Combines all the lanes' values, and gives each the result.
+        ///
+        /// Here and in the scans, `combine` must be associative, or nearly so as for floats. It need not be commutative: its first
+        /// argument comes from the lower lanes. They take five steps for [`ALL`](Self::ALL), and otherwise one for each lane.
         pub fn reduce<T: Pod>(self, mut value: T, combine: impl Fn(T, T) -> T) -> T {
-            if self == Self::ALL {
-                for step in 0..5 {
-                    value = combine(value, self.shuffle_xor(value, 16 >> step));
-                }
-                return value;
+            if self != Self::ALL {
+                return self.combine_in_turn(value, 31, combine);
             }
+            for step in 0..5 {
+                let theirs = self.shuffle_xor(value, 1 << step);
+                let (lower, upper) = if lane_id() >> step & 1 == 0 { (value, theirs) } else { (theirs, value) };
+                value = combine(lower, upper);
+            }
+            value
+        }
+
+        /// Combines the values of the lanes up to this one, with its own.
+        pub fn inclusive_scan<T: Pod>(self, mut value: T, combine: impl Fn(T, T) -> T) -> T {
+            if self != Self::ALL {
+                return self.combine_in_turn(value, lane_id(), combine);
+            }
+            for step in 0..5 {
+                let lower = self.shuffle_up(value, 1 << step);
+                if lane_id() >= 1 << step {
+                    value = combine(lower, value);
+                }
+            }
+            value
+        }
+
+        /// Combines the values of the lanes below this one. The lowest gets `identity`.
+        pub fn exclusive_scan<T: Pod>(self, value: T, identity: T, combine: impl Fn(T, T) -> T) -> T {
+            let previous = (self & Self::below()).0.checked_ilog2();
+            let before = self.shuffle(self.inclusive_scan(value, combine), previous.unwrap_or(lane_id()));
+            if previous.is_some() { before } else { identity }
+        }
+
+        /// Combines the values of the lanes up to `last`, one after another.
+        fn combine_in_turn<T: Pod>(self, value: T, last: u32, combine: impl Fn(T, T) -> T) -> T {
             let (mut result, mut rest) = (self.shuffle(value, self.0.trailing_zeros()), self.0 & (self.0 - 1));
             while rest != 0 {
-                result = combine(result, self.shuffle(value, rest.trailing_zeros()));
+                let next = self.shuffle(value, rest.trailing_zeros());
+                if rest.trailing_zeros() <= last {
+                    result = combine(result, next);
+                }
                 rest &= rest - 1;
             }
             result

@@ -1,12 +1,11 @@
 //! The element types that tidegate's own kernels are built for.
 
-use bytemuck::Pod;
-use tidegate_device::{bf16, f16};
+use tidegate_device::{SortKey, bf16, f16};
 use tidegate_kernels::sequence::Term;
 
 /// An element type that tidegate's own kernels know: an integer of 8 to 64 bits, [`f16`](struct@f16), [`bf16`], `f32`
 /// or `f64`.
-pub trait Scalar: Pod + sealed::Known {}
+pub trait Scalar: SortKey + sealed::Known {}
 
 mod sealed {
     pub trait Known {

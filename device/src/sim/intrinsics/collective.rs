@@ -49,6 +49,12 @@ pub fn match_any(mask: u32, key: u64) -> u32 {
 
 #[inline(always)]
 #[track_caller]
+pub fn match_low_bits(key: u32, bits: u32) -> u32 {
+    match_any(u32::MAX, u64::from(key) % (1 << bits))
+}
+
+#[inline(always)]
+#[track_caller]
 pub fn shuffle(shuffle: Shuffle, mask: u32, value: u32, operand: u32, width: u32) -> u32 {
     let lane = lane();
     let source = shuffle.source(lane, operand, width).unwrap_or(lane);

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod blocks;
 pub mod convergence;
 pub mod numbers;
 pub mod parameters;

@@ -3,6 +3,7 @@
 use tidegate_build::{Builder, NvvmArch};
 
 fn main() -> tidegate_build::Result<()> {
+    Builder::new("arrays").name("arrays").compile()?;
     Builder::new("corpus").name("corpus").compile()?;
     Builder::new("rust_cuda").name("rust_cuda").compile()?;
     Builder::new("semantics").name("semantics").compile()?;

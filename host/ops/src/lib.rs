@@ -1,5 +1,5 @@
-//! Matrix products and attention for [`tidegate`], on safe Rust kernels. They are tracked and can be captured like any launch, and they
-//! run on the simulated device too.
+//! Matrix products, attention, scans and sorts for [`tidegate`], on safe Rust kernels. They are tracked and can be captured like any
+//! launch, and they run on the simulated device too.
 //!
 //! ```
 //! use tidegate::{Device, bf16};
@@ -20,17 +20,24 @@
 //! | multiply matrices | [`Ops::matmul`]; for scales, scratch and tiles, [`Matmul`] |
 //! | finish a product's sums with your own Rust | [`MatmulKernels`] |
 //! | attend | [`Attention`] |
+//! | sum, scan, select or count | [`Ops::reduce`], [`Ops::scan`], [`Ops::select`], [`Ops::histogram`] |
+//! | do those by your own Rust | [`tidegate_ops_device::arrays`] |
+//! | sort, or find the top k | [`Ops::sort`], [`Ops::top_k`] |
 //!
-//! A GPU needs compute capability 8.0, and fp8 needs Hopper. The kernels come compiled, so only an epilogue of your own needs `rust-src`.
+//! A GPU needs compute capability 8.0, and fp8 needs Hopper. The kernels come compiled, so only Rust of your own needs `rust-src`.
 
 #![forbid(unsafe_code)]
 
+mod arrays;
 mod attention;
 mod matmul;
 mod ops;
 mod repack;
 mod scratch;
 
+pub use arrays::{
+    ArrayOp, Direction, HistogramKernel, Keep, ReduceKernel, Reduction, Scan, ScanKernel, SegmentsKernel, SelectKernel,
+};
 pub use attention::{Attention, AttentionType, KeysAndValues};
 pub use matmul::{Matmul, MatmulInputs, MatmulKernels, MatmulType, Plan, ResultOf};
 pub use ops::Ops;
@@ -40,4 +47,5 @@ pub use tidegate_ops_device::matmul as tiles;
 
 #[cfg(doctest)]
 #[doc = include_str!(concat!("../../../", "docs/matmul-and-attention.md"))]
+#[doc = include_str!(concat!("../../../", "docs/scans-and-sorts.md"))]
 struct Manual;

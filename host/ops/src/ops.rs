@@ -4,6 +4,7 @@ use std::fmt;
 
 use tidegate::{Device, Error, Kernels, Module, Result};
 
+use crate::arrays::ArrayKernels;
 use crate::attention::AttentionKernels;
 use crate::matmul::BuiltinProducts;
 use crate::repack::Repacker;
@@ -15,6 +16,7 @@ pub struct Ops {
     pub(crate) products: BuiltinProducts,
     pub(crate) attention: AttentionKernels,
     pub(crate) repacker: Repacker,
+    pub(crate) arrays: ArrayKernels,
 }
 
 impl Ops {
@@ -40,6 +42,7 @@ impl Ops {
             products: BuiltinProducts::load(&module)?,
             attention: AttentionKernels::load(&module)?,
             repacker: Repacker::load(&module)?,
+            arrays: ArrayKernels::load(&module)?,
             module,
         })
     }

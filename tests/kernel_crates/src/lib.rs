@@ -14,6 +14,7 @@ macro_rules! crates {
 }
 
 crates! {
+    arrays, "arrays": array_kernels;
     corpus, "corpus": corpus;
     features, "features": feature_kernels;
     for_75, "for_75": recent_kernels;

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod arrays;
 pub mod attention;
 pub mod matmul;
 pub mod repack;

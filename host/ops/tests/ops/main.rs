@@ -3,6 +3,7 @@
 #[path = "../../../../tests/support/mod.rs"]
 pub mod support;
 
+mod arrays;
 mod attention;
 mod matmul;
 mod setting;

@@ -19,8 +19,17 @@ pub struct Setting {
 
 /// Runs `test` on the kernels for each generation of card. A simulation has all its checks on.
 pub fn in_each_form(test: impl Fn(&Setting) -> Result<()> + Send + 'static) {
+    in_forms(&[9, 8], test);
+}
+
+/// As [`in_each_form`], for kernels that have no tiles. Those differ only on a GPU.
+pub fn in_one_form(test: impl Fn(&Setting) -> Result<()> + Send + 'static) {
+    in_forms(if DeviceSpec::from_env().unwrap() == DeviceSpec::Simulated { &[9] } else { &[9, 8] }, test);
+}
+
+fn in_forms(majors: &'static [u32], test: impl Fn(&Setting) -> Result<()> + Send + 'static) {
     let each = move |device: &Device| {
-        [9, 8].into_iter().try_for_each(|major| {
+        majors.iter().try_for_each(|&major| {
             test(&Setting {
                 ops: Ops::load_up_to(device, major, 9)?,
                 stream: device.stream()?,

@@ -1,0 +1,85 @@
+//! A scan in one pass, with a block for each tile. Each thread folds its items, learns what is before them, and runs through them again.
+
+use core::array::from_fn;
+
+use bytemuck::{bytes_of, bytes_of_mut};
+use tidegate_device::prelude::*;
+
+use super::Fold;
+use super::look_back::Tree;
+use super::reduce::{item_bytes, load_totals};
+use super::shares::{THREADS, from_tile, with_items_per_thread};
+
+/// What the threads of a scan by segments pass on: the total since a segment last began, and whether one did. That takes a whole second
+/// `T`, since a generic struct could have padding.
+pub type SegmentTotal<T> = [T; 2];
+
+/// With `segments`, it begins again at each item whose number there differs from the one before.
+#[inline(always)]
+pub fn scan<F: Fold>(
+    fold: F,
+    is_inclusive: bool,
+    segments: Option<&[u32]>,
+    items: &[F::Item],
+    tree: &[Atomic<u64>],
+    out: &[Cell<F::Output>],
+) {
+    with_items_per_thread!(item_bytes::<F>(), N => scan_tile::<F, N>(fold, is_inclusive, segments, items, Tree::of_grid(tree), out));
+}
+
+#[inline(always)]
+fn scan_tile<F: Fold, const N: usize>(
+    fold: F,
+    is_inclusive: bool,
+    segments: Option<&[u32]>,
+    items: &[F::Item],
+    tree: Tree<'_>,
+    out: &[Cell<F::Output>],
+) {
+    let (block, tile, join) = (Block::along_x(), tree.nth, |earlier, later| fold.join(earlier, later));
+    let totals = load_totals::<F, _, N>(block, fold, from_tile::<_, N>(items, tile), |item| fold.of(item));
+    let starts = segments.map_or(0, |segments| starts::<N>(block, segments, tile));
+    let begins = |nth: usize| starts >> nth & 1 == 1;
+
+    let mine = (1..N).fold(totals[0], |mine, nth| if begins(nth) { totals[nth] } else { join(mine, totals[nth]) });
+    let mut total = if segments.is_some() {
+        let join = |earlier: SegmentTotal<_>, later: SegmentTotal<_>| {
+            if is_set(later[1]) { later } else { [join(earlier[0], later[0]), earlier[1]] }
+        };
+        tree.exclusive_scan(block, [mine, flag(starts != 0)], [fold.empty(), flag(false)], join)[0]
+    } else {
+        tree.exclusive_scan(block, mine, fold.empty(), join)
+    };
+
+    let outputs: [_; N] = from_fn(|nth| {
+        let before = if begins(nth) { fold.empty() } else { total };
+        total = join(before, totals[nth]);
+        fold.output(if is_inclusive { total } else { before })
+    });
+    block.store(outputs, from_tile::<_, N>(out, tile));
+}
+
+/// A bit for each of this thread's items that begins a segment.
+#[inline(always)]
+fn starts<const N: usize>(block: Block<THREADS>, segments: &[u32], tile: usize) -> u32 {
+    let mine: [u32; N] = block.load(from_tile::<_, N>(segments, tile), 0);
+    let first = (tile * THREADS + block.thread()) * N;
+    let (mut previous, mut starts) = (*segments.get(first.wrapping_sub(1)).unwrap_or(&0), 0);
+    for nth in 0..N {
+        starts |= u32::from(mine[nth] != previous) << nth;
+        previous = mine[nth];
+    }
+    starts
+}
+
+#[inline(always)]
+fn flag<T: Pod>(is_set: bool) -> T {
+    let mut flag = T::zeroed();
+    bytes_of_mut(&mut flag)[0] = is_set.into();
+    flag
+}
+
+#[inline(always)]
+fn is_set<T: Pod>(flag: T) -> bool {
+    bytes_of(&flag)[0] != 0
+}

@@ -1,0 +1,243 @@
+//! A stable radix sort of each row, a byte at a time, by the method called Onesweep (Adinets and Merrill, 2022).
+//!
+//! One launch counts the digits of every pass. Then each pass is one launch, with a block for each tile. That ranks its keys, learns
+//! from the earlier blocks where each digit's go, and writes them in runs. A row that fits in one block takes one launch in all.
+//!
+//! A value is moved as some *pieces* of one type, so that few instances serve values of every size.
+
+use core::array::from_fn;
+
+use bytemuck::{Pod, Zeroable};
+use tidegate_device::prelude::*;
+use tidegate_device::{Order, SortKey};
+
+use super::histogram::count_in_block;
+use super::look_back::poll;
+use super::shares::{Share, Shares};
+
+pub const DIGITS: usize = 256;
+
+/// The threads of a block of [`pass`].
+pub const PASS_THREADS: usize = 384;
+
+/// How many keys of this size each of those has. A tile of them all but fills shared memory.
+pub const fn keys_per_thread(key_bytes: usize) -> usize {
+    if key_bytes <= 4 { 19 } else { 11 }
+}
+
+/// The threads of a block of [`sort_short`] and the keys for each, from the smallest block to the largest.
+pub const SHORT_SHAPES: [[usize; 2]; 2] = [[32, 5], [256, 9]];
+
+/// In place of a number of pieces, for the instance that takes any.
+pub const ANY: u32 = u32::MAX;
+
+/// An unsigned integer.
+pub trait Bits: SortKey + Ord + Into<u64> + Send {
+    /// The lowest bits of these.
+    fn truncate(bits: u64) -> Self;
+
+    /// As another type, which drops or adds high bits.
+    #[inline(always)]
+    fn resize<U: Bits>(self) -> U {
+        U::truncate(self.into())
+    }
+}
+
+macro_rules! bits {
+    ($($unsigned:ty),*) => {$(
+        impl Bits for $unsigned {
+            #[inline(always)]
+            fn truncate(bits: u64) -> Self {
+                bits as Self
+            }
+        }
+    )*};
+}
+bits!(u8, u16, u32, u64);
+
+/// What is sorted from and to.
+#[derive(Clone, Copy, Debug)]
+pub struct Pairs<'a, K, P> {
+    pub keys: &'a [K],
+    pub values: &'a [P],
+}
+
+/// What one launch of [`pass`] does.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Pass {
+    pub order: Order,
+    pub shares: Shares,
+    /// The byte that it sorts by, from the lowest.
+    pub byte: u32,
+    /// How many pieces each value has.
+    pub pieces: u32,
+}
+
+/// Adds to `counts`, which has one for each digit of each byte of each row.
+#[inline(always)]
+pub fn count_digits<K: Bits>(order: Order, shares: Shares, keys: &[K], counts: &[Atomic<u64>]) {
+    let (share, own) = (shares.mine(), &shared![u32; 8 * DIGITS][..size_of::<K>() * DIGITS]);
+    count_in_block(Block::along_x(), &keys[share.items], own, &counts[share.row * own.len()..], |key, count| {
+        (0..size_of::<K>()).for_each(|byte| count(byte * DIGITS + digit(order, key, byte as u32)));
+    });
+}
+
+#[inline(always)]
+pub(super) fn digit<K: Bits>(order: Order, key: K, byte: u32) -> usize {
+    usize::from((order.key(key) >> (8 * byte)) as u8)
+}
+
+/// Sorts by one byte. Keys and pieces share one tile of shared memory, as `W`s. `states` has a word for each digit of each block, and is zeros
+/// before the first pass.
+#[inline(always)]
+pub fn pass<K: Bits, P: Bits, W: Bits, const N: usize, const PIECES: u32>(
+    pass: Pass,
+    from: Pairs<'_, K, P>,
+    counts: &[u64],
+    states: &[Atomic<u64>],
+    to: Pairs<'_, Cell<K>, Cell<P>>,
+) {
+    let (block, share) = (Block::<PASS_THREADS>::along_x(), pass.shares.mine());
+    let digit_of = |key: W| digit::<K>(pass.order, key.resize(), pass.byte);
+
+    // A short tile is filled with the last key there is, so that stays at its end.
+    let keys: [K; N] = block.load_striped(&from.keys[share.items.clone()], pass.order.number(u64::MAX));
+    let keys: [W; N] = from_fn(|nth| keys[nth].resize());
+    let ranks = block.rank::<N>(from_fn(|nth| digit_of(keys[nth]) as u32));
+
+    let (my_digit, mut start) = (block.thread(), 0);
+    if share.nth == 0 {
+        let counts = &counts[(share.row * size_of::<K>() + pass.byte as usize) * DIGITS..][..DIGITS];
+        start = share.items.start as u64
+            + block.exclusive_scan(*counts.get(my_digit).unwrap_or(&0), 0, u64::wrapping_add).before;
+    }
+    let states = (my_digit < DIGITS).then_some(States { words: states, digit: my_digit, byte: pass.byte });
+    if let Some(states) = &states {
+        states.write(share.nth == 0, start + u64::from(ranks.count));
+    }
+    let keys = block.scatter(keys, ranks.places);
+
+    // A value that is known to be one piece moves with its key, and is loaded during the look-back. For any other, its index in the tile moves.
+    let pieces = if PIECES == ANY { pass.pieces } else { PIECES } as usize;
+    let values = &from.values[share.items.start * pieces..share.items.end * pieces];
+    let mut moved: [W; N] = from_fn(|nth| W::truncate(block.striped::<N>(nth) as u64));
+    if PIECES == 1 {
+        let values: [P; N] = block.load_striped(values, P::zeroed());
+        moved = from_fn(|nth| values[nth].resize());
+    }
+
+    // For each digit, what to add to a key's place in the tile to get its place in the array.
+    let offsets = shared![u64; DIGITS];
+    if let Some(states) = &states {
+        if share.nth > 0 {
+            start = states.look_back(&share);
+            states.write(true, start + u64::from(ranks.count));
+        }
+        offsets[my_digit].set(start.wrapping_sub(ranks.start.into()));
+    }
+    let moved = if PIECES == 0 { moved } else { block.scatter(moved, ranks.places) };
+    thread::sync_threads();
+
+    // What fills a short tile has its places past the end of the row.
+    let end = (share.row + 1) * pass.shares.row_len;
+    let (to_keys, to_values) = (&to.keys[..end], &to.values[..end * pieces]);
+    for nth in 0..N {
+        let place = (offsets[digit_of(keys[nth])].get() as usize).wrapping_add(block.striped::<N>(nth));
+        if place < end {
+            to_keys[place].set(keys[nth].resize());
+            match PIECES {
+                0 => {}
+                1 => to_values[place].set(moved[nth].resize()),
+                _ => copy(&values[moved[nth].into() as usize * pieces..][..pieces], &to_values[place * pieces..]),
+            }
+        }
+    }
+}
+
+#[inline(never)]
+fn copy<P: Bits>(from: &[P], to: &[Cell<P>]) {
+    from.iter().zip(to).for_each(|(from, to)| to.set(*from));
+}
+
+/// What the blocks of a pass tell later ones of one digit. First each gives its count, and then where its keys end in the array.
+///
+/// A word has that number above a byte for its stage. Stages rise from pass to pass, so the words need no clearing between.
+struct States<'a> {
+    words: &'a [Atomic<u64>],
+    digit: usize,
+    byte: u32,
+}
+
+impl States<'_> {
+    #[inline(always)]
+    fn word(&self, blocks_back: usize) -> &Atomic<u64> {
+        &self.words[(thread::block_idx_x() as usize - blocks_back) * DIGITS + self.digit]
+    }
+
+    #[inline(always)]
+    fn stage(&self, is_end: bool) -> u8 {
+        2 * self.byte as u8 + 1 + u8::from(is_end)
+    }
+
+    #[inline(always)]
+    fn write(&self, is_end: bool, number: u64) {
+        self.word(0).store(number << 8 | u64::from(self.stage(is_end)), Ordering::Relaxed);
+    }
+
+    /// Adds up the earlier blocks' counts, back to one that knows its end. The first of a row always does.
+    #[inline(always)]
+    fn look_back(&self, share: &Share) -> u64 {
+        let mut start = 0;
+        for blocks_back in 1..share.nth + 1 {
+            let word = self.word(blocks_back);
+            let word = poll(|| Some(word.load(Ordering::Relaxed)).filter(|&word| word as u8 >= self.stage(false)));
+            start += word >> 8;
+            if word as u8 == self.stage(true) {
+                break;
+            }
+        }
+        start
+    }
+}
+
+/// What [`sort_short`] does.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Short {
+    pub order: Order,
+    pub row_len: u32,
+    /// How many of each row's first are written.
+    pub kept: u32,
+    /// How many pieces each value has.
+    pub pieces: u64,
+}
+
+/// Sorts a row in each block. If there are no values to read, each is its key's index in the row, as the two halves of a `u64`.
+#[inline(always)]
+pub fn sort_short<K: Bits, P: Bits, const THREADS: usize, const N: usize>(
+    short: Short,
+    from: Pairs<'_, K, P>,
+    to: Pairs<'_, Cell<K>, Cell<P>>,
+) {
+    let (block, row, order) = (Block::<THREADS>::along_x(), thread::block_idx_x() as usize, short.order);
+    let (row_len, kept, pieces) = (short.row_len as usize, short.kept as usize, short.pieces as usize);
+
+    let keys: [K; N] = block.load(&from.keys[row * row_len..][..row_len], order.number(u64::MAX));
+    let indices = from_fn(|nth| (block.thread() * N + nth) as u16);
+    let (keys, indices) = block.sort_pairs_by(keys, indices, 8 * size_of::<K>() as u32, |key| order.key(key));
+    block.store(keys, &to.keys[row * kept..][..kept]);
+
+    let (indices, count) = (block.stripe(indices), if pieces == 0 { 0 } else { block.count_striped::<N>(kept) });
+    for nth in 0..N {
+        let (index, place) = (usize::from(indices[nth]), (row * kept + block.striped::<N>(nth)) * pieces);
+        if nth as u32 >= count {
+            return;
+        } else if from.values.is_empty() {
+            to.values[place].set(P::truncate(index as u64));
+            to.values[place + 1].set(P::zeroed());
+        } else {
+            copy(&from.values[(row * row_len + index) * pieces..][..pieces], &to.values[place..]);
+        }
+    }
+}

@@ -115,6 +115,7 @@ async fn run(model: &Model, batch: usize, len: usize, tokens: usize) -> Result<C
         tokens: tokens.try_into()?,
         sampling: Sampling::default(),
         ignore_end: true,
+        cutoffs: Default::default(),
         ignore_cutoffs: false,
     };
     Ok(generate(model, &request, None, |_| Ok(())).await?.swap_remove(0))

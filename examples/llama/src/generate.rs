@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 pub use kernels::sampling::Sampling;
 
 use crate::cache::Cache;
-use crate::config::Config;
+use crate::config::{Config, Cutoffs};
 use crate::disaggregate::Prefiller;
 use crate::model::Model;
 use crate::sampler::Sampler;
@@ -27,21 +27,29 @@ pub struct Request {
     pub sampling: Sampling,
     /// Whether a sequence goes on after a token that ends a text.
     pub ignore_end: bool,
-    /// Whether to draw from the whole softmax, though the checkpoint has [cutoffs](crate::config::Generation::cutoffs).
+    /// Those that are set replace the checkpoint's.
+    pub cutoffs: Cutoffs,
+    /// Whether to ignore all the checkpoint's [cutoffs](crate::config::Generation::cutoffs).
     pub ignore_cutoffs: bool,
 }
 
 impl Request {
     /// Fails unless such a model can serve it as transformers would.
     pub fn check(&self, config: &Config) -> Result<()> {
-        let cutoffs = &config.generation.cutoffs;
+        let cutoffs = &config.generation.other_cutoffs;
         ensure!(
             self.sampling.temperature == 0.0 || self.ignore_cutoffs || cutoffs.is_empty(),
-            "the model's {}, and cutting off unlikely tokens is not supported. Give --full-softmax to draw from them all",
+            "the model's {}, which is not supported. Give --full-softmax to ignore the model's cutoffs",
             cutoffs.join(" and ")
         );
+        let top_p = self.cutoffs_for(config).top_p.filter(|_| self.sampling.temperature > 0.0).unwrap_or(1.0);
+        ensure!((0.0..=1.0).contains(&top_p), "`top_p` is {top_p}, and must be from 0 to 1");
         ensure!(!self.prompts.is_empty(), "there is no prompt");
         self.prompts.iter().try_for_each(|prompt| config.check_prompt(prompt, self.tokens.get()))
+    }
+
+    fn cutoffs_for(&self, config: &Config) -> Cutoffs {
+        if self.ignore_cutoffs { self.cutoffs } else { self.cutoffs.or(config.generation.cutoffs) }
     }
 }
 
@@ -84,7 +92,7 @@ pub async fn generate(
     let mut pass = model.pass(&cache, 0..prompts.len(), &vec![0; prompts.len()], &last_positions)?;
     let mut first_logits = stream.alloc(prompts.len() * model.logits_len())?;
     let mut logits = stream.alloc(first_logits.len())?;
-    let mut sampler = Sampler::new(model, *sampling, prompts)?;
+    let mut sampler = Sampler::new(model, *sampling, request.cutoffs_for(config), prompts)?;
     let (step, ()) = stream.capture(|_| {
         model.forward(&mut pass, &mut cache, &mut |_| Ok(()))?;
         model.unembed(&mut pass, &mut logits)?;

@@ -1,7 +1,7 @@
 //! The kernels on a device.
 
 use kernels::attention::attend;
-use kernels::sampling::sample;
+use kernels::sampling::{sample, sample_among, score};
 use tidegate::{Device, KernelOf, Result};
 use tidegate_ops::Ops;
 
@@ -15,6 +15,8 @@ pub struct Kernels {
     pub(crate) attend: KernelOf<attend>,
     /// The instance for whether the model has a repetition penalty.
     pub(crate) sample: KernelOf<sample>,
+    pub(crate) score: KernelOf<score>,
+    pub(crate) sample_among: KernelOf<sample_among>,
     /// For up to 4 tokens, and for more.
     pub(crate) narrow: [NarrowKernels; 2],
     /// These need compute capability 8.0. An older card uses the narrow ones for everything.
@@ -42,6 +44,8 @@ impl Kernels {
                 true => module.get(sample::<true>)?,
             }
             .overlapping(),
+            score: module.get(score)?,
+            sample_among: module.get(sample_among)?,
             narrow: [NarrowKernels::load::<1, 2>(&module)?, NarrowKernels::load::<2, 1>(&module)?],
             tiled: has_tiles
                 .then(|| TiledKernels::load(Ops::load_up_to(device, major, minor)?, &module))

@@ -1,14 +1,16 @@
 //! Picking each sequence's next token.
 
 use core::array::from_fn;
+use core::ops::Add;
 
 use bytemuck::{Pod, Zeroable};
+use tidegate_device::block::Get;
 use tidegate_device::prelude::*;
 use tidegate_device::{fast, overlap};
 
 use crate::PADDING;
 
-/// The threads that [`sample()`] takes in each block.
+/// The threads that each of these kernels takes in each block.
 pub const THREADS: u32 = 1024;
 /// How many loads each has under way.
 const LOADS: usize = 4;
@@ -31,6 +33,8 @@ struct Candidate {
 }
 
 impl Candidate {
+    const NONE: Self = Self { score: f32::NEG_INFINITY, token: 0 };
+
     /// On a tie, it is the lower token.
     #[inline(always)]
     fn better(self, other: Self) -> Self {
@@ -73,24 +77,17 @@ pub fn sample<const PENALIZES: bool>(
     let (sequence, me) = (thread::block_idx_x() as usize, thread::index_in_block());
     let width = (vocabulary as usize).next_multiple_of(PADDING);
     let (logits, position) = (logits[sequence * width..][..width].as_wide(), positions[sequence].get());
-    let draw = mix(mix(sampling.seed) ^ (sequence as u64) << 32 ^ u64::from(position));
+    let draw = Draw::new(sampling, sequence, position);
 
-    let penalized = |token: u32, logit: f32| {
-        let (word, bit) = seen_bit(vocabulary, sequence, token);
-        match seen[word].get() & bit {
-            0 => logit,
-            _ if logit < 0.0 => logit * penalty,
-            _ => logit / penalty,
-        }
-    };
     let best_with = |noise: &dyn Fn(u32) -> f32| {
-        let (mut best, mut i) = (Candidate { score: f32::NEG_INFINITY, token: 0 }, me);
+        let (mut best, mut i) = (Candidate::NONE, me);
         while i < logits.len() {
             // Loads that are past the end repeat the last.
             let places: [_; LOADS] = from_fn(|nth| (i + nth * THREADS as usize).min(logits.len() - 1));
             let fours = places.map(|place| logits[place].get().get());
             for (token, logit) in (0..4 * LOADS).map(|n| ((4 * places[n / 4] + n % 4) as u32, fours[n / 4][n % 4])) {
-                let score = if PENALIZES { penalized(token, logit) } else { logit } + noise(token);
+                let is_seen = PENALIZES && is_seen(seen, vocabulary, sequence, token);
+                let score = if is_seen { penalized(logit, penalty) } else { logit } + noise(token);
                 if token < vocabulary && score > best.score {
                     best = Candidate { score, token };
                 }
@@ -101,24 +98,102 @@ pub fn sample<const PENALIZES: bool>(
     };
     let best = match sampling.temperature {
         0.0 => best_with(&|_| 0.0),
-        temperature => best_with(&|token| temperature * gumbel(mix(draw.wrapping_add(token.into())))),
+        _ => best_with(&|token| draw.noise(token)),
     };
 
-    let (of_warps, best) = (shared![Candidate; 32], Lanes::ALL.reduce(best, Candidate::better));
-    if me % 32 == 0 {
-        of_warps[me / 32].set(best);
+    pick(best, vocabulary, PENALIZES.then_some(seen), tokens, positions);
+}
+
+/// Writes each sequence's logits after any penalty, with no padding between, for finding the highest. `seen` is as for [`sample()`], or empty.
+#[kernel(max_threads = THREADS)]
+pub fn score(penalty: f32, vocabulary: u32, logits: &[f32], seen: &[ReadCell<u32>], scores: PerThread<f32>) {
+    let width = (vocabulary as usize).next_multiple_of(PADDING);
+    for (i, score) in scores {
+        let (sequence, token) = (i / vocabulary as usize, i % vocabulary as usize);
+        let logit = logits[sequence * width + token];
+        let is_seen = !seen.is_empty() && is_seen(seen, vocabulary, sequence, token as u32);
+        *score = if is_seen { penalized(logit, penalty) } else { logit };
     }
-    thread::sync_threads();
-    if me < 32 {
-        let best = Lanes::ALL.reduce(of_warps[me].get(), Candidate::better);
-        if me == 0 {
-            tokens[sequence].set(best.token);
-            positions[sequence].set(position + 1);
-            if PENALIZES {
-                let (word, bit) = seen_bit(vocabulary, sequence, best.token);
-                seen[word].update(|word| word | bit);
-            }
+}
+
+/// As [`sample()`], among some `candidates` of each sequence, whose `scores` fall from the highest.
+///
+/// A candidate is left out if those before it have `top_p` of the probability of all. The first never is.
+#[kernel(max_threads = THREADS)]
+pub fn sample_among(
+    sampling: Sampling,
+    top_p: f32,
+    vocabulary: u32,
+    scores: &[f32],
+    candidates: &[u64],
+    seen: &[Cell<u32>],
+    tokens: &[Cell<u32>],
+    positions: &[Cell<u32>],
+) {
+    let (block, sequence) = (Block::<{ THREADS as usize }>::along_x(), thread::block_idx_x() as usize);
+    let (len, draw) = (scores.len() / tokens.len(), Draw::new(sampling, sequence, positions[sequence].get()));
+    let (scores, candidates) = (&scores[sequence * len..][..len], &candidates[sequence * len..][..len]);
+    let weight = |i: usize| scores.get(i).map_or(0.0, |score| fast::exp((score - scores[0]) / sampling.temperature));
+    let mine = (block.thread()..len).step_by(THREADS as usize);
+    let enough = if top_p < 1.0 { top_p * block.reduce(mine.map(weight).sum(), f32::add) } else { f32::INFINITY };
+
+    let (mut best, mut first, mut before_first) = (Candidate::NONE, 0, 0.0);
+    while first == 0 || first < len && before_first < enough {
+        let i = first + block.thread();
+        let weights = block.exclusive_scan(weight(i), 0.0, f32::add);
+        if i == 0 || i < len && before_first + weights.before < enough {
+            let token = candidates[i] as u32;
+            best = best.better(Candidate { score: scores[i] + draw.noise(token), token });
         }
+        (first, before_first) = (first + THREADS as usize, before_first + weights.total);
+    }
+    pick(best, vocabulary, Some(seen).filter(|seen| !seen.is_empty()), tokens, positions);
+}
+
+/// Gives the block's sequence the best of its threads' candidates.
+#[inline(always)]
+fn pick(mine: Candidate, vocabulary: u32, seen: Option<&[Cell<u32>]>, tokens: &[Cell<u32>], positions: &[Cell<u32>]) {
+    let (block, sequence) = (Block::<{ THREADS as usize }>::along_x(), thread::block_idx_x() as usize);
+    let Candidate { token, .. } = block.reduce(mine, Candidate::better);
+    // Every thread has read the position and the bits by now.
+    thread::sync_threads();
+    if block.thread() == 0 {
+        tokens[sequence].set(token);
+        positions[sequence].update(|position| position + 1);
+        if let Some(seen) = seen {
+            let (word, bit) = seen_bit(vocabulary, sequence, token);
+            seen[word].update(|word| word | bit);
+        }
+    }
+}
+
+#[inline(always)]
+fn is_seen(seen: &[impl Get<u32>], vocabulary: u32, sequence: usize, token: u32) -> bool {
+    let (word, bit) = seen_bit(vocabulary, sequence, token);
+    seen[word].value() & bit != 0
+}
+
+#[inline(always)]
+fn penalized(logit: f32, penalty: f32) -> f32 {
+    if logit < 0.0 { logit * penalty } else { logit / penalty }
+}
+
+/// The noise of one pick.
+#[derive(Clone, Copy)]
+struct Draw {
+    bits: u64,
+    temperature: f32,
+}
+
+impl Draw {
+    #[inline(always)]
+    fn new(Sampling { seed, temperature }: Sampling, sequence: usize, position: u32) -> Self {
+        Self { bits: mix(mix(seed) ^ (sequence as u64) << 32 ^ u64::from(position)), temperature }
+    }
+
+    #[inline(always)]
+    fn noise(self, token: u32) -> f32 {
+        self.temperature * gumbel(mix(self.bits.wrapping_add(token.into())))
     }
 }
 

@@ -6,19 +6,19 @@ use serde::Deserialize;
 use crate::keys::{Keys, Unsupported};
 
 /// Those that [`Generation::take`] reads one by one.
-const HONOURED: &[&str] =
-    &["eos_token_id", "repetition_penalty", "use_cache", "cache_implementation", "prefill_chunk_size"];
-
-/// These leave unlikely tokens out of a draw, so they do nothing to a greedy pick.
-const CUTOFFS: &[Unsupported] = &[
-    ("top_k", &["0"]),
-    ("top_p", &["1"]),
-    ("min_p", &["0"]),
-    ("top_h", &[]),
-    ("typical_p", &["1"]),
-    ("epsilon_cutoff", &["0"]),
-    ("eta_cutoff", &["0"]),
+const HONOURED: &[&str] = &[
+    "eos_token_id",
+    "repetition_penalty",
+    "use_cache",
+    "cache_implementation",
+    "prefill_chunk_size",
+    "top_k",
+    "top_p",
 ];
+
+/// As `top_k` and `top_p` do, these leave unlikely tokens out of a draw, so they do nothing to a greedy pick.
+const OTHER_CUTOFFS: &[Unsupported] =
+    &[("min_p", &["0"]), ("top_h", &[]), ("typical_p", &["1"]), ("epsilon_cutoff", &["0"]), ("eta_cutoff", &["0"])];
 
 const UNSUPPORTED: &[Unsupported] = &[
     // Other searches.
@@ -80,9 +80,27 @@ pub struct Generation {
     pub end_tokens: Vec<u32>,
     /// See [`kernels::sampling::sample()`].
     pub repetition_penalty: f32,
-    /// Describes each key that would leave unlikely tokens out of a draw.
-    pub cutoffs: Vec<String>,
+    /// Those that it has set.
+    pub cutoffs: Cutoffs,
+    /// Describes each other key that would leave unlikely tokens out of a draw.
+    pub other_cutoffs: Vec<String>,
     pub(super) cache: CacheKind,
+}
+
+/// Which tokens a draw leaves out. Top-k comes first.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Cutoffs {
+    /// Keeps only so many of the likeliest, or with 0, all.
+    pub top_k: Option<usize>,
+    /// Keeps the fewest of the likeliest that have this much of the probability, from 0 to 1.
+    pub top_p: Option<f32>,
+}
+
+impl Cutoffs {
+    /// These, and where one is not set, that of `defaults`.
+    pub fn or(self, defaults: Self) -> Self {
+        Self { top_k: self.top_k.or(defaults.top_k), top_p: self.top_p.or(defaults.top_p) }
+    }
 }
 
 /// Which passes attend through the cache in transformers, and so through its [`Window`](super::Window).
@@ -108,7 +126,7 @@ impl Generation {
 
     /// Every key that [`Self::take`] takes.
     pub(super) fn keys() -> impl Iterator<Item = &'static str> {
-        CUTOFFS.iter().chain(UNSUPPORTED).map(|(key, _)| key).chain(HONOURED).chain(HARMLESS).copied()
+        OTHER_CUTOFFS.iter().chain(UNSUPPORTED).map(|(key, _)| key).chain(HONOURED).chain(HARMLESS).copied()
     }
 
     pub(super) fn take(keys: &mut Keys) -> Result<Self> {
@@ -136,7 +154,12 @@ impl Generation {
             // Some configs have -1 for none.
             end_tokens: end_tokens.into_iter().filter_map(|token| token.try_into().ok()).collect(),
             repetition_penalty,
-            cutoffs: keys.take_in_effect(CUTOFFS),
+            // Some have -1 for no `top_k` too.
+            cutoffs: Cutoffs {
+                top_k: keys.take::<i64>("top_k")?.and_then(|k| k.try_into().ok()),
+                top_p: keys.take("top_p")?,
+            },
+            other_cutoffs: keys.take_in_effect(OTHER_CUTOFFS),
             cache,
         })
     }

@@ -12,7 +12,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
-pub use self::generation::Generation;
+pub use self::generation::{Cutoffs, Generation};
 use self::window::Window;
 use crate::keys::{Keys, Unsupported, read_json, read_optional_json};
 

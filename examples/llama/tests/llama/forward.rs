@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use llama::config::Config;
+use llama::config::{Config, Cutoffs};
 use llama::disaggregate::Prefiller;
 use llama::generate::{Continuation, Request, Sampling, generate};
 use llama::launch::Kernels;
@@ -35,7 +35,14 @@ fn request(lengths: &[usize], tokens: usize) -> Request {
     let mut random = fastrand::Rng::with_seed(2);
     let prompts = lengths.iter().map(|&len| (0..len).map(|_| random.u32(..301)).collect()).collect();
     let tokens = tokens.try_into().unwrap();
-    Request { prompts, tokens, sampling: Sampling::default(), ignore_end: false, ignore_cutoffs: false }
+    Request {
+        prompts,
+        tokens,
+        sampling: Sampling::default(),
+        ignore_end: false,
+        cutoffs: Cutoffs::default(),
+        ignore_cutoffs: false,
+    }
 }
 
 async fn run(model: &Model, request: &Request) -> Vec<Continuation> {
@@ -157,15 +164,36 @@ async fn a_sequence_stops_at_its_end_token_while_the_others_go_on() {
 
 #[tokio::test]
 async fn tokens_are_drawn_from_the_softmax_at_the_temperature() {
-    check_draws(1, 1.0).await;
+    check_draws(1, 1.0, Cutoffs::default()).await;
 }
 
 #[tokio::test]
 async fn a_penalty_comes_before_the_draw() {
-    check_draws(40, 0.4).await;
+    check_draws(40, 0.4, Cutoffs::default()).await;
 }
 
-async fn check_draws(prompt_len: usize, penalty: f32) {
+#[tokio::test]
+async fn top_k_comes_after_the_penalty_and_top_p_after_that() {
+    check_draws(40, 0.4, Cutoffs { top_k: Some(12), top_p: Some(0.9) }).await;
+}
+
+#[tokio::test]
+async fn a_draw_among_few_tokens_or_thousands_is_the_plain_one_where_those_include_it() {
+    let model = load(&tiny(json!({ "vocab_size": 5000, "num_hidden_layers": 1, "repetition_penalty": 1.3 })));
+    let tokens = async |temperature, top_k, top_p| {
+        let (sampling, cutoffs) = (Sampling { seed: 3, temperature }, Cutoffs { top_k, top_p });
+        let request = Request { sampling, cutoffs, ignore_end: true, ..request(&[3, 5], 3) };
+        Vec::from_iter(run(&model, &request).await.into_iter().map(|it| it.tokens))
+    };
+    let (greedy, plain) = (tokens(0.0, None, None).await, tokens(3.0, None, None).await);
+    assert_ne!(greedy, plain);
+    assert_eq!(tokens(3.0, Some(1), None).await, greedy);
+    assert_eq!(tokens(3.0, None, Some(0.0)).await, greedy);
+    assert_eq!(tokens(3.0, Some(4999), None).await, plain);
+    assert_eq!(tokens(3.0, None, Some(0.9999)).await, plain);
+}
+
+async fn check_draws(prompt_len: usize, penalty: f32, cutoffs: Cutoffs) {
     const DRAWS: usize = 600;
     let changes = json!({
         "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1, "num_hidden_layers": 1,
@@ -174,20 +202,27 @@ async fn check_draws(prompt_len: usize, penalty: f32) {
     let (model, mut request) = (load(&tiny(changes)), request(&[prompt_len], 1));
     (request.prompts, request.sampling) =
         (vec![request.prompts[0].clone(); DRAWS], Sampling { seed: 5, temperature: 0.6 });
+    request.cutoffs = cutoffs;
     let draws = run(&model, &request).await;
 
     let penalized = |(token, &logit): (u32, &f32)| match request.prompts[0].contains(&token) {
         true => logit / penalty.powf(logit.signum()),
         false => logit,
     };
-    let weights = Vec::from_iter((0..).zip(&draws[0].first_logits).map(|it| (penalized(it) / 0.6).exp()));
+    let mut weights = Vec::from_iter((0..).zip(&draws[0].first_logits).map(|it| (penalized(it) / 0.6).exp()));
     let mut likeliest = Vec::from_iter(0..weights.len());
     likeliest.sort_by(|&a, &b| weights[b].total_cmp(&weights[a]));
+    likeliest.iter().skip(cutoffs.top_k.unwrap_or(usize::MAX)).for_each(|&token| weights[token] = 0.0);
+    let mut left = cutoffs.top_p.unwrap_or(2.0) * weights.iter().sum::<f32>();
+    for &token in &likeliest {
+        (weights[token], left) = (if left > 0.0 { weights[token] } else { 0.0 }, left - weights[token]);
+    }
+    assert!(draws.iter().all(|draw| weights[draw.tokens[0] as usize] > 0.0), "a token that is cut off was drawn");
     for class in [&likeliest[..1], &likeliest[1..4], &likeliest[4..20], &likeliest[20..]] {
         let chance = class.iter().map(|&token| weights[token]).sum::<f32>() / weights.iter().sum::<f32>();
         let count = draws.iter().filter(|draw| class.contains(&(draw.tokens[0] as usize))).count() as f32;
         let (mean, deviation) = (DRAWS as f32 * chance, (DRAWS as f32 * chance * (1.0 - chance)).sqrt());
-        assert!((count - mean).abs() < 4.0 * deviation, "{count} draws where {mean} were expected");
+        assert!((count - mean).abs() <= 4.0 * deviation, "{count} draws where {mean} were expected");
     }
 }
 

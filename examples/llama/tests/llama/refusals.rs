@@ -111,7 +111,7 @@ fn a_tensor_in_two_shards_is_refused() {
 }
 
 #[test]
-fn a_draw_that_the_model_would_cut_off_is_refused_unless_the_full_softmax_is_asked_for() {
+fn a_models_top_k_and_top_p_are_defaults_and_its_other_cutoffs_are_refused_unless_ignored() {
     let (folder, drawing) = (tiny_folder(json!({})), ["--prompt-ids", "1,2", "--temperature", "1"]);
     let tokens =
         |more: &[&str]| reports(llama_on(&folder).args(drawing).arg("--tokens=4").args(more))[0]["token_ids"].take();
@@ -119,10 +119,22 @@ fn a_draw_that_the_model_would_cut_off_is_refused_unless_the_full_softmax_is_ask
     write_json(&folder, "generation_config.json", &json!({ "top_k": 0, "top_p": 1.0, "temperature": 0.1 }));
     assert_eq!(tokens(&[]), expected);
 
-    for key in ["top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"] {
-        let value = if key == "top_k" { json!(5) } else { json!(0.5) };
+    for (key, value, [option, none]) in [("top_k", json!(2), ["--top-k", "0"]), ("top_p", json!(0.1), ["--top-p", "1"])]
+    {
+        write_json(&folder, "generation_config.json", &json!({}));
+        let cut_off = tokens(&[option, &value.to_string()]);
+        assert_ne!(cut_off, expected);
         write_json(&folder, "generation_config.json", &json!({ key: value }));
-        assert_refused(&folder, &drawing, &format!("`{key}` is {value}"));
+        assert_eq!(
+            [tokens(&[]), tokens(&[option, none]), tokens(&["--full-softmax"])],
+            [&cut_off, &expected, &expected].map(Clone::clone)
+        );
+    }
+    assert_refused(&folder, &[&drawing[..], &["--top-p", "1.5"]].concat(), "must be from 0 to 1");
+
+    for key in ["min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"] {
+        write_json(&folder, "generation_config.json", &json!({ key: 0.5 }));
+        assert_refused(&folder, &drawing, &format!("`{key}` is 0.5"));
     }
     assert_refused(&folder, &drawing, "--full-softmax");
     assert_eq!(tokens(&["--full-softmax"]), expected);

@@ -10,7 +10,7 @@ use std::{env, io};
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use llama::config::Config;
+use llama::config::{Config, Cutoffs};
 use llama::disaggregate::{self, Prefiller};
 use llama::generate::{Request, Sampling, generate};
 use llama::model::Model;
@@ -42,7 +42,13 @@ struct Options {
     /// Zero always picks the likeliest token, and more picks at random
     #[arg(long, default_value_t = 0.0, allow_negative_numbers = true, value_parser = parse_temperature)]
     temperature: f32,
-    /// Pick from all tokens, though the model's top_k, top_p or the like would cut off the unlikely ones
+    /// Pick only among the K likeliest tokens, or with 0, among all. The default is the model's
+    #[arg(long, value_name = "K", requires = "temperature")]
+    top_k: Option<usize>,
+    /// Pick only among the fewest likeliest that have this share of the probability. The default is the model's
+    #[arg(long, value_name = "P", requires = "temperature", allow_negative_numbers = true)]
+    top_p: Option<f32>,
+    /// Ignore the model's own top_k, top_p and other cutoffs
     #[arg(long)]
     full_softmax: bool,
     /// Fixes the random picks
@@ -111,6 +117,7 @@ async fn run(options: Options) -> Result<()> {
         tokens: options.tokens,
         sampling: Sampling { seed: options.seed, temperature: options.temperature },
         ignore_end: options.ignore_eos,
+        cutoffs: Cutoffs { top_k: options.top_k, top_p: options.top_p },
         ignore_cutoffs: options.full_softmax,
     };
     request.check(&config)?;

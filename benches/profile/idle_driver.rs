@@ -60,6 +60,7 @@ succeed! {
     cuStreamGetId(stream: usize, id: &mut usize) { *id = stream };
     cuEventCreate(event: &mut usize) { *event = fresh(1) };
     cuFuncGetAttribute(value: &mut c_int, number: c_int) { *value = if number == 0 { 1024 } else { 0 } };
+    cuOccupancyMaxActiveBlocksPerMultiprocessor(blocks: &mut c_int) { *blocks = 1 };
 
     cuMemGetInfo_v2(free: &mut usize, total: &mut usize) { (*free, *total) = (MEMORY, MEMORY) };
     cuMemGetAllocationGranularity(bytes: &mut usize) { *bytes = GRANULE };
@@ -77,6 +78,7 @@ succeed! {
     cuMemPoolCreate; cuMemPoolDestroy; cuMemPoolTrimTo; cuMemAllocFromPoolAsync; cuMemFreeAsync;
     cuDeviceGetMemPool; cuDeviceGetDefaultMemPool; cuDeviceSetMemPool;
     cuModuleLoadDataEx; cuModuleUnload; cuModuleGetFunction; cuModuleGetGlobal_v2; cuFuncSetAttribute; cuLaunchKernel;
+    cuLaunchCooperativeKernel;
     cuGraphCreate; cuGraphDestroy; cuGraphAddKernelNode; cuGraphAddMemcpyNode; cuGraphAddEventRecordNode;
     cuStreamGetCaptureInfo_v2; cuStreamEndCapture; cuGraphInstantiateWithFlags; cuGraphExecDestroy;
     cuGraphExecEventRecordNodeSetEvent; cuGraphLaunch; cuGraphNodeGetType; cuGraphDestroyNode; cuGraphKernelNodeSetAttribute;

@@ -23,6 +23,8 @@ pub struct Launch<'a> {
     pub block: [u32; 3],
     /// How many blocks along x make a cluster. 0 counts as 1.
     pub cluster_blocks: u32,
+    /// Whether all of its blocks are resident at once, and share a barrier. They must fit.
+    pub is_cooperative: bool,
     /// Each block's dynamic shared memory, up to [`MAX_SHARED_BYTES`].
     pub dynamic_shared_bytes: usize,
     /// The stack that the kernel asks for on a GPU, or zero.

@@ -38,5 +38,6 @@ pub mod exports {
     pub use super::report::{
         Finding, KernelBug, KernelReport, KernelThread, SourceLine, ThreadAction, advice, panic_message,
     };
+    pub use super::scheduler::blocks_per_multiprocessor;
     pub use super::shared::{PLAIN_STATICS, PlainStatic};
 }

@@ -73,7 +73,7 @@ impl Block {
 
 impl<'a> Run<'a> {
     pub fn new(launch: &'a Launch<'a>, kernel: &'a dyn Fn()) -> Self {
-        let grid = Grid::new(launch.shape(), launch.multiprocessors);
+        let grid = Grid::new(launch);
         Self {
             block: Block::new(launch.shape()),
             thread: Thread(0),

@@ -287,6 +287,9 @@ pub trait WorkCalls {
         call_bytes: Option<usize>,
     ) -> Result<Option<Function>>;
 
+    /// How many blocks of a live function a multiprocessor holds at once in a cooperative launch, whatever the grid's shape.
+    unsafe fn blocks_per_multiprocessor(&self, function: &Function, threads: u32, shared_memory: usize) -> Result<u32>;
+
     /// The copy engine's descriptor of a geometry that suits it. The simulated device has no need of one.
     fn encode_tensor_map(&self, _geometry: &Geometry) -> Result<[u64; 16]> {
         Ok([0; 16])

@@ -69,12 +69,13 @@ pub struct LaunchConfig {
     block: Dim3,
     shared_memory: usize,
     cluster_blocks: u32,
+    is_cooperative: bool,
 }
 
 impl LaunchConfig {
     /// `grid` blocks of `block` threads. Launching a grid with no blocks does nothing.
     pub fn new(grid: impl Into<Dim3>, block: impl Into<Dim3>) -> Self {
-        Self { grid: grid.into(), block: block.into(), shared_memory: 0, cluster_blocks: 1 }
+        Self { grid: grid.into(), block: block.into(), shared_memory: 0, cluster_blocks: 1, is_cooperative: false }
     }
 
     /// One thread for each of `len` elements, rounded up to whole blocks of 256.
@@ -96,6 +97,16 @@ impl LaunchConfig {
         Self { cluster_blocks: blocks, ..self }
     }
 
+    /// Makes every block resident at once, so that the kernel can call `thread::sync_grid`. A grid of more than
+    /// [`Kernel::max_resident_blocks`](crate::Kernel::max_resident_blocks) is refused, at the launch or its capture.
+    ///
+    /// Such a launch never overlaps the kernel ahead of it. It cannot have clusters, since CUDA does not say how many of
+    /// those are sure to be resident.
+    #[must_use]
+    pub fn cooperative(self) -> Self {
+        Self { is_cooperative: true, ..self }
+    }
+
     /// The blocks along x, y and z.
     pub fn grid(&self) -> [u32; 3] {
         self.grid.0
@@ -115,6 +126,11 @@ impl LaunchConfig {
     pub fn cluster_blocks(&self) -> u32 {
         self.cluster_blocks
     }
+
+    /// Whether every block is to be resident at once.
+    pub fn is_cooperative(&self) -> bool {
+        self.is_cooperative
+    }
 }
 
 /// What a stream or a graph's node can be given to do.
@@ -129,6 +145,7 @@ pub struct Launch<'a> {
     pub function: &'a Function,
     pub config: LaunchConfig,
     /// Whether it may begin before the kernel ahead of it has ended. The function must be one that can.
+    /// A cooperative launch never does.
     pub overlaps: bool,
     /// A pointer to the value of each parameter.
     #[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "the simulator runs a `SimLaunch` instead"))]

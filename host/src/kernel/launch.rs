@@ -20,7 +20,7 @@ use super::parameter::Pointers;
 use super::signature::sealed::Passes;
 use super::signature::{Arguments, Signature};
 use crate::buffer::Operand;
-use crate::driver::{Access, Function, Hold, Launch, LaunchConfig, Locate, SimKernel, SimLaunch, SimOperand};
+use crate::driver::{Access, Dim3, Function, Hold, Launch, LaunchConfig, Locate, SimKernel, SimLaunch, SimOperand};
 use crate::error::{Error, Result};
 use crate::graph::{Route, Visibility};
 use crate::id::DeviceAddress;
@@ -66,6 +66,16 @@ pub struct Kernel<S: Signature> {
     is_overlapping: bool,
     /// Whether it is safe Rust. Any other kernel may count on its caller having checked the lengths of its arguments.
     pub(super) takes_any_length: bool,
+    /// The driver's last answer, so that a warm cooperative launch need not ask.
+    residency: Arc<SpinMutex<Option<Residency>>>,
+}
+
+/// How many blocks can be resident, of one size.
+#[derive(Clone, Copy)]
+struct Residency {
+    threads: u32,
+    shared_memory: usize,
+    blocks: u32,
 }
 
 /// What the simulated device runs.
@@ -89,6 +99,7 @@ impl<S: Signature> Kernel<S> {
             late: None,
             is_overlapping: false,
             takes_any_length: false,
+            residency: Arc::default(),
         }
     }
 
@@ -116,6 +127,7 @@ impl<S: Signature> Kernel<S> {
     /// - No kernel that may still be running has written any of its other arguments. That is not known of untracked memory, nor on
     ///   a stream whose raw handle another library has.
     /// - It was built for compute capability 9.0 or later, and the driver is for CUDA 12.3 or later.
+    /// - The launch is not [cooperative](LaunchConfig::cooperative).
     ///
     /// On the simulated device, a launch that overlaps takes less simulated time.
     #[must_use]
@@ -133,6 +145,37 @@ impl<S: Signature> Kernel<S> {
         self.function.max_shared_memory
     }
 
+    /// How many blocks of this shape its device holds at once, with `shared_memory` bytes of dynamic shared memory each. That is
+    /// the largest grid of a [cooperative](LaunchConfig::cooperative) launch.
+    ///
+    /// ```
+    /// use tidegate::{Device, Kernels, LaunchConfig};
+    /// use tidegate_device::prelude::*;
+    ///
+    /// #[kernel]
+    /// fn meet(rounds: u32) {
+    ///     (0..rounds).for_each(|_| thread::sync_grid());
+    /// }
+    ///
+    /// let device = Device::simulated()?;
+    /// let (meet, stream) = (device.load_kernels(Kernels::SIMULATED_ONLY)?.get(meet)?, device.stream()?);
+    /// let blocks = meet.max_resident_blocks(256, 0)?;
+    /// stream.launch(&meet, LaunchConfig::new(blocks, 256).cooperative(), (3,))?;
+    /// assert!(stream.launch(&meet, LaunchConfig::new(blocks + 1, 256).cooperative(), (3,)).is_err());
+    /// # stream.synchronize()?;
+    /// # Ok::<(), tidegate::Error>(())
+    /// ```
+    ///
+    /// It fails if a launch would refuse such a block, or the card has no cooperative launches. The number is for the whole
+    /// card, so on a stream of a green context the driver may refuse a smaller grid.
+    ///
+    /// A GPU counts the kernel's registers and static shared memory too. The simulated device has
+    /// [a simpler rule](crate::SimulationOptions::multiprocessors), so ask on each device.
+    pub fn max_resident_blocks(&self, block: impl Into<Dim3>, shared_memory: usize) -> Result<u32> {
+        let config = LaunchConfig::new(1, block).with_shared_memory(shared_memory);
+        self.check(config).and_then(|()| self.resident_blocks(config))
+    }
+
     /// Does [`Stream::launch`]. `hold` tells the simulated device how long the kernel takes before it runs.
     #[track_caller]
     pub(crate) fn queue<A: Arguments<S>>(
@@ -145,6 +188,9 @@ impl<S: Signature> Kernel<S> {
         let context = stream.device().context();
         context.check_same(self.module.context().info().id)?;
         self.check(config)?;
+        if config.is_cooperative() {
+            self.check_cooperative(config)?;
+        }
         let config = if self.function.has_clusters { config } else { config.with_clusters(1) };
         self.check_names(A::NAMES)?;
         let arguments = arguments.into_tuple();
@@ -169,7 +215,7 @@ impl<S: Signature> Kernel<S> {
         self.validate(&mut raw)?;
         // A kernel that would write before it waits does not overlap.
         let early = || {
-            let early = arguments.early(self.late.filter(|_| self.is_overlapping)?);
+            let early = arguments.early(self.late.filter(|_| self.is_overlapping && !config.is_cooperative())?);
             early.iter().all(|operand| operand.access == Access::Read).then_some(early)
         };
         if route.is_captured() {
@@ -238,6 +284,40 @@ impl<S: Signature> Kernel<S> {
         }))
     }
 
+    /// `config` has passed `check`.
+    #[cold]
+    fn check_cooperative(&self, config: LaunchConfig) -> Result<()> {
+        let (blocks, most) = (config.grid().map(u64::from).into_iter().product::<u64>(), self.resident_blocks(config)?);
+        Err(Error::invalid(if config.cluster_blocks() > 1 {
+            "a cooperative launch cannot have clusters, since CUDA does not say how many are sure to be resident".into()
+        } else if blocks > most.into() {
+            format!(
+                "a cooperative launch of `{}` has at most the {most} blocks that can be resident at once, not {blocks}, when each \
+                 has {:?} threads and {} bytes of dynamic shared memory; size the grid by `Kernel::max_resident_blocks`",
+                self.name(),
+                config.block(),
+                config.shared_memory()
+            )
+        } else {
+            return Ok(());
+        }))
+    }
+
+    /// `config` has passed `check`.
+    fn resident_blocks(&self, config: LaunchConfig) -> Result<u32> {
+        let (threads, shared_memory) = (config.block().into_iter().product(), config.shared_memory());
+        let last = *self.residency.lock();
+        if let Some(last) = last.filter(|last| (last.threads, last.shared_memory) == (threads, shared_memory)) {
+            return Ok(last.blocks);
+        }
+        let context = self.module.context();
+        // SAFETY: the function lives as long as its module.
+        let each = unsafe { context.driver().blocks_per_multiprocessor(&self.function, threads, shared_memory) }?;
+        let blocks = each.saturating_mul(context.info().multiprocessors);
+        *self.residency.lock() = Some(Residency { threads, shared_memory, blocks });
+        Ok(blocks)
+    }
+
     /// Another kernel's `Args` can have the same types in another order.
     #[inline]
     fn check_names(&self, given: Option<&str>) -> Result<()> {
@@ -278,6 +358,7 @@ impl<S: Signature> Clone for Kernel<S> {
             module: self.module.clone(),
             function: self.function.clone(),
             simulated: self.simulated.clone(),
+            residency: self.residency.clone(),
             ..*self
         }
     }

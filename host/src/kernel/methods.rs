@@ -36,7 +36,9 @@ impl Stream {
     /// Queues a kernel. Among its `arguments`, `&buffer` is a read and `&mut buffer` a write. What it reads may be on another
     /// device. On one stream, this makes one driver call and no heap allocation.
     ///
-    /// It fails if the shape is more than the kernel or CUDA allows, and a grid with no blocks does nothing.
+    /// It fails if the shape is more than the kernel or CUDA allows, and a grid with no blocks does nothing. A
+    /// [cooperative](LaunchConfig::cooperative) launch also asks the driver how many blocks fit, unless they are of the size that
+    /// this kernel last asked about.
     ///
     /// The arguments are a tuple, or a `#[kernel]`'s `Args`, which [names them](crate::KernelOf). Another kernel's `Args` are
     /// refused unless its parameters have the same names in the same order. A kernel that was bound by hand has no names,

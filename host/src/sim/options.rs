@@ -72,7 +72,8 @@ impl SimulationOptions {
     }
 
     /// How many multiprocessors each device has, which is one by default, and at least. Each holds up to 32 of a launch's blocks at
-    /// once, with up to 2,048 threads in all. More let a kernel's blocks wait for later ones, and take more of the host's memory.
+    /// once, with up to 2,048 threads and 228 KiB of dynamic shared memory in all. A block takes 1 KiB more of that than it asks
+    /// for. More multiprocessors let a kernel's blocks wait for later ones, and take more of the host's memory.
     ///
     /// Each thread that waits has a stack, and Linux allows a process about 32,000. Simulations that run side by side wait for one
     /// another rather than have over 16,384. One launch that needs more than Linux allows fails until `vm.max_map_count` is raised.

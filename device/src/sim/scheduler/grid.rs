@@ -7,11 +7,15 @@ use std::ops::Range;
 
 use super::progress::Progress;
 use super::schedule::Schedule;
-use crate::backend::position::{BlockNumber, Shape};
+use crate::backend::config::{Launch, MAX_SHARED_BYTES};
+use crate::backend::position::BlockNumber;
 
 /// What a multiprocessor of a data-centre card holds.
 const MOST_THREADS: usize = 2048;
 const MOST_BLOCKS: usize = 32;
+const MOST_SHARED_BYTES: usize = MAX_SHARED_BYTES + RESERVED_SHARED_BYTES;
+/// What the driver takes of that for each block.
+const RESERVED_SHARED_BYTES: usize = 1 << 10;
 
 /// When all blocks spin, the longest to do so mostly goes on alone, since the rest may wait for it. Once in this many
 /// times, all do.
@@ -30,7 +34,7 @@ pub struct Grid {
     pending: Range<u32>,
     per_multiprocessor: usize,
     /// How many can be resident, and how many may be for now. Each may need a stack for every thread, so another
-    /// multiprocessor is used only when the blocks so far get nowhere.
+    /// multiprocessor is used only when the blocks so far get nowhere, or the launch is cooperative.
     pub capacity: usize,
     in_use: usize,
 }
@@ -49,12 +53,19 @@ pub enum Pause {
     Ended,
 }
 
+/// How many blocks a multiprocessor holds at once, if each has so many threads and so much shared memory.
+pub fn blocks_per_multiprocessor(threads: usize, shared_bytes: usize) -> usize {
+    // Threads are resident by whole warps.
+    let by_threads = MOST_THREADS / threads.next_multiple_of(32);
+    by_threads.min(MOST_SHARED_BYTES / (shared_bytes + RESERVED_SHARED_BYTES)).min(MOST_BLOCKS)
+}
+
 impl Grid {
-    pub fn new(shape: Shape, multiprocessors: u32) -> Self {
-        // Threads are resident by whole warps.
-        let per_multiprocessor = (MOST_THREADS / shape.block_threads().next_multiple_of(32)).min(MOST_BLOCKS);
-        let capacity = (per_multiprocessor * multiprocessors as usize).min(shape.blocks() as usize).max(1);
-        let in_use = per_multiprocessor.min(capacity);
+    pub fn new(launch: &Launch<'_>) -> Self {
+        let shape = launch.shape();
+        let per_multiprocessor = blocks_per_multiprocessor(shape.block_threads(), launch.dynamic_shared_bytes);
+        let capacity = (per_multiprocessor * launch.multiprocessors as usize).min(shape.blocks() as usize).max(1);
+        let in_use = if launch.is_cooperative { capacity } else { per_multiprocessor.min(capacity) };
         Self { pending: 0..shape.blocks(), per_multiprocessor, capacity, in_use, ..Self::default() }
     }
 

@@ -11,7 +11,7 @@ mod stack;
 mod threads;
 
 pub use coroutine::{Coroutine, suspend};
-pub use grid::{Grid, Pause};
+pub use grid::{Grid, Pause, blocks_per_multiprocessor};
 pub use progress::{Idling, Progress, SinceProgress};
 pub use schedule::Schedule;
 pub use stack::Stacks;

@@ -1,4 +1,4 @@
-//! What Hopper adds to a launch, which is clusters and programmatic dependent launch, on a stream and in a graph.
+//! Launches that are cooperative, have clusters or overlap the kernel ahead, on a stream and in a graph.
 
 use std::ptr;
 
@@ -11,6 +11,7 @@ use crate::error::Result;
 
 const CHECKED: &str = "a launch asks only for what the driver has";
 
+const COOPERATIVE: ffi::LaunchAttribute = attribute(ffi::LAUNCH_COOPERATIVE, [1, 0, 0]);
 const OVERLAPS: ffi::LaunchAttribute = attribute(ffi::LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION, [1, 0, 0]);
 
 const fn attribute(id: u32, [x, y, z]: [u32; 3]) -> ffi::LaunchAttribute {
@@ -34,12 +35,16 @@ pub unsafe fn abilities(scope: &Scope, function: CUfunction) -> Result<[bool; 2]
     Ok([has_clusters, has_clusters && ffi::GRAPH_ADD_DEPENDENCIES.is_some()])
 }
 
-/// For a launch that overlaps, or has clusters, or both.
+/// For a launch that overlaps, or has clusters, or both, or else is cooperative.
 ///
 /// # Safety
 /// As for any launch. `function` must be its kernel. If it overlaps, it must wait for earlier work itself.
 #[inline(never)]
 pub unsafe fn launch(scope: &Scope, origin: Origin, function: CUfunction, launch: &Launch<'_>) -> Result<()> {
+    if launch.config.is_cooperative() {
+        // SAFETY: the contract is the same.
+        return unsafe { launch_cooperative(scope, origin, function, launch) };
+    }
     let both = [OVERLAPS, clusters(launch.config)];
     let attributes = &both[usize::from(!launch.overlaps)..1 + usize::from(launch.config.cluster_blocks() > 1)];
     let config = ffi::ExtendedLaunch {
@@ -55,18 +60,31 @@ pub unsafe fn launch(scope: &Scope, origin: Origin, function: CUfunction, launch
     scope.check("cuLaunchKernelEx", unsafe { queue(&config, function, parameters, ptr::null_mut()) })
 }
 
-/// Gives a new kernel's node its clusters, if it has any. If that fails, it destroys the node.
+/// Every driver has this call, while the attribute needs `cuLaunchKernelEx`.
+///
+/// # Safety
+/// As for [`launch`].
+unsafe fn launch_cooperative(scope: &Scope, origin: Origin, function: CUfunction, launch: &Launch<'_>) -> Result<()> {
+    let ([gx, gy, gz], [bx, by, bz], stream) = (launch.config.grid(), launch.config.block(), origin.raw.0 as _);
+    let (shared, parameters) = (launch.config.shared_memory() as u32, launch.parameters.as_ptr() as _);
+    // SAFETY: the caller vouches for the kernel and its parameters, which the driver only reads.
+    unsafe { call!(scope, cuLaunchCooperativeKernel(function, gx, gy, gz, bx, by, bz, shared, stream, parameters)) }
+}
+
+/// Makes a new kernel's node cooperative, or gives it its clusters, if it asks for either. That is no part of the node's
+/// parameters, so it outlasts a change to those. If it fails, it destroys the node.
 ///
 /// # Safety
 /// The node must be alive.
-pub unsafe fn set_clusters(scope: &Scope, node: CUgraphNode, config: LaunchConfig) -> Result<()> {
-    if config.cluster_blocks() == 1 {
-        return Ok(());
-    }
-    let clusters = clusters(config);
+pub unsafe fn set_on_node(scope: &Scope, node: CUgraphNode, config: LaunchConfig) -> Result<()> {
+    let attribute = match config.cluster_blocks() {
+        1 if config.is_cooperative() => COOPERATIVE,
+        1 => return Ok(()),
+        _ => clusters(config),
+    };
     // SAFETY: the caller gives a live node, and the value is as long as the driver's union.
     unsafe {
-        call!(scope, cuGraphKernelNodeSetAttribute(node, clusters.id, &clusters.value))
+        call!(scope, cuGraphKernelNodeSetAttribute(node, attribute.id, &attribute.value))
             .inspect_err(|_| _ = ffi::cuGraphDestroyNode(node))
     }
 }

@@ -74,6 +74,7 @@ pub const DEVICE_KERNEL_EXEC_TIMEOUT: c_uint = 17;
 pub const DEVICE_MAX_THREADS_PER_MULTIPROCESSOR: c_uint = 39;
 pub const DEVICE_COMPUTE_CAPABILITY_MAJOR: c_uint = 75;
 pub const DEVICE_COMPUTE_CAPABILITY_MINOR: c_uint = 76;
+pub const DEVICE_COOPERATIVE_LAUNCH: c_uint = 95;
 pub const DEVICE_MAX_SHARED_MEMORY_OPTIN: c_uint = 97;
 pub const DEVICE_VIRTUAL_MEMORY_SUPPORTED: c_uint = 102;
 pub const DEVICE_FILE_DESCRIPTOR_SUPPORTED: c_uint = 103;
@@ -104,6 +105,7 @@ pub struct WriteWord {
 pub const GRAPH_NODE_TYPE_KERNEL: c_uint = 0;
 /// A `CUgraphEdgeData` of the programmatic type, from the programmatic port.
 pub const PROGRAMMATIC_EDGE: [u8; 8] = [1, 0, 1, 0, 0, 0, 0, 0];
+pub const LAUNCH_COOPERATIVE: c_uint = 2;
 pub const LAUNCH_CLUSTER_DIMENSION: c_uint = 4;
 pub const LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION: c_uint = 6;
 
@@ -276,6 +278,24 @@ unsafe extern "C" {
         stream: CUstream,
         parameters: *mut *mut c_void,
         extra: *mut *mut c_void,
+    ) -> Status;
+    pub fn cuLaunchCooperativeKernel(
+        function: CUfunction,
+        grid_x: c_uint,
+        grid_y: c_uint,
+        grid_z: c_uint,
+        block_x: c_uint,
+        block_y: c_uint,
+        block_z: c_uint,
+        shared_memory: c_uint,
+        stream: CUstream,
+        parameters: *mut *mut c_void,
+    ) -> Status;
+    pub fn cuOccupancyMaxActiveBlocksPerMultiprocessor(
+        blocks: *mut c_int,
+        function: CUfunction,
+        threads: c_int,
+        shared_memory: usize,
     ) -> Status;
 
     pub fn cuGraphCreate(graph: *mut CUgraph, flags: c_uint) -> Status;

@@ -95,7 +95,7 @@ impl GraphCalls for Cuda {
                         Some(added) => node = added,
                         None => call!(scope, cuGraphAddKernelNode(&mut node, graph, first, count, &kernel))?,
                     }
-                    attributes::set_clusters(&scope, node, launch.config)
+                    attributes::set_on_node(&scope, node, launch.config)
                 }
                 Work::Copy { from, to, bytes } => {
                     let copy = describe_copy(from, to, bytes);

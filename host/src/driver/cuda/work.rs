@@ -78,6 +78,23 @@ impl WorkCalls for Cuda {
         Ok(Some(function))
     }
 
+    unsafe fn blocks_per_multiprocessor(&self, function: &Function, threads: u32, shared_memory: usize) -> Result<u32> {
+        let scope = self.enter(DriverCall::Other)?;
+        if attribute(self.device, ffi::DEVICE_COOPERATIVE_LAUNCH) == 0 {
+            return Err(Error::unavailable("a cooperative launch", "the driver has none for this card"));
+        }
+        let blocks_of = |copy: usize| {
+            let (mut blocks, copy, threads) = (0, copy as _, threads.cast_signed());
+            // SAFETY: the caller gives a live function, and the pointer is to a local.
+            unsafe {
+                call!(scope, cuOccupancyMaxActiveBlocksPerMultiprocessor(&mut blocks, copy, threads, shared_memory))
+            }
+            .map(|()| blocks.cast_unsigned())
+        };
+        // The grid's shape picks the copy, and either may have more registers.
+        Ok(blocks_of(function.raw.any)?.min(blocks_of(function.raw.along_x)?))
+    }
+
     fn encode_tensor_map(&self, geometry: &Geometry) -> Result<[u64; 16]> {
         let encode = ffi::TENSOR_MAP_ENCODE_TILED
             .ok_or_else(|| Error::unavailable("a tensor map", "it needs a driver for CUDA 12"))?;
@@ -111,7 +128,7 @@ impl WorkCalls for Cuda {
 
     unsafe fn launch(&self, origin: Origin, launch: &Launch<'_>) -> Result<()> {
         let scope = self.enter(DriverCall::Launch)?;
-        if launch.overlaps || launch.config.cluster_blocks() > 1 {
+        if launch.overlaps || launch.config.cluster_blocks() > 1 || launch.config.is_cooperative() {
             // SAFETY: the caller vouches for the kernel, and for its overlapping.
             return unsafe { attributes::launch(&scope, origin, code_for(launch), launch) };
         }

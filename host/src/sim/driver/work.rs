@@ -1,6 +1,6 @@
 //! The simulated device's modules, launches and copies.
 
-use tidegate_device::__private::MAX_SHARED_BYTES;
+use tidegate_device::__private::{MAX_SHARED_BYTES, blocks_per_multiprocessor};
 
 use super::device::Simulated;
 use crate::driver::{DriverCall, Function, Launch, Location, Origin, RawModule, Work, WorkCalls};
@@ -58,6 +58,12 @@ impl WorkCalls for Simulated {
             can_overlap: true,
             has_clusters: true,
         }))
+    }
+
+    unsafe fn blocks_per_multiprocessor(&self, function: &Function, threads: u32, shared_memory: usize) -> Result<u32> {
+        // Only PTX tells of static shared memory before the kernel runs.
+        let shared_bytes = MAX_SHARED_BYTES - function.max_shared_memory + shared_memory;
+        self.enter(DriverCall::Other).map(|_| blocks_per_multiprocessor(threads as usize, shared_bytes) as u32)
     }
 
     unsafe fn launch(&self, origin: Origin, launch: &Launch<'_>) -> Result<()> {

@@ -155,6 +155,7 @@ impl<'a> Runner<'a> {
             grid: config.grid(),
             block: config.block(),
             cluster_blocks: config.cluster_blocks(),
+            is_cooperative: config.is_cooperative(),
             dynamic_shared_bytes: config.shared_memory(),
             stack_bytes: sim_kernel.stack_bytes,
             multiprocessors: options.multiprocessors,

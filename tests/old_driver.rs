@@ -8,7 +8,8 @@ use std::ffi::{c_char, c_int, c_void};
 use std::process::Command;
 
 use support::{LONG, on_gpu};
-use tidegate::{ContextProgress, Device, Error};
+use test_kernels::features::{KERNELS, grid};
+use tidegate::{ContextProgress, Device, Error, LaunchConfig};
 
 /// The linker gives tidegate this in place of the driver's own, so no newer function is ever found.
 #[unsafe(no_mangle)]
@@ -30,6 +31,20 @@ fn an_old_driver_loses_only_the_feature_that_needs_a_newer_one() {
         // SAFETY: the stream is alive, and nothing is kept.
         let visit = unsafe { device.with_foreign_stream(stream.expose_raw(), |_| Ok(())) };
         assert!(matches!(visit, Err(Error::Unavailable { .. })), "{visit:?}");
+        Ok(())
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn an_old_driver_has_cooperative_launches_on_a_stream_and_in_a_graph() {
+    on_gpu(|device| {
+        let (stream, rotate) = (device.stream()?, device.load_kernels(KERNELS)?.get(grid::rotate)?);
+        let (config, mut x) = (LaunchConfig::new(4, 1).cooperative(), stream.upload(&[0, 1, 2, 3])?);
+        stream.launch(&rotate, config, (&mut x, 1, 1))?;
+        let (graph, ()) = stream.capture(|stream| stream.launch(&rotate, config, (&mut x, 1, 1)))?;
+        stream.replay(&graph)?;
+        assert_eq!(stream.download(&x)?, [2, 3, 0, 1]);
         Ok(())
     });
 }

@@ -1,13 +1,13 @@
 //! Which thread this is, and waiting for the others.
 //!
 //! A launch is a grid of blocks, and a block is up to 1,024 threads. Both have three dimensions. The names are
-//! rust-cuda's, but for [`global_index`], [`global_count`] and [`index_in_block`].
+//! rust-cuda's, but for [`global_index`], [`global_count`], [`index_in_block`] and [`sync_grid`].
 
-use core::sync::atomic::Ordering::SeqCst;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use glam::{UVec2, UVec3};
 
-use crate::atomic::{Scope, fence};
+use crate::atomic::{Atomic, Scope, fence};
 use crate::backend;
 
 macro_rules! registers {
@@ -129,6 +129,52 @@ pub fn sync_threads_and(predicate: u32) -> u32 {
 #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
 pub fn sync_threads_or(predicate: u32) -> u32 {
     (sync_threads_count(predicate) != 0).into()
+}
+
+/// A barrier across the grid: waits for every thread of the launch, and orders their accesses before it with those after it.
+/// It does not order the copy engine's loads and stores of tiles.
+///
+/// It panics unless the launch is `LaunchConfig::cooperative`, which makes every block resident at once.
+///
+/// All of a block's threads must reach this same call, as for [`sync_threads`], and every block must make as many calls.
+/// Otherwise a GPU may hang, and the simulated device reports it.
+///
+/// ```
+/// use tidegate_device::prelude::*;
+///
+/// #[kernel]
+/// pub fn reverse(x: &[Cell<u32>]) {
+///     let i = thread::global_index();
+///     let opposite = x[x.len() - 1 - i].get();
+///     thread::sync_grid();
+///     x[i].set(opposite);
+/// }
+/// ```
+#[inline(always)]
+#[track_caller]
+pub fn sync_grid() {
+    // The blocks' shares add up to the word's top bit. So the last to arrive flips that, and leaves the other bits as the
+    // next barrier needs them. The driver's word outlasts the launch, and CUDA's `grid.sync()` leaves it the same way.
+    const TOP_BIT: u32 = 1 << 31;
+    let Some(word) = backend::grid_barrier() else {
+        // A destructor that runs after a bug must neither wait nor panic.
+        #[cfg(not(target_arch = "nvptx64"))]
+        if std::thread::panicking() {
+            return;
+        }
+        panic!("`sync_grid` needs every block to be resident; launch the kernel with `LaunchConfig::cooperative`");
+    };
+    // SAFETY: the word is aligned and writable for the whole launch, and is only ever used atomically.
+    let arrivals = unsafe { Atomic::<u32>::from_ptr(word) };
+    sync_threads(); // The first thread now speaks for its block.
+    if thread_idx() == UVec3::ZERO {
+        let share = if block_idx() == UVec3::ZERO { TOP_BIT - (grid_dim().element_product() - 1) } else { 1 };
+        fence(Release, Scope::Device);
+        let before = arrivals.fetch_add(share, Relaxed);
+        while (arrivals.load(Relaxed) ^ before) & TOP_BIT == 0 {}
+        fence(Acquire, Scope::Device);
+    }
+    sync_threads(); // The rest learn what it has.
 }
 
 /// A sequentially consistent [`fence`] among the threads of the launch. It waits for none of them.

@@ -8,6 +8,7 @@ mod blocks;
 mod builtin_kernels;
 mod corpus;
 mod csr_graphs;
+mod grid;
 mod growable;
 mod helpers;
 mod named_arguments;

@@ -6,6 +6,7 @@ pub mod support;
 mod kernel_blocks;
 mod kernel_checker;
 mod kernel_edges;
+mod kernel_grid;
 mod kernel_overlap;
 mod kernel_soundness;
 mod launching;

@@ -7,6 +7,10 @@ unsafe extern "unadjusted" {
     safe fn block_barrier(number: u32);
     #[link_name = "llvm.nvvm.barrier.cta.red.popc.aligned.all"]
     safe fn counting_block_barrier(number: u32, predicate: bool) -> u32;
+    #[link_name = "llvm.nvvm.read.ptx.sreg.envreg1"]
+    safe fn workspace_high() -> u32;
+    #[link_name = "llvm.nvvm.read.ptx.sreg.envreg2"]
+    safe fn workspace_low() -> u32;
 
     #[link_name = "llvm.nvvm.bar.warp.sync"]
     pub safe fn sync_warp(mask: u32);
@@ -35,6 +39,14 @@ pub fn barrier() {
 #[inline(always)]
 pub fn counting_barrier(predicate: bool) -> u32 {
     counting_block_barrier(0, predicate)
+}
+
+/// The word of the grid's barrier. The driver gives a cooperative launch a workspace, which has its own size and then that
+/// word, and gives any other launch a null address.
+#[inline(always)]
+pub fn grid_barrier() -> Option<*mut u32> {
+    let workspace = (u64::from(workspace_high()) << 32 | u64::from(workspace_low())) as *mut u32;
+    (!workspace.is_null()).then(|| workspace.wrapping_add(1))
 }
 
 #[inline(always)]

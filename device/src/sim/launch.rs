@@ -47,6 +47,10 @@ fn run_grid(cell: &RefCell<Run<'_>>) -> Finding {
             run.multicasts.end_block()?;
             run.block.shared.end_block(run.launch)?;
             run.checker.end_block()?;
+            if run.launch.is_cooperative {
+                run.grid_barrier.end_block(run.grid_calls())?;
+                run.block.grid_barriers = 0;
+            }
             last = None;
         }
     }

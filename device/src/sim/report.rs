@@ -37,7 +37,7 @@ pub enum KernelBug {
     Panic,
     /// Two threads use one element, one or both write it, and nothing orders them.
     Race,
-    /// Part of a block never reaches a barrier.
+    /// Part of a block never reaches a barrier, or part of the grid never reaches `sync_grid`.
     DivergentBarrier,
     /// A warp operation's mask names a lane that never arrives, or leaves out the lane that makes the call.
     WrongMask,

@@ -9,7 +9,7 @@ use std::{panic, ptr};
 use rustc_hash::FxHashMap;
 
 use super::checker::{Checker, Region};
-use super::collective::{Barrier, Matrices, Waits, Warps};
+use super::collective::{Barrier, Calls, GridBarrier, Matrices, Waits, Warps};
 use super::config::Launch;
 use super::pipeline::{Multicasts, Pipeline};
 use super::position::{self, BlockNumber, Shape, Thread};
@@ -30,6 +30,7 @@ pub struct Run<'a> {
     pub kernel: &'a dyn Fn(),
     pub schedule: Schedule,
     pub grid: Grid,
+    pub grid_barrier: GridBarrier,
     pub progress: Progress,
     pub stacks: Stacks,
     pub checker: Checker<'a>,
@@ -44,6 +45,8 @@ pub struct Block {
     pub threads: Threads,
     pub waits: Waits,
     pub barrier: Barrier,
+    /// How often its first thread has called `sync_grid`.
+    pub grid_barriers: u64,
     pub warps: Warps,
     /// For each warp, up to the last that has made an `mma` or an `ldmatrix`.
     pub matrices: Vec<Matrices>,
@@ -85,6 +88,7 @@ impl<'a> Run<'a> {
             progress: Progress::new(launch),
             stacks: Stacks::new(grid.capacity * launch.shape().block_threads(), launch.stack_bytes),
             grid,
+            grid_barrier: GridBarrier::default(),
             checker: Checker::new(launch),
             multicasts: Multicasts::new(launch.cluster_blocks),
             static_bytes: StaticBytes::default(),
@@ -128,6 +132,11 @@ impl<'a> Run<'a> {
         yields
     }
 
+    /// The running block's calls of `sync_grid`.
+    pub fn grid_calls(&self) -> Calls {
+        Calls { by: Thread(0).in_running_block(), count: self.block.grid_barriers }
+    }
+
     #[cold]
     fn report_no_progress(&self, site: Site) -> Box<KernelReport> {
         let stalled = format!("in {} steps, no thread has ended and no memory has changed", self.launch.step_limit);
@@ -146,7 +155,12 @@ impl<'a> Run<'a> {
         };
         let report = KernelBug::NoProgress.report(problem, advice);
         let report = report.with(position::running(), "is in a loop", SourceLine::of(site));
-        self.block.waits.describe(report, self.block.waits.all().next().map(|(thread, _)| thread))
+        let report = self.block.waits.describe(report, self.block.waits.all().next().map(|(thread, _)| thread));
+        let paused = self.paused.iter().map(|(&number, block)| Calls {
+            by: self.launch.shape().identify(number, Thread(0)),
+            count: block.grid_barriers,
+        });
+        self.grid_barrier.describe(report, paused.chain([self.grid_calls()]))
     }
 
     /// Ends the launch, by unwinding the running thread.

@@ -38,6 +38,8 @@ pub struct Resident {
     pub(super) threads: Vec<Knowledge>,
     /// What their atomic writes have left for one another.
     words: Words,
+    /// The address of the word of the grid's barrier, and the one under which the block's current barrier keeps its clock.
+    grid_word: Option<(usize, usize)>,
     pub(super) asynchronous: Asynchronous,
 }
 
@@ -124,6 +126,14 @@ impl Order {
         lanes.for_each(|lane| knowledge(threads, lane).known = all.clone());
     }
 
+    /// The running block begins its `nth` barrier across the grid, on the word at `address`.
+    ///
+    /// A block that is slow to leave one barrier finds the word as others have left it at the next. What it would learn there is
+    /// luck, and would hide most races between the two. No block is two barriers ahead, so the word has two clocks, used in turn.
+    pub fn begin_grid_barrier(&mut self, address: usize, nth: u64) {
+        self.running.grid_word = Some((address, address + (nth % 2) as usize));
+    }
+
     pub fn fence(&mut self, thread: Thread, order: Ordering, scope: Scope) {
         let (now, Resident { number, barrier, threads, .. }) = (self.tick(), &mut self.running);
         let Knowledge { known, released, picked_up, .. } = knowledge(threads, thread);
@@ -146,10 +156,11 @@ impl Order {
     /// Passes clocks through the word at `address`.
     #[inline]
     pub fn atomic(&mut self, thread: Thread, address: usize, kind: Kind, scope: Scope) {
-        let Resident { threads, words, .. } = &mut self.running;
+        let Resident { threads, words, grid_word, .. } = &mut self.running;
         if threads.is_empty() && self.words.is_empty() {
             return;
         }
+        let address = grid_word.filter(|&(word, _)| word == address).map_or(address, |(_, in_turn)| in_turn);
         if let Kind::Store(_) = kind {
             // Unlike an update, a store does not carry on what earlier writes left.
             let all = self.others.iter_mut().map(|other| &mut other.words).chain([&mut *words, &mut self.words]);

@@ -226,8 +226,8 @@ impl<'a> Checker<'a> {
         } else if earlier.is_asynchronous() || later.is_asynchronous() {
             "nothing orders a tile's store with another, so let one group of one block store each tile, once"
         } else if earlier.block != later.block {
-            "no barrier spans blocks, so give each element to one block, or update it atomically, or hand it over with \
-             atomics that release and acquire"
+            "no barrier spans blocks but `thread::sync_grid()`, so put that between the two, or give each element to one \
+             block, or update it atomically, or hand it over with atomics that release and acquire"
         } else if earlier.site == later.site {
             "give each element to one thread, or update it atomically"
         } else if earlier.thread.warp() == later.thread.warp() {

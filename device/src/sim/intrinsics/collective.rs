@@ -29,6 +29,22 @@ pub fn counting_barrier(predicate: bool) -> u32 {
     run::with(|run| run.block.barrier.result).unwrap_or(0)
 }
 
+/// The word of the grid's barrier, in a cooperative launch. Each thread asks once for each barrier.
+#[track_caller]
+pub fn grid_barrier() -> Option<*mut u32> {
+    let site = Location::caller();
+    let word = run::check(|run| {
+        let word = run.launch.is_cooperative.then(|| run.grid_barrier.word());
+        if let Some(word) = word.filter(|_| run.thread == Thread(0)) {
+            run.block.grid_barriers += 1;
+            run.checker.order.begin_grid_barrier(word.addr(), run.block.grid_barriers);
+            run.grid_barrier.arrive(run.grid_calls(), site)?;
+        }
+        Ok(word)
+    });
+    word.flatten()
+}
+
 #[inline(always)]
 #[track_caller]
 pub fn sync_warp(mask: u32) {

@@ -4,6 +4,7 @@
 
 pub mod blocks;
 pub mod convergence;
+pub mod grid;
 pub mod numbers;
 pub mod parameters;
 pub mod threads;

@@ -48,6 +48,13 @@ impl<T: Pod> ReadCell<T> {
 }
 
 impl<T: Pod> Cell<T> {
+    /// The value. It is [`ReadCell::get`], under a path that suits `cells.iter().map(Cell::get)`.
+    #[inline(always)]
+    #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
+    pub fn get(&self) -> T {
+        self.0.get()
+    }
+
     /// Replaces the value.
     #[inline(always)]
     #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]

@@ -48,6 +48,19 @@ impl<'a, T> PerThread<'a, T> {
         Self(unsafe { PerThreadChunks::new(start, len) })
     }
 
+    /// How many elements the whole output has, among all the threads. Unlike [`ExactSizeIterator::len`], it
+    /// does not count what is left for this thread, and iterating does not change it.
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Whether the whole output has no elements. A thread can have none of one that is not empty.
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
     /// This thread's first element and its index, unless the output has fewer elements than that. It suits a launch
     /// that has a thread for each.
     #[inline(always)]
@@ -64,6 +77,19 @@ impl<'a, T, const N: usize> PerThreadChunks<'a, T, N> {
     pub unsafe fn new(start: *mut T, len: usize) -> Self {
         const { assert!(N > 0, "a chunk cannot be empty") };
         Self { start, len, next_chunk: thread::global_index(), stride: thread::global_count(), elements: PhantomData }
+    }
+
+    /// How many elements the whole output has, in all the threads' chunks. Unlike [`ExactSizeIterator::len`], it
+    /// does not count what is left for this thread, and iterating does not change it.
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether the whole output has no elements. A thread can have none of one that is not empty.
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
     }
 
     /// This thread's first chunk and the index of its first element, unless the output has fewer chunks than that.

@@ -22,4 +22,5 @@ mod sanitizer;
 mod semantics;
 mod threads;
 mod tiles;
+mod tuples;
 mod user_kernels;

@@ -6,11 +6,13 @@
 // has the steps for adding one.
 
 mod rust_cuda;
+mod shuffled;
 
 use core::ops::{Add, BitAnd, BitOr, Not};
 
 use bytemuck::Pod;
 pub use rust_cuda::*;
+pub use shuffled::Shuffled;
 
 use crate::operations::Shuffle;
 use crate::{backend, thread};
@@ -110,30 +112,30 @@ impl Lanes {
 
         /// The `value` of lane `from`. In this and the other shuffles, a lane that is not among these gives an
         /// arbitrary value.
-        pub fn shuffle<T: Pod>(self, value: T, from: u32) -> T {
-            self.exchange(Shuffle::Idx, value, from, 32)
+        pub fn shuffle<T: Shuffled<C>, C>(self, value: T, from: u32) -> T {
+            value.exchanged(self, Shuffle::Idx, from)
         }
 
         /// The `value` of the lane `distance` below this one, or this one's own if there is none.
-        pub fn shuffle_up<T: Pod>(self, value: T, distance: u32) -> T {
-            self.exchange(Shuffle::Up, value, distance, 32)
+        pub fn shuffle_up<T: Shuffled<C>, C>(self, value: T, distance: u32) -> T {
+            value.exchanged(self, Shuffle::Up, distance)
         }
 
         /// The `value` of the lane `distance` above this one, or this one's own if that is past lane 31.
-        pub fn shuffle_down<T: Pod>(self, value: T, distance: u32) -> T {
-            self.exchange(Shuffle::Down, value, distance, 32)
+        pub fn shuffle_down<T: Shuffled<C>, C>(self, value: T, distance: u32) -> T {
+            value.exchanged(self, Shuffle::Down, distance)
         }
 
         /// The `value` of the lane whose number is this one's XOR `bits`.
-        pub fn shuffle_xor<T: Pod>(self, value: T, bits: u32) -> T {
-            self.exchange(Shuffle::Xor, value, bits, 32)
+        pub fn shuffle_xor<T: Shuffled<C>, C>(self, value: T, bits: u32) -> T {
+            value.exchanged(self, Shuffle::Xor, bits)
         }
 
         /// Combines all the lanes' values, and gives each the result.
         ///
         /// Here and in the scans, `combine` must be associative, or nearly so as for floats. It need not be commutative: its first
         /// argument comes from the lower lanes. They take five steps for [`ALL`](Self::ALL), and otherwise one for each lane.
-        pub fn reduce<T: Pod>(self, mut value: T, combine: impl Fn(T, T) -> T) -> T {
+        pub fn reduce<T: Shuffled<C>, C>(self, mut value: T, combine: impl Fn(T, T) -> T) -> T {
             if self != Self::ALL {
                 return self.combine_in_turn(value, 31, combine);
             }
@@ -146,7 +148,7 @@ impl Lanes {
         }
 
         /// Combines the values of the lanes up to this one, with its own.
-        pub fn inclusive_scan<T: Pod>(self, mut value: T, combine: impl Fn(T, T) -> T) -> T {
+        pub fn inclusive_scan<T: Shuffled<C>, C>(self, mut value: T, combine: impl Fn(T, T) -> T) -> T {
             if self != Self::ALL {
                 return self.combine_in_turn(value, lane_id(), combine);
             }
@@ -160,14 +162,14 @@ impl Lanes {
         }
 
         /// Combines the values of the lanes below this one. The lowest gets `identity`.
-        pub fn exclusive_scan<T: Pod>(self, value: T, identity: T, combine: impl Fn(T, T) -> T) -> T {
+        pub fn exclusive_scan<T: Shuffled<C>, C>(self, value: T, identity: T, combine: impl Fn(T, T) -> T) -> T {
             let previous = (self & Self::below()).0.checked_ilog2();
             let before = self.shuffle(self.inclusive_scan(value, combine), previous.unwrap_or(lane_id()));
             if previous.is_some() { before } else { identity }
         }
 
         /// Combines the values of the lanes up to `last`, one after another.
-        fn combine_in_turn<T: Pod>(self, value: T, last: u32, combine: impl Fn(T, T) -> T) -> T {
+        fn combine_in_turn<T: Shuffled<C>, C>(self, value: T, last: u32, combine: impl Fn(T, T) -> T) -> T {
             let (mut result, mut rest) = (self.shuffle(value, self.0.trailing_zeros()), self.0 & (self.0 - 1));
             while rest != 0 {
                 let next = self.shuffle(value, rest.trailing_zeros());

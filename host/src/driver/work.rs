@@ -28,10 +28,11 @@ pub struct Location {
     pub address: DeviceAddress,
 }
 
-/// A launch's extent along x, y and z. A number or an array of up to three converts to one.
+/// A launch's extent along x, y and z. A number converts to one, and so does an array or a tuple of two or three.
 ///
 /// ```
 /// assert_eq!(tidegate::Dim3::from([8, 4]), tidegate::Dim3::from([8, 4, 1]));
+/// assert_eq!(tidegate::Dim3::from((8, 4)), tidegate::Dim3::from((8, 4, 1)));
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Dim3([u32; 3]);
@@ -51,6 +52,18 @@ impl From<[u32; 2]> for Dim3 {
 impl From<[u32; 3]> for Dim3 {
     fn from(extents: [u32; 3]) -> Self {
         Self(extents)
+    }
+}
+
+impl From<(u32, u32)> for Dim3 {
+    fn from((x, y): (u32, u32)) -> Self {
+        Self([x, y, 1])
+    }
+}
+
+impl From<(u32, u32, u32)> for Dim3 {
+    fn from((x, y, z): (u32, u32, u32)) -> Self {
+        Self([x, y, z])
     }
 }
 

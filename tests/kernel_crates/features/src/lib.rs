@@ -8,3 +8,4 @@ pub mod grid;
 pub mod numbers;
 pub mod parameters;
 pub mod threads;
+pub mod tuples;

@@ -23,7 +23,7 @@
 //! | shuffle, vote, reduce and scan within a warp | [`Lanes`] |
 //! | reduce, scan, sort, load and store within a block | [`Block`] |
 //! | move 16 bytes at a time, or steer the caches | [`Wide`], [`mem`] |
-//! | compute | the methods of `f32` and `f64`, [`fast`], [`Half`] |
+//! | compute | the methods of `f32` and `f64`, [`fast`], [`Half`], [`Pair`], [`dp4a`] |
 //! | multiply matrices on the tensor cores | [`pipeline`] and [`tile`]; for one warp, [`mma`] |
 //! | begin before the kernel ahead has ended | [`overlap`] |
 //!
@@ -49,6 +49,7 @@ mod parameter;
 pub mod atomic;
 pub mod block;
 mod cell;
+mod dot;
 pub mod fast;
 pub mod float;
 pub mod mem;
@@ -70,7 +71,8 @@ pub use atomic::{Atomic, AtomicCell};
 pub use block::Block;
 pub use bytemuck::Pod;
 pub use cell::{Cell, ReadCell};
-pub use float::{FloatExt, GpuFloat, Half, f8e4m3, f8e5m2};
+pub use dot::{DotWith, dp4a};
+pub use float::{FloatExt, GpuFloat, Half, Pair, f8e4m3, f8e5m2};
 pub use half::{bf16, f16};
 pub use order::{Order, SortKey};
 pub use overlap::Late;

@@ -5,7 +5,7 @@ use half::{bf16, f16};
 use crate::wide::Packed;
 
 /// [`f16`](struct@f16) or [`bf16`], converted by the hardware. Their own `to_f32`, `from_f32` and operators work
-/// too, but in software, which takes a dozen instructions or more.
+/// too, but in software, which takes a dozen instructions or more. [`Pair`](super::Pair) computes in hardware.
 ///
 /// ```
 /// use tidegate_device::prelude::*;
@@ -52,9 +52,28 @@ impl Half for bf16 {
 
     #[inline(always)]
     fn narrow(x: f32) -> Self {
+        // It gives what `from_f32` does, in few enough instructions for a short loop to be unrolled.
         #[cfg(not(target_feature = "compute_80"))]
-        return Self::from_f32(x);
+        {
+            let bits = x.to_bits();
+            let rounded = if x.is_nan() { bits | 1 << 22 } else { bits + 0x7fff + (bits >> 16 & 1) };
+            Self::from_bits((rounded >> 16) as u16)
+        }
         #[cfg(target_feature = "compute_80")]
         return Self::from_bits(crate::backend::compute!("cvt.rn.bf16.f32 {}, {};", reg16 <- reg32 x));
     }
+}
+
+/// As PTX's `min`, which passes over a NaN and puts -0 before 0.
+#[inline(always)]
+pub fn lesser<T: Half>(a: T, b: T) -> T {
+    let (x, y) = (a.widen(), b.widen());
+    if x.is_nan() | (y < x) | (y == x) & y.is_sign_negative() { b } else { a }
+}
+
+/// As PTX's `max`, likewise.
+#[inline(always)]
+pub fn greater<T: Half>(a: T, b: T) -> T {
+    let (x, y) = (a.widen(), b.widen());
+    if x.is_nan() | (y > x) | (y == x) & y.is_sign_positive() { b } else { a }
 }

@@ -6,10 +6,13 @@
 
 mod fp8;
 mod half;
+mod pair;
 mod special;
 
 pub use self::fp8::{f8e4m3, f8e5m2};
 pub use self::half::Half;
+pub(crate) use self::half::{greater, lesser};
+pub use self::pair::Pair;
 pub use self::special::FloatExt;
 
 mod sealed {

@@ -1,8 +1,11 @@
 //! The methods that `std` gives `f32` and `f64`, added in the way that `std` adds them.
 
+use core::any::TypeId;
 use core::intrinsics;
 
 use libm::Libm;
+
+use crate::float::Half;
 
 /// One instruction that computes a register from others.
 macro_rules! compute {
@@ -14,6 +17,20 @@ macro_rules! compute {
     }};
 }
 pub(crate) use compute;
+
+#[inline(always)]
+pub fn is_f16<T: Half>() -> bool {
+    TypeId::of::<T>() == TypeId::of::<half::f16>()
+}
+
+/// `a * b + c` if an `f32` can hold it, and otherwise whichever of its two neighbours is odd.
+#[inline(always)]
+pub fn mul_add_to_odd(a: f32, b: f32, c: f32) -> f32 {
+    let below: f32 = compute!("fma.rm.f32 {}, {}, {}, {};", reg32 <- reg32 a, b, c);
+    let above: f32 = compute!("fma.rp.f32 {}, {}, {}, {};", reg32 <- reg32 a, b, c);
+    // Terms that cancel give -0 when they are rounded down, so an exact result is taken from above.
+    if below.to_bits() % 2 == 1 { below } else { above }
+}
 
 macro_rules! methods {
     ($($name:ident($x:ident $(, $parameter:ident: $type:ty)*) -> $output:ty = $body:expr;)*) => {$(

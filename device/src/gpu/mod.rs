@@ -18,6 +18,7 @@ mod wgmma;
 pub use atomic::*;
 pub use collective::*;
 pub(crate) use maths::compute;
+pub use maths::{is_f16, mul_add_to_odd};
 pub use memory::*;
 pub use pipeline::*;
 pub use registers::*;

@@ -7,8 +7,6 @@ use crate::float::Half;
 #[cfg(target_feature = "compute_80")]
 #[inline(always)]
 pub fn mma<T: Half>(a: [T; 8], b: [T; 4], mut sums: [f32; 4]) -> [f32; 4] {
-    use core::any::TypeId;
-
     let (a, b): ([u32; 4], [u32; 2]) = (bytemuck::cast(a), bytemuck::cast(b));
     macro_rules! multiply {
         ($type:literal) => {
@@ -24,7 +22,7 @@ pub fn mma<T: Half>(a: [T; 8], b: [T; 4], mut sums: [f32; 4]) -> [f32; 4] {
         };
     }
     // SAFETY: the instruction touches only its registers.
-    unsafe { if TypeId::of::<T>() == TypeId::of::<half::f16>() { multiply!("f16") } else { multiply!("bf16") } };
+    unsafe { if super::is_f16::<T>() { multiply!("f16") } else { multiply!("bf16") } };
     sums
 }
 

@@ -104,7 +104,7 @@ impl Job {
     pub fn compile(&self, arch: NvvmArch) -> Result<String> {
         let flags = self.flags(arch);
         let file = cargo::compile(&self.package()?, &flags)?;
-        let module = ir::finish(&fs::read_to_string(&file).map_err(Error::at(file))?)?;
+        let module = ir::finish(&fs::read_to_string(&file).map_err(Error::at(file))?, self.fuses)?;
         self.ir_copies.iter().try_for_each(|copy| fs::write(copy, module.to_string()).map_err(Error::at(copy)))?;
         ptx::finish(&Backend::new(arch, &flags.backend)?.compile(&module)?)
     }

@@ -5,6 +5,7 @@
 mod collective;
 mod copies;
 mod group;
+mod maths;
 mod mbarrier;
 mod memory;
 mod shared;
@@ -13,6 +14,7 @@ mod time;
 pub use collective::*;
 pub use copies::*;
 pub use group::*;
+pub use maths::*;
 pub use mbarrier::*;
 pub use memory::*;
 pub use shared::*;

@@ -7,6 +7,7 @@ mod atomics;
 mod instruction;
 mod library;
 mod module;
+mod pairs;
 #[cfg(test)]
 mod tests;
 mod tiles;
@@ -20,10 +21,11 @@ use crate::error::{Error, Result};
 /// What the driver defines.
 const SYSTEM_CALLS: &[&str] = &["malloc", "free", "vprintf", "__assertfail"];
 
-pub fn finish(text: &str) -> Result<Module> {
+pub fn finish(text: &str, fuses: bool) -> Result<Module> {
     let mut module = Module::parse(text);
     module.rewrite(freeze);
     atomics::lower(&mut module);
+    pairs::lower(&mut module, fuses);
     library::call(&mut module);
     place_constants(&mut module);
     forbid_overlap_with_statics(&mut module);

@@ -2,7 +2,7 @@ use super::finish;
 
 /// What becomes of a kernel with this body, beside `rest`.
 fn finished(body: &str, rest: &str) -> crate::Result<String> {
-    finish(&format!("define ptx_kernel void @k(ptr %p) {{\n{body}\n}}\n{rest}")).map(|module| module.to_string())
+    finish(&format!("define ptx_kernel void @k(ptr %p) {{\n{body}\n}}\n{rest}"), true).map(|module| module.to_string())
 }
 
 /// The fences and atomics of the function that an instruction is replaced by.
@@ -57,6 +57,18 @@ fn a_remainder_and_a_wide_conversion_call_the_library() {
             && ir.matches("define internal").count() == 2,
         "{ir}"
     );
+}
+
+#[test]
+fn a_marked_operation_on_pairs_becomes_an_instruction() {
+    let marked = |result| {
+        format!(
+            "  {result} = tail call i32 asm \"// tidegate pair fmul bfloat $0 $1 $2\", \"=r,r,r\"(i32 %x, i32 7) #1\n"
+        )
+    };
+    let ir = finished(&(marked("%r") + &marked("%s")), "").unwrap();
+    assert!(ir.contains("%s = call i32 @tidegate_pair_fmul_bfloat(i32 %x, i32 7)\n"), "{ir}");
+    assert!(ir.matches("fmul contract <2 x bfloat>").count() == 1 && !ir.contains(" asm "), "{ir}");
 }
 
 #[test]

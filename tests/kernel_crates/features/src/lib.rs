@@ -6,6 +6,7 @@ pub mod blocks;
 pub mod convergence;
 pub mod grid;
 pub mod numbers;
+pub mod packed;
 pub mod parameters;
 pub mod threads;
 pub mod tuples;

@@ -1,7 +1,9 @@
 //! The operations that the public modules ask a back end for.
 
-use bytemuck::Pod;
+use bytemuck::{Pod, cast};
+use half::{bf16, f16};
 
+use crate::float::Half;
 use crate::tile::At;
 use crate::tile::map::Map;
 
@@ -52,7 +54,14 @@ pub enum Update<W> {
     Swap,
     SwapIfEqualTo(W),
     Add,
+    /// Of the IEEE float that is as wide as the word.
     AddFloat,
+    /// Only for 16 bits.
+    AddBf16,
+    /// Counts up to the operand, and then from zero.
+    Increment,
+    /// Counts down to zero, and then from the operand.
+    Decrement,
     And,
     Or,
     Xor,
@@ -62,7 +71,7 @@ pub enum Update<W> {
     MaxSigned,
 }
 
-/// `u32` or `u64`.
+/// `u16`, `u32` or `u64`.
 pub trait Word: Pod + Eq {
     /// What `update` leaves in a word that held `self`. Unless the word `is_shared`, adding `f32`s flushes subnormal
     /// operands and sums to zero, as `atom.add.f32` does.
@@ -70,20 +79,19 @@ pub trait Word: Pod + Eq {
 }
 
 macro_rules! words {
-    ($($word:ty: $signed:ty, $float:ty;)*) => {$(
+    ($($word:ty: $signed:ty, $add_floats:expr;)*) => {$(
         impl Word for $word {
             #[inline(always)]
             fn updated(self, update: Update<Self>, operand: Self, is_shared: impl Fn() -> bool) -> Self {
-                let flush = |number: $float| {
-                    let is_flushed = Self::BITS == 32 && number.is_subnormal() && !is_shared();
-                    if is_flushed { <$float>::copysign(0.0, number) } else { number }
-                };
                 match update {
                     Update::Load => self,
                     Update::Store | Update::Swap => operand,
                     Update::SwapIfEqualTo(expected) => if self == expected { operand } else { self },
                     Update::Add => self.wrapping_add(operand),
-                    Update::AddFloat => flush(flush(<$float>::from_bits(self)) + flush(<$float>::from_bits(operand))).to_bits(),
+                    Update::AddFloat => $add_floats(self, operand, is_shared),
+                    Update::AddBf16 => add_halves::<bf16>(self as u16, operand as u16).into(),
+                    Update::Increment => if self >= operand { 0 } else { self + 1 },
+                    Update::Decrement => if self == 0 || self > operand { operand } else { self - 1 },
                     Update::And => self & operand,
                     Update::Or => self | operand,
                     Update::Xor => self ^ operand,
@@ -96,7 +104,23 @@ macro_rules! words {
         }
     )*};
 }
-words!(u32: i32, f32; u64: i64, f64;);
+
+words! {
+    u16: i16, |a, b, _| add_halves::<f16>(a, b);
+    u32: i32, add_singles;
+    u64: i64, |a, b, _| (f64::from_bits(a) + f64::from_bits(b)).to_bits();
+}
+
+#[inline(always)]
+fn add_halves<T: Half>(a: u16, b: u16) -> u16 {
+    cast(T::narrow(cast::<_, T>(a).widen() + cast::<_, T>(b).widen()))
+}
+
+#[inline(always)]
+fn add_singles(a: u32, b: u32, is_shared: impl Fn() -> bool) -> u32 {
+    let flush = |number: f32| if number.is_subnormal() && !is_shared() { f32::copysign(0.0, number) } else { number };
+    flush(flush(f32::from_bits(a)) + flush(f32::from_bits(b))).to_bits()
+}
 
 /// What a kernel can need that not every card has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

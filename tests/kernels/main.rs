@@ -4,6 +4,7 @@
 pub mod support;
 
 mod allocations;
+mod atomics;
 mod blocks;
 mod builtin_kernels;
 mod corpus;

@@ -227,7 +227,7 @@ impl<T: Number, S: Scoped> AtomicCell<T, S> {
     pub fn fetch_min(&self, operand: T, order: Ordering) -> T {
         match T::MIN_AND_MAX {
             Some([min, _]) => self.update(min, operand, order),
-            None => self.replace_with(order, |old| old.lesser(operand)),
+            None => self.fetch_update(order, Relaxed, |old| Some(old.lesser(operand))).unwrap_or_else(|old| old),
         }
     }
 
@@ -237,19 +237,42 @@ impl<T: Number, S: Scoped> AtomicCell<T, S> {
     pub fn fetch_max(&self, operand: T, order: Ordering) -> T {
         match T::MIN_AND_MAX {
             Some([_, max]) => self.update(max, operand, order),
-            None => self.replace_with(order, |old| old.greater(operand)),
+            None => self.fetch_update(order, Relaxed, |old| Some(old.greater(operand))).unwrap_or_else(|old| old),
         }
     }
 
-    /// For what a GPU has no instruction for.
+    /// Replaces the number with what `new` makes of it, unless that is `None`, as `core`'s does. Either way, the result has
+    /// what it was. `new` is called again whenever another thread has changed the number meanwhile.
+    ///
+    /// The orderings are those of [`compare_exchange`](Self::compare_exchange). It panics if `fetch_order` is `Release` or
+    /// `AcqRel`.
+    ///
+    /// ```
+    /// use tidegate_device::prelude::*;
+    ///
+    /// #[kernel]
+    /// pub fn take_one_each(stock: &Atomic<u32>, got: PerThread<u32>) {
+    ///     for (_, got) in got {
+    ///         *got = stock.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(1)).is_ok().into();
+    ///     }
+    /// }
+    /// ```
     #[inline(always)]
-    #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
-    fn replace_with(&self, order: Ordering, new: impl Fn(T) -> T) -> T {
-        let mut old = self.update(Update::Load, T::zeroed(), Relaxed);
-        while let Err(found) = self.compare_exchange(old, new(old), order, Relaxed) {
-            old = found;
+    #[track_caller]
+    pub fn fetch_update(
+        &self,
+        set_order: Ordering,
+        fetch_order: Ordering,
+        mut new: impl FnMut(T) -> Option<T>,
+    ) -> Result<T, T> {
+        let mut old = self.load(fetch_order);
+        while let Some(new) = new(old) {
+            match self.compare_exchange(old, new, set_order, fetch_order) {
+                Ok(old) => return Ok(old),
+                Err(found) => old = found,
+            }
         }
-        old
+        Err(old)
     }
 
     /// Every ordering is a relaxed operation between fences.
@@ -267,6 +290,23 @@ impl<T: Number, S: Scoped> AtomicCell<T, S> {
             fence(Acquire, S::SCOPE);
         }
         cast(old)
+    }
+}
+
+impl<S: Scoped> AtomicCell<u32, S> {
+    /// Adds one to the number, or makes it zero if it is `limit` or more, and returns what it was. It is CUDA's `atomicInc`.
+    #[inline(always)]
+    #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
+    pub fn fetch_inc(&self, limit: u32, order: Ordering) -> u32 {
+        self.update(Update::Increment, limit, order)
+    }
+
+    /// Takes one from the number, or makes it `limit` if it is zero or more than that, and returns what it was. It is CUDA's
+    /// `atomicDec`.
+    #[inline(always)]
+    #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
+    pub fn fetch_dec(&self, limit: u32, order: Ordering) -> u32 {
+        self.update(Update::Decrement, limit, order)
     }
 }
 

@@ -22,9 +22,11 @@ pub fn fence(order: Ordering, scope: Scope) {
 }
 
 pub trait AtomicWord: Word {
+    /// Does nothing, and returns `None`, if the architecture has no instruction for it.
+    ///
     /// # Safety
     /// As for [`atomic`], and the word must not be on a stack.
-    unsafe fn update(word: *mut Self, update: Update<Self>, operand: Self, scope: Scope) -> Self;
+    unsafe fn update(word: *mut Self, update: Update<Self>, operand: Self, scope: Scope) -> Option<Self>;
 }
 
 /// Returns what the word held, except from a store.
@@ -37,8 +39,28 @@ pub unsafe fn atomic<W: AtomicWord>(word: *mut W, update: Update<W>, operand: W,
     unsafe {
         if is_local(word.cast()) {
             word.replace(word.read().updated(update, operand, || false))
+        } else if let Some(old) = W::update(word, update, operand, scope) {
+            old
         } else {
-            W::update(word, update, operand, scope)
+            update_by_swapping(word, update, operand, scope)
+        }
+    }
+}
+
+/// # Safety
+/// As for [`AtomicWord::update`].
+#[inline(always)]
+unsafe fn update_by_swapping<W: AtomicWord>(word: *mut W, update: Update<W>, operand: W, scope: Scope) -> W {
+    // SAFETY: the contract is the same, and every word has these two instructions.
+    unsafe {
+        let mut old = W::update(word, Update::Load, operand, scope).unwrap_unchecked();
+        loop {
+            let new = old.updated(update, operand, || false);
+            let found = W::update(word, Update::SwapIfEqualTo(old), new, scope).unwrap_unchecked();
+            if found == old {
+                return old;
+            }
+            old = found;
         }
     }
 }
@@ -57,20 +79,13 @@ macro_rules! relaxed {
     };
 }
 
+/// Each word has a load, a store, a comparing swap, and the updates that are listed.
 macro_rules! atomic_words {
-    ($($type:ty: $bits:literal, $class:ident;)*) => {$(
+    ($($type:ty: $bits:literal, $class:ident, [$($(#[$condition:meta])? $update:ident $operation:literal),*];)*) => {$(
         impl AtomicWord for $type {
             #[inline(always)]
-            unsafe fn update(word: *mut Self, update: Update<Self>, operand: Self, scope: Scope) -> Self {
+            unsafe fn update(word: *mut Self, update: Update<Self>, operand: Self, scope: Scope) -> Option<Self> {
                 let mut old = operand;
-                macro_rules! atom {
-                    ($operation:literal) => {
-                        relaxed!(
-                            word, scope, "atom", [$operation, $bits, " {old},"], ", {operand}",
-                            old = out($class) old, operand = in($class) operand
-                        )
-                    };
-                }
                 // SAFETY: the caller gives the word, and each instruction touches nothing else.
                 unsafe {
                     match update {
@@ -80,21 +95,28 @@ macro_rules! atomic_words {
                             word, scope, "atom", [".cas.b", $bits, " {old},"], ", {expected}, {new}",
                             old = out($class) old, expected = in($class) expected, new = in($class) operand
                         ),
-                        Update::Swap => atom!(".exch.b"),
-                        Update::Add => atom!(".add.u"),
-                        Update::AddFloat => atom!(".add.f"),
-                        Update::And => atom!(".and.b"),
-                        Update::Or => atom!(".or.b"),
-                        Update::Xor => atom!(".xor.b"),
-                        Update::Min => atom!(".min.u"),
-                        Update::Max => atom!(".max.u"),
-                        Update::MinSigned => atom!(".min.s"),
-                        Update::MaxSigned => atom!(".max.s"),
+                        $($(#[$condition])? Update::$update => relaxed!(
+                            word, scope, "atom", [$operation, " {old},"], ", {operand}",
+                            old = out($class) old, operand = in($class) operand
+                        ),)*
+                        _ => return None,
                     }
                 }
-                old
+                Some(old)
             }
         }
     )*};
 }
-atomic_words!(u32: 32, reg32; u64: 64, reg64;);
+
+atomic_words! {
+    u16: 16, reg16, [AddFloat ".add.noftz.f16", #[cfg(target_feature = "compute_90")] AddBf16 ".add.noftz.bf16"];
+    u32: 32, reg32, [
+        Swap ".exch.b32", Add ".add.u32", AddFloat ".add.f32", And ".and.b32", Or ".or.b32", Xor ".xor.b32",
+        Min ".min.u32", Max ".max.u32", MinSigned ".min.s32", MaxSigned ".max.s32",
+        Increment ".inc.u32", Decrement ".dec.u32"
+    ];
+    u64: 64, reg64, [
+        Swap ".exch.b64", Add ".add.u64", AddFloat ".add.f64", And ".and.b64", Or ".or.b64", Xor ".xor.b64",
+        Min ".min.u64", Max ".max.u64", MinSigned ".min.s64", MaxSigned ".max.s64"
+    ];
+}

@@ -1,7 +1,7 @@
 //! Loads, stores and atomics, which the checker is shown first.
 
 use std::panic::Location;
-use std::sync::atomic::{self, AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{self, AtomicU16, AtomicU32, AtomicU64, Ordering};
 
 use bytemuck::{Pod, bytes_of};
 
@@ -99,7 +99,7 @@ macro_rules! atomic_words {
         }
     )*};
 }
-atomic_words!(u32: AtomicU32; u64: AtomicU64;);
+atomic_words!(u16: AtomicU16; u32: AtomicU32; u64: AtomicU64;);
 
 /// Returns what the word held.
 ///

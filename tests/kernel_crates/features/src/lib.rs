@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod atomics;
 pub mod blocks;
 pub mod convergence;
 pub mod grid;

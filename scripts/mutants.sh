@@ -2,8 +2,9 @@
 # Shows that the checks can fail: breaks the library in one small way at a time, in a scratch copy, and
 # requires that the tests notice.
 #
-#   scripts/mutants.sh        faults for the property tests to find, with the race checker and without, or the memory tests
-#   scripts/mutants.sh loom   faults that only some interleavings show, for the loom tests to find
+#   scripts/mutants.sh            faults for the property tests to find, with the race checker and without, or the memory tests
+#   scripts/mutants.sh barriers   each barrier and fence of the scans and sorts left out, for the simulated device to find
+#   scripts/mutants.sh loom       faults that only some interleavings show, for the loom tests to find
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -63,6 +64,30 @@ mutant() {
     printf '%s\n' "$source" >"$file"
 }
 
+# The kernels that lean on the memory model, each with the test that must notice a barrier's or a fence's absence there.
+barriers=(
+    "device/src/thread.rs tidegate kernels the_grids_barrier_orders_accesses_under_every_schedule"
+    "device/src/block/scan.rs tidegate kernels a_block_of_any_shape_reduces_and_scans_in_order"
+    "device/src/block/tile.rs tidegate kernels a_block_sorts_stably"
+    "device/src/block/sort.rs tidegate kernels a_block_ranks_twice_in_a_row"
+    "device/ops/src/arrays/reduce.rs tidegate-ops ops a_reduction_and_a_scan_are_right_in_any_schedule"
+    "device/ops/src/arrays/look_back.rs tidegate-ops ops a_reduction_and_a_scan_are_right_in_any_schedule"
+    "device/ops/src/arrays/histogram.rs tidegate-ops ops a_selection_and_a_histogram_are_right_in_any_schedule"
+    "device/ops/src/arrays/sort.rs tidegate-ops ops a_sort_is_right_in_any_schedule"
+    "device/ops/src/arrays/top_k.rs tidegate-ops ops top_k_is_right_in_any_schedule"
+)
+
+# Makes each barrier, fence and ordering in a file depend on MUTANT, which names the one to leave out. So one build serves them all.
+make_optional() {
+    perl -i -pe '
+        sub unless_named { qq[{ static IS: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| std::env::var("MUTANT").is_ok_and(|it| it == "$ARGV:$.$_[0]")); !*IS }] }
+        next if m[^\s*//];
+        s/^\s*\K((thread::)?sync_threads\(\)|Lanes::ALL\.sync\(\)|fence\((Release|Acquire), .*?\));/"if ${\unless_named()} { $1; }"/e;
+        s/thread::sync_threads_or\((.*?\(\))\)/"(if ${\unless_named()} { $& } else { $1 })"/e;
+        s/Ordering::AcqRel/"if !${\unless_named(":release")} { Ordering::Acquire } else if ${\unless_named(":acquire")} { $& } else { Ordering::Release }"/e;
+    ' "$1"
+}
+
 case "${1:-}" in
 '')
     mutant "the tracker adds no waits" buffer/tracker.rs \
@@ -87,6 +112,18 @@ case "${1:-}" in
         'if needed <= present' 'if true' memory a_graph_is_refused_while_a_fixed_range_has_gone
     mutant "a sleep does not wait for the threads that are using its group" allocator/memory_group/uses.rs \
         'uses.threads.is_empty().then(|| uses.all_work())' 'Some(uses.all_work())' memory a_sleep_waits_for_another_threads_capture
+    ;;
+barriers)
+    for entry in "${barriers[@]}"; do make_optional "${entry%% *}"; done
+    for entry in "${barriers[@]}"; do
+        read -r file package program test <<<"$entry"
+        cargo test --package "$package" --test "$program" "$test" >"$log" 2>&1 || give_up "$test fails with no mutant"
+        names=$(grep -oP 'it == "\K[^"]*' "$file") || give_up "$file has no barrier"
+        for name in $names; do
+            echo "without $name"
+            must_fail "$test" env MUTANT="$name" cargo test --package "$package" --test "$program"
+        done
+    done
     ;;
 loom)
     mutant "a stream is said to follow a point before its wait is queued" timeline/queue.rs \
@@ -116,7 +153,7 @@ loom)
         loom_test a_waiter_gets_the_memory_of_work_that_frees_it_and_ends
     ;;
 *)
-    echo "usage: $0 [loom]" >&2
+    echo "usage: $0 [barriers|loom]" >&2
     exit 2
     ;;
 esac

@@ -58,6 +58,13 @@ fn a_sort_is_right_in_any_schedule() {
     explore(7296 * 6 + 5, |ops, stream, array| {
         let keys = array.items::<i16>();
         let (mut sorted, mut indices) = (stream.upload(&keys)?, stream.upload(&Vec::from_iter(0..array.len as u32))?);
+        let mut alone = stream.upload(&keys)?;
+        ops.sort(Direction::Descending, &mut alone)?.run(stream)?;
+        assert_holds(
+            stream,
+            &alone,
+            sorted_indices(&keys, Direction::Descending).into_iter().map(|index| keys[index]),
+        )?;
         ops.sort_pairs(Direction::Ascending, &mut sorted, &mut indices)?.run(stream)?;
         assert_holds(
             stream,

@@ -1,11 +1,12 @@
 //! What `compute-sanitizer` makes of kernels with planted bugs, for the tables in `docs/testing.md`.
 
 use std::process::Command;
+use std::time::Duration;
 use std::{env, thread};
 
 use tidegate::{Device, Result};
 
-use crate::support::on_gpu;
+use crate::support::{extend_deadline, on_gpu};
 
 const TWIN: &str = "TIDEGATE_TWIN";
 const TOOLS: [&str; 4] = ["memcheck", "racecheck", "initcheck", "synccheck"];
@@ -19,6 +20,8 @@ pub fn assert_catches(twins: Vec<&'static str>, run: fn(&str, &Device) -> Result
         return println!("{:?}", run(&name, &Device::from_env().unwrap()));
     }
     let test = thread::current().name().unwrap().to_owned();
+    // Each twin starts four processes, which have a time limit of their own.
+    extend_deadline(Duration::from_secs(10) * twins.len() as u32);
     on_gpu(move |_| {
         let catches = |twin: &str, tool: &str| {
             let mut child = Command::new("timeout");

@@ -80,11 +80,14 @@ barriers=(
 # Makes each barrier, fence and ordering in a file depend on MUTANT, which names the one to leave out. So one build serves them all.
 make_optional() {
     perl -i -pe '
-        sub unless_named { qq[{ static IS: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| std::env::var("MUTANT").is_ok_and(|it| it == "$ARGV:$.$_[0]")); !*IS }] }
-        next if m[^\s*//];
-        s/^\s*\K((thread::)?sync_threads\(\)|Lanes::ALL\.sync\(\)|fence\((Release|Acquire), .*?\));/"if ${\unless_named()} { $1; }"/e;
-        s/thread::sync_threads_or\((.*?\(\))\)/"(if ${\unless_named()} { $& } else { $1 })"/e;
-        s/Ordering::AcqRel/"if !${\unless_named(":release")} { Ordering::Acquire } else if ${\unless_named(":acquire")} { $& } else { Ordering::Release }"/e;
+        sub kept {
+            my $is_named = sprintf(q{std::env::var("MUTANT").is_ok_and(|it| it == "%s:%d%s")}, $ARGV, $., $_[0]);
+            "({ static IS_NAMED: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| $is_named); !*IS_NAMED })"
+        }
+        next if m{^\s*//};
+        s/^\s*\K(thread::)?(sync_threads|Lanes::ALL\.sync|fence)\((|Release.*?|Acquire.*?)\);/"if " . kept() . " { $& }"/e;
+        s/thread::sync_threads_or\((.*?\(\))\)/"(if " . kept() . " { $& } else { $1 })"/e;
+        s/Ordering::AcqRel/"if !" . kept(":release") . " { Ordering::Acquire } else if " . kept(":acquire") . " { $& } else { Ordering::Release }"/e;
     ' "$1"
 }
 

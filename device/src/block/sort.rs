@@ -20,7 +20,7 @@ pub struct Ranks<const N: usize> {
 
 /// The sorts are stable. Fill a short tile with what sorts last.
 ///
-/// They take shared memory for one tile of keys, one of values if those have another type, and 32 bytes for each thread.
+/// They take shared memory for one tile of keys, one of values if those have another type, 32 bytes for each thread, and 128 more.
 impl<const THREADS: usize> Block<THREADS> {
     /// The bits of a digit: 8, or fewer if the block lacks a thread for each such digit.
     pub const DIGIT_BITS: u32 = if THREADS < 256 { THREADS.ilog2() } else { 8 };

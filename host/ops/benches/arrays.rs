@@ -2,7 +2,7 @@
 //! line pick rows.
 //!
 //! A turn beside CUB replays a graph that works through 2²⁸ random items, in arrays of the row's length. Both sides are given their scratch,
-//! and must get the same results.
+//! and must get the same results, but for the rounding of floats.
 
 #[path = "support/cub.rs"]
 mod cub;
@@ -10,6 +10,8 @@ mod cub;
 mod peer;
 pub mod support;
 
+use std::cell::LazyCell;
+use std::f32::consts::TAU;
 use std::ops::Range;
 
 use tidegate::{Buffer, Error, Result, Stream};
@@ -17,7 +19,7 @@ use tidegate_ops::{Direction, Keep, Ops, Reduction, Scan, Scratch};
 
 use crate::cub::{Cub, Work};
 use crate::peer::Peer;
-use crate::support::{TURNS, in_turn, is_wanted, random, summarise, time};
+use crate::support::{TURNS, in_turn, is_wanted, summarise, time};
 
 const ALL_ITEMS: usize = 1 << 28;
 
@@ -41,10 +43,18 @@ fn main() -> Result<()> {
     beside_pytorch(&ops, &stream, &mut scratch)
 }
 
+/// As `torch.randn`. The time of a radix select depends on how many items are alike.
+fn normal(stream: &Stream, len: usize) -> Result<Buffer<f32>> {
+    let mut random = fastrand::Rng::with_seed(2);
+    stream.upload(&Vec::from_iter(
+        (0..len).map(|_| (-2.0 * (1.0 - random.f32()).ln()).sqrt() * (TAU * random.f32()).cos()),
+    ))
+}
+
 fn beside_cub(ops: &Ops, stream: &Stream, scratch: &mut Scratch) -> Result<()> {
-    let (cub, mut generator) = (Cub::compile(stream.device()), fastrand::Rng::with_seed(1));
+    let (cub, mut generator) = (LazyCell::new(|| Cub::compile(stream.device())), fastrand::Rng::with_seed(1));
     let words = stream.upload(&Vec::from_iter((0..ALL_ITEMS).map(|_| generator.u32(..))))?;
-    let floats = random::<f32>(stream, ALL_ITEMS)?.cast::<u32>()?;
+    let floats = normal(stream, ALL_ITEMS)?.cast::<u32>()?;
     let mut spare = stream.alloc::<u32>(ALL_ITEMS)?;
 
     for (title, work) in [
@@ -159,7 +169,7 @@ fn beside_pytorch(ops: &Ops, stream: &Stream, scratch: &mut Scratch) -> Result<(
         }
         let peer = peer.get_or_insert_with(|| Peer::start(include_str!("../../../benches/peers/top_k.py")));
         let (items, mut found, mut indices) =
-            (random::<f32>(stream, rows * len)?, stream.alloc(rows * k)?, stream.alloc(rows * k)?);
+            (normal(stream, rows * len)?, stream.alloc(rows * k)?, stream.alloc(rows * k)?);
         let (graph, ()) = stream.capture(|stream| {
             (0..REPEATS).try_for_each(|_| {
                 ops.top_k_rows(Direction::Descending, rows, &items, &mut found, &mut indices)?

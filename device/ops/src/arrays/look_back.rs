@@ -5,7 +5,7 @@
 //! So no block waits for more than a write at each level, and the grouping follows from its number alone. CUB's look-back instead stops at
 //! whichever earlier block has finished, so its floats differ from run to run.
 //!
-//! A block waits only for lower ones. As in CUB, that counts on the GPU starting blocks in rising order.
+//! A block waits only for lower ones. As CUB's scan does, that counts on the GPU starting blocks in rising order.
 
 use bytemuck::{bytes_of, bytes_of_mut};
 use tidegate_device::prelude::*;

@@ -1,4 +1,4 @@
-//! A scan in one pass, with a block for each tile. Each thread folds its items, learns what is before them, and runs through them again.
+//! A scan in one pass, with a block for each tile. Each thread scans its items, learns what is before them, and joins that to each.
 
 use core::array::from_fn;
 
@@ -41,8 +41,12 @@ fn scan_tile<F: Fold, const N: usize>(
     let starts = segments.map_or(0, |segments| starts::<N>(block, segments, tile));
     let begins = |nth: usize| starts >> nth & 1 == 1;
 
-    let mine = (1..N).fold(totals[0], |mine, nth| if begins(nth) { totals[nth] } else { join(mine, totals[nth]) });
-    let mut total = if segments.is_some() {
+    let mut in_thread = totals;
+    for nth in 1..N {
+        in_thread[nth] = if begins(nth) { totals[nth] } else { join(in_thread[nth - 1], totals[nth]) };
+    }
+    let mine = in_thread[N - 1];
+    let before_thread = if segments.is_some() {
         let join = |earlier: SegmentTotal<_>, later: SegmentTotal<_>| {
             if is_set(later[1]) { later } else { [join(earlier[0], later[0]), earlier[1]] }
         };
@@ -51,9 +55,10 @@ fn scan_tile<F: Fold, const N: usize>(
         tree.exclusive_scan(block, mine, fold.empty(), join)
     };
 
+    let mut total = before_thread;
     let outputs: [_; N] = from_fn(|nth| {
-        let before = if begins(nth) { fold.empty() } else { total };
-        total = join(before, totals[nth]);
+        let (before, has_begun_here) = (if begins(nth) { fold.empty() } else { total }, starts % (2 << nth) != 0);
+        total = if has_begun_here { in_thread[nth] } else { join(before_thread, in_thread[nth]) };
         fold.output(if is_inclusive { total } else { before })
     });
     block.store(outputs, from_tile::<_, N>(out, tile));

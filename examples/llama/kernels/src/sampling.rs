@@ -112,7 +112,8 @@ pub fn score(penalty: f32, vocabulary: u32, logits: &[f32], seen: &[ReadCell<u32
         let (sequence, token) = (i / vocabulary as usize, i % vocabulary as usize);
         let logit = logits[sequence * width + token];
         let is_seen = !seen.is_empty() && is_seen(seen, vocabulary, sequence, token as u32);
-        *score = if is_seen { penalized(logit, penalty) } else { logit };
+        // A NaN could sort first, so it becomes the least.
+        *score = if is_seen { penalized(logit, penalty) } else { logit }.max(f32::NEG_INFINITY);
     }
 }
 

@@ -94,9 +94,11 @@ fn beside_cub(ops: &Ops, stream: &Stream, scratch: &mut Scratch) -> Result<()> {
             let times = in_turn(2, TURNS, |nth| {
                 sides[nth].reset(stream, items, &floats).and_then(|()| time(stream, &graphs[nth]))
             })?;
-            assert!(
-                work == Work::FloatScan || sides[0].last_results(stream, len)? == sides[1].last_results(stream, len)?
-            );
+            let [ours, theirs] = [sides[0].last_results(stream, len)?, sides[1].last_results(stream, len)?];
+            // The sums wander by about the root of their length.
+            let is_close = |a, b| (f32::from_bits(a) - f32::from_bits(b)).abs() < 1e-3 * (len as f32).sqrt();
+            let agree = |(&a, &b): (&u32, &u32)| a == b || work == Work::FloatScan && is_close(a, b);
+            assert!(ours.len() == theirs.len() && ours.iter().zip(&theirs).all(agree), "{title}: the results differ");
             let ([ours, theirs], speed) = ([0, 1].map(|nth| times[nth] / arrays as f64 * 1e6), times[1] / times[0]);
             println!("{title}, 2^{bits}: {ours:.1} µs; CUB {theirs:.1}; speed over CUB: {speed:.2}");
             speeds.push(speed);
@@ -143,7 +145,7 @@ impl Buffers {
     }
 
     /// Parts of the last array. CUB's sorts use `out` as their spare, so it counts only where the items are unsorted.
-    fn last_results(&self, stream: &Stream, len: usize) -> Result<Vec<Vec<u32>>> {
+    fn last_results(&self, stream: &Stream, len: usize) -> Result<Vec<u32>> {
         let sample = |buffer: &Buffer<u32>| -> Result<Vec<u32>> {
             let starts = [0, len / 2 - (1 << 16), len - (1 << 17)].map(|start| ALL_ITEMS - len + start);
             Ok(starts
@@ -154,7 +156,7 @@ impl Buffers {
         };
         let items = sample(&self.items)?;
         let out = if items[..1 << 17].is_sorted() { Vec::new() } else { sample(&self.out)? };
-        Ok(vec![items, sample(&self.values)?, out, stream.download(&self.count.view(..)?.cast()?)?])
+        Ok([items, sample(&self.values)?, out, stream.download(&self.count.view(..)?.cast()?)?].concat())
     }
 }
 

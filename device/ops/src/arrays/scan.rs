@@ -57,7 +57,8 @@ fn scan_tile<F: Fold, const N: usize>(
 
     let mut total = before_thread;
     let outputs: [_; N] = from_fn(|nth| {
-        let (before, has_begun_here) = (if begins(nth) { fold.empty() } else { total }, starts % (2 << nth) != 0);
+        let (before, has_begun_here) =
+            (if begins(nth) { fold.empty() } else { total }, starts.trailing_zeros() <= nth as u32);
         total = if has_begun_here { in_thread[nth] } else { join(before_thread, in_thread[nth]) };
         fold.output(if is_inclusive { total } else { before })
     });

@@ -22,9 +22,9 @@ pub fn in_each_form(test: impl Fn(&Setting) -> Result<()> + Send + 'static) {
     in_forms(&[9, 8], test);
 }
 
-/// As [`in_each_form`], for kernels that have no tiles. Those differ only on a GPU.
+/// As [`in_each_form`], for kernels that have no tiles, and so the same source on every card.
 pub fn in_one_form(test: impl Fn(&Setting) -> Result<()> + Send + 'static) {
-    in_forms(if DeviceSpec::from_env().unwrap() == DeviceSpec::Simulated { &[9] } else { &[9, 8] }, test);
+    in_forms(&[9], test);
 }
 
 fn in_forms(majors: &'static [u32], test: impl Fn(&Setting) -> Result<()> + Send + 'static) {

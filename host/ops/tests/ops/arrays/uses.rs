@@ -7,7 +7,7 @@ use tidegate_ops::Direction::{Ascending, Descending};
 use tidegate_ops::{ArrayOp, Keep, Ops, Reduction, Scan, Scratch};
 
 use super::numbers::{Array, assert_holds};
-use crate::setting::{Setting, in_one_form};
+use crate::setting::{Setting, in_each_form, in_one_form};
 
 const LEN: usize = 9000;
 
@@ -51,7 +51,7 @@ impl Chain {
 
 #[test]
 fn a_graph_replays_them_on_new_items_with_a_scratch_or_without() {
-    in_one_form(|Setting { ops, stream, .. }| {
+    in_each_form(|Setting { ops, stream, .. }| {
         let (mut chain, mut bytes) = (Chain::new(stream)?, 0);
         chain.queue(ops, |op| {
             bytes = bytes.max(op.scratch_bytes());

@@ -47,5 +47,8 @@ pub use tidegate_ops_device::matmul as tiles;
 
 #[cfg(doctest)]
 #[doc = include_str!(concat!("../../../", "docs/matmul-and-attention.md"))]
+struct MatmulAndAttention;
+
+#[cfg(doctest)]
 #[doc = include_str!(concat!("../../../", "docs/scans-and-sorts.md"))]
-struct Manual;
+struct ScansAndSorts;

@@ -134,7 +134,8 @@ pub fn sync_threads_or(predicate: u32) -> u32 {
 /// A barrier across the grid: waits for every thread of the launch, and orders their accesses before it with those after it.
 /// It does not order the copy engine's loads and stores of tiles.
 ///
-/// It panics unless the launch is `LaunchConfig::cooperative`, which makes every block resident at once.
+/// Every launch of a kernel that has this call must be `LaunchConfig::cooperative`, which makes all its blocks resident at once.
+/// Any other is refused. The simulated device may have no PTX to learn that from, and then the call panics.
 ///
 /// All of a block's threads must reach this same call, as for [`sync_threads`], and every block must make as many calls.
 /// Otherwise a GPU may hang, and the simulated device reports it.

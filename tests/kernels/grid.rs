@@ -5,7 +5,7 @@ use test_kernels::features::grid::{add_one_late, count_in_step, rotate, rotate_l
 use tidegate::{Buffer, DriverCall, KernelBug, LaunchConfig, Module, Result, Simulation, SimulationOptions, Stream};
 
 use crate::helpers::{assert_refused, on_module};
-use crate::support::{KIB, on_device_in_child, with_deadline};
+use crate::support::{KIB, with_deadline};
 
 fn threads(config: LaunchConfig) -> usize {
     config.grid().into_iter().chain(config.block()).product::<u32>() as usize
@@ -178,18 +178,25 @@ fn a_grid_that_cannot_be_resident_is_refused_before_anything_is_queued() {
 }
 
 #[test]
-fn a_deliberate_barrier_in_an_ordinary_launch_panics_even_after_a_cooperative_one() {
-    on_device_in_child(|device| {
-        let (stream, kernel) = (device.stream()?, device.load_kernels(KERNELS)?.get(rotate)?);
-        let (config, mut x) = (LaunchConfig::new(2, 2), numbers(&stream, 4)?);
+fn an_ordinary_launch_of_a_kernel_with_the_barrier_fails_even_after_a_cooperative_one() {
+    on_module(KERNELS, |module, stream| {
+        let (kernel, config, mut x) = (module.get(rotate)?, LaunchConfig::new(2, 2), numbers(&stream, 4)?);
         stream.launch(&kernel, config.cooperative(), (&mut x, 1, 1))?;
         assert_eq!(stream.download(&x)?, [1, 2, 3, 0]);
 
-        stream.launch(&kernel, config, (&mut x, 1, 1))?;
-        let error = stream.synchronize().unwrap_err();
-        let report = error.kernel_report().unwrap();
-        assert!(report.bug == KernelBug::Panic && report.threads[0].at.as_ref().unwrap().file.ends_with("src/grid.rs"));
-        assert_eq!(report.problem.contains("with `LaunchConfig::cooperative`"), device.id().is_simulated());
+        let advice = "with `LaunchConfig::cooperative`";
+        if cfg!(feature = "cuda") {
+            assert_refused(stream.launch(&kernel, config, (&mut x, 1, 1)), advice);
+            assert_refused(stream.capture(|stream| stream.launch(&kernel, config, (&mut x, 1, 1))), advice);
+            assert_eq!(stream.download(&x)?, [1, 2, 3, 0]);
+        } else {
+            // There is no PTX to say that it has the barrier.
+            stream.launch(&kernel, config, (&mut x, 1, 1))?;
+            let error = stream.synchronize().unwrap_err();
+            let report = error.kernel_report().unwrap();
+            assert!(report.bug == KernelBug::Panic && report.problem.contains(advice), "{report}");
+            assert!(report.threads[0].at.as_ref().unwrap().file.ends_with("src/grid.rs"));
+        }
         Ok(())
     });
 }

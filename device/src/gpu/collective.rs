@@ -42,7 +42,7 @@ pub fn counting_barrier(predicate: bool) -> u32 {
 }
 
 /// The word of the grid's barrier. The driver gives a cooperative launch a workspace, which has its own size and then that
-/// word, and gives any other launch a null address.
+/// word. Another launch has a null address only until there has been a cooperative one, so the host refuses those.
 #[inline(always)]
 pub fn grid_barrier() -> Option<*mut u32> {
     let workspace = (u64::from(workspace_high()) << 32 | u64::from(workspace_low())) as *mut u32;

@@ -152,6 +152,7 @@ impl Module {
         kernel.make_valid = P::make_valid;
         kernel.takes_any_length = matches!(code, Code::Safe) && !self.is_builtin;
         kernel.parameter_names = Some(description.parameters);
+        kernel.must_cooperate = self.notes().is_some_and(|notes| notes[kernel.name()].must_cooperate);
         let waits =
             self.notes().is_none_or(|notes| notes[kernel.name()].can_overlap) && P::LAYOUTS.iter().any(|it| it.is_late);
         kernel.late = (waits && kernel.function.can_overlap).then_some(P::LAYOUTS);

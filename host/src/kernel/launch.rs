@@ -66,6 +66,8 @@ pub struct Kernel<S: Signature> {
     is_overlapping: bool,
     /// Whether it is safe Rust. Any other kernel may count on its caller having checked the lengths of its arguments.
     pub(super) takes_any_length: bool,
+    /// Whether its PTX can reach `sync_grid`.
+    pub(super) must_cooperate: bool,
     /// The driver's last answer, so that a warm cooperative launch need not ask.
     residency: Arc<SpinMutex<Option<Residency>>>,
 }
@@ -99,6 +101,7 @@ impl<S: Signature> Kernel<S> {
             late: None,
             is_overlapping: false,
             takes_any_length: false,
+            must_cooperate: false,
             residency: Arc::default(),
         }
     }
@@ -188,7 +191,7 @@ impl<S: Signature> Kernel<S> {
         let context = stream.device().context();
         context.check_same(self.module.context().info().id)?;
         self.check(config)?;
-        if config.is_cooperative() {
+        if config.is_cooperative() || self.must_cooperate {
             self.check_cooperative(config)?;
         }
         let config = if self.function.has_clusters { config } else { config.with_clusters(1) };
@@ -287,6 +290,12 @@ impl<S: Signature> Kernel<S> {
     /// `config` has passed `check`.
     #[cold]
     fn check_cooperative(&self, config: LaunchConfig) -> Result<()> {
+        if !config.is_cooperative() {
+            return Err(Error::invalid(format!(
+                "`{}` can call `sync_grid`, which needs every block to be resident; launch it with `LaunchConfig::cooperative`",
+                self.name()
+            )));
+        }
         let (blocks, most) = (config.grid().map(u64::from).into_iter().product::<u64>(), self.resident_blocks(config)?);
         Err(Error::invalid(if config.cluster_blocks() > 1 {
             "a cooperative launch cannot have clusters, since CUDA does not say how many are sure to be resident".into()

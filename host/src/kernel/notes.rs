@@ -14,6 +14,8 @@ pub struct Notes {
     parameters: Vec<Vec<usize>>,
     /// Whether it waits for earlier work before it ends, and reaches nothing but its arguments until then.
     pub can_overlap: bool,
+    /// Whether it can reach `sync_grid`.
+    pub must_cooperate: bool,
     /// If this build has left it out: the architecture that it needs, and then what for.
     pub lacks: Option<String>,
 }
@@ -31,6 +33,7 @@ impl Notes {
                     .map(|note| note.split(' ').flat_map(str::parse).collect())
                     .collect(),
                 can_overlap: entry.note("overlaps").is_some(),
+                must_cooperate: entry.note("cooperative").is_some(),
                 lacks: entry.note("lacks").map(String::from),
             };
             Some((entry.name().into(), notes))

@@ -6,6 +6,7 @@
 
 mod along_x;
 mod calls;
+mod grid_barrier;
 mod instruction;
 mod limits;
 mod panics;
@@ -28,6 +29,7 @@ pub fn finish(assembly: &str) -> Result<String> {
     shared::place(&mut module)?;
     stack::provide(&mut module)?;
     panics::name_kernels(&mut module);
+    grid_barrier::note_users(&mut module);
     limits::check(&mut module)?;
     along_x::copy_entries(&mut module);
     Ok(module.to_string())

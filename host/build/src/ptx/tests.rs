@@ -122,3 +122,18 @@ fn a_wait_is_dropped_only_if_every_way_to_it_has_another() {
     assert_eq!(waits_left("bra.uni $C; / $A: / WAIT / $B: / WAIT / ret; / $C: / @%p bra $A; / bra.uni $B;"), 2);
     assert_eq!(waits_left("$T: .branchtargets / $A, / $B; / brx.idx %i, $T; / $A: / WAIT / $B: / WAIT"), 2);
 }
+
+#[test]
+fn an_entry_is_noted_if_it_or_what_it_calls_reads_the_grids_barrier() {
+    let function = |head: &str, body: &str| format!("{head}(\n)\n{{\n{body}\n}}\n");
+    let functions = [
+        function(".func meet", "mov.u32 %r1, %envreg1;"),
+        function(".visible .entry inlined", "mov.u32 %r1, %envreg1;"),
+        function(".visible .entry calling", "call.uni meet, ();"),
+        function(".visible .entry other", "mov.u32 %r1, %envreg10;"),
+    ];
+    let ptx = finish(&format!(".version 6.3\n.target sm_75\n.address_size 64\n{}", functions.concat())).unwrap();
+    let module = tidegate_ptx::Module::parse(&ptx);
+    let noted = module.entries().filter(|entry| entry.note("cooperative").is_some());
+    assert_eq!(Vec::from_iter(noted.map(|entry| entry.name())), ["inlined", "calling"]);
+}

@@ -1,6 +1,7 @@
 """What each case shows, and how it is judged. The work on the GPU is in `jobs/`."""
 
 import math
+import os
 from collections.abc import Callable
 from functools import partial
 from statistics import median
@@ -11,9 +12,9 @@ from harness import CaseError, Child, Trial, require, together
 MIB = 2**20
 
 MOST_STEP_TIME = 1.01
-ROUNDS = 24
-# Of 24 sorted samples, the 7th from each end bound the true median with 97.7% confidence.
-CONFIDENCE_RANK = 7
+ROUNDS = 48
+# Of 48 sorted samples, the 17th from each end bound the true median with 97% confidence.
+CONFIDENCE_RANK = 17
 
 # GraphSAGE's limit, over the most bytes that its tensors have at once.
 HEADROOM = 1.1
@@ -168,6 +169,9 @@ def too_late(trial: Trial) -> None:
 def alternating_rounds(trial: Trial, children: list[Child]) -> list[list[Any]]:
     """What each child yields in each round. Each goes first in every other round, so that a drift falls on both."""
     trial.have_card_alone()
+    # The host sets the pace of some jobs, and its cores differ in speed by more than the allocators do.
+    for child in children:
+        child.keep_to(max(os.sched_getaffinity(0)))
     rounds: dict[Child, list[Any]] = {child: [] for child in children}
     for number in range(ROUNDS):
         for child in children if number % 2 == 0 else reversed(children):

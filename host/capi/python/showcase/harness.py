@@ -59,6 +59,12 @@ class Child:
         self.resume(*arguments)
         return self.result()
 
+    def keep_to(self, core: int) -> None:
+        """Has all of its threads run on that one core."""
+        for thread in os.listdir(f"/proc/{self._process.pid}/task"):
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread), {core})
+
     def dismiss(self) -> None:
         self._pipe.close()
 

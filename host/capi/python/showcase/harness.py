@@ -13,6 +13,7 @@ import threading
 import traceback
 import warnings
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, Literal
 
 Allocator = Literal["tidegate", "default", "expandable"]
@@ -61,9 +62,9 @@ class Child:
 
     def keep_to(self, core: int) -> None:
         """Has all of its threads run on that one core."""
-        for thread in os.listdir(f"/proc/{self._process.pid}/task"):
+        for thread in Path(f"/proc/{self._process.pid}/task").iterdir():
             with contextlib.suppress(ProcessLookupError):
-                os.sched_setaffinity(int(thread), {core})
+                os.sched_setaffinity(int(thread.name), {core})
 
     def dismiss(self) -> None:
         self._pipe.close()

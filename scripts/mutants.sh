@@ -47,6 +47,10 @@ memory() {
     must_fail "$1" cargo test --test memory
 }
 
+unit() {
+    must_fail "$1" cargo test --lib
+}
+
 loom_test() {
     must_fail "$1" scripts/loom.sh
 }
@@ -104,7 +108,7 @@ case "${1:-}" in
     mutant "the pinned pool reuses a buffer at once" allocator/pinned/cache.rs \
         'if !is_busy {' 'if !is_busy || self.busy.withdraw(serial) {' properties
     mutant "a request gives up once it has waited for the frees" allocator/out_of_memory/request.rs \
-        '&& self.space.cannot_fit(self.demand.bytes) {' '{' memory threads_that_all_just_fit_are_never_refused_pinned
+        '&& self.space.cannot_fit(self.demand.bytes) {' '{' unit a_request_that_loses_every_race_is_served_once_it_is_alone
     mutant "a hole of less than two pages gives none back" allocator/caching/shrink.rs \
         'hole.bytes < SURE_HOLE' 'hole.bytes == 0' memory a_request_is_refused_only_if_it_cannot_fit
     mutant "the work on unassigned pieces is asked about only when the cache runs dry" allocator/caching/arena.rs \
@@ -114,7 +118,7 @@ case "${1:-}" in
     mutant "a replay does not check its fixed ranges" graph/lengths.rs \
         'if needed <= present' 'if true' memory a_graph_is_refused_while_a_fixed_range_has_gone
     mutant "a sleep does not wait for the threads that are using its group" allocator/memory_group/uses.rs \
-        'uses.threads.is_empty().then(|| uses.all_work())' 'Some(uses.all_work())' memory a_sleep_waits_for_another_threads_capture
+        'uses.threads.is_empty().then(|| uses.all_work())' 'Some(uses.all_work())' memory a_sleep_waits_for_another_threads_raw_scope
     ;;
 barriers)
     for entry in "${barriers[@]}"; do make_optional "${entry%% *}"; done

@@ -50,6 +50,19 @@ fn a_sleep_waits_for_the_work_on_a_dropped_buffer_and_for_no_other_memorys() {
 }
 
 #[test]
+fn a_sleep_waits_for_another_threads_raw_scope() {
+    with_streams(|device, [stream]| {
+        let group = group(&device)?;
+        let buffers = load(&stream, &group, &[8])?;
+        let sleep_elsewhere = || thread::scope(|threads| threads.spawn(|| group.sleep_timeout(Keep, MOMENT)).join());
+        let in_scope = stream.borrow_raw(|scope| scope.read(&buffers[0]).map(|_| sleep_elsewhere().unwrap()))?;
+        assert!(matches!(in_scope, Err(Error::Timeout { .. })));
+        assert!(is_whole(&stream, &buffers)?);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_sleep_waits_for_another_threads_capture_which_goes_on_whole() {
     with_streams(|device, [stream]| {
         let group = group(&device)?;

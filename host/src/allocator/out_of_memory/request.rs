@@ -329,3 +329,17 @@ impl PendingFrees {
             && space.chunks_in_copies().start >= self.next_chunk
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Device;
+
+    #[test]
+    fn a_request_that_loses_every_race_is_served_once_it_is_alone() {
+        let device = Device::simulated().unwrap();
+        let space = device.allocators().unwrap();
+        let can_a_rival_come = || space.waitlist().admission.admit(Applicant::New, || ()).is_some();
+        obtain(space, Demand::unique(1), Deadline::Never, || Ok((!can_a_rival_come()).then_some(()))).unwrap();
+    }
+}

@@ -108,6 +108,7 @@ impl Module {
     /// # Safety
     /// The kernel's parameters must be those of `S`. In every launch of the result, it must touch only
     /// its arguments' elements, write only those of `Out` and `OutPtr` ones, and not race with itself.
+    /// If it has a barrier across the grid, every launch must be [cooperative](crate::LaunchConfig::cooperative).
     /// If that holds only for some shapes or values, keep the kernel private behind a function that
     /// checks them.
     pub unsafe fn kernel<S: Signature>(&self, name: &str) -> Result<Kernel<S>> {

@@ -72,26 +72,23 @@ mutant() {
 barriers=(
     "device/src/thread.rs tidegate kernels the_grids_barrier_orders_accesses_under_every_schedule"
     "device/src/block/scan.rs tidegate kernels a_block_of_any_shape_reduces_and_scans_in_order"
-    "device/src/block/tile.rs tidegate kernels a_block_sorts_stably"
-    "device/src/block/sort.rs tidegate kernels a_block_ranks_twice_in_a_row"
-    "device/ops/src/arrays/reduce.rs tidegate-ops ops a_reduction_and_a_scan_are_right_in_any_schedule"
+    "device/src/block/shared_tile.rs tidegate kernels a_tile_goes_through_every_exchange_in_turn"
+    "device/src/block/sort.rs tidegate kernels a_block_sorts_by_a_digit_twice_in_a_row"
     "device/ops/src/arrays/look_back.rs tidegate-ops ops a_reduction_and_a_scan_are_right_in_any_schedule"
     "device/ops/src/arrays/histogram.rs tidegate-ops ops a_selection_and_a_histogram_are_right_in_any_schedule"
     "device/ops/src/arrays/sort.rs tidegate-ops ops a_sort_is_right_in_any_schedule"
     "device/ops/src/arrays/top_k.rs tidegate-ops ops top_k_is_right_in_any_schedule"
 )
 
-# Makes each barrier, fence and ordering in a file depend on MUTANT, which names the one to leave out. So one build serves them all.
+# Makes each barrier and fence in a file depend on MUTANT, which names the one to leave out. So one build serves them all.
 make_optional() {
     perl -i -pe '
         sub kept {
-            my $is_named = sprintf(q{std::env::var("MUTANT").is_ok_and(|it| it == "%s:%d%s")}, $ARGV, $., $_[0]);
+            my $is_named = sprintf(q{std::env::var("MUTANT").is_ok_and(|it| it == "%s:%d")}, $ARGV, $.);
             "({ static IS_NAMED: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| $is_named); !*IS_NAMED })"
         }
         next if m{^\s*//};
         s/^\s*\K(thread::)?(sync_threads|Lanes::ALL\.sync|fence)\((|Release.*?|Acquire.*?)\);/"if " . kept() . " { $& }"/e;
-        s/thread::sync_threads_or\((.*?\(\))\)/"(if " . kept() . " { $& } else { $1 })"/e;
-        s/Ordering::AcqRel/"if !" . kept(":release") . " { Ordering::Acquire } else if " . kept(":acquire") . " { $& } else { Ordering::Release }"/e;
     ' "$1"
 }
 

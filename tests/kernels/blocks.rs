@@ -80,13 +80,14 @@ fn a_tile_is_loaded_and_stored_whole_or_in_part() {
     ) -> Result<()> {
         let (kernel, fill, untouched) = (module.get(kernels::reverse_items::<T, N>)?, T::from(254), T::from(255));
         let tile = 64 * N;
-        for (len, room) in [(tile, tile), (tile + 9, tile + 9), (0, tile), (tile - 1, tile / 2 + 1), (33, 0)] {
-            let from = Vec::from_iter((0..len + 1).map(|i| T::from((i % 251) as u8)));
-            let (mut to, mut seen) = (stream.upload(&vec![untouched; room])?, stream.alloc(tile)?);
-            let uploaded = stream.upload(&from)?;
-            stream.launch(&kernel, LaunchConfig::new(1, 64), (fill, &uploaded.view(1..)?, &mut to, &mut seen))?;
+        let lengths = [(tile, tile), (tile + 9, tile + 9), (0, tile), (tile - 1, tile / 2 + 1), (33, 0)];
+        for (offset, (len, room)) in [0, 1].into_iter().flat_map(|offset| lengths.map(|lengths| (offset, lengths))) {
+            let from = Vec::from_iter((0..offset + len).map(|i| T::from((i % 251) as u8)));
+            let (mut to, mut seen) = (stream.upload(&vec![untouched; offset + room])?, stream.alloc(tile)?);
+            let (uploaded, mut to) = (stream.upload(&from)?, to.view_mut(offset..)?);
+            stream.launch(&kernel, LaunchConfig::new(1, 64), (fill, &uploaded.view(offset..)?, &mut to, &mut seen))?;
 
-            let reversed = |i: usize| from.get(1 + i / N * N + N - 1 - i % N).copied().unwrap_or(fill);
+            let reversed = |i: usize| from.get(offset + i / N * N + N - 1 - i % N).copied().unwrap_or(fill);
             let stored = (0..room).map(|i| if i < tile { reversed(i) } else { untouched });
             assert_eq!(stream.download(&to)?, Vec::from_iter(stored));
             assert_eq!(
@@ -98,8 +99,23 @@ fn a_tile_is_loaded_and_stored_whole_or_in_part() {
     }
     on_module(KERNELS, |module, stream| {
         check::<u8, 1>(&module, &stream)?;
+        check::<u8, 16>(&module, &stream)?;
+        check::<u16, 32>(&module, &stream)?;
         check::<u32, 4>(&module, &stream)?;
-        check::<u64, 5>(&module, &stream)
+        check::<u32, 32>(&module, &stream)?;
+        check::<u64, 5>(&module, &stream)?;
+        check::<u64, 8>(&module, &stream)?;
+        check::<u128, 3>(&module, &stream)
+    });
+}
+
+#[test]
+fn a_tile_goes_through_every_exchange_in_turn() {
+    on_module(KERNELS, |module, stream| {
+        let mut words = stream.upload(&Vec::from_iter(0..512))?;
+        stream.launch(&module.get(kernels::exchanges)?, LaunchConfig::new(1, 64), (&mut words,))?;
+        assert_eq!(stream.download(&words)?, Vec::from_iter((0..512).rev()));
+        Ok(())
     });
 }
 
@@ -154,16 +170,25 @@ fn a_sort_by_some_bits_ignores_the_others() {
 }
 
 #[test]
-fn a_block_ranks_twice_in_a_row() {
+fn a_block_sorts_by_a_digit_twice_in_a_row() {
     on_module(KERNELS, |module, stream| {
-        let digits = Vec::from_iter(maps(512).into_iter().map(|[_, bits]| bits as u16 & 0x0fff));
-        let (mut by_low, mut by_high) = (stream.alloc(512)?, stream.alloc(512)?);
-        let arguments = (&stream.upload(&digits)?, &mut by_low, &mut by_high);
-        stream.launch(&module.get(kernels::block_ranks)?, LaunchConfig::new(1, 256), arguments)?;
-        for (byte, places) in [by_low, by_high].iter().enumerate() {
-            let key = |i: usize| (digits[i].to_le_bytes()[byte], i);
-            let expected = (0..512).map(|i| (0..512).filter(|&other| key(other) < key(i)).count() as u32);
-            assert_eq!(stream.download(places)?, Vec::from_iter(expected));
+        let items = Vec::from_iter(maps(512).into_iter().map(|[_, bits]| bits as u16 & 0x0fff));
+        let (mut sorted, mut places, mut digits) = (stream.alloc(1024)?, stream.alloc(1024)?, stream.alloc(512)?);
+        let arguments = (&stream.upload(&items)?, &mut sorted, &mut places, &mut digits);
+        stream.launch(&module.get(kernels::sorts_by_digits)?, LaunchConfig::new(1, 256), arguments)?;
+        let (sorted, places, digits) =
+            (stream.download(&sorted)?, stream.download(&places)?, stream.download(&digits)?);
+        for byte in 0..2 {
+            let key = |i: usize| (usize::from(items[i].to_le_bytes()[byte]), i);
+            let below = |limit| (0..512).filter(|&other| key(other) < limit).count();
+            for (i, &item) in items.iter().enumerate() {
+                let place = below(key(i));
+                assert_eq!((places[512 * byte + i], sorted[512 * byte + place]), (place as u32, item));
+            }
+            for digit in 0..256 {
+                let [start, end] = [digit, digit + 1].map(|digit| below((digit, 0)) as u32);
+                assert_eq!(digits[256 * byte + digit], [end - start, end - start, start]);
+            }
         }
         Ok(())
     });

@@ -1,16 +1,17 @@
 //! What the threads of a block do together: reduce, scan, sort, and load and store a tile. Start at [`Block`].
 
-// Each function that has shared memory waits at a barrier before it writes there, and none after it has read. So whatever
-// used that memory last, two in a row cannot race.
+// Each function that has shared memory waits for the threads that could have read it before it writes there, and for none
+// after it has read. So whatever used that memory last, two in a row cannot race.
 
 #![expect(clippy::needless_range_loop, reason = "an array stays in registers only if its loops are this plain")]
 
 mod scan;
+mod shared_tile;
 mod sort;
 mod tile;
 
 pub use scan::Scan;
-pub use sort::Ranks;
+pub use sort::Sorted;
 pub use tile::Get;
 
 use crate::thread;
@@ -90,4 +91,19 @@ impl<const THREADS: usize> Block<THREADS> {
         unsafe { core::hint::assert_unchecked(self.me < THREADS as u32) };
         self.me
     }
+}
+
+/// Takes `N` steps. LLVM would not unroll a loop of such long ones, and so would move the arrays that they index to the stack.
+#[doc(hidden)]
+#[inline(always)]
+pub fn unrolled<const N: usize>(mut step: impl FnMut(usize)) {
+    macro_rules! steps {
+        ($($nth:literal)*) => {$(
+            if const { $nth < N } {
+                step($nth);
+            }
+        )*};
+    }
+    steps!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31 32 33 34 35 36 37 38 39);
+    (40..N).for_each(step);
 }

@@ -1,16 +1,22 @@
-//! A block's radix sort. Each pass ranks the tile by one digit, the lowest first, and scatters it.
+//! A block's radix sort. Each pass sorts the tile by one digit, the lowest first. It counts the digits, and then each item takes
+//! the next place for its digit.
 
-use core::array::from_fn;
+use core::sync::atomic::Ordering;
 
 use bytemuck::Pod;
 
-use super::Block;
-use crate::{Lanes, SortKey, backend, thread};
+use super::shared_tile::SharedTile;
+use super::{Block, unrolled};
+use crate::atomic::BlockScope;
+use crate::warp::lane_id;
+use crate::{Cell, Lanes, SortKey, backend, thread};
 
-/// What [`Block::rank`] gives a thread.
+/// What [`Block::sort_by_digit`] gives a thread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Ranks<const N: usize> {
-    /// Where each of its items belongs.
+pub struct Sorted<T, const N: usize> {
+    /// Its items of the sorted tile, which is striped.
+    pub items: [T; N],
+    /// Where each item that it gave has gone. With these, [`Block::scatter`] moves a value as its key moved.
     pub places: [u32; N],
     /// How many of the tile's items have the digit that is this thread's number.
     pub count: u32,
@@ -20,7 +26,7 @@ pub struct Ranks<const N: usize> {
 
 /// The sorts are stable. Fill a short tile with what sorts last.
 ///
-/// They take shared memory for one tile of keys, one of values if those have another type, 32 bytes for each thread, and 128 more.
+/// They take shared memory for one tile of keys, one of values unless those can use the same, 32 bytes for each thread, and 128 more.
 impl<const THREADS: usize> Block<THREADS> {
     /// The bits of a digit: 8, or fewer if the block lacks a thread for each such digit.
     pub const DIGIT_BITS: u32 = if THREADS < 256 { THREADS.ilog2() } else { 8 };
@@ -55,50 +61,47 @@ impl<const THREADS: usize> Block<THREADS> {
         let (mut keys, mut values) = (self.stripe(keys), if has_values { self.stripe(values) } else { values });
         let mut shift = 0;
         while shift < bits {
-            let places = self.rank::<N>(from_fn(|nth| ((order(keys[nth]) & mask) >> shift) as u32)).places;
-            keys = self.scatter(keys, places);
+            let sorted = self.sort_by_digit(keys, |key| order(key) & mask, shift, |_| {});
+            keys = sorted.items;
             if has_values {
-                values = self.scatter(values, places);
+                values = self.scatter(values, sorted.places);
             }
             shift += Self::DIGIT_BITS;
         }
         (self.unstripe(keys), if has_values { self.unstripe(values) } else { values })
     }
 
-    /// Finds where each item of a [striped](Self::striped) tile belongs, in a stable sort by the lowest
-    /// [`DIGIT_BITS`](Self::DIGIT_BITS) of `digits`.
+    /// One pass of a radix sort: sorts a [striped](Self::striped) tile by the [`DIGIT_BITS`](Self::DIGIT_BITS) of each item's `key` that
+    /// begin at bit `shift`, which is the same in every thread.
+    ///
+    /// Before the longer part of the work, each thread calls `counted` with its [`count`](Sorted::count), which other blocks may be
+    /// waiting for. That must not use the block.
     #[inline(always)]
     #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
-    pub fn rank<const N: usize>(self, digits: [u32; N]) -> Ranks<N> {
-        // Each warp has a counter for each digit. Other warps use it only between the two barriers.
-        let counters = crate::shared![u32; THREADS, 8].as_flattened();
-        let counter = |warp: usize, digit: usize| &counters[warp * Self::DIGITS + digit % Self::DIGITS];
-        Lanes::ALL.sync();
+    pub fn sort_by_digit<T: Pod, const N: usize>(
+        self,
+        items: [T; N],
+        key: impl Fn(T) -> u64,
+        shift: u32,
+        counted: impl FnOnce(u32),
+    ) -> Sorted<T, N> {
+        // Each warp has a counter for each digit. Other warps use it only between the first barrier and the items' move.
+        let counters = crate::shared![u32; THREADS, 8].as_flattened().as_chunks::<256>().0;
+        let counter = |warp: usize, digit: usize| &counters[warp][digit % Self::DIGITS];
         for nth in 0..Self::DIGITS / 32 {
             counter(self.warp(), nth * 32 + self.lane()).set(0);
         }
-
-        // Until the end, each has its digit in its top byte, and its place among the warp's items with that digit. That saves a register.
-        let mut places = [0; N];
-        unrolled::<N>(
-            #[inline(always)]
-            |nth| {
-                let counter = counter(self.warp(), digits[nth] as usize);
-                let alike = Lanes::from_mask(backend::match_low_bits(digits[nth], Self::DIGIT_BITS));
-                let alike_below = (alike & Lanes::below()).count();
-                Lanes::ALL.sync();
-                let counted = counter.get();
-                Lanes::ALL.sync();
-                if alike_below == 0 {
-                    counter.set(counted + alike.count());
-                }
-                places[nth] = (digits[nth] << 24) + counted + alike_below;
-            },
-        );
+        Lanes::ALL.sync();
+        for nth in 0..N {
+            let counter = counter(self.warp(), key(items[nth]).wrapping_shr(shift) as usize);
+            counter.atomic().scoped::<BlockScope>().fetch_add(1, Ordering::Relaxed);
+        }
         thread::sync_threads();
 
+        // A thread turns its digit's counts into the places where each warp's items begin.
         let (digit, has_digit) = (self.thread(), self.thread() < Self::DIGITS);
         let count = if has_digit { (0..Self::WARPS).map(|warp| counter(warp, digit).get()).sum() } else { 0 };
+        counted(count);
         let start = self.exclusive_scan(count, 0, u32::wrapping_add).before;
         if has_digit {
             let mut place = start;
@@ -108,25 +111,36 @@ impl<const THREADS: usize> Block<THREADS> {
                 place += in_warp;
             }
         }
-        thread::sync_threads();
 
-        for nth in 0..N {
-            places[nth] = places[nth] % (1 << 24) + counter(self.warp(), (places[nth] >> 24) as usize).get();
+        // If the compilers saw that this is the same, they would keep each item's digit and counter in registers since the count.
+        let (shift, mut places) = (Lanes::ALL.shuffle(shift, 0), [0; N]);
+        let tile = SharedTile::of(self).across_block(
+            #[inline(always)]
+            |tile| {
+                unrolled::<N>(
+                    #[inline(always)]
+                    |nth| {
+                        let digit = key(items[nth]).wrapping_shr(shift) as u32;
+                        places[nth] = Self::take_place(counter(self.warp(), digit as usize), digit);
+                        tile.set(places[nth], items[nth]);
+                    },
+                );
+            },
+        );
+        Sorted { items: tile.read_striped(), places, count, start }
+    }
+
+    /// The lanes that have the same `digit` take its `next` places, in their order.
+    #[inline(always)]
+    #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
+    fn take_place(next: &Cell<u32>, digit: u32) -> u32 {
+        let alike = Lanes::from_mask(backend::match_low_bits(digit, Self::DIGIT_BITS));
+        Lanes::ALL.sync();
+        let place = next.get() + (alike & Lanes::below()).count();
+        Lanes::ALL.sync();
+        if alike.mask() & u32::MAX << 1 << lane_id() == 0 {
+            next.set(place + 1);
         }
-        Ranks { places, count, start }
+        place
     }
-}
-
-/// Takes `N` steps. LLVM would not unroll a loop of such long ones, and so would move the arrays that they index to the stack.
-#[inline(always)]
-fn unrolled<const N: usize>(mut step: impl FnMut(usize)) {
-    macro_rules! steps {
-        ($($nth:literal)*) => {$(
-            if const { $nth < N } {
-                step($nth);
-            }
-        )*};
-    }
-    steps!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31);
-    (32..N).for_each(step);
 }

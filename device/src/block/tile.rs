@@ -1,20 +1,30 @@
 //! Moving a tile: between memory and the threads, and among the threads.
 
-use core::array::from_fn;
-
 use bytemuck::Pod;
 
 use super::Block;
-use crate::{Cell, Lanes, ReadCell, thread};
+use super::shared_tile::{Bytes16, SharedTile};
+use crate::{Cell, ReadCell};
 
-/// What a tile can be loaded from: a `T`, or a cell of one.
-pub trait Get<T> {
+/// What a tile can be loaded from: a `T`, or a cell of one. Nothing else can implement it.
+pub trait Get<T>: sealed::Sealed<T> {
     /// Its value.
     fn value(&self) -> T;
 }
 
+mod sealed {
+    pub trait Sealed<T> {
+        /// Sixteen bytes with the same kind of access.
+        type Wide: super::Get<super::Bytes16>;
+    }
+}
+
 macro_rules! get {
-    ($($element:ty: $this:ident => $value:expr;)*) => {$(
+    ($($element:ty, $wide:ty: $this:ident => $value:expr;)*) => {$(
+        impl<T: Pod> sealed::Sealed<T> for $element {
+            type Wide = $wide;
+        }
+
         impl<T: Pod> Get<T> for $element {
             #[inline(always)]
             #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
@@ -24,12 +34,18 @@ macro_rules! get {
         }
     )*};
 }
-get!(T: self => *self; ReadCell<T>: self => self.get(); Cell<T>: self => self.get(););
+
+get! {
+    T, Bytes16: self => *self;
+    ReadCell<T>, ReadCell<Bytes16>: self => self.get();
+    Cell<T>, Cell<Bytes16>: self => self.get();
+}
 
 /// Loads and stores are coalesced, at any alignment, and keep to the start of their slice, which may be shorter than a tile.
 ///
-/// All but the striped ones go through shared memory of one tile's size, which those with the same `T` and `N` have in common. An odd
-/// `N` takes the fewest instructions.
+/// All but the striped ones go through shared memory of one tile's size. Those with the same `N` have it in common, if their `T` is the
+/// same, or has the same size and that divides 16. With such a size, they are fastest if a thread's items are a multiple of 16 bytes
+/// and the slice starts at one.
 impl<const THREADS: usize> Block<THREADS> {
     /// Where this thread's `nth` item is in a *striped* tile. Each warp has a part of the tile, which it deals out among its lanes
     /// one item at a time. That is how memory is best read and written.
@@ -61,14 +77,31 @@ impl<const THREADS: usize> Block<THREADS> {
     #[inline(always)]
     #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
     pub fn load<T: Pod, const N: usize>(self, from: &[impl Get<T>], fill: T) -> [T; N] {
-        self.unstripe(self.load_striped(from, fill))
+        if N == 1 {
+            return self.load_striped(from, fill);
+        }
+        let tile = SharedTile::of(self).within_warp(
+            #[inline(always)]
+            |tile| match Self::as_wides::<T, _, N>(from) {
+                Some(from) => tile.copy_from(from),
+                None => tile.write_striped(self.load_striped(from, fill)),
+            },
+        );
+        tile.read()
     }
 
     /// Stores a tile, as far as `to` has room.
     #[inline(always)]
     #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
     pub fn store<T: Pod, const N: usize>(self, items: [T; N], to: &[Cell<T>]) {
-        self.store_striped(self.stripe(items), to);
+        if N == 1 {
+            return self.store_striped(items, to);
+        }
+        let tile = SharedTile::of(self).within_warp(|tile| tile.write(items));
+        match Self::as_wides::<T, _, N>(to) {
+            Some(to) => tile.copy_to(to),
+            None => self.store_striped(tile.read_striped(), to),
+        }
     }
 
     /// As [`load`](Self::load), and leaves the tile striped.
@@ -103,68 +136,30 @@ impl<const THREADS: usize> Block<THREADS> {
     #[inline(always)]
     #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
     pub fn scatter<T: Pod, const N: usize>(self, items: [T; N], places: [u32; N]) -> [T; N] {
-        let tile = SharedTile::<T, THREADS, N>::write(items, |nth| places[nth].min((THREADS * N - 1) as u32) as usize);
-        thread::sync_threads();
-        tile.read(|nth| self.striped::<N>(nth))
+        let tile = SharedTile::of(self).across_block(|tile| (0..N).for_each(|nth| tile.set(places[nth], items[nth])));
+        tile.read_striped()
     }
 
     /// The same tile, striped.
     #[inline(always)]
     #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
     pub fn stripe<T: Pod, const N: usize>(self, items: [T; N]) -> [T; N] {
-        self.within_warp(items, |nth| self.thread() * N + nth, |nth| self.striped::<N>(nth))
+        if N == 1 { items } else { SharedTile::of(self).within_warp(|tile| tile.write(items)).read_striped() }
     }
 
     /// Undoes [`stripe`](Self::stripe).
     #[inline(always)]
     #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
     pub fn unstripe<T: Pod, const N: usize>(self, items: [T; N]) -> [T; N] {
-        self.within_warp(items, |nth| self.striped::<N>(nth), |nth| self.thread() * N + nth)
+        if N == 1 { items } else { SharedTile::of(self).within_warp(|tile| tile.write_striped(items)).read() }
     }
 
+    /// The first tile of `elements`, if it is whole and can move 16 bytes at a time.
     #[inline(always)]
-    #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
-    fn within_warp<T: Pod, const N: usize>(
-        self,
-        items: [T; N],
-        place_given: impl Fn(usize) -> usize,
-        place_taken: impl Fn(usize) -> usize,
-    ) -> [T; N] {
-        if N == 1 {
-            return items;
-        }
-        let tile = SharedTile::<T, THREADS, N>::write(items, place_given);
-        Lanes::ALL.sync();
-        tile.read(place_taken)
-    }
-}
-
-struct SharedTile<T: 'static, const THREADS: usize, const N: usize>(&'static [[Cell<T>; N]; THREADS]);
-
-impl<T: Pod, const THREADS: usize, const N: usize> SharedTile<T, THREADS, N> {
-    #[inline(always)]
-    #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
-    fn write(items: [T; N], place: impl Fn(usize) -> usize) -> Self {
-        let tile = Self(crate::shared![T; THREADS, N]);
-        thread::sync_threads();
-        for nth in 0..N {
-            tile.cell(place(nth)).set(items[nth]);
-        }
-        tile
-    }
-
-    #[inline(always)]
-    fn read(self, place: impl Fn(usize) -> usize) -> [T; N] {
-        from_fn(|nth| self.cell(place(nth)).get())
-    }
-
-    /// Lanes that are an even number of cells apart would share banks, so then each 32 cells are in another order.
-    #[inline(always)]
-    #[cfg_attr(not(target_arch = "nvptx64"), track_caller)]
-    fn cell(&self, place: usize) -> &Cell<T> {
-        let cells = self.0.as_flattened();
-        assert!(place < cells.len());
-        // SAFETY: the cells are a multiple of 32, and the XOR stays among the same 32.
-        unsafe { cells.get_unchecked(if N % 2 == 1 { place } else { place ^ (place / 32 % 32) }) }
+    fn as_wides<T: Pod, E: Get<T>, const N: usize>(elements: &[E]) -> Option<&[E::Wide]> {
+        let (start, len) = (elements.as_ptr(), THREADS * SharedTile::<T, THREADS, N>::WIDES);
+        let is_possible = len > 0 && elements.len() >= THREADS * N && start.addr().is_multiple_of(16);
+        // SAFETY: those bytes are in the slice and aligned, any bytes are numbers, and the view has the slice's kind of access.
+        is_possible.then(|| unsafe { core::slice::from_raw_parts(start.cast(), len) })
     }
 }

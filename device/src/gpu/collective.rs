@@ -42,7 +42,8 @@ pub fn counting_barrier(predicate: bool) -> u32 {
 }
 
 /// The word of the grid's barrier. The driver gives a cooperative launch a workspace, which has its own size and then that
-/// word. Another launch has a null address only until there has been a cooperative one, so the host refuses those.
+/// word. An ordinary launch has a null address only until there has been a cooperative one, so the host refuses ordinary
+/// launches of a kernel that comes here.
 #[inline(always)]
 pub fn grid_barrier() -> Option<*mut u32> {
     let workspace = (u64::from(workspace_high()) << 32 | u64::from(workspace_low())) as *mut u32;
@@ -64,14 +65,25 @@ pub fn shuffle(shuffle: Shuffle, mask: u32, value: u32, operand: u32, width: u32
 /// As `match_any` for a whole warp, by a vote on each of the key's lowest `bits`. That instruction takes longer the more keys there are.
 #[inline(always)]
 pub fn match_low_bits(key: u32, bits: u32) -> u32 {
-    let mut alike = u32::MAX;
+    // ptxas would turn a multiplication by a plain -1 into a subtraction, which shares a unit with logic.
+    let minus_one: u32 = super::compute!(
+        "{{ .reg .b32 above; mov.b32 {0}, %lanemask_le; mov.b32 above, %lanemask_gt; or.b32 {0}, {0}, above; }}",
+        reg32 <- reg32
+    );
+    // Logic is most of a sort's work. So a multiplication inverts, on another unit, and each AND takes three.
+    let mut agree = [u32::MAX; 8];
     for bit in 0..bits {
         // If LLVM sees this, it tests the bit twice, in two ways.
         let own: u32 = super::compute!("and.b32 {}, {}, {};", reg32 <- reg32 key, 1u32 << bit);
-        let set = ballot(u32::MAX, own != 0);
-        alike &= if own != 0 { set } else { !set };
+        agree[bit as usize] = super::compute!(
+            "{{ .reg .pred own; setp.ne.u32 own, {1}, 0; mov.b32 {0}, {2}; @!own mad.lo.s32 {0}, {0}, {3}, {3}; }}",
+            reg32 <- reg32 own, ballot(u32::MAX, own != 0), minus_one
+        );
     }
-    alike
+    let and =
+        |a: u32, b: u32, c: u32| -> u32 { super::compute!("lop3.b32 {}, {}, {}, {}, 0x80;", reg32 <- reg32 a, b, c) };
+    let [a, b, c, d, e, f, g, h] = agree;
+    and(and(a, b, c), and(d, e, f), g) & h
 }
 
 #[inline(always)]

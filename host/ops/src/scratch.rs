@@ -1,10 +1,10 @@
 //! The memory that an operation needs while it runs.
 
 use tidegate::{Buffer, Error, Result, Stream, ViewMut};
+use tidegate_ops_device::arrays::reduce::TOTALS_LEN;
 
-/// How many counts of arrivals a scratch begins with.
-pub(crate) const COUNTERS: usize = 1024;
-const COUNTER_BYTES: usize = COUNTERS * size_of::<u32>();
+/// A scratch begins with words by which blocks tell one another that they are done. A reduction's take the most room.
+const COUNTER_BYTES: usize = TOTALS_LEN * size_of::<u64>();
 
 /// Each part of a scratch begins at a multiple of this.
 const ALIGNMENT: usize = 256;

@@ -3,8 +3,10 @@
 use tidegate_device::atomic::BlockScope;
 use tidegate_device::prelude::*;
 
-use super::select::Tile;
-use super::shares::{Shares, THREADS, for_first, with_items_per_thread};
+use super::shares::{MOST_BLOCKS, Shares, THREADS};
+
+/// How many loads a thread has under way at once.
+const LOADS: usize = 8;
 
 /// More bins than this are counted in device memory.
 const SHARED_BINS: usize = 4096;
@@ -35,6 +37,11 @@ pub trait Binning: Pod + Send {
 
     /// The item's bin. With none, or one past the last, it is not counted.
     fn bin(self, item: Self::Item) -> Option<usize>;
+}
+
+/// One for each block that counts. Even the shortest take a few turns of loads, since each adds all its bins to the whole.
+pub fn shares(rows: usize, row_len: usize) -> Shares {
+    Shares::of_many_tiles(row_len, 4 * LOADS * THREADS, MOST_BLOCKS / rows.max(1))
 }
 
 /// Adds to `counts`.
@@ -70,12 +77,17 @@ pub(super) fn count_in_block<T: Pod>(
     }
 }
 
-/// Some thread of the block calls `take` with each item. Each has many loads under way at once.
+/// Some thread of the block calls `take` with each item.
 #[inline(always)]
 fn for_each<T: Pod>(block: Block<THREADS>, mut items: &[T], take: impl Fn(T)) {
-    with_items_per_thread!(size_of::<T>(), N => while !items.is_empty() {
-        let tile = Tile::<T, N>::load(block, items);
-        for_first::<N>(tile.count, |nth| take(tile.items[nth]));
-        items = items.get(THREADS * N..).unwrap_or_default();
-    });
+    while !items.is_empty() {
+        let (mine, count) =
+            (block.load_striped::<T, LOADS>(items, T::zeroed()), block.count_striped::<LOADS>(items.len()));
+        for nth in 0..LOADS {
+            if (nth as u32) < count {
+                take(mine[nth]);
+            }
+        }
+        items = items.get(THREADS * LOADS..).unwrap_or_default();
+    }
 }

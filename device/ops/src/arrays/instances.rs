@@ -6,20 +6,30 @@
 macro_rules! fold_kernels {
     ($($fold:ty),+ $(,)?) => {
         /// For `Ops::reduce_with`.
-        #[$crate::arrays::device::kernel(max_threads = $crate::arrays::shares::THREADS, unroll, instances($(<$fold>),+))]
+        #[$crate::arrays::device::kernel(
+            max_threads = $crate::arrays::shares::THREADS,
+            min_blocks = $crate::arrays::shares::min_blocks($crate::arrays::reduce::item_bytes::<F>()),
+            unroll,
+            instances($(<$fold>),+)
+        )]
         pub fn reduce<F: $crate::arrays::Fold>(
             fold: F,
             shares: $crate::arrays::shares::Shares,
-            items: &[<F as $crate::arrays::Fold>::Item],
-            totals: &[$crate::arrays::device::Cell<<F as $crate::arrays::Fold>::Total>],
-            arrivals: &$crate::arrays::device::Atomic<u32>,
-            out: &$crate::arrays::device::Cell<<F as $crate::arrays::Fold>::Output>,
+            items: $crate::arrays::device::Late<&[<F as $crate::arrays::Fold>::Item]>,
+            totals: $crate::arrays::device::Late<&[$crate::arrays::device::Atomic<u64>]>,
+            out: $crate::arrays::device::Late<&$crate::arrays::device::Cell<<F as $crate::arrays::Fold>::Output>>,
         ) {
-            $crate::arrays::reduce::reduce(fold, shares, items, totals, arrivals, out);
+            let waited = $crate::arrays::device::overlap::wait_for_earlier();
+            $crate::arrays::reduce::reduce(fold, shares, items.open(waited), totals.open(waited), out.open(waited));
         }
 
         /// For `Ops::scan_with`.
-        #[$crate::arrays::device::kernel(max_threads = $crate::arrays::shares::THREADS, unroll, instances($(<$fold>),+))]
+        #[$crate::arrays::device::kernel(
+            max_threads = $crate::arrays::shares::THREADS,
+            min_blocks = $crate::arrays::shares::min_blocks($crate::arrays::scan::item_bytes::<F>(false)),
+            unroll,
+            instances($(<$fold>),+)
+        )]
         pub fn scan<F: $crate::arrays::Fold>(
             fold: F,
             is_inclusive: bool,
@@ -27,11 +37,16 @@ macro_rules! fold_kernels {
             tree: &[$crate::arrays::device::Atomic<u64>],
             out: &[$crate::arrays::device::Cell<<F as $crate::arrays::Fold>::Output>],
         ) {
-            $crate::arrays::scan::scan(fold, is_inclusive, None, items, tree, out);
+            $crate::arrays::scan::scan::<F, false>(fold, is_inclusive, &[], items, tree, out);
         }
 
         /// For `Ops::scan_segments_with`.
-        #[$crate::arrays::device::kernel(max_threads = $crate::arrays::shares::THREADS, unroll, instances($(<$fold>),+))]
+        #[$crate::arrays::device::kernel(
+            max_threads = $crate::arrays::shares::THREADS,
+            min_blocks = $crate::arrays::shares::min_blocks($crate::arrays::scan::item_bytes::<F>(true)),
+            unroll,
+            instances($(<$fold>),+)
+        )]
         pub fn scan_segments<F: $crate::arrays::Fold>(
             fold: F,
             is_inclusive: bool,
@@ -40,7 +55,7 @@ macro_rules! fold_kernels {
             tree: &[$crate::arrays::device::Atomic<u64>],
             out: &[$crate::arrays::device::Cell<<F as $crate::arrays::Fold>::Output>],
         ) {
-            $crate::arrays::scan::scan(fold, is_inclusive, Some(segments), items, tree, out);
+            $crate::arrays::scan::scan::<F, true>(fold, is_inclusive, segments, items, tree, out);
         }
     };
 }
@@ -50,7 +65,12 @@ macro_rules! fold_kernels {
 macro_rules! select_kernel {
     ($($predicate:ty),+ $(,)?) => {
         /// For `Ops::select_with` and `Ops::partition_with`.
-        #[$crate::arrays::device::kernel(max_threads = $crate::arrays::shares::THREADS, unroll, instances($(<$predicate>),+))]
+        #[$crate::arrays::device::kernel(
+            max_threads = $crate::arrays::shares::THREADS,
+            min_blocks = $crate::arrays::shares::min_blocks(size_of::<<P as $crate::arrays::Predicate>::Item>()),
+            unroll,
+            instances($(<$predicate>),+)
+        )]
         pub fn select<P: $crate::arrays::Predicate>(
             predicate: P,
             items: &[<P as $crate::arrays::Predicate>::Item],
@@ -59,7 +79,7 @@ macro_rules! select_kernel {
             rest: &[$crate::arrays::device::Cell<<P as $crate::arrays::Predicate>::Item>],
             count: &$crate::arrays::device::Cell<u64>,
         ) {
-            $crate::arrays::select::select(|_, item| predicate.holds(item), items, tree, kept, rest, count);
+            $crate::arrays::select::select(predicate, items, tree, kept, rest, count);
         }
     };
 }

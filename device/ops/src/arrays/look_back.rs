@@ -4,30 +4,21 @@
 //! it and of each of its ancestors. Each warp reads those of one level, all at once, and the last block beneath a node writes that node.
 //! So no block waits for more than a write at each level, and the grouping follows from its number alone. CUB's look-back instead stops at
 //! whichever earlier block has finished, so its floats differ from run to run.
-//!
-//! A block waits only for lower ones. As CUB's scan does, that counts on the GPU starting blocks in rising order.
 
-use bytemuck::{bytes_of, bytes_of_mut};
 use tidegate_device::prelude::*;
 
+use super::published::{Published, poll, words};
 use super::shares::THREADS;
 
 const LEVELS: usize = THREADS / 32;
 
-/// Each word of a node has 4 bytes of its total, and this bit once it is written. So a word needs no fence.
-const IS_WRITTEN: u64 = 1 << 32;
-
-/// How long a thread sleeps between polls, and how many take longer than any other block's work can.
-const POLL_NANOS: u32 = 100;
-const MOST_POLLS: u32 = 1 << 26;
+/// From this block on the memory is busy, and the block just before will be slow to write. Polls until then would slow it further.
+const FIRST_TO_DELAY: usize = 512;
+const DELAY_NANOS: u32 = 600;
 
 /// The words of the tree of so many blocks' totals.
 pub fn tree_len<T>(blocks: usize) -> usize {
     nodes_below(LEVELS, blocks) * words::<T>()
-}
-
-const fn words<T>() -> usize {
-    size_of::<T>().div_ceil(4)
 }
 
 /// A level has only the nodes that have all their children.
@@ -60,16 +51,28 @@ impl<'a> Tree<'a> {
         identity: T,
         combine: impl Fn(T, T) -> T,
     ) -> T {
-        let (in_block, level) = (block.exclusive_scan(value, identity, &combine), block.warp());
+        let in_block = block.exclusive_scan(value, identity, &combine);
+        self.publish(block, in_block.total);
+        combine(self.before(block, identity, &combine), in_block.before)
+    }
+
+    /// Gives later blocks this one's `total`.
+    #[inline(always)]
+    pub fn publish<T: Pod>(&self, block: Block<THREADS>, total: T) {
         if block.thread() == 0 {
-            write(self.node::<T>(0, self.nth), in_block.total);
+            self.node(0, self.nth).write(total);
         }
-        let (of_levels, siblings) = (shared![T; LEVELS], self.earlier_siblings(level, identity, &combine));
+    }
+
+    /// Combines the totals of the earlier blocks. Every block must call it, once it has published its own.
+    #[inline(always)]
+    pub fn before<T: Pod>(self, block: Block<THREADS>, identity: T, combine: impl Fn(T, T) -> T) -> T {
+        let (of_levels, siblings) = (shared![T; LEVELS], self.earlier_siblings(block.warp(), identity, &combine));
         if lane_id() == 0 {
-            of_levels[level].set(siblings);
+            of_levels[block.warp()].set(siblings);
         }
         thread::sync_threads();
-        of_levels.iter().fold(in_block.before, |later, of_level| combine(of_level.get(), later))
+        (1..LEVELS).fold(of_levels[0].get(), |later, level| combine(of_levels[level].get(), later))
     }
 
     /// A warp combines the earlier siblings of this block's ancestor at `level`. It writes their parent, if this block is its last.
@@ -80,53 +83,23 @@ impl<'a> Tree<'a> {
         if place == 0 {
             return identity;
         }
-        let sibling =
-            if lane < place || writes_parent { read(self.node::<T>(level, ancestor - place + lane)) } else { identity };
+        if self.nth >= FIRST_TO_DELAY && !writes_parent {
+            thread::nanosleep(DELAY_NANOS);
+        }
+        let mut sibling = identity;
+        if lane < place || writes_parent {
+            let node = self.node(level, ancestor - place + lane);
+            sibling = poll(1, || node.read());
+        }
         let up_to_sibling = Lanes::ALL.inclusive_scan(sibling, combine);
         if writes_parent && lane == 31 {
-            write(self.node::<T>(level + 1, ancestor / 32), up_to_sibling);
+            self.node(level + 1, ancestor / 32).write(up_to_sibling);
         }
         Lanes::ALL.shuffle(up_to_sibling, place as u32 - 1)
     }
 
     #[inline(always)]
-    fn node<T>(&self, level: usize, nth: usize) -> &[Atomic<u64>] {
-        &self.words[(nodes_below(level, self.blocks) + nth) * words::<T>()..][..words::<T>()]
-    }
-}
-
-#[inline(always)]
-fn write<T: Pod>(node: &[Atomic<u64>], total: T) {
-    for (nth, piece) in bytes_of(&total).chunks(4).enumerate() {
-        let mut word = IS_WRITTEN.to_le_bytes();
-        word[..piece.len()].copy_from_slice(piece);
-        node[nth].store(u64::from_le_bytes(word), Ordering::Relaxed);
-    }
-}
-
-#[inline(always)]
-fn read<T: Pod>(node: &[Atomic<u64>]) -> T {
-    poll(|| {
-        let (mut total, mut is_written) = (T::zeroed(), true);
-        for (nth, piece) in bytes_of_mut(&mut total).chunks_mut(4).enumerate() {
-            let word = node[nth].load(Ordering::Relaxed);
-            piece.copy_from_slice(&word.to_le_bytes()[..piece.len()]);
-            is_written &= word & IS_WRITTEN != 0;
-        }
-        is_written.then_some(total)
-    })
-}
-
-/// Waits for what an earlier block writes. If that never comes, the launch faults instead of hanging.
-#[inline(always)]
-pub(super) fn poll<T>(look: impl Fn() -> Option<T>) -> T {
-    let mut polls = 0;
-    loop {
-        if let Some(found) = look() {
-            return found;
-        }
-        polls += 1;
-        assert!(polls < MOST_POLLS, "an earlier block has not written its total");
-        thread::nanosleep(POLL_NANOS);
+    fn node<T: Pod>(&self, level: usize, nth: usize) -> Published<'a, T> {
+        Published::at(self.words, nodes_below(level, self.blocks) + nth)
     }
 }

@@ -35,6 +35,7 @@
 
 mod fold;
 mod instances;
+mod published;
 
 // These are for the macros' kernels and for `tidegate-ops`, which pins this crate's exact version.
 #[doc(hidden)]

@@ -7,24 +7,33 @@ use tidegate_device::prelude::*;
 
 use super::Fold;
 use super::look_back::Tree;
-use super::reduce::{item_bytes, load_totals};
+use super::reduce::{larger, load_totals};
 use super::shares::{THREADS, from_tile, with_items_per_thread};
 
 /// What the threads of a scan by segments pass on: the total since a segment last began, and whether one did. That takes a whole second
 /// `T`, since a generic struct could have padding.
 pub type SegmentTotal<T> = [T; 2];
 
-/// With `segments`, it begins again at each item whose number there differs from the one before.
+/// What decides how long a tile is: the registers of an item's total, or its shared memory. Tiles of one size have that in common.
+pub const fn item_bytes<F: Fold>(has_segments: bool) -> usize {
+    let (item, output) = (size_of::<F::Item>(), size_of::<F::Output>());
+    let of_output = if output == item && 16usize.is_multiple_of(item) { 0 } else { output };
+    let of_segment = if has_segments && item != 4 && output != 4 { 4 } else { 0 };
+    larger(size_of::<F::Total>(), item + of_output + of_segment)
+}
+
+/// With `HAS_SEGMENTS`, it begins again at each item whose number in `segments` differs from the one before.
 #[inline(always)]
-pub fn scan<F: Fold>(
+pub fn scan<F: Fold, const HAS_SEGMENTS: bool>(
     fold: F,
     is_inclusive: bool,
-    segments: Option<&[u32]>,
+    segments: &[u32],
     items: &[F::Item],
     tree: &[Atomic<u64>],
     out: &[Cell<F::Output>],
 ) {
-    with_items_per_thread!(item_bytes::<F>(), N => scan_tile::<F, N>(fold, is_inclusive, segments, items, Tree::of_grid(tree), out));
+    let (segments, tree) = (HAS_SEGMENTS.then_some(segments), Tree::of_grid(tree));
+    with_items_per_thread!(item_bytes::<F>(HAS_SEGMENTS), N => scan_tile::<F, N>(fold, is_inclusive, segments, items, tree, out));
 }
 
 #[inline(always)]
@@ -37,8 +46,8 @@ fn scan_tile<F: Fold, const N: usize>(
     out: &[Cell<F::Output>],
 ) {
     let (block, tile, join) = (Block::along_x(), tree.nth, |earlier, later| fold.join(earlier, later));
-    let totals = load_totals::<F, _, N>(block, fold, from_tile::<_, N>(items, tile), |item| fold.of(item));
     let starts = segments.map_or(0, |segments| starts::<N>(block, segments, tile));
+    let totals = load_totals::<F, N>(block, fold, from_tile::<_, N>(items, tile));
     let begins = |nth: usize| starts >> nth & 1 == 1;
 
     let mut in_thread = totals;
@@ -67,12 +76,12 @@ fn scan_tile<F: Fold, const N: usize>(
 
 /// A bit for each of this thread's items that begins a segment.
 #[inline(always)]
-fn starts<const N: usize>(block: Block<THREADS>, segments: &[u32], tile: usize) -> u32 {
+fn starts<const N: usize>(block: Block<THREADS>, segments: &[u32], tile: usize) -> u64 {
     let mine: [u32; N] = block.load(from_tile::<_, N>(segments, tile), 0);
     let first = (tile * THREADS + block.thread()) * N;
     let (mut previous, mut starts) = (*segments.get(first.wrapping_sub(1)).unwrap_or(&0), 0);
     for nth in 0..N {
-        starts |= u32::from(mine[nth] != previous) << nth;
+        starts |= u64::from(mine[nth] != previous) << nth;
         previous = mine[nth];
     }
     starts
@@ -80,6 +89,7 @@ fn starts<const N: usize>(block: Block<THREADS>, segments: &[u32], tile: usize) 
 
 #[inline(always)]
 fn flag<T: Pod>(is_set: bool) -> T {
+    const { assert!(size_of::<T>() > 0, "a total needs at least one byte") };
     let mut flag = T::zeroed();
     bytes_of_mut(&mut flag)[0] = is_set.into();
     flag

@@ -1,9 +1,12 @@
-//! A selection in one pass, with a block for each tile. A warp votes on 32 items at a time, and writes those that it keeps side by side.
+//! A selection in one pass, with a block for each tile. It moves the items that it keeps to the front of the tile, and writes them from there.
 
+use core::array::from_fn;
+
+use bytemuck::Zeroable;
 use tidegate_device::prelude::*;
 
 use super::look_back::Tree;
-use super::shares::{THREADS, for_first, from_tile, with_items_per_thread};
+use super::shares::{THREADS, choose, from_tile, with_items_per_thread};
 
 /// Says which items to keep. Its value is passed to the kernel, so it can have fields.
 ///
@@ -33,86 +36,79 @@ pub trait Predicate: Pod + Send {
     fn holds(self, item: Self::Item) -> bool;
 }
 
-/// Writes the items that it `keeps`, given each one's index, and the others to `rest` unless that is empty.
+/// Writes the items for which `predicate` holds, and the others to `rest` unless that is empty.
 #[inline(always)]
-pub fn select<T: Pod>(
-    keeps: impl Fn(usize, T) -> bool,
+pub fn select<P: Predicate>(
+    predicate: P,
+    items: &[P::Item],
+    tree: &[Atomic<u64>],
+    kept: &[Cell<P::Item>],
+    rest: &[Cell<P::Item>],
+    count: &Cell<u64>,
+) {
+    let (block, tree) = (Block::along_x(), Tree::of_grid(tree));
+    with_items_per_thread!(size_of::<P::Item>(), N => {
+        let items = from_tile::<_, N>(items, tree.nth);
+        let mine: [P::Item; N] = block.load(items, Zeroable::zeroed());
+        let chosen = choose::<N>(block, items.len(), |nth| predicate.holds(mine[nth]));
+        write(block, tree, (mine, items.len()), chosen, [kept, rest], count);
+    });
+}
+
+/// As [`select`], for the items whose flags are not zero.
+#[inline(always)]
+pub fn select_flagged<T: Pod>(
+    flags: &[u8],
     items: &[T],
     tree: &[Atomic<u64>],
     kept: &[Cell<T>],
     rest: &[Cell<T>],
     count: &Cell<u64>,
 ) {
-    let (block, tree) = (Block::<THREADS>::along_x(), Tree::of_grid(tree));
-    let is_last = tree.nth == tree.blocks - 1 && block.thread() == THREADS - 1;
+    let (block, tree) = (Block::along_x(), Tree::of_grid(tree));
     with_items_per_thread!(size_of::<T>(), N => {
-        let (first, tile) = (tree.nth * THREADS * N, Tile::<T, N>::load(block, from_tile::<_, N>(items, tree.nth)));
-        let chosen = tile.choose(|index, item| keeps(first + index, item));
-        let before = tree.exclusive_scan(block, chosen.count(), 0, u64::wrapping_add);
-        if is_last {
-            count.set(before + chosen.count());
-        }
-        let before_warp = Lanes::ALL.shuffle(before, 0) as usize;
-        chosen.write(&tile.items, kept, before_warp);
-        if !rest.is_empty() {
-            tile.others_than(chosen).write(&tile.items, rest, first + block.warp() * 32 * N - before_warp);
-        }
+        let (flags, items) = (from_tile::<_, N>(flags, tree.nth), from_tile::<_, N>(items, tree.nth));
+        let flags: [u8; N] = block.load(flags, 0);
+        let chosen = (0..N).fold(0, |bits, nth| bits | u64::from(flags[nth] != 0) << nth);
+        write::<T, N>(block, tree, (block.load(items, T::zeroed()), items.len()), chosen, [kept, rest], count);
     });
 }
 
-/// A thread's items of a striped tile, which may be short.
-pub(super) struct Tile<T, const N: usize> {
+/// Of the tile that this thread has `items` of, the first `len` are real. `chosen` has a bit for each item.
+#[inline(always)]
+fn write<T: Pod, const N: usize>(
     block: Block<THREADS>,
-    pub items: [T; N],
-    /// How many of those are real.
-    pub count: u32,
-}
+    tree: Tree<'_>,
+    (items, len): ([T; N], usize),
+    chosen: u64,
+    [kept, rest]: [&[Cell<T>]; 2],
+    count: &Cell<u64>,
+) {
+    let (first, is_last) = (tree.nth * THREADS * N, tree.nth == tree.blocks - 1);
+    let in_block = block.exclusive_scan(chosen.count_ones(), 0, u32::wrapping_add);
+    tree.publish(block, u64::from(in_block.total));
 
-/// A bit for each of a thread's items.
-#[derive(Clone, Copy)]
-pub(super) struct Chosen<const N: usize>(u32);
+    let (mut next_kept, mut next_other) =
+        (in_block.before, in_block.total + (block.thread() * N) as u32 - in_block.before);
+    let places = from_fn(|nth| {
+        let is_kept = (chosen >> nth) as u32 & 1;
+        let place = if is_kept == 1 { next_kept } else { next_other };
+        (next_kept, next_other) = (next_kept + is_kept, next_other + 1 - is_kept);
+        place
+    });
+    let items = block.scatter(items, places);
 
-impl<T: Pod, const N: usize> Tile<T, N> {
-    /// The first of `items`.
-    #[inline(always)]
-    pub fn load(block: Block<THREADS>, items: &[T]) -> Self {
-        Self { block, items: block.load_striped(items, T::zeroed()), count: block.count_striped::<N>(items.len()) }
+    let (before, total) = (tree.before(block, 0, u64::wrapping_add) as usize, in_block.total as usize);
+    if is_last && block.thread() == 0 {
+        count.set((before + total) as u64);
     }
-
-    /// `chooses` is given an item's index in the tile.
-    #[inline(always)]
-    pub fn choose(&self, chooses: impl Fn(usize, T) -> bool) -> Chosen<N> {
-        let mut bits = 0;
-        for_first::<N>(self.count, |nth| {
-            bits |= u32::from(chooses(self.block.striped::<N>(nth), self.items[nth])) << nth
-        });
-        Chosen(bits)
-    }
-
-    #[inline(always)]
-    fn others_than(&self, chosen: Chosen<N>) -> Chosen<N> {
-        Chosen(((1 << self.count) - 1) & !chosen.0)
-    }
-}
-
-impl<const N: usize> Chosen<N> {
-    #[inline(always)]
-    pub fn count(self) -> u64 {
-        self.0.count_ones().into()
-    }
-
-    /// The warp writes what its lanes have chosen of `items`, in the tile's order, from `start` on and as far as there is room.
-    #[inline(always)]
-    pub fn write<T: Pod>(self, items: &[T; N], to: &[Cell<T>], start: usize) {
-        let (to, mut written) = (to.get(start..).unwrap_or_default(), 0);
+    block.store_striped(items, &kept[before..][..total]);
+    if !rest.is_empty() {
+        let rest = &rest[first - before..][..len.min(THREADS * N) - total];
         for nth in 0..N {
-            let is_chosen = self.0 & 1 << nth != 0;
-            let chosen = Lanes::ALL.ballot(is_chosen);
-            let place = (written + (chosen & Lanes::below()).count()) as usize;
-            if is_chosen & (place < to.len()) {
-                to[place].set(items[nth]);
+            if let Some(to) = rest.get(block.striped::<N>(nth).wrapping_sub(total)) {
+                to.set(items[nth]);
             }
-            written += chosen.count();
         }
     }
 }

@@ -7,26 +7,34 @@ use core::ops::Range;
 use bytemuck::{Pod, Zeroable};
 use tidegate_device::prelude::*;
 
-/// The threads of a block, in all but the sorts.
+/// The threads of a block, in all but the shortest sorts.
 pub const THREADS: usize = 256;
 
-/// About as many blocks as a large card holds at once.
-const MOST_BLOCKS: usize = 1024;
+/// About as many blocks as a large card holds at once, or twice that.
+pub(super) const MOST_BLOCKS: usize = 1024;
 
 /// So that a block can count its items in 32 bits.
 const LONGEST_SHARE: usize = 1 << 31;
 
-/// How many items of this size each thread has of a tile. With a key of 4 bytes for each, two such tiles fit in shared memory.
+/// How many items each thread has of a tile, if each takes so many bytes. A block mostly waits, for its loads and then for earlier
+/// blocks, so the speed follows how much the blocks hold at once.
 pub const fn items_per_thread(item_bytes: usize) -> usize {
     match item_bytes {
-        ..=4 => 15,
-        5..=8 => 9,
-        9..=16 => 5,
+        ..=4 => 36,
+        5..=8 => 18,
+        9..=16 => 9,
+        17..=32 => 5,
         _ => 1,
     }
 }
 
+/// How many blocks with such tiles the registers must leave room for on a multiprocessor.
+pub const fn min_blocks(item_bytes: usize) -> usize {
+    if item_bytes <= 16 { 4 } else { 1 }
+}
+
 /// The items of this size that a tile has.
+#[inline(always)]
 pub const fn tile_len(item_bytes: usize) -> usize {
     THREADS * items_per_thread(item_bytes)
 }
@@ -34,7 +42,7 @@ pub const fn tile_len(item_bytes: usize) -> usize {
 /// Evaluates `$work` with [`items_per_thread`] as the constant `$n`, which Rust cannot compute from a generic type.
 macro_rules! with_items_per_thread {
     ($item_bytes:expr, $n:ident => $work:expr) => {
-        with_items_per_thread!(@ $item_bytes, $n => $work, 15 9 5 1)
+        with_items_per_thread!(@ $item_bytes, $n => $work, 36 18 9 5 1)
     };
     (@ $item_bytes:expr, $n:ident => $work:expr, $($count:literal)*) => {
         $(if const { $crate::arrays::shares::items_per_thread($item_bytes) == $count } {
@@ -51,6 +59,14 @@ pub(super) use with_items_per_thread;
 #[inline(always)]
 pub(super) fn from_tile<T, const N: usize>(items: &[T], number: usize) -> &[T] {
     &items[number * THREADS * N..]
+}
+
+/// A bit for each of this thread's items of a tile that is among the first `len` and that it `chooses`.
+#[inline(always)]
+pub(super) fn choose<const N: usize>(block: Block<THREADS>, len: usize, chooses: impl Fn(usize) -> bool) -> u64 {
+    let mut bits = 0;
+    for_first::<N>(block.count::<N>(len), |nth| bits |= u64::from(chooses(nth)) << nth);
+    bits
 }
 
 /// Calls `take` with the numbers of the first `count` of a thread's items. The loops have a fixed length, so that those stay in registers.
@@ -75,7 +91,7 @@ pub(super) fn for_first<const N: usize>(count: u32, mut take: impl FnMut(usize))
 #[repr(C)]
 pub struct Shares {
     pub row_len: usize,
-    share_len: usize,
+    pub(super) share_len: usize,
     pub per_row: usize,
 }
 
@@ -94,9 +110,9 @@ impl Shares {
         Self { row_len, share_len: tile_len, per_row: row_len.div_ceil(tile_len).max(1) }
     }
 
-    /// Each is as many tiles as make for few blocks, which suits work that has a cost at the end of each block.
-    pub fn of_many_tiles(rows: usize, row_len: usize, tile_len: usize) -> Self {
-        let tiles = row_len.div_ceil(tile_len).div_ceil((MOST_BLOCKS / rows.max(1)).max(1));
+    /// Each is as many tiles as make for no more than `per_row`, which suits work that has a cost at the end of each block.
+    pub(super) fn of_many_tiles(row_len: usize, tile_len: usize, per_row: usize) -> Self {
+        let tiles = row_len.div_ceil(tile_len).div_ceil(per_row.max(1));
         Self::of_one_tile(row_len, tile_len * tiles.clamp(1, LONGEST_SHARE / tile_len))
     }
 
@@ -104,7 +120,13 @@ impl Shares {
     pub(super) fn mine(self) -> Share {
         let (block, per_row) = (thread::block_idx_x(), self.per_row as u32);
         let (row, nth) = ((block / per_row) as usize, (block % per_row) as usize);
-        let (first, start) = (row * self.row_len, nth * self.share_len);
-        Share { row, nth, items: first + start..first + self.row_len.min(start + self.share_len) }
+        let (first, Range { start, end }) = (row * self.row_len, self.in_row(nth));
+        Share { row, nth, items: first + start..first + end }
+    }
+
+    /// The items of a row's `nth` share.
+    #[inline(always)]
+    pub(super) fn in_row(self, nth: usize) -> Range<usize> {
+        nth * self.share_len..self.row_len.min((nth + 1) * self.share_len)
     }
 }

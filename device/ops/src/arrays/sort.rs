@@ -1,6 +1,6 @@
 //! A stable radix sort of each row, a byte at a time, by the method called Onesweep (Adinets and Merrill, 2022).
 //!
-//! One launch counts the digits of every pass. Then each pass is one launch, with a block for each tile. That ranks its keys, learns
+//! One launch counts the digits of every pass. Then each pass is one launch, with a block for each tile. That sorts its keys by the digit, learns
 //! from the earlier blocks where each digit's go, and writes them in runs. A row that fits in one block takes one launch in all.
 //!
 //! A value is moved as some *pieces* of one type, so that few instances serve values of every size.
@@ -8,21 +8,19 @@
 use core::array::from_fn;
 
 use bytemuck::{Pod, Zeroable};
+use tidegate_device::block::unrolled;
 use tidegate_device::prelude::*;
 use tidegate_device::{Order, SortKey};
 
 use super::histogram::count_in_block;
-use super::look_back::poll;
-use super::shares::{Share, Shares};
+use super::published::poll;
+use super::shares::{Shares, THREADS};
 
 pub const DIGITS: usize = 256;
 
-/// The threads of a block of [`pass`].
-pub const PASS_THREADS: usize = 384;
-
-/// How many keys of this size each of those has. A tile of them all but fills shared memory.
+/// How many keys of this size each thread of [`pass`] has. A tile of them all but fills shared memory, since long runs are written fastest.
 pub const fn keys_per_thread(key_bytes: usize) -> usize {
-    if key_bytes <= 4 { 19 } else { 11 }
+    if key_bytes <= 4 { 36 } else { 18 }
 }
 
 /// The threads of a block of [`sort_short`] and the keys for each, from the smallest block to the largest.
@@ -30,6 +28,9 @@ pub const SHORT_SHAPES: [[usize; 2]; 2] = [[32, 5], [256, 9]];
 
 /// In place of a number of pieces, for the instance that takes any.
 pub const ANY: u32 = u32::MAX;
+
+/// How many earlier blocks' states a thread reads at once.
+const WINDOW: usize = 4;
 
 /// An unsigned integer.
 pub trait Bits: SortKey + Ord + Into<u64> + Send {
@@ -98,27 +99,30 @@ pub fn pass<K: Bits, P: Bits, W: Bits, const N: usize, const PIECES: u32>(
     states: &[Atomic<u64>],
     to: Pairs<'_, Cell<K>, Cell<P>>,
 ) {
-    let (block, share) = (Block::<PASS_THREADS>::along_x(), pass.shares.mine());
-    let digit_of = |key: W| digit::<K>(pass.order, key.resize(), pass.byte);
+    let (block, share, order, shift) = (Block::<THREADS>::along_x(), pass.shares.mine(), pass.order, 8 * pass.byte);
+    let (my_digit, is_first) = (block.thread(), share.nth == 0);
+    let states = &states.as_chunks().0[share.row * pass.shares.per_row..][..=share.nth];
+    let states = States { blocks: states, digit: my_digit, byte: pass.byte };
+    let mut start = 0;
+    if is_first {
+        let count = counts[(share.row * size_of::<K>() + pass.byte as usize) * DIGITS + my_digit];
+        start = share.items.start as u64 + block.exclusive_scan(count, 0, u64::wrapping_add).before;
+    }
 
     // A short tile is filled with the last key there is, so that stays at its end.
-    let keys: [K; N] = block.load_striped(&from.keys[share.items.clone()], pass.order.number(u64::MAX));
-    let keys: [W; N] = from_fn(|nth| keys[nth].resize());
-    let ranks = block.rank::<N>(from_fn(|nth| digit_of(keys[nth]) as u32));
+    let keys: [K; N] = block.load_striped(&from.keys[share.items.clone()], order.number(u64::MAX));
+    let keys: [W; N] = from_fn(|nth| W::truncate(order.key(keys[nth])));
+    let sorted = block.sort_by_digit(keys, W::into, shift, |count| states.write(is_first, start + u64::from(count)));
 
-    let (my_digit, mut start) = (block.thread(), 0);
-    if share.nth == 0 {
-        let counts = &counts[(share.row * size_of::<K>() + pass.byte as usize) * DIGITS..][..DIGITS];
-        start = share.items.start as u64
-            + block.exclusive_scan(*counts.get(my_digit).unwrap_or(&0), 0, u64::wrapping_add).before;
+    // For each digit, what to add to a key's place in the tile to get its place in the array.
+    let offsets = shared![u64; DIGITS];
+    if !is_first {
+        start = states.look_back();
+        states.write(true, start + u64::from(sorted.count));
     }
-    let states = (my_digit < DIGITS).then_some(States { words: states, digit: my_digit, byte: pass.byte });
-    if let Some(states) = &states {
-        states.write(share.nth == 0, start + u64::from(ranks.count));
-    }
-    let keys = block.scatter(keys, ranks.places);
+    offsets[my_digit].set(start.wrapping_sub(sorted.start.into()));
 
-    // A value that is known to be one piece moves with its key, and is loaded during the look-back. For any other, its index in the tile moves.
+    // A value that is known to be one piece moves with its key. For any other, its index in the tile moves.
     let pieces = if PIECES == ANY { pass.pieces } else { PIECES } as usize;
     let values = &from.values[share.items.start * pieces..share.items.end * pieces];
     let mut moved: [W; N] = from_fn(|nth| W::truncate(block.striped::<N>(nth) as u64));
@@ -126,33 +130,28 @@ pub fn pass<K: Bits, P: Bits, W: Bits, const N: usize, const PIECES: u32>(
         let values: [P; N] = block.load_striped(values, P::zeroed());
         moved = from_fn(|nth| values[nth].resize());
     }
-
-    // For each digit, what to add to a key's place in the tile to get its place in the array.
-    let offsets = shared![u64; DIGITS];
-    if let Some(states) = &states {
-        if share.nth > 0 {
-            start = states.look_back(&share);
-            states.write(true, start + u64::from(ranks.count));
-        }
-        offsets[my_digit].set(start.wrapping_sub(ranks.start.into()));
-    }
-    let moved = if PIECES == 0 { moved } else { block.scatter(moved, ranks.places) };
+    let moved = if PIECES == 0 { moved } else { block.scatter(moved, sorted.places) };
     thread::sync_threads();
 
     // What fills a short tile has its places past the end of the row.
     let end = (share.row + 1) * pass.shares.row_len;
     let (to_keys, to_values) = (&to.keys[..end], &to.values[..end * pieces]);
-    for nth in 0..N {
-        let place = (offsets[digit_of(keys[nth])].get() as usize).wrapping_add(block.striped::<N>(nth));
-        if place < end {
-            to_keys[place].set(keys[nth].resize());
-            match PIECES {
-                0 => {}
-                1 => to_values[place].set(moved[nth].resize()),
-                _ => copy(&values[moved[nth].into() as usize * pieces..][..pieces], &to_values[place * pieces..]),
+    unrolled::<N>(
+        #[inline(always)]
+        |nth| {
+            let key: u64 = sorted.items[nth].into();
+            let place =
+                (offsets[(key >> shift) as usize % DIGITS].get() as usize).wrapping_add(block.striped::<N>(nth));
+            if place < end {
+                to_keys[place].set(order.number(key));
+                match PIECES {
+                    0 => {}
+                    1 => to_values[place].set(moved[nth].resize()),
+                    _ => copy(&values[moved[nth].into() as usize * pieces..][..pieces], &to_values[place * pieces..]),
+                }
             }
-        }
-    }
+        },
+    );
 }
 
 #[inline(never)]
@@ -164,17 +163,13 @@ fn copy<P: Bits>(from: &[P], to: &[Cell<P>]) {
 ///
 /// A word has that number above a byte for its stage. Stages rise from pass to pass, so the words need no clearing between.
 struct States<'a> {
-    words: &'a [Atomic<u64>],
+    /// From the row's first block to this one.
+    blocks: &'a [[Atomic<u64>; DIGITS]],
     digit: usize,
     byte: u32,
 }
 
 impl States<'_> {
-    #[inline(always)]
-    fn word(&self, blocks_back: usize) -> &Atomic<u64> {
-        &self.words[(thread::block_idx_x() as usize - blocks_back) * DIGITS + self.digit]
-    }
-
     #[inline(always)]
     fn stage(&self, is_end: bool) -> u8 {
         2 * self.byte as u8 + 1 + u8::from(is_end)
@@ -182,19 +177,29 @@ impl States<'_> {
 
     #[inline(always)]
     fn write(&self, is_end: bool, number: u64) {
-        self.word(0).store(number << 8 | u64::from(self.stage(is_end)), Ordering::Relaxed);
+        let word = &self.blocks[self.blocks.len() - 1][self.digit];
+        word.store(number << 8 | u64::from(self.stage(is_end)), Ordering::Relaxed);
     }
 
     /// Adds up the earlier blocks' counts, back to one that knows its end. The first of a row always does.
     #[inline(always)]
-    fn look_back(&self, share: &Share) -> u64 {
-        let mut start = 0;
-        for blocks_back in 1..share.nth + 1 {
-            let word = self.word(blocks_back);
-            let word = poll(|| Some(word.load(Ordering::Relaxed)).filter(|&word| word as u8 >= self.stage(false)));
-            start += word >> 8;
-            if word as u8 == self.stage(true) {
-                break;
+    fn look_back(&self) -> u64 {
+        let (mut start, mut unread, mut has_end) = (0, self.blocks.len() - 1, false);
+        while !has_end {
+            let states: [_; WINDOW] = from_fn(|back| &self.blocks[unread.saturating_sub(1 + back)][self.digit]);
+            let is_written = |word: u64| word as u8 >= self.stage(false);
+            let words = poll(
+                1,
+                #[inline(always)]
+                || Some(states.map(|state| state.load(Ordering::Relaxed))).filter(|words| is_written(words[0])),
+            );
+            let mut is_next = true;
+            for back in 0..WINDOW {
+                is_next &= is_written(words[back]) & !has_end;
+                if is_next {
+                    (start, unread, has_end) =
+                        (start + (words[back] >> 8), unread - 1, words[back] as u8 == self.stage(true));
+                }
             }
         }
         start

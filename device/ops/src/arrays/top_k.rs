@@ -3,15 +3,12 @@
 //! A radix select finds the key of the last of them, a byte at a time from the highest. Each launch counts the next digit of the keys
 //! that agree with what is known so far. One more launch then gathers the items, for a sort of just those.
 
-use core::array::from_fn;
-
 use bytemuck::{Pod, Zeroable};
 use tidegate_device::Order;
 use tidegate_device::prelude::*;
 
 use super::histogram::count_in_block;
 use super::look_back::{Tree, tree_len};
-use super::select::Tile;
 use super::shares::{Share, Shares, THREADS, with_items_per_thread};
 use super::sort::{Bits, DIGITS, Pairs, digit};
 
@@ -71,22 +68,29 @@ pub fn gather<K: Bits>(
     let words = &trees[share.row * tree_len::<[u64; 2]>(shares.per_row)..];
     let tree = Tree { words, blocks: shares.per_row, nth: share.nth };
     with_items_per_thread!(size_of::<K>(), N => {
-        let tile = Tile::<K, N>::load(block, &items[share.items.clone()]);
-        let Cutoff { prefix: last, wanted } = cutoff::<K>(block, search, &share, progress);
-        let (ahead, tied) = (tile.choose(|_, item| order.key(item) < last), tile.choose(|_, item| order.key(item) == last));
-        let add = |a: [u64; 2], b: [u64; 2]| [a[0] + b[0], a[1] + b[1]];
-        let before = tree.exclusive_scan(block, [ahead.count(), tied.count()], [0; 2], add);
-
-        // Few warps have any.
-        if Lanes::ALL.any(ahead.count() + tied.count() > 0) {
-            let (keys, indices) = (&to.keys[share.row * k..][..k], &to.values[share.row * k..][..k]);
-            let [ahead_start, tied_start] = add(Lanes::ALL.shuffle(before, 0), [0, k as u64 - wanted]);
-            let in_row = from_fn(|nth| (share.nth * THREADS * N + block.striped::<N>(nth)) as u64);
-            ahead.write(&tile.items, keys, ahead_start as usize);
-            ahead.write(&in_row, indices, ahead_start as usize);
-            tied.write(&tile.items, keys, tied_start as usize);
-            tied.write(&in_row, indices, tied_start as usize);
+        let items = &items[share.items.clone()];
+        let mine: [K; N] = block.load(items, K::zeroed());
+        let Cutoff { prefix, wanted } = cutoff::<K>(block, search, &share, progress);
+        let (mut ahead, mut tied, last) = (0, 0, K::truncate(prefix));
+        for nth in 0..N {
+            let key = K::truncate(order.key(mine[nth]));
+            (ahead, tied) = (ahead | u64::from(key < last) << nth, tied | u64::from(key == last) << nth);
         }
+        let real = (1 << block.count::<N>(items.len())) - 1;
+        let chosen = [ahead & real, tied & real];
+        let add = |a: [u64; 2], b: [u64; 2]| [a[0] + b[0], a[1] + b[1]];
+        let before = tree.exclusive_scan(block, chosen.map(|bits| bits.count_ones().into()), [0; 2], add);
+
+        // Few threads have any, so those read them again.
+        let (keys, indices) = (&to.keys[share.row * k..][..k], &to.values[share.row * k..][..k]);
+        let write = |mut chosen: u64, mut place: usize| while chosen != 0 && place < k {
+            let index = block.thread() * N + chosen.trailing_zeros() as usize;
+            keys[place].set(items[index]);
+            indices[place].set((share.nth * THREADS * N + index) as u64);
+            (chosen, place) = (chosen & (chosen - 1), place + 1);
+        };
+        write(chosen[0], before[0] as usize);
+        write(chosen[1], k - wanted as usize + before[1] as usize);
     });
 }
 

@@ -2,8 +2,8 @@
 
 use tidegate::{Bool, In, Kernel, Out, OutPtr, Readable, Result, Scalar, View, ViewMut, Writable, bf16, f16};
 use tidegate_ops_device::arrays::Fold;
-use tidegate_ops_device::arrays::reduce::item_bytes;
-use tidegate_ops_device::arrays::scan::SegmentTotal;
+use tidegate_ops_device::arrays::reduce::shares;
+use tidegate_ops_device::arrays::scan::{SegmentTotal, item_bytes};
 use tidegate_ops_device::arrays::shares::{Shares, THREADS, tile_len};
 use tidegate_ops_kernels::arrays::folds::{First, FloatSum, Sum};
 
@@ -13,8 +13,7 @@ use crate::Ops;
 use crate::scratch::Needs;
 
 /// An instance of the `reduce` that [`fold_kernels!`](tidegate_ops_device::fold_kernels) defines.
-pub type ReduceKernel<F> =
-    Kernel<(F, Shares, In<<F as Fold>::Item>, Out<<F as Fold>::Total>, OutPtr<u32>, OutPtr<<F as Fold>::Output>)>;
+pub type ReduceKernel<F> = Kernel<(F, Shares, In<<F as Fold>::Item>, Out<u64>, OutPtr<<F as Fold>::Output>)>;
 
 /// An instance of its `scan`.
 pub type ScanKernel<F> = Kernel<(F, Bool, In<<F as Fold>::Item>, Out<u64>, Out<<F as Fold>::Output>)>;
@@ -161,15 +160,10 @@ fn reduce<'a, F: Fold>(
     mut out: ViewMut<'a, F::Output>,
 ) -> Result<ArrayOp<'a>> {
     check_len("out", out.len(), 1)?;
-    let shares = Shares::of_many_tiles(1, items.len(), tile_len(item_bytes::<F>()));
-    let bytes = shares.per_row * size_of::<F::Total>();
-    Ok(ArrayOp::new(Needs { parts: [bytes], has_counters: true }, move |stream, mut arrivals, [totals]| {
-        let mut totals = totals.split_at(bytes)?.0.cast()?;
-        stream.launch(
-            kernel,
-            grid(shares.per_row, THREADS),
-            (fold, shares, &items, &mut totals, &mut arrivals, &mut out),
-        )
+    let (kernel, shares) = (kernel.clone().overlapping(), shares::<F>(items.len()));
+    Ok(ArrayOp::new(Needs { parts: [], has_counters: true }, move |stream, counters, []| {
+        let arguments = (fold, shares, &items, &mut counters.cast()?, &mut out);
+        stream.launch(&kernel, grid(shares.per_row + 1, THREADS), arguments)
     }))
 }
 
@@ -181,7 +175,7 @@ fn scan<'a, F: Fold>(
     mut out: ViewMut<'a, F::Output>,
 ) -> Result<ArrayOp<'a>> {
     check_len("out", out.len(), items.len())?;
-    let tiles = items.len().div_ceil(tile_len(item_bytes::<F>()));
+    let tiles = items.len().div_ceil(tile_len(item_bytes::<F>(false)));
     Ok(ArrayOp::with_tree::<F::Total>(tiles, move |stream, mut tree| {
         stream.launch(kernel, grid(tiles, THREADS), (fold, kind == Scan::Inclusive, &items, &mut tree, &mut out))
     }))
@@ -197,7 +191,7 @@ fn scan_segments<'a, F: Fold>(
 ) -> Result<ArrayOp<'a>> {
     check_len("segments", segments.len(), items.len())?;
     check_len("out", out.len(), items.len())?;
-    let tiles = items.len().div_ceil(tile_len(item_bytes::<F>()));
+    let tiles = items.len().div_ceil(tile_len(item_bytes::<F>(true)));
     Ok(ArrayOp::with_tree::<SegmentTotal<F::Total>>(tiles, move |stream, mut tree| {
         stream.launch(
             kernel,

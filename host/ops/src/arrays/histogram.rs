@@ -3,7 +3,8 @@
 use bytemuck::cast;
 use tidegate::{Error, In, Kernel, Out, Readable, Result, Scalar, View, ViewMut, Writable, bf16, f16};
 use tidegate_ops_device::arrays::Binning;
-use tidegate_ops_device::arrays::shares::{Shares, THREADS, tile_len};
+use tidegate_ops_device::arrays::histogram::shares;
+use tidegate_ops_device::arrays::shares::{Shares, THREADS};
 use tidegate_ops_kernels::arrays::histogram::{Bins, FloatBins};
 use tidegate_ops_kernels::arrays::{Float, Of};
 
@@ -75,7 +76,7 @@ fn histogram<'a, B: Binning>(
     items: View<'a, B::Item>,
     mut counts: ViewMut<'a, u64>,
 ) -> ArrayOp<'a> {
-    let shares = Shares::of_many_tiles(1, items.len(), tile_len(size_of::<B::Item>()));
+    let shares = shares(1, items.len());
     ArrayOp::with_parts([], move |stream, []| {
         stream.fill(&mut counts, 0)?;
         stream.launch(kernel, grid(shares.per_row, THREADS), (binning, shares, &items, &mut counts))

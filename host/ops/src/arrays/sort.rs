@@ -4,8 +4,9 @@ use std::mem::swap;
 
 use tidegate::{Pod, Result, Scalar, Stream, View, ViewMut, Writable};
 use tidegate_device::Order;
-use tidegate_ops_device::arrays::shares::{Shares, THREADS, tile_len};
-use tidegate_ops_device::arrays::sort::{Bits, DIGITS, PASS_THREADS, Pass, SHORT_SHAPES, Short, keys_per_thread};
+use tidegate_ops_device::arrays::histogram;
+use tidegate_ops_device::arrays::shares::{Shares, THREADS};
+use tidegate_ops_device::arrays::sort::{Bits, DIGITS, Pass, SHORT_SHAPES, Short, keys_per_thread};
 
 use super::kernels::{Sorter, by_size};
 use super::{ArrayOp, check_len, grid, row_len, zeroed};
@@ -132,7 +133,7 @@ impl<'a, K: Bits, P: Bits> Sort<'a, K, P> {
     }
 
     fn tiles(self) -> Shares {
-        Shares::of_one_tile(self.row_len, PASS_THREADS * keys_per_thread(size_of::<K>()))
+        Shares::of_one_tile(self.row_len, THREADS * keys_per_thread(size_of::<K>()))
     }
 
     /// The words of the counts of digits, and of the blocks' states.
@@ -176,7 +177,7 @@ impl<'a, K: Bits, P: Bits> Sort<'a, K, P> {
 
         let (Self { kernels, order, rows, row_len, .. }, [counts, states]) = (self, self.words());
         let (mut counts, mut states) = zeroed(stream, words, counts + states)?.split_at(counts)?;
-        let (shares, tiles) = (Shares::of_many_tiles(rows, row_len, tile_len(size_of::<K>())), self.tiles());
+        let (shares, tiles) = (histogram::shares(rows, row_len), self.tiles());
         stream.launch(
             &kernels.count_digits,
             grid(rows * shares.per_row, THREADS),
@@ -186,7 +187,7 @@ impl<'a, K: Bits, P: Bits> Sort<'a, K, P> {
         for byte in 0..size_of::<K>() as u32 {
             let pass = Pass { order, shares: tiles, byte, pieces: self.pieces as u32 };
             let arguments = (pass, &from.keys, &from.values, &counts, &mut states, &mut to.keys, &mut to.values);
-            stream.launch(kernel, grid(rows * tiles.per_row, PASS_THREADS), arguments)?;
+            stream.launch(kernel, grid(rows * tiles.per_row, THREADS), arguments)?;
             swap(&mut from, &mut to);
         }
         Ok(())

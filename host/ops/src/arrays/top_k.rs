@@ -1,6 +1,7 @@
 //! The first few items in some order, with their indices.
 
 use tidegate::{Error, Readable, Result, Scalar, View, Writable};
+use tidegate_ops_device::arrays::histogram;
 use tidegate_ops_device::arrays::look_back::tree_len;
 use tidegate_ops_device::arrays::shares::{Shares, THREADS, tile_len};
 use tidegate_ops_device::arrays::sort::{Bits, DIGITS};
@@ -76,8 +77,7 @@ fn top_k<'a, K: Bits>(
     }
 
     let (Sort { order, rows, row_len, .. }, sort, bytes) = (of_all, Sort { row_len: k, ..of_all }, size_of::<K>());
-    let (shares, tiles) =
-        (Shares::of_many_tiles(rows, row_len, tile_len(bytes)), Shares::of_one_tile(row_len, tile_len(bytes)));
+    let (shares, tiles) = (histogram::shares(rows, row_len), Shares::of_one_tile(row_len, tile_len(bytes)));
     let (counts, trees) = (rows * bytes * DIGITS, rows * tree_len::<[u64; 2]>(tiles.per_row));
     let [keys, values, words] = sort.parts();
     let parts = [keys, values, words, (counts + trees) * size_of::<u64>(), rows * bytes * size_of::<Cutoff>()];

@@ -22,9 +22,12 @@ pub fn in_each_form(test: impl Fn(&Setting) -> Result<()> + Send + 'static) {
     in_forms(&[9, 8], test);
 }
 
-/// As [`in_each_form`], for kernels that have no tiles, and so the same source on every card.
-pub fn in_one_form(test: impl Fn(&Setting) -> Result<()> + Send + 'static) {
+/// For kernels that have no tiles, and so the same source on every card. A GPU still runs both builds, each with a deadline of its own.
+pub fn in_one_form(test: impl Fn(&Setting) -> Result<()> + Copy + Send + 'static) {
     in_forms(&[9], test);
+    if DeviceSpec::from_env().unwrap() != DeviceSpec::Simulated {
+        in_forms(&[8], test);
+    }
 }
 
 fn in_forms(majors: &'static [u32], test: impl Fn(&Setting) -> Result<()> + Send + 'static) {

@@ -40,13 +40,14 @@ pub fn block_scans<const THREADS: usize>(maps: &[Map], out: PerThread<[Map; 4]>)
     *out = [all, inclusive, exclusive.before, exclusive.total];
 }
 
-/// Loads a tile and stores it with each thread's items reversed. Then it loads that, and writes each thread's items plainly to `seen`.
-#[kernel(max_threads = 64, instances(<u8, 1>, <u32, 4>, <u64, 5>))]
+/// Loads a tile and stores it with each thread's items reversed, and then again as it is, striped. Then it loads that, and
+/// writes each thread's items plainly to `seen`.
+#[kernel(max_threads = 64, unroll, instances(<u8, 1>, <u8, 16>, <u16, 32>, <u32, 4>, <u32, 32>, <u64, 5>, <u64, 8>, <u128, 3>))]
 pub fn reverse_items<T: Pod, const N: usize>(fill: T, from: &[T], to: &[Cell<T>], seen: &[Cell<T>]) {
     let block = Block::<64>::along_x();
     let items: [T; N] = block.load(from, fill);
     block.store::<T, N>(from_fn(|nth| items[N - 1 - nth]), to);
-    thread::sync_threads();
+    block.store_striped::<T, N>(block.load_striped(to, fill), to);
     let items: [T; N] = block.load(to, fill);
     (0..N).for_each(|nth| seen[block.thread() * N + nth].set(items[nth]));
 }
@@ -71,11 +72,31 @@ pub fn sort_by_low_bits(bits: u32, keys: &[Cell<u32>]) {
     block.store(block.sort_pairs_by(block.load::<u32, 3>(keys, 0), [(); 3], bits, u64::from).0, keys);
 }
 
-/// Gives each of a tile's digits its place, by its low byte and by its high one.
+/// Sorts a tile by its low byte and by its high one. For each, it writes the items, their places, and for each digit what it was
+/// told of the count, the count and the start.
 #[kernel(max_threads = 256, unroll)]
-pub fn block_ranks(digits: &[u16], by_low: &[Cell<u32>], by_high: &[Cell<u32>]) {
+pub fn sorts_by_digits(items: &[u16], sorted: &[Cell<u16>], places: &[Cell<u32>], digits: &[Cell<[u32; 3]>]) {
     let block = Block::<256>::get();
-    let digits = block.load_striped::<u16, 2>(digits, 0).map(u32::from);
-    block.store_striped(block.rank(digits).places, by_low);
-    block.store_striped(block.rank(digits.map(|digit| digit >> 8)).places, by_high);
+    let items = block.load_striped::<u16, 2>(items, 0);
+    for byte in 0..2 {
+        let mut told = 0;
+        let by_byte = block.sort_by_digit(items, u64::from, 8 * byte as u32, |count| told = count);
+        block.store_striped(by_byte.items, &sorted[512 * byte..]);
+        block.store_striped(by_byte.places, &places[512 * byte..]);
+        digits[256 * byte + block.thread()].set([told, by_byte.count, by_byte.start]);
+    }
+}
+
+/// Takes a tile of `words` through every exchange, in an order in which each of their barriers is needed. In all, it
+/// reverses them.
+#[kernel(max_threads = 64)]
+pub fn exchanges(words: &[Cell<u32>]) {
+    let block = Block::<64>::along_x();
+    let [first, again]: [[u32; 8]; 2] = [block.load(words, 0), block.load(words, 0)];
+    block.store::<u32, 8>(from_fn(|nth| first[nth] & again[nth]), words);
+    let striped: [u32; 8] = block.load_striped(words, 0);
+    let floats = block.stripe(block.unstripe(striped).map(f32::from_bits));
+    let reversed = block.scatter(floats.map(f32::to_bits), from_fn(|nth| 511 - block.striped::<8>(nth) as u32));
+    block.store(block.unstripe(reversed), words);
+    block.store_striped(reversed, words);
 }

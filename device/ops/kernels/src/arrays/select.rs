@@ -32,7 +32,12 @@ impl<T: Bits> Predicate for Of<Within, T> {
 tidegate_ops_device::select_kernel!(Of<Within, u8>, Of<Within, u16>, Of<Within, u32>, Of<Within, u64>);
 
 /// Keeps the items whose flags are not zero.
-#[kernel(max_threads = THREADS, unroll, instances(<u8>, <u16>, <u32>, <u64>))]
+#[kernel(
+    max_threads = THREADS,
+    min_blocks = arrays::shares::min_blocks(size_of::<T>()),
+    unroll,
+    instances(<u8>, <u16>, <u32>, <u64>)
+)]
 pub fn select_flagged<T: Pod>(
     flags: &[u8],
     items: &[T],
@@ -41,7 +46,5 @@ pub fn select_flagged<T: Pod>(
     rest: &[Cell<T>],
     count: &Cell<u64>,
 ) {
-    // With a bounds check that can panic, each flag's load would wait for the one before.
-    let keeps = |index: usize, _| flags.get(index).is_some_and(|&flag| flag != 0);
-    arrays::select::select(keeps, items, tree, kept, rest, count);
+    arrays::select::select_flagged(flags, items, tree, kept, rest, count);
 }

@@ -3,9 +3,7 @@
 use tidegate_device::Order;
 use tidegate_device::prelude::*;
 use tidegate_ops_device::arrays::shares::{Shares, THREADS};
-use tidegate_ops_device::arrays::sort::{
-    self, ANY, Bits, PASS_THREADS, Pairs, Pass, SHORT_SHAPES, Short, keys_per_thread,
-};
+use tidegate_ops_device::arrays::sort::{self, ANY, Bits, Pairs, Pass, SHORT_SHAPES, Short, keys_per_thread};
 
 /// Counts the digits of every pass.
 #[kernel(max_threads = THREADS, unroll, instances(<u8>, <u16>, <u32>, <u64>))]
@@ -17,8 +15,8 @@ macro_rules! define {
     ($($key:ty),*) => {
         /// Sorts by one byte. Keys alone, and values of one word, have instances of their own, which need fewer registers.
         #[kernel(
-            max_threads = PASS_THREADS,
-            min_blocks = 2,
+            max_threads = THREADS,
+            min_blocks = if PIECES == 0 { 3 } else { 2 },
             unroll,
             instances($(<$key, u8, ANY>, <$key, u8, 0>, <$key, u32, ANY>, <$key, u32, 1>),*)
         )]

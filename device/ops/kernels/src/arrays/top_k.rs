@@ -12,7 +12,12 @@ pub fn top_k_count<K: Bits>(search: Search, items: &[K], counts: &[Atomic<u64>],
 }
 
 /// Writes them, and their indices.
-#[kernel(max_threads = THREADS, unroll, instances(<u8>, <u16>, <u32>, <u64>))]
+#[kernel(
+    max_threads = THREADS,
+    min_blocks = tidegate_ops_device::arrays::shares::min_blocks(size_of::<K>()),
+    unroll,
+    instances(<u8>, <u16>, <u32>, <u64>)
+)]
 pub fn top_k_gather<K: Bits>(
     search: Search,
     items: &[K],

@@ -19,8 +19,11 @@ fn check_all<T: Number>(
     expected: impl Fn(Option<&[u32]>) -> [Vec<T>; 2],
 ) -> Result<()> {
     let (segments, whole) = (array.segments(), expected(None));
-    let (uploaded, numbers, mut out) = (stream.upload(items)?, stream.upload(&segments)?, stream.alloc(items.len())?);
-    let mut total = stream.alloc(1)?;
+    // Items that start at a multiple of 16 bytes move in another way.
+    let [from, to] = [1, 2].map(|bit| usize::from(array.seed >> bit & 1 == 1));
+    let (uploaded, mut out) = (stream.upload(&[&[identity][..from], items].concat())?, stream.alloc(to + items.len())?);
+    let (uploaded, mut out) = (uploaded.view(from..)?, out.view_mut(to..)?);
+    let (numbers, mut total) = (stream.upload(&segments)?, stream.alloc(1)?);
     ops.reduce(reduction, &uploaded, &mut total)?.run(stream)?;
     assert_holds(stream, &total, [*whole[0].last().unwrap_or(&identity)])?;
     for ((kind, whole), by_segments) in
@@ -45,7 +48,7 @@ fn sums_agree() {
             })
         });
     }
-    in_one_form(|setting| for_each_scalar!(check(setting)));
+    for_each_scalar!(check);
 }
 
 #[test]
@@ -62,16 +65,25 @@ fn minima_and_maxima_agree() {
             })
         });
     }
-    in_one_form(|setting| for_each_scalar!(check(setting)));
+    for_each_scalar!(check);
 }
 
 /// The bits of the sum and of two scans of floats that no grouping sums exactly, with subnormals, and infinities of both signs near the end.
-fn float_bits<T: Number>(ops: &Ops, stream: &Stream, of: fn(f64) -> T, least: f64) -> Result<Vec<Vec<u8>>> {
-    let (array, mut random) = (Array { len: 140_000, distinct: 9_000, seed: 7 }, Rng::with_seed(7));
+/// They begin at `offset` in their buffer.
+fn float_bits<T: Number>(
+    ops: &Ops,
+    stream: &Stream,
+    offset: usize,
+    of: fn(f64) -> T,
+    least: f64,
+) -> Result<Vec<Vec<u8>>> {
+    let (array, mut random) = (Array { len: 320_000, distinct: 9_000, seed: 7 }, Rng::with_seed(7));
     let mut items =
         Vec::from_iter((0..array.len).map(|i| of((random.f64() - 0.5) * if i < 99 { 9.0 * least } else { 1.0 })));
     items[array.len - 9..][..2].copy_from_slice(&[of(f64::INFINITY), of(f64::NEG_INFINITY)]);
-    let (items, segments) = (stream.upload(&items)?, stream.upload(&array.segments())?);
+    let (items, segments) =
+        (stream.upload(&[vec![T::zeroed(); offset], items].concat())?, stream.upload(&array.segments())?);
+    let items = items.view(offset..)?;
     let mut outs = [stream.alloc(1)?, stream.alloc(array.len)?, stream.alloc(array.len)?];
     ops.reduce(Reduction::Sum, &items.view(..array.len - 9)?, &mut outs[0])?.run(stream)?;
     ops.scan(Scan::Inclusive, Reduction::Sum, &items, &mut outs[1])?.run(stream)?;
@@ -80,21 +92,21 @@ fn float_bits<T: Number>(ops: &Ops, stream: &Stream, of: fn(f64) -> T, least: f6
 }
 
 #[test]
-fn floats_have_the_same_bits_on_every_run_and_every_device() {
-    let all = |ops: &Ops, stream: &Stream| -> Result<_> {
+fn floats_have_the_same_bits_on_every_run_and_device_and_at_any_address() {
+    let all = |ops: &Ops, stream: &Stream, offset| -> Result<_> {
         Ok([
-            float_bits(ops, stream, f16::from_f64, 6e-8)?,
-            float_bits(ops, stream, bf16::from_f64, 1e-40)?,
-            float_bits(ops, stream, |number| number as f32, 1e-44)?,
-            float_bits(ops, stream, f64::from, 1e-323)?,
+            float_bits(ops, stream, offset, f16::from_f64, 6e-8)?,
+            float_bits(ops, stream, offset, bf16::from_f64, 1e-40)?,
+            float_bits(ops, stream, offset, |number| number as f32, 1e-44)?,
+            float_bits(ops, stream, offset, f64::from, 1e-323)?,
         ])
     };
     in_each_form(move |Setting { ops, stream, is_simulated }| {
         let options = SimulationOptions::new().multiprocessors(1).seed(fastrand::u64(..)).kernel_checker(false);
         let other = &Simulation::new(options)?.devices()[0].clone();
-        let expected = all(&Ops::load(other)?, &other.stream()?)?;
-        for _ in 0..if *is_simulated { 1 } else { 20 } {
-            assert!(all(ops, stream)? == expected);
+        let expected = all(&Ops::load(other)?, &other.stream()?, 0)?;
+        for offset in 1..=if *is_simulated { 1 } else { 20 } {
+            assert!(all(ops, stream, offset)? == expected);
         }
         Ok(())
     });

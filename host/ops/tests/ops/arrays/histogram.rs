@@ -33,7 +33,7 @@ fn histograms_agree() {
             },
         );
     }
-    in_one_form(|setting| for_each_scalar!(check(setting)));
+    for_each_scalar!(check);
 }
 
 #[test]

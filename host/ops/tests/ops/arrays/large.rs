@@ -15,44 +15,76 @@ fn assert_samples(stream: &Stream, buffer: &Buffer<u8>, len: usize, expected: im
 }
 
 /// The items count from 0 to 255, `rounds` times.
-fn check(ops: &Ops, stream: &Stream, rounds: usize) -> Result<()> {
-    let len = 256 * rounds;
-    let (mut other, mut items, mut one) = (stream.alloc::<u8>(len)?, stream.alloc::<u8>(len)?, stream.alloc::<u8>(1)?);
-    stream.fill(&mut other, 1)?;
-    ops.scan(Scan::Exclusive, Reduction::Sum, &other, &mut items)?.run(stream)?;
-    assert_samples(stream, &items, len, |i| i as u8)?;
-    ops.reduce(Reduction::Sum, &other.view(3..)?, &mut one)?.run(stream)?;
-    assert_holds(stream, &one, [253])?;
-
-    let mut counts = stream.alloc(256)?;
-    ops.histogram(0, 1, &items, &mut counts)?.run(stream)?;
-    assert_holds(stream, &counts, [rounds as u64; 256])?;
-    ops.histogram(1, 1, &other, &mut counts.view_mut(..1)?)?.run(stream)?;
-    assert_holds(stream, &counts.view(..1)?, [len as u64])?;
-
-    let (mut found, mut indices) = (stream.alloc(3)?, stream.alloc(3)?);
-    stream.fill(&mut other.view_mut(len - 2..)?, 2)?;
-    ops.top_k(Direction::Descending, &other, &mut found, &mut indices)?.run(stream)?;
-    assert_holds(stream, &indices, [len as u64 - 2, len as u64 - 1, 0])?;
-
-    ops.select(Keep::within(1..), &items, &mut other, &mut counts.view_mut(..1)?)?.run(stream)?;
-    assert_holds(stream, &counts.view(..1)?, [255 * rounds as u64])?;
-    assert_samples(stream, &other, 255 * rounds, |i| 1 + (i % 255) as u8)?;
-
-    ops.sort(Direction::Ascending, &mut items)?.run(stream)?;
-    assert_samples(stream, &items, len, |i| (i / rounds) as u8)
+fn counting(stream: &Stream, rounds: usize) -> Result<Buffer<u8>> {
+    let (mut items, mut done) = (stream.alloc(256 * rounds)?, 256);
+    stream.copy(&stream.upload(&Vec::from_iter(0..=255))?, &mut items.view_mut(..done)?)?;
+    while done < items.len() {
+        let (first, mut rest) = items.view_mut(..)?.split_at(done)?;
+        let len = done.min(rest.len());
+        stream.copy(&first.view(..len)?, &mut rest.view_mut(..len)?)?;
+        done += len;
+    }
+    Ok(items)
 }
+
+fn ones(stream: &Stream, rounds: usize) -> Result<Buffer<u8>> {
+    let mut ones = stream.alloc(256 * rounds)?;
+    stream.fill(&mut ones, 1).map(|()| ones)
+}
+
+/// It is given a number of rounds.
+type Check = fn(&Ops, &Stream, usize) -> Result<()>;
+
+/// Each has its own deadline.
+const CHECKS: [Check; 5] = [
+    |ops, stream, rounds| {
+        let (ones, mut sums, mut sum) = (ones(stream, rounds)?, stream.alloc(256 * rounds)?, stream.alloc(1)?);
+        ops.scan(Scan::Exclusive, Reduction::Sum, &ones, &mut sums)?.run(stream)?;
+        assert_samples(stream, &sums, ones.len(), |i| i as u8)?;
+        ops.reduce(Reduction::Sum, &ones.view(3..)?, &mut sum)?.run(stream)?;
+        assert_holds(stream, &sum, [253])
+    },
+    |ops, stream, rounds| {
+        let mut counts = stream.alloc(256)?;
+        ops.histogram(0, 1, &counting(stream, rounds)?, &mut counts)?.run(stream)?;
+        assert_holds(stream, &counts, [rounds as u64; 256])?;
+        ops.histogram(1, 1, &ones(stream, rounds)?, &mut counts.view_mut(..1)?)?.run(stream)?;
+        assert_holds(stream, &counts.view(..1)?, [256 * rounds as u64])
+    },
+    |ops, stream, rounds| {
+        let (len, mut items, mut found, mut indices) =
+            (256 * rounds, ones(stream, rounds)?, stream.alloc(3)?, stream.alloc(3)?);
+        stream.fill(&mut items.view_mut(len - 2..)?, 2)?;
+        ops.top_k(Direction::Descending, &items, &mut found, &mut indices)?.run(stream)?;
+        assert_holds(stream, &indices, [len as u64 - 2, len as u64 - 1, 0])
+    },
+    |ops, stream, rounds| {
+        let (items, mut kept, mut count) = (counting(stream, rounds)?, stream.alloc(256 * rounds)?, stream.alloc(1)?);
+        ops.select(Keep::within(1..), &items, &mut kept, &mut count)?.run(stream)?;
+        assert_holds(stream, &count, [255 * rounds as u64])?;
+        assert_samples(stream, &kept, 255 * rounds, |i| 1 + (i % 255) as u8)
+    },
+    |ops, stream, rounds| {
+        let mut items = counting(stream, rounds)?;
+        ops.sort(Direction::Ascending, &mut items)?.run(stream)?;
+        assert_samples(stream, &items, items.len(), |i| (i / rounds) as u8)
+    },
+];
 
 #[test]
 fn millions_of_items_are_handled() {
-    on_simulation(SimulationOptions::new().kernel_checker(false), |simulation| {
-        let device = &simulation.devices()[0];
-        check(&Ops::load(device)?, &device.stream()?, 15_500)
-    });
+    for check in CHECKS {
+        on_simulation(SimulationOptions::new().kernel_checker(false), move |simulation| {
+            let device = &simulation.devices()[0];
+            check(&Ops::load(device)?, &device.stream()?, 37_000)
+        });
+    }
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn more_items_than_32_bits_count_are_handled() {
-    on_gpu(|device| check(&Ops::load(&device)?, &device.stream()?, 17_000_000));
+    for check in CHECKS {
+        on_gpu(move |device| check(&Ops::load(&device)?, &device.stream()?, 17_000_000));
+    }
 }

@@ -1,14 +1,16 @@
 //! Reductions, scans, selections, histograms and sorts agree with the standard library.
 
-/// Calls a generic function with each scalar type.
+/// Calls a generic function with each scalar type, and a setting and a deadline for each.
 macro_rules! for_each_scalar {
-    ($check:ident($setting:expr)) => {
-        for_each_scalar!($check($setting), u8 i8 u16 i16 u32 i32 u64 i64 f16 bf16 f32 f64)
+    ($check:ident) => {
+        for_each_scalar!($check, u8 i8 u16 i16 u32 i32 u64 i64 f16 bf16 f32 f64)
     };
-    ($check:ident($setting:expr), $($scalar:ident)*) => {{
+    ($check:ident, $($scalar:ident)*) => {{
         use tidegate::{bf16, f16};
-        $($check::<$scalar>($setting);)*
-        Ok(())
+        $($crate::setting::in_one_form(|setting| {
+            $check::<$scalar>(setting);
+            Ok(())
+        });)*
     }};
 }
 

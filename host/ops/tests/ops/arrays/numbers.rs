@@ -61,11 +61,12 @@ pub struct Array {
 }
 
 impl Array {
-    /// Its length is tiny, or at the edge of some kernel's tile, or any up to a few tiles. On a GPU it can be twenty times that.
+    /// Its length is tiny, or at the edge of some kernel's tile, or any up to a few tiles. On a GPU it can be hundreds of tiles.
     pub fn any(is_simulated: bool) -> impl Strategy<Value = Self> {
-        let edge = (prop::sample::select(&[160, 2304, 3840, 4224, 7296][..]), 0..3usize)
+        let edge = (prop::sample::select(&[160, 1280, 2304, 4608, 8192, 9216][..]), 0..3usize)
             .prop_map(|(tile, over)| tile + over - 1);
-        let len = prop_oneof![1 => 0..40usize, 2 => edge, 3 => 0..if is_simulated { 20_000usize } else { 400_000 }];
+        let long = 0..if is_simulated { 30_000usize } else { 2_000_000 };
+        let len = prop_oneof![1 => 0..40usize, 3 => edge, 3 => 0..30_000usize, 1 => long];
         (len, prop_oneof![1 => Just(1), 2 => 2..300usize, 3 => Just(1 << 20)], any::<u64>())
             .prop_map(|(len, distinct, seed)| Self { len, distinct, seed })
     }

@@ -26,7 +26,7 @@ fn explore(len: usize, test: fn(&Ops, &Stream, Array) -> Result<()>) {
 #[test]
 fn a_reduction_and_a_scan_are_right_in_any_schedule() {
     // The tree has two levels.
-    explore(2304 * 34 + 5, |ops, stream, array| {
+    explore(4608 * 34 + 5, |ops, stream, array| {
         let (module, maps) = (stream.device().load_kernels(KERNELS)?, array.items::<[u32; 2]>());
         let maps = Vec::from_iter(maps.into_iter().map(|[a, b]| [a | 1, b]));
         let (uploaded, mut out, mut total) = (stream.upload(&maps)?, stream.alloc(array.len)?, stream.alloc(1)?);
@@ -41,7 +41,7 @@ fn a_reduction_and_a_scan_are_right_in_any_schedule() {
 
 #[test]
 fn a_selection_and_a_histogram_are_right_in_any_schedule() {
-    explore(3840 * 10 + 5, |ops, stream, array| {
+    explore(9216 * 6 + 5, |ops, stream, array| {
         let items = array.items::<u8>();
         let (uploaded, mut kept) = (stream.upload(&items)?, stream.alloc(array.len)?);
         let (mut count, mut counts) = (stream.alloc(1)?, stream.alloc(64)?);
@@ -55,7 +55,7 @@ fn a_selection_and_a_histogram_are_right_in_any_schedule() {
 
 #[test]
 fn a_sort_is_right_in_any_schedule() {
-    explore(7296 * 6 + 5, |ops, stream, array| {
+    explore(9216 * 6 + 5, |ops, stream, array| {
         let keys = array.items::<i16>();
         let (mut sorted, mut indices) = (stream.upload(&keys)?, stream.upload(&Vec::from_iter(0..array.len as u32))?);
         let mut alone = stream.upload(&keys)?;
@@ -76,7 +76,7 @@ fn a_sort_is_right_in_any_schedule() {
 
 #[test]
 fn top_k_is_right_in_any_schedule() {
-    explore(3840 * 10 + 5, |ops, stream, array| {
+    explore(9216 * 6 + 5, |ops, stream, array| {
         let (items, mut found, mut indices) = (array.items::<f32>(), stream.alloc(100)?, stream.alloc(100)?);
         ops.top_k(Direction::Descending, &stream.upload(&items)?, &mut found, &mut indices)?.run(stream)?;
         assert_holds(

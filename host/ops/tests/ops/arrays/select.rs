@@ -49,7 +49,7 @@ fn selections_by_a_range_agree() {
             check_both(setting, Keep::Within(start, end), &items, keeps)
         });
     }
-    in_one_form(|setting| for_each_scalar!(check(setting)));
+    for_each_scalar!(check);
 }
 
 #[test]
@@ -73,5 +73,5 @@ fn selections_by_flags_agree() {
             check_both(setting, Keep::Flagged(uploaded.view(..)?), &array.items::<T>(), |i| flags[i] != 0)
         });
     }
-    in_one_form(|setting| for_each_scalar!(check(setting)));
+    for_each_scalar!(check);
 }

@@ -7,7 +7,7 @@ use tidegate::{Pod, Result};
 use tidegate_ops::Direction;
 
 use super::numbers::{Array, Number, assert_holds, direction, sorted_indices};
-use crate::setting::{Setting, in_one_form};
+use crate::setting::Setting;
 
 fn rows() -> impl Strategy<Value = usize> {
     prop_oneof![3 => Just(1), 1 => 2..4usize]
@@ -34,7 +34,7 @@ fn sorts_of_keys_agree() {
             )
         });
     }
-    in_one_form(|setting| for_each_scalar!(check(setting)));
+    for_each_scalar!(check);
 }
 
 /// The buffers begin one element into their allocations.
@@ -67,13 +67,13 @@ fn sorts_of_pairs_are_stable() {
             },
         );
     }
-    in_one_form(|setting| for_each_scalar!(check(setting)));
+    for_each_scalar!(check);
 }
 
 #[test]
 fn top_k_is_the_start_of_a_stable_sort() {
     fn check<T: Number>(setting @ Setting { ops, stream, .. }: &Setting) {
-        let k = prop_oneof![3 => 0..200usize, 1 => 200..9000usize, 1 => Just(usize::MAX)];
+        let k = prop_oneof![3 => 0..200usize, 1 => 200..20_000usize, 1 => Just(usize::MAX)];
         setting.check(5, (Array::any(setting.is_simulated), rows(), k, direction()), |(row, rows, k, direction)| {
             let (items, k) = (Array { len: rows * row.len, ..row }.items::<T>(), k.min(row.len));
             let (mut found, mut indices) = (stream.alloc(rows * k)?, stream.alloc(rows * k)?);
@@ -83,5 +83,5 @@ fn top_k_is_the_start_of_a_stable_sort() {
             assert_holds(stream, &found, expected.iter().map(|&index| items[index]))
         });
     }
-    in_one_form(|setting| for_each_scalar!(check(setting)));
+    for_each_scalar!(check);
 }

@@ -9,7 +9,7 @@ use tidegate_ops::{ArrayOp, Keep, Ops, Reduction, Scan, Scratch};
 use super::numbers::{Array, assert_holds};
 use crate::setting::{Setting, in_each_form, in_one_form};
 
-const LEN: usize = 9000;
+const LEN: usize = 20_000;
 
 /// Each operation feeds the next.
 struct Chain {

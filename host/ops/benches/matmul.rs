@@ -71,8 +71,9 @@ fn main() -> Result<()> {
     Bench::<bf16>::new(&device, ops, Type::CUDA_R_16BF)?.run("bf16", rows.into_iter())?;
     Bench::<f8e4m3>::new(&device, Ops::load(&device)?, Type::CUDA_R_8F_E4M3)?
         .run("fp8", squares("fp8", &[4096, 8192]))?;
-    Bench::<bf16>::new(&device, Ops::load_up_to(&device, 8, 0)?, Type::CUDA_R_16BF)?
-        .run("sm_80", squares("sm_80", &[4096, 8192]))
+    let (start, ops) = (Instant::now(), Ops::load_up_to(&device, 8, 0)?);
+    println!("loading the build for 8.0 took {:.1?}", start.elapsed());
+    Bench::<bf16>::new(&device, ops, Type::CUDA_R_16BF)?.run("sm_80", squares("sm_80", &[4096, 8192]))
 }
 
 /// What it costs the host to run a product with the checks on.

@@ -335,7 +335,8 @@ fn only_the_last_tiles_are_split_when_the_others_fill_whole_rounds() {
                     [plan.tile().rows, plan.tile().columns] == [64; 2] && plan.tile().b_by_columns && plan.splits() == 3
                 });
                 let product = product.with_plan(plan.unwrap())?;
-                assert!((3 * 64 * 64 * 4..4 * 64 * 64 * 4).contains(&product.scratch_bytes()));
+                let counters = tidegate_ops_device::arrays::reduce::TOTALS_LEN * size_of::<u64>();
+                assert!((3 * 64 * 64 * 4..4 * 64 * 64 * 4).contains(&(product.scratch_bytes() - counters)));
                 c.with_mut(|c| product.store(stream, c))
             })
         })?;

@@ -82,6 +82,7 @@ succeed! {
     cuGraphCreate; cuGraphDestroy; cuGraphAddKernelNode; cuGraphAddMemcpyNode; cuGraphAddEventRecordNode;
     cuStreamGetCaptureInfo_v2; cuStreamEndCapture; cuGraphInstantiateWithFlags; cuGraphExecDestroy;
     cuGraphExecEventRecordNodeSetEvent; cuGraphLaunch; cuGraphNodeGetType; cuGraphDestroyNode; cuGraphKernelNodeSetAttribute;
+    cuUserObjectCreate; cuUserObjectRelease; cuGraphRetainUserObject;
     cuDeviceGetUuid_v2; cuDeviceCanAccessPeer; cuCtxEnablePeerAccess; cuPointerGetAttribute; cuMemPoolSetAccess;
     cuMemExportToShareableHandle; cuMemImportFromShareableHandle; cuMemRetainAllocationHandle; cuGraphExecKernelNodeSetParams;
 }

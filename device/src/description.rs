@@ -43,7 +43,7 @@ pub struct Description {
     /// The sources that it was compiled from.
     pub stamp: &'static str,
     /// The features that were on.
-    pub features: &'static [&'static str],
+    pub features: Vec<&'static str>,
 }
 
 /// A function's type, and that type's name.

@@ -42,6 +42,8 @@ extern crate alloc;
 mod backend;
 #[cfg(not(target_arch = "nvptx64"))]
 mod description;
+#[cfg(not(target_arch = "nvptx64"))]
+mod library;
 mod operations;
 mod panic_record;
 mod parameter;
@@ -183,9 +185,15 @@ pub mod __private {
     pub use crate::backend::exports::*;
     #[cfg(not(target_arch = "nvptx64"))]
     pub use crate::description::{Description, Entry, IntoTuple, KernelType, Returns, Safe, Unsafe, identity};
+    #[cfg(not(target_arch = "nvptx64"))]
+    pub use crate::library::{
+        EXPORTED, ExportedKernel, ExportedParameter, INTERFACE, InterfaceFunction, KernelsFunction, NotExported,
+    };
     pub use crate::paged::{PageAccess, RawPages};
     pub use crate::panic_record::PanicRecord;
-    pub use crate::parameter::{Class, Form, KernelParameter, Kind, Layout, Probe, Reach, Unknown, elements, form};
+    pub use crate::parameter::{
+        Class, Form, FormName, KernelParameter, Kind, Layout, Probe, Reach, Unknown, elements, form,
+    };
     pub use crate::shared::allocate;
     pub use crate::tile::map::{Geometry, RawMap};
 }

@@ -56,6 +56,7 @@ pub enum Class<const IS_POD: bool> {}
 /// What a parameter is, and the size and alignment of its value or its elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[expect(missing_docs, reason = "each is what the type's summary says")]
+#[repr(C)]
 pub struct Layout {
     pub kind: Kind,
     /// How much of its use the simulated device sees. That follows from the kind.
@@ -74,6 +75,7 @@ impl Layout {
 
 /// How code gets at a parameter's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
 pub enum Reach {
     /// Through cells and atomics, so that each access is seen.
     Seen,
@@ -88,9 +90,17 @@ pub trait Form {
     /// What a launch keeps of the argument.
     type Raw: Copy;
 
+    /// The type of the value, or of the elements.
+    type Element;
+
+    /// Which it is.
+    const NAME: FormName;
+
     /// Makes it valid for a type that borrows what it points at. Returns false if it cannot be.
     fn make_valid(raw: &mut Self::Raw) -> bool;
 }
+
+pub use form::FormName;
 
 /// Each [`Form`] stands for the parameter of that name in `tidegate`, which this crate cannot name.
 pub mod form {
@@ -98,13 +108,25 @@ pub mod form {
     use crate::tile::map::RawMap;
 
     macro_rules! forms {
-        ($($name:ident: $raw:ty, $make_valid:expr;)*) => {$(
+        ($($name:ident: $raw:ty, $make_valid:expr;)*) => {
+            /// Tells the forms apart at run time.
+            #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+            #[expect(missing_docs, reason = "each is the form of its name")]
+            #[repr(u8)]
+            pub enum FormName {
+                Unknown,
+                $($name,)*
+            }
+
+            $(
             #[derive(Debug)]
             #[expect(missing_docs, reason = "`tidegate` documents it")]
             pub struct $name<T>(core::marker::PhantomData<T>);
 
             impl<T: Copy> super::Form for $name<T> {
                 type Raw = $raw;
+                type Element = T;
+                const NAME: FormName = FormName::$name;
 
                 #[inline(always)]
                 fn make_valid(raw: &mut $raw) -> bool {
@@ -165,6 +187,7 @@ macro_rules! table {
         /// Which row of the table a type is in.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         #[expect(missing_docs, reason = "the table says")]
+        #[repr(u8)]
         pub enum Kind {
             /// In none. rust-cuda's kernels take any type, and only another loader can launch those.
             Unknown,

@@ -31,7 +31,8 @@
 //! | write memory from the CPU while kernels run | [`HostAccessibleAllocator`] |
 //! | test without a GPU | [`Simulation`] |
 //!
-//! The `cuda` feature adds real GPUs. It links the CUDA driver, so building with it needs the toolkit.
+//! The `cuda` feature adds real GPUs. It links the CUDA driver, so building with it needs the toolkit. The `cudarc` feature
+//! shares streams and memory with that crate.
 
 // Imports run one way: each module uses only those above it.
 
@@ -90,7 +91,9 @@ pub use error::{
 };
 pub use graph::{CapturedGraph, GraphPool};
 pub use id::{DeviceAddress, DeviceId, StreamId};
-pub use interop::{RawScope, SimulatedMemory};
+#[cfg(feature = "cudarc")]
+pub use interop::CudarcScope;
+pub use interop::{MemoryScope, RawScope, SimulatedMemory};
 pub use kernel::{
     Argument, Arguments, Bool, In, InMap, InPagedMap, InPages, InPtr, Kernel, KernelOf, Kernels, Module, Out, OutMap,
     OutPages, OutPtr, PageSet, PagedMatrix, Pages, PagesPtr, Parameter, ReadPages, Signature, SignatureOf,

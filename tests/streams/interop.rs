@@ -1,7 +1,7 @@
 //! Living beside other libraries: their streams, their memory, their contexts and their calls.
 
 use std::any::Any;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
@@ -10,7 +10,8 @@ use std::{ptr, thread};
 use cudarc::driver::{CudaContext, CudaStream, result, sys};
 use tidegate::{Buffer, Device, DeviceAddress, Error, RawStream, Result, SimulationOptions, Stream};
 
-use crate::support::{LONG, MIB, MOMENT, on_device, on_simulation};
+use crate::helpers::elsewhere;
+use crate::support::{LONG, MIB, MOMENT, on_device, on_device_in_child, on_simulation};
 
 const LEN: usize = 4;
 
@@ -132,7 +133,7 @@ fn unseen_work_on_a_handle_that_was_handed_out_keeps_its_memory() {
 }
 
 #[test]
-fn the_per_thread_default_stream_is_refused_and_the_legacy_one_is_ours() {
+fn the_handle_of_a_per_thread_default_stream_is_refused_and_the_legacy_one_is_ours() {
     on_device(|device| {
         // SAFETY: CUDA's special handles are always live.
         let adopt = |number| unsafe { device.adopt_stream(RawStream::from_ptr(ptr::without_provenance_mut(number))) };
@@ -285,29 +286,76 @@ fn another_librarys_current_context_is_left_as_it_was() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn a_stream_under_capture_is_refused_and_the_capture_stays_valid() {
-    on_device(|device| {
-        let theirs = cudarc_stream(&device);
+fn a_stream_that_was_adopted_before_its_capture_is_captured_behind_its_earlier_work() {
+    on_device_in_child(|device| {
+        let (theirs, ours) = (cudarc_stream(&device), device.stream()?);
         // SAFETY: `theirs` is dropped last.
         let adopted = unsafe { device.adopt_stream(handle_of(&theirs)) }?;
-        let (captured, mut spared) = (adopted.alloc_zeroed::<u8>(LEN)?, adopted.alloc_zeroed::<u8>(LEN)?);
-        adopted.synchronize()?;
+        let memory = ours.alloc::<u8>(LEN)?;
+        // SAFETY: the owner has the memory, which is idle, and the one replay is on the buffer's own stream.
+        let mut buffer = unsafe { adopted.adopt_memory::<u8>(memory.address(), LEN, memory) }?;
+        adopted.fill(&mut buffer, 1)?;
 
         theirs.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
-        // SAFETY: the buffer is idle, and outlives the graph's one launch, which is on this same stream.
-        unsafe { result::memset_d8_async(captured.address().get(), 7, LEN, theirs.cu_stream()) }.unwrap();
-        let outcomes = [
-            adopted.fill(&mut spared, 9),
-            adopted.copy(&captured, &mut spared),
-            adopted.borrow_raw(|_| Ok(())),
-            adopted.record_event().map(drop),
-            adopted.synchronize(),
-        ];
+        let outcome = adopted.fill(&mut buffer.view_mut(1..)?, 7);
         let graph = theirs.end_capture(sys::CUgraphInstantiate_flags(0)).unwrap().unwrap();
-        assert!(outcomes.iter().all(|outcome| matches!(outcome, Err(Error::Capturing { .. }))), "{outcomes:?}");
-
+        outcome?;
+        assert_eq!(adopted.download(&buffer)?, [1; LEN]);
         graph.launch().unwrap();
-        assert_eq!([adopted.download(&captured)?, adopted.download(&spared)?], [[7; LEN], [0; LEN]]);
+        assert_eq!(adopted.download(&buffer)?, [1, 7, 7, 7]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_per_thread_default_stream_is_tracked_and_takes_only_its_own_threads_work() {
+    on_device_in_child(|device| {
+        let (stream, other) = (device.per_thread_default_stream()?, device.stream()?);
+        assert!(
+            stream == device.per_thread_default_stream()?
+                && stream != elsewhere(|| device.per_thread_default_stream())?
+        );
+        let (mut buffer, stall) = (other.alloc::<u32>(LEN)?, stream.stall(LONG)?);
+        stream.fill(&mut buffer, 7)?;
+        assert!(is_held_up(&device, &buffer, MOMENT)? && elsewhere(|| is_held_up(&device, &buffer, MOMENT))?);
+        let refusal = elsewhere(|| stream.fill(&mut buffer, 9)).unwrap_err();
+        assert!(refusal.to_string().contains("only on its own thread"), "{refusal}");
+        stall.release();
+        assert_eq!(stream.download(&buffer)?, [7; LEN]);
+
+        // Its work outlives its thread.
+        let late = elsewhere(|| {
+            let stream = device.per_thread_default_stream()?;
+            stream.sleep(MOMENT).and_then(|()| stream.alloc_copy(&buffer))
+        })?;
+        assert_eq!(other.download(&late)?, [7; LEN]);
+        Ok(())
+    });
+}
+
+#[test]
+fn borrowed_memory_is_tracked_on_every_stream_and_given_back_to_its_own_even_after_a_panic() {
+    on_device(|device| {
+        let (theirs, other) = (device.stream()?, device.stream()?);
+        let mut memory = theirs.alloc::<u32>(LEN)?;
+        let address = memory.address();
+        for value in [7, 8] {
+            theirs.sleep(MOMENT)?;
+            theirs.fill(&mut memory, 1)?;
+            let borrow = || {
+                theirs.borrow_memory(|scope| -> Result<()> {
+                    // SAFETY: the buffer is used only on `theirs`, and not inside the scope.
+                    let mut view = unsafe { scope.write::<u32>(address, LEN) }?;
+                    other.sleep(MOMENT)?;
+                    other.fill(&mut view.view_mut(1..)?, value)?;
+                    let captured = other.capture(|stream| stream.fill(&mut view, 0));
+                    assert!(matches!(captured, Err(Error::ForeignGraph { .. })), "{captured:?}");
+                    if value == 8 { resume_unwind(Box::new(())) } else { Ok(()) }
+                })
+            };
+            assert_eq!(catch_unwind(AssertUnwindSafe(borrow)).is_ok_and(|outcome| outcome.is_ok()), value == 7);
+            assert_eq!(theirs.download(&memory)?, [1, value, value, value]);
+        }
         Ok(())
     });
 }

@@ -4,7 +4,8 @@
 //! sources, its features and its parameters' layouts.
 //!
 //! For the host it turns the function into its own description: its parameters' types, the same hash, and a closure that
-//! runs one thread. `Module::get` compares the two. The host also gets a type of the kernel's name.
+//! runs one thread. `Module::get` compares the two. The host also gets a type of the kernel's name, and where the
+//! crate is built as a shared library, an export for each instance.
 
 use std::hash::Hasher;
 use std::{env, io};
@@ -65,6 +66,7 @@ pub fn expand(options: Options, mut function: ItemFn) -> Result<TokenStream> {
     let kernel = Kernel { function, options, parameters, instances, origin, digest, runtime };
     let (function, description, files) = (&kernel.function, kernel.description(), &kernel.origin.files);
     let entries = kernel.instances.iter().map(|instance| kernel.entry(instance));
+    let exports = kernel.instances.iter().map(|instance| kernel.export(instance));
     // Crates for rust-cuda often have `mod add; pub use add::add;`, which a type of that name would break.
     let kernel_type = (crate::device_crate() != "cuda_std").then(|| kernel.kernel_type());
     Ok(quote! {
@@ -79,6 +81,8 @@ pub fn expand(options: Options, mut function: ItemFn) -> Result<TokenStream> {
         #description
 
         #kernel_type
+
+        #(#[cfg(not(target_arch = "nvptx64"))] #exports)*
 
         // So that cargo compiles the crate again whenever its stamp would change.
         #(const _: &[u8] = ::core::include_bytes!(#files);)*
@@ -261,11 +265,35 @@ impl Kernel {
                     stack_bytes: (#stack) as usize,
                     function: ::core::concat!(::core::module_path!(), " ", #digest),
                     stamp: #stamp,
-                    features: &[#(#[cfg(feature = #features)] #features),*],
+                    features: [#(#[cfg(feature = #features)] #features),*].into(),
                 };
                 #[allow(unused_unsafe)]
                 unsafe { #runtime::Entry::new(description, |(#(#values,)*)| #name::<#(#own),*>(#(#values),*)) }
             }
+        }
+    }
+
+    fn export(&self, instance: &Instance) -> TokenStream {
+        let (runtime, name, aliases) = (&self.runtime, &self.function.sig.ident, self.aliases(instance));
+        let (Instance { entry, arguments }, positions) = (instance, 0..self.parameters.len());
+        let types: Vec<_> = self.parameters.iter().map(|(_, ty)| ty).collect();
+        let kernel = quote!(#name::<#(#arguments),*>(&()));
+        let [function, raw] = ["function", "raw"].map(|name| Ident::new(name, Span::mixed_site()));
+        quote! {
+            #[allow(unexpected_cfgs, dead_code, unused_braces, unused_imports, unused_variables)]
+            const _: () = {
+                #[cfg(tidegate_library)]
+                #[#runtime::linkme::distributed_slice(#runtime::EXPORTED)]
+                #[linkme(crate = #runtime::linkme)]
+                static __TIDEGATE_EXPORT: fn() -> #runtime::ExportedKernel = || {
+                    use #runtime::NotExported as _;
+                    #aliases
+                    let parameters = [#(#runtime::Probe::<#types, _>::exported()),*].into();
+                    unsafe { #runtime::ExportedKernel::new(#kernel, #entry, parameters, |#function, #raw| {
+                        #function((#(#runtime::Probe::<#types, _>::read(#raw[#positions]),)*))
+                    }) }
+                };
+            };
         }
     }
 

@@ -32,6 +32,7 @@ pub struct KernelReport {
 /// What a [`KernelReport`] is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+#[repr(u8)]
 pub enum KernelBug {
     /// A thread panicked. On a GPU, so does an index out of bounds and an unlisted page.
     Panic,
@@ -92,6 +93,7 @@ pub mod advice {
 /// Which thread of a launch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+#[repr(C)]
 pub struct KernelThread {
     /// Its block's position in the grid.
     pub block: [u32; 3],

@@ -58,7 +58,7 @@ pub struct RawMap {
 pub struct Geometry {
     /// That of the first element.
     pub address: u64,
-    /// If the first dimension counts pages, the address of a [`PageAccess`] for each.
+    /// If the first dimension counts pages, the address of a [`PageAccess`] for each, or zero if all may be read.
     pub table: u64,
     /// The batch's two dimensions, the rows and the columns. Each is below 2³¹.
     pub extents: [u32; 4],
@@ -300,7 +300,7 @@ impl<T> sealed::Rows<T> for PagedRows<'_, T> {
         assert!(row + rows <= page_rows, "a box of a paged cache reaches beyond its page");
         // SAFETY: the launch may read the table, which has a byte for each page.
         let access = || unsafe { *core::ptr::with_exposed_provenance::<u8>(table as usize).add(page as usize) };
-        if page >= pages || access() == PageAccess::Unlisted as u8 {
+        if page >= pages || table != 0 && access() == PageAccess::Unlisted as u8 {
             backend::unlisted_page(page as usize, PageAccess::Read);
         }
         At { batch: [page, at.batch[1]], row, ..at }

@@ -118,6 +118,12 @@ impl Builder {
         code.write_for_program(&self.name)
     }
 
+    /// Compiles the crate by itself, into `OUT_DIR`. This is for the Python package, which has no build script.
+    #[doc(hidden)]
+    pub fn compile_alone(self) -> Result<()> {
+        self.compile_anew()?.write_for_program(&self.name)
+    }
+
     fn feature_settings(&self, kernels: &Package, own_features: &[&str]) -> std::io::Result<Vec<String>> {
         let program = Package::at(".".as_ref())?;
         let features = self.features.as_ref().map_or(vec!["default"], |all| all.iter().map(String::as_str).collect());

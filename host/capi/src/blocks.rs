@@ -7,7 +7,9 @@
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
-use tidegate::__private::{Extent, GroupAllocation, QueuedWork, RawAllocation, Reuse, StreamSet};
+use tidegate::__private::{
+    Extent, GroupAllocation, QueuedWork, RawAllocation, Reuse, StreamSet, with_uncaptured_stream,
+};
 use tidegate::{Device, DeviceAddress, RawStream, Stream};
 
 use crate::devices;
@@ -182,7 +184,7 @@ pub unsafe fn allocate(bytes: usize, device: c_int, stream: *mut c_void, reuse: 
         None => RawAllocation::allocate(stream, bytes, reuse).map(|allocation| hand_out(allocation, device, reuse)),
     };
     // SAFETY: the caller gives a live stream.
-    Ok(unsafe { device.with_foreign_stream(RawStream::from_ptr(stream), allocate) }?)
+    Ok(unsafe { with_uncaptured_stream(device, RawStream::from_ptr(stream), allocate) }?)
 }
 
 // Each path has a copy, since an allocation that could be from either would be passed through memory.
@@ -232,7 +234,7 @@ pub unsafe fn record_stream(pointer: *mut c_void, stream: *mut c_void) -> Result
         let record =
             |stream: &Stream| Ok(LIVE.with_covering(anchor, Block::is_from_c, |block| block.record(stream, None)));
         // SAFETY: the caller gives a live stream.
-        unsafe { device.with_foreign_stream(RawStream::from_ptr(stream), record) }?.ok_or_else(unknown)
+        unsafe { with_uncaptured_stream(device, RawStream::from_ptr(stream), record) }?.ok_or_else(unknown)
     };
 
     // The call names no device. The stream is nearly always on the block's, but a peer's may read it too.

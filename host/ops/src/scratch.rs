@@ -35,7 +35,9 @@ impl Scratch {
     /// Prepares `memory`, which must begin at a multiple of 16 bytes.
     pub fn new(stream: &Stream, mut memory: Buffer<u8>) -> Result<Self> {
         let len = memory.len().min(COUNTER_BYTES);
-        stream.fill(&mut memory.view_mut(..len)?, 0)?;
+        if len > 0 {
+            stream.fill(&mut memory.view_mut(..len)?, 0)?;
+        }
         Ok(Self(memory))
     }
 

@@ -83,6 +83,7 @@ impl Stream {
     pub fn alloc_with<T: Pod>(&self, len: usize, options: AllocOptions) -> Result<Buffer<T>> {
         let bytes = bytes_of::<T>(len)?;
         if !capturing::is_on()
+            && !self.queue().is_driver_captured()?
             && let Some(span) = self.take_cached(bytes, options)
         {
             return Ok(Buffer::new(span, OnDevice(())));
@@ -149,6 +150,10 @@ impl Stream {
                 Ok(Span::allocate_temporary(self, bytes, deadline)?.in_group(group))
             }
             (_, Some(group)) => Span::allocate_in(group, self, bytes, deadline),
+            // A replay of another library's graph follows none of our work, so that gets memory which has none left.
+            (source, None) if source != Source::DriverPool && self.queue().is_driver_captured()? => {
+                self.at_once(|beside| Span::allocate(beside, bytes, source, deadline))
+            }
             (source, None) => Span::allocate(self, bytes, source, deadline),
         }
     }

@@ -10,9 +10,10 @@
 //! | the methods of `Stream` and `Device` | `methods` |
 //! | holding memory | `owned`, `parts`, `shared`, `growable`; on the host, `pinned`, `pinned_vec`, `host_accessible` and `in_place` |
 //! | borrowing it | `view` and `matrix`, over `region` |
-//! | tracking | `span`, `tracker`, `submit`; `in_graphs`, `temporary`, `pending_read` and `sending` for users that borrow nothing |
+//! | tracking | `span`, `tracker`, `submit`; `in_graphs`, `foreign_uses`, `temporary`, `pending_read` and `sending` for users that borrow nothing |
 
 mod element;
+mod foreign_uses;
 mod growable;
 mod host_accessible;
 pub mod in_graphs;
@@ -35,6 +36,7 @@ mod tracker;
 mod view;
 
 pub(crate) use element::bytes_of;
+pub use foreign_uses::{Ownership, lend_to_foreign_graph};
 pub use growable::GrowableBuffer;
 pub use host_accessible::{HostAccessible, HostAccessibleAllocator, HostAccessibleBuffer};
 #[cfg(target_os = "linux")]
@@ -49,5 +51,5 @@ pub use pinned_vec::PinnedVec;
 pub use region::{Operand, Operands, Region};
 pub use shared::SharedSlice;
 pub use span::Span;
-pub use submit::{EarlyReads, as_one_operation, overlap_if_safe, submit};
+pub use submit::{EarlyReads, as_one_operation, overlap_if_safe, submit, submit_uncaptured};
 pub use view::{Readable, View, ViewMut, Writable};

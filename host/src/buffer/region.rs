@@ -211,10 +211,16 @@ impl Operand<'_> {
 ///
 /// It takes a closure, because a chain with an iterator for each argument costs more than the tracking.
 pub trait Operands<S = ()> {
-    fn try_each<E>(&self, visit: impl FnMut(Operand<'_>) -> Result<(), E>) -> Result<(), E>;
+    fn try_each<'a, E>(&'a self, visit: impl FnMut(Operand<'a>) -> Result<(), E>) -> Result<(), E>;
+
+    fn all(&self) -> Vec<Operand<'_>> {
+        let mut all = Vec::new();
+        self.each(|operand| all.push(operand));
+        all
+    }
 
     #[inline(always)]
-    fn each(&self, mut visit: impl FnMut(Operand<'_>)) {
+    fn each<'a>(&'a self, mut visit: impl FnMut(Operand<'a>)) {
         let Ok(()) = self.try_each::<Infallible>(
             #[inline(always)]
             |operand| {
@@ -225,15 +231,15 @@ pub trait Operands<S = ()> {
     }
 }
 
-impl Operands for [Operand<'_>] {
-    fn try_each<E>(&self, visit: impl FnMut(Operand<'_>) -> Result<(), E>) -> Result<(), E> {
+impl Operands for &[Operand<'_>] {
+    fn try_each<'a, E>(&'a self, visit: impl FnMut(Operand<'a>) -> Result<(), E>) -> Result<(), E> {
         self.iter().copied().try_for_each(visit)
     }
 }
 
 impl<const N: usize> Operands for [Operand<'_>; N] {
     #[inline(always)]
-    fn try_each<E>(&self, visit: impl FnMut(Operand<'_>) -> Result<(), E>) -> Result<(), E> {
+    fn try_each<'a, E>(&'a self, visit: impl FnMut(Operand<'a>) -> Result<(), E>) -> Result<(), E> {
         self.iter().copied().try_for_each(visit)
     }
 }

@@ -209,13 +209,16 @@ impl Span {
     #[cold]
     fn leave_to_graphs(&mut self) {
         let entries = self.tracker.take_graphs();
+        let foreign = self.tracker.with_foreign(std::mem::take);
+        let foreign = Vec::from_iter(foreign.graphs());
         // Until its capture ends, a temporary has no memory to leave.
         let is_provisional = matches!(&self.whole().backing, Backing::Temporary(it) if !it.start().1);
-        if !entries.is_empty() && !is_provisional {
+        if !(entries.is_empty() && foreign.is_empty() || is_provisional) {
             let (tracker, backing) = (std::mem::take(&mut self.tracker), std::mem::take(&mut self.backing));
             let kept: Kept =
                 Arc::new(KeptForGraphs { span: Self { tracker, backing, ..*self }, entries: entries.clone() });
             entries.iter().for_each(|entry| entry.keep(&kept));
+            foreign.iter().for_each(|graph| graph.keep(kept.clone()));
         }
     }
 }

@@ -13,7 +13,16 @@ use crate::timeline::{Points, Queue};
 /// returns is kept until it has its tick.
 #[inline(always)]
 pub fn submit<S, K>(queue: &Queue, operands: &impl Operands<S>, work: impl FnOnce() -> Result<K>) -> Result<()> {
-    queue.refuse_driver_capture()?;
+    queue.refuse_driver_capture().and_then(|()| submit_uncaptured(queue, operands, work))
+}
+
+/// As `submit`, for a caller that has seen that the driver is not capturing `queue`.
+#[inline(always)]
+pub fn submit_uncaptured<S, K>(
+    queue: &Queue,
+    operands: &impl Operands<S>,
+    work: impl FnOnce() -> Result<K>,
+) -> Result<()> {
     let mut locks = ReplayLocks::default();
     operands.try_each(
         #[inline(always)]

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Weak};
 
+use super::foreign_uses::ForeignUses;
 use super::in_graphs::{
     Entries, EntryRuns, FIRST_DELAY, GraphUse, LockTime, ReplayLock, ReplayLocks, ReplayPoint, replays_before,
 };
@@ -34,6 +35,7 @@ struct Others {
     /// Streams that may use the buffer unseen until it is dropped, each named by one of its points.
     recorded: Points,
     graphs: EntryRuns,
+    foreign: ForeignUses,
     pending_reads: Vec<Weak<Copies>>,
     group: Option<Arc<Group>>,
     /// Set if the buffer can be resized, which a capture must allow for.
@@ -56,6 +58,10 @@ impl Uses {
         self.others.as_mut().map_or_else(Entries::new, |others| others.graphs.conflicts(access))
     }
 
+    fn check_foreign(&self, access: Access) -> Result<()> {
+        self.others.as_ref().map_or(Ok(()), |others| others.foreign.check(access))
+    }
+
     fn group(&self) -> Option<Arc<Group>> {
         self.others.as_ref()?.group.clone()
     }
@@ -63,9 +69,10 @@ impl Uses {
     fn absorb(&mut self, other: &Self) {
         self.writes.merge(&other.writes);
         self.all.merge(&other.all);
-        let Some(Others { recorded, pending_reads, .. }) = other.others.as_deref() else { return };
-        if !recorded.is_empty() || !pending_reads.is_empty() {
+        let Some(Others { recorded, pending_reads, foreign, .. }) = other.others.as_deref() else { return };
+        if !recorded.is_empty() || !pending_reads.is_empty() || foreign.is_in_graph() {
             let ours = self.others.get_or_insert_default();
+            ours.foreign.merge(foreign);
             ours.recorded.merge(recorded);
             ours.pending_reads.extend(pending_reads.iter().filter(|read| read.strong_count() > 0).cloned());
         }
@@ -92,7 +99,8 @@ impl Tracker {
     pub fn split_off(&mut self, at: DeviceAddress) -> Self {
         let Uses { writes, all, others } = self.0.get_mut();
         let others = others.as_mut().map(|it| {
-            Box::new(Others { graphs: it.graphs.split_off(at), group: it.group.clone(), ..Others::default() })
+            let (graphs, foreign, group) = (it.graphs.split_off(at), it.foreign.clone(), it.group.clone());
+            Box::new(Others { graphs, foreign, group, ..Others::default() })
         });
         Self(QuickMutex::new(Uses { writes: writes.clone(), all: all.clone(), others }))
     }
@@ -134,6 +142,7 @@ impl Tracker {
         access: Access,
         locks: &mut ReplayLocks,
     ) -> Result<()> {
+        uses.check_foreign(access)?;
         let mut missing = Points::default();
         for point in uses.before(access).iter() {
             if !queue.follows(point) {
@@ -153,6 +162,7 @@ impl Tracker {
     /// Blocks until the host may make an access, which it may for as long as it has the result.
     pub fn wait_for_host(&self, access: Access, deadline: Deadline) -> Result<Option<ReplayLock>> {
         let mut uses = self.0.lock();
+        uses.check_foreign(access)?;
         let (work, entries) = (uses.before(access).clone(), uses.conflicts(access));
         drop(uses);
         if entries.is_empty() {
@@ -183,11 +193,22 @@ impl Tracker {
 
     /// Fails if a graph could be replayed in conflict with an access. It is for accesses whose end we are not told of.
     pub fn check_lendable(&self, access: Access) -> Result<()> {
+        self.0.lock().check_foreign(access)?;
         if self.conflicts(access).iter().any(|entry| entry.has_conflict(access)) {
             Err(Error::HeldByGraph)
         } else {
             Ok(())
         }
+    }
+
+    /// Fails if a graph of ours may not make this access.
+    pub fn check_capturable(&self, access: Access) -> Result<()> {
+        self.0.lock().others.as_ref().map_or(Ok(()), |others| others.foreign.check_capturable(access))
+    }
+
+    /// `work` must not drop a graph.
+    pub fn with_foreign<R>(&self, work: impl FnOnce(&mut ForeignUses) -> R) -> R {
+        work(&mut self.0.lock().others.get_or_insert_default().foreign)
     }
 
     /// Notes what a graph that is being captured does.
@@ -202,6 +223,7 @@ impl Tracker {
     pub fn all_work(&mut self) -> Option<Points> {
         match self.0.get_mut() {
             Uses { others: None, all, .. } => Some(all.clone()),
+            Uses { others: Some(others), .. } if others.foreign.is_in_graph() => None,
             Uses { others: Some(others), all, .. } => others.graphs.all().try_fold(all.clone(), |mut work, entry| {
                 (!entry.is_used()).then(|| work.merge(&entry.work_left())).map(|()| work)
             }),
@@ -217,7 +239,9 @@ impl Tracker {
 
     /// Whether any graph that may still run uses it.
     pub fn is_in_graph(&self) -> bool {
-        self.0.lock().others.as_ref().is_some_and(|others| others.graphs.all().any(|entry| entry.is_used()))
+        let is_used =
+            |others: &Others| others.graphs.all().any(|entry| entry.is_used()) || others.foreign.is_in_graph();
+        self.0.lock().others.as_deref().is_some_and(is_used)
     }
 
     /// All the work that the host must wait for, if no graph that conflicts can be replayed again.

@@ -190,6 +190,10 @@ impl<'a, T: Pod> View<'a, T> {
 
     readable_methods!();
 
+    pub(crate) fn into_region(self) -> Region<'a> {
+        self.0
+    }
+
     /// The same bytes as another type, if their length and address suit it.
     pub fn cast<U: Pod>(self) -> Result<View<'a, U>> {
         self.0.check_cast::<U>().map(|()| View::new(self.0))

@@ -14,6 +14,7 @@ const CALIBRATION_TIMEOUT: Duration = Duration::from_secs(60);
 /// The cycles in a millisecond.
 pub fn calibrate(stream: &Stream) -> Result<u64> {
     let _at_once = capturing::suspend();
+    stream.uncaptured("cycles_per_millisecond")?;
     // The first sleep wakes the clock up, and lets the host queue ahead so that no gap is timed.
     let mut events = Vec::new();
     for _ in 0..=CALIBRATION_TIMINGS {

@@ -17,7 +17,7 @@ use crate::buffer::{Buffer, Readable, Region, View, ViewMut, Writable, as_one_op
 use crate::driver::{Hold, LaunchConfig};
 use crate::error::Result;
 use crate::kernel::{Argument, InPages, OutPages, PageSet, Pages, ReadPages, check_distinct};
-use crate::stream::{Device, Stream, capturing};
+use crate::stream::{Device, Stream};
 
 /// # Built-in kernels
 impl Stream {
@@ -76,14 +76,14 @@ impl Stream {
     /// Queues a check that `memory` is, bit for bit, what [`write_sequence`](Self::write_sequence) writes.
     #[track_caller]
     pub fn verify_sequence<T: Scalar>(&self, memory: &impl Readable<T>, start: T, step: T) -> Result<Verification> {
-        capturing::refuse("verify_sequence")?;
+        self.uncaptured("verify_sequence")?;
         self.verify(Region::of(memory), start, step)
     }
 
     /// Queues a check that every element has the bits of `value`.
     #[track_caller]
     pub fn verify_fill<T: Scalar>(&self, memory: &impl Readable<T>, value: T) -> Result<Verification> {
-        capturing::refuse("verify_fill")?;
+        self.uncaptured("verify_fill")?;
         self.verify(Region::of(memory), cast(value), T::KernelBits::zeroed())
     }
 
@@ -160,6 +160,7 @@ impl Stream {
     /// kills a kernel after a few seconds, this one too, and that is a fault.
     #[track_caller]
     pub fn stall(&self, bound: Duration) -> Result<Stall> {
+        self.queue().refuse_driver_capture()?;
         let mut released = self.device().alloc_pinned(1)?;
         released.write()?[0] = 0;
         let (nanos, bound) = nanos(bound);
@@ -172,8 +173,7 @@ impl Stream {
     /// wait for the GPU, and `graph` can be dropped at once.
     #[track_caller]
     pub fn upload_graph(&self, graph: &CsrGraph) -> Result<DeviceGraph> {
-        let _at_once = capturing::suspend();
-        Ok(DeviceGraph::new(self, graph.size, self.upload(&graph.words)?))
+        Ok(DeviceGraph::new(self, graph.size, self.at_once(|stream| stream.upload(&graph.words))?))
     }
 
     /// Allocates a graph, and queues a kernel that builds in it what [`CsrGraph::random`] builds on the host.
@@ -181,10 +181,11 @@ impl Stream {
     pub fn random_graph(&self, nodes: usize, edges: usize, seed: u64) -> Result<DeviceGraph> {
         let size = checked_size(nodes, edges)?;
         // Kernels trust it, so it must be whole before any replay.
-        let _at_once = capturing::suspend();
-        let mut words = self.alloc(graph::words(size))?;
-        let config = whole_card(self.device().info(), words.len());
-        self.launch(&self.builtins().random_graph, config, (&mut words, size, seed))?;
+        let words = self.at_once(|stream| {
+            let mut words = stream.alloc(graph::words(size))?;
+            let config = whole_card(self.device().info(), words.len());
+            stream.launch(&self.builtins().random_graph, config, (&mut words, size, seed)).map(|()| words)
+        })?;
         Ok(DeviceGraph::new(self, size, words))
     }
 

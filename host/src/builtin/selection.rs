@@ -9,7 +9,7 @@ use crate::driver::LaunchConfig;
 use crate::error::{Error, Result};
 use crate::id::DeviceAddress;
 use crate::kernel::PageSet;
-use crate::stream::{Stream, capturing};
+use crate::stream::Stream;
 
 /// Enough to fill the link to the host, and few enough to leave the card to other work.
 const THREADS_FOR_THE_LINK: u32 = 32 << 10;
@@ -50,7 +50,6 @@ impl Selection {
             true => share_out(info, threads, THREADS_FOR_THE_LINK.min(info.resident_threads)),
             false => whole_card(info, threads),
         };
-        let _at_once = capturing::suspend();
-        Ok((config, stream.upload(&self.numbers)?))
+        Ok((config, stream.at_once(|stream| stream.upload(&self.numbers))?))
     }
 }

@@ -20,6 +20,9 @@ pub fn upload(stream: &Stream, bytes: &[u8], to: Region<'_>) -> Result<()> {
     stream.device().enter()?;
     if capturing::is_on() {
         return capture(stream, bytes, to);
+    } else if stream.queue().is_driver_captured()? {
+        let _capture = stream.device().context().note_foreign_capture();
+        return capture(stream, bytes, to);
     }
     let _whole = (bytes.len() > SMALLEST_SLICE).then(|| as_one_operation(stream, &[to.write()])).transpose()?;
     let mut done = 0;
@@ -49,10 +52,7 @@ fn capture(stream: &Stream, bytes: &[u8], to: Region<'_>) -> Result<()> {
             copy(stream, Region::of(&kept), to)
         }
         Err(Error::OutOfPinnedMemory { .. }) => {
-            let at_once = capturing::suspend();
-            let kept = stream.alloc::<u8>(bytes.len())?;
-            upload(stream, bytes, Region::of(&kept))?;
-            drop(at_once);
+            let kept = stream.at_once(|stream| stream.upload(bytes))?;
             copy(stream, Region::of(&kept), to)
         }
         Err(error) => Err(error),

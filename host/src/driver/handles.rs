@@ -25,6 +25,10 @@ pub struct RawShareable {
     pub extent: Extent,
 }
 
+/// The driver's number for one capture of a graph, which it never reuses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct CaptureId(pub(crate) u64);
+
 /// A graph's nodes and edges.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct RawGraph(pub(crate) usize);

@@ -163,6 +163,12 @@ pub trait MemoryCalls {
         Ok(self.free_memory()? < bytes)
     }
 
+    /// Whether an address is in device memory of this one, whoever allocated it.
+    #[cfg(feature = "cuda")]
+    fn owns_memory(&self, _address: DeviceAddress) -> Result<bool> {
+        Ok(false)
+    }
+
     fn reserve_addresses(&self, bytes: usize) -> Result<Option<DeviceAddress>>;
 
     unsafe fn release_addresses(&self, range: Extent) -> Result<()>;
@@ -323,6 +329,13 @@ pub trait GraphCalls {
 
     /// Returns the nodes that the stream's next work would have followed. **If it fails, the graph is gone.**
     unsafe fn end_capture(&self, stream: RawStream) -> Result<Vec<RawNode>>;
+
+    /// The capture that a stream is under, and its graph, unless there is none or it has been spoiled.
+    unsafe fn capture_on(&self, stream: RawStream) -> Result<Option<(CaptureId, RawGraph)>>;
+
+    /// Drops `kept` once the graph and all that were made from it have been destroyed, and their launches have finished. That is
+    /// on any thread, and must not call the driver or block.
+    unsafe fn keep_with_graph(&self, graph: RawGraph, kept: Box<dyn Send + Sync>) -> Result<()>;
 
     /// The nodes that `node` has an edge from. The graph must not be under capture.
     unsafe fn parents_of(&self, graph: RawGraph, node: RawNode) -> Result<Vec<RawNode>>;

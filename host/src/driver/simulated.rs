@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use spin::mutex::SpinMutex;
 pub use tidegate_device::__private::Reach;
+use tidegate_device::__private::{Finding, Launch};
 
 use super::handles::{Access, Extent};
 use crate::id::{DeviceAddress, HostAddress};
@@ -13,9 +14,9 @@ use crate::id::{DeviceAddress, HostAddress};
 /// Where code that runs on the host finds what is at a device address.
 pub type Locate = fn(DeviceAddress) -> HostAddress;
 
-/// One thread of a kernel, or all of a [`Code::Body`]. A graph runs it many times. The machine runs one thing at a time,
+/// Runs all of a launch. A graph runs it many times. The machine runs one thing at a time,
 /// so the lock is never contended, and is there only because a plain argument need not be `Sync`.
-pub type SimCode = Arc<SpinMutex<dyn Fn() + Send>>;
+pub type SimCode = Arc<SpinMutex<dyn Fn(&Launch<'_>) -> Finding + Send>>;
 
 #[derive(Clone)]
 pub struct SimLaunch {
@@ -36,7 +37,10 @@ impl SimLaunch {
             hold: Hold::None,
             operands: operands.iter().enumerate().map(operand).collect(),
             sim_kernel: Arc::new(SimKernel::of_body(parameters)),
-            code: Arc::new(SpinMutex::new(body)),
+            code: Arc::new(SpinMutex::new(move |_: &Launch<'_>| {
+                body();
+                Ok(())
+            })),
         }
     }
 }

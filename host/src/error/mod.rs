@@ -172,13 +172,26 @@ pub enum Error {
         reason: String,
     },
 
-    /// The driver is capturing the stream into a CUDA graph, so tidegate could not track work on it. Nothing was
-    /// queued, and the capture is still valid.
-    #[error("stream {:p} is being captured into a CUDA graph by the driver; tidegate's work needs `Stream::capture`", stream.as_ptr())]
+    /// Another library is capturing the stream into a CUDA graph, which cannot hold this call, or that capture has been spoiled.
+    /// Nothing was queued, and the capture is as it was.
+    #[error(
+        "stream {:p} is being captured into another library's CUDA graph, which can hold launches, copies and fills, but no wait, \
+         event, download or replay",
+        stream.as_ptr()
+    )]
     #[non_exhaustive]
     Capturing {
         /// The stream under capture.
         stream: RawStream,
+    },
+
+    /// Some memory cannot be safely used in a graph, or beside one, because of another library. Nothing was queued, and any capture
+    /// can go on. [`Device::adopt_stream`](crate::Device::adopt_stream) has the rules.
+    #[error("{reason}")]
+    #[non_exhaustive]
+    ForeignGraph {
+        /// Why, and what would do.
+        reason: &'static str,
     },
 
     /// A module did not compile or load.

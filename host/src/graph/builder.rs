@@ -15,7 +15,7 @@ use super::temporaries::{GraphPool, Placement, Temporaries};
 use crate::allocator::GroupUses;
 use crate::buffer::in_graphs::{GraphUse, LayerIndex, Usage};
 use crate::buffer::temporary::{Placer, Temporary};
-use crate::buffer::{Operand, Operands, Region};
+use crate::buffer::{Operand, Operands};
 use crate::driver::{EventKind, Launch, Location, ProcessLocal, RawGraph, RawNode, RawStream, Work};
 use crate::error::{Error, Result};
 use crate::id::DeviceAddress;
@@ -52,13 +52,16 @@ impl Capture {
         self.raw().and_then(|_| self.temporaries.lock().check_stream(stream))
     }
 
-    /// Fails if any of `operands` is another capture's temporary, or is asleep.
+    /// Fails if any of `operands` is another capture's temporary, is asleep, or is not ours to give to a graph.
     pub fn check_operands<S>(&mut self, operands: &impl Operands<S>) -> Result<()> {
-        operands.try_each(|operand| self.keep_awake(operand.region))?;
+        operands.try_each(|operand| self.admit(operand))?;
         operands.try_each(|operand| operand.region.temporary.map_or(Ok(()), |it| self.temporaries.lock().check(it)))
     }
 
-    fn keep_awake(&mut self, region: Region<'_>) -> Result<()> {
+    fn admit(&mut self, Operand { region, access }: Operand<'_>) -> Result<()> {
+        if region.is_tracked() {
+            region.tracker.check_capturable(access)?;
+        }
         region.tracker.group().map_or(Ok(()), |group| self.groups.add(&group))
     }
 
@@ -131,16 +134,16 @@ impl Capture {
     }
 
     /// Gives `region` a real address, for a scope to lend.
-    pub fn lend(&mut self, region: Region<'_>) -> Result<()> {
-        self.keep_awake(region)?;
-        let Some(temporary) = region.temporary else { return Ok(()) };
+    pub fn lend(&mut self, operand: Operand<'_>) -> Result<()> {
+        self.admit(operand)?;
+        let Some(temporary) = operand.region.temporary else { return Ok(()) };
         let mut temporaries = self.temporaries.lock();
         temporaries.check(temporary).and_then(|()| temporaries.fix(temporary, false))
     }
 
     /// It ends a node even inside another scope, so that the temporaries which it had can be reused there.
     pub fn leave_scope(&mut self, operands: &[Operand<'_>]) -> Result<()> {
-        self.note_uses(operands, false);
+        self.note_uses(&operands, false);
         let ended = self.end_library_work();
         self.scopes.open.pop();
         ended.and_then(|()| self.resume_library_work())
@@ -211,7 +214,7 @@ impl Capture {
         Ok(())
     }
 
-    fn note_uses<S>(&mut self, operands: &(impl Operands<S> + ?Sized), follows_lengths: bool) {
+    fn note_uses<S>(&mut self, operands: &impl Operands<S>, follows_lengths: bool) {
         operands.each(|Operand { region, access }| {
             let usage = Usage::new(region.is_tracked().then_some(access), LayerIndex(self.graph.layers.len()));
             region.tracker.add_graph_use(GraphUse { graph: self.graph.id, usage, temporary: None });

@@ -8,7 +8,7 @@
 //! | Job | Modules |
 //! |---|---|
 //! | the methods of `Stream` | `methods` |
-//! | sending work to a stream or to the capture | `route`, which asks `current` |
+//! | sending work to a stream, to the capture, or to another library's | `route`, which asks `current` |
 //! | recording nodes | `builder`, `node`; `library` for another library's |
 //! | making the edges | `edges` |
 //! | giving the nodes and edges to the driver | `Capture::build`, in `builder` |

@@ -1,10 +1,10 @@
-//! Where a launch or a copy goes: to its stream now, or into the thread's capture as a node.
+//! Where a launch or a copy goes: to its stream now, into the thread's capture as a node, or into another library's capture.
 
 use std::any::Any;
 
 use super::current;
 use super::node::{Action, NodeLaunch, Visibility};
-use crate::buffer::{Operand, Operands, Region, overlap_if_safe, submit};
+use crate::buffer::{Operand, Operands, Region, lend_to_foreign_graph, overlap_if_safe, submit_uncaptured};
 use crate::driver::Launch;
 use crate::error::Result;
 use crate::stream::{Stream, capturing};
@@ -13,8 +13,15 @@ use crate::stream::{Stream, capturing};
 #[derive(Clone, Copy)]
 pub struct Route<'a> {
     stream: &'a Stream,
-    /// Set if it goes into a graph.
-    captured: Option<Visibility>,
+    way: Way,
+}
+
+#[derive(Clone, Copy)]
+enum Way {
+    Now,
+    Captured(Visibility),
+    /// The driver is capturing the stream.
+    Foreign,
 }
 
 impl<'a> Route<'a> {
@@ -34,7 +41,7 @@ impl<'a> Route<'a> {
             #[inline(always)]
             |operand| check(operand).and_then(|()| operand.region.check_settled()),
         )?;
-        Ok(Self { stream, captured: None })
+        Ok(Self { stream, way: if stream.queue().is_driver_captured()? { Way::Foreign } else { Way::Now } })
     }
 
     #[cold]
@@ -42,15 +49,20 @@ impl<'a> Route<'a> {
         let is_all_tracked = operands.try_each(|operand| operand.region.is_tracked().then_some(()).ok_or(())).is_ok();
         let visibility = if is_all_tracked { visibility } else { Visibility::Opaque };
         current::add(stream, |capture| capture.check_operands(operands))?;
-        Ok(Self { stream, captured: Some(visibility) })
+        Ok(Self { stream, way: Way::Captured(visibility) })
     }
 
     #[inline(always)]
     pub fn is_captured(self) -> bool {
-        self.captured.is_some()
+        matches!(self.way, Way::Captured(_))
     }
 
-    /// Queues a launch that is not captured.
+    #[inline(always)]
+    pub fn is_foreign(self) -> bool {
+        matches!(self.way, Way::Foreign)
+    }
+
+    /// Queues a launch that is neither captured nor foreign.
     ///
     /// # Safety
     /// The kernel must touch only `operands`, as they say, and be able to reach their devices.
@@ -61,7 +73,7 @@ impl<'a> Route<'a> {
         let origin = queue.origin();
         // SAFETY: the caller vouches for the kernel, and it is ordered first.
         let launch = || unsafe { context.driver().launch(origin, launch) };
-        submit(
+        submit_uncaptured(
             queue,
             operands,
             #[inline(always)]
@@ -86,7 +98,25 @@ impl<'a> Route<'a> {
         // SAFETY: the caller vouches for the kernel, it is ordered first, and it overlaps nothing that writes `early`.
         let launch =
             |overlaps| context.submit(|| unsafe { context.driver().launch(origin, &Launch { overlaps, ..launch }) });
-        submit(queue, operands, || overlap_if_safe(queue, early, launch))
+        submit_uncaptured(queue, operands, || overlap_if_safe(queue, early, launch))
+    }
+
+    /// Has the driver capture a launch that is foreign. The graph keeps `needed` alive.
+    ///
+    /// # Safety
+    /// As for `launch`.
+    #[cold]
+    #[track_caller]
+    pub unsafe fn launch_foreign(
+        self,
+        operands: &[Operand<'_>],
+        launch: &Launch<'_>,
+        needed: impl Any + Send,
+    ) -> Result<()> {
+        let queue = self.stream.queue();
+        lend_to_foreign_graph(queue, operands)?.keep(needed);
+        // SAFETY: the caller vouches for the kernel, and the graph has all that it uses.
+        unsafe { queue.context().driver().launch(queue.origin(), launch) }
     }
 
     /// Records a launch that is captured. The graph keeps `needed` alive.
@@ -102,7 +132,9 @@ impl<'a> Route<'a> {
         launch: Box<dyn NodeLaunch>,
         needed: impl Any + Send + Sync,
     ) -> Result<()> {
-        let (origin, visibility) = (self.stream.queue().origin(), self.captured.expect("it is captured"));
+        let (origin, Way::Captured(visibility)) = (self.stream.queue().origin(), self.way) else {
+            unreachable!("it is captured")
+        };
         current::with(|capture| {
             capture.keep(needed);
             // SAFETY: the contract is the same, and `of` has checked the operands.
@@ -126,9 +158,11 @@ impl<'a> Route<'a> {
         let (from, to, bytes) = (from.location(0), to.location(0), from.extent.bytes);
         // SAFETY: the copy touches only its operands, and `of` has checked them.
         unsafe {
-            match route.captured {
-                None => submit(queue, &operands, || context.submit(|| context.driver().copy(origin, from, to, bytes))),
-                Some(visibility) => current::with(|capture| {
+            let copy = || context.driver().copy(origin, from, to, bytes);
+            match route.way {
+                Way::Now => submit_uncaptured(queue, &operands, || context.submit(copy)),
+                Way::Foreign => lend_to_foreign_graph(queue, &operands).and_then(|_| copy()),
+                Way::Captured(visibility) => current::with(|capture| {
                     let action = Action::Copy { origin, from, to, bytes };
                     capture.add_work("copy", origin.caller, &operands, None, visibility, action)
                 }),

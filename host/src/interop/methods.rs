@@ -1,19 +1,20 @@
 //! The methods of [`Stream`] and [`Device`] for working with other libraries.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use bytemuck::Pod;
 
+use super::adopted;
+use super::memory_scope::MemoryScope;
 use super::raw_scope::RawScope;
 use super::transient::{self, check_owns};
-use crate::allocator::{Allocation, Storage};
-use crate::buffer::{Buffer, OnDevice, Span, bytes_of};
+use crate::buffer::{Buffer, OnDevice, Ownership};
 use crate::driver::RawStream;
 use crate::error::{Error, Result};
 use crate::id::DeviceAddress;
-use crate::primitives::Mutex;
-use crate::stream::{Device, Stream};
-use crate::timeline::{Context, Points, Queue};
+use crate::stream::{Device, Stream, capturing};
+use crate::timeline::Queue;
 
 /// # Working with other libraries
 impl Stream {
@@ -46,19 +47,26 @@ impl Stream {
     ///
     /// # Safety
     /// The elements must be memory of this stream's device that stays allocated while `owner` lives.
-    /// From this point of the stream until `owner` is dropped, they may be used only through the buffer.
+    /// From this point of the stream until `owner` is dropped, they may be used only through the buffer. Where another
+    /// library captures work on the buffer, the caller orders that graph's replays against the buffer's other uses.
     pub unsafe fn adopt_memory<T: Pod>(
         &self,
         address: DeviceAddress,
         len: usize,
         owner: impl Send + 'static,
     ) -> Result<Buffer<T>> {
-        let bytes = bytes_of::<T>(len)?;
-        let foreign = Foreign { context: self.device().context().clone(), owner: Mutex::new(owner) };
-        let allocation =
-            Allocation { start: address, inherited: self.queue().tail().into(), owner: Box::new(foreign).into() };
-        let span = Span::on(self, allocation, bytes).foreign();
-        span.region().check_cast::<T>().map(|()| Buffer::new(span, OnDevice(())))
+        adopted::span::<T>(self, address, len, Ownership::Adopted, owner).map(|span| Buffer::new(span, OnDevice(())))
+    }
+
+    /// Lets `work` use memory that another library only lends, on this stream or any other. When it returns or panics, this stream
+    /// comes after all that work, so the library can go on there. [`MemoryScope`] has an example.
+    ///
+    /// A graph of ours would outlast the scope, so it is refused such memory.
+    pub fn borrow_memory<R, E: From<Error>>(
+        &self,
+        work: impl FnOnce(&MemoryScope<'_>) -> Result<R, E>,
+    ) -> Result<R, E> {
+        MemoryScope::run(self, work)
     }
 }
 
@@ -68,25 +76,49 @@ impl Device {
     /// out (see [`Stream::expose_raw`]), and is not destroyed when dropped.
     ///
     /// Work queued on the raw handle after the last clone has been dropped is not tracked, so keep the
-    /// result while buffers that the stream uses live. Do not drop it during a graph capture. While the other library
-    /// captures the stream, tidegate's work on it is refused with [`Error::Capturing`], and the capture stays valid.
+    /// result while buffers that the stream uses live. Do not drop it during a graph capture.
     ///
-    /// The stream must belong to this device's primary context. CUDA's per-thread default stream is refused, because
-    /// its handle means another stream on every thread.
+    /// The stream must belong to this device's primary context. The handle of CUDA's per-thread default stream means another
+    /// stream on every thread, so it is refused; see [`per_thread_default_stream`](Self::per_thread_default_stream).
+    ///
+    /// # In another library's graph
+    ///
+    /// While that library captures the stream, our launches, copies, fills and uploads on it become its nodes. Their modules and
+    /// memory are kept until the graph has been destroyed and its replays have finished. A wait, an event, a download or a replay is
+    /// refused with [`Error::Capturing`].
+    ///
+    /// tidegate never sees that graph's replays. They are yours to order where the memory is [adopted](Stream::adopt_memory),
+    /// [borrowed](Stream::borrow_memory) or [untracked](Buffer::untracked). Any other buffer is the graph's while that lives: if the
+    /// graph reads it, nothing else may write it, and if the graph writes it, nothing else may use it. Such a use is refused with
+    /// [`Error::ForeignGraph`]. So is the capture of:
+    ///
+    /// - a buffer with work on another library's stream that is not known to have finished. Work on ours is waited for.
+    /// - one buffer on two streams of the capture, or in a graph of ours too, unless both only read it
+    /// - a [`PageSet`](crate::PageSet), and memory that can sleep or grow
+    ///
+    /// No refusal spoils the capture.
     ///
     /// # Safety
     /// `raw` must be a live stream, and stay so until the result, its clones, and any buffer that it
     /// allocated from [`Source::DriverPool`](crate::Source::DriverPool) have been dropped and freed.
     pub unsafe fn adopt_stream(&self, raw: RawStream) -> Result<Stream> {
+        // SAFETY: the contract is the same.
+        unsafe { self.adopt_with_owner(raw, ()) }
+    }
+
+    /// # Safety
+    /// `raw` must be a live stream for as long as `owner` lives, or else as for `adopt_stream`.
+    pub(super) unsafe fn adopt_with_owner(&self, raw: RawStream, owner: impl Any + Send + Sync) -> Result<Stream> {
         match raw {
             RawStream::DEFAULT | RawStream::LEGACY => Ok(self.default_stream()),
             RawStream::PER_THREAD => Err(Error::invalid(
                 "the per-thread default stream cannot be adopted, because its handle means another stream on \
-                 every thread; use `Device::thread_stream`",
+                 every thread; use `Device::per_thread_default_stream`",
             )),
             // SAFETY: the caller gives a live stream and keeps it so, and it is checked to be this device's.
             _ => unsafe {
-                check_owns(self, raw).map(|()| Stream::new(self, Arc::new(Queue::adopt(self.context(), raw))))
+                check_owns(self, raw)?;
+                Ok(Stream::new(self, Arc::new(Queue::adopt(self.context(), raw).kept_alive_by(owner))))
             },
         }
     }
@@ -96,10 +128,10 @@ impl Device {
     ///
     /// The same stream is recognised from call to call, and a new stream with an old handle is not
     /// mistaken for it. The handle is never used outside these calls, so waiting for this stream means
-    /// waiting for all that the device had queued. A stream under graph capture is refused with [`Error::Capturing`].
+    /// waiting for all that the device had queued. Under capture, it behaves as an adopted stream does.
     ///
     /// CUDA invalidates a capture on any stream of the device when such a wait is set up, so do not mix
-    /// this with other libraries' captures. While a [`borrow_raw`](Stream::borrow_raw) scope of our own is being
+    /// such waits with other libraries' captures. While a [`borrow_raw`](Stream::borrow_raw) scope of our own is being
     /// captured, the wait is held back, and fails with [`Error::Capturing`] after a second. With a driver older than
     /// CUDA 12.5, setting one up blocks the host. [`vouch_for_stream`](Self::vouch_for_stream) spares a stream all of that.
     ///
@@ -109,7 +141,13 @@ impl Device {
     #[inline]
     pub unsafe fn with_foreign_stream<R>(&self, raw: RawStream, work: impl FnOnce(&Stream) -> Result<R>) -> Result<R> {
         // SAFETY: the contract is the same.
-        work(&unsafe { transient::recognise(self, raw) }?.stream)
+        match unsafe { transient::recognise(self, raw) } {
+            // SAFETY: as above. The driver cannot say during a capture which stream a handle is, so this is the latest that had it.
+            Err(Error::Capturing { .. }) if !capturing::is_on() => unsafe {
+                check_owns(self, raw).and_then(|()| work(&transient::transient_stream(self, raw, None)))
+            },
+            known => work(&known?.stream),
+        }
     }
 
     /// Promises that a stream which comes to [`with_foreign_stream`](Self::with_foreign_stream) stays alive. It then gets
@@ -141,28 +179,6 @@ unsafe fn set_vouched(device: &Device, raw: RawStream, is_vouched: bool) -> Resu
             "the per-thread default stream cannot be vouched for, because its handle means another stream on every thread",
         )),
         // SAFETY: the caller gives a live stream, and keeps it so while it is vouched for.
-        _ => unsafe {
-            device.with_foreign_stream(raw, |stream| {
-                stream.queue().set_vouched(is_vouched);
-                Ok(())
-            })
-        },
-    }
-}
-
-/// What keeps adopted memory allocated.
-struct Foreign<O> {
-    context: Arc<Context>,
-    /// Locked only so that the owner need not be `Sync`.
-    owner: Mutex<O>,
-}
-
-impl<O: Send + 'static> Storage for Foreign<O> {
-    fn release(self: Box<Self>, after: Points) {
-        let mut owner = Some(self.owner);
-        self.context.reclaimer().after(after, move || {
-            drop(owner.take());
-            Ok(())
-        });
+        _ => unsafe { transient::recognise(device, raw).map(|known| known.stream.queue().set_vouched(is_vouched)) },
     }
 }

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use super::simulated_memory::{self, SimulatedMemory};
 use crate::buffer::in_graphs::{LockTime, ReplayLocks};
-use crate::buffer::{Operand, Readable, Region, Writable};
+use crate::buffer::{Operand, Readable, Region, Writable, lend_to_foreign_graph};
 use crate::driver::{Extent, Function, Launch, LaunchConfig, Origin, RawStream};
 use crate::error::{Error, Result};
 use crate::graph::current;
@@ -44,6 +44,8 @@ enum Mode {
     Eager(ReplayLocks),
     /// The work goes to this stream, which the driver is capturing.
     Captured(RawStream),
+    /// Another library is capturing the scope's own stream.
+    Foreign,
 }
 
 impl<'a> RawScope<'a> {
@@ -59,7 +61,9 @@ impl<'a> RawScope<'a> {
             let done = run(Mode::Captured(lent))?;
             return Ok(current::add(stream, |_| Ok(())).map(|_| done)?);
         }
-        stream.queue().refuse_driver_capture()?;
+        if stream.queue().is_driver_captured()? {
+            return run(Mode::Foreign);
+        }
         // As a launch does, it waits for a free that needs an idle device. It may last long, so it holds back no later one.
         drop(stream.device().context().submit(|| Ok(()))?);
         // So that a wait made inside the scope covers the raw work too.
@@ -70,7 +74,7 @@ impl<'a> RawScope<'a> {
     /// The stream's handle, for use inside the scope.
     pub fn stream(&self) -> RawStream {
         match self.mode {
-            Mode::Eager(_) => self.queue.raw(),
+            Mode::Eager(_) | Mode::Foreign => self.queue.raw(),
             Mode::Captured(raw) => raw,
         }
     }
@@ -118,7 +122,10 @@ impl<'a> RawScope<'a> {
         self.queue.context().check_same(operand.region.place.device)?;
         match &mut self.mode {
             Mode::Eager(locks) => operand.region.check_settled().and_then(|()| operand.order(self.queue, locks)),
-            Mode::Captured(_) => current::with(|capture| capture.lend(operand.region)),
+            Mode::Captured(_) => current::with(|capture| capture.lend(operand)),
+            Mode::Foreign => {
+                operand.region.check_settled().and_then(|()| lend_to_foreign_graph(self.queue, &[operand]).map(drop))
+            }
         }?;
         self.operands.push(operand);
         Ok(operand.region.up_to_date().extent)
@@ -128,10 +135,11 @@ impl<'a> RawScope<'a> {
 /// In `Drop`, so that work queued before a panic is noted too.
 impl Drop for RawScope<'_> {
     fn drop(&mut self) {
-        let Mode::Eager(locks) = &mut self.mode else {
+        let locks = match &mut self.mode {
+            Mode::Eager(locks) => locks,
             // A failure spoils the capture, which `borrow_raw` then reports.
-            _ = current::with(|capture| capture.leave_scope(&self.operands));
-            return;
+            Mode::Captured(_) => return drop(current::with(|capture| capture.leave_scope(&self.operands))),
+            Mode::Foreign => return,
         };
         let point = self.queue.tick();
         self.operands.iter().for_each(|operand| operand.note(point));

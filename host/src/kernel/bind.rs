@@ -133,6 +133,28 @@ impl Module {
         let (description, thread) = unsafe { entry.into_parts() };
         // SAFETY: the entry was compiled from this very function, whose parameters are those of the signature.
         let mut kernel = unsafe { self.kernel(self.entry_of(&description, P::LAYOUTS)?) }?;
+        let sim_kernel = self.complete(&mut kernel, &description, P::LAYOUTS, P::Signature::sim_parameters(), code)?;
+        kernel.make_valid = P::make_valid;
+        let waits =
+            self.notes().is_none_or(|notes| notes[kernel.name()].can_overlap) && P::LAYOUTS.iter().any(|it| it.is_late);
+        kernel.late = (waits && kernel.function.can_overlap).then_some(P::LAYOUTS);
+        kernel.simulated = Some(Simulated {
+            sim_kernel,
+            // SAFETY: a launch makes its arguments valid and locates them, and the simulator calls this once for each thread.
+            code: Arc::new(move |launch, _, raw| launch.run(&|| thread(unsafe { P::from_raw(raw) }))),
+        });
+        Ok(kernel)
+    }
+
+    /// Gives a `#[kernel]` all that does not depend on its types, and returns what the simulated device is told of it.
+    pub(super) fn complete<S: Signature>(
+        &self,
+        kernel: &mut Kernel<S>,
+        description: &Description,
+        layouts: &[Layout],
+        sim_parameters: impl IntoIterator<Item = SimParameter>,
+        code: Code,
+    ) -> Result<Arc<SimKernel>> {
         // The simulated device runs no PTX, so there the kernel itself finds what it lacks.
         let notes = self.notes().filter(|_| !self.context().info().id.is_simulated());
         if let Some((arch, what)) = notes.and_then(|notes| notes[kernel.name()].lacks.as_ref()?.split_once(' ')) {
@@ -146,32 +168,23 @@ impl Module {
         let bound = &mut kernel.function.max_block_threads;
         *bound = description.max_threads.min(*bound);
 
-        let sim_parameters = description.parameters.split(", ").zip(P::Signature::sim_parameters()).zip(P::LAYOUTS);
+        let sim_parameters = description.parameters.split(", ").zip(sim_parameters).zip(layouts);
         let parameters = sim_parameters
             .map(|((name, parameter), layout)| SimParameter { name: Some(name), reach: layout.reach, ..parameter })
             .collect();
-        kernel.make_valid = P::make_valid;
         kernel.takes_any_length = matches!(code, Code::Safe) && !self.is_builtin;
         kernel.parameter_names = Some(description.parameters);
         kernel.must_cooperate = self.notes().is_some_and(|notes| notes[kernel.name()].must_cooperate);
-        let waits =
-            self.notes().is_none_or(|notes| notes[kernel.name()].can_overlap) && P::LAYOUTS.iter().any(|it| it.is_late);
-        kernel.late = (waits && kernel.function.can_overlap).then_some(P::LAYOUTS);
-        kernel.simulated = Some(Simulated {
-            sim_kernel: Arc::new(SimKernel {
-                code: if self.is_builtin { Code::Builtin } else { code },
-                stack_bytes: description.stack_bytes,
-                capability: self.compute_capability().unwrap_or_default(),
-                parameters,
-            }),
-            // SAFETY: a launch makes its arguments valid and locates them, and the simulator calls this once for each thread.
-            code: Arc::new(move |_, raw| thread(unsafe { P::from_raw(raw) })),
-        });
-        Ok(kernel)
+        Ok(Arc::new(SimKernel {
+            code: if self.is_builtin { Code::Builtin } else { code },
+            stack_bytes: description.stack_bytes,
+            capability: self.compute_capability().unwrap_or_default(),
+            parameters,
+        }))
     }
 
     /// The name of the instance's entry, if that can be trusted.
-    fn entry_of(&self, kernel: &Description, layouts: &[Layout]) -> Result<&'static str> {
+    pub(super) fn entry_of(&self, kernel: &Description, layouts: &[Layout]) -> Result<&'static str> {
         let Description { path, instance: (instance, spelled), instances, .. } = kernel;
         let Some(&(entry, _)) = instances.iter().find(|(_, (listed, _))| listed == instance) else {
             let arguments = spelled.find('<').map_or("", |start| &spelled[start..]);

@@ -12,14 +12,14 @@ use std::fmt;
 use std::sync::Arc;
 
 use spin::mutex::SpinMutex;
-use tidegate_device::__private::Layout;
+use tidegate_device::__private::{self as device, Finding, Layout};
 
 use super::captured::CapturedLaunch;
 use super::module::Module;
 use super::parameter::Pointers;
 use super::signature::sealed::Passes;
 use super::signature::{Arguments, Signature};
-use crate::buffer::Operand;
+use crate::buffer::{Operand, Operands};
 use crate::driver::{Access, Dim3, Function, Hold, Launch, LaunchConfig, Locate, SimKernel, SimLaunch, SimOperand};
 use crate::error::{Error, Result};
 use crate::graph::{Route, Visibility};
@@ -54,7 +54,7 @@ const MAX_BLOCKS: u64 = 1 << 53;
 /// # Ok::<(), tidegate::Error>(())
 /// ```
 pub struct Kernel<S: Signature> {
-    module: Module,
+    pub(super) module: Module,
     pub(super) function: Function,
     /// As in `x, y`, if it is a `#[kernel]`.
     pub(super) parameter_names: Option<&'static str>,
@@ -88,7 +88,7 @@ pub(super) struct Simulated<Raw> {
     pub code: Arc<Run<Raw>>,
 }
 
-type Run<Raw> = dyn Fn(LaunchConfig, &Raw) + Send + Sync;
+type Run<Raw> = dyn Fn(&device::Launch<'_>, LaunchConfig, &Raw) -> Finding + Send + Sync;
 
 impl<S: Signature> Kernel<S> {
     pub(super) fn new(module: Module, function: Function) -> Self {
@@ -116,8 +116,11 @@ impl<S: Signature> Kernel<S> {
         body: impl for<'a> Fn(LaunchConfig, S::Simulated<'a>) + Send + Sync + 'static,
     ) -> Self {
         let sim_kernel = Arc::new(SimKernel::of_body(S::sim_parameters()));
-        // SAFETY: the arguments are the body's while it runs, and the launch's borrows keep them apart.
-        let code = Arc::new(move |config, raw: &S::Raw| body(config, unsafe { S::simulate(*raw) }));
+        let code: Arc<Run<S::Raw>> = Arc::new(move |_, config, raw| {
+            // SAFETY: the arguments are the body's while it runs, and the launch's borrows keep them apart.
+            body(config, unsafe { S::simulate(*raw) });
+            Ok(())
+        });
         Self { simulated: Some(Simulated { sim_kernel, code }), ..self }
     }
 
@@ -188,13 +191,7 @@ impl<S: Signature> Kernel<S> {
         arguments: A,
         hold: Hold,
     ) -> Result<()> {
-        let context = stream.device().context();
-        context.check_same(self.module.context().info().id)?;
-        self.check(config)?;
-        if config.is_cooperative() || self.must_cooperate {
-            self.check_cooperative(config)?;
-        }
-        let config = if self.function.has_clusters { config } else { config.with_clusters(1) };
+        let (context, config) = (stream.device().context(), self.checked(stream, config)?);
         self.check_names(A::NAMES)?;
         let arguments = arguments.into_tuple();
         let visibility = if matches!(hold, Hold::None) { Visibility::Clear } else { Visibility::Opaque };
@@ -240,6 +237,15 @@ impl<S: Signature> Kernel<S> {
             parameters: &parameters,
             simulated: &simulated,
         };
+        if route.is_foreign() {
+            if arguments.describe().iter().any(|operand| operand.members.is_some()) {
+                let reason =
+                    "another library's graph cannot have a `PageSet`, whose pages could leave between its replays";
+                return Err(Error::ForeignGraph { reason });
+            }
+            // SAFETY: as below.
+            return unsafe { route.launch_foreign(&arguments.all(), &launch, self.module.clone()) };
+        }
         if self.is_overlapping
             && let Some(early) = early()
         {
@@ -248,6 +254,17 @@ impl<S: Signature> Kernel<S> {
         }
         // SAFETY: whoever bound the kernel vouched for it with these parameters.
         unsafe { route.launch(&arguments, &launch) }
+    }
+
+    /// The shape that it is launched with on `stream`, if it can be.
+    #[inline(always)]
+    pub(super) fn checked(&self, stream: &Stream, config: LaunchConfig) -> Result<LaunchConfig> {
+        stream.device().context().check_same(self.module.context().info().id)?;
+        self.check(config)?;
+        if config.is_cooperative() || self.must_cooperate {
+            self.check_cooperative(config)?;
+        }
+        Ok(if self.function.has_clusters { config } else { config.with_clusters(1) })
     }
 
     #[inline(always)]
@@ -349,7 +366,8 @@ impl<S: Signature> Kernel<S> {
         let Simulated { sim_kernel, code } = self.simulated.clone()?;
         let located = |address| locate(DeviceAddress::new(address)).as_ptr::<u8>().expose_provenance() as u64;
         let raw = S::map_addresses(raw, &located);
-        Some(SimLaunch { hold, operands, sim_kernel, code: Arc::new(SpinMutex::new(move || code(config, &raw))) })
+        let code = Arc::new(SpinMutex::new(move |launch: &device::Launch<'_>| code(launch, config, &raw)));
+        Some(SimLaunch { hold, operands, sim_kernel, code })
     }
 
     #[cold]

@@ -7,6 +7,7 @@
 //! | `bind`, `notes` | Getting a `Kernel` from a module, once its PTX is seen to match the program |
 //! | `launch` | `Kernel`, and a launch's steps |
 //! | `captured` | A launch as a graph keeps it |
+//! | `dynamic` | A kernel of a shared library, whose signature is known only at run time |
 //! | `parameter`, `signature` | Which arguments suit a parameter, and tuples of both |
 //! | `pages`, `page_set` | A paged cache as an argument |
 //! | `tensor_map` | Matrices as arguments, for kernels that use tiles |
@@ -16,6 +17,7 @@
 mod bind;
 mod bundle;
 mod captured;
+mod dynamic;
 mod image;
 mod launch;
 mod methods;
@@ -29,6 +31,7 @@ mod tensor_map;
 
 pub use bind::{KernelOf, SignatureOf};
 pub use bundle::Kernels;
+pub use dynamic::{DynamicArgument, DynamicKernel, Strided};
 pub use launch::Kernel;
 pub use module::Module;
 pub use page_set::{PageSet, check_distinct};

@@ -17,7 +17,7 @@ use crate::graph::{ReplayCheck, current};
 use crate::id::DeviceAddress;
 use crate::primitives::Ordering::SeqCst;
 use crate::primitives::{AtomicU64, Mutex};
-use crate::stream::{Stream, capturing};
+use crate::stream::Stream;
 use crate::timeline::Point;
 
 /// Pages of one cache, which the set owns. A launch takes `&set` for a kernel's `ReadPaged<T>` and `&mut set` for its
@@ -156,8 +156,7 @@ impl<T: Pod> PageSet<T> {
                 Error::invalid(format!("a cache of {} elements has no page of {page_len}", cache.len()))
             })?;
         // Kernels trust the table, so it must be whole before any replay.
-        let _at_once = capturing::suspend();
-        let mut on_device = stream.alloc_zeroed(count.next_multiple_of(4))?;
+        let mut on_device = stream.at_once(|stream| stream.alloc_zeroed(count.next_multiple_of(4)))?;
         // Its tracker stands for the pages, so it has their memory group, although its own memory never sleeps.
         cache.span.tracker.group().into_iter().for_each(|group| on_device.span.tracker.set_group(group));
         let (base, page_bytes) = (cache.address(), page_len * size_of::<T>());

@@ -14,7 +14,7 @@ use crate::buffer::{Buffer, Operand, Readable, Region, Writable};
 use crate::driver::{Access, Members};
 use crate::error::Result;
 use crate::id::DeviceAddress;
-use crate::stream::{Stream, capturing};
+use crate::stream::Stream;
 
 /// The argument for a paged cache: the kernel gets the cache's base address, and only the listed pages are
 /// tracked. Other threads can use the other pages meanwhile.
@@ -99,8 +99,8 @@ impl Listing {
             table.resize(table.len().max(page + 1), PageAccess::Unlisted as u8);
             table[page] = if access == Access::Write { PageAccess::Write } else { PageAccess::Read } as u8;
         }
-        let _at_once = capturing::suspend();
-        Ok(paged::<T>(self.base, page_bytes.unwrap_or(0), self.table.get_or_try_init(|| stream.upload(&table))?))
+        let upload = || stream.at_once(|stream| stream.upload(&table));
+        Ok(paged::<T>(self.base, page_bytes.unwrap_or(0), self.table.get_or_try_init(upload)?))
     }
 
     fn table(&self) -> Option<Operand<'_>> {

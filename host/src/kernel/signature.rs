@@ -164,7 +164,7 @@ macro_rules! tuples {
 
         impl<$($P: Parameter, $A: Argument<$P>),*> Operands<($($P,)*)> for ($($A,)*) {
             #[inline(always)]
-            fn try_each<E>(&self, mut visit: impl FnMut(Operand<'_>) -> Result<(), E>) -> Result<(), E> {
+            fn try_each<'a, E>(&'a self, mut visit: impl FnMut(Operand<'a>) -> Result<(), E>) -> Result<(), E> {
                 $(for operand in self.$i.operands() {
                     visit(operand)?;
                 })*

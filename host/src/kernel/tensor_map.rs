@@ -9,7 +9,7 @@ use bytemuck::Pod;
 use tidegate_device::__private::{Geometry, KernelParameter, RawMap, form};
 use tidegate_device::tile::{Element, PagedMap, TensorMap, TensorMapMut};
 
-use super::page_set::PageSet;
+use super::page_set::{PageSet, SetTable};
 use super::parameter::sealed::{Passed, Passes};
 use super::parameter::{Encode, OnHost, Parameter};
 use crate::buffer::{Matrix, MatrixLayout, MatrixMut, Operand, Region};
@@ -134,7 +134,7 @@ impl<T: Element> Passes<OutMap<T>> for Option<MatrixMut<'_, T>> {
 }
 
 /// The same matrices in each page of a [`PageSet`], such as some tokens' keys for each head. It is the argument for a kernel's
-/// `PagedMap`, and a read of the set.
+/// `PagedMap`, and a read of the set. A cache that is tracked as a whole needs no set; see [`of_batch`](Self::of_batch).
 ///
 /// ```
 /// use tidegate::{PageSet, PagedMatrix, bf16};
@@ -149,10 +149,16 @@ impl<T: Element> Passes<OutMap<T>> for Option<MatrixMut<'_, T>> {
 /// ```
 #[derive(Clone, Copy, Debug)]
 pub struct PagedMatrix<'a, T> {
-    set: &'a PageSet<T>,
+    cache: Cache<'a, T>,
     address: u64,
     /// Its first dimension counts the pages.
     layout: MatrixLayout,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Cache<'a, T> {
+    Set(&'a PageSet<T>),
+    Whole(Region<'a>),
 }
 
 impl<'a, T: Pod> PagedMatrix<'a, T> {
@@ -160,20 +166,34 @@ impl<'a, T: Pod> PagedMatrix<'a, T> {
     /// [`Matrix`] does. They must be [aligned](Matrix::is_aligned) in every page, and have a multiple of 8 rows.
     pub fn new(set: &'a PageSet<T>, start: usize, shape: [usize; 3], strides: [usize; 3]) -> Result<Self> {
         let page_len = set.table.page_bytes / size_of::<T>();
-        let (mut layout, span) = MatrixLayout::new(shape, strides, page_len.saturating_sub(start))?;
-        if span == 0 || !shape[1].is_multiple_of(8) {
+        let (mut layout, _) = MatrixLayout::new(shape, strides, page_len.saturating_sub(start))?;
+        (layout.shape[0], layout.strides[0]) = (set.capacity().min(i32::MAX as usize), page_len);
+        Self::checked(Cache::Set(set), set.table.base.byte_add(start * size_of::<T>()).get(), layout)
+    }
+
+    /// Takes a batch whose first dimension counts the pages. It is a read of them all, and has the same rules.
+    pub fn of_batch(pages: Matrix<'a, T>) -> Result<Self> {
+        let region = pages.elements().into_region().up_to_date();
+        Self::checked(Cache::Whole(region), region.extent.start.get(), pages.layout)
+    }
+
+    fn checked(cache: Cache<'a, T>, address: u64, mut layout: MatrixLayout) -> Result<Self> {
+        let [_, shape @ ..] = layout.shape;
+        if shape.contains(&0) || !shape[1].is_multiple_of(8) {
             return Err(Error::invalid(format!(
                 "a page's matrices have elements, in a multiple of 8 rows, and {shape:?} do not"
             )));
         }
-        (layout.shape[0], layout.strides[0]) = (set.capacity().min(i32::MAX as usize), page_len);
-        layout.box_rows = 1 << (shape[1] | layout.box_rows).trailing_zeros();
-        let address = set.table.base.byte_add(start * size_of::<T>()).get();
+        layout.box_rows = 1 << (shape[1] | 64).trailing_zeros();
         if layout.is_aligned::<T>(address) {
-            Ok(Self { set, address, layout })
+            Ok(Self { cache, address, layout })
         } else {
             Err(misaligned::<T>(address, layout))
         }
+    }
+
+    fn set(&self) -> Option<&'a SetTable> {
+        if let Cache::Set(set) = self.cache { Some(&set.table) } else { None }
     }
 
     /// The matrices of a page, their rows and their columns.
@@ -194,23 +214,27 @@ impl<'a, T: Pod> PagedMatrix<'a, T> {
 
 impl<T: Element> Passes<InPagedMap<T>> for PagedMatrix<'_, T> {
     fn raw(&self, stream: &Stream) -> Result<RawMap> {
-        let table = &self.set.table.on_device;
-        // Only the table would be opened to another device.
-        stream.device().context().check_same(table.device_id())?;
         let mut raw = describe::<T>(self.address, self.layout, true);
-        raw.geometry.table = table.address().get();
+        if let Some(SetTable { on_device: table, .. }) = self.set() {
+            // Only the table would be opened to another device.
+            stream.device().context().check_same(table.device_id())?;
+            raw.geometry.table = table.address().get();
+        }
         Ok(raw)
     }
 
     fn operands(&self) -> impl Iterator<Item = Operand<'_>> {
-        std::iter::once(Region::of(&self.set.table.on_device).read())
+        std::iter::once(match self.cache {
+            Cache::Set(set) => Region::of(&set.table.on_device).read(),
+            Cache::Whole(region) => region.read(),
+        })
     }
 
     fn cache(&self) -> Option<DeviceAddress> {
-        Some(self.set.table.base)
+        self.set().map(|set| set.base)
     }
 
     fn members(&self) -> Option<Members> {
-        Some(self.set.table.on_host.clone())
+        self.set().map(|set| set.on_host.clone() as _)
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::checker::SimStreamId;
 use super::executor::Request;
-use crate::driver::{Origin, RawEvent, RawExecutable, RawGraph, RawNode};
+use crate::driver::{CaptureId, Origin, RawEvent, RawExecutable, RawGraph, RawNode};
 
 #[derive(Default)]
 pub struct Graphs {
@@ -22,6 +22,8 @@ pub struct Graphs {
 pub struct Graph {
     pub nodes: Vec<Node>,
     pub parents: Vec<Vec<RawNode>>,
+    /// Its user objects.
+    pub kept: Vec<Arc<dyn Send + Sync>>,
 }
 
 #[derive(Clone)]
@@ -36,9 +38,11 @@ pub struct Executable {
     pub assignment: Arc<Assignment>,
     /// The event that each recording node has now.
     pub events: HashMap<RawNode, RawEvent>,
+    pub _kept: Vec<Arc<dyn Send + Sync>>,
 }
 
 pub struct Capture {
+    pub id: CaptureId,
     pub graph: RawGraph,
     pub last: Vec<RawNode>,
     pub is_invalidated: bool,
@@ -64,7 +68,12 @@ impl Graph {
             Node::Work(..) => None,
         });
         let assignment = Arc::new(Assignment::of(&self.parents)?);
-        Some(Executable { nodes: self.nodes[..].into(), assignment, events: events.collect() })
+        Some(Executable {
+            nodes: self.nodes[..].into(),
+            assignment,
+            events: events.collect(),
+            _kept: self.kept.clone(),
+        })
     }
 }
 

@@ -35,6 +35,8 @@ pub struct State {
     pub executor: Executor,
     pub cards: Vec<Card>,
     pub streams: HashMap<RawStream, SimStreamId>,
+    /// Each thread's own default stream, by its device and the thread's number.
+    pub per_thread_streams: HashMap<(usize, usize), SimStreamId>,
     pub spare_stream_handles: Vec<RawStream>,
     /// Each event's latest record.
     pub events: HashMap<RawEvent, Option<Arc<Record>>>,

@@ -6,13 +6,13 @@ use std::sync::{Arc, Weak};
 use super::current;
 use super::device::{Device, State};
 use super::handle::Stream;
-use crate::driver::{Priority, ProcessLocal};
+use crate::driver::{Priority, ProcessLocal, RawStream};
 use crate::error::Result;
 use crate::timeline::Queue;
 
 thread_local!(static LEASES: RefCell<Vec<Lease>> = const { RefCell::new(Vec::new()) });
 
-/// A thread's own stream, which goes back to its device when the thread exits.
+/// A thread's own stream. One that tidegate made goes back to its device when the thread exits.
 struct Lease {
     /// Weak, so that a long-lived thread does not keep a simulated device's memory.
     device: Weak<ProcessLocal<State>>,
@@ -57,26 +57,50 @@ impl Device {
     /// # Ok::<(), tidegate::Error>(())
     /// ```
     pub fn thread_stream(&self) -> Result<Stream> {
-        // A thread that is already exiting gets a stream that goes straight back.
-        let queue = LEASES.try_with(|leases| self.lease_among(&mut leases.borrow_mut()));
-        Ok(Stream::new(self, queue.unwrap_or_else(|_| self.lease_among(&mut Vec::new()))?))
+        let returned = || self.0.returned_queues.lock().pop();
+        self.lease(false, || {
+            returned().map_or_else(|| Queue::create(self.context(), Priority::Normal).map(Arc::new), Ok)
+        })
     }
 
-    fn lease_among(&self, leases: &mut Vec<Lease>) -> Result<Arc<Queue>> {
-        if let Some(lease) = leases.iter().find(|lease| lease.device.as_ptr() == Arc::as_ptr(&self.0)) {
-            return Ok(lease.queue.clone());
-        }
-        leases.retain(|lease| lease.device.strong_count() > 0);
-        let returned = self.0.get()?.returned_queues.lock().pop();
-        let queue = returned.map_or_else(|| Queue::create(self.context(), Priority::Normal).map(Arc::new), Ok)?;
-        leases.push(Lease { device: Arc::downgrade(&self.0), queue: queue.clone() });
-        Ok(queue)
+    /// CUDA's per-thread default stream, which libraries such as candle work on. It is the calling thread's, and any other that
+    /// gives it work is refused. It is tracked like an [adopted](Self::adopt_stream) one.
+    ///
+    /// Other threads can use its buffers. To wait for its work, they must wait for all that the device has queued, as for a
+    /// [foreign stream](Self::with_foreign_stream), unless this thread has [recorded an event](Stream::record_event) since.
+    pub fn per_thread_default_stream(&self) -> Result<Stream> {
+        self.lease(true, || Ok(Arc::new(Queue::per_thread(self.context()))))
+    }
+
+    /// The calling thread's stream of one kind, which is `new` the first time.
+    fn lease(&self, is_default: bool, new: impl Fn() -> Result<Arc<Queue>>) -> Result<Stream> {
+        self.enter()?;
+        let among = |leases: &mut Vec<Lease>| -> Result<_> {
+            let is_it =
+                |lease: &&Lease| lease.device.as_ptr() == Arc::as_ptr(&self.0) && lease.is_default() == is_default;
+            if let Some(lease) = leases.iter().find(is_it) {
+                return Ok(lease.queue.clone());
+            }
+            leases.retain(|lease| lease.device.strong_count() > 0);
+            new().inspect(|queue| leases.push(Lease { device: Arc::downgrade(&self.0), queue: queue.clone() }))
+        };
+        // A thread that is already exiting gets a stream that goes straight back.
+        let queue = LEASES.try_with(|leases| among(&mut leases.borrow_mut()));
+        Ok(Stream::new(self, queue.unwrap_or_else(|_| among(&mut Vec::new()))?))
+    }
+}
+
+impl Lease {
+    fn is_default(&self) -> bool {
+        self.queue.raw() == RawStream::PER_THREAD
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if let Some(Ok(device)) = self.device.upgrade().as_deref().map(ProcessLocal::get) {
+        if let Some(Ok(device)) = self.device.upgrade().as_deref().map(ProcessLocal::get)
+            && !self.is_default()
+        {
             device.returned_queues.lock().push(self.queue.clone());
         }
     }

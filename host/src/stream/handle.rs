@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::capturing;
 use super::current::CurrentStreamGuard;
 use super::device::Device;
 use super::event::Event;
@@ -26,7 +27,7 @@ use crate::wait::{Wait, block};
 /// | [run a built-in kernel](#built-in-kernels) | `fill`, `alloc_zeroed`, `gather`, `scatter`, `verify_fill`, `sleep`, and more |
 /// | [order and wait](#ordering-and-waiting) | `synchronize`, `query`, `record_event`, `wait_event`, `wait_stream` |
 /// | [use a CUDA graph](#graphs) | `capture`, `capture_in`, `capture_with`, `replay`, [`replay_pass`](Self::replay_pass) |
-/// | [call another library](#working-with-other-libraries) | `borrow_raw`, `adopt_memory` |
+/// | [call another library](#working-with-other-libraries) | `borrow_raw`, `borrow_memory`, `adopt_memory` |
 ///
 /// ```
 /// let device = tidegate::Device::simulated()?;
@@ -139,7 +140,19 @@ impl Stream {
 
     /// The queue, for a `call` that a graph cannot hold.
     pub(crate) fn uncaptured(&self, call: &'static str) -> Result<&Queue> {
-        self.device.uncaptured(call).map(|_| &*self.queue)
+        self.device.uncaptured(call)?;
+        self.queue.refuse_driver_capture().map(|()| &*self.queue)
+    }
+
+    /// Has `work` run at once, even inside a capture; see [`capturing::suspend`]. Where that is another library's, `work` is given
+    /// a stream of its own, and is waited for.
+    pub(crate) fn at_once<R>(&self, work: impl FnOnce(&Self) -> Result<R>) -> Result<R> {
+        let (context, _suspended) = (self.device.enter()?, capturing::suspend());
+        if !self.queue.is_driver_captured()? {
+            return work(self);
+        }
+        let (_capture, beside) = (context.note_foreign_capture(), self.device.stream()?);
+        work(&beside).and_then(|result| beside.synchronize().map(|()| result))
     }
 }
 

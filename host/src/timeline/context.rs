@@ -1,7 +1,9 @@
 //! What all the streams and allocators of one device share.
 
+use std::fmt;
 use std::sync::Arc;
 
+use super::foreign_graph::ForeignGraphs;
 use super::reclaimer::Reclaimer;
 use super::recording::Timeline;
 use super::{EventPool, Points, Streams, Submission};
@@ -16,7 +18,13 @@ pub struct Context {
     events: Arc<EventPool>,
     reclaimer: Reclaimer,
     pub(super) streams: Arc<Streams>,
+    pub(super) foreign_graphs: ForeignGraphs,
 }
+
+/// Says that another library may be capturing a graph. While it lives, no event is recorded on another library's stream
+/// or behind the whole device, and no allocation waits for work that would need one.
+#[must_use]
+pub struct ForeignCapture(Arc<EventPool>);
 
 impl Context {
     pub fn new(driver: SharedDriver) -> Arc<Self> {
@@ -26,6 +34,7 @@ impl Context {
             events: EventPool::new(driver),
             reclaimer: Reclaimer::new(streams.clone()),
             streams,
+            foreign_graphs: ForeignGraphs::default(),
         })
     }
 
@@ -101,15 +110,28 @@ impl Context {
         self.driver().check_frees()
     }
 
-    /// Keeps events off other libraries' streams, until the gate's `close_foreign`. When this returns, none is being recorded.
-    pub fn note_foreign_capture(&self) {
+    /// Returns when the events that other threads were recording have been recorded.
+    pub fn note_foreign_capture(&self) -> ForeignCapture {
         self.events.gate.open_foreign();
         self.tails().iter().for_each(|tail| Timeline::of(tail).wait_for_recorders());
+        ForeignCapture(self.events.clone())
     }
 
     /// Destroys the events that nothing needs.
     pub fn trim_events(&self) {
         self.tails().iter().for_each(|tail| Timeline::of(tail).forget_finished_marks());
         self.events.trim();
+    }
+}
+
+impl Drop for ForeignCapture {
+    fn drop(&mut self) {
+        self.0.gate.close_foreign();
+    }
+}
+
+impl fmt::Debug for ForeignCapture {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ForeignCapture").finish_non_exhaustive()
     }
 }

@@ -23,10 +23,12 @@
 //! | events | `events`, `mark`, `recording`; `gate` keeps them out of the driver's captures |
 //! | learning what has finished | `query`, and `backlog` for many waiters at once |
 //! | a stream, and a device | `queue`; `context`, with all its `streams` and its `reclaimer` |
+//! | the end of another library's graph | `foreign_graph` |
 
 mod backlog;
 mod context;
 mod events;
+mod foreign_graph;
 mod gate;
 mod mark;
 mod mirror;
@@ -39,8 +41,9 @@ mod recording;
 mod streams;
 
 pub use backlog::{Backlog, Breadth, Sweep};
-pub use context::Context;
+pub use context::{Context, ForeignCapture};
 pub use events::EventPool;
+pub use foreign_graph::ForeignGraph;
 pub use mark::Mark;
 pub use mirror::{Mirror, WHOLE_TICK};
 pub use point::{Point, TimelineIndex};

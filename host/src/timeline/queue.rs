@@ -1,6 +1,7 @@
 //! A stream as the layers below `Stream` see it: a raw handle and its timeline.
 
-use std::panic::Location;
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, Location, RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 
 use once_cell::sync::OnceCell;
@@ -14,7 +15,7 @@ use crate::driver::{EventKind, Origin, Priority, Process, RawStream};
 use crate::error::Result;
 use crate::id::StreamId;
 use crate::primitives::Ordering::SeqCst;
-use crate::primitives::{AtomicBool, QuickMutex};
+use crate::primitives::{AtomicBool, QuickMutex, thread_number};
 
 pub struct Queue {
     context: Arc<Context>,
@@ -24,6 +25,8 @@ pub struct Queue {
     is_vouched: AtomicBool,
     device_wide: OnceCell<Arc<Self>>,
     ended_before_next: QuickMutex<Points>,
+    /// What keeps an adopted stream alive, if that is up to us.
+    owner: Option<Box<dyn Any + Send + Sync + UnwindSafe + RefUnwindSafe>>,
 }
 
 impl Queue {
@@ -42,6 +45,17 @@ impl Queue {
     /// `raw` must be a live stream of the context's device whenever work is queued on the queue.
     pub unsafe fn transient(context: &Arc<Context>, raw: RawStream) -> Self {
         Self::open(context, raw, StreamKind::Transient)
+    }
+
+    /// The calling thread's own default stream.
+    pub fn per_thread(context: &Arc<Context>) -> Self {
+        Self::open(context, RawStream::PER_THREAD, StreamKind::OfThread(thread_number()))
+    }
+
+    /// Drops `owner` only when it has let go of its handle.
+    pub fn kept_alive_by(mut self, owner: impl Any + Send + Sync) -> Self {
+        self.owner = Some(Box::new(AssertUnwindSafe(owner)));
+        self
     }
 
     /// One that is given no work, and whose points stand for the work of the whole device.
@@ -66,6 +80,7 @@ impl Queue {
             is_vouched,
             device_wide,
             ended_before_next: QuickMutex::default(),
+            owner: None,
         }
     }
 
@@ -133,7 +148,12 @@ impl Queue {
         self.timeline.counters.conceal();
     }
 
-    /// Must come before anything is queued.
+    /// Whether another library is capturing it. This or `refuse_driver_capture` must come before anything is queued.
+    #[inline]
+    pub fn is_driver_captured(&self) -> Result<bool> {
+        self.handle.is_driver_captured(self.timeline.counters.is_exposed())
+    }
+
     #[inline]
     pub fn refuse_driver_capture(&self) -> Result<()> {
         self.handle.refuse_driver_capture(self.timeline.counters.is_exposed())
@@ -242,6 +262,8 @@ impl Drop for Queue {
             StreamKind::Adopted => timeline.give_back(),
             // The device's work goes on, so no point may be taken after the one that is about to be waited for.
             StreamKind::WholeDevice => timeline.counters.close(),
+            // Its thread is exiting, and the driver may have destroyed it already.
+            StreamKind::OfThread(_) => timeline.set_kind(StreamKind::Transient),
             StreamKind::Owned | StreamKind::Transient => {}
         }
         let end = self.tail();

@@ -11,7 +11,7 @@ use super::points::Points;
 use crate::driver::{EventKind, RawStream};
 use crate::error::{Error, Result};
 use crate::id::StreamId;
-use crate::primitives::{Mutex, QuickMutex, RwLock, global};
+use crate::primitives::{Mutex, QuickMutex, RwLock, global, thread_number};
 
 /// How many of its marks a timeline keeps for later waiters to share.
 const KEPT_MARKS: usize = 8;
@@ -59,6 +59,8 @@ pub enum StreamKind {
     /// Only during the calls that name it. Whoever else needs an event behind its work
     /// records one behind the work of the whole device.
     Transient,
+    /// Only on the thread of this number, whose own default stream it is. To any other it is transient, and takes no work.
+    OfThread(usize),
     /// It has no handle of its own, and is given no work. Its points stand for the work of the whole device.
     WholeDevice,
 }
@@ -130,7 +132,7 @@ impl Timeline {
 
     /// Whether an event can be recorded on its stream at any time.
     pub fn is_held(&self) -> bool {
-        matches!(&*self.stream.read(), Slot::Open(handle) if handle.stream_if_held().is_some())
+        matches!(&*self.stream.read(), Slot::Open(Handle { kind: StreamKind::Owned | StreamKind::Adopted, .. }))
     }
 
     /// Returns when no call that was recording an event is still in flight.
@@ -283,18 +285,29 @@ impl Timeline {
 
 impl Handle {
     fn stream_if_held(&self) -> Option<RawStream> {
-        matches!(self.kind, StreamKind::Owned | StreamKind::Adopted).then_some(self.raw)
+        match self.kind {
+            StreamKind::Owned | StreamKind::Adopted => Some(self.raw),
+            StreamKind::OfThread(thread) => (thread == thread_number()).then_some(self.raw),
+            StreamKind::Transient | StreamKind::WholeDevice => None,
+        }
     }
 
     /// Only a stream whose handle is known outside can be under capture, and never the default one.
     #[inline(always)]
-    pub fn refuse_driver_capture(&self, exposed: bool) -> Result<()> {
-        if exposed && self.raw != RawStream::DEFAULT { self.ask_about_capture() } else { Ok(()) }
+    pub fn is_driver_captured(&self, exposed: bool) -> Result<bool> {
+        if exposed && self.raw != RawStream::DEFAULT { self.ask_about_capture() } else { Ok(false) }
     }
 
-    fn ask_about_capture(&self) -> Result<()> {
+    #[inline(always)]
+    pub fn refuse_driver_capture(&self, exposed: bool) -> Result<()> {
+        if self.is_driver_captured(exposed)? { Err(Error::Capturing { stream: self.raw }) } else { Ok(()) }
+    }
+
+    fn ask_about_capture(&self) -> Result<bool> {
+        if matches!(self.kind, StreamKind::OfThread(thread) if thread != thread_number()) {
+            return Err(Error::invalid("a per-thread default stream can be used only on its own thread"));
+        }
         // SAFETY: the stream is held, or this is a call that names it.
-        let is_capturing = unsafe { self.events.driver.is_capturing(self.raw) }?;
-        if is_capturing { Err(Error::Capturing { stream: self.raw }) } else { Ok(()) }
+        unsafe { self.events.driver.is_capturing(self.raw) }
     }
 }

@@ -2,6 +2,7 @@
 
 mod edges;
 mod footprint;
+mod foreign;
 mod layers;
 mod libraries;
 mod library;

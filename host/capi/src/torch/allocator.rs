@@ -6,7 +6,7 @@ use std::ffi::c_int;
 use once_cell::sync::OnceCell;
 use tidegate::__private::{
     Extent, ForeignCapture, Observer, PageServer, QuickGuard, QuickMutex, SizeClass, captured_stream, is_capturing,
-    observe_pages, open_peer_memory, permanent_stream, whole_device_stream,
+    observe_pages, open_peer_memory, permanent_stream, whole_device_stream, with_uncaptured_stream,
 };
 use tidegate::{Device, DeviceAddress, Error, Stream};
 
@@ -106,7 +106,7 @@ impl Allocator {
         match permanent {
             Some(stream) => work(stream),
             // SAFETY: a stream is alive during the call that names it.
-            None => unsafe { self.device.with_foreign_stream(stream.handle, work) },
+            None => unsafe { with_uncaptured_stream(self.device, stream.handle, work) },
         }
     }
 
@@ -121,7 +121,7 @@ impl Allocator {
             return allocate(stream);
         }
         // SAFETY: a stream is alive during the call that names it.
-        match unsafe { self.device.with_foreign_stream(handle, allocate) } {
+        match unsafe { with_uncaptured_stream(self.device, handle, allocate) } {
             // SAFETY: under PyTorch's rule, an allocation gives its stream neither work nor events.
             Err(Error::Capturing { .. }) => allocate(&unsafe { captured_stream(self.device, handle) }),
             outcome => outcome,

@@ -12,7 +12,7 @@ use std::ptr;
 use cust::sys::{
     CUDA_KERNEL_NODE_PARAMS, CUDA_MEMCPY3D, CUcontext, CUdevice, CUdeviceptr, CUevent, CUfunction, CUgraph,
     CUgraphExec, CUgraphNode, CUjit_option, CUmemAccessDesc, CUmemAllocationProp, CUmemGenericAllocationHandle,
-    CUmemPoolProps, CUmemoryPool, CUmodule, CUstream,
+    CUmemPoolProps, CUmemoryPool, CUmodule, CUstream, CUuserObject,
 };
 use once_cell::sync::Lazy;
 
@@ -64,6 +64,8 @@ pub const STREAM_NON_BLOCKING: c_uint = 1;
 pub const STREAM_CAPTURE_MODE_RELAXED: c_uint = 2;
 pub const STREAM_CAPTURE_STATUS_ACTIVE: c_uint = 1;
 pub const GRAPH_AUTO_FREE_ON_LAUNCH: u64 = 1;
+pub const USER_OBJECT_NO_DESTRUCTOR_SYNC: c_uint = 1;
+pub const GRAPH_USER_OBJECT_MOVE: c_uint = 1;
 pub const EVENT_DISABLE_TIMING: c_uint = 2;
 /// `CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP`, and the same two for registering.
 pub const HOST_PORTABLE_AND_MAPPED: c_uint = 1 | 2;
@@ -81,6 +83,7 @@ pub const DEVICE_FILE_DESCRIPTOR_SUPPORTED: c_uint = 103;
 pub const DEVICE_RDMA_WITH_VIRTUAL_MEMORY_SUPPORTED: c_uint = 110;
 pub const DEVICE_MEMORY_POOLS_SUPPORTED: c_uint = 115;
 pub const HANDLE_TYPE_FILE_DESCRIPTOR: c_uint = 1;
+pub const POINTER_DEVICE_ORDINAL: c_uint = 9;
 pub const POINTER_MEMORY_POOL: c_uint = 17;
 pub const FUNCTION_MAX_THREADS_PER_BLOCK: c_uint = 0;
 pub const FUNCTION_SHARED_SIZE_BYTES: c_uint = 1;
@@ -332,6 +335,15 @@ unsafe extern "C" {
         last: *mut *const CUgraphNode,
         count: *mut usize,
     ) -> Status;
+    pub fn cuUserObjectCreate(
+        object: *mut CUuserObject,
+        data: *mut c_void,
+        destroy: unsafe extern "C" fn(*mut c_void),
+        references: c_uint,
+        flags: c_uint,
+    ) -> Status;
+    pub fn cuUserObjectRelease(object: CUuserObject, references: c_uint) -> Status;
+    pub fn cuGraphRetainUserObject(graph: CUgraph, object: CUuserObject, references: c_uint, flags: c_uint) -> Status;
     pub fn cuStreamEndCapture(stream: CUstream, graph: *mut CUgraph) -> Status;
     pub fn cuGraphInstantiateWithFlags(executable: *mut CUgraphExec, graph: CUgraph, flags: u64) -> Status;
     pub fn cuGraphExecDestroy(executable: CUgraphExec) -> Status;

@@ -1,5 +1,6 @@
 //! CUDA's graphs.
 
+use std::ffi::c_void;
 use std::{ptr, slice};
 
 use cust::sys::{CUDA_KERNEL_NODE_PARAMS, CUDA_MEMCPY3D, CUgraphNode, CUmemorytype};
@@ -9,7 +10,8 @@ use super::scope::call;
 use super::work::code_for;
 use super::{attributes, ffi};
 use crate::driver::{
-    DriverCall, GraphCalls, Launch, Location, Origin, RawEvent, RawExecutable, RawGraph, RawNode, RawStream, Work,
+    CaptureId, DriverCall, GraphCalls, Launch, Location, Origin, RawEvent, RawExecutable, RawGraph, RawNode, RawStream,
+    Work,
 };
 use crate::error::{Error, Result};
 
@@ -139,6 +141,30 @@ impl GraphCalls for Cuda {
             let last: &[CUgraphNode] = if is_listed { slice::from_raw_parts(last, count) } else { &[] };
             let last = last.iter().map(|&node| RawNode(node as usize)).collect();
             call!(scope, cuStreamEndCapture(stream, &mut graph)).and(asked).map(|()| last)
+        }
+    }
+
+    unsafe fn capture_on(&self, stream: RawStream) -> Result<Option<(CaptureId, RawGraph)>> {
+        let (scope, mut status, mut id, mut graph) = (self.enter_to_ask_about(stream)?, 0, 0, ptr::null_mut());
+        let (stream, last, count) = (stream.0 as _, ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the caller gives a live stream, and the pointers are to locals or ask for nothing.
+        unsafe { call!(scope, cuStreamGetCaptureInfo_v2(stream, &mut status, &mut id, &mut graph, last, count)) }?;
+        Ok((status == ffi::STREAM_CAPTURE_STATUS_ACTIVE).then_some((CaptureId(id), RawGraph(graph as usize))))
+    }
+
+    unsafe fn keep_with_graph(&self, graph: RawGraph, kept: Box<dyn Send + Sync>) -> Result<()> {
+        unsafe extern "C" fn destroy(kept: *mut c_void) {
+            // SAFETY: it is the box from below, and this is called once.
+            drop(unsafe { Box::<Box<dyn Send + Sync>>::from_raw(kept.cast()) });
+        }
+        let (scope, mut object) = (self.enter(DriverCall::BuildGraph)?, ptr::null_mut());
+        let kept = Box::into_raw(Box::new(kept)).cast();
+        // SAFETY: the caller gives a live graph. The box is ours until the object has it, and that until the graph has it.
+        unsafe {
+            call!(scope, cuUserObjectCreate(&mut object, kept, destroy, 1, ffi::USER_OBJECT_NO_DESTRUCTOR_SYNC))
+                .inspect_err(|_| destroy(kept))?;
+            call!(scope, cuGraphRetainUserObject(graph.0 as _, object, 1, ffi::GRAPH_USER_OBJECT_MOVE))
+                .inspect_err(|_| _ = ffi::cuUserObjectRelease(object, 1))
         }
     }
 

@@ -135,6 +135,15 @@ impl MemoryCalls for Cuda {
         Ok(try_to_create(bytes, &page_kind(self.device, false, false)) == Status::OUT_OF_MEMORY)
     }
 
+    fn owns_memory(&self, address: DeviceAddress) -> Result<bool> {
+        let (scope, mut ordinal) = (self.enter(DriverCall::Other)?, 0u32);
+        // SAFETY: the pointer is to a local of the attribute's size.
+        unsafe {
+            call!(scope, cuPointerGetAttribute((&raw mut ordinal).cast(), ffi::POINTER_DEVICE_ORDINAL, address.get()))
+        }?;
+        Ok(ordinal == self.info.id.ordinal())
+    }
+
     fn reserve_addresses(&self, bytes: usize) -> Result<Option<DeviceAddress>> {
         let (scope, mut address) = (self.enter(DriverCall::ReserveAddresses)?, 0);
         // SAFETY: the pointer is to a local.

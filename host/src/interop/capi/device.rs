@@ -5,9 +5,9 @@ use std::sync::Arc;
 use crate::allocator::{MemorySpace, Observer};
 use crate::driver::{Extent, RawStream};
 use crate::error::{Error, Result};
-use crate::interop::transient::transient_stream;
+use crate::interop::transient::{recognise, transient_stream};
 use crate::stream::{Device, Stream};
-use crate::timeline::Queue;
+use crate::timeline::{ForeignCapture, Queue};
 
 /// Makes the caching allocator's new pages shareable, and tells `observer` of all its pages.
 pub fn observe_pages(device: &Device, observer: &'static dyn Observer) -> Result<()> {
@@ -61,7 +61,21 @@ pub unsafe fn permanent_stream(device: &Device, raw: RawStream) -> Stream {
     }
 }
 
-/// A stream that [`Device::with_foreign_stream`] refuses because it is under capture. The driver cannot say then which
+/// As [`Device::with_foreign_stream`], but a stream under capture is refused with [`Error::Capturing`].
+///
+/// # Safety
+/// As for that.
+#[inline]
+pub unsafe fn with_uncaptured_stream<R>(
+    device: &Device,
+    raw: RawStream,
+    work: impl FnOnce(&Stream) -> Result<R>,
+) -> Result<R> {
+    // SAFETY: the contract is the same.
+    work(&unsafe { recognise(device, raw) }?.stream)
+}
+
+/// A stream that [`with_uncaptured_stream`] refuses. The driver cannot say then which
 /// stream a handle is, so this is the latest that had it.
 ///
 /// # Safety
@@ -85,21 +99,9 @@ pub unsafe fn is_capturing(device: &Device, raw: RawStream) -> bool {
     unsafe { device.context().driver().is_capturing(raw) }.unwrap_or(true)
 }
 
-/// Says that another library may be capturing a graph. While it lives, no event is recorded on another library's stream
-/// or behind the whole device, and no allocation waits for work that would need one.
-#[derive(Debug)]
-pub struct ForeignCapture(Device);
-
 impl ForeignCapture {
     /// Returns when the events that other threads were recording have been recorded.
     pub fn begin(device: &Device) -> Self {
-        device.context().note_foreign_capture();
-        Self(device.clone())
-    }
-}
-
-impl Drop for ForeignCapture {
-    fn drop(&mut self) {
-        self.0.context().events().gate.close_foreign();
+        device.context().note_foreign_capture()
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use crate::driver::{CallCounter, DeviceInfo, Driver, DriverCall, Extent, Origin, RawEvent, RawStream};
 use crate::error::{Error, Result};
 use crate::id::{DeviceAddress, DeviceId};
-use crate::primitives::{MutexGuard, sleep};
+use crate::primitives::{MutexGuard, sleep, thread_number};
 use crate::sim::address_space::AddressSpace;
 use crate::sim::checker::{Actor, Checker, Clock, SimStreamId};
 use crate::sim::executor::{Fault, Operation, Record, Request, Work};
@@ -147,9 +147,14 @@ impl Call<'_> {
         *self.card().object_bytes.entry(object).or_default() -= object as usize;
     }
 
-    pub fn stream(&self, stream: RawStream) -> Result<SimStreamId> {
+    pub fn stream(&mut self, stream: RawStream) -> Result<SimStreamId> {
         match stream {
             RawStream::DEFAULT => Ok(self.cards[self.device.index].default_stream),
+            RawStream::PER_THREAD => {
+                let key = (self.device.index, thread_number());
+                let id = self.per_thread_streams.get(&key).copied().unwrap_or_else(|| self.state.open_stream(key.0));
+                Ok(*self.per_thread_streams.entry(key).or_insert(id))
+            }
             _ => self.streams.get(&stream).copied().ok_or_else(|| self.invalid()),
         }
     }

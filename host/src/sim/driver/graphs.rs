@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::device::Simulated;
 use crate::driver::{
-    DriverCall, GraphCalls, Launch, Origin, RawEvent, RawExecutable, RawGraph, RawNode, RawStream, Work,
+    CaptureId, DriverCall, GraphCalls, Launch, Origin, RawEvent, RawExecutable, RawGraph, RawNode, RawStream, Work,
 };
 use crate::error::Result;
 use crate::sim::executor::Request;
@@ -45,8 +45,8 @@ impl GraphCalls for Simulated {
 
     unsafe fn begin_capture(&self, graph: RawGraph, after: &[RawNode], stream: RawStream) -> Result<()> {
         let mut call = self.enter(DriverCall::BuildGraph)?;
-        let id = call.stream(stream)?;
-        call.graphs.captures.insert(id, Capture { graph, last: after.into(), is_invalidated: false });
+        let (stream, id) = (call.stream(stream)?, CaptureId(call.next_handle() as u64));
+        call.graphs.captures.insert(stream, Capture { id, graph, last: after.into(), is_invalidated: false });
         Ok(())
     }
 
@@ -63,6 +63,20 @@ impl GraphCalls for Simulated {
         call.graphs.built.remove(&capture.graph);
         call.refund(Object::Graph);
         entered.and(Err(call.error(CAPTURE_INVALIDATED, "operation failed due to a previous error during capture")))
+    }
+
+    unsafe fn capture_on(&self, stream: RawStream) -> Result<Option<(CaptureId, RawGraph)>> {
+        let mut call = self.enter(DriverCall::QueryStream)?;
+        let stream = call.stream(stream)?;
+        Ok(call.graphs.captures.get(&stream).filter(|capture| !capture.is_invalidated).map(|it| (it.id, it.graph)))
+    }
+
+    /// Only tidegate makes graphs here, and it destroys each after its launches.
+    unsafe fn keep_with_graph(&self, graph: RawGraph, kept: Box<dyn Send + Sync>) -> Result<()> {
+        self.on_graph(graph, |graph| {
+            graph.kept.push(kept.into());
+            Some(())
+        })
     }
 
     unsafe fn parents_of(&self, graph: RawGraph, node: RawNode) -> Result<Vec<RawNode>> {
@@ -115,7 +129,7 @@ impl GraphCalls for Simulated {
             return Err(call.invalid());
         };
         executable.events.extend(records.iter().copied());
-        let Executable { nodes, assignment, events } = executable.clone();
+        let Executable { nodes, assignment, events, .. } = executable.clone();
 
         let mut helpers = call.graphs.helpers.remove(&home).unwrap_or_default();
         helpers.extend((helpers.len()..assignment.width).map(|_| call.open_stream(self.index)));

@@ -47,7 +47,7 @@ impl StreamCalls for Simulated {
     }
 
     unsafe fn identify_stream(&self, stream: RawStream) -> Result<Option<StreamSerial>> {
-        let call = self.enter(DriverCall::QueryStream)?;
+        let mut call = self.enter(DriverCall::QueryStream)?;
         let id = call.stream(stream)?;
         Ok((!call.graphs.captures.contains_key(&id)).then_some(StreamSerial(id.serial as u64)))
     }

@@ -131,11 +131,6 @@ impl<'a> Runner<'a> {
             // SAFETY: it is part of an operand, and no thread is running.
             unsafe { bytes(run) }.fill(poison(Poisoned::Argument(position)));
         }
-        let code = &*code.lock();
-        if sim_kernel.code == Code::Body {
-            code();
-            return Ok(());
-        }
 
         let is_users = sim_kernel.code != Code::Builtin;
         let checked = (is_users && options.kernel_checker).then(|| self.seen_arguments());
@@ -170,7 +165,7 @@ impl<'a> Runner<'a> {
             absent_lane: (is_users && options.strict).then_some(&absent_lane),
             after_thread_ran: look.as_ref().map(|look| look as _),
         };
-        launch.run(code)
+        code.lock()(&launch)
     }
 
     fn seen_arguments(&self) -> Vec<Argument> {

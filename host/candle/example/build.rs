@@ -1,0 +1,3 @@
+fn main() -> tidegate_build::Result<()> {
+    tidegate_build::compile("../../../examples/python/kernels")
+}

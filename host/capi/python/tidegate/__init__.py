@@ -1,22 +1,53 @@
-"""Runs PyTorch on tidegate's GPU allocator.
+"""Runs Rust kernels on PyTorch's, CuPy's and NumPy's arrays, and runs PyTorch on tidegate's GPU allocator.
 
-Call `install` before anything uses CUDA, or run a script as `python -m tidegate train.py`.
+For kernels, start at `load` and `ops`. For the allocator, call `install` before anything uses CUDA, or run a script as
+`python -m tidegate train.py`. Neither needs the other.
 """
 
 import contextlib
 import ctypes
 import dataclasses
-import operator
+import importlib
 import os
 import re
 import warnings
 from collections.abc import Iterator
+from operator import index as whole_number
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tidegate import _adapter, _groups, _hooks, _receiving
 
+if TYPE_CHECKING:
+    from tidegate import ops
+    from tidegate._build import BuildError, build
+    from tidegate._cupy import share_with_cupy
+    from tidegate._kernels import Kernels, load, simulation
+    from tidegate._native import Kernel, KernelError, check
+    from tidegate._operators import operator
+
 __all__ = ["Stats", "group", "install", "ipc_pool", "reset_peaks", "set_headroom", "sleep", "stats", "wake"]
+__all__ += ["BuildError", "Kernel", "KernelError", "Kernels", "build", "check", "load", "operator", "ops", "simulation"]
+__all__ += ["share_with_cupy"]
+
+# Every process that imports PyTorch imports this package, so each of these waits for its first use.
+_LATER = {
+    "_build": ["BuildError", "build"],
+    "_cupy": ["share_with_cupy"],
+    "_kernels": ["Kernels", "load", "simulation"],
+    "_native": ["Kernel", "KernelError", "check"],
+    "_operators": ["operator"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return importlib.import_module("tidegate.ops")
+    for module, names in _LATER.items():
+        if name in names:
+            return globals().setdefault(name, getattr(importlib.import_module(f"tidegate.{module}"), name))
+    raise AttributeError(f"module 'tidegate' has no attribute {name!r}")
+
 
 _NO_LIMIT = ctypes.c_size_t(-1).value
 _OUT_OF_MEMORY = 1
@@ -178,9 +209,9 @@ def wake(name: str) -> None:
 def set_headroom(free_bytes: int, device: int | None = None) -> None:
     """Leaves this much of the device free for libraries that allocate for themselves, such as NCCL."""
     library = _library()
-    if not 0 <= operator.index(free_bytes) <= _NO_LIMIT:
+    if not 0 <= whole_number(free_bytes) <= _NO_LIMIT:
         raise ValueError(f"headroom must be from 0 to {_NO_LIMIT} bytes, not {free_bytes}")
-    _check(library, library.tidegate_set_headroom(_index(device), operator.index(free_bytes)))
+    _check(library, library.tidegate_set_headroom(_index(device), whole_number(free_bytes)))
 
 
 def stats(device: int | None = None) -> Stats:
@@ -229,7 +260,7 @@ def _index(device: int | None) -> int:
         import torch
 
         device = torch.cuda.current_device()
-    index = operator.index(device)
+    index = whole_number(device)
     if ctypes.c_int(index).value != index:
         raise ValueError(f"{index} is not a device index")
     return index
@@ -240,7 +271,7 @@ def _checked_limit(limit: int) -> int:
         raise TypeError(f"limit is a whole number of bytes, such as 20 * 2**30, or None; not {limit!r}")
     if not 0 < limit < _NO_LIMIT:
         raise ValueError(f"limit must be from 1 to {_NO_LIMIT - 1} bytes, or None; not {limit}")
-    return operator.index(limit)
+    return whole_number(limit)
 
 
 def _conflicting_setting() -> str | None:
@@ -255,6 +286,8 @@ def _library_path() -> str:
 
 
 def _load(path: str) -> ctypes.CDLL:
+    if "TIDEGATE_LIBRARY" not in os.environ and not Path(path).exists():
+        raise RuntimeError("tidegate has no allocator, since it was built where there was no CUDA toolkit")
     try:
         library = ctypes.CDLL(path, os.RTLD_GLOBAL)
     except OSError as error:

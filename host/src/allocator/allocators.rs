@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::allocation::Allocation;
-use super::caching::Caching;
+use super::caching::{Caching, Fixed};
 use super::deferred_free::free_plain;
 use super::driver_pool::DriverPools;
 use super::host_accessible::{Backend, HeapSlot, Holder, HostAccessibleBackend, HostAccessibleHeap, HostView};
@@ -65,6 +65,18 @@ impl Allocators {
     pub fn allocate(&self, queue: &Arc<Queue>, bytes: usize, source: Source, deadline: Deadline) -> Result<Allocation> {
         let attempt = || self.attempt(queue, bytes, source, deadline);
         follow_inherited(queue, bytes, obtain(self, demand(queue, bytes, source), deadline, attempt)?)
+    }
+
+    /// Exactly `memory`, from the cache. None unless it is free, with work that `queue` follows already.
+    pub fn allocate_at(&self, queue: &Queue, memory: Extent) -> Result<Option<Allocation>> {
+        self.wait_for_room(memory.bytes, Deadline::Never, || {
+            let is_allowed = self.enforce_limit(memory.bytes)?;
+            Ok(match if is_allowed { self.caching.try_take_at(queue, memory)? } else { Fixed::NoRoom } {
+                Fixed::Taken(taken) => Some(Some(taken.into())),
+                Fixed::Unavailable => Some(None),
+                Fixed::NoRoom => None,
+            })
+        })
     }
 
     /// As `allocate`, as a task for the reactor.

@@ -12,6 +12,7 @@
 //! |---|---|
 //! | `grow` | Serves a request that no cached piece fits |
 //! | `choosing` | Serves one whose usual place has another stream's work |
+//! | `fixed` | Serves one that names its addresses |
 //! | `stitching` | Makes and takes stitches |
 //! | `shrink` | Gives idle pages back, and splits them |
 //! | `arenas` | Picks the arena for a request |
@@ -30,6 +31,7 @@ mod arena;
 mod arenas;
 mod choices;
 mod choosing;
+mod fixed;
 mod grow;
 mod page_table;
 mod reuse;
@@ -40,3 +42,4 @@ mod stitching;
 
 pub use arena::{CachedPiece, Taken};
 pub use arenas::Caching;
+pub use fixed::Fixed;

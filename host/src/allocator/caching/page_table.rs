@@ -27,7 +27,7 @@ const STITCH_ADDRESSES: usize = 2048 * GIB;
 pub struct PageTable {
     context: Arc<Context>,
     ledger: Arc<Ledger>,
-    class: SizeClass,
+    pub class: SizeClass,
     /// The heap's and the stitches'.
     ranges: BTreeMap<DeviceAddress, Extent>,
     pages: BTreeMap<DeviceAddress, Page>,
@@ -71,6 +71,16 @@ impl PageTable {
         };
         self.ranges.insert(start, Extent { start, bytes: bytes + GRANULE });
         Ok(Some(Extent { start, bytes }))
+    }
+
+    /// Takes over a range that was reserved elsewhere.
+    pub fn adopt(&mut self, range: Extent) {
+        self.ranges.insert(range.start, range);
+    }
+
+    /// The reserved range that has `address`.
+    pub fn range_of(&self, address: DeviceAddress) -> Option<Extent> {
+        self.ranges.range(..=address).next_back().map(|(_, &range)| range).filter(|range| address < range.end())
     }
 
     /// Maps a page at vacant addresses. Returns false if the limit or the device has no room.

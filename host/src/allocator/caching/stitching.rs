@@ -40,6 +40,20 @@ impl Caching {
         stitch.map_or(Ok(None), |stitch| take(arena, &mut pages, &stitch, queue, bytes, usable))
     }
 
+    /// The stitch that is at `memory` and of its size, if its pages have work that is `usable`.
+    pub(super) fn take_stitch_at(
+        &self,
+        arena: &OwnedArena,
+        queue: &Queue,
+        memory: Extent,
+        usable: impl Fn(&Points) -> bool,
+    ) -> Result<Option<Taken>> {
+        let mut pages = arena.pages.lock();
+        let stitch = arena.state.lock().cache.stitches.at(memory.start).cloned();
+        let stitch = stitch.filter(|stitch| stitch.range == memory.granules_touched());
+        stitch.map_or(Ok(None), |stitch| take(arena, &mut pages, &stitch, queue, memory.bytes, usable))
+    }
+
     /// A new stitch, if that needs less new memory than `growth`. The caller holds `remapping`.
     pub(super) fn take_new_stitch(
         &self,

@@ -4,6 +4,7 @@ use crate::allocator::observer::SizeClass;
 use crate::allocator::placement::FreeRuns;
 use crate::driver::{Driver, Extent, GRANULE};
 use crate::error::{Error, Result};
+use crate::id::DeviceAddress;
 use crate::size::MIB;
 
 /// A group's first range is this large, and each later one as large as all before it.
@@ -31,6 +32,11 @@ impl Addresses {
 
     pub fn give_back(&mut self, piece: Extent) {
         self.free[SizeClass::of(piece.bytes) as usize].insert(piece, ());
+    }
+
+    /// The reserved range that has `address`.
+    pub fn range_of(&self, address: DeviceAddress) -> Option<Extent> {
+        self.ranges.iter().copied().find(|range| range.addresses().contains(&address))
     }
 
     /// A new range, less its last granule. With that unused, no piece and no copy can span two ranges.

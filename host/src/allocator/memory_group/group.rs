@@ -7,8 +7,10 @@ use super::heap::{Frozen, GroupHeap};
 use super::uses::{Transition, Uses};
 use crate::allocator::allocation::Allocation;
 use crate::allocator::out_of_memory::MemorySpace;
+use crate::driver::Extent;
 use crate::driver::Process;
 use crate::error::{Error, Result};
+use crate::id::DeviceAddress;
 use crate::id::DeviceId;
 use crate::primitives::Mutex;
 use crate::timeline::{Context, Points, Queue};
@@ -63,6 +65,11 @@ impl Groups {
             let pieces = heap.pieces.lock();
             (pending + pieces.pending_bytes(), sleeping + pieces.sleeping_bytes())
         })
+    }
+
+    /// The reserved range that has `address`.
+    pub fn range_of(&self, address: DeviceAddress) -> Option<Extent> {
+        self.heaps().iter().find_map(|heap| heap.pages.lock().addresses.range_of(address))
     }
 
     fn heaps(&self) -> Vec<Arc<GroupHeap>> {

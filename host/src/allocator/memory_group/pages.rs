@@ -16,7 +16,7 @@ use crate::timeline::Context;
 pub struct Pages {
     context: Arc<Context>,
     ledger: Arc<Ledger>,
-    addresses: Addresses,
+    pub(super) addresses: Addresses,
     /// By first address.
     all: BTreeMap<DeviceAddress, Page>,
     /// The last that was given out.

@@ -38,6 +38,11 @@ impl<K: Copy + Eq> FreeRuns<K> {
         self.by_address.gaps(&extent.addresses()).next().is_none()
     }
 
+    /// The run that has `address`.
+    pub fn run_at(&self, address: DeviceAddress) -> Option<(Extent, K)> {
+        self.by_address.get_key_value(&address).map(|(run, &kind)| (Extent::between(run.start, run.end), kind))
+    }
+
     /// The runs of at least `bytes`, smallest first.
     pub fn rising_from(&self, bytes: usize) -> impl Iterator<Item = (Extent, K)> {
         let runs = self.by_size.range((bytes, DeviceAddress::NULL)..);

@@ -31,14 +31,18 @@ pub enum Among<'a> {
     All,
 }
 
+fn suits_a_window(piece: &Piece, usable: impl Fn(&Points) -> bool) -> bool {
+    match piece.state {
+        State::Taken => false,
+        State::Free(_) => usable(&piece.pending),
+        State::Vacant => true,
+    }
+}
+
 impl Heap {
     /// The best window of `bytes` over vacant pieces and the free ones that are `usable`.
     pub fn find_window(&self, bytes: usize, among: Among<'_>, usable: impl Fn(&Points) -> bool) -> Option<Window> {
-        let counts = |piece: &Piece| match piece.state {
-            State::Taken => false,
-            State::Free(_) => usable(&piece.pending),
-            State::Vacant => true,
-        };
+        let counts = |piece: &Piece| suits_a_window(piece, &usable);
         let mut best = None::<(_, Vec<PieceId>)>;
         self.each_run(bytes, among, counts, |run, whole| {
             if let Some((vacant, start)) = self.best_in_run(run, whole, bytes)
@@ -51,12 +55,23 @@ impl Heap {
         let ((.., start), mut pieces) = best?;
         let extent = Extent { start, bytes };
         pieces.retain(|&id| self.pieces[id].extent.overlap(extent).is_some());
+        Some(self.window_over(&pieces, extent))
+    }
+
+    /// The window at `extent`, with no regard to large pages, if all its pieces are vacant, or free and `usable`.
+    pub fn window_at(&self, extent: Extent, usable: impl Fn(&Points) -> bool) -> Option<Window> {
+        let has_start = |&id: &PieceId| self.pieces[id].extent.addresses().contains(&extent.start);
+        let first = self.piece_at(extent.start).or_else(|| self.untaken().find(has_start));
+        let suits = |piece: &Piece| piece.extent.start < extent.end() && suits_a_window(piece, &usable);
+        let pieces =
+            Vec::from_iter(successors(first, |&id| self.pieces[id].above).take_while(|&id| suits(&self.pieces[id])));
+        (self.pieces[*pieces.last()?].extent.end() >= extent.end()).then(|| self.window_over(&pieces, extent))
+    }
+
+    /// `pieces` are those that `extent` overlaps, lowest first.
+    fn window_over(&self, pieces: &[PieceId], extent: Extent) -> Window {
         let vacant = pieces.iter().map(|&id| &self.pieces[id]).filter(|piece| piece.state == State::Vacant);
-        Some(Window {
-            extent,
-            gaps: vacant.filter_map(|piece| piece.extent.overlap(extent)).collect(),
-            first: pieces[0],
-        })
+        Window { extent, gaps: vacant.filter_map(|piece| piece.extent.overlap(extent)).collect(), first: pieces[0] }
     }
 
     /// The low end of the best hole for `bytes`, with no regard to large pages, except that one whose end would be in an idle

@@ -10,9 +10,10 @@ use std::sync::Arc;
 
 use super::QueuedWork;
 use crate::allocator::{Allocation, CachedPiece, Owner, Source};
-use crate::buffer::bytes_of;
+use crate::buffer::{Buffer, OnDevice, Span, bytes_of};
 use crate::driver::Extent;
 use crate::error::Result;
+use crate::id::DeviceAddress;
 use crate::stream::{Device, Stream};
 use crate::timeline::{Point, Points, Queue};
 use crate::wait::Deadline;
@@ -81,6 +82,12 @@ impl RawAllocation {
         Ok(Self::new(stream, allocation, bytes, reuse))
     }
 
+    /// One at exactly `memory`, which is aligned and not empty. None unless that is free, and serves `stream` at once.
+    pub fn at(stream: &Stream, memory: Extent, reuse: Reuse) -> Result<Option<Self>> {
+        let allocation = stream.device().allocators()?.allocate_at(reuse.home(stream), memory)?;
+        Ok(allocation.map(|allocation| Self::new(stream, allocation, memory.bytes, reuse)))
+    }
+
     #[inline(always)]
     fn new(stream: &Stream, Allocation { start, owner, .. }: Allocation, bytes: usize, reuse: Reuse) -> Self {
         let Owner::Cached(piece) = owner else { unreachable!("it is from the caching allocator") };
@@ -110,4 +117,25 @@ impl fmt::Debug for RawAllocation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("RawAllocation").field(&self.extent).finish()
     }
+}
+
+/// As [`RawAllocation::at`], but a buffer.
+pub fn buffer_at(stream: &Stream, memory: Extent) -> Result<Option<Buffer<u8>>> {
+    let allocation = stream.device().allocators()?.allocate_at(stream.queue(), memory)?;
+    Ok(allocation.map(|allocation| Buffer::new(Span::on(stream, allocation, memory.bytes), OnDevice(()))))
+}
+
+/// The range of addresses around `address` that the cache or a memory group has reserved.
+pub fn reservation_of(device: &Device, address: DeviceAddress) -> Option<Extent> {
+    let allocators = device.allocators().ok()?;
+    allocators.caching.range_of(address).or_else(|| allocators.groups.range_of(address))
+}
+
+/// Gives the cache a range of addresses, all but the last granule of which it may then use.
+///
+/// # Safety
+/// `range` must be reserved for the cache alone, in two or more whole granules, with nothing mapped.
+pub unsafe fn adopt_addresses(device: &Device, range: Extent) -> Result<()> {
+    // SAFETY: the contract is the same.
+    unsafe { device.allocators()?.caching.adopt_range(range) }
 }

@@ -7,7 +7,7 @@ mod group;
 mod python;
 mod work;
 
-pub use self::allocation::{RawAllocation, Reuse};
+pub use self::allocation::{RawAllocation, Reuse, adopt_addresses, buffer_at, reservation_of};
 pub use self::device::*;
 pub use self::group::{GroupAllocation, record_stream_for_group};
 pub use self::python::{check_health, keep_if_captured};

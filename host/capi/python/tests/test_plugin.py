@@ -1,4 +1,4 @@
-"""`install` and `stats` over the pluggable hooks, with no GPU and no PyTorch."""
+"""`install` and `stats` over the pluggable hooks, and `--limit`, with no GPU and no PyTorch."""
 
 import ctypes
 from pathlib import Path
@@ -8,6 +8,7 @@ from typing import Any
 import pytest
 
 import tidegate
+from tidegate.__main__ import main, parse_size
 
 MIB = 2**20
 
@@ -137,3 +138,16 @@ def test_a_library_that_does_not_load_is_named(monkeypatch: pytest.MonkeyPatch, 
     monkeypatch.setenv("TIDEGATE_LIBRARY", str(tmp_path / "absent.so"))
     with pytest.raises(RuntimeError, match=r"could not load .*absent\.so"):
         tidegate.install()
+
+
+def test_gb_is_decimal_gib_is_binary_and_plain_counts_are_exact_beyond_what_a_float_holds() -> None:
+    texts = ["8GB", "8GiB", "1.5 mib", "9007199254740993"]
+    assert list(map(parse_size, texts)) == [8 * 10**9, 8 << 30, 3 << 19, 2**53 + 1]
+
+
+@pytest.mark.parametrize(
+    ("limit", "words"),
+    [("8G", "write the unit in full"), ("lots", "such as 512MiB"), ("16EiB", "64 bits"), ("0GiB", "must be from 1")],
+)
+def test_a_bad_limit_on_the_command_line_is_refused_with_advice(limit: str, words: str) -> None:
+    assert words in str(main([f"--limit={limit}", "train.py"]))

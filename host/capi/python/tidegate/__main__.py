@@ -1,19 +1,40 @@
 """Runs a Python program with tidegate as PyTorch's CUDA allocator, in its child processes too.
 
-    python -m tidegate [--limit BYTES] train.py [ARGUMENT ...]
-    python -m tidegate [--limit BYTES] -m module [ARGUMENT ...]
+    python -m tidegate [--limit SIZE] train.py [ARGUMENT ...]
+    python -m tidegate [--limit SIZE] -m module [ARGUMENT ...]
     torchrun --nproc-per-node 8 -m tidegate train.py
 
-BYTES is the most that may be held on each device, in each process.
+SIZE is the most that may be held on each device, in each process: a number of bytes, or a size such as 512MiB,
+1.5GiB or 8GB.
 """
 
 import os
 import re
 import sys
+from fractions import Fraction
 from importlib.metadata import entry_points
 from pathlib import Path
 
-from tidegate import _conflicting_setting
+from tidegate import _checked_limit, _conflicting_setting
+
+_PREFIXES = "KMGTPE"
+_SIZE = re.compile(rf"([0-9]+(?:\.[0-9]*)?(?:E[+-]?[0-9]{{1,3}})?)([{_PREFIXES}]?)(I?)(B?)")
+
+
+def parse_size(text: str) -> int:
+    """The nearest number of bytes. It takes what the `tidegate` command does, and refuses in the same words."""
+    # Spaces and underscores may come anywhere before the unit.
+    match = _SIZE.fullmatch(re.sub(r"(?<![A-Z])[ _]", "", text.strip().upper()))
+    if not match:
+        raise ValueError("expected a number of bytes, or a size such as 512MiB, 1.5GiB or 8GB")
+    number, prefix, is_binary, has_b = match.groups()
+    power = _PREFIXES.index(prefix) + 1 if prefix else 0
+    size = int(Fraction(number) * (1024 if is_binary else 1000) ** power + Fraction(1, 2))
+    if size >= 2**64:
+        raise ValueError("that is more bytes than 64 bits can count")
+    if prefix and not (is_binary or has_b):
+        raise ValueError("write the unit in full: GiB counts in 1024s, and GB in 1000s")
+    return size
 
 
 def main(arguments: list[str]) -> str | int:
@@ -22,9 +43,10 @@ def main(arguments: list[str]) -> str | int:
         arguments = [*arguments[0].split("=", 1), *arguments[1:]]
     if arguments[:1] == ["--limit"]:
         limit, arguments = "".join(arguments[1:2]), arguments[2:]
-        if not (limit.isdecimal() and 0 < int(limit) < 2**63):
-            return f"tidegate: --limit takes a whole number of bytes, such as {20 * 2**30}; not {limit!r}"
-        environment["TIDEGATE_LIMIT"] = limit
+        try:
+            environment["TIDEGATE_LIMIT"] = str(_checked_limit(parse_size(limit)))
+        except ValueError as error:
+            return f"tidegate: invalid value {limit!r} for --limit: {error}"
     if arguments[:1] in (["-h"], ["--help"]):
         print(__doc__, end="")
         return 0

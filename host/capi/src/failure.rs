@@ -6,7 +6,7 @@ use std::ffi::c_char;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use tidegate::__private::panic_message;
+use tidegate::__private::{Extent, panic_message};
 use tidegate::{DeviceAddress, Error};
 
 /// How a call ended. The numbers never change; treat one that is not listed here as a failure.
@@ -56,6 +56,13 @@ impl Failure {
     pub fn unknown_pointer(address: DeviceAddress, relation: &str) -> Self {
         let text = format!("{address} is not {relation} a live block; it was freed already, or is not tidegate's");
         Self { status: Status::UnknownPointer, text }
+    }
+
+    #[cfg_attr(not(target_os = "linux"), allow(dead_code))]
+    pub fn not_free(Extent { start, bytes }: Extent, owner: &str) -> Self {
+        Self::invalid(format!(
+            "cannot allocate at the exact address {start}: {owner} does not have {bytes} free bytes there"
+        ))
     }
 
     #[cold]

@@ -8,6 +8,7 @@
 #define _GNU_SOURCE
 #include <cuda.h>
 #include <cuda_runtime_api.h>
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -194,6 +195,9 @@ void stand_in_replace_stream(CUstream stream) {
   stream->identity++;
 }
 
+/* Later reservations lie far below whatever a process that has not called this maps for itself. */
+void stand_in_skip_addresses(void) { mmap(0, 1ul << 40, PROT_NONE, MAP_PRIVATE | MAP_ANON | MAP_NORESERVE, -1, 0); }
+
 void stand_in_enter_green_context(int is_in) { is_in_green = is_in; }
 void stand_in_hide_free_memory(long bytes) { hidden_bytes = bytes; }
 int stand_in_is_finished(int job) { return !has(&unfinished, job); }
@@ -371,6 +375,16 @@ CUresult cuGetProcAddress(const char *name, void **function) {
   }
 #define OFFER(it) !strcmp(name, #it) ? (void *)it:
   *function = OFFER(cuStreamGetId) OFFER(cuCtxRecordEvent) OFFER(cuStreamGetGreenCtx) OFFER(cuStreamGetDevice) 0;
+  return 0;
+}
+
+static CUresult unsupported(void) { return CUDA_ERROR_NOT_SUPPORTED; }
+
+/* PyTorch's expandable segments find the driver this way. */
+cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned version,
+                                             unsigned long long flags, enum cudaDriverEntryPointQueryResult *result) {
+  *function = dlsym(dlopen("libcuda.so.1", RTLD_NOW), name) ?: (void *)unsupported;
+  *result = cudaDriverEntryPointSuccess;
   return 0;
 }
 
@@ -562,9 +576,12 @@ cudaError_t cudaHostAlloc(void **memory, size_t bytes, unsigned flags) {
 }
 CUresult cuMemAddressReserve(CUdeviceptr *start, size_t bytes, size_t alignment, CUdeviceptr hint,
                              unsigned long long flags) {
-  *start = (size_t)addresses(bytes, PROT_NONE);
+  void *hinted = hint ? mmap((void *)hint, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANON | MAP_NORESERVE, -1, 0) : 0;
+  if (hinted != (void *)hint) munmap(hinted, bytes);
+  *start = hint && hinted == (void *)hint ? hint : (size_t)addresses(bytes, PROT_NONE);
   return 0;
 }
+CUresult cuMemAddressFree(CUdeviceptr start, size_t bytes) { return munmap((void *)start, bytes); }
 
 static CUresult new_page(CUmemGenericAllocationHandle *handle, Page page) {
   Page *kept = malloc(sizeof page);

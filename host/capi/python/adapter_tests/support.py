@@ -12,9 +12,13 @@ import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
+import pytest
+
 import tidegate
+from tidegate import _adapter
 
 cuda = ctypes.CDLL(os.environ["STAND_IN"], os.RTLD_GLOBAL)
 cuda.stand_in_used.restype = cuda.stand_in_device_waits.restype = cuda.stand_in_early_unmaps.restype = ctypes.c_long
@@ -27,6 +31,10 @@ MIB, GIB = 2**20, 2**30
 PAGE = 2 * MIB
 CARD = 8 * GIB
 TIME_LIMIT = int(os.environ.get("TIME_LIMIT", 240))
+
+
+def since(version: str, feature: str) -> pytest.MarkDecorator:
+    return pytest.mark.skipif(torch.__version__ < version, reason=f"PyTorch has {feature} from {version}")
 
 
 def in_child(call: Callable[[], Any], *, with_tidegate: bool) -> Any:
@@ -76,6 +84,17 @@ def python(*arguments: object, **environment: str) -> subprocess.CompletedProces
     environment = {**os.environ, "LD_PRELOAD": os.environ["STAND_IN"], **environment}
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=TIME_LIMIT)
+
+
+def probe() -> ctypes.CDLL:
+    """The allocator's methods that Python cannot call."""
+    built = Path(os.environ["STAND_IN"]).with_name("libprobe.so")
+    if not built.exists():
+        source = Path(__file__).with_name("probe.cpp")
+        subprocess.run(
+            [*_adapter.command(Path(torch.__file__).parent, torch.__version__, source), "-o", built], check=True
+        )
+    return ctypes.CDLL(str(built))
 
 
 def block(size: int, device: int = 0) -> torch.Tensor:

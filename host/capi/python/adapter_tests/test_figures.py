@@ -8,7 +8,8 @@ from typing import Any
 import pytest
 
 import tidegate
-from support import CARD, GIB, MIB, block, cuda, limit, on_both, torch
+from support import CARD, GIB, MIB, block, cuda, limit, on_both, probe, since, torch
+from test_sharing import soon
 
 
 @pytest.mark.without_tidegate
@@ -70,6 +71,39 @@ def test_running_out_of_memory_is_pytorchs_error_and_is_observed() -> None:
         block(2**63 - 1)
     del kept
     assert block(GIB).numel() == GIB
+
+
+@since("2.12", "throw_on_cudamalloc_oom")
+@pytest.mark.without_tidegate
+@pytest.mark.parametrize("rejects", [True, False])
+def test_a_request_over_the_budget_is_rejected_if_the_settings_ask_for_that(rejects: bool) -> None:
+    def program() -> list[object]:
+        os.environ["PYTORCH_ALLOC_CONF"] = f"throw_on_cudamalloc_oom:{rejects}"
+        _kept, rejection, observed = block(GIB), (ctypes.c_size_t * 4)(), []
+        probe().probe_observe_rejections(rejection)
+        torch._C._cuda_attach_out_of_memory_observer(lambda *figures: observed.append(figures[1]))
+        # PyTorch's own takes from the stand-in whatever it asks for, unless it has a limit.
+        limit(CARD if rejects else CARD - GIB)
+        with pytest.raises(torch.OutOfMemoryError, match=r"^CUDA out of memory\."):
+            block(CARD)
+        # PyTorch's own tells of a rejection on another thread.
+        soon(lambda: rejection[-1] or not rejects)
+        stats = torch.cuda.memory_stats()
+        return [list(rejection), observed, stats["num_oom_rejections"], stats["num_ooms"]]
+
+    ours, theirs = on_both(program)
+    assert ours == theirs == ([[0, CARD, GIB, CARD], [], 1, 0] if rejects else [[0] * 4, [CARD], 0, 1])
+
+
+@since("2.12", "throw_on_cudamalloc_oom")
+def test_a_request_is_not_rejected_while_the_cache_can_make_room_for_it() -> None:
+    torch._C._accelerator_setAllocatorSettings("throw_on_cudamalloc_oom:True")
+    limit(GIB)
+    block(600 * MIB)
+    kept = block(900 * MIB)
+    with pytest.raises(torch.OutOfMemoryError):
+        block(kept.nbytes)
+    assert torch.cuda.memory_stats()["num_oom_rejections"] == 1
 
 
 def test_the_profiler_sees_each_block() -> None:

@@ -6,9 +6,25 @@ from collections.abc import Iterator
 
 import pytest
 
-from support import GIB, MIB, block, cuda, external_stream, handle, install_hooks, limit, made_on, torch
+from support import (
+    GIB,
+    MIB,
+    block,
+    cuda,
+    external_stream,
+    handle,
+    install_hooks,
+    limit,
+    made_on,
+    on_both,
+    probe,
+    since,
+    torch,
+)
 
 RELAXED = 2
+
+before_2_14 = pytest.mark.skipif(torch.__version__ >= "2.14", reason="PyTorch itself refuses this from 2.14")
 
 
 @contextlib.contextmanager
@@ -39,7 +55,7 @@ def test_it_is_not_spoiled_by_growing_without_the_adapter() -> None:
         block(100 * MIB)
 
 
-@pytest.mark.parametrize("is_pool_inside", [True, False])
+@pytest.mark.parametrize("is_pool_inside", [pytest.param(True, marks=before_2_14), False])
 def test_it_is_not_spoiled_by_a_pool(is_pool_inside: bool) -> None:
     theirs, pool = external_stream(), torch.cuda.MemPool()
     block(100 * MIB)
@@ -56,6 +72,35 @@ def test_it_is_not_spoiled_by_collecting_garbage() -> None:
     block(1000)
     with unspoiled_capture(theirs):
         kept.append(made_on(theirs, 100 * MIB))
+
+
+@since("2.13", "markCaptureBegin")
+def test_one_that_is_marked_is_not_spoiled_although_nothing_else_tells_of_it() -> None:
+    limit(GIB)
+    made_on(torch.cuda.Stream(), 768 * MIB)
+    with unspoiled_capture(external_stream()):
+        probe().probe_mark_capture(True)
+        with pytest.raises(torch.OutOfMemoryError):
+            block(900 * MIB)
+    probe().probe_mark_capture(False)
+    assert block(900 * MIB).numel() == 900 * MIB
+
+
+@since("2.16", "isCaptureContext")
+@pytest.mark.without_tidegate
+def test_only_the_stream_of_a_marked_capture_is_said_to_be_in_one() -> None:
+    def program() -> list[int]:
+        is_in_capture, theirs = probe().probe_is_in_capture, external_stream()
+        seen = [is_in_capture()]
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            seen.append(is_in_capture())
+            with torch.cuda.stream(theirs):
+                seen.append(is_in_capture())
+        with torch.cuda.stream(theirs), unspoiled_capture(theirs):
+            return [*seen, is_in_capture()]
+
+    ours, theirs = on_both(program)
+    assert ours == theirs == [False, True, False, False]
 
 
 def test_its_stream_gets_the_blocks_that_it_freed_before_it_and_in_it() -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from support import GIB, MIB, block, limit, on_both, stalled, torch
+from support import GIB, MIB, block, limit, on_both, since, stalled, torch
 
 
 @pytest.mark.without_tidegate
@@ -63,6 +63,59 @@ def test_annotations_and_refusals_are_recorded() -> None:
     start, end = snapshot["external_annotations"]
     assert (start["name"], start["stage"], end["stage"]) == ("step", "START", "END")
     assert start["time_us"] <= refusal["time_us"] <= end["time_us"]
+
+
+@since("2.12", "_allocation_traceback")
+@pytest.mark.without_tidegate
+@pytest.mark.parametrize("context", ["all", "state", None])
+def test_a_live_block_has_the_stack_of_its_allocation(context: str | None) -> None:
+    def program() -> list[object]:
+        early = block(1)
+        torch.cuda.memory._record_memory_history(stacks="python", context=context)
+        kept = block(1000)
+        addresses = kept.data_ptr(), early.data_ptr(), block(1000).data_ptr(), 512
+        stacks = map(torch.cuda.memory._allocation_traceback, addresses)
+        return [stack and [frame["name"] for frame in stack[:2]] for stack in stacks]
+
+    ours, theirs = on_both(program)
+    assert ours == theirs == [context and ["block", "program"], None, None, None]
+
+
+@since("2.14", "_annotate_tensor")
+@pytest.mark.without_tidegate
+@pytest.mark.parametrize("options", [{}, {"context": "state"}, {"skip_actions": ["annotate"]}], ids=str)
+def test_a_live_block_can_be_annotated(options: dict[str, Any]) -> None:
+    def program() -> list[object]:
+        memory, kept = torch.cuda.memory, block(1000)
+        memory._annotate_tensor(kept, "too early")
+        memory._record_memory_history(stacks="python", **options)
+        memory._set_memory_metadata("mine")
+        memory._annotate_tensor(kept[10:], "saved")
+        with pytest.raises(RuntimeError, match="live"):
+            torch._C._cuda_annotateMemory(block(1).data_ptr(), "too late")
+        trace = memory._snapshot()["device_traces"][0]
+        events = [
+            (it["action"], it["addr"] == kept.data_ptr(), it["size"], it["user_metadata"], bool(it.get("frames")))
+            for it in trace
+        ]
+        return [torch._C._cuda_memoryMetadataSupported(), *events]
+
+    ours, theirs = on_both(program)
+    assert ours == theirs
+    assert (ours[1][:4] == ("annotate", True, 1000, "saved")) == ("skip_actions" not in options)
+
+
+@since("2.14", "a history of pinned memory")
+@pytest.mark.without_tidegate
+def test_a_snapshot_has_pinned_memory_too() -> None:
+    def program() -> list[object]:
+        torch.cuda.memory._record_memory_history(stacks="python", record_pinned_host_memory=True)
+        _kept = torch.empty(1000, dtype=torch.uint8, pin_memory=True)
+        snapshot = torch.cuda.memory._snapshot()
+        return [len(snapshot["host_segments"]), [event["action"] for event in snapshot["host_traces"]]]
+
+    ours, theirs = on_both(program)
+    assert ours == theirs == [1, ["segment_alloc", "alloc"]]
 
 
 def busy_history() -> list[torch.Tensor]:
@@ -128,6 +181,8 @@ def test_a_history_leads_from_nothing_to_its_snapshot() -> None:
 
 def test_a_snapshot_opens_in_pytorchs_tools_and_in_replay(tmp_path: Path) -> None:
     live, path = busy_history(), tmp_path / "snapshot.pickle"
+    if torch.__version__ >= "2.14":
+        torch.cuda.memory._annotate_tensor(live[0], "saved")
     torch.cuda.memory._dump_snapshot(path)
     snapshot = torch.cuda.memory._snapshot()
     assert "total_reserved" in torch.cuda._memory_viz.segsum(snapshot)

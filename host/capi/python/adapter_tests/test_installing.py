@@ -11,8 +11,9 @@ import pytest
 import tomllib
 
 import tidegate
+from check_headers import check_headers
 from support import GIB, block, python, torch
-from tidegate import _adapter
+from tidegate.__main__ import parse_size
 
 pytestmark = pytest.mark.without_tidegate
 
@@ -35,9 +36,8 @@ if __name__ == "__main__":
 """
 
 
-def test_the_adapter_compiles_with_no_warning() -> None:
-    command = _adapter.command(Path(torch.__file__).parent)
-    subprocess.run([*command, "-Wall", "-Wextra", "-Werror", "-fsyntax-only"], check=True)
+def test_the_adapter_compiles_with_no_warning_and_declares_what_pytorch_does() -> None:
+    assert check_headers(Path(torch.__file__).parent, torch.__version__) == 0
 
 
 def test_the_adapter_is_compiled_once_and_installing_does_not_initialise_cuda() -> None:
@@ -59,7 +59,8 @@ def test_installing_too_late_says_so_and_changes_nothing() -> None:
     [
         ("no-such-compiler", "2.11.0", "there is no no-such-compiler"),
         ("false", "2.11.0", "did not compile"),
-        ("c++", "2.12.1", "this is 2.12.1"),
+        ("c++", "2.10.0", "for PyTorch 2.11 to 2.16, and this is 2.10.0"),
+        ("c++", "2.17.0a0+git1234", "this is 2.17.0"),
     ],
 )
 def test_without_the_adapter_it_warns_once_and_uses_the_hooks(
@@ -80,7 +81,7 @@ def test_without_the_adapter_it_warns_once_and_uses_the_hooks(
 
 def test_a_script_and_its_children_run_unedited(tmp_path: Path) -> None:
     (script := tmp_path / "train.py").write_text(SCRIPT)
-    run = python("-um", "tidegate", "--limit", GIB, script, "--spawn", "--limit")
+    run = python("-um", "tidegate", "--limit", "1GiB", script, "--spawn", "--limit")
     expected = [f"main --spawn --limit tidegate {GIB}", f"0 tidegate {GIB}", f"again tidegate {2 * GIB}"]
     assert (run.returncode, run.stdout.splitlines()) == (3, expected), run.stderr
 
@@ -98,8 +99,8 @@ def test_each_rank_of_torchrun_has_it(tmp_path: Path, is_outside: bool) -> None:
     ("arguments", "words"),
     [
         ([], "no program"),
-        (["--limit", "8GiB", "train.py"], "not '8GiB'"),
-        (["--limit"], "not ''"),
+        (["--limit", "8G", "train.py"], "'8G' for --limit: write the unit in full"),
+        (["--limit"], "'' for --limit"),
         (["absent.py"], "absent.py"),
     ],
 )
@@ -107,6 +108,21 @@ def test_a_bad_command_line_is_refused_with_the_cause(arguments: list[str], word
     run = python("-m", "tidegate", *arguments)
     assert run.returncode != 0
     assert words in run.stderr
+
+
+def test_a_limit_is_read_as_the_command_reads_it(tmp_path: Path) -> None:
+    (trace := tmp_path / "trace.csv").write_text("op,id,size\nalloc,1,1\n")
+    os.environ["TIDEGATE_DEVICE"] = "sim"
+    good = ["512MiB", "1.5GiB", "8GB", " 8 gb ", "8Gi", "4_000_000", "5e6", "3000000.5B", "7.MB", "1EB", "2.5e-3TiB"]
+    for text in [*good, "8G", "8m", "1e", "", "1,024", ".5GB", "GiB", "8G B", "8GiBs", "16EiB", "99E", "\uff18GB"]:
+        command = [os.environ["TIDEGATE_BIN"], "replay", trace, f"--limit={text}"]
+        replay = subprocess.run(command, capture_output=True, text=True)
+        if text in good:
+            assert f"({parse_size(text):,} bytes)" in replay.stdout, text
+        else:
+            with pytest.raises(ValueError, match=r"bytes|unit") as refusal:
+                parse_size(text)
+            assert str(refusal.value) in replay.stderr, text
 
 
 def test_a_child_with_a_python_path_of_its_own_has_it_too(tmp_path: Path) -> None:

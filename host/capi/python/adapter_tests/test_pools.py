@@ -15,6 +15,7 @@ from support import (
     limit,
     on_both,
     overlap,
+    since,
     stalled,
     torch,
     values,
@@ -114,3 +115,28 @@ def test_a_pool_that_goes_takes_no_more_of_the_cache_than_it_had() -> None:
     block(GIB)
     del pool
     assert torch.cuda.memory_reserved() == GIB
+
+
+@since("2.13", "figures for each pool")
+@pytest.mark.without_tidegate
+def test_the_bytes_of_each_pool_are_counted_as_on_pytorchs_own_allocator() -> None:
+    def program() -> list[object]:
+        pools, seen = [torch.cuda.MemPool(), torch.cuda.MemPool(custom_allocator()), torch.cuda.MemPool()], []
+        for pool, size in zip(pools, [20 * MIB, 40 * MIB], strict=False):
+            with torch.cuda.use_mem_pool(pool):
+                block(size), block(1)
+        del pool
+        block(60 * MIB)
+        for step in (
+            torch.cuda.empty_cache,
+            lambda: pools.pop(0),
+            torch.cuda.reset_peak_memory_stats,
+            torch.cuda.reset_accumulated_memory_stats,
+        ):
+            step()
+            seen.append(torch.cuda.memory_stats_as_nested_dict()["reserved_bytes_by_private_pools"])
+        return seen
+
+    ours, theirs = on_both(program)
+    assert ours == theirs
+    assert [pool["all"]["current"] for _, pool in sorted(ours[1].items())] == [0, 42 * MIB]

@@ -16,6 +16,7 @@ from support import (
     on_both,
     python,
     queue_job,
+    since,
     torch,
     values,
 )
@@ -79,6 +80,23 @@ def test_settings_that_can_have_no_effect_are_named() -> None:
     program = "torch._C._accelerator_setAllocatorSettings('max_split_size_mb:64'); torch.cuda.init()"
     _, errors = run(program, PYTORCH_ALLOC_CONF="large_segment_size_mb:32,expandable_segments:False")
     assert all(key in errors for key in ("max_split_size_mb", "large_segment_size_mb", "expandable_segments:False"))
+
+
+@since("2.15", "settings for reserving addresses")
+@pytest.mark.parametrize("setting", ["expandable_segments_reserve:0.5", "expandable_segments_reserve_by_class:[a:2G]"])
+def test_settings_for_reserving_addresses_are_named(setting: str) -> None:
+    _, errors = run("torch.cuda.init()", PYTORCH_ALLOC_CONF=setting)
+    assert f"{setting.split(':')[0]} has no effect" in errors
+
+
+def test_a_snapshot_shows_the_settings_as_on_pytorchs_own_allocator() -> None:
+    def program() -> object:
+        configure("expandable_segments:True,roundup_power2_divisions:2,garbage_collection_threshold:0.5")
+        torch.cuda.init()
+        return torch.cuda.memory._snapshot()["allocator_settings"]
+
+    ours, theirs = on_both(program)
+    assert ours == theirs
 
 
 @pytest.mark.parametrize("divisions", ["4", "[1:8,8:2,>:1]"])

@@ -61,7 +61,8 @@ def figures() -> tuple[int, int]:
 
 
 def figures_before_groups() -> tuple[int, int]:
-    """Entering the first group allocates the generator's state for graphs."""
+    """In PyTorch 2.11, entering the first group allocates the generator's state for graphs."""
+    torch.cuda.init()
     with tidegate.group("unused"):
         return figures()
 
@@ -111,6 +112,7 @@ def test_a_graph_sleeps_with_its_pool_and_replays_afterwards(size: int, discard:
     source, before = filled(size, 1), figures_before_groups()
     with tidegate.group("a"):
         graph, result = chain_of(source)
+    torch.cuda.empty_cache()
     awake, pool = figures(), torch.cuda.memory_snapshot(graph.pool())
     tidegate.sleep("a", discard=discard)
     assert (figures(), torch.cuda.memory_snapshot(graph.pool())) == (before, [])
@@ -133,6 +135,9 @@ def test_a_pool_that_is_shared_with_a_group_gives_other_graphs_none_of_its_memor
 
 
 def test_what_pytorch_makes_once_for_every_model_does_not_sleep_with_one() -> None:
+    # From 2.15, PyTorch keeps cuBLAS's workspaces only if it is asked to.
+    os.environ["TORCH_CUBLAS_WORKSPACE_CACHE"] = "1"
+
     def workspace() -> int:
         torch.cuda.current_blas_handle()
         return ctypes.c_void_p.in_dll(cuda, "stand_in_workspace").value
@@ -143,10 +148,10 @@ def test_what_pytorch_makes_once_for_every_model_does_not_sleep_with_one() -> No
             second = workspace()
         assert workspace() == first
         graph, _ = chain_of(filled(100, 1))
-    # The generator's two tensors are all that is left.
     tidegate.sleep("a")
     tidegate.sleep("b")
-    assert torch.cuda.memory_stats()["allocation.all.current"] == 2
+    # Only in 2.11 does the generator have two tensors that all graphs share.
+    assert torch.cuda.memory_stats()["allocation.all.current"] == (2 if torch.__version__ < "2.12" else 0)
     assert [is_mapped(address) for address in (first, second, workspace())] == [False, False, True]
     assert graph.pool()
 

@@ -13,9 +13,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-PYTORCH = "2.11"
+# The versions of PyTorch that it serves, and the standard of C++ that the headers of each need.
+_STANDARDS = {"2.11": 17, "2.12": 20, "2.13": 20, "2.14": 20, "2.15": 20, "2.16": 20}
 
-_SOURCES = [Path(__file__).with_name(name) for name in ("adapter.cpp", "adapter.h")]
+_SOURCE = Path(__file__).with_name("adapter.cpp")
 
 
 class UnavailableError(Exception):
@@ -24,8 +25,9 @@ class UnavailableError(Exception):
 
 def load(torch: Any) -> ctypes.CDLL:
     """The library must have been loaded with its symbols global."""
-    if not torch.__version__.startswith(f"{PYTORCH}."):
-        raise UnavailableError(f"its adapter is for PyTorch {PYTORCH}, and this is {torch.__version__}")
+    if _series(torch.__version__) not in _STANDARDS:
+        oldest, *_, newest = _STANDARDS
+        raise UnavailableError(f"its adapter is for PyTorch {oldest} to {newest}, and this is {torch.__version__}")
     try:
         adapter = ctypes.CDLL(str(_built(torch)))
     except OSError as error:
@@ -44,13 +46,17 @@ def plain_allocator(torch: Any, adapter: ctypes.CDLL) -> Any:
     return torch.cuda.memory.CUDAPluggableAllocator(adapter._name, *names).allocator()
 
 
+def _series(version: str) -> str:
+    return ".".join(version.split(".")[:2])
+
+
 def _built(torch: Any) -> Path:
     home = Path(torch.__file__).parent
     identity = [
         str(home),
         torch.__version__,
         torch.version.git_version,
-        *map(Path.read_text, [*_SOURCES, Path(__file__)]),
+        *map(Path.read_text, [_SOURCE, *sorted(_SOURCE.parent.rglob("*.h")), Path(__file__)]),
     ]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser(), "tidegate")
     built = cache / f"adapter-{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.so"
@@ -64,14 +70,15 @@ def _built(torch: Any) -> Path:
         if not built.exists():
             # Machines that share this folder may not share the lock.
             partial = built.with_suffix(f".{os.urandom(4).hex()}.partial")
-            outcome = subprocess.run([*command(home), "-o", str(partial)], capture_output=True, text=True)
+            arguments = [*command(home, torch.__version__), "-o", str(partial)]
+            outcome = subprocess.run(arguments, capture_output=True, text=True)
             if outcome.returncode != 0:
                 raise UnavailableError(f"its adapter did not compile:\n{outcome.stderr[:2000]}")
             partial.replace(built)
     return built
 
 
-def command(torch_home: Path) -> list[str]:
+def command(torch_home: Path, version: str, source: Path = _SOURCE) -> list[str]:
     """The compiler's command, without its output."""
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     if not shutil.which(compiler[0]):
@@ -80,7 +87,8 @@ def command(torch_home: Path) -> list[str]:
         )
     return [
         *compiler,
-        *["-std=c++17", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden", str(_SOURCES[0])],
+        f"-std=c++{_STANDARDS[_series(version)]}",
+        *["-O2", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden", str(source)],
         *(f"-isystem{folder}" for folder in [torch_home / "include", *cuda_headers()]),
         # CUDA's runtime is left to be found among what PyTorch has loaded, so that there is only one.
         *[f"-L{torch_home / 'lib'}", f"-Wl,-rpath,{torch_home / 'lib'}", "-lc10", "-lc10_cuda", "-ltorch_cuda"],

@@ -32,7 +32,10 @@ def number_of(name: str) -> int:
 
 def keep_random_state_outside(torch: Any) -> None:
     """A device's generator allocates two tensors for its first graph, which every later graph then writes. So they are
-    allocated now, and kept, rather than by a graph inside a group, where they would sleep."""
+    allocated now, and kept, rather than by a graph inside a group, where they would sleep. After PyTorch 2.11,
+    each graph has its own."""
+    if not torch.__version__.startswith("2.11."):
+        return
     device = torch.cuda.current_device()
     with _lock:
         if device not in _graphs and not torch.cuda.is_current_stream_capturing():

@@ -27,7 +27,7 @@ namespace tg {
 constexpr static const size_t POWERS = 64;
 
 /// Raise it whenever a function or a type of the adapter's header changes.
-constexpr static const uint32_t VERSION = 4;
+constexpr static const uint32_t VERSION = 5;
 
 /// How a call ended. The numbers never change; treat one that is not listed here as a failure.
 enum class Status {
@@ -62,6 +62,8 @@ enum class Action : int32_t {
   SegmentUnmap,
   Snapshot,
   OutOfMemory,
+  /// From PyTorch 2.14.
+  Annotate,
 };
 
 /// The blocks that were live in a pool.
@@ -95,6 +97,8 @@ struct Settings {
   double memory_fraction;
   /// Given only with `graph_capture_record_stream_reuse`.
   const GraphCalls *graph_calls;
+  /// `throw_on_cudamalloc_oom`.
+  bool rejects;
 };
 
 /// A stream, which is alive during the call that names it.
@@ -130,6 +134,22 @@ struct PoolId {
   uint64_t second;
 };
 
+/// A reservation of an earlier process, as its snapshot gave it.
+struct Reservation {
+  DeviceAddress start;
+  size_t bytes;
+  bool is_small;
+};
+
+/// A segment, by its place in its reservation.
+struct SavedSegment {
+  size_t offset;
+  size_t bytes;
+};
+
+/// Reserves exactly these addresses, or returns false.
+using Reserve = bool(*)(DeviceAddress, size_t);
+
 struct MemoryInfo {
   size_t largest_block;
   size_t free;
@@ -160,6 +180,7 @@ struct CountAndBytes {
 struct Counters {
   int64_t retries;
   int64_t ooms;
+  int64_t rejections;
   int64_t device_waits;
   int64_t driver_allocations;
   int64_t driver_frees;
@@ -177,6 +198,18 @@ struct Stats {
   Counters counters;
 };
 
+struct PoolStats {
+  PoolId pool;
+  BySize reserved_bytes;
+};
+
+/// A list of the adapter's, and its function for adding to it.
+template<typename T>
+struct List {
+  void *target;
+  void (*push)(void*, T);
+};
+
 /// An allocator of the user's, such as NCCL's, that a pool's pieces come from in place of ours.
 struct CustomAllocator {
   Object object;
@@ -189,13 +222,6 @@ struct CustomAllocator {
 struct Filter {
   Object object;
   bool (*accepts)(const void*, RawStream);
-};
-
-/// A list of the adapter's, and its function for adding to it.
-template<typename T>
-struct List {
-  void *target;
-  void (*push)(void*, T);
 };
 
 struct HistorySettings {
@@ -264,6 +290,13 @@ Status tidegate_torch_allocate(NonZeroUsize bytes,
                                void (*reclaim)(),
                                Out<Usage> usage);
 
+Status tidegate_torch_allocate_at(DeviceAddress start,
+                                  NonZeroUsize bytes,
+                                  TorchStream stream,
+                                  Object context,
+                                  void (*reclaim)(),
+                                  Out<Usage> usage);
+
 Status tidegate_torch_free(DeviceAddress block, Object context, Out<Usage> usage);
 
 Status tidegate_torch_record_stream(DeviceAddress block, TorchStream stream);
@@ -272,12 +305,30 @@ Status tidegate_torch_empty_cache(PoolId pool, Object context);
 
 Status tidegate_torch_segment_of(DeviceAddress address, Out<DeviceAddress> start, Out<size_t> bytes);
 
+/// The reserved addresses around one of a segment. A device that has no virtual memory reserves none, and gives zeros.
+DeviceAddress tidegate_torch_reservation_of(int device, DeviceAddress address, Out<size_t> bytes);
+
+/// # Safety
+/// `segments` must point to `count` of them.
+Status tidegate_torch_restore_segments(PoolId pool,
+                                       TorchStream stream,
+                                       Reservation reservation,
+                                       const SavedSegment *segments,
+                                       size_t count,
+                                       Reserve reserve,
+                                       Object context);
+
 Status tidegate_torch_memory_info(int device, Out<MemoryInfo> info);
 
 Status tidegate_torch_set_fraction(int device, double fraction);
 
+/// Whether a request for `bytes`, which has just not fitted, was counted as rejected.
+bool tidegate_torch_was_rejected(int device, size_t bytes);
+
 /// Neither this nor the resets open a device.
 Status tidegate_torch_stats(int device, Out<Stats> stats);
+
+void tidegate_torch_pool_stats(int device, List<PoolStats> pools);
 
 void tidegate_torch_reset_peaks(int device);
 
@@ -302,6 +353,13 @@ Status tidegate_torch_begin_route(int device,
                                   const TorchStream *captured);
 
 Status tidegate_torch_end_route(int device, PoolId pool);
+
+/// `current` is the current stream of the device that a capture has just begun on.
+Status tidegate_torch_mark_capture(TorchStream current);
+
+void tidegate_torch_unmark_capture(int device);
+
+bool tidegate_torch_has_marked_capture(int device);
 
 Status tidegate_torch_checkpoint(int device, PoolId pool, Out<Box<Checkpoint>> checkpoint);
 
@@ -329,6 +387,12 @@ void tidegate_torch_set_history(HistorySettings settings, bool clear);
 void tidegate_torch_set_tracker(Tracker tracker);
 
 void tidegate_torch_annotate(Object annotation);
+
+/// Adds an entry for a live block, which has `context`.
+Status tidegate_torch_annotate_block(DeviceAddress block, Object context);
+
+/// Shows `contexts` that of a live block's allocation, if it has one.
+void tidegate_torch_context_of(DeviceAddress block, List<const void*> contexts);
 
 Status tidegate_torch_snapshot(PoolId pool, bool with_history, const Sink *sink);
 

@@ -13,7 +13,7 @@ use tidegate::{Device, DeviceAddress, Error, Stream};
 use super::routes::{Capture, Filter};
 use super::segments::Label;
 use super::settings;
-use super::state::State;
+use super::state::{BlockInfo, State};
 use super::types::{PoolId, default_stream};
 use crate::devices::{self, MAX_DEVICES};
 use crate::failure::Result;
@@ -54,6 +54,14 @@ impl Allocator {
         Self::opened().find_map(|allocator| {
             let (segment, label) = allocator.state().segments.around(address)?;
             Some((allocator, segment, label))
+        })
+    }
+
+    /// The tensor of any device that starts here, with that device's state.
+    pub fn find_tensor(start: DeviceAddress) -> Option<(QuickGuard<'static, State>, BlockInfo)> {
+        Self::opened().find_map(|allocator| {
+            let state = allocator.state();
+            state.tensor_at(start, allocator.device).map(|block| (state, block))
         })
     }
 
@@ -161,6 +169,17 @@ impl Allocator {
         state.routes.begin(self.device, id, filter, capture)?;
         state.pools.entry(id).or_default().users += 1;
         Ok(())
+    }
+
+    /// Notes that a capture has begun, most likely of `current`.
+    pub fn mark_capture(&self, current: TorchStream) {
+        let capture = Capture::begun(self.device, current);
+        self.state().routes.mark(capture);
+    }
+
+    /// Whether a request for `bytes`, which did not fit, counts as rejected.
+    pub fn rejects(&self, bytes: usize) -> bool {
+        settings::rejects() && self.device.memory_stats().held_bytes.saturating_add(bytes) > budget(self.device)
     }
 
     /// Lets `peer`'s kernels reach all of this device's memory, now and later.

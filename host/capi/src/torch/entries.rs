@@ -7,18 +7,19 @@ use std::mem::MaybeUninit;
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::slice;
 
-use tidegate::__private::{PagesHandle, largest_allocation};
+use tidegate::__private::{Extent, PagesHandle, largest_allocation, reservation_of};
 use tidegate::{Contents, DeviceAddress};
 
 use super::allocator::{Allocator, budget};
 use super::checkpoint::Checkpoint;
-use super::history::{self, HistorySettings, Tracker};
+use super::history::{self, Action, HistorySettings, Tracker};
 use super::pool::{CustomAllocator, Pool};
+use super::restoring::{Reservation, Reserve, SavedSegment};
 use super::routes::Filter;
 use super::settings::{self, Settings};
 use super::sharing::{self, Import};
 use super::snapshot::Sink;
-use super::stats::Stats;
+use super::stats::{BySize, Stats};
 use super::tensors::Usage;
 use super::types::PoolId;
 use super::{groups, sleep};
@@ -27,7 +28,7 @@ use crate::failure::{Failure, Result, Status, status_of};
 use crate::tensor::{Context, GroupId, Object, TorchStream};
 
 /// Raise it whenever a function or a type of the adapter's header changes.
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 
 /// A result, which is written only if the call succeeds.
 type Out<'a, T> = &'a mut MaybeUninit<T>;
@@ -76,6 +77,19 @@ extern "C" fn tidegate_torch_allocate(
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn tidegate_torch_allocate_at(
+    start: DeviceAddress,
+    bytes: NonZeroUsize,
+    stream: TorchStream,
+    context: Object,
+    reclaim: extern "C" fn(),
+    usage: Out<'_, Usage>,
+) -> Status {
+    let allocate = || Allocator::of(stream.device)?.allocate_at(start, bytes, stream, || reclaim());
+    Context::during(context, || store(usage, allocate))
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn tidegate_torch_free(block: DeviceAddress, context: Object, usage: Out<'_, Usage>) -> Status {
     Context::during(context, || store(usage, || Allocator::free(block)))
 }
@@ -104,6 +118,37 @@ extern "C" fn tidegate_torch_segment_of(
     })
 }
 
+/// The reserved addresses around one of a segment. A device that has no virtual memory reserves none, and gives zeros.
+#[unsafe(no_mangle)]
+extern "C" fn tidegate_torch_reservation_of(
+    device: c_int,
+    address: DeviceAddress,
+    bytes: Out<'_, usize>,
+) -> DeviceAddress {
+    let reservation = Allocator::if_open(device).and_then(|allocator| reservation_of(allocator.device, address));
+    let reservation = reservation.unwrap_or(Extent { start: DeviceAddress::NULL, bytes: 0 });
+    bytes.write(reservation.bytes);
+    reservation.start
+}
+
+/// # Safety
+/// `segments` must point to `count` of them.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn tidegate_torch_restore_segments(
+    pool: PoolId,
+    stream: TorchStream,
+    reservation: Reservation,
+    segments: *const SavedSegment,
+    count: usize,
+    reserve: Reserve,
+    context: Object,
+) -> Status {
+    // SAFETY: the contract is the same.
+    let segments = if count == 0 { &[] } else { unsafe { slice::from_raw_parts(segments, count) } };
+    let restore = || Allocator::of(stream.device)?.restore_segments(pool, stream, reservation, segments, reserve);
+    Context::during(context, || status_of(restore))
+}
+
 // Limits and statistics
 
 #[repr(C)]
@@ -130,6 +175,12 @@ extern "C" fn tidegate_torch_set_fraction(device: c_int, fraction: f64) -> Statu
     status_of(|| Allocator::of(device).and_then(|_| devices::limit_to_fraction(device, fraction)))
 }
 
+/// Whether a request for `bytes`, which has just not fitted, was counted as rejected.
+#[unsafe(no_mangle)]
+extern "C" fn tidegate_torch_was_rejected(device: c_int, bytes: usize) -> bool {
+    Allocator::if_open(device).is_some_and(|allocator| allocator.rejects(bytes))
+}
+
 /// Neither this nor the resets open a device.
 #[unsafe(no_mangle)]
 extern "C" fn tidegate_torch_stats(device: c_int, stats: Out<'_, Stats>) -> Status {
@@ -137,14 +188,26 @@ extern "C" fn tidegate_torch_stats(device: c_int, stats: Out<'_, Stats>) -> Stat
     store(stats, || Ok(allocator.inspect(|it| it.complete_all()).map(|it| it.state().stats).unwrap_or_default()))
 }
 
+#[repr(C)]
+struct PoolStats {
+    pool: PoolId,
+    reserved_bytes: BySize,
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tidegate_torch_pool_stats(device: c_int, pools: List<PoolStats>) {
+    let by_pool = Allocator::if_open(device).map(|allocator| allocator.state().segments.by_pool.clone());
+    pools.extend(by_pool.into_iter().flatten().map(|(pool, reserved_bytes)| PoolStats { pool, reserved_bytes }));
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn tidegate_torch_reset_peaks(device: c_int) {
-    Allocator::if_open(device).inspect(|allocator| allocator.state().stats.reset_peaks());
+    Allocator::if_open(device).inspect(|allocator| allocator.state().reset_peaks());
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn tidegate_torch_reset_sums(device: c_int) {
-    Allocator::if_open(device).inspect(|allocator| allocator.state().stats.reset_sums());
+    Allocator::if_open(device).inspect(|allocator| allocator.state().reset_sums());
 }
 
 // Private pools
@@ -199,6 +262,22 @@ extern "C" fn tidegate_torch_end_route(device: c_int, pool: PoolId) -> Status {
     status_of(|| Allocator::of(device)?.state().routes.end(pool))
 }
 
+/// `current` is the current stream of the device that a capture has just begun on.
+#[unsafe(no_mangle)]
+extern "C" fn tidegate_torch_mark_capture(current: TorchStream) -> Status {
+    status_of(|| Allocator::of(current.device).map(|allocator| allocator.mark_capture(current)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tidegate_torch_unmark_capture(device: c_int) {
+    Allocator::if_open(device).inspect(|allocator| allocator.state().routes.unmark(allocator.device));
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tidegate_torch_has_marked_capture(device: c_int) -> bool {
+    Allocator::if_open(device).is_some_and(|allocator| allocator.state().routes.has_marked())
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn tidegate_torch_checkpoint(device: c_int, pool: PoolId, checkpoint: Out<'_, Box<Checkpoint>>) -> Status {
     store(checkpoint, || Allocator::of(device).and_then(|it| it.state().checkpoint(pool, it.device)).map(Box::new))
@@ -250,7 +329,7 @@ extern "C" fn tidegate_torch_switch_group(group: u32) -> u32 {
 
 #[unsafe(no_mangle)]
 extern "C" fn tidegate_torch_group_of(block: DeviceAddress) -> u32 {
-    number_of(Allocator::opened().find_map(|allocator| allocator.state().group_of(block, allocator.device)))
+    number_of(Allocator::find_tensor(block).and_then(|(_, block)| block.kind.group))
 }
 
 #[unsafe(no_mangle)]
@@ -279,6 +358,25 @@ extern "C" fn tidegate_torch_set_tracker(tracker: Tracker) {
 #[unsafe(no_mangle)]
 extern "C" fn tidegate_torch_annotate(annotation: Object) {
     history::annotate(annotation);
+}
+
+/// Adds an entry for a live block, which has `context`.
+#[unsafe(no_mangle)]
+extern "C" fn tidegate_torch_annotate_block(block: DeviceAddress, context: Object) -> Status {
+    let annotate = || {
+        let (state, block) =
+            Allocator::find_tensor(block).ok_or_else(|| Failure::unknown_pointer(block, "the start of"))?;
+        state.record(Action::Annotate, &block, &Context::current());
+        Ok(())
+    };
+    Context::during(context, || status_of(annotate))
+}
+
+/// Shows `contexts` that of a live block's allocation, if it has one.
+#[unsafe(no_mangle)]
+extern "C" fn tidegate_torch_context_of(block: DeviceAddress, contexts: List<*const c_void>) {
+    let context = Allocator::find_tensor(block).and_then(|(_, block)| block.context.0);
+    contexts.extend(context.as_deref().map(Object::as_ptr));
 }
 
 #[unsafe(no_mangle)]

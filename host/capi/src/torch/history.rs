@@ -30,6 +30,8 @@ pub enum Action {
     SegmentUnmap,
     Snapshot,
     OutOfMemory,
+    /// From PyTorch 2.14.
+    Annotate,
 }
 
 thread_local! {

@@ -36,6 +36,7 @@ mod allocator;
 mod release;
 mod sharing;
 
+mod restoring;
 mod sleep;
 
 mod tensors;

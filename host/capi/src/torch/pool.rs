@@ -93,14 +93,26 @@ impl Pool {
         Self { custom: custom.object.is_some().then(|| Arc::new(custom)), ..Self::default() }
     }
 
-    /// The best fit among the runs that serve `stream` and `group`. A custom allocator's memory is in no group.
+    /// The best fit among the runs that serve `stream` and `group`.
     pub fn take(&mut self, bytes: usize, stream: RawStream, group: Option<GroupId>) -> Option<(Extent, Kind)> {
-        let wanted = (stream, SizeClass::of(bytes), group.filter(|_| self.custom.is_none()));
-        let serves = |(_, kind): &(Extent, Kind)| (kind.stream, kind.class, kind.group) == wanted;
+        let serves =
+            |&(_, kind): &(Extent, Kind)| kind.class == SizeClass::of(bytes) && self.serves(kind, stream, group);
         let (run, kind) = self.free.rising_from(bytes).find(serves)?;
         let taken = if self.no_split { run } else { Extent { bytes, ..run } };
         self.free.remove(taken);
         Some((taken, kind))
+    }
+
+    /// Takes `memory`, if it lies in one run that serves `stream` and `group`.
+    pub fn take_at(&mut self, memory: Extent, stream: RawStream, group: Option<GroupId>) -> Option<(Extent, Kind)> {
+        let (run, kind) = self.free.run_at(memory.start)?;
+        let is_free = memory.end() <= run.end() && self.serves(kind, stream, group);
+        is_free.then(|| self.free.remove(memory)).map(|()| (memory, kind))
+    }
+
+    /// A custom allocator's memory is in no group.
+    fn serves(&self, kind: Kind, stream: RawStream, group: Option<GroupId>) -> bool {
+        (kind.stream, kind.group) == (stream, group.filter(|_| self.custom.is_none()))
     }
 
     /// How large a new piece is to be, for a block of `bytes`.

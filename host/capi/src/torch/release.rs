@@ -2,7 +2,7 @@
 
 #![forbid(unsafe_code)]
 
-use tidegate::__private::{QueuedWork, trim_up_to};
+use tidegate::__private::{Extent, QueuedWork, trim_up_to};
 use tidegate::MemoryStats;
 
 use super::allocator::Allocator;
@@ -10,7 +10,7 @@ use super::pool::Piece;
 use super::settings;
 use super::state::{PendingFree, State};
 use super::types::PoolId;
-use crate::failure::Result;
+use crate::failure::{Failure, Result};
 
 impl Allocator {
     /// Gives back the free memory of the pools that nothing uses and, unless one pool is named, that of the cache.
@@ -31,6 +31,15 @@ impl Allocator {
     pub fn release_cache(&self, bytes: usize) -> Result<()> {
         self.wait_for(&QueuedWork::on_free_memory(self.device))?;
         Ok(trim_up_to(self.device, bytes).map(drop)?)
+    }
+
+    /// Calls `take` for the cache's `memory`, and if that is not to be had, again when no free memory has work.
+    pub fn take_fixed<T>(&self, memory: Extent, take: impl Fn() -> tidegate::Result<Option<T>>) -> Result<T> {
+        if let Some(taken) = take()? {
+            return Ok(taken);
+        }
+        self.wait_for(&QueuedWork::on_free_memory(self.device))?;
+        take()?.ok_or_else(|| Failure::not_free(memory, "the cache"))
     }
 
     /// Brings a cache that has grown back under the threshold for collecting garbage, if there is one and a limit. What

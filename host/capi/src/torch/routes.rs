@@ -1,6 +1,7 @@
 //! Routes, each of which sends some requests to a private pool, during a graph's capture or a `use_mem_pool`.
 //!
-//! A capture can spread to any of PyTorch's streams unannounced, so while its route is open, none of them gets an event.
+//! A capture can spread to any of PyTorch's streams unannounced, so while its route is open, none of them gets an event. From
+//! 2.13, PyTorch also marks where each capture begins and ends, and that protects one which has no route.
 
 use std::ffi::c_void;
 use std::thread::{self, ThreadId};
@@ -39,6 +40,14 @@ impl Capture {
         Self { _guard: ForeignCapture::begin(device), stream, begun_by: thread::current().id(), has_started: false }
     }
 
+    /// One that has begun already. Unless it is of `current`, only its owner can say when it ends. Not under the state's lock.
+    pub fn begun(device: &Device, current: TorchStream) -> Self {
+        // SAFETY: a stream is alive during the call that names it.
+        let can_ask = current.is_permanent && unsafe { is_capturing(device, current.handle) };
+        let stream = TorchStream { is_permanent: can_ask, ..current };
+        Self { _guard: ForeignCapture::begin(device), stream, begun_by: thread::current().id(), has_started: true }
+    }
+
     fn has_ended(&self, device: &Device) -> bool {
         let has_started = self.has_started || self.begun_by == thread::current().id();
         // SAFETY: a permanent stream is alive.
@@ -53,37 +62,56 @@ struct Route {
     capture: Option<Capture>,
 }
 
-/// The latest last.
 #[derive(Default)]
-pub struct Routes(Vec<Route>);
+pub struct Routes {
+    /// The latest last.
+    open: Vec<Route>,
+    /// The captures whose ends have yet to be marked, the latest last. Each is None once it has been seen to have ended.
+    marked: Vec<Option<Capture>>,
+}
 
 impl Routes {
     pub fn begin(&mut self, device: &Device, pool: PoolId, filter: Filter, capture: Option<Capture>) -> Result<()> {
         self.close_ended(device);
-        self.0.retain(|route| route.pool != pool || route.filter.is_some());
-        if self.0.iter().any(|route| route.pool == pool) {
+        self.open.retain(|route| route.pool != pool || route.filter.is_some());
+        if self.open.iter().any(|route| route.pool == pool) {
             return Err(Failure::invalid(format!("already recording to {pool:?}")));
         }
-        self.0.push(Route { pool, filter: Some(filter), capture });
+        self.open.push(Route { pool, filter: Some(filter), capture });
         Ok(())
     }
 
     pub fn end(&mut self, pool: PoolId) -> Result<()> {
-        let place = self.0.iter().position(|route| route.pool == pool);
-        self.0.remove(place.ok_or_else(|| Failure::invalid(format!("not currently recording to {pool:?}")))?);
+        let place = self.open.iter().position(|route| route.pool == pool);
+        self.open.remove(place.ok_or_else(|| Failure::invalid(format!("not currently recording to {pool:?}")))?);
         Ok(())
+    }
+
+    pub fn mark(&mut self, capture: Capture) {
+        self.marked.push(Some(capture));
+    }
+
+    /// PyTorch does not say which capture has ended. If none is seen to have, it was the innermost.
+    pub fn unmark(&mut self, device: &Device) {
+        self.close_ended(device);
+        let innermost = self.marked.len().checked_sub(1);
+        self.marked.iter().position(Option::is_none).or(innermost).map(|place| self.marked.remove(place));
+    }
+
+    pub fn has_marked(&self) -> bool {
+        !self.marked.is_empty()
     }
 
     /// The pool of the innermost route that accepts a request on `stream`.
     #[inline]
     pub fn pool_for(&mut self, device: &Device, stream: RawStream) -> Option<PoolId> {
-        if self.0.is_empty() { None } else { self.search(device, stream) }
+        if self.open.is_empty() { None } else { self.search(device, stream) }
     }
 
     fn search(&mut self, device: &Device, stream: RawStream) -> Option<PoolId> {
         // SAFETY: the adapter gave the function with the object, and the stream is alive.
         let accepts = |filter: &Filter| unsafe { (filter.accepts)(filter.object.as_ptr(), stream) };
-        let Some(route) = self.0.iter_mut().rfind(|route| route.filter.as_ref().is_some_and(accepts)) else {
+        let Some(route) = self.open.iter_mut().rfind(|route| route.filter.as_ref().is_some_and(accepts)) else {
             self.close_ended(device);
             return None;
         };
@@ -91,12 +119,13 @@ impl Routes {
         Some(route.pool)
     }
 
-    /// Closes the routes whose captures have ended. PyTorch never ends one that failed, and no stream would get an event again.
+    /// Closes the routes whose captures have ended. PyTorch may never end one that failed, and no stream would get an event again.
     pub fn close_ended(&mut self, device: &Device) {
-        for route in &mut self.0 {
+        for route in &mut self.open {
             if route.capture.take_if(|capture| capture.has_ended(device)).is_some() {
                 route.filter = None;
             }
         }
+        self.marked.iter_mut().for_each(|marked| _ = marked.take_if(|capture| capture.has_ended(device)));
     }
 }

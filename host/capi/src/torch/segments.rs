@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+use std::collections::BTreeMap;
 use std::ffi::c_int;
 
 use rangemap::RangeMap;
@@ -10,7 +11,7 @@ use tidegate::DeviceAddress;
 
 use super::history::{self, Action};
 use super::pool::Kind;
-use super::stats::Stats;
+use super::stats::{BySize, Stats};
 use super::types::{PoolId, default_stream};
 use crate::tensor::Context;
 
@@ -34,15 +35,19 @@ impl Label {
 }
 
 #[derive(Default)]
-pub struct Segments(RangeMap<DeviceAddress, Label>);
+pub struct Segments {
+    labels: RangeMap<DeviceAddress, Label>,
+    /// The bytes of each private pool that has ever had any.
+    pub by_pool: BTreeMap<PoolId, BySize>,
+}
 
 impl Segments {
     pub fn iter(&self) -> impl Iterator<Item = (Extent, Label)> {
-        self.0.iter().map(|(run, label)| (Extent::between(run.start, run.end), *label))
+        self.labels.iter().map(|(run, label)| (Extent::between(run.start, run.end), *label))
     }
 
     pub fn around(&self, address: DeviceAddress) -> Option<(Extent, Label)> {
-        self.0.get_key_value(&address).map(|(run, label)| (Extent::between(run.start, run.end), *label))
+        self.labels.get_key_value(&address).map(|(run, label)| (Extent::between(run.start, run.end), *label))
     }
 
     /// Gives memory another label, or with none, forgets it. The history shows memory that moves between the cache and a
@@ -52,15 +57,17 @@ impl Segments {
             history::record(action, device, part, label.kind.stream, label.pool, &Context::current())
         };
         let (runs_before, bytes_before) = self.count(memory);
-        for (part, old) in self.within(memory) {
+        for (part, old) in Vec::from_iter(self.within(memory)) {
+            self.count_for_pool(old, -(part.bytes as i64));
             record(if old.custom.is_some() { Action::SegmentFree } else { Action::SegmentUnmap }, part, old);
         }
         match label {
             Some(new) => {
                 record(if new.custom.is_some() { Action::SegmentAlloc } else { Action::SegmentMap }, memory, new);
-                self.0.insert(memory.addresses(), new);
+                self.count_for_pool(new, memory.bytes as i64);
+                self.labels.insert(memory.addresses(), new);
             }
-            None => self.0.remove(memory.addresses()),
+            None => self.labels.remove(memory.addresses()),
         }
         let (runs, bytes) = self.count(memory);
         stats.reserved.count.change_both([0, 1].map(|class| runs[class] - runs_before[class]));
@@ -69,8 +76,14 @@ impl Segments {
         stats.counters.driver_frees += i64::from(label.is_none());
     }
 
+    fn count_for_pool(&mut self, Label { pool, kind, .. }: Label, bytes: i64) {
+        if pool != PoolId::SHARED {
+            self.by_pool.entry(pool).or_default().change(kind.class, bytes);
+        }
+    }
+
     fn within(&self, memory: Extent) -> impl Iterator<Item = (Extent, Label)> {
-        let runs = self.0.overlapping(memory.addresses());
+        let runs = self.labels.overlapping(memory.addresses());
         runs.filter_map(move |(run, label)| Some((Extent::between(run.start, run.end).overlap(memory)?, *label)))
     }
 

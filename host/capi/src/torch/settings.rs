@@ -25,6 +25,8 @@ pub struct Settings {
     memory_fraction: f64,
     /// Given only with `graph_capture_record_stream_reuse`.
     graph_calls: Option<&'static GraphCalls>,
+    /// `throw_on_cudamalloc_oom`.
+    rejects: bool,
 }
 
 static SETTINGS: Mutex<Option<Settings>> = Mutex::new(None);
@@ -60,6 +62,11 @@ pub fn collection_threshold() -> Option<f64> {
 /// For each device that opens with no tighter limit.
 pub fn memory_fraction() -> Option<f64> {
     lock(&SETTINGS).map(|settings| settings.memory_fraction)
+}
+
+/// Whether a request that is over the budget counts as rejected, and not as having run out of memory.
+pub fn rejects() -> bool {
+    lock(&SETTINGS).is_some_and(|settings| settings.rejects)
 }
 
 pub fn graph_calls() -> Option<&'static GraphCalls> {

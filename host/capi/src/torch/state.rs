@@ -21,7 +21,7 @@ use super::pool::{Kind, Piece, Pool};
 use super::routes::Routes;
 use super::segments::{Label, Segments};
 use super::settings;
-use super::stats::Stats;
+use super::stats::{BySize, Counters, Stat, Stats};
 use super::types::PoolId;
 use crate::blocks::{Block, LIVE, Memory, Owner};
 use crate::failure::{Failure, Result};
@@ -83,6 +83,19 @@ impl State {
 
     pub fn pool(&mut self, id: PoolId) -> Result<&mut Pool> {
         self.pools.get_mut(&id).ok_or_else(|| Failure::invalid(format!("there is no {id:?} on device {}", self.device)))
+    }
+
+    pub fn reset_peaks(&mut self) {
+        self.each_stat().for_each(Stat::reset_peak);
+    }
+
+    pub fn reset_sums(&mut self) {
+        self.each_stat().for_each(Stat::reset_sums);
+        self.stats.counters = Counters::default();
+    }
+
+    fn each_stat(&mut self) -> impl Iterator<Item = &mut Stat> {
+        self.stats.each().chain(self.segments.by_pool.values_mut().flat_map(BySize::each))
     }
 
     /// Counts a new block, and adds it to the table.
@@ -147,6 +160,12 @@ impl State {
         let mut live = Vec::new();
         LIVE.for_each(|block| live.extend((block.device == device).then(|| self.describe(block)).flatten()));
         live
+    }
+
+    /// The tensor of `device` that starts here.
+    pub fn tensor_at(&self, start: DeviceAddress, device: &Device) -> Option<BlockInfo> {
+        let is_ours = |block: &Block| block.is_tensor() && block.device == device;
+        LIVE.with_covering(start.get(), is_ours, |block| self.describe(block))?
     }
 
     /// None if it is no tensor.
@@ -257,7 +276,7 @@ impl State {
     }
 
     #[inline]
-    fn record(&self, action: Action, block: &BlockInfo, context: &Context) {
+    pub fn record(&self, action: Action, block: &BlockInfo, context: &Context) {
         let asked = Extent { bytes: block.requested.get(), ..block.memory };
         history::record(action, self.device, asked, block.kind.stream, block.pool, context);
     }
@@ -298,12 +317,6 @@ impl State {
         }
         self.tensors_of(group, device).iter().for_each(|block| self.count_allocation(block, &Context::current()));
         Some(contents)
-    }
-
-    /// The group of the tensor of `device` that starts here.
-    pub fn group_of(&self, start: DeviceAddress, device: &Device) -> Option<GroupId> {
-        let is_ours = |block: &Block| block.is_tensor() && block.device == device;
-        LIVE.with_covering(start.get(), is_ours, |block| self.describe(block)?.kind.group)?
     }
 
     /// Whether any live tensor of a group has gone to another process.

@@ -21,6 +21,14 @@ impl Stat {
         self.peak = self.peak.max(self.current);
         *if by > 0 { &mut self.added } else { &mut self.removed } += by.abs();
     }
+
+    pub fn reset_peak(&mut self) {
+        self.peak = self.current;
+    }
+
+    pub fn reset_sums(&mut self) {
+        (self.added, self.removed) = (0, 0);
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -46,6 +54,10 @@ impl BySize {
         self.all.change(small + large);
         self.small.change(small);
         self.large.change(large);
+    }
+
+    pub fn each(&mut self) -> [&mut Stat; 3] {
+        [&mut self.all, &mut self.small, &mut self.large]
     }
 }
 
@@ -75,6 +87,7 @@ impl CountAndBytes {
 pub struct Counters {
     pub retries: i64,
     pub ooms: i64,
+    pub rejections: i64,
     pub device_waits: i64,
     pub driver_allocations: i64,
     pub driver_frees: i64,
@@ -95,18 +108,9 @@ pub struct Stats {
 }
 
 impl Stats {
-    pub fn reset_peaks(&mut self) {
-        self.each().for_each(|stat| stat.peak = stat.current);
-    }
-
-    pub fn reset_sums(&mut self) {
-        self.each().for_each(|stat| (stat.added, stat.removed) = (0, 0));
-        self.counters = Counters::default();
-    }
-
-    fn each(&mut self) -> impl Iterator<Item = &mut Stat> {
+    pub fn each(&mut self) -> impl Iterator<Item = &mut Stat> {
         let pairs = [&mut self.allocated, &mut self.active, &mut self.reserved].into_iter();
         let rows = pairs.flat_map(|CountAndBytes { count, bytes }| [count, bytes]).chain([&mut self.requested]);
-        rows.flat_map(|BySize { all, small, large }| [all, small, large])
+        rows.flat_map(BySize::each)
     }
 }

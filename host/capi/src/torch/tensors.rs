@@ -15,7 +15,7 @@ use super::state::{BlockInfo, State};
 use super::types::PoolId;
 use super::{groups, settings, sharing};
 use crate::blocks::{Block, LIVE, Memory};
-use crate::devices;
+use crate::devices::{self, ALIGNMENT};
 use crate::failure::{Failure, Result, Status};
 use crate::tensor::{Context, GroupId, TorchStream};
 
@@ -71,9 +71,13 @@ impl Request {
 
     /// None if the pool has no free memory that suits it.
     fn serve_from(self, pool: PoolId, state: &mut State) -> Option<Usage> {
-        let (memory, kind) = state.pools.get_mut(&pool)?.take(self.bytes, self.stream.handle, self.group)?;
+        let taken = state.pools.get_mut(&pool)?.take(self.bytes, self.stream.handle, self.group)?;
+        Some(self.serve_with_pooled(pool, taken, state))
+    }
+
+    fn serve_with_pooled(self, pool: PoolId, (memory, kind): (Extent, Kind), state: &mut State) -> Usage {
         state.insert(self.block(memory, pool, kind), Memory::pooled(memory), self.device);
-        Some(Usage::new(state, memory))
+        Usage::new(state, memory)
     }
 }
 
@@ -86,33 +90,57 @@ impl Allocator {
             self.complete_some(state);
             state = self.state();
         }
-        let (pool, permanent) = (state.routes.pool_for(self.device, stream.handle), self.permanent(&mut state, stream));
-        let (bytes, group) = (settings::rounded(requested), groups::current());
-        let request = Request { device: self.device, requested, bytes, stream, permanent, pool, group };
-        if let (None, None, Some(stream)) = (pool, group, permanent)
+        let request = self.request(&mut state, requested, stream);
+        if let Request { pool: None, group: None, permanent: Some(stream), .. } = request
             && let Some(allocation) = RawAllocation::cached(stream, request.bytes, Reuse::AsInPyTorch)
         {
             return Ok(request.serve_with(Memory::Cached(allocation), &mut state));
         }
         drop(state);
-        self.allocate_slowly(request, reclaim)
+        self.allocate_slowly(request, None, reclaim)
+    }
+
+    /// As `allocate`, at `start`. That must be free memory of the pool that the request is routed to, or else of the cache.
+    pub fn allocate_at(
+        &self,
+        start: DeviceAddress,
+        requested: NonZeroUsize,
+        stream: TorchStream,
+        reclaim: impl Fn(),
+    ) -> Result<Usage> {
+        let request = self.request(&mut self.state(), requested, stream);
+        if !start.get().is_multiple_of(ALIGNMENT as u64) || start.get() > i64::MAX as u64 {
+            return Err(Failure::invalid(format!(
+                "{start} is not a device's address that is aligned to {ALIGNMENT} bytes"
+            )));
+        }
+        self.allocate_slowly(request, Some(Extent { start, bytes: request.bytes }), reclaim)
+    }
+
+    #[inline(always)]
+    fn request(&self, state: &mut State, requested: NonZeroUsize, stream: TorchStream) -> Request {
+        let (pool, permanent) = (state.routes.pool_for(self.device, stream.handle), self.permanent(state, stream));
+        let (bytes, group) = (settings::rounded(requested), groups::current());
+        Request { device: self.device, requested, bytes, stream, permanent, pool, group }
     }
 
     #[inline(never)]
-    fn allocate_slowly(&self, request: Request, reclaim: impl Fn()) -> Result<Usage> {
+    fn allocate_slowly(&self, request: Request, place: Option<Extent>, reclaim: impl Fn()) -> Result<Usage> {
         let _capture = self.capture_of(request.stream);
         let group = request.group.map(|id| self.awake_group(id)).transpose()?;
         let attempt = || {
             if sharing::has_sent() {
                 reclaim();
             }
-            match request.pool {
-                Some(pool) => self.allocate_in(pool, request, group.as_ref()),
-                None => self.allocate_shared(request, group.as_ref()),
+            match (request.pool, place) {
+                (Some(pool), None) => self.allocate_in(pool, request, group.as_ref()),
+                (None, None) => self.allocate_shared(request, group.as_ref()),
+                (Some(pool), Some(place)) => self.place_in(pool, request, place),
+                (None, Some(place)) => self.place_shared(request, place),
             }
         };
         match attempt() {
-            Err(failure) if failure.status == Status::OutOfMemory => self.retry(request, attempt),
+            Err(failure) if failure.status == Status::OutOfMemory => self.retry(request, place.is_none(), attempt),
             outcome => outcome,
         }
     }
@@ -166,11 +194,31 @@ impl Allocator {
         Ok(request.serve_from(id, &mut state).expect("the new piece serves the request"))
     }
 
+    fn place_shared(&self, request: Request, place: Extent) -> Result<Usage> {
+        if request.group.is_some() {
+            return Err(Failure::invalid(
+                "a memory group chooses its own addresses, so in one, only a graph or a MemPool can allocate at an exact address",
+            ));
+        }
+        let take = |stream: &Stream| RawAllocation::at(stream, place, Reuse::AsInPyTorch);
+        let allocation = self.take_fixed(place, || self.allocate_on(request.permanent, request.stream, take))?;
+        Ok(request.serve_with(Memory::Cached(allocation), &mut self.state()))
+    }
+
+    fn place_in(&self, id: PoolId, request: Request, place: Extent) -> Result<Usage> {
+        self.complete_all();
+        let mut state = self.state();
+        state.complete_in_capture(request.stream.handle);
+        let taken = state.pool(id)?.take_at(place, request.stream.handle, request.group);
+        let taken = taken.ok_or_else(|| Failure::not_free(place, &format!("for this stream and group, {id:?}")))?;
+        Ok(request.serve_with_pooled(id, taken, &mut state))
+    }
+
     /// The library has done all that it can. What is left is the memory of pools, and for a custom allocator, the cache.
     #[cold]
-    fn retry(&self, request: Request, attempt: impl FnOnce() -> Result<Usage>) -> Result<Usage> {
+    fn retry(&self, request: Request, may_borrow: bool, attempt: impl FnOnce() -> Result<Usage>) -> Result<Usage> {
         let mut state = self.state();
-        let usable = state.pools.iter().filter(|(_, pool)| pool.use_on_oom && request.pool.is_none());
+        let usable = state.pools.iter().filter(|(_, pool)| pool.use_on_oom && may_borrow && request.pool.is_none());
         let usable: Vec<_> = usable.map(|(&id, _)| id).collect();
         if let Some(usage) = usable.into_iter().find_map(|id| request.serve_from(id, &mut state)) {
             return Ok(usage);
@@ -189,7 +237,10 @@ impl Allocator {
         })
     }
 
-    fn note_out_of_memory(&self, Request { bytes, stream, pool, .. }: Request) {
+    fn note_out_of_memory(&self, Request { requested, bytes, stream, pool, .. }: Request) {
+        if self.rejects(requested.get()) {
+            return self.state().stats.counters.rejections += 1;
+        }
         // PyTorch's history has the device's free bytes in place of an address.
         let asked = Extent { start: DeviceAddress::new(self.device.free_memory().unwrap_or(0) as u64), bytes };
         let (mut state, pool) = (self.state(), pool.unwrap_or(PoolId::SHARED));

@@ -15,7 +15,7 @@ use tidegate::{Device, DeviceAddress, RawStream, Stream};
 use crate::devices;
 use crate::failure::{Failure, Result, Status};
 use crate::table::{Ranged, Table};
-use crate::tensor::{Extras, GroupId, Tensor, TorchStream};
+use crate::tensor::{CaptureId, Extras, GroupId, Tensor, TorchStream};
 
 /// A static is never dropped, so a free works however late in the exit it comes.
 ///
@@ -97,6 +97,21 @@ impl Block {
 
     pub fn was_sent(&self) -> bool {
         matches!(&self.owner, Owner::Torch(Tensor { extras: Some(extras), .. }) if extras.was_sent)
+    }
+
+    pub fn note_capture(&mut self, capture: CaptureId) {
+        if let Owner::Torch(tensor) = &mut self.owner {
+            tensor.extras.get_or_insert_default().capture = capture;
+        }
+    }
+
+    /// The capture that it was allocated in.
+    pub fn capture(&self) -> CaptureId {
+        if let Owner::Torch(Tensor { extras: Some(extras), .. }) = &self.owner {
+            extras.capture
+        } else {
+            CaptureId::default()
+        }
     }
 
     #[inline]

@@ -36,7 +36,14 @@ pub struct Extras {
     pub users: SmallVec<[TorchStream; 1]>,
     /// Whether it has gone to another process.
     pub was_sent: bool,
+    /// The capture that it was allocated in, if PyTorch marked that.
+    pub capture: CaptureId,
 }
+
+/// Tells one capture from all others. Zero stands for none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct CaptureId(u64);
 
 /// One of the groups that Python has named, numbered from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

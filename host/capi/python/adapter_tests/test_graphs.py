@@ -6,7 +6,23 @@ from typing import Any
 
 import pytest
 
-from support import GIB, MIB, block, cuda, external_stream, filled, is_mapped, limit, overlap, stalled, torch, values
+from support import (
+    GIB,
+    MIB,
+    block,
+    cuda,
+    external_stream,
+    filled,
+    is_mapped,
+    limit,
+    made_on,
+    on_both,
+    overlap,
+    since,
+    stalled,
+    torch,
+    values,
+)
 
 
 @pytest.mark.parametrize("size", [100, 40 * MIB])
@@ -148,6 +164,32 @@ def test_captures_come_and_go_while_other_threads_allocate() -> None:
         finally:
             stop.set()
     assert all(churner.result() > 0 for churner in churners)
+
+
+@since("2.16", "lazy clones that follow streams and captures")
+@pytest.mark.without_tidegate
+def test_a_lazy_clone_shares_memory_only_where_it_does_on_pytorchs_own_allocator() -> None:
+    def is_lazy(tensor: torch.Tensor) -> bool:
+        return torch._C._is_cow_tensor(tensor._lazy_clone())
+
+    def program() -> list[object]:
+        source, graph = filled(100, 1), torch.cuda.CUDAGraph()
+        with torch.cuda.use_mem_pool(_pool := torch.cuda.MemPool()):
+            pooled = block(100)
+        seen = [is_lazy(block(100)), is_lazy(made_on(torch.cuda.Stream(), 100)), is_lazy(pooled)]
+        with torch.cuda.graph(graph):
+            seen.append(is_lazy(block(100)))
+            earlier, result = source.clone(), source.clone()._lazy_clone()
+            copy = result._lazy_clone()
+            assert copy.data_ptr() != result.data_ptr()
+        with torch.cuda.graph(torch.cuda.CUDAGraph(), pool=graph.pool()):
+            seen.append(is_lazy(earlier))
+        source.copy_(filled(100, 2))
+        graph.replay()
+        return [*seen, values(copy)]
+
+    ours, theirs = on_both(program)
+    assert ours == theirs == [True, False, False, True, False, [2]]
 
 
 def test_the_trees_of_reduce_overhead_branch_from_a_checkpoint() -> None:

@@ -25,6 +25,7 @@ from support import (
     made_on,
     note_free,
     queue_job,
+    since,
     stalled,
     torch,
     values,
@@ -93,6 +94,13 @@ def test_a_group_has_what_its_thread_allocates_in_its_innermost_context() -> Non
     after = block(1)
     tidegate.sleep("outer")
     assert [is_mapped(it.data_ptr()) for it in (*ours, inner, elsewhere, after)] == [False, False, True, True, True]
+
+
+@since("2.16", "lazy clones that ask the allocator")
+def test_a_lazy_clone_outside_a_group_stays_awake() -> None:
+    clone = model("a")[0]._lazy_clone()
+    tidegate.sleep("a")
+    assert values(clone) == [1]
 
 
 def test_gradients_are_in_the_group_of_their_backward_pass() -> None:
@@ -300,7 +308,9 @@ def test_replay_reads_a_snapshot_of_models_that_take_turns(tmp_path: Path) -> No
     command = [os.environ["TIDEGATE_BIN"], "replay", path, "--json", "--limit", "96MiB"]
     replay = subprocess.run(command, capture_output=True, text=True)
     assert (replay.returncode, replay.stderr) == (0, "")
-    report, stats, one = json.loads(replay.stdout), torch.cuda.memory_stats(), sum(SIZES) + MIB
+    # In these versions, every graph keeps two numbers for the generator.
+    random_state = 16 if "2.12" <= torch.__version__ < "2.14" else 0
+    report, stats, one = json.loads(replay.stdout), torch.cuda.memory_stats(), sum(SIZES) + MIB + random_state
     assert report["peak_live_bytes"] == stats["requested_bytes.all.peak"] < 2 * sum(SIZES)
     assert report["recorded_peak_held_bytes"] == torch.cuda.max_memory_reserved()
     assert report["recorded_end"]["live_bytes"] == stats["requested_bytes.all.current"]

@@ -22,7 +22,8 @@ extern "C" [[gnu::visibility("default")]] bool tidegate_adapter_install() {
   } catch (const c10::Error&) {
     return false;
   }
-  c10::SetAllocator(c10::kCUDA, &allocator); // `torch.accelerator` looks here.
+  // `torch.accelerator` looks here. From 2.13, PyTorch's own allocator has this priority.
+  c10::SetAllocator(c10::kCUDA, &allocator, /*priority=*/1);
   auto& on_change = AcceleratorAllocatorConfig::getConfigParserHook();
   on_change = [parse = on_change](const std::string& text) {
     read_settings([&] { parse(text); });

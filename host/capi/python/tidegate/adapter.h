@@ -95,8 +95,9 @@ struct Settings {
   double collection_threshold;
   /// `per_process_memory_fraction`. As in PyTorch, only the first value counts.
   double memory_fraction;
-  /// Given only with `graph_capture_record_stream_reuse`.
   const GraphCalls *graph_calls;
+  /// `graph_capture_record_stream_reuse`.
+  bool reuses_in_capture;
   /// `throw_on_cudamalloc_oom`.
   bool rejects;
 };
@@ -127,6 +128,14 @@ struct Usage {
 /// A result, which is written only if the call succeeds.
 template<typename T>
 using Out = MaybeUninit<T>*;
+
+/// Where a block was allocated, by which PyTorch judges whether a copy of it can be put off.
+struct Origin {
+  RawStream stream;
+  int device;
+  CaptureId capture;
+  bool is_pooled;
+};
 
 /// PyTorch's `MempoolId_t`.
 struct PoolId {
@@ -300,6 +309,9 @@ Status tidegate_torch_allocate_at(DeviceAddress start,
 Status tidegate_torch_free(DeviceAddress block, Object context, Out<Usage> usage);
 
 Status tidegate_torch_record_stream(DeviceAddress block, TorchStream stream);
+
+/// Returns whether it has given one.
+bool tidegate_torch_origin_of(DeviceAddress block, Out<Origin> origin);
 
 Status tidegate_torch_empty_cache(PoolId pool, Object context);
 

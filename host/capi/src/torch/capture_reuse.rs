@@ -8,15 +8,12 @@ use std::slice;
 
 use tidegate::RawStream;
 
+use crate::tensor::CaptureId;
+
 /// A `cudaGraphNode_t`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(transparent)]
 struct Node(usize);
-
-/// Tells one capture from all others. Zero stands for none.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[repr(transparent)]
-struct CaptureId(u64);
 
 /// Nodes that the adapter keeps until this thread's next call.
 #[repr(C)]
@@ -48,6 +45,10 @@ pub struct CapturedWork {
 }
 
 impl GraphCalls {
+    pub fn capture_of(&self, stream: RawStream) -> CaptureId {
+        self.work_of([stream]).map(|work| work.capture).unwrap_or_default()
+    }
+
     /// None unless all the streams are in one capture.
     pub fn work_of(&self, streams: impl IntoIterator<Item = RawStream>) -> Option<CapturedWork> {
         let of_one = |stream| {

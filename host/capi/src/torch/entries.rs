@@ -20,7 +20,7 @@ use super::settings::{self, Settings};
 use super::sharing::{self, Import};
 use super::snapshot::Sink;
 use super::stats::{BySize, Stats};
-use super::tensors::Usage;
+use super::tensors::{Origin, Usage};
 use super::types::PoolId;
 use super::{groups, sleep};
 use crate::devices;
@@ -97,6 +97,12 @@ extern "C" fn tidegate_torch_free(block: DeviceAddress, context: Object, usage: 
 #[unsafe(no_mangle)]
 extern "C" fn tidegate_torch_record_stream(block: DeviceAddress, stream: TorchStream) -> Status {
     status_of(|| Allocator::of(stream.device)?.record_stream(block, stream))
+}
+
+/// Returns whether it has given one.
+#[unsafe(no_mangle)]
+extern "C" fn tidegate_torch_origin_of(block: DeviceAddress, origin: Out<'_, Origin>) -> bool {
+    Origin::of(block).map(|found| origin.write(found)).is_some()
 }
 
 #[unsafe(no_mangle)]

@@ -23,8 +23,9 @@ pub struct Settings {
     collection_threshold: f64,
     /// `per_process_memory_fraction`. As in PyTorch, only the first value counts.
     memory_fraction: f64,
-    /// Given only with `graph_capture_record_stream_reuse`.
-    graph_calls: Option<&'static GraphCalls>,
+    graph_calls: &'static GraphCalls,
+    /// `graph_capture_record_stream_reuse`.
+    reuses_in_capture: bool,
     /// `throw_on_cudamalloc_oom`.
     rejects: bool,
 }
@@ -70,5 +71,10 @@ pub fn rejects() -> bool {
 }
 
 pub fn graph_calls() -> Option<&'static GraphCalls> {
-    lock(&SETTINGS).and_then(|settings| settings.graph_calls)
+    lock(&SETTINGS).map(|settings| settings.graph_calls)
+}
+
+/// The same, if a block may be used again within a capture.
+pub fn graph_calls_for_reuse() -> Option<&'static GraphCalls> {
+    lock(&SETTINGS).filter(|settings| settings.reuses_in_capture).map(|settings| settings.graph_calls)
 }

@@ -145,7 +145,7 @@ impl State {
         }
         self.count_free_request(&block, &context);
         if let Some(work) = recorded {
-            let calls = (block.pool != PoolId::SHARED).then(settings::graph_calls).flatten();
+            let calls = (block.pool != PoolId::SHARED).then(settings::graph_calls_for_reuse).flatten();
             let users = extras.iter().flat_map(|extras| &extras.users);
             let captured = calls.and_then(|calls| calls.work_of(users.map(|user| user.handle)));
             self.pending.insert(start, PendingFree { block, work, captured });
@@ -217,7 +217,8 @@ impl State {
 
     /// Completes the frees of those blocks of `stream` whose captured work its next node will follow.
     pub fn complete_in_capture(&mut self, stream: RawStream) {
-        let Some(ancestors) = settings::graph_calls().and_then(|calls| self.ancestors.of(stream, calls)) else {
+        let Some(ancestors) = settings::graph_calls_for_reuse().and_then(|calls| self.ancestors.of(stream, calls))
+        else {
             return;
         };
         let is_followed = |_: &DeviceAddress, pending: &mut PendingFree| {

@@ -6,7 +6,7 @@ use std::ffi::c_int;
 use std::num::NonZeroUsize;
 
 use tidegate::__private::{Extent, GroupAllocation, RawAllocation, Reuse, SizeClass, out_of_memory};
-use tidegate::{Device, DeviceAddress, Error, MemoryGroup, Stream};
+use tidegate::{Device, DeviceAddress, Error, MemoryGroup, RawStream, Stream};
 
 use super::allocator::Allocator;
 use super::history::{self, Action};
@@ -17,7 +17,7 @@ use super::{groups, settings, sharing};
 use crate::blocks::{Block, LIVE, Memory};
 use crate::devices::{self, ALIGNMENT};
 use crate::failure::{Failure, Result, Status};
-use crate::tensor::{Context, GroupId, TorchStream};
+use crate::tensor::{CaptureId, Context, GroupId, TorchStream};
 
 /// A block that has been allocated or freed, and its device's totals afterwards, for PyTorch's profiler.
 #[derive(Clone, Copy, Debug)]
@@ -35,6 +35,25 @@ impl Usage {
     fn new(State { stats, device, .. }: &State, Extent { start: block, bytes }: Extent) -> Self {
         let (allocated, reserved) = (stats.allocated.bytes.all.current, stats.reserved.bytes.all.current);
         Self { block, bytes, allocated, reserved, device: *device }
+    }
+}
+
+/// Where a block was allocated, by which PyTorch judges whether a copy of it can be put off.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Origin {
+    stream: RawStream,
+    device: c_int,
+    capture: CaptureId,
+    is_pooled: bool,
+}
+
+impl Origin {
+    /// None for a block in a group, since a copy that still shared its memory would sleep with it.
+    pub fn of(start: DeviceAddress) -> Option<Self> {
+        let (state, block) = Allocator::find_tensor(start).filter(|(_, block)| block.kind.group.is_none())?;
+        let capture = LIVE.with_covering(start.get(), Block::is_tensor, |block| block.capture())?;
+        Some(Self { stream: block.kind.stream, device: state.device, capture, is_pooled: block.pool != PoolId::SHARED })
     }
 }
 
@@ -77,6 +96,10 @@ impl Request {
 
     fn serve_with_pooled(self, pool: PoolId, (memory, kind): (Extent, Kind), state: &mut State) -> Usage {
         state.insert(self.block(memory, pool, kind), Memory::pooled(memory), self.device);
+        if let Some(calls) = state.routes.has_marked().then(settings::graph_calls).flatten() {
+            let capture = calls.capture_of(self.stream.handle);
+            LIVE.with_covering(memory.start.get(), Block::is_tensor, |block| block.note_capture(capture));
+        }
         Usage::new(state, memory)
     }
 }

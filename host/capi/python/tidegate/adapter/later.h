@@ -54,6 +54,20 @@ class LaterAllocator final : public Allocator {
     return tg::tidegate_torch_has_marked_capture(device) && CUDAAllocator::isCaptureContext(device);
   }
 
+  std::optional<c10::AllocationStreamInfo> allocation_stream_info(const void* block) const override {
+    tg::Origin origin;
+    if (!tg::tidegate_torch_origin_of(const_cast<void*>(block), &origin)) {
+      return std::nullopt;
+    }
+    const auto stream = c10::cuda::getStreamFromExternal(cudaStream_t(origin.stream), gpu(origin.device).index());
+    return c10::AllocationStreamInfo{stream, origin.capture, origin.is_pooled};
+  }
+
+  // Its callers now rely on the order of the current stream, which may be under capture.
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    C10_CUDA_CHECK(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, c10::cuda::getCurrentCUDAStream()));
+  }
+
   // It also gives what restoreExpandableSegment needs.
   SnapshotInfo snapshot(MempoolId_t pool, bool with_history) override {
     auto info = Allocator::snapshot(pool, with_history);

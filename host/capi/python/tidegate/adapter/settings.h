@@ -71,7 +71,8 @@ void configure() {
     settings.divisions[power] = AcceleratorAllocatorConfig::roundup_power2_divisions(size_t{1} << power);
   }
   settings.collection_threshold = AcceleratorAllocatorConfig::garbage_collection_threshold();
-  settings.graph_calls = CUDAAllocatorConfig::graph_capture_record_stream_reuse() ? &graph_calls : nullptr;
+  settings.graph_calls = &graph_calls;
+  settings.reuses_in_capture = CUDAAllocatorConfig::graph_capture_record_stream_reuse();
   settings.memory_fraction = CUDAAllocatorConfig::per_process_memory_fraction();
   settings.rejects = rejects_over_budget();
   tg::tidegate_torch_configure(&settings);

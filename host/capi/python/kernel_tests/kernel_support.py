@@ -16,7 +16,9 @@ def on_host(array: Any) -> numpy.ndarray:
 
 
 def python(*arguments: object, **options: Any) -> subprocess.CompletedProcess[str]:
-    return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=900, **options)
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=900, **options
+    )
 
 
 def line_of_panic() -> int:

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy
 import pytest
-from kernel_support import CRATE, ROOT, python
 
 import tidegate
+from kernel_support import CRATE, ROOT, python
 
 pytestmark = pytest.mark.builds
 

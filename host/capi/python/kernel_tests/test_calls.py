@@ -10,9 +10,9 @@ import ml_dtypes
 import numpy
 import pytest
 import torch
-from kernel_support import on_host
 
 import tidegate
+from kernel_support import on_host
 
 Make = Callable[..., Any]
 LINE = numpy.dtype([("slope", "f4"), ("offset", "i4")])

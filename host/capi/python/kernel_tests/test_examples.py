@@ -1,6 +1,7 @@
 """Each example checks its own results."""
 
 import pytest
+
 from kernel_support import ROOT, python
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy
 import pytest
 import torch
-from kernel_support import CRATE, line_of_panic, on_host, python
 
 import tidegate
+from kernel_support import CRATE, line_of_panic, on_host, python
 
 Make = Callable[..., Any]
 

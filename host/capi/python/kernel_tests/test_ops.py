@@ -6,8 +6,8 @@ from typing import Any
 import numpy
 import pytest
 import torch
-from kernel_support import on_host
 
+from kernel_support import on_host
 from tidegate import ops
 
 Make = Callable[..., Any]
@@ -98,7 +98,9 @@ def test_attention_agrees_with_pytorch_on_plain_ragged_and_paged_keys(device: st
     torch.testing.assert_close(ragged.float(), expected, **close)
 
     pages = [it.unflatten(2, (3, 16)).transpose(1, 2).flatten(0, 1).flip(0) for it in (keys, values)]
-    paged = ops.attention(queries, *pages, causal=True, page_tables=numbers([5, 4, 3], [2, 1, -1]), lengths=numbers(48, 25))
+    paged = ops.attention(
+        queries, *pages, causal=True, page_tables=numbers([5, 4, 3], [2, 1, -1]), lengths=numbers(48, 25)
+    )
     torch.testing.assert_close(paged.float(), expected, **close)
 
 
@@ -123,7 +125,11 @@ def test_a_mistake_names_its_parameter(array: Make) -> None:
         (lambda: ops.matmul(half, x), TypeError, "`b` of `matmul` takes elements of float16, not"),
         (lambda: ops.matmul(half, half), ValueError, "32"),
         (lambda: ops.attention(half, half, half), ValueError, "heads of 64 or 128"),
-        (lambda: ops.attention(half, half, half, out=half), ValueError, "`out` of `attention` is written, and overlaps"),
+        (
+            lambda: ops.attention(half, half, half, out=half),
+            ValueError,
+            "`out` of `attention` is written, and overlaps",
+        ),
         (lambda: ops.scan(x.T), ValueError, "`items` of `scan` must be contiguous"),
         (lambda: ops.reduce([1]), TypeError, "`items` of `reduce`"),
         (lambda: ops.reduce(x, "mean"), ValueError, "'mean'"),

@@ -7,9 +7,9 @@ from typing import Any
 
 import pytest
 import torch
-from kernel_support import CRATE, python
 
 import tidegate
+from kernel_support import CRATE, python
 
 pytestmark = pytest.mark.gpu
 LONG = 200_000_000  # Cycles.

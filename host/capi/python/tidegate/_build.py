@@ -76,7 +76,9 @@ class Crate:
         if not Path(folder, "Cargo.toml").is_file():
             raise FileNotFoundError(f"there is no kernel crate in {Path(folder).absolute()}: it has no Cargo.toml")
         if not shutil.which("cargo"):
-            raise BuildError(f"building {folder} needs Rust's cargo on the PATH; or load what tidegate.build made of it")
+            raise BuildError(
+                f"building {folder} needs Rust's cargo on the PATH; or load what tidegate.build made of it"
+            )
         return Crate(Path(folder).resolve(), None if features is None else tuple(features))
 
     def library(self) -> Path:

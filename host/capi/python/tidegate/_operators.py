@@ -46,13 +46,16 @@ class Operator:
             if isinstance(argument, torch.Tensor) and argument.requires_grad and torch.is_grad_enabled():
                 raise ValueError(f"`{name}` of `{self._name}` needs a gradient, which this call would lose")
         lists = [kind.endswith("[]") for _, kind in self._parameters]
-        arguments = [list(argument) if is_list else argument for argument, is_list in zip(arguments, lists, strict=True)]
+        arguments = [
+            list(argument) if is_list else argument for argument, is_list in zip(arguments, lists, strict=True)
+        ]
         self.op(_extents(grid), _extents(block), shared_memory, *arguments)
 
 
 def operator(kernel: _native.Kernel) -> Operator:
     """The kernel as a PyTorch operator, so that `torch.compile` traces a launch with no break. Make it outside that."""
-    name = f"{kernel.name.encode('ascii', 'ignore').decode()}_{hashlib.sha256(kernel._identity().encode()).hexdigest()[:12]}"
+    digest = hashlib.sha256(kernel._identity().encode()).hexdigest()[:12]
+    name = f"{kernel.name if kernel.name.isascii() else 'kernel'}_{digest}"
     if name not in _defined:
         _defined[name] = Operator(name, kernel)
     return _defined[name]

@@ -57,9 +57,9 @@ def attention(
     out: Array | None = None,
     log_sums: Array | None = None,
 ) -> Array:
-    """Forward attention, for float16 or bfloat16 of the shape `[sequences, heads, tokens, 64 or 128]`, with any strides.
+    """Forward attention, for float16 or bfloat16 of `[sequences, heads, tokens, 64 or 128]`, with any strides.
 
-    The keys may be of another length, and have fewer heads. With `causal`, a sequence's **last** query sees all its keys.
+    The keys may have another length and fewer heads. With `causal`, a sequence's **last** query sees all its keys.
     `scale` is one over the root of a head's size by default. `log_sums` gets each query's log-sum-exp, as float32.
 
     With `query_starts` or `key_starts`, that side is `[heads, tokens, head]`, with one sequence after another, and the
@@ -83,8 +83,10 @@ def reduce(items: Array, reduction: Reduction = "sum") -> Array:
     return out
 
 
-def scan(items: Array, reduction: Reduction = "sum", *, exclusive: bool = False, segments: Array | None = None) -> Array:
-    """The running sum, least or greatest, through all the items. It begins again wherever `segments` changes its number."""
+def scan(
+    items: Array, reduction: Reduction = "sum", *, exclusive: bool = False, segments: Array | None = None
+) -> Array:
+    """The running sum, least or greatest, through all the items. It begins again wherever `segments` changes."""
     out = _empty(items, _shape("items", items, "scan"))
     _operate("scan", [items, segments], [out], [_number_of(reduction), exclusive])
     return out
@@ -109,7 +111,7 @@ def partition(
 
 
 def histogram(items: Array, start: float, width: float, bins: int) -> Array:
-    """How many items are in each bin, as int64. The first begins at `start`. Items in none, and NaNs, are not counted."""
+    """How many items are in each bin, as int64. The first begins at `start`. NaNs are in none."""
     _shape("items", items, "histogram")
     counts = _empty(items, (bins,), "int64")
     _operate("histogram", [items], [counts], [start, width])
@@ -117,7 +119,7 @@ def histogram(items: Array, start: float, width: float, bins: int) -> Array:
 
 
 def sort(keys: Array, values: Array | None = None, *, descending: bool = False) -> None:
-    """Sorts each row along the last dimension, stably and **in place**, and moves `values` of the same shape with them."""
+    """Sorts along the last dimension, stably and **in place**, and moves `values` of the same shape with the keys."""
     shape = _shape("keys", keys, "sort", least=1)
     if values is not None and _shape("values", values, "sort") != shape:
         raise ValueError(f"`values` of `sort` has the shape {tuple(values.shape)}, and `keys` {shape}")

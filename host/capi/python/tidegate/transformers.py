@@ -56,7 +56,9 @@ def attention(
     # Causal queries are the last of the keys. A static cache has room for more keys than the mask has.
     is_query = attention_mask[:, -tokens:] if causal else attention_mask.new_ones(sequences, tokens)
     (queries_at, query_starts), (keys_at, key_starts) = _without_padding(is_query), _without_padding(attention_mask)
-    packed = [it.transpose(1, 2)[at].transpose(0, 1) for it, at in ((query, queries_at), (key, keys_at), (value, keys_at))]
+    packed = [
+        it.transpose(1, 2)[at].transpose(0, 1) for it, at in ((query, queries_at), (key, keys_at), (value, keys_at))
+    ]
     results = ops.attention(*packed, causal=causal, scale=scaling, query_starts=query_starts, key_starts=key_starts)
     out = query.new_empty(sequences, tokens, heads, head)
     out[queries_at] = results.transpose(0, 1)

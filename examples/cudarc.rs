@@ -29,11 +29,13 @@ fn main() -> Result<()> {
         let (mut product, n) = (stream.alloc(N * N)?, N as i32);
         let (transa, transb) = (CUBLAS_OP_N, CUBLAS_OP_N);
         let shape = GemmConfig { transa, transb, m: n, n, k: n, alpha: 1.0, lda: n, ldb: n, beta: 0.0, ldc: n };
-        stream.with_cudarc(&theirs, |scope| -> Result<()> {
-            let x = scope.lend(x)?;
-            // SAFETY: each matrix is `n` by `n`.
-            Ok(unsafe { blas.gemm(shape, &x, &x, &mut scope.lend_mut(&mut product)?) }?)
-        })?;
+        // SAFETY: each matrix is `n` by `n`. cuBLAS is given only what is lent, and its workspace outlives the graph.
+        unsafe {
+            stream.capture_cudarc(&theirs, |scope| -> Result<()> {
+                let x = scope.lend(x)?;
+                Ok(blas.gemm(shape, &x, &x, &mut scope.lend_mut(&mut product)?)?)
+            })
+        }?;
         Ok(product)
     };
     let mut x = ours.adopt_cudarc_slice(theirs.clone_htod(&vec![1.0f32; N * N])?)?;

@@ -50,7 +50,7 @@ fn main() -> Result<()> {
         late.fill(&mut x, value)?;
         stream.borrow_raw(|scope| -> Result<()> {
             let [x, y] = [scope.read(&x)?, scope.write(&mut y)?].map(|at| DevicePointer::<u32>::from_raw(at.get()));
-            let stream = scope.cust_stream();
+            let stream = scope.cust_stream()?;
             // SAFETY: it has a thread for each element, is queued on the scope's stream, and writes only `y`.
             Ok(unsafe { launch!(double<<<1, LEN as u32, 0, stream>>>(x, y)) }?)
         })?;

@@ -8,10 +8,10 @@ use std::time::Duration;
 use std::{ptr, thread};
 
 use cudarc::driver::{CudaContext, CudaStream, result, sys};
-use tidegate::{Buffer, Device, DeviceAddress, Error, RawStream, Result, SimulationOptions, Stream};
+use tidegate::{Buffer, Device, DeviceAddress, Error, RawStream, Result, SimulationOptions, Source, Stream};
 
 use crate::helpers::elsewhere;
-use crate::support::{LONG, MIB, MOMENT, on_device, on_device_in_child, on_simulation};
+use crate::support::{LONG, MIB, MOMENT, alloc_from, on_device, on_device_in_child, on_simulation};
 
 const LEN: usize = 4;
 
@@ -322,13 +322,15 @@ fn a_per_thread_default_stream_is_tracked_and_takes_only_its_own_threads_work() 
         assert!(refusal.to_string().contains("only on its own thread"), "{refusal}");
         stall.release();
         assert_eq!(stream.download(&buffer)?, [7; LEN]);
+        assert!(alloc_from(&stream, Source::DriverPool, 1).is_err());
 
-        // Its work outlives its thread.
-        let late = elsewhere(|| {
+        // Its work outlives its thread, and can then be waited for by itself.
+        elsewhere(|| {
             let stream = device.per_thread_default_stream()?;
-            stream.sleep(MOMENT).and_then(|()| stream.alloc_copy(&buffer))
+            stream.sleep(MOMENT).and_then(|()| stream.write_sequence(&mut buffer, 1, 1))
         })?;
-        assert_eq!(other.download(&late)?, [7; LEN]);
+        let _stall = device.stream()?.stall(LONG)?;
+        assert_eq!(other.download_timeout(&buffer, LONG / 3)?, [1, 2, 3, 4]);
         Ok(())
     });
 }

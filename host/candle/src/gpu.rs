@@ -8,7 +8,7 @@ use candle_core::backend::{BackendDevice, BackendStorage};
 use candle_core::cuda::CudaDType;
 use candle_core::cuda::cudarc::driver::CudaStream;
 use candle_core::{CudaStorage, DType, Layout, Shape};
-use tidegate::{Device, Result, Stream};
+use tidegate::{Device, Kernels, Module, Result, Stream};
 use typed_arena::Arena;
 
 use crate::call::{Input, from_candle, with_type};
@@ -45,7 +45,19 @@ pub fn apply<K>(operation: &Operation<K>, tensors: &[(&CudaStorage, &Layout)]) -
 fn bound<K>(operation: &Operation<K>, device: &Device) -> Result<Arc<K>> {
     match operation.bound.lock().unwrap_or_else(PoisonError::into_inner).entry(device.id().ordinal()) {
         Entry::Occupied(known) => Ok(known.get().clone()),
-        Entry::Vacant(place) => Ok(place.insert(Arc::new(operation.bind(device)?)).clone()),
+        Entry::Vacant(place) => {
+            Ok(place.insert(Arc::new((operation.bind)(&module(operation.kernels, device)?)?)).clone())
+        }
+    }
+}
+
+/// Unloading a module waits for the whole device, which would spoil any capture. So each is kept for good.
+fn module(kernels: Kernels, device: &Device) -> Result<Module> {
+    static KEPT: Mutex<Vec<(Kernels, Device, Module)>> = Mutex::new(Vec::new());
+    let mut kept = KEPT.lock().unwrap_or_else(PoisonError::into_inner);
+    match kept.iter().find(|(known, on, _)| *known == kernels && on == device) {
+        Some((.., module)) => Ok(module.clone()),
+        None => device.load_kernels(kernels).inspect(|module| kept.push((kernels, device.clone(), module.clone()))),
     }
 }
 

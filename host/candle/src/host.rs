@@ -25,7 +25,8 @@ pub fn apply<K>(operation: &Operation<K>, tensors: &[(&CpuStorage, &Layout)]) ->
         dtype.set(of);
         output.alloc(stream.alloc_zeroed::<u8>(len * of.size_in_bytes())?).view_mut(..)
     };
-    let shape = operation.run(&operation.bind(stream.device())?, &stream, &inputs, &allocate)?;
+    let bound = (operation.bind)(&stream.device().load_kernels(operation.kernels)?)?;
+    let shape = operation.run(&bound, &stream, &inputs, &allocate)?;
     stream.synchronize()?;
     let output = output.into_vec().pop().expect("it has been made");
     with_type!(dtype.into_inner(), T => Ok((T::to_cpu_storage_owned(stream.download(&output.view(..)?.cast::<T>()?)?), shape)))

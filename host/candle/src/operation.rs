@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use candle_core::{CpuStorage, CustomOp1, CustomOp2, CustomOp3, DType, Layout, Shape, Tensor};
-use tidegate::{Device, Error, Kernels, Module, Result, Stream, ViewMut};
+use tidegate::{Error, Kernels, Module, Result, Stream, ViewMut};
 
 use crate::call::{Call, Input};
 
@@ -14,8 +14,8 @@ use crate::call::{Call, Input};
 /// `K` is whatever it launches: a kernel, or a tuple or a struct of them.
 pub struct Operation<K> {
     name: &'static str,
-    kernels: Kernels,
-    bind: Arc<Bind<K>>,
+    pub(crate) kernels: Kernels,
+    pub(crate) bind: Arc<Bind<K>>,
     launch: Arc<Launch<K>>,
     backward: Option<Arc<Backward>>,
     #[cfg(feature = "cuda")]
@@ -54,10 +54,6 @@ impl<K> Operation<K> {
         backward: impl Fn(&[&Tensor], &Tensor, &Tensor) -> candle_core::Result<Vec<Option<Tensor>>> + Send + Sync + 'static,
     ) -> Self {
         Self { backward: Some(Arc::new(backward)), ..self }
-    }
-
-    pub(crate) fn bind(&self, device: &Device) -> Result<K> {
-        (self.bind)(&device.load_kernels(self.kernels)?)
     }
 
     /// Returns the shape of the output, which `allocate` has made.

@@ -13,8 +13,8 @@ use crate::id::StreamId;
 use crate::timeline::{ForeignGraph, Queue};
 use crate::wait::Deadline;
 
-const HELD: &str = "another library's graph has this buffer, and tidegate cannot order anything against its replays; destroy that \
-                    graph, or order them yourself and use `Buffer::untracked`";
+const HELD: &str = "another library's graph has this buffer, and tidegate cannot order anything against its replays; order them \
+                    yourself and use `Buffer::untracked`. The driver lets go of it some time after that graph is destroyed";
 const ON_TWO_STREAMS: &str = "two streams of another library's capture would use one buffer, and tidegate cannot order them there; \
                               use one stream";
 const BORROWED: &str = "a graph would outlast the borrow of this memory; wrap it with `Stream::adopt_memory`";

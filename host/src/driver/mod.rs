@@ -163,7 +163,7 @@ pub trait MemoryCalls {
         Ok(self.free_memory()? < bytes)
     }
 
-    /// Whether an address is in device memory of this one, whoever allocated it.
+    /// Whether an address is in a plain allocation of this device's primary context, whoever made it.
     #[cfg(feature = "cuda")]
     fn owns_memory(&self, _address: DeviceAddress) -> Result<bool> {
         Ok(false)

@@ -27,6 +27,34 @@ pub fn span<T: Pod>(
     span.region().check_cast::<T>().map(|()| span)
 }
 
+/// Takes over an allocation of the driver's, which is ready after `inherited`. Its library's own free could come in the middle of a
+/// capture, and knows nothing of our streams.
+///
+/// # Safety
+/// It must be `len` aligned elements of the stream's device, which nothing else will use or free.
+#[cfg(any(feature = "cuda", feature = "cudarc"))]
+pub unsafe fn take_over<T: Pod>(
+    stream: &Stream,
+    start: DeviceAddress,
+    len: usize,
+    inherited: Points,
+) -> crate::Buffer<T> {
+    struct Plain(Arc<Context>, DeviceAddress);
+
+    impl Storage for Plain {
+        fn release(self: Box<Self>, after: Points) {
+            let (driver, start) = (self.0.driver().clone(), self.1);
+            // SAFETY: the allocation is ours, and its work has finished.
+            let free = move || if start == DeviceAddress::NULL { Ok(()) } else { unsafe { driver.free(start) } };
+            self.0.reclaimer().block_after(after, free);
+        }
+    }
+
+    let owner = Box::new(Plain(stream.device().context().clone(), start)).into();
+    let span = Span::on(stream, Allocation { start, inherited, owner }, len * size_of::<T>()).foreign();
+    crate::Buffer::new(span, crate::OnDevice(()))
+}
+
 struct Owner<O> {
     context: Arc<Context>,
     /// Locked only so that the owner need not be `Sync`.
@@ -38,9 +66,8 @@ impl<O: Send + 'static> Storage for Owner<O> {
         if !std::mem::needs_drop::<O>() {
             return;
         }
-        let (driver, mut owner) = (self.context.driver().clone(), Some(self.owner));
+        let mut owner = Some(self.owner);
         self.context.reclaimer().after(after, move || {
-            let _context = driver.lend_context();
             drop(owner.take());
             Ok(())
         });

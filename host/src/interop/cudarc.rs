@@ -11,7 +11,7 @@ use typed_arena::Arena;
 
 use super::memory_scope::MemoryScope;
 use super::raw_scope::RawScope;
-use crate::buffer::{Buffer, OnDevice, Ownership, Readable, View, ViewMut, Writable};
+use crate::buffer::{Buffer, Readable, View, ViewMut, Writable};
 use crate::driver::RawStream;
 use crate::error::{Error, Refused, Result};
 use crate::id::{DeviceAddress, DeviceId};
@@ -71,10 +71,25 @@ impl Stream {
     /// cudarc's work must be queued before `work` returns, so a group of NCCL calls ends inside it.
     ///
     /// The two streams are joined by events, unless this one is `theirs`, [adopted](Device::adopt_cudarc_stream). It must be, while
-    /// cudarc is capturing. Inside [`capture`](Self::capture), buffers can be lent as in [`borrow_raw`](Self::borrow_raw), and `theirs` must
-    /// not be the default stream.
+    /// cudarc is capturing. For our own capture, see [`capture_cudarc`](Self::capture_cudarc).
     #[track_caller]
     pub fn with_cudarc<'a, R, E: From<Error>>(
+        &'a self,
+        theirs: &'a Arc<CudaStream>,
+        work: impl FnOnce(&CudarcScope<'_, 'a>) -> Result<R, E>,
+    ) -> Result<R, E> {
+        self.device().uncaptured("with_cudarc")?;
+        // SAFETY: there is no capture.
+        unsafe { self.capture_cudarc(theirs, work) }
+    }
+
+    /// As [`with_cudarc`](Self::with_cudarc), but also inside [`capture`](Self::capture). There cudarc's calls on `theirs`, which must
+    /// not be the default stream, become nodes as in [`borrow_raw`](Self::borrow_raw). Its slices cannot be viewed there.
+    ///
+    /// # Safety
+    /// Inside a capture, those calls must use only what the scope has lent, and memory that outlives the graph and has no other use.
+    #[track_caller]
+    pub unsafe fn capture_cudarc<'a, R, E: From<Error>>(
         &'a self,
         theirs: &'a Arc<CudaStream>,
         work: impl FnOnce(&CudarcScope<'_, 'a>) -> Result<R, E>,
@@ -90,25 +105,25 @@ impl Stream {
         })
     }
 
-    /// Makes a slice of cudarc's one of our buffers, with no copy. It is ready after cudarc's work on it, and cudarc frees it after ours.
-    pub fn adopt_cudarc_slice<T: Pod + Send>(
-        &self,
-        mut slice: CudaSlice<T>,
-    ) -> Result<Buffer<T>, Refused<CudaSlice<T>>> {
+    /// Makes a slice of cudarc's one of our buffers, with no copy. It is ready after cudarc's work on it, and is freed as
+    /// [`Source::Plain`](crate::Source::Plain) memory is.
+    pub fn adopt_cudarc_slice<T: Pod>(&self, mut slice: CudaSlice<T>) -> Result<Buffer<T>, Refused<CudaSlice<T>>> {
         let (theirs, len) = (slice.stream().clone(), slice.len());
         let mut follow = || {
             check_shared(self.device(), &theirs)?;
             let pair = Pair { ours: self, theirs: &theirs, borrows: RefCell::default(), has_lent: Cell::new(false) };
             pair.check_captures()?;
-            let (address, _use) = slice.device_ptr_mut(&theirs);
-            pair.ours_follows().map(|()| DeviceAddress::new(address))
+            self.uncaptured("adopt_cudarc_slice")?;
+            // This makes its stream follow its uses on others.
+            let _use = slice.device_ptr_mut(&theirs);
+            pair.ours_follows()
         };
         match follow() {
             Err(error) => Err(Refused::new(error, slice)),
-            Ok(address) => {
-                let span = super::adopted::span::<T>(self, address, len, Ownership::Ours, slice);
-                Ok(Buffer::new(span.expect("a slice is aligned, and has its elements"), OnDevice(())))
-            }
+            // SAFETY: cudarc gives it up, and this stream follows its work.
+            Ok(()) => Ok(unsafe {
+                super::adopted::take_over(self, DeviceAddress::new(slice.leak()), len, self.queue().tail().into())
+            }),
         }
     }
 }
@@ -231,7 +246,7 @@ fn handle(stream: &CudaStream) -> RawStream {
 
 /// Fails unless cudarc's stream is on this device, in the context that we use.
 fn check_shared(device: &Device, stream: &CudaStream) -> Result<()> {
-    super::refuse_simulated(device, "cudarc")?;
+    super::refuse_simulated(device.id(), "cudarc")?;
     device.enter()?.check_same(DeviceId::cuda(stream.context().ordinal() as u32))?;
     let other = || Error::invalid(format!("cudarc's context is not the primary context of {}", device.id()));
     stream.context().is_primary().then_some(()).ok_or_else(other)

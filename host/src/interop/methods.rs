@@ -96,7 +96,8 @@ impl Device {
     /// - one buffer on two streams of the capture, or in a graph of ours too, unless both only read it
     /// - a [`PageSet`](crate::PageSet), and memory that can sleep or grow
     ///
-    /// No refusal spoils the capture.
+    /// No refusal spoils the capture. The driver tells of a graph's end from a thread of its own, which nothing can wait for, so its
+    /// buffers are free only a moment later. To read a result of such a graph, use adopted memory or an untracked view.
     ///
     /// # Safety
     /// `raw` must be a live stream, and stay so until the result, its clones, and any buffer that it

@@ -29,8 +29,8 @@ pub use raw_scope::RawScope;
 pub use simulated_memory::SimulatedMemory;
 
 #[cfg(any(feature = "cuda", feature = "cudarc"))]
-fn refuse_simulated(device: &crate::Device, library: &str) -> crate::Result<()> {
-    match device.id().is_simulated() {
+fn refuse_simulated(device: crate::DeviceId, library: &str) -> crate::Result<()> {
+    match device.is_simulated() {
         true => Err(crate::Error::unavailable(format!("{library} on the simulated device"), "it needs a GPU")),
         false => Ok(()),
     }

@@ -33,7 +33,7 @@ use crate::timeline::Queue;
 /// # Ok::<(), tidegate::Error>(())
 /// ```
 pub struct RawScope<'a> {
-    queue: &'a Queue,
+    pub(super) queue: &'a Queue,
     mode: Mode,
     operands: SmallVec<[Operand<'a>; 8]>,
     /// Invariant, so that every borrow lasts until the scope has noted it.

@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 /// A kernel crate's PTX, for [`Device::load_kernels`](crate::Device::load_kernels). It comes from [`include_kernels!`](crate::include_kernels).
 ///
 /// [`Module::get`](crate::Module::get) has an example.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Kernels {
     ptx: &'static str,
     /// For each module in turn, the length of its machine code as 8 bytes, and then that. Either may be left out.

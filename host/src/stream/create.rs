@@ -67,7 +67,9 @@ impl Device {
     /// gives it work is refused. It is tracked like an [adopted](Self::adopt_stream) one.
     ///
     /// Other threads can use its buffers. To wait for its work, they must wait for all that the device has queued, as for a
-    /// [foreign stream](Self::with_foreign_stream), unless this thread has [recorded an event](Stream::record_event) since.
+    /// [foreign stream](Self::with_foreign_stream), unless this thread has since [recorded an event](Stream::record_event) or ended.
+    /// That includes the background thread which frees a dropped module, so drop none while another library may be capturing.
+    /// [`Source::DriverPool`](crate::Source::DriverPool), which is freed on its stream, is refused.
     pub fn per_thread_default_stream(&self) -> Result<Stream> {
         self.lease(true, || Ok(Arc::new(Queue::per_thread(self.context()))))
     }

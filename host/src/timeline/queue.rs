@@ -262,7 +262,8 @@ impl Drop for Queue {
             StreamKind::Adopted => timeline.give_back(),
             // The device's work goes on, so no point may be taken after the one that is about to be waited for.
             StreamKind::WholeDevice => timeline.counters.close(),
-            // Its thread is exiting, and the driver may have destroyed it already.
+            // A thread's own destructors run before the driver's, which are the C library's keys.
+            StreamKind::OfThread(thread) if thread == thread_number() => timeline.give_back(),
             StreamKind::OfThread(_) => timeline.set_kind(StreamKind::Transient),
             StreamKind::Owned | StreamKind::Transient => {}
         }

@@ -194,7 +194,20 @@ pub fn check() -> Result<()> {
 /// If the stream is being captured, keeps `needed` alive as long as that graph.
 #[pyfunction]
 pub fn keep_if_captured(device: u32, stream: usize, needed: Py<PyAny>) -> Result<()> {
-    Ok(tidegate::__private::keep_if_captured(stream_of(device, stream)?, needed)?)
+    keep_with_graph(stream_of(device, stream)?, needed)
+}
+
+pub fn keep_with_graph(stream: &Stream, needed: Py<PyAny>) -> Result<()> {
+    /// It is dropped on a thread of ours. Left to itself, it would wait for the next call of the extension.
+    struct Kept(Option<Py<PyAny>>);
+
+    impl Drop for Kept {
+        fn drop(&mut self) {
+            Python::try_attach(|_| self.0 = None);
+        }
+    }
+
+    Ok(tidegate::__private::keep_if_captured(stream, Kept(Some(needed)))?)
 }
 
 /// Sets the calling thread's simulations, and returns what they were.

@@ -136,6 +136,10 @@ def test_a_mistake_names_its_parameter(array: Make) -> None:
         (lambda: ops.select(x), TypeError, "either `flags`, or bounds"),
         (lambda: ops.select(array([1], "uint8"), low=-1), ValueError, "`low` of `select`"),
         (lambda: ops.sort(x, x[0]), ValueError, "`values` of `sort` has the shape"),
+        (lambda: ops.select(x, (x > 2).reshape(4, 1)), ValueError, "`flags` of `select` has the shape"),
+        (lambda: ops.attention(half, half, half, log_sums=x[0]), ValueError, "`log_sums` of `attention` has the shape"),
+        (lambda: ops.attention(half, half, half, page_tables=x, lengths=x[0, :1]), ValueError, "`page_tables`.*shape"),
+        (lambda: ops.histogram(half, 0, 0.3, 9), ValueError, "`width` of `histogram` is 0.3, which `f16` cannot hold"),
         (lambda: ops.top_k(x, 3), ValueError, "3"),
     ]:
         with pytest.raises(error, match=message):

@@ -18,7 +18,7 @@ LONG = 200_000_000  # Cycles.
 def test_a_launch_goes_on_pytorchs_current_stream_and_waits_for_nothing(kernels: Any) -> None:
     x, y, stream = torch.zeros(4, device="cuda"), torch.zeros(4, device="cuda"), torch.cuda.Stream()
     kernels.copy_late[1, 4](0, x, y)
-    x.fill_(0), (y + 1).clone(), torch.cuda.synchronize()
+    assert (y.fill_(0) + 1).all()  # A kernel's first launch may wait for the device.
     with torch.cuda.stream(stream):
         x.fill_(7)
         kernels.copy_late[1, 4](LONG, x, y)
@@ -92,7 +92,7 @@ def test_cupys_graph_keeps_an_operations_scratch_for_as_long_as_it_lives(kernels
         deadline = time.monotonic() + 30
         while pool.used_bytes() > before:
             assert time.monotonic() < deadline
-            tidegate.check()  # What another thread has let go of is freed at the next call.
+            time.sleep(0.001)
 
 
 SHARED = """

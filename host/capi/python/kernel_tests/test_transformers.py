@@ -60,6 +60,7 @@ def test_what_it_cannot_do_is_refused_by_name(device: str) -> None:
         llama(device)(tokens(device))
     for call, name in [
         (lambda x: llama(device, attention_dropout=0.1).train()(x), "no dropout"),
+        (lambda x: model_of(transformers.XGLMConfig(**SIZES, attention_heads=4), device)(x), "XGLMConfig"),
         (lambda x: model_of(windowed, device)(x), "no sliding window"),
         (lambda x: llama(device)(x, attention_mask=x.new_ones(3, 1, 6, 6, dtype=torch.bool)), "no mask but"),
         (lambda x: llama(device)(x, position_ids=packed, use_cache=False), "no mask but"),

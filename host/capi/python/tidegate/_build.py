@@ -83,17 +83,9 @@ class Crate:
 
     def library(self) -> Path:
         """That of the sources as they are now."""
-        with _locked() as cache:
-            built, is_fresh = self._cargo(cache)
-            # Crates of one name write one file, and cargo does not notice.
-            owner = built.with_suffix(".owner")
-            if is_fresh and not (owner.exists() and owner.read_text() == repr(self)):
-                owner.unlink(missing_ok=True)
-                (built.parent / "deps" / built.name).unlink()
-                self._cargo(cache)
-            owner.write_text(repr(self))
-
-            kept = cache / f"{built.stem.removeprefix('lib')}-{hashlib.sha256(built.read_bytes()).hexdigest()[:16]}"
+        with self._locked_cache() as cache:
+            built = self._cargo(cache)
+            kept = cache / _digest(built.read_bytes())
             if not kept.exists():
                 with _written_whole(kept) as folder:
                     shutil.copy(built, folder / LIBRARY)
@@ -111,8 +103,20 @@ class Crate:
                     raise BuildError(f"{self.folder} has changed since it was loaded; load it again")
         return kept / PTX
 
-    def _cargo(self, cache: Path) -> tuple[Path, bool]:
-        """The library, and whether cargo found it built already."""
+    @contextlib.contextmanager
+    def _locked_cache(self) -> Iterator[Path]:
+        """Each crate has its own, since cargo would take two checkouts of one project for each other."""
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser()).absolute()
+        cache = home / "tidegate" / "kernels" / f"{self.folder.name}-{_digest(bytes(self.folder))}"
+        cache.mkdir(parents=True, exist_ok=True)
+        # The ranks of a job all start at once. One builds, and the rest wait for it.
+        with (cache / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            # Backups leave out a folder that has this, and the build for the GPU keeps its own files there.
+            (cache / "CACHEDIR.TAG").write_text("Signature: 8a477f597d28d172789f06886806bc55\n")
+            yield cache
+
+    def _cargo(self, cache: Path) -> Path:
         command = ["cargo", "rustc", "--lib", "--crate-type=cdylib", "--message-format=json-render-diagnostics"]
         command += ["--profile=python", *(f"--config=profile.python.{setting}" for setting in _PROFILE)]
         command += [f"--target-dir={cache / 'target'}"]
@@ -121,7 +125,7 @@ class Crate:
         output = self._run(command, CARGO_ENCODED_RUSTFLAGS="--cfg=tidegate_library\x1f--cap-lints=allow")
         artifacts = (json.loads(line) for line in output.splitlines() if line.startswith("{"))
         library = [it for it in artifacts if "cdylib" in it.get("target", {}).get("crate_types", [])][-1]
-        return Path(library["filenames"][0]), library["fresh"]
+        return Path(library["filenames"][0])
 
     def _run(self, command: list[str], **environment: str) -> str:
         environment = {**os.environ, **environment}
@@ -131,16 +135,8 @@ class Crate:
         return outcome.stdout
 
 
-@contextlib.contextmanager
-def _locked() -> Iterator[Path]:
-    """The cache. The ranks of a job all start at once, so one builds and the rest wait for it."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser(), "tidegate", "kernels").absolute()
-    cache.mkdir(parents=True, exist_ok=True)
-    with (cache / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        # Backups leave out a folder that has this, and every crate's build for the GPU shares one inside it.
-        (cache / "CACHEDIR.TAG").write_text("Signature: 8a477f597d28d172789f06886806bc55\n")
-        yield cache
+def _digest(contents: bytes) -> str:
+    return hashlib.sha256(contents).hexdigest()[:16]
 
 
 @contextlib.contextmanager

@@ -39,6 +39,9 @@ def matmul(
         left, right = ((1,) * (count - len(shape)) + shape for shape in shapes)
         batch = [theirs if ours == 1 else ours for ours, theirs in zip(left[:-2], right[:-2], strict=True)]
         out = _empty(a, (*batch, left[-2], right[-1]), "bfloat16" if a.dtype.itemsize == 1 else None)
+    for parameter, scales in (("row_scales", row_scales), ("column_scales", column_scales)):
+        if scales is not None and sum(extent != 1 for extent in _shape(parameter, scales, "matmul")) > 1:
+            raise ValueError(f"`{parameter}` of `matmul` is a list, and has the shape {tuple(scales.shape)}")
     _operate("matmul", [a, b, row_scales, column_scales], [out])
     return out
 
@@ -70,6 +73,10 @@ def attention(
         out = _empty(queries, _shape("queries", queries, "attention", least=2))
         if query_starts is not None:
             out[...] = 0  # Rows of no sequence are not written.
+    _check_shape("log_sums", log_sums, "attention", _shape("queries", queries, "attention")[:-1])
+    if page_tables is not None and lengths is not None:
+        most_pages = _shape("page_tables", page_tables, "attention", least=2)[-1]
+        _check_shape("page_tables", page_tables, "attention", (*_shape("lengths", lengths, "attention"), most_pages))
     inputs = [queries, keys, values, query_starts, key_starts, page_tables, lengths]
     _operate("attention", inputs, [out, log_sums], [causal, scale])
     return out
@@ -88,6 +95,7 @@ def scan(
 ) -> Array:
     """The running sum, least or greatest, through all the items. It begins again wherever `segments` changes."""
     out = _empty(items, _shape("items", items, "scan"))
+    _check_shape("segments", segments, "scan", items.shape)
     _operate("scan", [items, segments], [out], [_number_of(reduction), exclusive])
     return out
 
@@ -120,9 +128,7 @@ def histogram(items: Array, start: float, width: float, bins: int) -> Array:
 
 def sort(keys: Array, values: Array | None = None, *, descending: bool = False) -> None:
     """Sorts along the last dimension, stably and **in place**, and moves `values` of the same shape with the keys."""
-    shape = _shape("keys", keys, "sort", least=1)
-    if values is not None and _shape("values", values, "sort") != shape:
-        raise ValueError(f"`values` of `sort` has the shape {tuple(values.shape)}, and `keys` {shape}")
+    _check_shape("values", values, "sort", _shape("keys", keys, "sort", least=1))
     _operate("sort", [], [keys, values], [descending])
 
 
@@ -142,6 +148,7 @@ def _select(
     count = 1
     for extent in _shape("items", items, "select"):
         count *= extent
+    _check_shape("flags", flags, "select", items.shape)
     outputs = _empty(items, (count,)), _empty(items, (count,)) if has_rest else None, _empty(items, (), "int64")
     _operate("select", [items, flags], outputs, [low, high])
     return outputs
@@ -159,6 +166,11 @@ def _shape(parameter: str, array: Array, function: str, *, least: int = 0) -> tu
     if len(array.shape) < least:
         raise ValueError(f"`{parameter}` of `{function}` has at least {least} dimension(s), not {len(array.shape)}")
     return tuple(array.shape)
+
+
+def _check_shape(parameter: str, array: Array | None, function: str, shape: Sequence[int]) -> None:
+    if array is not None and _shape(parameter, array, function) != tuple(shape):
+        raise ValueError(f"`{parameter}` of `{function}` has the shape {tuple(array.shape)}, not {tuple(shape)}")
 
 
 def _empty(like: Array, shape: Sequence[int], dtype: str | None = None) -> Array:

@@ -6,10 +6,11 @@
 It is for inference, with full or causal attention and any padding. Anything else is refused by name.
 """
 
+import functools
 from typing import Any
 
 import torch
-from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, masking_utils
 
 from tidegate import ops
 
@@ -20,6 +21,9 @@ _REFUSED = {
     "softcap": "soft cap on its scores",
     "s_aux": "attention sinks",
     "position_bias": "position bias",
+    "sinks": "attention sinks",
+    "indices": "sparse indices",
+    "block_indices": "sparse indices",
     "head_mask": "head mask",
     "cu_seq_lens_q": "packed sequences",
     "output_attentions": "attention weights to output",
@@ -86,6 +90,9 @@ def padding_mask(
     **options: Any,
 ) -> torch.Tensor | None:
     """Which of the keys so far are tokens, or None if there are no others."""
+    config: type = options.get("config").__class__
+    if not _leaves_its_mask_to_attention(config):
+        raise NotImplementedError(f"tidegate's attention serves only models that support sdpa, not {config.__name__}'s")
     if options.get("local_size") or kv_offset:
         raise NotImplementedError("tidegate's attention has no sliding window, and no chunks")
     is_causal = mask_function is masking_utils.causal_mask_function
@@ -98,6 +105,15 @@ def padding_mask(
     if attention_mask.shape[1] < seen:
         raise ValueError(f"the attention mask has {attention_mask.shape[1]} columns, and there are {seen} keys")
     return None if seen == kv_length and attention_mask[:, :seen].all() else attention_mask[:, :seen]
+
+
+@functools.cache
+def _leaves_its_mask_to_attention(config: type) -> bool:
+    """Other models apply a mask themselves, or do not say if they are causal. With none they would see every key."""
+    models = [PreTrainedModel]
+    for model in models:
+        models += model.__subclasses__()
+    return any(model._supports_sdpa for model in models if model.config_class is config)
 
 
 AttentionInterface.register("tidegate", attention)

@@ -117,6 +117,11 @@ impl Pool {
         bytes: usize,
     ) -> Result<Option<Allocation>> {
         queue.refuse_driver_capture()?;
+        if queue.raw() == crate::RawStream::PER_THREAD {
+            return Err(crate::Error::invalid(
+                "only its own thread could free a driver pool's memory on a per-thread default stream",
+            ));
+        }
         let Some(growth) = self.count_out(queue, bytes) else { return Ok(None) };
         // SAFETY: a pool of ours lives while `self` does, and another library's must while it is current.
         let allocate = || unsafe { self.context.driver().allocate_from_pool(self.raw, bytes, queue.raw()) };

@@ -136,12 +136,10 @@ impl MemoryCalls for Cuda {
     }
 
     fn owns_memory(&self, address: DeviceAddress) -> Result<bool> {
-        let (scope, mut ordinal) = (self.enter(DriverCall::Other)?, 0u32);
+        let (scope, mut context) = (self.enter(DriverCall::Other)?, self.context.0);
         // SAFETY: the pointer is to a local of the attribute's size.
-        unsafe {
-            call!(scope, cuPointerGetAttribute((&raw mut ordinal).cast(), ffi::POINTER_DEVICE_ORDINAL, address.get()))
-        }?;
-        Ok(ordinal == self.info.id.ordinal())
+        unsafe { call!(scope, cuPointerGetAttribute((&raw mut context).cast(), ffi::POINTER_CONTEXT, address.get())) }?;
+        Ok(self.context.0 == context)
     }
 
     fn reserve_addresses(&self, bytes: usize) -> Result<Option<DeviceAddress>> {

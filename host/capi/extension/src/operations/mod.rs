@@ -30,7 +30,6 @@ mod signatures;
 use std::cell::RefCell;
 
 use pyo3::prelude::*;
-use tidegate::__private::keep_if_captured;
 use tidegate::{Buffer, DeviceAddress, Pod, Stream, bf16, f16};
 use tidegate_ops::{Ops, Scratch};
 
@@ -135,7 +134,7 @@ impl Call<'_> {
             )?;
             // PyTorch keeps a graph's memory in a pool of its own. CuPy would give it to the next array.
             if framework == Framework::CuPy {
-                keep_if_captured(stream, array.object.clone().unbind())?;
+                call::keep_with_graph(stream, array.object.clone().unbind())?;
             }
             self.scratch.replace(Some(array.object.unbind()));
             Ok(DeviceAddress::new(array.address as u64))
@@ -150,7 +149,18 @@ impl Call<'_> {
             let read = |value: &Bound<'_, PyAny>| {
                 let (name, element) =
                     (Name { function: self.name, parameter }, Element::new(std::any::type_name::<T>(), size_of::<T>()));
-                element.value(name, value).and_then(|_| Ok(T::from_number(value)?))
+                let bytes = element.value(name, value)?;
+                // It would move a bound by up to a two-hundredth, and a histogram's last bin by many times that.
+                let rounded = match element.number {
+                    Some(F16) => bytemuck::pod_read_unaligned::<f16>(&bytes).to_f64(),
+                    Some(Bf16) => bytemuck::pod_read_unaligned::<bf16>(&bytes).to_f64(),
+                    _ => return Ok(T::from_number(value)?),
+                };
+                match value.eq(rounded)? {
+                    true => Ok(T::from_number(value)?),
+                    false => Err(name
+                        .wrong_value(format!("is {value}, which `{element}` cannot hold; the nearest is {rounded}"))),
+                }
             };
             value.map(read).transpose()
         })

@@ -13,7 +13,7 @@ use crate::support::{LONG, MOMENT, eventually, on_device_in_child};
 /// stream, to a thread that knows nothing of it.
 enum Theirs {
     Cudarc(CudaGraph, Arc<CudaStream>),
-    Simulated(CapturedGraph, Stream),
+    Simulated(Box<CapturedGraph>, Stream),
 }
 
 impl Theirs {
@@ -28,7 +28,7 @@ impl Theirs {
                     elsewhere(move || on(raw))
                 })
             };
-            return stream.capture(lend).map(|(graph, result)| (Self::Simulated(graph, stream), result));
+            return stream.capture(lend).map(|(graph, result)| (Self::Simulated(graph.into(), stream), result));
         }
         let stream = CudaContext::new(device.id().ordinal() as usize).unwrap().new_stream().unwrap();
         stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();

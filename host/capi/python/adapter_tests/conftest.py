@@ -18,8 +18,9 @@ ROOT = HERE.parents[3]
 
 
 def build() -> dict[str, str]:
-    """The workspace's artifacts by name. One build serves the library and the command, so they share their crates."""
+    """The workspace's artifacts by name. One build serves the libraries and the command, so they share their crates."""
     command = ["cargo", "build", "--features=cuda", "--message-format=json-render-diagnostics"]
+    command += [f"--package=tidegate-{name}" for name in ("capi", "cli", "python")]
     output = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True).stdout
     return {Path(path).name: path for line in output.splitlines() for path in json.loads(line).get("filenames", [])}
 
@@ -38,12 +39,19 @@ def pytest_configure(config: pytest.Config) -> None:
     sys.pycache_prefix, sys.dont_write_bytecode = str(folder / "bytecode"), False
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
+    # The adapter is compiled anew, but a kernel crate takes too long for that.
+    kernels = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tidegate/kernels")
+    kernels.mkdir(parents=True, exist_ok=True)
+    (folder / "cache/tidegate").mkdir(parents=True)
+    (folder / "cache/tidegate/kernels").symlink_to(kernels)
+
     artifacts = build()
     os.environ.pop("TIDEGATE_DEVICE", None)
     os.environ.update(
         PYTHONPYCACHEPREFIX=sys.pycache_prefix,
         TIDEGATE_BIN=str(shutil.copy(artifacts["tidegate"], folder)),
         TIDEGATE_LIBRARY=str(shutil.copy(artifacts["libtidegate_capi.so"], folder)),
+        TIDEGATE_EXTENSION=str(shutil.copy(artifacts["libtidegate_python.so"], folder)),
         XDG_CACHE_HOME=str(folder / "cache"),
         PYTHONPATH=os.pathsep.join([str(HERE), str(HERE.parent)]),
         STAND_IN=str(stand_in),

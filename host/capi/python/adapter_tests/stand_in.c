@@ -44,9 +44,14 @@ struct CUgraphNode_st { /* It is a copy. */
   Nodes after;
   struct CUgraphNode_st *next;
 };
+struct CUuserObject_st {
+  void *data;
+  CUhostFn destroy;
+};
 struct CUgraph_st {
   struct CUgraphNode_st *first, **last;
   _Atomic int is_spoiled;
+  CUuserObject kept;
 };
 struct CUstream_st {
   int card, is_green, is_blocking;
@@ -513,7 +518,43 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *executable, cudaGraph
   return 0;
 }
 cudaError_t cudaGraphDestroy(cudaGraph_t graph) { return 0; }
-cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) { return 0; }
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
+  CUuserObject kept = ((cudaGraph_t)executable)->kept;
+  if (kept) kept->destroy(kept->data);
+  return 0;
+}
+
+CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus *status, unsigned long long *id, CUgraph *graph) {
+  return (int)cudaStreamGetCaptureInfo(stream, (void *)status, id, graph, 0, 0, 0);
+}
+CUresult cuUserObjectCreate(CUuserObject *object, void *data, CUhostFn destroy, unsigned references, unsigned flags) {
+  *(*object = malloc(sizeof **object)) = (struct CUuserObject_st){data, destroy};
+  return 0;
+}
+/* A graph has room for one. */
+CUresult cuGraphRetainUserObject(CUgraph graph, CUuserObject object, unsigned references, unsigned flags) {
+  if (graph->kept) abort();
+  graph->kept = object;
+  return 0;
+}
+
+/* The last launch, if it is of a kernel that takes a float and four words. */
+struct {
+  int card;
+  CUstream stream;
+  unsigned blocks;
+  size_t values[5];
+} stand_in_launch;
+static int notes_launches;
+
+void stand_in_note_launches(void) { notes_launches = 1; }
+
+CUresult cuLaunchKernel(CUfunction kernel, unsigned blocks, unsigned grid_y, unsigned grid_z, unsigned x, unsigned y, unsigned z,
+                        unsigned shared, CUstream stream, void **values, void **extra) {
+  stand_in_launch = (typeof(stand_in_launch)){card, stream, blocks};
+  for (int i = 0; i < 5 && notes_launches; i++) memcpy(&stand_in_launch.values[i], values[i], i ? 8 : 4);
+  return 0;
+}
 
 /* ---- Memory ---- */
 

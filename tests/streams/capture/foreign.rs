@@ -218,3 +218,28 @@ fn pages_a_raw_scope_and_borrowed_memory_are_captured_too() {
         Ok(())
     });
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn two_streams_of_one_capture_may_share_a_buffer_only_to_read_it() {
+    alone(|device, stream| {
+        assert!(!device.id().is_simulated(), "this test needs a GPU");
+        let [from, mut left, mut right] = [7, 0, 0].map(|value| their_memory(&stream, value).unwrap());
+        let context = CudaContext::new(device.id().ordinal() as usize).unwrap();
+        let [first, second] = [(); 2].map(|()| context.new_stream().unwrap());
+        // SAFETY: they are dropped before cudarc's.
+        let adopted = [&first, &second]
+            .map(|it| unsafe { device.adopt_stream(RawStream::from_ptr(it.cu_stream().cast())) }.unwrap());
+
+        first.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
+        second.join(&first).unwrap();
+        adopted[0].copy(&from, &mut left)?;
+        adopted[1].copy(&from, &mut right)?;
+        assert!(is_refused(adopted[1].copy(&left, &mut right), "two streams"));
+        first.join(&second).unwrap();
+        let graph = first.end_capture(sys::CUgraphInstantiate_flags(0)).unwrap().unwrap();
+        Theirs::Cudarc(graph, first.clone()).replay_and_wait()?;
+        assert_eq!([stream.download(&left)?, stream.download(&right)?], [[7; LEN]; 2]);
+        Ok(())
+    });
+}

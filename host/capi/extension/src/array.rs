@@ -9,7 +9,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyTuple};
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use crate::error::{Name, Result};
 use crate::number::Number;
@@ -55,8 +55,12 @@ impl Framework {
     pub fn of(object: &Bound<'_, PyAny>) -> PyResult<Option<Self>> {
         static TYPES: [PyOnceLock<Py<PyAny>>; 3] = [const { PyOnceLock::new() }; 3];
         let (py, all) = (object.py(), [(Self::PyTorch, "Tensor"), (Self::CuPy, "ndarray"), (Self::NumPy, "ndarray")]);
+        let own = object.get_type();
         for ((framework, _), known) in all.iter().zip(&TYPES) {
-            if known.get(py).map_or(Ok(false), |class| object.get_type().is_subclass(class.bind(py)))? {
+            if known
+                .get(py)
+                .map_or(Ok(false), |class| Ok::<_, PyErr>(own.is(class) || own.is_subclass(class.bind(py))?))?
+            {
                 return Ok(Some(*framework));
             }
         }
@@ -64,7 +68,7 @@ impl Framework {
         for ((framework, class), known) in all.into_iter().zip(&TYPES) {
             // Another thread may be half way through its import.
             if let Ok(class) = modules.get_item(framework.module()).and_then(|module| module.getattr(class))
-                && object.get_type().is_subclass(known.get_or_init(py, || class.unbind()).bind(py))?
+                && own.is_subclass(known.get_or_init(py, || class.unbind()).bind(py))?
             {
                 return Ok(Some(framework));
             }
@@ -89,23 +93,27 @@ impl Framework {
 }
 
 impl<'py> Array<'py> {
-    pub fn of(name: Name<'_>, object: &Bound<'py, PyAny>) -> Result<Self> {
+    /// Unless it `needs_shape`, a contiguous one may be given as having one dimension, which is quicker to read.
+    pub fn of(name: Name<'_>, object: &Bound<'py, PyAny>, needs_shape: bool) -> Result<Self> {
         let Some(framework) = Framework::of(object)? else {
             let found = object.get_type().name()?;
             return Err(name.wrong_type(format!("takes a PyTorch tensor, or a CuPy or NumPy array, and not `{found}`")));
         };
-        match Self::read(framework, object) {
+        match Self::read(framework, object, needs_shape) {
             Ok(Ok(array)) => Ok(array),
             Ok(Err(problem)) => Err(name.wrong_value(problem)),
             Err(error) => Err(name.wrong_type(format!("is no plain array in memory: {}", error.value(object.py())))),
         }
     }
 
-    fn read(framework: Framework, object: &Bound<'py, PyAny>) -> PyResult<std::result::Result<Self, String>> {
+    fn read(
+        framework: Framework,
+        object: &Bound<'py, PyAny>,
+        needs_shape: bool,
+    ) -> PyResult<std::result::Result<Self, String>> {
         let py = object.py();
-        let (dtype, shape) =
-            (Dtype::of(&object.getattr(intern!(py, "dtype"))?)?, dimensions(&object.getattr(intern!(py, "shape"))?)?);
-        let (place, address, is_read_only, strides, unit) = match framework {
+        let dtype = Dtype::of(&object.getattr(intern!(py, "dtype"))?)?;
+        let (place, address, is_read_only) = match framework {
             Framework::PyTorch => {
                 let place = if object.getattr(intern!(py, "is_cuda"))?.is_truthy()? {
                     Place::Gpu(framework, object.call_method0(intern!(py, "get_device"))?.extract()?)
@@ -120,36 +128,42 @@ impl<'py> Array<'py> {
                 if object.call_method0(intern!(py, "is_neg"))?.is_truthy()? {
                     return Ok(Err("is negated lazily; call `resolve_neg()`".into()));
                 }
-                let address = object.call_method0(intern!(py, "data_ptr"))?.extract()?;
-                (place, address, false, object.call_method0(intern!(py, "stride"))?, 1)
+                (place, object.call_method0(intern!(py, "data_ptr"))?.extract()?, false)
             }
             Framework::CuPy => {
                 let data = object.getattr(intern!(py, "data"))?;
                 let place = Place::Gpu(framework, data.getattr(intern!(py, "device_id"))?.extract()?);
-                (
-                    place,
-                    data.getattr(intern!(py, "ptr"))?.extract()?,
-                    false,
-                    object.getattr(intern!(py, "strides"))?,
-                    dtype.bytes,
-                )
+                (place, data.getattr(intern!(py, "ptr"))?.extract()?, false)
             }
             Framework::NumPy => {
                 let (address, is_read_only) = object.getattr("__array_interface__")?.get_item("data")?.extract()?;
-                (Place::Host, address, is_read_only, object.getattr("strides")?, dtype.bytes)
+                (Place::Host, address, is_read_only)
             }
         };
-        let is_empty = shape.contains(&0);
-        let in_elements = |(stride, &extent): (isize, &usize)| match extent > 1 && !is_empty {
-            true => usize::try_from(stride).ok().filter(|stride| stride.is_multiple_of(unit))?.checked_div(unit),
-            false => Some(0),
+        let is_tensor = framework == Framework::PyTorch;
+        let (shape, strides) = if is_tensor
+            && !needs_shape
+            && object.call_method0(intern!(py, "is_contiguous"))?.is_truthy()?
+        {
+            (smallvec![object.call_method0(intern!(py, "numel"))?.extract()?], smallvec![1])
+        } else {
+            let shape = dimensions(&object.getattr(intern!(py, "shape"))?)?;
+            let (given, unit) = match is_tensor {
+                true => (object.call_method0(intern!(py, "stride"))?, 1),
+                false => (object.getattr(intern!(py, "strides"))?, dtype.bytes),
+            };
+            let in_elements = |(stride, &extent): (isize, &usize)| match extent > 1 && !shape.contains(&0) {
+                true => usize::try_from(stride).ok().filter(|stride| stride.is_multiple_of(unit))?.checked_div(unit),
+                false => Some(0),
+            };
+            let Some(strides) = dimensions(&given)?.into_iter().zip(&shape).map(in_elements).collect() else {
+                return Ok(Err(format!(
+                    "has the strides {given}, which go backwards or split its elements; pass a contiguous copy"
+                )));
+            };
+            (shape, strides)
         };
-        let Some(strides) = dimensions(&strides)?.into_iter().zip(&shape).map(in_elements).collect() else {
-            return Ok(Err(format!(
-                "has the strides {strides}, which go backwards or split its elements; pass a contiguous copy"
-            )));
-        };
-        if address == 0 && !is_empty {
+        if address == 0 && !shape.contains(&0) {
             return Ok(Err(format!("is a `{}` with no memory of its own", object.get_type().name()?)));
         }
         Ok(Ok(Self { object: object.clone(), framework, place, address, dtype, shape, strides, is_read_only }))

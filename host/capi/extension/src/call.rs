@@ -11,7 +11,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use smallvec::SmallVec;
-use tidegate::__private::{captured_stream, check_health};
+use tidegate::__private::{check_health, stream_by_handle};
 use tidegate::{Buffer, Device, DeviceAddress, RawStream, Simulation, SimulationOptions, Stream};
 
 use crate::array::{Array, Framework, Place};
@@ -171,8 +171,8 @@ fn stream_of(ordinal: u32, handle: usize) -> Result<&'static Stream> {
         return Ok(stream);
     }
     let device = gpu(ordinal)?;
-    // SAFETY: it is given work only while it is a framework's current stream on this device, and never an event.
-    let stream = unsafe { captured_stream(&device, RawStream::from_ptr(ptr::without_provenance_mut(handle))) };
+    // SAFETY: it is given work only while it is a framework's current stream on this device, and on buffers of that one call.
+    let stream = unsafe { stream_by_handle(&device, RawStream::from_ptr(ptr::without_provenance_mut(handle))) };
     Ok(streams.entry((ordinal, handle)).or_insert(Box::leak(Box::new(stream))))
 }
 

@@ -257,9 +257,8 @@ impl Launch {
         for (parameter, argument) in kernel.parameters().zip(&arguments).filter(|(it, _)| !it.is_value()) {
             let name = kernel.name_of(parameter);
             parameter.check_passable(name)?;
-            let (array, is_written, is_matrix) =
-                (Array::of(name, argument)?, parameter.is_written(), parameter.is_matrix());
-            operands.push(Operand { name, array, is_written, is_matrix });
+            let (is_written, is_matrix) = (parameter.is_written(), parameter.is_matrix());
+            operands.push(Operand { name, array: Array::of(name, argument, is_matrix)?, is_written, is_matrix });
         }
         let instance = kernel.instance_for(&operands)?;
         call::place_of(&kernel.name, &operands)?;

@@ -9,13 +9,18 @@ from types import SimpleNamespace
 from typing import Any
 
 import pytest
-from support import GIB, MIB, block, cuda, handle, limit, torch
 
 import tidegate
+from support import GIB, MIB, block, cuda, handle, limit, torch
 
 
 class Launch(ctypes.Structure):
-    _fields_ = [("card", ctypes.c_int), ("stream", ctypes.c_size_t), ("blocks", ctypes.c_uint), ("values", ctypes.c_size_t * 5)]
+    _fields_ = [
+        ("card", ctypes.c_int),
+        ("stream", ctypes.c_size_t),
+        ("blocks", ctypes.c_uint),
+        ("values", ctypes.c_size_t * 5),
+    ]
 
 
 def saxpy() -> Any:
@@ -35,7 +40,9 @@ def test_a_launch_has_the_tensors_own_addresses_on_their_cards_current_stream(ca
     scale = struct.unpack("I", struct.pack("f", 2.0))[0]
     assert list(last.values) == [scale, both.data_ptr(), 100, both.data_ptr() + 400, 200]
     assert both._version == 1
-    with pytest.raises(ValueError, match=f"`y` of `saxpy` is PyTorch's, on cuda:{card}, and `x` is PyTorch's, on cuda:"):
+    with pytest.raises(
+        ValueError, match=f"`y` of `saxpy` is PyTorch's, on cuda:{card}, and `x` is PyTorch's, on cuda:"
+    ):
         saxpy()[1, 1](2.0, torch.empty(1, device=1 - card), both)
 
 
@@ -54,7 +61,9 @@ def shared_with_cupy() -> Any:
     class OutOfMemoryError(MemoryError): ...
 
     def current_stream() -> Any:
-        return SimpleNamespace(ptr=torch.cuda.current_stream().cuda_stream, is_capturing=torch.cuda.is_current_stream_capturing)
+        return SimpleNamespace(
+            ptr=torch.cuda.current_stream().cuda_stream, is_capturing=torch.cuda.is_current_stream_capturing
+        )
 
     cupy = sys.modules["cupy"] = SimpleNamespace(get_default_memory_pool=lambda: SimpleNamespace(free_all_blocks=list))
     cupy.cuda = SimpleNamespace(

@@ -9,7 +9,16 @@ import torch
 
 from tidegate import _native, ops
 
+_library = torch.library.Library("tidegate", "FRAGMENT")
 _defined: dict[str, "Operator"] = {}
+
+
+def _define(name: str, schema: str, call: Callable[..., None]) -> Any:
+    """One that only writes some of its arguments. `custom_op` would do, but costs each call several launches' time."""
+    _library.define(name + schema, tags=[torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides])
+    _library.impl(name, call, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"tidegate::{name}", lambda *arguments: None, lib=_library)
+    return getattr(torch.ops.tidegate, name).default
 
 
 class Operator:
@@ -26,30 +35,29 @@ class Operator:
             f"{kind}{f'(a{position}!)' if is_written else ''} argument_{position}"
             for position, (_, kind, is_written) in enumerate(schema)
         ]
-        written = [f"argument_{position}" for position, (*_, is_written) in enumerate(schema) if is_written]
         declared = f"({', '.join(['SymInt[] grid', 'SymInt[] block', 'SymInt shared_memory', *parameters])}) -> ()"
-        torch.library.custom_op(f"tidegate::{name}", launch, mutates_args=written, schema=declared)
-        self.op = getattr(torch.ops.tidegate, name).default
+        self.op = _define(name, declared, launch)
         self._name = kernel.name
-        self._parameters = tuple((name, kind) for name, kind, _ in schema)
+        self._names = [name for name, *_ in schema]
+        self._tensors = [position for position, (_, kind, _) in enumerate(schema) if kind == "Tensor"]
+        self._lists = [position for position, (_, kind, _) in enumerate(schema) if kind.endswith("[]")]
 
     def __getitem__(self, shape: tuple[Any, ...]) -> Callable[..., None]:
-        return functools.partial(self._launch, *shape, *[0][: 3 - len(shape)])
+        grid, block, shared_memory = shape if len(shape) == 3 else (*shape, 0)
+        return functools.partial(self._launch, _extents(grid), _extents(block), shared_memory)
 
     def _launch(self, grid: Any, block: Any, shared_memory: int, /, *given: Any, **named: Any) -> None:
-        names = [name for name, _ in self._parameters]
-        if len(given) > len(names) or sorted(named) != sorted(names[len(given) :]):
-            raise TypeError(f"`{self._name}` takes {', '.join(names)}")
-        arguments = [*given, *(named[name] for name in names[len(given) :])]
-        # The operator would hide these from the kernel's own check.
-        for name, argument in zip(names, arguments, strict=True):
-            if isinstance(argument, torch.Tensor) and argument.requires_grad and torch.is_grad_enabled():
+        arguments = [*given, *[named[name] for name in self._names[len(given) :] if name in named]]
+        if not len(arguments) == len(given) + len(named) == len(self._names):
+            raise TypeError(f"`{self._name}` takes {', '.join(self._names)}")
+        # While it is traced, the kernel's own check does not run.
+        for position in self._tensors if torch.is_grad_enabled() else []:
+            if getattr(arguments[position], "requires_grad", False):
+                name = self._names[position]
                 raise ValueError(f"`{name}` of `{self._name}` needs a gradient, which this call would lose")
-        lists = [kind.endswith("[]") for _, kind in self._parameters]
-        arguments = [
-            list(argument) if is_list else argument for argument, is_list in zip(arguments, lists, strict=True)
-        ]
-        self.op(_extents(grid), _extents(block), shared_memory, *arguments)
+        for position in self._lists:
+            arguments[position] = list(arguments[position])
+        self.op(grid, block, shared_memory, *arguments)
 
 
 def operator(kernel: _native.Kernel) -> Operator:
@@ -73,12 +81,7 @@ def _operate(name: str, inputs: list[Any], outputs: list[Any], given: list[bool]
     ops._operate_now(name, inputs, outputs_and_options[:count], outputs_and_options[count:])
 
 
-torch.library.custom_op(
-    "tidegate::operate",
-    _operate,
-    mutates_args=["outputs"],
-    schema="(str name, Tensor?[] inputs, Tensor(a!)[] outputs, bool[] given, Scalar[] options) -> ()",
-)
+_define("operate", "(str name, Tensor?[] inputs, Tensor(a!)[] outputs, bool[] given, Scalar[] options) -> ()", _operate)
 
 
 def operate(name: str, inputs: Sequence[Any], outputs: Sequence[Any], options: Sequence[Any]) -> None:

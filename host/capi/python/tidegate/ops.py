@@ -190,7 +190,7 @@ def _empty(like: Array, shape: Sequence[int], dtype: str | None = None) -> Array
 
 
 def _operate(name: str, inputs: Sequence[Any], outputs: Sequence[Any], options: Sequence[Any] = ()) -> None:
-    if "torch" in sys.modules and sys.modules["torch"].compiler.is_compiling():
+    if hasattr(outputs[0], "new_empty") and sys.modules["torch"].compiler.is_compiling():
         from tidegate import _operators
 
         _operators.operate(name, inputs, outputs, options)

@@ -10,7 +10,7 @@ mod work;
 pub use self::allocation::{RawAllocation, Reuse, adopt_addresses, buffer_at, reservation_of};
 pub use self::device::*;
 pub use self::group::{GroupAllocation, record_stream_for_group};
-pub use self::python::{check_health, keep_if_captured};
+pub use self::python::{check_health, keep_if_captured, stream_by_handle};
 pub use self::work::{QueuedWork, StreamSet};
 pub use crate::allocator::{FreeRuns, Observer, SizeClass};
 pub use crate::driver::{Extent, GRANULE, Process};

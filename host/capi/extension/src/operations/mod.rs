@@ -131,6 +131,7 @@ impl Call<'_> {
             let array = Array::of(
                 Name { function: self.name, parameter: "scratch" },
                 self.allocate.call1(py, (bytes,))?.bind(py),
+                false,
             )?;
             // PyTorch keeps a graph's memory in a pool of its own. CuPy would give it to the next array.
             if framework == Framework::CuPy {

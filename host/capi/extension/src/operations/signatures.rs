@@ -85,7 +85,8 @@ pub fn check<'py>(
         each(inputs, false).chain(each(outputs, true)).zip(arrays)
     {
         let (name, Some(array)) = (Name { function, parameter }, array) else { continue };
-        let (array, first) = (Array::of(name, array)?, operands.first().and_then(|first| first.array.dtype.number));
+        let (array, first) =
+            (Array::of(name, array, true)?, operands.first().and_then(|first| first.array.dtype.number));
         let wanted = match wanted {
             Same => first.as_slice(),
             OneOf(numbers) => numbers,

@@ -83,8 +83,8 @@ impl<const N: usize> Needs<N> {
                 )));
             }
             Some(scratch) => scratch,
-            None if self.has_counters => own.insert(Scratch::new(stream, stream.alloc(bytes)?)?),
-            None => own.insert(Scratch(stream.alloc(bytes)?)),
+            None if self.has_counters => own.insert(Scratch::new(stream, stream.alloc_scratch(bytes)?)?),
+            None => own.insert(Scratch(stream.alloc_scratch(bytes)?)),
         };
         let mut rest = memory.view_mut(..bytes)?;
         let mut parts = Vec::with_capacity(N + 1);

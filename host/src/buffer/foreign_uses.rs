@@ -22,7 +22,7 @@ const IN_OUR_GRAPH: &str =
     "another library's graph cannot have a buffer that one of tidegate's has, since their replays could race";
 const CAN_MOVE: &str = "another library's graph cannot have memory that can sleep or be resized, since its replays would not be refused afterwards";
 const UNFINISHED: &str = "earlier work on the buffer may be unfinished, and a capture cannot wait for that; call `synchronize` on its \
-                          stream before the capture begins";
+                          stream before the capture begins, and allocate inside it with `alloc_scratch`";
 
 /// Who answers for the memory's other uses.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

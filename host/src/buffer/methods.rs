@@ -69,6 +69,18 @@ impl Stream {
         self.alloc_with(len, AllocOptions::new())
     }
 
+    /// As [`alloc`](Self::alloc), for a buffer that work on this stream is about to use, even if another library is capturing it.
+    ///
+    /// That library's graph cannot wait for the earlier work that cached memory may have, and so refuses such a buffer. This gives
+    /// it one with none. To know when, it asks the driver about a stream whose handle is known outside, as every launch there does.
+    #[inline]
+    pub fn alloc_scratch<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
+        if len == 0 || capturing::is_on() || grouping::is_on() || !self.queue().is_driver_captured()? {
+            return self.alloc(len);
+        }
+        self.at_once().and_then(|now| now.finish(now.alloc(len)?))
+    }
+
     /// As [`alloc`](Self::alloc), but it never blocks the host: it fails instead. So it can fail although the request fits,
     /// if the memory is behind unfinished work or is due to an older request.
     #[inline]
@@ -83,7 +95,6 @@ impl Stream {
     pub fn alloc_with<T: Pod>(&self, len: usize, options: AllocOptions) -> Result<Buffer<T>> {
         let bytes = bytes_of::<T>(len)?;
         if !capturing::is_on()
-            && !self.queue().is_driver_captured()?
             && let Some(span) = self.take_cached(bytes, options)
         {
             return Ok(Buffer::new(span, OnDevice(())));
@@ -150,10 +161,6 @@ impl Stream {
                 Ok(Span::allocate_temporary(self, bytes, deadline)?.in_group(group))
             }
             (_, Some(group)) => Span::allocate_in(group, self, bytes, deadline),
-            // A replay of another library's graph follows none of our work, so that gets memory which has none left.
-            (source, None) if source != Source::DriverPool && self.queue().is_driver_captured()? => {
-                self.at_once(|beside| Span::allocate(beside, bytes, source, deadline))
-            }
             (source, None) => Span::allocate(self, bytes, source, deadline),
         }
     }

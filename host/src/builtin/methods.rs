@@ -24,7 +24,7 @@ impl Stream {
     /// As [`alloc`](Self::alloc), and queues a kernel that sets every byte to zero.
     #[track_caller]
     pub fn alloc_zeroed<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
-        let buffer = self.alloc(len)?;
+        let buffer = self.alloc_scratch(len)?;
         self.fill_bytes(Region::of(&buffer), Pattern::default())?;
         Ok(buffer)
     }
@@ -173,7 +173,8 @@ impl Stream {
     /// wait for the GPU, and `graph` can be dropped at once.
     #[track_caller]
     pub fn upload_graph(&self, graph: &CsrGraph) -> Result<DeviceGraph> {
-        Ok(DeviceGraph::new(self, graph.size, self.at_once(|stream| stream.upload(&graph.words))?))
+        let now = self.at_once()?;
+        now.finish(DeviceGraph::new(self, graph.size, now.upload(&graph.words)?))
     }
 
     /// Allocates a graph, and queues a kernel that builds in it what [`CsrGraph::random`] builds on the host.
@@ -181,12 +182,11 @@ impl Stream {
     pub fn random_graph(&self, nodes: usize, edges: usize, seed: u64) -> Result<DeviceGraph> {
         let size = checked_size(nodes, edges)?;
         // Kernels trust it, so it must be whole before any replay.
-        let words = self.at_once(|stream| {
-            let mut words = stream.alloc(graph::words(size))?;
-            let config = whole_card(self.device().info(), words.len());
-            stream.launch(&self.builtins().random_graph, config, (&mut words, size, seed)).map(|()| words)
-        })?;
-        Ok(DeviceGraph::new(self, size, words))
+        let now = self.at_once()?;
+        let mut words = now.alloc(graph::words(size))?;
+        let config = whole_card(self.device().info(), words.len());
+        now.launch(&self.builtins().random_graph, config, (&mut words, size, seed))?;
+        now.finish(DeviceGraph::new(self, size, words))
     }
 
     /// Queues kernels that set each node's row of `sums` to the sum of its in-neighbours' rows of `features`,
@@ -217,7 +217,7 @@ impl Stream {
         let kernels = &self.builtins().sums[floats.ilog2() as usize];
         let over = |rows: u32| whole_card(self.device().info(), rows as usize * (width / floats as usize));
         let tile_count: usize = Level::all(edges).map(|level| level.tiles as usize).sum();
-        let mut tiles = self.alloc::<f32>(tile_count.saturating_mul(width))?;
+        let mut tiles = self.alloc_scratch::<f32>(tile_count.saturating_mul(width))?;
         let _whole = as_one_operation(self, &[Region::of(features).read()])?;
         for level in Level::all(edges) {
             let (tiles, depth) = (&mut tiles, level.depth);

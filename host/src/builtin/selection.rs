@@ -50,6 +50,7 @@ impl Selection {
             true => share_out(info, threads, THREADS_FOR_THE_LINK.min(info.resident_threads)),
             false => whole_card(info, threads),
         };
-        Ok((config, stream.at_once(|stream| stream.upload(&self.numbers))?))
+        let now = stream.at_once()?;
+        now.finish((config, now.upload(&self.numbers)?))
     }
 }

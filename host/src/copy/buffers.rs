@@ -38,7 +38,7 @@ fn relay(stream: &Stream, from: Region<'_>, to: Region<'_>) -> Result<()> {
     let _whole = as_one_operation(stream, &[from.read(), to.write()])?;
     for start in (0..from.extent.bytes).step_by(RELAY_CHUNK) {
         let range = start..from.extent.bytes.min(start + RELAY_CHUNK);
-        let between = stream.alloc::<u8>(range.len())?;
+        let between = stream.alloc_scratch::<u8>(range.len())?;
         copy(stream, from.slice::<u8>(range.clone())?, Region::of(&between))?;
         copy(stream, Region::of(&between), to.slice::<u8>(range)?)?;
     }

@@ -26,14 +26,14 @@ impl Stream {
     /// Allocates a buffer, and queues a copy of `from` into it.
     #[track_caller]
     pub fn alloc_copy<T: Pod>(&self, from: &impl Readable<T>) -> Result<Buffer<T>> {
-        let mut buffer = self.alloc(from.len())?;
+        let mut buffer = self.alloc_scratch(from.len())?;
         self.copy(from, &mut buffer).map(|()| buffer)
     }
 
     /// Allocates a buffer, and queues a copy of `elements` into it, as [`upload_into`](Self::upload_into) does.
     #[track_caller]
     pub fn upload<T: Pod>(&self, elements: &[T]) -> Result<Buffer<T>> {
-        let mut buffer = self.alloc(elements.len())?;
+        let mut buffer = self.alloc_scratch(elements.len())?;
         self.upload_into(elements, &mut buffer).map(|()| buffer)
     }
 

@@ -52,7 +52,10 @@ fn capture(stream: &Stream, bytes: &[u8], to: Region<'_>) -> Result<()> {
             copy(stream, Region::of(&kept), to)
         }
         Err(Error::OutOfPinnedMemory { .. }) => {
-            let kept = stream.at_once(|stream| stream.upload(bytes))?;
+            let kept = {
+                let now = stream.at_once()?;
+                now.finish(now.upload(bytes)?)?
+            };
             copy(stream, Region::of(&kept), to)
         }
         Err(error) => Err(error),

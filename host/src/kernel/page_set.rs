@@ -156,7 +156,10 @@ impl<T: Pod> PageSet<T> {
                 Error::invalid(format!("a cache of {} elements has no page of {page_len}", cache.len()))
             })?;
         // Kernels trust the table, so it must be whole before any replay.
-        let mut on_device = stream.at_once(|stream| stream.alloc_zeroed(count.next_multiple_of(4)))?;
+        let mut on_device = {
+            let now = stream.at_once()?;
+            now.finish(now.alloc_zeroed(count.next_multiple_of(4))?)?
+        };
         // Its tracker stands for the pages, so it has their memory group, although its own memory never sleeps.
         cache.span.tracker.group().into_iter().for_each(|group| on_device.span.tracker.set_group(group));
         let (base, page_bytes) = (cache.address(), page_len * size_of::<T>());

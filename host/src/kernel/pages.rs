@@ -99,7 +99,7 @@ impl Listing {
             table.resize(table.len().max(page + 1), PageAccess::Unlisted as u8);
             table[page] = if access == Access::Write { PageAccess::Write } else { PageAccess::Read } as u8;
         }
-        let upload = || stream.at_once(|stream| stream.upload(&table));
+        let upload = || stream.at_once().and_then(|now| now.finish(now.upload(&table)?));
         Ok(paged::<T>(self.base, page_bytes.unwrap_or(0), self.table.get_or_try_init(upload)?))
     }
 

@@ -4,7 +4,6 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::capturing;
 use super::current::CurrentStreamGuard;
 use super::device::Device;
 use super::event::Event;
@@ -142,17 +141,6 @@ impl Stream {
     pub(crate) fn uncaptured(&self, call: &'static str) -> Result<&Queue> {
         self.device.uncaptured(call)?;
         self.queue.refuse_driver_capture().map(|()| &*self.queue)
-    }
-
-    /// Has `work` run at once, even inside a capture; see [`capturing::suspend`]. Where that is another library's, `work` is given
-    /// a stream of its own, and is waited for.
-    pub(crate) fn at_once<R>(&self, work: impl FnOnce(&Self) -> Result<R>) -> Result<R> {
-        let (context, _suspended) = (self.device.enter()?, capturing::suspend());
-        if !self.queue.is_driver_captured()? {
-            return work(self);
-        }
-        let (_capture, beside) = (context.note_foreign_capture(), self.device.stream()?);
-        work(&beside).and_then(|result| beside.synchronize().map(|()| result))
     }
 }
 

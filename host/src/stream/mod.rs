@@ -6,6 +6,7 @@
 //! The layers above add the rest of their methods, in the `methods.rs` of `buffer`, `copy`, `kernel`, `builtin`, `graph`, `sync` and
 //! `interop`.
 
+mod at_once;
 pub mod capturing;
 mod create;
 mod current;

@@ -243,3 +243,26 @@ fn two_streams_of_one_capture_may_share_a_buffer_only_to_read_it() {
         Ok(())
     });
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn memory_that_their_stream_used_before_the_capture_is_refused_and_scratch_avoids_it() {
+    alone(|device, stream| {
+        assert!(!device.id().is_simulated(), "this test needs a GPU");
+        let mut to = their_memory(&stream, 0)?;
+        let theirs = CudaContext::new(device.id().ordinal() as usize).unwrap().new_stream().unwrap();
+        // SAFETY: it is dropped before cudarc's.
+        let adopted = unsafe { device.adopt_stream(RawStream::from_ptr(theirs.cu_stream().cast())) }?;
+        let used = filled(&adopted, 1)?.address();
+
+        theirs.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
+        let (mut scratch, mut reused) = (adopted.alloc_scratch::<u32>(LEN)?, adopted.alloc::<u32>(LEN)?);
+        assert_eq!(reused.address(), used);
+        assert!(is_refused(adopted.fill(&mut reused, 7), "`alloc_scratch`"));
+        adopted.fill(&mut scratch, 7).and_then(|()| adopted.copy(&scratch, &mut to))?;
+        let graph = theirs.end_capture(sys::CUgraphInstantiate_flags(0)).unwrap().unwrap();
+        Theirs::Cudarc(graph, theirs.clone()).replay_and_wait()?;
+        assert_eq!(stream.download(&to)?, [7; LEN]);
+        Ok(())
+    });
+}

@@ -91,7 +91,7 @@ impl DeviceGraph {
     #[track_caller]
     pub fn copy_u_sum(&self, features: &impl Readable<f32>, width: usize) -> Result<Buffer<f32>> {
         let stream = self.device().current_stream();
-        let mut sums = stream.alloc(features.len())?;
+        let mut sums = stream.alloc_scratch(features.len())?;
         stream.copy_u_sum(self, features, width, &mut sums).map(|()| sums)
     }
 
